@@ -1,0 +1,1 @@
+"""Skipstone: fast, repeatable LLM inference on CPUs."""

@@ -1,0 +1,1 @@
+"""Back ends run a model's passes for the engine."""

@@ -1,0 +1,100 @@
+"""What the engine asks of a back end: run a pass, project to logits, sample and score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skipstone.backends.state import StateId, StateStore
+from skipstone.types import TokenLogprob
+
+Floats: TypeAlias = NDArray[np.float32]
+# Bit `t % 32` of word `t // 32` is set where token t is allowed.
+TokenMask: TypeAlias = NDArray[np.uint32]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One sequence's share of a pass."""
+
+    state: StateId  # Holds positions below `start`, and has room reserved for `tokens`.
+    start: int
+    tokens: Sequence[int]
+    outputs: int  # How many of the last rows need logits; from 0 to `len(tokens)`.
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """What a pass gave. Rows are in the order of the spans."""
+
+    hidden: Floats  # [output rows, hidden]: what `head` takes.
+    # By layer id, [all rows, hidden]: the residual stream entering that layer. The id equal to the
+    # number of layers is the last layer's output, before the final norm.
+    taps: Mapping[int, Floats] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingRule:
+    """How one choice turns logits into a token. The steps apply in the order of the fields."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # On tokens of the prompt and of the reply.
+    frequency_penalty: float = 0.0  # On tokens of the reply, as is the next.
+    presence_penalty: float = 0.0
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    # The noise depends on these two, the position and the token id, and on nothing else.
+    seed: int = 0  # From 0 to 2**64 - 1.
+    choice: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A request for one token from one row of logits."""
+
+    row: int
+    rule: SamplingRule
+    history: Sequence[int]  # Every token before this one, so its length is the position.
+    prompt_len: int
+    mask: TokenMask | None = None  # Must allow at least one token.
+
+
+class Sampler(Protocol):
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        """One token for each draw. Draws may share a row, and `logits` is left unchanged."""
+
+    def score(
+        self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+    ) -> list[TokenLogprob]:
+        """The log-probability of `tokens[i]` in row `rows[i]`, with `top[i]` alternatives."""
+
+
+class Backend(Protocol):
+    """A loaded model. One thread at a time may call it."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The width of the logits, which may exceed the tokenizer's size."""
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that one sequence may hold; `state` has room for at least that many."""
+
+    @property
+    def state(self) -> StateStore: ...
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
+        """Run the layers over the spans' tokens, and store their keys and values."""
+
+    def head(self, hidden: Floats) -> Floats:
+        """The raw logits, [rows, vocab_size], of rows of `Pass.hidden`."""
+
+    def close(self) -> None:
+        """Stop the threads and release the memory."""

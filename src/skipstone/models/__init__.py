@@ -1,0 +1,1 @@
+"""Reading checkpoints, and describing each architecture as a graph."""

@@ -1,0 +1,110 @@
+"""The plain data that crosses the engine's boundary: requests go in and events come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Quantization: TypeAlias = Literal["q8", "none"]
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+# Told of slow start-up work as (stage, done, total), such as ("Packing", 12, 130).
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. `None` in a sampling field means the model's own default."""
+
+    max_tokens: int | None = None  # None runs until the model stops or the context is full.
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float | None = None  # 0 is greedy.
+    top_k: int | None = None  # 0 or -1 is off.
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # How many alternatives to list beside each generated token.
+    prompt_logprobs: int | None = None  # The same for the prompt's tokens.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str  # Unique among the requests in flight.
+    prompt: Sequence[int]
+    params: SamplingParams
+    cache_salt: str | None = None  # Requests with different salts share no cached prefix.
+    priority: int = 0  # Lower goes first.
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log-probability under the raw logits, before bias, penalties and temperature."""
+
+    token_id: int
+    logprob: float  # Always finite.
+    rank: int  # 1 is the likeliest token.
+    top: tuple[tuple[int, float], ...] = ()  # The likeliest (token id, logprob) pairs, best first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What a whole request cost, over all of its choices."""
+
+    prompt_tokens: int  # Includes the cached ones.
+    cached_tokens: int
+    completion_tokens: int
+    queue_s: float  # From submission to the request's first pass.
+    prefill_s: float  # From there to its first token.
+    decode_s: float  # From its first token to its last.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """What one step added to one choice. Text may lag its tokens, and is never taken back."""
+
+    index: int
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...] | None = None  # One for each of `token_ids`.
+    # On each choice's first delta only: one for each prompt token, and None for the first.
+    prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None
+    finish_reason: FinishReason | None = None  # On each choice's last delta only.
+    stop_reason: str | int | None = None  # The stop string or id that the request named.
+    usage: Usage | None = None  # On the request's very last delta only.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One finished continuation: its deltas, folded."""
+
+    index: int
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...] | None
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A finished request."""
+
+    prompt_token_ids: tuple[int, ...]
+    prompt_logprobs: tuple[TokenLogprob | None, ...] | None
+    choices: tuple[Choice, ...]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        """The text of the first choice."""
+        return self.choices[0].text
