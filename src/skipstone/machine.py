@@ -1,0 +1,130 @@
+"""What this process may use of the machine: its cores and its memory, within any cgroup limits.
+
+`root` is where /proc and /sys are looked for. Where they are absent, psutil answers instead.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+_ROOT = Path("/")
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """One thread for each physical core that the process may run on, within its CPU quota.
+
+    A core's second hardware thread shares its vector units, so it adds only waiting. A quota is
+    rounded down, because one throttled thread holds all the others at the next barrier.
+    """
+    return max(1, min([_physical_cores(root), *(int(quota) for quota in _cpu_quotas(root))]))
+
+
+def available_memory_bytes(root: Path = _ROOT) -> int:
+    """What the process could still allocate, counting page cache that the system would give up."""
+    host_kib = _table(root / "proc/meminfo").get("MemAvailable")
+    if host_kib is None:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    return max(0, min([host_kib * 1024, *_memory_headrooms(root)]))
+
+
+def cpu_name(root: Path = _ROOT) -> str:
+    """The processor's model, for people to read."""
+    if match := re.search(r"^model name\s*:\s*(.+)$", _read(root / "proc/cpuinfo"), re.MULTILINE):
+        return " ".join(match[1].split())
+    import platform
+    import subprocess
+
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        if name := subprocess.run(command, capture_output=True, text=True).stdout.strip():
+            return name
+    return platform.processor() or platform.machine() or "unknown CPU"
+
+
+def _physical_cores(root: Path) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        import psutil
+
+        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    # The hardware threads of one core all give the same list of siblings.
+    cpus = root / "sys/devices/system/cpu"
+    return len(
+        {
+            _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+    )
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups(root, "cpu"):
+        text = _read(group / "cpu.max") or " ".join(
+            _read(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        )
+        # No limit reads "max" in version 2, and -1 in version 1.
+        if match := re.fullmatch(r"(\d+) ([1-9]\d*)", text):
+            yield int(match[1]) / int(match[2])
+
+
+def _memory_headrooms(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "memory"):
+        # Past memory.high a group is not killed, but it is slowed to a crawl.
+        limits = [
+            int(text)
+            for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+            if (text := _read(group / name)).isdecimal()
+        ]
+        if not limits:
+            continue
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        stat = _table(group / "memory.stat")
+        # Version 1 counts a group's descendants only under the names that start with "total_".
+        cache = sum(
+            stat.get(f"total_{name}", stat.get(name, 0))
+            for name in ("active_file", "inactive_file")
+        )
+        yield min(limits) - max(0, (int(used) if used.isdecimal() else 0) - cache)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the process's cgroup and of its ancestors, since a limit on any one binds."""
+    own: dict[str, PurePosixPath] = {}  # By the type of file system.
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        if match := re.fullmatch(r"\d+:([^:]*):(.*)", line):
+            if not match[1]:
+                own["cgroup2"] = PurePosixPath(match[2])
+            elif controller in match[1].split(","):
+                own["cgroup"] = PurePosixPath(match[2])
+
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        match = re.fullmatch(r"(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S* (\S+)", line)
+        if match is None or match[3] not in own:
+            continue
+        if match[3] == "cgroup" and controller not in match[4].split(","):
+            continue
+        # A container's mount shows only the groups from `top` down.
+        top, path = _unescape(match[1]), own[match[3]]
+        parts = path.relative_to(top).parts if path.is_relative_to(top) else ()
+        mount = root / _unescape(match[2]).lstrip("/")
+        for depth in range(len(parts) + 1):
+            yield mount.joinpath(*parts[:depth])
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _table(file: Path) -> dict[str, int]:
+    rows = re.findall(r"^(\w+):?[ \t]+(\d+)", _read(file), re.MULTILINE)
+    return {name: int(value) for name, value in rows}
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,135 @@
+"""Download the files of a model that Skipstone reads, and no others, from the Hugging Face Hub."""
+
+import errno
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils.tqdm import tqdm
+
+from skipstone.errors import ModelError, SkipstoneError
+from skipstone.models import files
+from skipstone.types import Progress
+
+_STAGE = "Downloading"
+
+
+def download_model(
+    repo: str,
+    revision: str,
+    cache: Path,
+    progress: Progress | None,
+    check: Callable[[dict[str, Any]], None] | None,
+) -> Path:
+    """Fetch whatever the cache lacks, and return the snapshot's folder."""
+    try:
+        listing = HfApi().list_repo_tree(repo, revision=revision)
+        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
+        weights = files.WEIGHTS if files.WEIGHTS in sizes else files.INDEX
+        if weights not in sizes:
+            raise files.missing_file_error(repo, files.WEIGHTS, sizes)
+        for name in (files.CONFIG, files.TOKENIZER):
+            if name not in sizes:
+                raise files.missing_file_error(repo, name, sizes)
+        folder = _fetch(repo, revision, files.CONFIG, cache, lambda _: None).parent
+    except SkipstoneError:
+        raise
+    except Exception as error:
+        raise _explain(error, repo, revision, cache) from error
+
+    config = files.read_config(folder)
+    if check is not None:
+        check(config)
+
+    # The folder is named for the commit, which pins the other files even if the branch moves.
+    commit = folder.name
+    try:
+        shards = [weights]
+        if weights == files.INDEX:
+            shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None))
+        # Weights come last, so that having them all proves that the download was finished.
+        names = [files.TOKENIZER, *(name for name in files.EXTRAS if name in sizes), *shards]
+        absent = {name: sizes.get(name, 0) for name in names if not (folder / name).is_file()}
+        _fetch_all(repo, commit, absent, cache, progress or (lambda *_: None))
+    except SkipstoneError:
+        raise
+    except Exception as error:
+        raise _explain(error, repo, revision, cache) from error
+    return folder
+
+
+def _fetch_all(
+    repo: str, commit: str, sizes: Mapping[str, int], cache: Path, progress: Progress
+) -> None:
+    total, free = sum(sizes.values()), shutil.disk_usage(cache).free
+    if total > free:
+        raise ModelError(
+            f"{repo} needs {total / 1e9:.2f} GB, but the disk of {cache} has {free / 1e9:.2f} GB "
+            "free. Free some space, or set HF_HOME to a folder on another disk."
+        )
+    done = 0
+
+    def report(count: int) -> None:
+        progress(_STAGE, min(done + count, total), total)
+
+    for name, size in sizes.items():
+        _fetch(repo, commit, name, cache, report)
+        done += size
+        report(0)
+
+
+def _fetch(repo: str, revision: str, name: str, cache: Path, report: Callable[[int], None]) -> Path:
+    class Bar(tqdm):
+        """Draws nothing, and passes on how many of the file's bytes have arrived."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})
+            self.arrived = options.get("initial", 0)
+
+        def update(self, n: float | None = 1) -> None:
+            self.arrived += int(n or 0)
+            report(self.arrived)
+
+    return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache, tqdm_class=Bar))
+
+
+def _explain(error: Exception, repo: str, revision: str, cache: Path) -> ModelError:
+    """The client raises its own errors, its HTTP library's and the system's; name the cause."""
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    code = error.errno if isinstance(error, OSError) else None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    detail = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    if isinstance(error, errors.GatedRepoError):
+        message = f"{repo} is gated. Ask for access on its page on the Hub, then {log_in}."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        message = f"{repo} has no revision {revision!r}. Name a branch, a tag or a commit."
+    elif isinstance(error, errors.RemoteEntryNotFoundError):
+        message = f"{repo} lacks a file that it needs ({error.response.url}). Use another revision."
+    elif isinstance(error, (errors.RepositoryNotFoundError, errors.HFValidationError)) or (
+        status in (401, 403, 404)
+    ):
+        message = (
+            f"{repo} is neither a folder here nor a model on the Hugging Face Hub. Check the "
+            f"spelling; if the model is private, {log_in}."
+        )
+    elif isinstance(error, errors.OfflineModeIsEnabled):
+        message = (
+            f"{repo} is neither a folder here nor complete in {cache}, and HF_HUB_OFFLINE is set. "
+            "Unset it to download the model."
+        )
+    elif code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        message = (
+            f"The disk of {cache} filled up while downloading {repo}. Free some space, or set "
+            "HF_HOME to a folder on another disk."
+        )
+    elif code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        message = f"Cannot write {repo} to {cache} ({detail}). Set HF_HOME to a writable folder."
+    else:
+        message = (
+            f"{repo} is not a folder here, and downloading it failed ({detail}). Check the "
+            "connection and start again: the files that have arrived are kept."
+        )
+    return ModelError(message)

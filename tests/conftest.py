@@ -1,0 +1,24 @@
+import pytest
+
+from skipstone.models.hub import resolve_model
+from tests.tiny import write_tiny_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    """Packed weights go to a folder of this run's own, in subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SKIPSTONE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of the default tiny model. Tests share it, so copy it before changing it."""
+    return write_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def smol_135m():
+    """The folder of SmolLM2-135M-Instruct, downloaded if the cache lacks it."""
+    return resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct")
