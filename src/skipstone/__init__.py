@@ -1,1 +1,50 @@
 """Skipstone: fast, repeatable LLM inference on CPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from skipstone.errors import (
+    ConfigError,
+    EngineError,
+    ModelError,
+    OutOfMemoryError,
+    RequestError,
+    SkipstoneError,
+)
+
+if TYPE_CHECKING:
+    from skipstone.engine.stream import Stream
+    from skipstone.llm import LLM
+    from skipstone.types import Choice, Completion, Delta, SamplingParams, TokenLogprob, Usage
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "Choice",
+    "Completion",
+    "ConfigError",
+    "Delta",
+    "EngineError",
+    "ModelError",
+    "OutOfMemoryError",
+    "RequestError",
+    "SamplingParams",
+    "SkipstoneError",
+    "Stream",
+    "TokenLogprob",
+    "Usage",
+]
+
+if not TYPE_CHECKING:  # A type checker would let any misspelt name through.
+
+    def __getattr__(name):
+        # On first use, so that `skipstone --help` does not wait for NumPy and the kernels.
+        if name not in __all__:
+            raise AttributeError(f"module 'skipstone' has no attribute {name!r}")
+        home = {"LLM": "llm", "Stream": "engine.stream"}.get(name, "types")
+        return getattr(import_module(f"skipstone.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -38,12 +38,21 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe:
+    """What a request wants to see of the model's work on its prompt."""
+
+    layers: tuple[int, ...] = ()  # The residual stream entering these, for every prompt token.
+    logits: bool = False  # The raw logits after the last prompt token.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    id: str  # Unique among the requests in flight.
+    id: str  # Unique among an engine's requests in flight.
     prompt: Sequence[int]
     params: SamplingParams
     cache_salt: str | None = None  # Requests with different salts share no cached prefix.
     priority: int = 0  # Lower goes first.
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True)

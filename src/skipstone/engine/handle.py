@@ -1,9 +1,10 @@
 """How callers reach an engine. Only plain data crosses, so a process can stand in for a thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
+from skipstone.backends.protocol import Floats
 from skipstone.types import Delta, Request
 
 
@@ -13,9 +14,21 @@ class Failure:
 
     message: str
 
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        return cls(f"The engine failed on this request ({error!r}). Other requests are unharmed.")
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeRows:
+    """One pass's answer to a `Probe`. A request's rows come in order, each of them once."""
+
+    hidden: Mapping[int, Floats]  # By layer, [rows, hidden].
+    logits: Floats | None  # [vocab_size], with the prompt's last rows only.
+
 
 # A request's id and its news. Its last event is a `Failure`, or the delta that has `usage`.
-Event: TypeAlias = tuple[str, Delta | Failure]
+Event: TypeAlias = tuple[str, Delta | ProbeRows | Failure]
 # Given all of a step's events at once. It must neither block nor raise.
 Listener: TypeAlias = Callable[[Sequence[Event]], None]
 

@@ -1,0 +1,219 @@
+"""The engine's door: requests are checked and completed here, so the step loop can trust them."""
+
+import reprlib
+import secrets
+from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+from skipstone.errors import ModelError, RequestError
+from skipstone.types import Request, SamplingParams
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_SALT_CHARS = 1024
+
+# Within these, no step of sampling can overflow a float32.
+_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logit_bias": (-100, 100),
+}
+# A temperature or a top-p below this means greedy; dividing by it would only lose the logits.
+_GREEDY_BELOW = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationDefaults:
+    """What a request gets for the fields that it leaves as None, and the model's end tokens."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    eos_token_ids: frozenset[int] = frozenset()
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], tokenizer_eos: int | None = None) -> Self:
+        """Read a checkpoint's generation_config.json."""
+        eos = config.get("eos_token_id")
+        ends = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
+        try:
+            fields: dict[str, Any] = {
+                name: _number(name, config[name])
+                for name in ("temperature", "top_p", "min_p", "repetition_penalty")
+                if config.get(name) is not None
+            }
+            if config.get("top_k") is not None:
+                fields["top_k"] = _integer("top_k", config["top_k"], -1)
+            ids = frozenset(_integer("eos_token_id", id_) for id_ in ends if id_ is not None)
+        except RequestError as error:
+            raise ModelError(
+                f"The model's generation settings are invalid: {error} "
+                "Correct generation_config.json, or download the model again."
+            ) from None
+        if config.get("do_sample") is False:
+            fields["temperature"] = 0.0
+        return cls(**fields, eos_token_ids=ids)
+
+
+def check_request(
+    request: Request, defaults: GenerationDefaults, *, vocab_size: int, max_model_len: int
+) -> Request:
+    """A copy with plain, valid values and no default left open; or a RequestError."""
+    params = request.params
+    if not isinstance(params, SamplingParams):
+        raise _invalid("params", "a SamplingParams", params)
+    lengths = _check_lengths(params, len(_collection("prompt", request.prompt)), max_model_len)
+    params = SamplingParams(
+        **lengths,
+        **_check_sampling(params, defaults, vocab_size),
+        **_check_output(params, vocab_size),
+    )
+    if params.min_tokens and params.allowed_token_ids is not None:
+        ends = ending_ids(params, defaults.eos_token_ids)
+        if ends.issuperset(params.allowed_token_ids):
+            raise RequestError(
+                "Every one of `allowed_token_ids` ends the reply, so it cannot reach `min_tokens`. "
+                "Allow another token, or drop `min_tokens`.",
+                "allowed_token_ids",
+            )
+    salt = request.cache_salt
+    if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
+        raise _invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)
+    return replace(
+        request,
+        prompt=check_token_ids("prompt", request.prompt, vocab_size),
+        params=params,
+        priority=_integer("priority", request.priority),
+    )
+
+
+def ending_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
+    """The tokens that end a reply."""
+    return frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
+
+
+def _check_lengths(params: SamplingParams, prompt_len: int, max_model_len: int) -> dict[str, Any]:
+    if not prompt_len:
+        raise RequestError("The prompt has no tokens. Send at least one.", "prompt")
+    min_tokens = _integer("min_tokens", params.min_tokens, 0)
+    max_tokens = None if params.max_tokens is None else _integer("max_tokens", params.max_tokens, 0)
+    if max_tokens is not None and min_tokens > max_tokens:
+        raise _invalid("min_tokens", "at most `max_tokens`", min_tokens)
+    room = max_model_len - prompt_len
+    if room < (0 if max_tokens == 0 else 1):
+        raise RequestError(
+            f"The prompt has {prompt_len} tokens, but the context holds {max_model_len}, reply "
+            "included. Shorten the prompt, or load the model with a longer context or a larger KV "
+            "cache if it has one to give.",
+            "prompt",
+        )
+    max_tokens = room if max_tokens is None else min(max_tokens, room)
+    return {"max_tokens": max_tokens, "min_tokens": min(min_tokens, max_tokens)}
+
+
+def _check_sampling(
+    params: SamplingParams, defaults: GenerationDefaults, vocab_size: int
+) -> dict[str, Any]:
+    def given(name: str) -> object:
+        value = getattr(params, name)
+        return getattr(defaults, name, None) if value is None else value
+
+    fields: dict[str, Any] = {
+        name: _number(name, given(name)) for name in _RANGES if name != "logit_bias"
+    }
+    if min(fields["temperature"], fields["top_p"]) < _GREEDY_BELOW:
+        fields.update(temperature=0.0, top_p=1.0)
+    top_k = _integer("top_k", given("top_k"), -1)
+    seed = secrets.randbits(64) if params.seed is None else _integer("seed", params.seed)
+    if not isinstance(params.logit_bias, Mapping):
+        raise _invalid("logit_bias", "a mapping from token ids to numbers", params.logit_bias)
+    biased = check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
+    biases = [_number("logit_bias", bias) for bias in params.logit_bias.values()]
+    allowed = params.allowed_token_ids
+    if allowed is not None:
+        allowed = check_token_ids("allowed_token_ids", allowed, vocab_size)
+        if not allowed:
+            raise _invalid("allowed_token_ids", "at least one token id, or left out", [])
+    return fields | {
+        "n": _integer("n", params.n, 1, MAX_CHOICES),
+        "top_k": top_k if 0 < top_k < vocab_size else 0,
+        "seed": seed % 2**64,
+        "logit_bias": dict(zip(biased, biases, strict=True)),
+        "allowed_token_ids": allowed,
+    }
+
+
+def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
+    stops = [params.stop] if isinstance(params.stop, str) else _collection("stop", params.stop)
+    if len(stops) > MAX_STOPS:
+        raise _invalid("stop", f"at most {MAX_STOPS} strings", len(stops))
+    for stop in stops:
+        if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARS):
+            raise _invalid("stop", f"strings of 1 to {MAX_STOP_CHARS} characters", stop)
+    stop_ids = _collection("stop_token_ids", params.stop_token_ids)
+    stop_ids = {_integer("stop_token_ids", id_) for id_ in stop_ids}
+    fields: dict[str, Any] = {
+        "stop": tuple(stops),
+        # Clients send one list whatever the model, so an id that cannot occur is no fault.
+        "stop_token_ids": tuple(sorted(id_ for id_ in stop_ids if 0 <= id_ < vocab_size)),
+    }
+    for name in ("logprobs", "prompt_logprobs"):
+        if (count := getattr(params, name)) is not None:
+            fields[name] = min(_integer(name, count, 0, MAX_LOGPROBS), vocab_size)
+    for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+        fields[name] = getattr(params, name)
+        if not isinstance(fields[name], bool):
+            raise _invalid(name, "true or false", fields[name])
+    return fields
+
+
+def _invalid(name: str, expected: str, value: object) -> RequestError:
+    # Python refuses to print an integer of thousands of digits.
+    huge = isinstance(value, int) and value.bit_length() > 128
+    shown = "a huge number" if huge else reprlib.repr(value)
+    return RequestError(f"`{name}` must be {expected}, not {shown}.", name)
+
+
+def _integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise _invalid(name, "an integer", value)
+    number = int(value)
+    if (low is not None and number < low) or (high is not None and number > high):
+        raise _invalid(name, f"at least {low}" if high is None else f"from {low} to {high}", number)
+    return number
+
+
+def _number(name: str, value: Any) -> float:
+    low, high = _RANGES[name]
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high):  # NaN fails the comparison.
+        raise _invalid(name, f"a number from {low} to {high}", value)
+    return float(value)
+
+
+def _collection(name: str, value: object) -> Collection[Any]:
+    scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
+    unordered = isinstance(value, Set) and name == "prompt"
+    if scalar or unordered or not isinstance(value, Collection):
+        raise _invalid(name, "a list", value)
+    return value
+
+
+def check_token_ids(name: str, value: object, vocab_size: int) -> tuple[int, ...]:
+    ids = tuple(
+        id_ if type(id_) is int else _integer(name, id_) for id_ in _collection(name, value)
+    )
+    for id_ in (min(ids), max(ids)) if ids else ():
+        if not 0 <= id_ < vocab_size:
+            raise _invalid(name, f"made of token ids from 0 to {vocab_size - 1}", id_)
+    return ids

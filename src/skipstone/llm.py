@@ -1,0 +1,229 @@
+"""The Python API."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, overload
+
+import numpy as np
+
+from skipstone.engine.params import check_token_ids
+from skipstone.engine.stream import Stream
+from skipstone.errors import ConfigError, RequestError
+from skipstone.loaded import load_model
+from skipstone.progress import terminal_progress
+from skipstone.types import Completion, Progress, Quantization, Request, SamplingParams
+
+Prompt: TypeAlias = str | Sequence[int]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_LISTS = (list, tuple, np.ndarray)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    requests: list[Request]
+    many: bool  # Whether the caller gave a list, and so expects one.
+
+
+class LLM:
+    """A model, loaded and ready. Calls from any threads and tasks are batched together.
+
+    Each method takes a `SamplingParams`, its fields as keywords, or both; the keywords win. Each
+    also takes `cache_salt` and `priority`, and the chat methods take `chat_template_kwargs`.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        quantization: Quantization = "q8",
+        threads: int | None = None,
+        max_model_len: int | None = None,
+        kv_cache_bytes: int | None = None,
+        kv_cache_tokens: int | None = None,
+        prefix_cache: bool = True,
+        speculate: Literal["off"] = "off",
+        progress: bool | Progress = True,
+    ) -> None:
+        """Load `model`, a Hub name or a folder.
+
+        `progress` shows downloading and packing: on the terminal, not at all, or to a function.
+        """
+        if not (isinstance(progress, bool) or callable(progress)):
+            raise ConfigError(f"`progress` must be True, False or a function, not {progress!r}.")
+        with contextlib.ExitStack() as stack:
+            report = stack.enter_context(terminal_progress()) if progress is True else progress
+            self._model = load_model(
+                model,
+                quantization=quantization,
+                threads=threads,
+                max_model_len=max_model_len,
+                kv_cache_bytes=kv_cache_bytes,
+                kv_cache_tokens=kv_cache_tokens,
+                prefix_cache=prefix_cache,
+                speculate=speculate,
+                progress=report or None,
+            )
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        return self._model.max_model_len
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids that `generate` would make of `text`."""
+        if not isinstance(text, str):
+            raise RequestError(f"`text` must be a string, not {type(text).__name__}.", "text")
+        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        ids = check_token_ids("token_ids", token_ids, self._model.vocab_size)
+        return self._model.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], params: SamplingParams | None = None, **options: Any
+    ) -> list[Completion]: ...
+    def generate(self, prompt: Any, params: SamplingParams | None = None, **options: Any) -> Any:
+        """Continue a prompt, given as text or token ids; or a list of them, in one batch."""
+        return self._run(self._prompts(prompt, params, options))
+
+    @overload
+    def chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], params: SamplingParams | None = None, **options: Any
+    ) -> list[Completion]: ...
+    def chat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
+        """Answer a conversation in OpenAI's form; or a list of them, in one batch."""
+        return self._run(self._chats(messages, params, options))
+
+    @overload
+    async def agenerate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
+    ) -> Completion: ...
+    @overload
+    async def agenerate(
+        self, prompt: Sequence[Prompt], params: SamplingParams | None = None, **options: Any
+    ) -> list[Completion]: ...
+    async def agenerate(
+        self, prompt: Any, params: SamplingParams | None = None, **options: Any
+    ) -> Any:
+        """`generate`, without blocking the event loop. Cancelling it cancels its requests."""
+        return await self._arun(await asyncio.to_thread(self._prompts, prompt, params, options))
+
+    @overload
+    async def achat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
+    ) -> Completion: ...
+    @overload
+    async def achat(
+        self, messages: Sequence[Messages], params: SamplingParams | None = None, **options: Any
+    ) -> list[Completion]: ...
+    async def achat(
+        self, messages: Any, params: SamplingParams | None = None, **options: Any
+    ) -> Any:
+        """`chat`, without blocking the event loop. Cancelling it cancels its requests."""
+        return await self._arun(await asyncio.to_thread(self._chats, messages, params, options))
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
+    ) -> Stream:
+        """Start on one prompt. Read the reply with `for` or `async for`."""
+        return self._stream(self._prompts(prompt, params, options), "prompt")
+
+    def stream_chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
+    ) -> Stream:
+        """Start on one conversation. Read the reply with `for` or `async for`."""
+        return self._stream(self._chats(messages, params, options), "messages")
+
+    def close(self) -> None:
+        """Fail the requests in flight, stop the threads and release the memory."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prompts(self, prompt: Any, params: Any, options: dict[str, Any]) -> _Batch:
+        def encode(item: Any) -> Any:
+            return self.tokenize(item) if isinstance(item, str) else item
+
+        return self._batch(prompt, _holds(prompt, (str, *_LISTS)), encode, params, options)
+
+    def _chats(self, messages: Any, params: Any, options: dict[str, Any]) -> _Batch:
+        variables = options.pop("chat_template_kwargs", None) or {}
+        if not isinstance(variables, Mapping) or not all(isinstance(k, str) for k in variables):
+            raise RequestError(
+                "`chat_template_kwargs` must map names to values.", "chat_template_kwargs"
+            )
+
+        def encode(item: Any) -> list[int]:
+            return self._model.encode_chat(item, **variables)
+
+        return self._batch(messages, _holds(messages, _LISTS), encode, params, options)
+
+    def _batch(
+        self,
+        given: Any,
+        many: bool,
+        encode: Callable[[Any], Sequence[int]],
+        params: Any,
+        options: dict[str, Any],
+    ) -> _Batch:
+        """Check every request before any starts, so that a bad one wastes no work."""
+        scheduling = {key: options.pop(key) for key in ("cache_salt", "priority") if key in options}
+        for name in options.keys() - _FIELDS:
+            raise RequestError(f"There is no option `{name}`. Use: {', '.join(_FIELDS)}.", name)
+        params = SamplingParams() if params is None else params
+        if isinstance(params, SamplingParams):  # If not, the check says so.
+            params = dataclasses.replace(params, **options)
+        requests = []
+        for index, item in enumerate(given if many else [given]):
+            try:
+                request = Request(id="llm", prompt=encode(item), params=params, **scheduling)
+                requests.append(self._model.check(request))
+            except RequestError as error:
+                if many and error.param in ("prompt", "messages"):
+                    raise RequestError(f"In item {index}: {error}", error.param) from None
+                raise
+        return _Batch(requests, many)
+
+    @contextlib.contextmanager
+    def _started(self, batch: _Batch) -> Iterator[list[Stream]]:
+        """All of a batch's streams; an error or an interrupt cancels those still running."""
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(self._model.submit(request)) for request in batch.requests]
+
+    def _run(self, batch: _Batch) -> Completion | list[Completion]:
+        with self._started(batch) as streams:
+            results = [stream.result() for stream in streams]
+        return results if batch.many else results[0]
+
+    async def _arun(self, batch: _Batch) -> Completion | list[Completion]:
+        with self._started(batch) as streams:
+            results = [await stream.aresult() for stream in streams]
+        return results if batch.many else results[0]
+
+    def _stream(self, batch: _Batch, param: str) -> Stream:
+        if batch.many:
+            raise RequestError("A stream has one prompt. Open several: they run together.", param)
+        return self._model.submit(batch.requests[0])
+
+
+def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether `value` is a list whose first item is of one of these kinds."""
+    return isinstance(value, _LISTS) and len(value) > 0 and isinstance(value[0], kinds)

@@ -1,0 +1,127 @@
+"""A model that is ready for requests. `LLM` and the server are two faces of it."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from skipstone.backends.protocol import Backend
+from skipstone.chat.prompt import encode_chat
+from skipstone.chat.template import ChatTemplate
+from skipstone.engine.core import Engine
+from skipstone.engine.handle import EngineStats, ProbeRows
+from skipstone.engine.params import GenerationDefaults, check_request
+from skipstone.engine.scheduler import Limits
+from skipstone.engine.stream import Router, Stream
+from skipstone.engine.thread import EngineThread
+from skipstone.errors import ConfigError
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress, Quantization, Request
+
+_FACTS = ("threads", "isa", "quantization", "weight_bytes", "kv_bytes_per_token")
+
+
+class LoadedModel:
+    """Takes over `backend` and runs an engine on it. Any thread may call it."""
+
+    def __init__(
+        self,
+        name: str,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        *,
+        template: ChatTemplate | None = None,
+        generation_config: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+        self.template = template
+        self.defaults = GenerationDefaults.from_config(
+            generation_config or {}, tokenizer.eos_token_id
+        )
+        self.max_model_len = backend.max_model_len
+        self.vocab_size = backend.vocab_size
+        self.facts: dict[str, Any] = {
+            fact: getattr(backend, fact) for fact in _FACTS if hasattr(backend, fact)
+        }
+        engine = Engine(backend, tokenizer, self.defaults.eos_token_ids, limits=limits)
+        self._router = Router(partial(EngineThread, engine))
+        self.handle = self._router.handle
+
+    @property
+    def alive(self) -> bool:
+        return self.handle.alive
+
+    def stats(self) -> EngineStats:
+        return self.handle.stats()
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **kwargs: Any) -> list[int]:
+        return encode_chat(self.template, self.tokenizer, messages, **kwargs)
+
+    def check(self, request: Request) -> Request:
+        """Raise the RequestError that `submit` would, or give the request as it would run."""
+        return check_request(
+            request, self.defaults, vocab_size=self.vocab_size, max_model_len=self.max_model_len
+        )
+
+    def submit(self, request: Request, probed: list[ProbeRows] | None = None) -> Stream:
+        """Check and queue a request. The answers to its probe are appended to `probed`."""
+        return self._router.open(self.check(request), probed)
+
+    def close(self) -> None:
+        self.handle.close()
+
+
+def load_model(
+    model: str | Path,
+    *,
+    quantization: Quantization = "q8",
+    threads: int | None = None,
+    max_model_len: int | None = None,
+    kv_cache_bytes: int | None = None,
+    kv_cache_tokens: int | None = None,
+    prefix_cache: bool = True,
+    speculate: str = "off",
+    progress: Progress | None = None,
+) -> LoadedModel:
+    """Load a model, by Hub name or folder, on the native back end."""
+    # Imported here, so that a model on another back end needs none of them.
+    from skipstone.backends.native import load_backend
+    from skipstone.models.checkpoint import Checkpoint
+    from skipstone.models.hub import resolve_model
+
+    if not isinstance(model, str | Path):
+        raise ConfigError(f"`model` must be a Hub name or a folder, not {model!r}.")
+    if quantization not in ("q8", "none"):
+        raise ConfigError(f'`quantization` must be "q8" or "none", not {quantization!r}.')
+    if speculate != "off":
+        raise ConfigError(f'`speculate` must be "off", its only value so far, not {speculate!r}.')
+    sizes = {
+        "threads": threads,
+        "max_model_len": max_model_len,
+        "kv_cache_bytes": kv_cache_bytes,
+        "kv_cache_tokens": kv_cache_tokens,
+    }
+    for name, size in sizes.items():
+        if size is not None and (type(size) is not int or size < 1):
+            raise ConfigError(f"`{name}` must be a positive integer or left out, not {size!r}.")
+    if kv_cache_bytes and kv_cache_tokens:
+        raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
+
+    folder = resolve_model(model, progress)
+    checkpoint = Checkpoint(folder)
+    # These fail fast, so they come before the weights, which may take minutes to pack.
+    tokenizer = Tokenizer.load(folder)
+    template = ChatTemplate.load(folder)
+    GenerationDefaults.from_config(checkpoint.generation_config)
+    backend = load_backend(
+        checkpoint, quantization=quantization, prefix_cache=prefix_cache, progress=progress, **sizes
+    )
+    return LoadedModel(
+        str(model),
+        backend,
+        tokenizer,
+        template=template,
+        generation_config=checkpoint.generation_config,
+    )

@@ -1,0 +1,146 @@
+"""A checkpoint's tokenizer: text to ids, and each id to the bytes that it adds to a text."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from skipstone.errors import ModelError, RequestError
+
+_REMEDY = "Download the model again, or repair the file."
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Any thread may use it. Tables of the vocabulary fill on demand, to keep start-up short."""
+
+    def __init__(self, core: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
+        # Settings saved from training would cut or pad prompts in silence.
+        core.no_truncation()
+        core.no_padding()
+        self._core = core
+        self.config: Mapping[str, Any] = config or {}
+        added = core.get_added_tokens_decoder()
+        self._added: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self.special_tokens: dict[int, str] = {
+            id_: token.content for id_, token in added.items() if token.special
+        }
+        self.vocab_size: int = max(core.get_vocab_size(False), max(added, default=-1) + 1)
+        self.eos_token_id = self._named_id("eos_token")
+        self._decoders = _decoder_types(core)
+        self._bytes: dict[int, bytes] = {}
+        # Some checkpoints ask for a BOS only in the config, and leave it out of tokenizer.json.
+        bos = self._named_id("bos_token") if self.config.get("add_bos_token") is True else None
+        self._missing_bos = [] if bos is None or bos in core.encode("").ids[:1] else [bos]
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        path = Path(folder) / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(
+                f"{path} is missing. Download the model again; if it has only a tokenizer.model, "
+                "load that with transformers' AutoTokenizer and call save_pretrained."
+            )
+        try:
+            core = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing more specific.
+            raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
+        return cls(core, _read_config(path.with_name("tokenizer_config.json")))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, in which a special token's spelling is that token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt has half of a surrogate pair, U+{ord(text[error.start]):04X}, at "
+                f"character {error.start}. Send valid Unicode text.",
+                "prompt",
+            ) from None
+        # Only the batch calls release the GIL, and a long text takes seconds.
+        encoding = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        ids: list[int] = encoding.ids
+        return self._missing_bos + ids if add_special_tokens else ids
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        kept = [id_ for id_ in ids if not (skip_special_tokens and id_ in self.special_tokens)]
+        parts = [self.token_bytes(id_, first=not at) for at, id_ in enumerate(kept)]
+        return b"".join(parts).decode(errors="replace")
+
+    def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text: nothing, for an id that only pads the model's vocabulary.
+
+        SentencePiece puts a space before a text's `first` token, which decoding drops again.
+        """
+        if first:
+            return self._spell(token_id, first)
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._spell(token_id, first)
+        return known
+
+    def token_text(self, token_id: int) -> str:
+        """A token for display. One that holds part of a character is spelt as OpenAI spells it."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _spell(self, token_id: int, first: bool) -> bytes:
+        piece: str | None = self._core.id_to_token(token_id)
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            alphabet = _byte_alphabet()
+            if token_id in self._added or not all(char in alphabet for char in piece):
+                return piece.encode()
+            return bytes(alphabet[char] for char in piece)
+        byte = _BYTE_TOKEN.fullmatch(piece) if "ByteFallback" in self._decoders else None
+        if byte and int(byte[1], 16) >= 0x80:
+            return bytes.fromhex(byte[1])
+        # The decoder's own rules say the rest: see what the piece adds after another one.
+        decoder = self._core.decoder
+        decode = " ".join if decoder is None else decoder.decode
+        text: str = decode([piece]) if first else decode(["a", piece]).removeprefix("a")
+        return text.encode()
+
+    def _named_id(self, name: str) -> int | None:
+        token = self.config.get(name)
+        content = token.get("content") if isinstance(token, dict) else token
+        return self._core.token_to_id(content) if isinstance(content, str) else None
+
+
+def _decoder_types(core: tokenizers.Tokenizer) -> set[str]:
+    # Pickling is the only way to look inside a sequence of decoders, short of parsing the whole
+    # vocabulary a second time.
+    pending = [] if core.decoder is None else [json.loads(core.decoder.__getstate__())]
+    types = set()
+    while pending:
+        decoder = pending.pop()
+        types.add(decoder["type"])
+        pending += decoder.get("decoders", [])
+    return types
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible byte as itself, and the others in order from U+0100."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(0x100 + at): b for at, b in enumerate(hidden)}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
+    if not isinstance(config, dict):
+        raise ModelError(f"{path} does not hold a JSON object. {_REMEDY}")
+    return config

@@ -1,0 +1,80 @@
+"""Steps an engine on the test's own thread, so that a test decides what happens between steps."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from skipstone.engine.core import Engine
+from skipstone.engine.handle import Failure, ProbeRows
+from skipstone.engine.params import GenerationDefaults, check_request
+from skipstone.engine.scheduler import Limits
+from skipstone.engine.stream import fold
+from skipstone.types import Request, SamplingParams
+from tests.fake_backend import END, FakeBackend, byte_tokenizer
+
+BYTES = byte_tokenizer()
+# A budget that never binds keeps the clock out of the plans.
+UNTIMED = 1e9
+
+
+class Driver:
+    def __init__(self, backend=None, tokenizer=BYTES, eos=(END,), drafter=None, **limits):
+        self.backend = backend or FakeBackend()
+        self.defaults = GenerationDefaults(temperature=0.0, eos_token_ids=frozenset(eos))
+        limits = Limits(**{"step_ms": UNTIMED, **limits})
+        self.engine = Engine(
+            self.backend, tokenizer, frozenset(eos), limits=limits, drafter=drafter
+        )
+        self.prompts = {}
+        self.deltas = defaultdict(list)
+        self.probed = defaultdict(list)
+        self.failures = {}
+
+    def add(self, prompt, *, cache_salt=None, priority=0, probe=None, **fields):
+        request = Request(
+            id=str(len(self.prompts)),
+            prompt=list(prompt),
+            params=SamplingParams(**fields),
+            cache_salt=cache_salt,
+            priority=priority,
+            probe=probe,
+        )
+        sizes = {"vocab_size": self.backend.vocab_size, "max_model_len": self.backend.max_model_len}
+        self.engine.add(check_request(request, self.defaults, **sizes))
+        self.prompts[request.id] = request.prompt
+        return request.id
+
+    def step(self, count=1):
+        for _ in range(count):
+            plan = self.engine.plan()
+            assert plan or self.engine.idle, "the engine would spin"
+            for request_id, event in self.engine.run(plan):
+                if isinstance(event, Failure):
+                    self.failures[request_id] = event
+                else:
+                    sink = self.probed if isinstance(event, ProbeRows) else self.deltas
+                    sink[request_id].append(event)
+
+    def finish(self):
+        while not self.engine.idle:
+            self.step()
+        self.backend.state.check()
+        assert self.engine.stats().pages_used == 0
+
+    def result(self, request_id):
+        assert request_id not in self.failures, self.failures[request_id]
+        return fold(self.prompts[request_id], self.deltas[request_id])
+
+    def run(self, prompt, **options):
+        request_id = self.add(prompt, **options)
+        self.finish()
+        return self.result(request_id)
+
+
+def answer(completion):
+    """All that must be repeatable: everything but the timings and the cache's share."""
+    return replace(completion, usage=completion.usage.completion_tokens)
+
+
+def alone(prompt, **options):
+    """The answer of a fresh engine that has no cache and nothing else to do."""
+    return answer(Driver(FakeBackend(prefix_cache=False)).run(prompt, **options))

@@ -1,0 +1,140 @@
+from itertools import count
+
+import pytest
+
+from skipstone.backends.pages import PagedStore
+from skipstone.engine.cost import StepCost
+from skipstone.engine.scheduler import Limits, Scheduler, Track
+from skipstone.errors import ConfigError
+
+COST = StepCost(base_s=0.02, row_s=0.0025, head_row_s=0.0005, pair_s=1.5e-6)
+
+
+class Bench:
+    def __init__(self, pages=1000, cost=COST, **limits):
+        self.scheduler = Scheduler(PagedStore(pages, 32, lambda *_: None), Limits(**limits))
+        self.cost = cost
+        self.arrivals = count()
+
+    def add(self, length, priority=0, tokens=None, **fields):
+        arrival = next(self.arrivals)
+        track = Track(rank=(priority, arrival, 0), tokens=tokens or [arrival] * length, **fields)
+        self.scheduler.add(track)
+        return track
+
+    def step(self):
+        """Run a step, and give each sequence's rows in it."""
+        plan = self.scheduler.plan(lambda: self.cost)
+        spans = [span for _, span in plan]
+        self.seconds = COST.base_s + sum(COST.span_s(s.start, len(s.tokens), 0) for s in spans)
+        for track, span in plan:
+            self.scheduler.advance(track, span.start + len(span.tokens))
+            if not track.gap:
+                track.tokens.append(0)
+        return {track: len(span.tokens) for track, span in plan}
+
+    def streams(self, number):
+        tracks = [self.add(2) for _ in range(number)]
+        self.step()
+        return tracks
+
+
+def test_with_nothing_streaming_a_prompt_runs_in_full_chunks():
+    bench = Bench()
+    prompt = bench.add(1200)
+    assert [bench.step()[prompt] for _ in range(4)] == [512, 512, 176, 1]
+
+
+def test_simultaneous_prompts_share_a_pass():
+    bench = Bench()
+    prompts = [bench.add(100) for _ in range(6)]
+    assert bench.step() == dict(zip(prompts, [100] * 5 + [12], strict=True))
+
+
+def test_beside_a_stream_steps_stay_near_the_budget_as_the_context_grows():
+    bench = Bench()
+    (stream,) = bench.streams(1)
+    prompt = bench.add(3000)
+    chunks = []
+    while len(prompt.tokens) == 3000:
+        rows = bench.step()
+        assert rows[stream] == 1
+        assert bench.seconds <= 0.1
+        assert bench.seconds > 0.09 or len(prompt.tokens) > 3000
+        chunks.append(rows[prompt])
+    assert chunks[0] > 2 * chunks[-2]
+
+
+def test_no_budget_cuts_a_stream_or_stops_the_oldest_prompt():
+    bench = Bench(step_ms=0.001, cost=StepCost(0, 0, 0, 1.0))
+    old, young = bench.add(4000), bench.add(5000)
+    bench.step()
+    streams = bench.streams(5)
+    assert bench.step() == {**dict.fromkeys(streams, 1), old: 8}
+    assert young.computed == 0
+
+
+def test_prompts_get_half_of_a_step_that_streams_alone_would_fill():
+    bench = Bench()
+    bench.streams(40)
+    prompt = bench.add(1000)
+    assert 45 <= bench.step()[prompt] <= 60
+
+
+def test_a_short_prompt_passes_a_long_one_which_still_advances():
+    bench = Bench()
+    long = bench.add(5000)
+    shorts = [bench.add(200) for _ in range(3)]
+    assert bench.step() == {long: 256, shorts[0]: 200, shorts[1]: 56}
+
+
+def test_a_prompt_reuses_what_another_computed_while_it_waited():
+    bench = Bench()
+    bench.add(0, tokens=[7] * 512)
+    second = bench.add(0, tokens=[7] * 512 + [2] * 10)
+    assert second not in bench.step()
+    assert bench.step()[second] == 10
+
+
+def test_the_cap_counts_the_choices_that_will_fork():
+    bench = Bench(max_running=4)
+    fitting = [bench.add(5, seats=3), bench.add(5)]
+    bench.add(5)
+    assert list(bench.step()) == fitting
+
+
+def test_more_choices_than_the_cap_still_run():
+    bench = Bench(max_running=4)
+    track = bench.add(5, seats=9)
+    assert bench.step() == {track: 5}
+
+
+def test_lower_priority_values_go_first_and_displace_higher_ones():
+    bench = Bench(max_running=1)
+    late, normal = bench.add(5, priority=3), bench.add(5)
+    assert list(bench.step()) == [normal]
+    urgent = bench.add(5, priority=-1)
+    assert list(bench.step()) == [urgent]
+    assert bench.scheduler.waiting == [normal, late]
+
+
+def test_a_small_request_does_not_overtake_one_that_waits_for_pages():
+    bench = Bench(pages=10)
+    first, large, small = bench.add(100), bench.add(250), bench.add(5)
+    assert list(bench.step()) == [first]
+    bench.scheduler.remove(first)
+    assert list(bench.step()) == [large, small]
+
+
+def test_the_youngest_is_preempted_when_pages_run_out():
+    bench = Bench(pages=4)
+    old, young = bench.add(30), bench.add(30)
+    while not bench.scheduler.preemptions:
+        bench.step()
+    assert (bench.scheduler.running, bench.scheduler.waiting) == ([old], [young])
+    assert (young.computed, len(young.tokens)) == (0, 65)
+
+
+def test_limits_must_be_positive():
+    with pytest.raises(ConfigError):
+        Limits(max_rows=0)

@@ -1,0 +1,173 @@
+"""A back end without weights, on the real page store.
+
+Each row's logits derive from everything that the sequence's pages hold before it, so a wrong,
+stale or missing page gives a wrong token.
+"""
+
+import threading
+import zlib
+from collections import Counter
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models
+
+from skipstone.backends.pages import PagedStore
+from skipstone.backends.protocol import Pass
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import TokenLogprob
+
+END = 256
+LAYERS = 2
+
+
+def byte_tokenizer():
+    """A tokenizer whose ids are the bytes of the text, and END for `<|end|>`."""
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    core = tokenizers.Tokenizer(models.BPE(vocab, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    core.add_special_tokens(["<|end|>"])
+    return Tokenizer(core, {"eos_token": "<|end|>"})
+
+
+class FakeSampler:
+    """Every rule but top-p and min-p, in NumPy. A script overrides them all."""
+
+    def __init__(self, script):
+        self.script = script
+
+    def sample(self, logits, draws):
+        return [self._sample(logits[draw.row].astype(np.float64), draw) for draw in draws]
+
+    def _sample(self, row, draw):
+        rule, reply = draw.rule, draw.history[draw.prompt_len :]
+        if callable(self.script):
+            if (token := self.script(draw.history)) is not None:
+                return token
+        elif self.script is not None and len(reply) < len(self.script):
+            return self.script[len(reply)]
+        for token, bias in rule.logit_bias.items():
+            row[token] += bias
+        if rule.repetition_penalty != 1:
+            seen = list(set(draw.history))
+            row[seen] /= rule.repetition_penalty ** np.sign(row[seen])
+        if rule.frequency_penalty or rule.presence_penalty:
+            for token, count in Counter(reply).items():
+                row[token] -= rule.frequency_penalty * count + rule.presence_penalty
+        if draw.mask is not None:
+            allowed = np.unpackbits(draw.mask.view(np.uint8), bitorder="little")[: len(row)]
+            assert allowed.any()
+            row[allowed == 0] = -np.inf
+        if rule.top_k:
+            row[row < np.sort(row)[-rule.top_k]] = -np.inf
+        if rule.temperature:
+            noise = np.random.default_rng([rule.seed, rule.choice, len(draw.history)])
+            row = row / rule.temperature + noise.gumbel(size=len(row))
+        return int(row.argmax())
+
+    def score(self, logits, rows, tokens, top):
+        scores = []
+        for row, token, count in zip(rows, tokens, top, strict=True):
+            logprobs = logits[row] - np.log(np.exp(logits[row]).sum())
+            best = np.argsort(-logprobs, kind="stable")[:count]
+            rank = 1 + int((logprobs > logprobs[token]).sum())
+            pairs = tuple((int(other), float(logprobs[other])) for other in best)
+            scores.append(TokenLogprob(token, float(logprobs[token]), rank, pairs))
+        return scores
+
+
+class FakeBackend:
+    """`script` is the token ids that every reply starts with, or `f(history) -> id | None`.
+
+    Unless it is scripted or biased, a reply never has END.
+    """
+
+    def __init__(
+        self,
+        vocab_size=END + 1,
+        max_model_len=512,
+        kv_tokens=None,
+        page_size=32,
+        script=None,
+        prefix_cache=True,
+    ):
+        page_count = -(-(kv_tokens or 16 * max_model_len) // page_size)
+        self.vocab_size = vocab_size
+        self.max_model_len = min(max_model_len, page_count * page_size)
+        self.state = PagedStore(page_count, page_size, self._copy_page, prefix_cache)
+        self.sampler = FakeSampler(script)
+        self.passes = []  # The spans of each pass, logged before the gate.
+        self.head_rows = []
+        self.fail_next = None  # An exception for the next pass to raise.
+        self.poison = None  # A token that fails every pass that holds it.
+        self.closed = False
+        self._kv = np.zeros((page_count, page_size), dtype=np.uint32)
+        self._gate = threading.Condition()
+        self._allowed = None
+
+    def hold(self):
+        """Make each pass wait for `release`."""
+        self.release(0)
+
+    def release(self, passes=None):
+        """Let that many passes through, or all of them."""
+        with self._gate:
+            self._allowed = passes
+            self._gate.notify_all()
+
+    def wait_for_pass(self, number):
+        """Block until that many passes have reached the gate."""
+        with self._gate:
+            assert self._gate.wait_for(lambda: len(self.passes) >= number, timeout=30)
+
+    def forward(self, spans, taps=()):
+        with self._gate:
+            self.passes.append(list(spans))
+            self._gate.notify_all()
+            assert self._gate.wait_for(lambda: self._allowed != 0, timeout=30), "never released"
+            if self._allowed:
+                self._allowed -= 1
+        if self.fail_next:
+            error, self.fail_next = self.fail_next, None
+            raise error
+        if not all(0 <= layer <= LAYERS for layer in taps):
+            raise ValueError("no such layer")
+        every_row, output_rows = [], []
+        for span in spans:
+            assert 0 <= span.outputs <= len(span.tokens)
+            assert 0 < len(span.tokens) <= self.max_model_len - span.start
+            values = self._run(span)
+            every_row += values
+            output_rows += values[len(values) - span.outputs :]
+        return Pass(_as_floats(output_rows), {n: _as_floats(every_row) + n for n in taps})
+
+    def head(self, hidden):
+        self.head_rows.append(len(hidden))
+        logits = np.empty((len(hidden), self.vocab_size), dtype=np.float32)
+        for row, halves in zip(logits, hidden.astype(int).tolist(), strict=True):
+            row[:] = np.random.default_rng(halves).standard_normal(self.vocab_size)
+        logits[:, END : END + 1] = -30
+        return logits
+
+    def close(self):
+        self.closed = True
+
+    def _run(self, span):
+        if self.poison in span.tokens:
+            raise RuntimeError("poisoned")
+        pages, size = self.state.pages(span.state), self.state.page_size
+        digest = zlib.crc32(self._kv[pages].reshape(-1)[: span.start].tobytes())
+        values = []
+        for position, token in enumerate(span.tokens, span.start):
+            value = zlib.crc32(f"{digest} {token}".encode())
+            self._kv[pages[position // size], position % size] = value
+            digest = zlib.crc32(np.uint32(value).tobytes(), digest)
+            values.append(value)
+        return values
+
+    def _copy_page(self, source, target):
+        self._kv[target] = self._kv[source]
+
+
+def _as_floats(values):
+    return np.array([divmod(value, 2**16) for value in values], dtype=np.float32).reshape(-1, 2)
