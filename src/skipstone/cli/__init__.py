@@ -1,0 +1,74 @@
+"""The `skipstone` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(args)`. Only the one that
+was typed is imported, and it imports what is slow inside `run`.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from skipstone import __version__
+from skipstone.cli.terminal import report
+from skipstone.errors import SkipstoneError
+
+COMMANDS = {
+    "serve": "Serve a model to OpenAI clients over HTTP.",
+    "chat": "Talk to a model in the terminal.",
+    "generate": "Continue one prompt and print the text.",
+    "info": "Show the CPU, the kernels chosen, the threads and the cache.",
+    "bench": "Measure the machine's limits, speed beside a peer, and quality.",
+}
+
+# What a shell reports for a program that these signals ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its start.
+        super().__init__(**{"allow_abbrev": False, **options})
+
+    def error(self, message: str) -> NoReturn:
+        report(f"{message}. See `{self.prog} --help`.")
+        self.exit(2)
+
+
+def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
+    """A parser that lists every command, and knows the arguments of those in `commands`."""
+    parser = _Parser(prog="skipstone", description="Fast, repeatable LLM inference on CPUs.")
+    parser.add_argument("--version", action="version", version=f"skipstone {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if name in commands:
+            import_module(f"{__name__}.{name}").add_arguments(subparser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Nothing here multiplies through BLAS, yet NumPy starts a spinning thread a core as it loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        parser = build_parser(argv[:1])
+        args = parser.parse_args(argv)
+        if args.command is None:
+            parser.print_help()
+        else:
+            import_module(f"{__name__}.{args.command}").run(args)
+        sys.stdout.flush()
+    except SkipstoneError as error:
+        report(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has all it wants, as with `| head`. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    return 0

@@ -1,0 +1,130 @@
+"""`skipstone chat`: a conversation in the terminal."""
+
+import argparse
+import sys
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from skipstone.cli import options
+from skipstone.cli.terminal import printable, report
+from skipstone.errors import ModelError, RequestError
+
+if TYPE_CHECKING:
+    from skipstone.loaded import LoadedModel
+    from skipstone.types import SamplingParams
+
+_HELP = (
+    "Ctrl-C stops a reply and Ctrl-D quits. /trim forgets the oldest exchange, /clear all of them."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    options.add_sampling_arguments(parser, max_tokens=None)
+    options.add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with closing(options.load_model_from(args)) as model:
+        conversation = Conversation(model, options.sampling_params_from(args), args.system)
+        interactive = sys.stdin.isatty() and sys.stdout.isatty()
+        if interactive:
+            _edit_lines()
+            print(f"Talking to {printable(model.name)}.\n{_HELP}\n")
+        while True:
+            try:
+                conversation.take(input("> " if interactive else ""))
+            except EOFError:
+                break
+            except UnicodeDecodeError:
+                report("That line is not in this terminal's encoding. Type it again.")
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                print("\n(Ctrl-D quits.)")
+        if interactive:
+            print()
+
+
+class Conversation:
+    """The history changes only when a reply arrives or a command asks, never to make room."""
+
+    def __init__(self, model: "LoadedModel", params: "SamplingParams", system: str | None) -> None:
+        from skipstone.types import Request
+
+        if model.template is None:
+            raise ModelError(
+                f"{model.name} has no chat template. Choose an instruction-tuned model, or use "
+                "`skipstone generate`."
+            )
+        # A bad flag should end the command now, not fail every message.
+        model.check(Request(id="", prompt=[0], params=params))
+        self._model = model
+        self._params = params
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+        self._unsent: str | None = None  # A message that did not fit, kept for a retry.
+
+    def take(self, line: str) -> None:
+        match line.strip():
+            case "/clear":
+                self._forget(len(self._turns) // 2)
+            case "/trim":
+                self._forget(min(1, len(self._turns) // 2))
+            case "/help":
+                _note(_HELP)
+            case "":
+                if self._unsent is not None:
+                    self._say(self._unsent)
+            case _:
+                self._say(line)
+
+    def _forget(self, exchanges: int) -> None:
+        del self._turns[: 2 * exchanges]
+        retry = " Enter sends your last message." if self._unsent is not None else ""
+        _note(f"[Exchanges: {exchanges} forgotten, {len(self._turns) // 2} kept.{retry}]")
+
+    def _say(self, text: str) -> None:
+        from skipstone.cli.printing import describe, print_reply
+
+        self._unsent = None
+        message = {"role": "user", "content": text}
+        try:
+            prompt = self._model.encode_chat([*self._system, *self._turns, message])
+            if len(prompt) >= self._model.max_model_len:
+                self._unsent = text
+                raise RequestError(self._too_long(len(prompt)))
+            printed = print_reply(self._model, prompt, self._params)
+        except RequestError as error:
+            report(str(error))
+            return
+        self._turns += [message, {"role": "assistant", "content": printed.text}]
+        print(flush=True)
+        _note(describe(printed, self._params))
+        if printed.finish_reason is None and not sys.stdin.isatty():
+            raise KeyboardInterrupt  # No person is there to type the next line.
+
+    def _too_long(self, tokens: int) -> str:
+        remedy = (
+            "Nothing is lost: make room with /trim or /clear, then press Enter to send it again."
+            if self._turns
+            else "Send a shorter one."
+        )
+        return (
+            f"With that message the conversation has {tokens:,} tokens, which leaves no room for "
+            f"a reply in a context of {self._model.max_model_len:,}. {remedy}"
+        )
+
+
+def _note(text: str) -> None:
+    print(text, end="\n\n", file=sys.stderr, flush=True)
+
+
+def _edit_lines() -> None:
+    """Give `input` arrow keys and history, where Python was built with them."""
+    with suppress(ImportError):
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            # So that a paste of several lines is one message, and its tabs stay tabs.
+            readline.parse_and_bind("set enable-bracketed-paste on")

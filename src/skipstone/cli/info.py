@@ -1,0 +1,57 @@
+"""`skipstone info`: what Skipstone finds on this machine, and what it would choose."""
+
+import argparse
+import json
+from contextlib import suppress
+from typing import Any
+
+from skipstone.cli.options import add_threads_argument
+from skipstone.cli.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_threads_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    facts = _gather(args.threads)
+    if args.json:
+        print(json.dumps(facts, indent=2))
+        return
+    rows = {
+        "CPU": facts["cpu"],
+        "Kernels": f"{facts['isa']} (this CPU runs {', '.join(facts['supported_isas'])})",
+        "Threads": str(facts["threads"]),
+        "Memory": f"{_size(facts['available_memory_bytes'])} available",
+        "Cache": facts["cache_dir"],
+        "Packed models": f"{facts['packed_models']}, taking {_size(facts['packed_bytes'])}",
+    }
+    for label, value in rows.items():
+        print(f"{label:<15}{printable(value)}")
+
+
+def _gather(threads: int | None) -> dict[str, Any]:
+    from skipstone import _core, machine
+    from skipstone.backends.native.runtime import open_runtime
+    from skipstone.quantize.cache import cache_dir
+
+    runtime = open_runtime(threads)
+    sizes = []
+    for file in cache_dir().glob("*.safetensors"):
+        with suppress(OSError):  # Another process may be replacing it.
+            sizes.append(file.stat().st_size)
+    return {
+        "cpu": machine.cpu_name(),
+        "isa": runtime.isa,
+        "supported_isas": _core.supported_isas(),
+        "threads": runtime.threads,
+        "available_memory_bytes": machine.available_memory_bytes(),
+        "cache_dir": str(cache_dir()),
+        "packed_models": len(sizes),
+        "packed_bytes": sum(sizes),
+    }
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -1,0 +1,139 @@
+"""The arguments that several commands share, and what they turn into."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from skipstone.loaded import LoadedModel
+    from skipstone.types import SamplingParams
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE | re.ASCII)
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def byte_size(text: str) -> int:
+    """`2G` and `2GB` are powers of 1,000; `2Gi` and `2GiB` are powers of 1,024."""
+    if match := _SIZE.fullmatch(text):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := round(float(number) * (1024 if binary else 1000) ** power):
+            return int(size)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 2GiB")
+
+
+def add_threads_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--threads",
+        type=positive_int,
+        metavar="N",
+        help="threads that run the model (default: the cores that this process may use)",
+    )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help=f"a name on the Hugging Face Hub, or a folder (default: {DEFAULT_MODEL})",
+    )
+    group = parser.add_argument_group("engine")
+    add_threads_argument(group)
+    group.add_argument(
+        "--quantization",
+        choices=("q8", "none"),
+        default="q8",
+        help="8-bit weights, or the checkpoint's own precision (default: q8)",
+    )
+    group.add_argument(
+        "--max-model-len",
+        type=positive_int,
+        metavar="N",
+        help="the most tokens in a prompt and its reply together (default: the model's context)",
+    )
+    budget = group.add_mutually_exclusive_group()
+    budget.add_argument(
+        "--kv-cache-bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="memory for the KV cache, such as 2GiB (default: from the memory available)",
+    )
+    budget.add_argument(
+        "--kv-cache-tokens", type=positive_int, metavar="N", help="the same budget, in tokens"
+    )
+    group.add_argument(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="reuse the work on prompts that start alike (default: on)",
+    )
+    group.add_argument(
+        "--speculate", choices=("off",), default="off", help="speculative decoding (default: off)"
+    )
+
+
+def load_model_from(args: argparse.Namespace) -> "LoadedModel":
+    from skipstone.loaded import load_model
+    from skipstone.progress import terminal_progress
+
+    with terminal_progress() as progress:
+        return load_model(
+            DEFAULT_MODEL if args.model is None else args.model,
+            quantization=args.quantization,
+            threads=args.threads,
+            max_model_len=args.max_model_len,
+            kv_cache_bytes=args.kv_cache_bytes,
+            kv_cache_tokens=args.kv_cache_tokens,
+            prefix_cache=args.enable_prefix_caching,
+            speculate=args.speculate,
+            progress=progress,
+        )
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
+    group = parser.add_argument_group("sampling", "Unless given, these follow the model's own.")
+    group.add_argument(
+        "--max-tokens",
+        type=positive_int,
+        default=max_tokens,
+        metavar="N",
+        help=f"the most tokens in a reply (default: {max_tokens or 'what the context holds'})",
+    )
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    group.add_argument(
+        "--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P"
+    )
+    group.add_argument(
+        "--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the top"
+    )
+    group.add_argument(
+        "--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats"
+    )
+    group.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same reply")
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated"
+    )
+
+
+def sampling_params_from(args: argparse.Namespace) -> "SamplingParams":
+    from skipstone.types import SamplingParams
+
+    return SamplingParams(
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        min_p=args.min_p,
+        repetition_penalty=args.repetition_penalty,
+        seed=args.seed,
+        stop=args.stop or (),
+    )

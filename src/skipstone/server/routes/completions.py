@@ -1,0 +1,166 @@
+"""`/v1/completions`: continue raw prompts, with no chat template."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from skipstone.errors import RequestError
+from skipstone.loaded import LoadedModel
+from skipstone.server import logprobs
+from skipstone.server.body import read_body
+from skipstone.server.generation import GenerationBody
+from skipstone.server.reply import Reply
+from skipstone.server.served import ServedModels
+from skipstone.server.wire import Json
+from skipstone.text.detokenizer import Detokenizer
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Delta
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only.
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any  # See `_split`: a union of four types would give four errors for one mistake.
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationBody.UNSUPPORTED,
+        "prompt_embeds": (),
+        "suffix": ("",),
+    }
+
+
+async def create_completion(http: HttpRequest) -> Response:
+    body = await read_body(http, CompletionBody)
+    model = await ServedModels.of(http).get(body.model)
+    return await asyncio.to_thread(_prepare, model, body)
+
+
+def _prepare(model: LoadedModel, body: CompletionBody) -> Reply:
+    max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+    params = body.sampling_params(max_tokens=max_tokens, logprobs=body.logprobs)
+    if body.echo and body.logprobs is not None and body.logprobs >= 0:
+        asked = body.prompt_logprobs
+        if asked is None or 0 <= asked < body.logprobs:  # A negative one is the engine's to refuse.
+            params = replace(params, prompt_logprobs=body.logprobs)
+
+    tokenizer, requests, prompts = model.tokenizer, [], []
+    for given in _split(body.prompt):
+        if isinstance(given, str):
+            ids = tokenizer.encode(given, add_special_tokens=body.add_special_tokens)
+        else:
+            ids = given
+        requests.append(body.request(model, ids, params, spelling={}))
+        echo = (given if isinstance(given, str) else tokenizer.decode(ids)) if body.echo else ""
+        prompts.append(_Prompt(ids, echo))
+    return Reply(model, body, requests, _Renderer(tokenizer, body, prompts))
+
+
+def _split(prompt: object) -> Sequence[str | list[int]]:
+    def is_one(value: object) -> bool:
+        return isinstance(value, str) or (
+            isinstance(value, list) and all(type(item) is int for item in value)
+        )
+
+    batch: Any = [prompt] if is_one(prompt) else prompt
+    if isinstance(batch, list) and all(map(is_one, batch)):
+        return batch
+    raise RequestError("`prompt` must be text, a list of token ids, or a list of either.", "prompt")
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    ids: Sequence[int]
+    echo: str  # What each of its choices starts with.
+
+
+class _Offsets:
+    """Where each token starts in a text. The tokens of one character share its offset."""
+
+    def __init__(self, detokenizer: Detokenizer, start: int = 0) -> None:
+        self._detokenizer = detokenizer
+        self._end = start
+
+    def of(self, token_ids: Sequence[int]) -> list[int]:
+        offsets = []
+        for token_id in token_ids:
+            offsets.append(self._end)
+            self._end += len(self._detokenizer.push(token_id))
+        return offsets
+
+
+class _Renderer:
+    id_prefix = "cmpl"
+    chunk_object = whole_object = "text_completion"
+
+    def __init__(
+        self, tokenizer: Tokenizer, body: CompletionBody, prompts: Sequence[_Prompt]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._body = body
+        self._prompts = prompts
+        self._opened: set[int] = set()
+        self._offsets: dict[int, _Offsets] = {}
+
+    def chunks(self, position: int, delta: Delta) -> list[Json]:
+        body, index = self._body, position * (self._body.n or 1) + delta.index
+        parts: list[Json] = []
+        if index not in self._opened:
+            self._opened.add(index)
+            if opening := self._open(index, self._prompts[position], delta):
+                parts.append(opening)
+
+        part: Json = {"text": delta.text} if delta.text else {}
+        if body.logprobs is not None:
+            offsets = self._offsets[index].of(delta.token_ids)
+            part["logprobs"] = logprobs.completion_logprobs(
+                self._tokenizer, delta.token_ids, delta.logprobs or (), offsets, body.logprobs
+            )
+        if body.return_token_ids:
+            part["token_ids"] = list(delta.token_ids)
+        if part:
+            parts.append(part)
+
+        if delta.finish_reason is not None:
+            parts.append({"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason})
+        blank = {"index": index, "text": "", "logprobs": None, "finish_reason": None}
+        return [{"choices": [blank | part]} for part in parts]
+
+    def whole_choice(self, folded: Json) -> Json:
+        return folded
+
+    def _open(self, index: int, prompt: _Prompt, delta: Delta) -> Json:
+        """What a choice says of its prompt, before any text of its own."""
+        body, tokenizer, entries = self._body, self._tokenizer, delta.prompt_logprobs or ()
+        part: Json = {"text": prompt.echo} if body.echo else {}
+        if body.logprobs is not None:
+            skip = body.skip_special_tokens is not False
+            detokenizer = Detokenizer(tokenizer, prompt.ids, skip_special_tokens=skip)
+            self._offsets[index] = _Offsets(detokenizer, start=len(prompt.echo))
+            if body.echo:
+                part["logprobs"] = logprobs.completion_logprobs(
+                    tokenizer, prompt.ids, entries, self._echo_offsets(prompt), body.logprobs
+                )
+        if body.prompt_logprobs is not None:
+            part["prompt_logprobs"] = logprobs.prompt_logprobs(
+                tokenizer, entries, body.prompt_logprobs
+            )
+        if body.return_token_ids:
+            part["prompt_token_ids"] = list(prompt.ids)
+        return part
+
+    def _echo_offsets(self, prompt: _Prompt) -> list[int]:
+        offsets = _Offsets(Detokenizer(self._tokenizer, skip_special_tokens=False)).of(prompt.ids)
+        # A BOS that the tokenizer added is among the tokens, but not in the text as it was sent.
+        added = max(0, self._tokenizer.decode(prompt.ids).rfind(prompt.echo))
+        return [min(max(0, offset - added), len(prompt.echo)) for offset in offsets]
+
+
+ROUTES = [Route("/v1/completions", create_completion, methods=["POST"])]
