@@ -26,6 +26,8 @@ def download_model(
 ) -> Path:
     """Fetch whatever the cache lacks, and return the snapshot's folder."""
     try:
+        # The other calls retry for half a minute. This one reports having no network at once.
+        HfApi().model_info(repo, revision=revision, timeout=60)
         listing = HfApi().list_repo_tree(repo, revision=revision)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
         weights = files.WEIGHTS if files.WEIGHTS in sizes else files.INDEX
@@ -70,15 +72,15 @@ def _fetch_all(
             f"{repo} needs {total / 1e9:.2f} GB, but the disk of {cache} has {free / 1e9:.2f} GB "
             "free. Free some space, or set HF_HOME to a folder on another disk."
         )
-    done = 0
+    done = size = 0
 
     def report(count: int) -> None:
-        progress(_STAGE, min(done + count, total), total)
+        progress(_STAGE, done + min(count, size), total)
 
     for name, size in sizes.items():
         _fetch(repo, commit, name, cache, report)
+        report(size)
         done += size
-        report(0)
 
 
 def _fetch(repo: str, revision: str, name: str, cache: Path, report: Callable[[int], None]) -> Path:
@@ -86,12 +88,21 @@ def _fetch(repo: str, revision: str, name: str, cache: Path, report: Callable[[i
         """Draws nothing, and passes on how many of the file's bytes have arrived."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})
-            self.arrived = options.get("initial", 0)
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+            self.written = self.received = options.get("initial", 0)
 
         def update(self, n: float | None = 1) -> None:
-            self.arrived += int(n or 0)
-            report(self.arrived)
+            self.written += int(n or 0)
+            report(max(self.written, self.received))
+
+        # Xet downloads write in large bursts, and count received bytes apart. Without these two
+        # methods the client would open a second bar for them, and the count would jump about.
+        def update_transfer(self, n: float | None = 1) -> None:
+            self.received += int(n or 0)
+            report(max(self.written, self.received))
+
+        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+            pass
 
     return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache, tqdm_class=Bar))
 
