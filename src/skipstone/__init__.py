@@ -1,7 +1,6 @@
 """Skipstone: fast, repeatable LLM inference on CPUs."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from skipstone.errors import (
     ConfigError,
@@ -12,6 +11,7 @@ from skipstone.errors import (
     SkipstoneError,
 )
 
+TYPE_CHECKING = False  # Importing it from `typing` would be most of this module's import time.
 if TYPE_CHECKING:
     from skipstone.engine.stream import Stream
     from skipstone.llm import LLM

@@ -85,7 +85,7 @@ class LLM:
         return self._model.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> Completion: ...
     @overload
@@ -109,7 +109,7 @@ class LLM:
         return self._run(self._chats(messages, params, options))
 
     @overload
-    async def agenerate(  # type: ignore[overload-overlap]
+    async def agenerate(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> Completion: ...
     @overload
