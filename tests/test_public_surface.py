@@ -1,0 +1,151 @@
+"""What programs may rely on. Once released, add to these lists, but never change or remove."""
+
+import argparse
+import inspect
+
+import pytest
+
+import skipstone
+from skipstone.cli import build_parser
+from skipstone.server.app import ROUTES
+from skipstone.server.routes.chat import ChatBody
+from skipstone.server.routes.completions import CompletionBody
+
+ERRORS = {
+    "SkipstoneError": (Exception,),
+    "ConfigError": (skipstone.SkipstoneError, ValueError),
+    "EngineError": (skipstone.SkipstoneError,),
+    "ModelError": (skipstone.SkipstoneError,),
+    "OutOfMemoryError": (skipstone.SkipstoneError,),
+    "RequestError": (skipstone.SkipstoneError, ValueError),
+}
+
+CONSTRUCTORS = {
+    "LLM": "(model, *, quantization='q8', threads=None, max_model_len=None, kv_cache_bytes=None, "
+    "kv_cache_tokens=None, prefix_cache=True, speculate='off', progress=True)",
+    "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
+    "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
+    "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
+    "stop_token_ids=(), ignore_eos=False, include_stop_str_in_output=False, "
+    "skip_special_tokens=True, logprobs=None, prompt_logprobs=None)",
+    "Choice": "(*, index, text, token_ids, logprobs, finish_reason, stop_reason)",
+    "Completion": "(*, prompt_token_ids, prompt_logprobs, choices, usage)",
+    "Delta": "(*, index, text, token_ids, logprobs=None, prompt_logprobs=None, "
+    "finish_reason=None, stop_reason=None, usage=None)",
+    "TokenLogprob": "(token_id, logprob, rank, top=())",
+    "Usage": "(*, prompt_tokens, cached_tokens, completion_tokens, queue_s, prefill_s, decode_s)",
+    "RequestError": "(message, param=None)",
+}
+
+MEMBERS = {
+    "LLM": {
+        "generate": "(self, prompt, params=None, **options)",
+        "agenerate": "async (self, prompt, params=None, **options)",
+        "stream": "(self, prompt, params=None, **options)",
+        "chat": "(self, messages, params=None, **options)",
+        "achat": "async (self, messages, params=None, **options)",
+        "stream_chat": "(self, messages, params=None, **options)",
+        "tokenize": "(self, text, *, add_special_tokens=True)",
+        "detokenize": "(self, token_ids, *, skip_special_tokens=False)",
+        "max_model_len": "property",
+        "close": "(self)",
+    },
+    "Stream": {"result": "(self)", "aresult": "async (self)", "close": "(self)"},
+    "Completion": {"text": "property"},
+}
+
+ENGINE_FLAGS = (
+    "MODEL --threads --quantization=q8{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
+    "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=off{off}"
+)
+SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
+BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
+COMMANDS = {
+    "": "--version",
+    "serve": f"{ENGINE_FLAGS} --host=127.0.0.1 --port=8000",
+    "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system",
+    "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat",
+    "info": "--json --threads",
+    "bench": "",
+    "bench machine": "--json --threads --rounds=5",
+    "bench compare": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
+    "--workloads=prompt-512,prompt-4096,decode,streams-16,decode-4096 --rounds=3",
+    "bench quality": f"{BENCH_FLAGS} --text --quantization=q8 --peer-command --tokens=1024 "
+    "--context=512",
+    "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --idle-seconds=60 "
+    "--checks=start,memory,idle,health,logprobs,growth --requests=2000",
+}
+
+SHARED_FIELDS = (
+    "model stream stream_options return_token_ids cache_salt priority best_of max_tokens "
+    "min_tokens n temperature top_k top_p min_p seed presence_penalty frequency_penalty "
+    "repetition_penalty logit_bias allowed_token_ids stop stop_token_ids ignore_eos "
+    "include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs"
+)
+BODIES = {
+    CompletionBody: f"{SHARED_FIELDS} prompt echo add_special_tokens",
+    ChatBody: f"{SHARED_FIELDS} messages max_completion_tokens top_logprobs add_generation_prompt "
+    "chat_template_kwargs",
+}
+
+
+def spell(member):
+    """A signature without its annotations."""
+    if isinstance(member, property):
+        return "property"
+    parameters = inspect.signature(member).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return ("async " if inspect.iscoroutinefunction(member) else "") + str(bare)
+
+
+def commands_of(parser, name=""):
+    """Each command's arguments, as `--flag=default{choices}`."""
+    found = {name: set()}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for word, child in action.choices.items():
+                found |= commands_of(child, f"{name} {word}".strip())
+        elif action.dest != "help":
+            shown = action.default and action.default != argparse.SUPPRESS
+            default = f"={action.default}" if shown else ""
+            choices = "{" + ",".join(action.choices) + "}" if action.choices else ""
+            spellings = action.option_strings or [action.metavar]
+            found[name] |= {spelling + default + choices for spelling in spellings}
+    return found
+
+
+def test_the_python_names():
+    assert sorted(skipstone.__all__) == sorted({*ERRORS, *CONSTRUCTORS, *MEMBERS})
+
+
+def test_the_errors_bases():
+    assert {name: getattr(skipstone, name).__bases__ for name in ERRORS} == ERRORS
+
+
+def test_the_constructors():
+    assert {name: spell(getattr(skipstone, name)) for name in CONSTRUCTORS} == CONSTRUCTORS
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_methods_and_properties(name):
+    members = vars(getattr(skipstone, name)).items()
+    assert {key: spell(member) for key, member in members if key[0] != "_"} == MEMBERS[name]
+
+
+def test_the_commands_and_their_flags():
+    expected = {name: set(flags.split()) for name, flags in COMMANDS.items()}
+    assert commands_of(build_parser()) == expected
+
+
+def test_the_routes():
+    assert {route.path: route.methods for route in ROUTES} == {
+        "/health": {"GET", "HEAD"},
+        "/v1/chat/completions": {"POST"},
+        "/v1/completions": {"POST"},
+        "/v1/models": {"GET", "HEAD"},
+    }
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_the_fields_of_requests(body):
+    assert set(body.model_fields) == set(BODIES[body].split())
