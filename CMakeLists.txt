@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.20)
+project(skipstone LANGUAGES CXX)
+
+option(SKIPSTONE_TESTS "Build the C++ tests and benchmarks instead of the Python module" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+# Every instruction set must give the same bits, so the compiler may not fuse or reorder floats.
+# Nothing reads errno or the floating-point flags, and saying so lets it vectorise plain loops.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math)
+include_directories(csrc)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+
+add_library(core STATIC ${core_sources})
+target_compile_options(core PRIVATE -Wall -Wextra)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# Compiles every kernel into the namespace `isa`, over the vector types in `header`.
+function(add_kernels isa header)
+  add_library(${isa} OBJECT ${kernel_sources})
+  target_compile_definitions(${isa} PRIVATE SKIPSTONE_ISA=${isa} SKIPSTONE_ISA_HEADER="isa/${header}")
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${isa}>)
+endfunction()
+
+add_kernels(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 avx2.h ${avx2_flags})
+  add_kernels(avx512 avx512.h ${avx512_flags})
+  add_kernels(avx512vnni avx512.h ${avx512_flags} -mavx512vnni -DSKIPSTONE_VNNI)
+endif()
+
+if(SKIPSTONE_TESTS)
+  add_subdirectory(csrc/tests)
+else()
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  nanobind_add_module(_core ${binding_sources})
+  target_link_libraries(_core PRIVATE core)
+  install(TARGETS _core LIBRARY DESTINATION skipstone)
+endif()

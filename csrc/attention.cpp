@@ -1,0 +1,201 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "exact_math.h"
+
+namespace skipstone {
+namespace {
+
+// Rows of a span that lie in one page, and so in one block.
+struct Piece {
+  const Span* span;
+  int row, position, length;
+
+  int blocks() const { return position / kv::kBlockTokens + 1; }
+};
+
+std::vector<Piece> cut_at_pages(const Batch& batch) {
+  std::vector<Piece> pieces;
+  int row = 0;
+  for (const Span& span : batch.spans) {
+    for (int position = span.start, end = position + span.length; position < end;) {
+      const int length = least(end, round_up(position + 1, kv::kPageTokens)) - position;
+      pieces.push_back({&span, row, position, length});
+      row += length;
+      position += length;
+    }
+  }
+  return pieces;
+}
+
+// Copies a head out of a row, padded with zeros.
+void read_head(const float* row, int head, const KVCache& cache, float* out) {
+  std::copy_n(row + head * cache.head_dim, cache.head_dim, out);
+  std::fill(out + cache.head_dim, out + cache.dim, 0.0f);
+}
+
+// Some blocks of one piece under one KV head. If they are not all its blocks, there is just one,
+// and its partial results wait at `staged` to be merged.
+struct Task {
+  const Piece* piece;
+  int head, first_block, end_block;
+  ptrdiff_t staged = -1;
+};
+
+}  // namespace
+
+size_t KVCache::page_bytes(int layers, int heads, int head_dim) {
+  return static_cast<size_t>(layers) * heads * kv::chunk_bytes(round_up(head_dim, kLanes));
+}
+
+KVCache::KVCache(int pages, int layers, int heads, int head_dim)
+    : pages(pages),
+      layers(layers),
+      heads(heads),
+      head_dim(head_dim),
+      dim(round_up(head_dim, kLanes)),
+      page_bytes_(page_bytes(layers, heads, head_dim)),
+      memory_(pages * page_bytes_) {}
+
+void KVCache::copy_page(int from, int to) {
+  std::memmove(chunk(to, 0, 0), chunk(from, 0, 0), page_bytes_);
+}
+
+void Rope::prepare(const Batch& batch) {
+  const size_t n = frequencies_.size();
+  waves_.resize(batch.rows() * 2 * n);
+  float* waves = waves_.data();
+  for (const Span& span : batch.spans) {
+    for (int position = span.start; position < span.start + span.length; ++position) {
+      for (size_t i = 0; i < n; ++i) {
+        // The angle is rounded to a float first, as it was when the model was trained.
+        const auto [sin, cos] = exact::sincos(static_cast<float>(position) * frequencies_[i]);
+        waves[i] = static_cast<float>(cos) * factor_;
+        waves[n + i] = static_cast<float>(sin) * factor_;
+      }
+      waves += 2 * n;
+    }
+  }
+}
+
+void Rope::turn(int row, float* head) const {
+  const size_t n = frequencies_.size();
+  const float *cos = waves_.data() + row * 2 * n, *sin = cos + n;
+  for (size_t i = 0; i < n; ++i) {
+    const float a = head[i], b = head[n + i];
+    head[i] = a * cos[i] - b * sin[i];
+    head[n + i] = b * cos[i] + a * sin[i];
+  }
+}
+
+void Attention::store(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
+                      KVCache& cache) const {
+  const std::vector<Piece> pieces = cut_at_pages(batch);
+  const int tasks = static_cast<int>(pieces.size()) * cache.heads;
+  runtime.run(tasks, 2 * cache.dim, [&](int task, float* key) {
+    const Piece& piece = pieces[task / cache.heads];
+    const int head = task % cache.heads;
+    float* value = key + cache.dim;
+    uint8_t* chunk = cache.chunk(piece.span->pages[piece.position / kv::kPageTokens], layer, head);
+    for (int i = 0; i < piece.length; ++i) {
+      read_head(qkv.row(piece.row + i) + key_column, head, cache, key);
+      read_head(qkv.row(piece.row + i) + value_column, head, cache, value);
+      rope.turn(piece.row + i, key);
+      runtime.kernels.store_kv(key, value, cache.dim, piece.position % kv::kPageTokens + i, chunk);
+    }
+  });
+}
+
+void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
+                       const KVCache& cache, const Buffer& out) const {
+  const Kernels& kernels = runtime.kernels;
+  const int dim = cache.dim, group = query_heads / cache.heads, partial = kv::partial_floats(dim);
+  const std::vector<Piece> pieces = cut_at_pages(batch);
+
+  // A few rows with a long past are too few tasks to share evenly, so there each block is one.
+  const bool few = static_cast<int>(pieces.size()) * cache.heads < 8 * runtime.pool.threads();
+  std::vector<Task> tasks, merges;
+  size_t staged_floats = 0;
+  for (int head = 0; head < cache.heads; ++head) {
+    for (const Piece& piece : pieces) {
+      const Task whole{&piece, head, 0, piece.blocks(), static_cast<ptrdiff_t>(staged_floats)};
+      if (!few || piece.blocks() == 1) {
+        tasks.push_back({&piece, head, 0, piece.blocks()});
+        continue;
+      }
+      merges.push_back(whole);
+      for (int block = 0; block < piece.blocks(); ++block) {
+        tasks.push_back({&piece, head, block, block + 1, static_cast<ptrdiff_t>(staged_floats)});
+        staged_floats += piece.length * group * partial;
+      }
+    }
+  }
+  float* staging = runtime.staging.reserve<float>(staged_floats);
+
+  const auto list_chunks = [&](const Task& task, int block, const uint8_t** chunks) {
+    const int last_page = task.piece->position / kv::kPageTokens;
+    for (int i = 0; i < kv::kBlockPages; ++i) {
+      const int page = task.piece->span->pages[least(block * kv::kBlockPages + i, last_page)];
+      chunks[i] = cache.chunk(page, layer, task.head);
+    }
+  };
+  const auto write_out = [&](const Task& task, const float* totals) {
+    for (int r = 0; r < task.piece->length * group; ++r, totals += partial) {
+      float* y =
+          out.row(task.piece->row + r / group) + (task.head * group + r % group) * cache.head_dim;
+      const float inverse = 1.0f / totals[dim + 1];
+      for (int i = 0; i < cache.head_dim; ++i) y[i] = totals[i] * inverse;
+    }
+  };
+
+  const int most_rows = kv::kPageTokens * group;
+  const size_t scratch_floats = most_rows * (2 * partial + dim / 2 + 2) + dim;
+  runtime.run(static_cast<int>(tasks.size()), scratch_floats, [&](int index, float* scratch) {
+    const Task& task = tasks[index];
+    const Piece& piece = *task.piece;
+    const int rows = piece.length * group;
+    float *head = scratch, *totals = head + dim, *later = totals + rows * partial;
+    float* scales = later + rows * partial;
+    int* lengths = reinterpret_cast<int*>(scales + rows);
+    auto* queries = reinterpret_cast<int16_t*>(lengths + rows);
+    if (task.staged >= 0) totals = staging + task.staged;
+
+    for (int r = 0; r < rows; ++r) {
+      read_head(qkv.row(piece.row + r / group), task.head * group + r % group, cache, head);
+      rope.turn(piece.row + r / group, head);
+      scales[r] = kernels.round_head(head, dim, queries + r * dim) * (scale * kLog2E);
+    }
+    for (int block = task.first_block; block < task.end_block; ++block) {
+      const uint8_t* chunks[2 * kv::kBlockPages];
+      list_chunks(task, block, chunks);
+      const Task& next = tasks[least(index + 1, static_cast<int>(tasks.size()) - 1)];
+      if (block + 1 < task.end_block)
+        list_chunks(task, block + 1, chunks + kv::kBlockPages);
+      else
+        list_chunks(next, next.first_block, chunks + kv::kBlockPages);
+      for (int i = 0; i < piece.length; ++i) {
+        const int seen = piece.position + i + 1 - block * kv::kBlockTokens;
+        std::fill_n(lengths + i * group, group, least(seen, kv::kBlockTokens));
+      }
+      const bool opening = block == task.first_block;
+      kernels.attend_block({dim, rows, queries, scales, lengths, chunks, opening ? totals : later});
+      if (!opening) kernels.merge_partials(later, rows, dim, totals);
+    }
+    if (task.staged < 0) write_out(task, totals);
+  });
+
+  runtime.pool.run(static_cast<int>(merges.size()), [&](int index, int) {
+    const Task& task = merges[index];
+    const int rows = task.piece->length * group;
+    float* totals = staging + task.staged;
+    for (int block = 1; block < task.end_block; ++block) {
+      kernels.merge_partials(totals + static_cast<size_t>(block) * rows * partial, rows, dim,
+                             totals);
+    }
+    write_out(task, totals);
+  });
+}
+
+}  // namespace skipstone

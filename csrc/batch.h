@@ -1,0 +1,34 @@
+// The rows of one pass, and the activations that ops hand to each other.
+#pragma once
+
+#include <vector>
+
+#include "platform.h"
+
+namespace skipstone {
+
+// Consecutive positions of one sequence, which are consecutive rows of the pass.
+struct Span {
+  int start;    // The first position.
+  int length;   // How many rows.
+  int outputs;  // How many of the last rows the caller wants back.
+  std::vector<int> pages;
+};
+
+struct Batch {
+  std::vector<int> tokens;  // One for each row.
+  std::vector<Span> spans;
+
+  int rows() const { return static_cast<int>(tokens.size()); }
+};
+
+// A matrix with a row for each row of the pass.
+struct Buffer {
+  int width;   // Floats that mean something.
+  int stride;  // Floats that an op may write.
+  Pages memory;
+
+  float* row(int index) const { return memory.data<float>() + static_cast<size_t>(index) * stride; }
+};
+
+}  // namespace skipstone

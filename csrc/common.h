@@ -1,0 +1,45 @@
+// Small definitions that all of the core shares.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Code that is compiled once for each instruction set must not leave behind a copy of a shared
+// inline function, or the linker may hand its AVX-512 copy to every caller. So what it calls is
+// either in that instruction set's namespace, or always inlined.
+#define SKIPSTONE_INLINE inline __attribute__((always_inline))
+#define SKIPSTONE_UNROLL _Pragma("GCC unroll 32")
+
+namespace skipstone {
+
+inline constexpr int kLanes = 16;
+inline constexpr int kVectorBytes = 64;
+inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLog2E = 1.44269504f;
+// Adding this to a float under 2^22 in size leaves the nearest integer in the mantissa's low bits.
+inline constexpr float kRoundingShift = 0x1.8p23f;
+
+// How a weight is stored.
+enum class DType { kF32, kBF16, kF16, kQ8 };
+
+SKIPSTONE_INLINE constexpr int size_of(DType type) {
+  return type == DType::kF32 ? 4 : type == DType::kQ8 ? 1 : 2;
+}
+SKIPSTONE_INLINE constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
+SKIPSTONE_INLINE constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
+SKIPSTONE_INLINE constexpr int least(int a, int b) { return a < b ? a : b; }
+SKIPSTONE_INLINE constexpr int clamp(int n, int low, int high) {
+  return n < low ? low : least(n, high);
+}
+
+SKIPSTONE_INLINE float from_bf16(uint16_t bits) {
+  return __builtin_bit_cast(float, static_cast<uint32_t>(bits) << 16);
+}
+SKIPSTONE_INLINE float from_f16(uint16_t bits) {
+  const uint32_t body = (bits & 0x7FFFu) << 13;
+  const float size = body >= 0x0F800000u ? __builtin_bit_cast(float, body | 0x7F800000u)
+                                         : __builtin_bit_cast(float, body) * 0x1p112f;
+  return bits & 0x8000u ? -size : size;
+}
+
+}  // namespace skipstone

@@ -1,0 +1,18 @@
+// Chooses kernels that this CPU can run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace skipstone {
+
+// From the plainest to the fastest; never empty.
+std::vector<const Kernels*> supported_kernels();
+
+// The named instruction set's kernels, or the fastest for an empty name. Throws
+// std::invalid_argument, naming the features that the CPU lacks.
+const Kernels& choose_kernels(const std::string& name);
+
+}  // namespace skipstone

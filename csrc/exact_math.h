@@ -1,0 +1,49 @@
+// Functions that libm rounds differently from one system to the next, built here from the
+// operations that IEEE 754 defines exactly. Each is good to about 1e-15.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+namespace skipstone::exact {
+
+// Requires a finite x > 0.
+inline double log(double x) {
+  int exponent;
+  double m = std::frexp(x, &exponent);
+  if (m < std::numbers::sqrt2 / 2) m *= 2, --exponent;
+  // log m = 2 atanh(s), and |s| < 0.172.
+  const double s = (m - 1) / (m + 1);
+  double series = 0;
+  for (int k = 21; k > 0; k -= 2) series = series * (s * s) + 1.0 / k;
+  return 2 * s * series + exponent * std::numbers::ln2;
+}
+
+struct SinCos {
+  double sin, cos;
+};
+
+// Requires |angle| < 2^23.
+inline SinCos sincos(double angle) {
+  // Pi / 2 in two parts; the first has few enough bits for its product to be exact.
+  const double quarters = std::floor(angle * (2 / std::numbers::pi) + 0.5);
+  const double x = (angle - quarters * 0x1.921fb54p0) - quarters * 0x1.10b4611a62633p-30;
+  double s = 1, c = 1;
+  for (int k = 16; k > 0; k -= 2) {
+    s = 1 - s * (x * x) * (1.0 / (k * (k + 1)));
+    c = 1 - c * (x * x) * (1.0 / (k * (k - 1)));
+  }
+  s *= x;
+  switch (static_cast<long long>(quarters) & 3) {
+    case 0:
+      return {s, c};
+    case 1:
+      return {c, -s};
+    case 2:
+      return {-s, -c};
+    default:
+      return {-c, s};
+  }
+}
+
+}  // namespace skipstone::exact

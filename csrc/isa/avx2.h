@@ -1,0 +1,115 @@
+// The 16-lane vector types on AVX2, as two registers each. portable.h defines each operation.
+#pragma once
+
+#include "isa/x86.h"
+
+namespace skipstone::SKIPSTONE_ISA {
+
+inline constexpr bool kHasByteDot = false;
+inline constexpr int kTileRows = 5;
+inline constexpr int kAccumulators = 5;
+
+struct F {
+  __m256 lo, hi;
+};
+struct I {
+  __m256i lo, hi;
+};
+
+SKIPSTONE_INLINE F splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+SKIPSTONE_INLINE F load(const float* p) { return {_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
+SKIPSTONE_INLINE void store(float* p, F a) {
+  _mm256_storeu_ps(p, a.lo);
+  _mm256_storeu_ps(p + 8, a.hi);
+}
+SKIPSTONE_INLINE F load_bf16(const void* p) {
+  const auto half = [p](int i) {
+    const __m128i narrow = _mm_loadu_si128(static_cast<const __m128i*>(p) + i);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16));
+  };
+  return {half(0), half(1)};
+}
+SKIPSTONE_INLINE F load_f16(const void* p) {
+  const auto* halves = static_cast<const __m128i*>(p);
+  return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+}
+
+#define SKIPSTONE_LANEWISE(name, op) \
+  SKIPSTONE_INLINE F name(F a, F b) { return {op(a.lo, b.lo), op(a.hi, b.hi)}; }
+SKIPSTONE_LANEWISE(operator+, _mm256_add_ps)
+SKIPSTONE_LANEWISE(operator-, _mm256_sub_ps)
+SKIPSTONE_LANEWISE(operator*, _mm256_mul_ps)
+SKIPSTONE_LANEWISE(operator/, _mm256_div_ps)
+SKIPSTONE_LANEWISE(max, _mm256_max_ps)
+SKIPSTONE_LANEWISE(min, _mm256_min_ps)
+#undef SKIPSTONE_LANEWISE
+
+SKIPSTONE_INLINE F fma(F a, F b, F c) {
+  return {_mm256_fmadd_ps(a.lo, b.lo, c.lo), _mm256_fmadd_ps(a.hi, b.hi, c.hi)};
+}
+SKIPSTONE_INLINE F abs(F a) {
+  const __m256 sign = _mm256_set1_ps(-0.0f);
+  return {_mm256_andnot_ps(sign, a.lo), _mm256_andnot_ps(sign, a.hi)};
+}
+SKIPSTONE_INLINE float first(F a) { return _mm_cvtss_f32(_mm256_castps256_ps128(a.lo)); }
+SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
+  const auto below = [](int count) {
+    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
+  };
+  return {_mm256_blendv_ps(rest.lo, a.lo, below(n)), _mm256_blendv_ps(rest.hi, a.hi, below(n - 8))};
+}
+template <int Distance>
+SKIPSTONE_INLINE F exchange(F a) {
+  if constexpr (Distance == 1)
+    return {_mm256_permute_ps(a.lo, 0xB1), _mm256_permute_ps(a.hi, 0xB1)};
+  if constexpr (Distance == 2)
+    return {_mm256_permute_ps(a.lo, 0x4E), _mm256_permute_ps(a.hi, 0x4E)};
+  if constexpr (Distance == 4) {
+    return {_mm256_permute2f128_ps(a.lo, a.lo, 1), _mm256_permute2f128_ps(a.hi, a.hi, 1)};
+  }
+  if constexpr (Distance == 8) return {a.hi, a.lo};
+}
+SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
+  const auto half = [](__m256 x, __m256 bits) {
+    const __m256i shifted = _mm256_slli_epi32(_mm256_castps_si256(bits), 23);
+    return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(x), shifted));
+  };
+  return {half(a.lo, low_bits.lo), half(a.hi, low_bits.hi)};
+}
+
+SKIPSTONE_INLINE I round_to_int(F a) {
+  return {_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)};
+}
+SKIPSTONE_INLINE F to_float(I a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
+SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
+SKIPSTONE_INLINE I load_int(const void* p) {
+  const auto* halves = static_cast<const __m256i*>(p);
+  return {_mm256_loadu_si256(halves), _mm256_loadu_si256(halves + 1)};
+}
+SKIPSTONE_INLINE void store_int(void* p, I a) {
+  _mm256_storeu_si256(static_cast<__m256i*>(p), a.lo);
+  _mm256_storeu_si256(static_cast<__m256i*>(p) + 1, a.hi);
+}
+SKIPSTONE_INLINE __m256i narrow_to_int16(I a) {
+  return _mm256_permute4x64_epi64(_mm256_packs_epi32(a.lo, a.hi), 0xD8);
+}
+SKIPSTONE_INLINE void store_int8(void* p, I a) {
+  const __m256i words = narrow_to_int16(a);
+  const __m128i low = _mm256_castsi256_si128(words), high = _mm256_extracti128_si256(words, 1);
+  _mm_storeu_si128(static_cast<__m128i*>(p), _mm_packs_epi16(low, high));
+}
+SKIPSTONE_INLINE void store_int16(void* p, I a) {
+  _mm256_storeu_si256(static_cast<__m256i*>(p), narrow_to_int16(a));
+}
+
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
+  return {pinned(_mm256_add_epi32(sum.lo, _mm256_madd_epi16(a.lo, b.lo))),
+          pinned(_mm256_add_epi32(sum.hi, _mm256_madd_epi16(a.hi, b.hi)))};
+}
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
+  return {pinned(_mm256_add_epi16(sum.lo, _mm256_maddubs_epi16(u8.lo, s8.lo))),
+          pinned(_mm256_add_epi16(sum.hi, _mm256_maddubs_epi16(u8.hi, s8.hi)))};
+}
+
+}  // namespace skipstone::SKIPSTONE_ISA

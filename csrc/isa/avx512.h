@@ -1,0 +1,86 @@
+// The 16-lane vector types on AVX-512, with or without VNNI. portable.h defines each operation.
+#pragma once
+
+#include "isa/x86.h"
+
+namespace skipstone::SKIPSTONE_ISA {
+
+#ifdef SKIPSTONE_VNNI
+inline constexpr bool kHasByteDot = true;
+#else
+inline constexpr bool kHasByteDot = false;
+#endif
+inline constexpr int kTileRows = 6;
+inline constexpr int kAccumulators = 24;
+
+struct F {
+  __m512 v;
+};
+struct I {
+  __m512i v;
+};
+
+SKIPSTONE_INLINE F splat(float x) { return {_mm512_set1_ps(x)}; }
+SKIPSTONE_INLINE F load(const float* p) { return {_mm512_loadu_ps(p)}; }
+SKIPSTONE_INLINE void store(float* p, F a) { _mm512_storeu_ps(p, a.v); }
+SKIPSTONE_INLINE F load_bf16(const void* p) {
+  const __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(p)));
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(wide, 16))};
+}
+SKIPSTONE_INLINE F load_f16(const void* p) {
+  return {_mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(p)))};
+}
+
+SKIPSTONE_INLINE F operator+(F a, F b) { return {_mm512_add_ps(a.v, b.v)}; }
+SKIPSTONE_INLINE F operator-(F a, F b) { return {_mm512_sub_ps(a.v, b.v)}; }
+SKIPSTONE_INLINE F operator*(F a, F b) { return {_mm512_mul_ps(a.v, b.v)}; }
+SKIPSTONE_INLINE F operator/(F a, F b) { return {_mm512_div_ps(a.v, b.v)}; }
+SKIPSTONE_INLINE F fma(F a, F b, F c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }
+SKIPSTONE_INLINE F max(F a, F b) { return {_mm512_max_ps(a.v, b.v)}; }
+SKIPSTONE_INLINE F min(F a, F b) { return {_mm512_min_ps(a.v, b.v)}; }
+SKIPSTONE_INLINE F abs(F a) { return {_mm512_andnot_ps(_mm512_set1_ps(-0.0f), a.v)}; }
+SKIPSTONE_INLINE float first(F a) { return _mm_cvtss_f32(_mm512_castps512_ps128(a.v)); }
+SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
+  return {_mm512_mask_blend_ps(static_cast<__mmask16>((1u << n) - 1), rest.v, a.v)};
+}
+template <int Distance>
+SKIPSTONE_INLINE F exchange(F a) {
+  if constexpr (Distance == 1) return {_mm512_shuffle_ps(a.v, a.v, 0xB1)};
+  if constexpr (Distance == 2) return {_mm512_shuffle_ps(a.v, a.v, 0x4E)};
+  if constexpr (Distance == 4) return {_mm512_shuffle_f32x4(a.v, a.v, 0xB1)};
+  if constexpr (Distance == 8) return {_mm512_shuffle_f32x4(a.v, a.v, 0x4E)};
+}
+SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
+  const __m512i shifted = _mm512_slli_epi32(_mm512_castps_si512(low_bits.v), 23);
+  return {_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a.v), shifted))};
+}
+
+SKIPSTONE_INLINE I round_to_int(F a) { return {_mm512_cvtps_epi32(a.v)}; }
+SKIPSTONE_INLINE F to_float(I a) { return {_mm512_cvtepi32_ps(a.v)}; }
+SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
+SKIPSTONE_INLINE I load_int(const void* p) { return {_mm512_loadu_si512(p)}; }
+SKIPSTONE_INLINE void store_int(void* p, I a) { _mm512_storeu_si512(p, a.v); }
+SKIPSTONE_INLINE void store_int8(void* p, I a) {
+  _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(a.v));
+}
+SKIPSTONE_INLINE void store_int16(void* p, I a) {
+  _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(a.v));
+}
+
+#ifdef SKIPSTONE_VNNI
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
+  return {pinned(_mm512_dpwssd_epi32(sum.v, a.v, b.v))};
+}
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
+  return {pinned(_mm512_dpbusd_epi32(sum.v, u8.v, s8.v))};
+}
+#else
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
+  return {pinned(_mm512_add_epi32(sum.v, _mm512_madd_epi16(a.v, b.v)))};
+}
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
+  return {pinned(_mm512_add_epi16(sum.v, _mm512_maddubs_epi16(u8.v, s8.v)))};
+}
+#endif
+
+}  // namespace skipstone::SKIPSTONE_ISA

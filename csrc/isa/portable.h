@@ -1,0 +1,130 @@
+// The 16-lane vector types in plain C++. This file defines what each operation means: every other
+// instruction set must give the same bits.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+namespace skipstone::SKIPSTONE_ISA {
+
+// Whether `dot_bytes` sums four products into each 32-bit lane. If not, it sums two into each
+// 16-bit half, wrapping, and the kernel widens them in time; see q8.h.
+inline constexpr bool kHasByteDot = true;
+// A register tile has at most this many rows, and this many vectors of sums in all.
+inline constexpr int kTileRows = 2;
+inline constexpr int kAccumulators = 2;
+
+struct F {
+  float v[kLanes];
+};
+struct I {
+  int32_t v[kLanes];
+};
+
+template <typename Vector, typename Lane>
+SKIPSTONE_INLINE Vector lanewise(Lane lane) {
+  Vector out;
+  for (int i = 0; i < kLanes; ++i) out.v[i] = lane(i);
+  return out;
+}
+
+SKIPSTONE_INLINE F splat(float x) {
+  return lanewise<F>([&](int) { return x; });
+}
+SKIPSTONE_INLINE F load(const float* p) {
+  return lanewise<F>([&](int i) { return p[i]; });
+}
+SKIPSTONE_INLINE void store(float* p, F a) { std::memcpy(p, a.v, sizeof a); }
+SKIPSTONE_INLINE F load_bf16(const void* p) {
+  return lanewise<F>([&](int i) { return from_bf16(static_cast<const uint16_t*>(p)[i]); });
+}
+SKIPSTONE_INLINE F load_f16(const void* p) {
+  return lanewise<F>([&](int i) { return from_f16(static_cast<const uint16_t*>(p)[i]); });
+}
+
+#define SKIPSTONE_LANEWISE(name, expression)                         \
+  SKIPSTONE_INLINE F name(F x, F y) {                                \
+    const auto lane = [](float a, float b) { return expression; };   \
+    return lanewise<F>([&](int i) { return lane(x.v[i], y.v[i]); }); \
+  }
+SKIPSTONE_LANEWISE(operator+, a + b)
+SKIPSTONE_LANEWISE(operator-, a - b)
+SKIPSTONE_LANEWISE(operator*, a* b)
+SKIPSTONE_LANEWISE(operator/, a / b)
+SKIPSTONE_LANEWISE(max, a > b ? a : b)  // Both give `b` for a NaN.
+SKIPSTONE_LANEWISE(min, a < b ? a : b)
+#undef SKIPSTONE_LANEWISE
+
+// a * b + c, rounded once.
+SKIPSTONE_INLINE F fma(F a, F b, F c) {
+  return lanewise<F>([&](int i) { return std::fma(a.v[i], b.v[i], c.v[i]); });
+}
+SKIPSTONE_INLINE F abs(F a) {
+  return lanewise<F>([&](int i) { return std::fabs(a.v[i]); });
+}
+SKIPSTONE_INLINE float first(F a) { return a.v[0]; }
+// The first n lanes of `a`, then those of `rest`. Requires 0 <= n <= 16.
+SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
+  return lanewise<F>([&](int i) { return i < n ? a.v[i] : rest.v[i]; });
+}
+// Swaps each lane with the one `Distance` (1, 2, 4 or 8) away.
+template <int Distance>
+SKIPSTONE_INLINE F exchange(F a) {
+  return lanewise<F>([&](int i) { return a.v[i ^ Distance]; });
+}
+// Adds the last 9 bits of each lane of `low_bits` to the exponent field of `a`.
+SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
+  return lanewise<F>([&](int i) {
+    const uint32_t shifted = std::bit_cast<uint32_t>(low_bits.v[i]) << 23;
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(a.v[i]) + shifted);
+  });
+}
+
+// Ties go to even. Kernels pass nothing over 2^22 in size, unless the model has produced a NaN.
+SKIPSTONE_INLINE I round_to_int(F a) {
+  return lanewise<I>([&](int i) {
+    const float rounded = (a.v[i] + kRoundingShift) - kRoundingShift;
+    return std::fabs(rounded) < 0x1p31f ? static_cast<int32_t>(rounded) : INT32_MIN;
+  });
+}
+SKIPSTONE_INLINE F to_float(I a) {
+  return lanewise<F>([&](int i) { return static_cast<float>(a.v[i]); });
+}
+SKIPSTONE_INLINE I splat_int(int32_t x) {
+  return lanewise<I>([&](int) { return x; });
+}
+SKIPSTONE_INLINE I load_int(const void* p) {
+  I out;
+  std::memcpy(out.v, p, sizeof out);
+  return out;
+}
+SKIPSTONE_INLINE void store_int(void* p, I a) { std::memcpy(p, a.v, sizeof a); }
+
+template <typename Narrow, int32_t Limit>
+SKIPSTONE_INLINE void store_saturated(void* p, I a) {
+  Narrow out[kLanes];
+  for (int i = 0; i < kLanes; ++i) out[i] = static_cast<Narrow>(clamp(a.v[i], -Limit - 1, Limit));
+  std::memcpy(p, out, sizeof out);
+}
+SKIPSTONE_INLINE void store_int8(void* p, I a) { store_saturated<int8_t, INT8_MAX>(p, a); }
+SKIPSTONE_INLINE void store_int16(void* p, I a) { store_saturated<int16_t, INT16_MAX>(p, a); }
+
+// Adds to each lane of `sum` the products of the narrow numbers in that lane of `a` and `b`.
+template <typename A, typename B>
+SKIPSTONE_INLINE I dot(I sum, I a, I b) {
+  constexpr int kParts = 4 / sizeof(A);
+  A x[kLanes * kParts];
+  B y[kLanes * kParts];
+  std::memcpy(x, a.v, sizeof x);
+  std::memcpy(y, b.v, sizeof y);
+  return lanewise<I>([&](int i) {
+    auto total = static_cast<uint32_t>(sum.v[i]);
+    for (int j = i * kParts; j < (i + 1) * kParts; ++j) total += static_cast<uint32_t>(x[j] * y[j]);
+    return static_cast<int32_t>(total);
+  });
+}
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return dot<int16_t, int16_t>(sum, a, b); }
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return dot<uint8_t, int8_t>(sum, u8, s8); }
+
+}  // namespace skipstone::SKIPSTONE_ISA

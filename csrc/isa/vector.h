@@ -1,0 +1,93 @@
+// Picks the vector types for the instruction set being compiled, and builds on them what every
+// set shares. The build names the set in SKIPSTONE_ISA and its header in SKIPSTONE_ISA_HEADER.
+#pragma once
+
+#include "common.h"
+
+#include SKIPSTONE_ISA_HEADER
+
+namespace skipstone::SKIPSTONE_ISA {
+
+// One tree on every instruction set, because float addition is not associative.
+SKIPSTONE_INLINE float sum_lanes(F a) {
+  a = a + exchange<8>(a);
+  a = a + exchange<4>(a);
+  a = a + exchange<2>(a);
+  return first(a + exchange<1>(a));
+}
+
+SKIPSTONE_INLINE float max_lane(F a) {
+  a = max(a, exchange<8>(a));
+  a = max(a, exchange<4>(a));
+  a = max(a, exchange<2>(a));
+  return first(max(a, exchange<1>(a)));
+}
+
+// 2^x for x <= 80, with a relative error under 3e-7. Lower inputs than -80, and NaN, give 2^-80:
+// that is nothing beside a softmax's largest term, and keeps clear of slow denormals.
+SKIPSTONE_INLINE F exp2(F x) {
+  x = max(x, splat(-80.0f));
+  const F shifted = x + splat(kRoundingShift);
+  const F f = x - (shifted - splat(kRoundingShift));
+  F p = fma(splat(0.0013264727f), f, splat(0.009671513f));
+  p = fma(p, f, splat(0.055507336f));
+  p = fma(p, f, splat(0.24022242f));
+  p = fma(p, f, splat(0.693147f));
+  return add_to_exponent(fma(p, f, splat(1.0f)), shifted);
+}
+
+template <DType Type>
+SKIPSTONE_INLINE F load_as_float(const void* p) {
+  if constexpr (Type == DType::kF32) return load(static_cast<const float*>(p));
+  if constexpr (Type == DType::kBF16) return load_bf16(p);
+  if constexpr (Type == DType::kF16) return load_f16(p);
+}
+
+// The 4 bytes at `p`, in every lane.
+SKIPSTONE_INLINE I splat_word(const void* p) {
+  int32_t word;
+  __builtin_memcpy(&word, p, sizeof word);
+  return splat_int(word);
+}
+
+// Fetches the line `ahead` bytes past `p`, which need not be valid, into the given cache level.
+template <int Level>
+SKIPSTONE_INLINE void prefetch(const void* p, ptrdiff_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + ahead), 0,
+                     4 - Level);
+}
+
+// How many vectors wide a register tile of `rows` rows is: 1, 2 or 4.
+SKIPSTONE_INLINE constexpr int tile_width(int rows) {
+  return rows * 4 <= kAccumulators ? 4 : rows * 2 <= kAccumulators ? 2 : 1;
+}
+
+// Calls `body(row, column)` over a register tile, unrolled so that its sums stay in registers.
+template <int Rows, int Columns, typename Body>
+SKIPSTONE_INLINE void for_each_cell(Body body) {
+  SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
+    SKIPSTONE_UNROLL for (int c = 0; c < Columns; ++c) body(r, c);
+  }
+}
+
+template <int Rows = kTileRows, typename Body>
+SKIPSTONE_INLINE void with_tile_rows(int rows, Body body) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return with_tile_rows<Rows - 1>(rows, body);
+  }
+  body.template operator()<Rows>();
+}
+
+// Cuts `rows` into the fewest register tiles, of even heights, and calls
+// `body<Rows>(first_row, tile_index)` for each.
+template <typename Body>
+SKIPSTONE_INLINE void for_each_row_tile(int rows, Body body) {
+  const int tiles = ceil_div(rows, kTileRows);
+  for (int tile = 0, row = 0; tile < tiles; ++tile) {
+    const int height = ceil_div(rows - row, tiles - tile);
+    with_tile_rows(height, [&]<int Rows>() { body.template operator()<Rows>(row, tile); });
+    row += height;
+  }
+}
+
+}  // namespace skipstone::SKIPSTONE_ISA

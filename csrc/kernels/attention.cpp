@@ -1,0 +1,167 @@
+// Attention over one block of paged keys and values, with both products in int16; see kv.h.
+//
+// Order: the products are exact, and each row's softmax is its own, so a row's result does not
+// depend on its neighbours. Positions past a row's length hold stale data; they get a weight of 0.
+//
+// Memory: the first register tile of rows reads the block from memory. While it reads keys it
+// prefetches the values, and while it reads values, the next block's keys.
+#include "isa/vector.h"
+#include "kernels/kernels.h"
+
+namespace skipstone::SKIPSTONE_ISA {
+namespace {
+
+constexpr int kPagePairs = kv::kPageTokens / 2;
+constexpr int kRunBytes = kPagePairs * kVectorBytes;  // 16 dims of one page's values.
+
+// sums[r][c] += the products of row r of `a` with run c of `b`, over `pairs` pairs of int16.
+template <bool Prefetch, int Rows, int Wide>
+SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride,
+                                 const uint8_t* const (&b)[Wide], int pairs, ptrdiff_t ahead) {
+  _Pragma("GCC unroll 2") for (ptrdiff_t j = 0; j < pairs; ++j) {
+    I stored[Wide];
+    SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
+      stored[c] = load_int(b[c] + j * kVectorBytes);
+      if constexpr (Prefetch) prefetch<2>(b[c] + j * kVectorBytes, ahead);
+    }
+    SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
+      const I pair = splat_word(a + r * a_stride + 2 * j);
+      SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
+        sums[r][c] = dot_int16(sums[r][c], stored[c], pair);
+      }
+    }
+  }
+}
+
+// The scales, at `offset` in each chunk, of the block's `run`th 16 positions.
+SKIPSTONE_INLINE F scales_of(const AttentionBlock& b, int offset, int run) {
+  return load(reinterpret_cast<const float*>(b.chunks[run / 2] + offset) + run % 2 * kLanes);
+}
+
+// Scores, still without the queries' scales.
+template <int Rows, bool Prefetch>
+void score(const AttentionBlock& b, int row, float (*scores)[kv::kBlockTokens]) {
+  constexpr int kWide = tile_width(Rows);
+  const int dim = b.dim, runs = ceil_div(b.lengths[row + Rows - 1], kLanes);
+  for (int run = 0; run < runs; run += kWide) {
+    const uint8_t* keys[kWide];
+    SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
+      keys[c] = b.chunks[(run + c) / 2] + (run + c) % 2 * (dim / 2) * kVectorBytes;
+      if constexpr (Prefetch) {
+        const uint8_t* next =
+            b.chunks[kv::kBlockPages + (run + c) / 2] + (run + c) % 2 * kVectorBytes;
+        prefetch<2>(next, kv::key_scales_offset(dim));
+        prefetch<2>(next, kv::value_scales_offset(dim));
+      }
+    }
+    I sums[Rows][kWide];
+    for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
+    accumulate<Prefetch>(sums, b.queries + row * dim, dim, keys, dim / 2, kv::values_offset(dim));
+    SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
+      const F scales = scales_of(b, kv::key_scales_offset(dim), run + c);
+      SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
+        store(scores[r] + (run + c) * kLanes, to_float(sums[r][c]) * scales);
+      }
+    }
+  }
+}
+
+// Turns one row's scores into `padded` int16 weights that include the values' scales, and returns
+// what one code is worth. Notes the largest score and the sum of the weights in `stats`.
+SKIPSTONE_INLINE float softmax(float* scores, int length, int padded, float query_scale,
+                               const float* value_scales, int16_t* codes, float* stats) {
+  const int last = (length - 1) / kLanes * kLanes, tail = length - last;
+  F top = keep_first(tail, load(scores + last), splat(-kInfinity));
+  for (int i = 0; i < last; i += kLanes) top = max(top, load(scores + i));
+  stats[0] = max_lane(top) * query_scale;
+
+  F total = splat(0), scaled_total = splat(0);
+  const F factor = splat(query_scale), shift = splat(-stats[0]);
+  const auto weigh = [&](int i, auto keep) {
+    const F weight = exp2(fma(load(scores + i), factor, shift));
+    const F scaled = keep(weight * load(value_scales + i));
+    total = total + keep(weight);
+    scaled_total = scaled_total + scaled;
+    store(scores + i, scaled);
+  };
+  for (int i = 0; i < last; i += kLanes) weigh(i, [](F v) { return v; });
+  weigh(last, [tail](F v) { return keep_first(tail, v, splat(0)); });
+  stats[1] = sum_lanes(total);
+
+  const float scale = sum_lanes(scaled_total) / kv::kFullScale;
+  const F inverse = splat(1.0f / scale);
+  for (int i = 0; i <= last; i += kLanes) {
+    store_int16(codes + i, round_to_int(load(scores + i) * inverse));
+  }
+  for (int i = last + kLanes; i < padded; i += kLanes) store_int16(codes + i, splat_int(0));
+  return scale;
+}
+
+template <int Rows, bool Prefetch>
+void sum_values(const AttentionBlock& b, int row, const int16_t* weights, const float* scales) {
+  constexpr int kWide = tile_width(Rows);
+  const int dim = b.dim, runs = dim / kLanes;
+  const int pages = ceil_div(b.lengths[row + Rows - 1], kv::kPageTokens);
+  for (int run = 0; run < runs; run += kWide) {
+    I sums[Rows][kWide];
+    for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
+    for (int page = 0; page < pages; ++page) {
+      const uint8_t* first_run = b.chunks[page] + kv::values_offset(dim);
+      const uint8_t* values[kWide];
+      // Where `dim` does not fill the tile, the last run is computed twice.
+      SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
+        values[c] = first_run + least(run + c, runs - 1) * kRunBytes;
+      }
+      accumulate<Prefetch>(sums, weights + page * kv::kPageTokens, kv::kBlockTokens, values,
+                           kPagePairs, b.chunks[kv::kBlockPages + page] - first_run);
+    }
+    for_each_cell<Rows, kWide>([&](int r, int c) {
+      float* partial = b.partials + (row + r) * kv::partial_floats(dim);
+      store(partial + least(run + c, runs - 1) * kLanes, to_float(sums[r][c]) * splat(scales[r]));
+    });
+  }
+}
+
+}  // namespace
+
+void attend_block(const AttentionBlock& b) {
+  alignas(64) float scores[kTileRows][kv::kBlockTokens], value_scales[kv::kBlockTokens];
+  alignas(64) int16_t weights[kTileRows][kv::kBlockTokens];
+  float scales[kTileRows];
+  for_each_row_tile(b.rows, [&]<int Rows>(int row, int tile) {
+    if (tile == 0) {
+      score<Rows, true>(b, row, scores);
+      for (int run = 0; run * kLanes < b.lengths[b.rows - 1]; ++run) {
+        store(value_scales + run * kLanes, scales_of(b, kv::value_scales_offset(b.dim), run));
+      }
+    } else {
+      score<Rows, false>(b, row, scores);
+    }
+    const int padded = round_up(b.lengths[row + Rows - 1], kv::kPageTokens);
+    _Pragma("GCC unroll 1") for (int r = 0; r < Rows; ++r) {
+      float* stats = b.partials + (row + r) * kv::partial_floats(b.dim) + b.dim;
+      scales[r] = softmax(scores[r], b.lengths[row + r], padded, b.query_scales[row + r],
+                          value_scales, weights[r], stats);
+    }
+    if (tile == 0)
+      sum_values<Rows, true>(b, row, weights[0], scales);
+    else
+      sum_values<Rows, false>(b, row, weights[0], scales);
+  });
+}
+
+void merge_partials(const float* later, int rows, int dim, float* totals) {
+  for (int r = 0; r < rows; ++r) {
+    const F top = max(splat(totals[dim]), splat(later[dim]));
+    const F old_factor = exp2(splat(totals[dim]) - top), new_factor = exp2(splat(later[dim]) - top);
+    for (int i = 0; i < dim; i += kLanes) {
+      store(totals + i, fma(load(later + i), new_factor, load(totals + i) * old_factor));
+    }
+    totals[dim] = first(top);
+    totals[dim + 1] = later[dim + 1] * first(new_factor) + totals[dim + 1] * first(old_factor);
+    later += kv::partial_floats(dim);
+    totals += kv::partial_floats(dim);
+  }
+}
+
+}  // namespace skipstone::SKIPSTONE_ISA

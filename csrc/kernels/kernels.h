@@ -1,0 +1,102 @@
+// The kernels' interface. Each file beside this one is compiled once for each instruction set, and
+// all copies give the same bits. Kernels run on one thread, allocate nothing and check nothing.
+#pragma once
+
+#include "common.h"
+#include "kernels/kv.h"
+#include "kernels/q8.h"
+
+namespace skipstone {
+
+// A matrix's inputs (its depth) and outputs are both padded to a multiple of this. A tile is that
+// many output channels: four strips of 16.
+inline constexpr int kTile = 64;
+inline constexpr int kTileStrips = kTile / kLanes;
+// How far each stream of the read probe runs: about one strip of a small model.
+inline constexpr int kProbeStreamBytes = 15 * 1024;
+
+// What happens to a row on its way into a product: (x / rms(x)) * gain - shift, then the rotation.
+struct RowTransform {
+  int width, depth;       // Before and after padding.
+  float norm_eps;         // Negative for no division by the RMS.
+  const float* gain;      // [depth], or null for ones.
+  const float* shift;     // [depth], or null for zeros.
+  const float* rotation;  // From `rotation_table(depth)`, or null for none.
+};
+
+enum class Epilogue {
+  kStore,
+  kAdd,
+  kGatedSilu,  // Strips alternate between gate and up, and a tile gives 32 outputs.
+};
+
+// y = x W^T + bias, for some rows of x.
+struct Product {
+  DType type;
+  const uint8_t* weights;  // For kQ8 see q8.h; otherwise [strips][depth][16].
+  const float* weight_scales;
+  const float* bias;  // Or null.
+  int depth;
+  const uint8_t* x;  // Rows of q8 groups, or of `depth` floats.
+  const float* x_scales;
+  Epilogue epilogue;
+  float* y;
+  ptrdiff_t y_stride;
+};
+
+// Some queries of one KV head, against one block of its positions.
+struct AttentionBlock {
+  int dim, rows;
+  const int16_t* queries;        // [rows][dim]
+  const float* query_scales;     // They include the softmax's factor, in base 2.
+  const int* lengths;            // Positions of the block that each row sees: 1 or more, ascending.
+  const uint8_t* const* chunks;  // This block's 8, then the next 8 to prefetch. Any valid chunk
+                                 // stands in for a page past the end.
+  float* partials;               // [rows][kv::partial_floats(dim)]
+};
+
+// clang-format off
+#define SKIPSTONE_KERNELS(X)                                                                       \
+  /* Writes `depth` floats to `out`, using as many in `scratch`. */                                \
+  X(void, transform_row, (const RowTransform&, const float* x, float* scratch, float* out))        \
+  /* Round a transformed row to q8, and return its scale. */                                       \
+  X(float, round_token, (const float* x, int depth, uint8_t* groups))                              \
+  X(float, round_weights, (const float* x, int depth, int8_t* codes))                              \
+  X(void, multiply, (const Product&, int tile, int first_row, int rows))                           \
+  /* Rounds a query or key to int16, and returns its scale. */                                     \
+  X(float, round_head, (const float* x, int dim, int16_t* codes))                                  \
+  X(void, store_kv, (const float* key, const float* value, int dim, int slot, uint8_t* chunk))     \
+  X(void, attend_block, (const AttentionBlock&))                                                   \
+  /* Merges the partial results of a block into those of all the blocks before it. */              \
+  X(void, merge_partials, (const float* later, int rows, int dim, float* totals))                  \
+  /* The largest of `x`, ignoring NaN. */                                                          \
+  X(float, largest, (const float* x, int n))                                                       \
+  /* Writes 2^((x - top) * factor), padded with zeros to a multiple of 16, and returns the sum. */ \
+  X(float, exponentiate, (const float* x, int n, float top, float factor, float* out))             \
+  /* Writes a uniform number in (0, 1) for each id below n, which depends on the key and id. */    \
+  X(void, uniform_noise, (uint64_t key, int n, float* out))                                        \
+  /* Probes of the machine's limits. The second returns the multiply-adds that it did. */          \
+  X(void, probe_read, (const uint8_t* p, size_t bytes, int streams))                               \
+  X(double, probe_multiply, (int operand_bytes, int rounds))
+// clang-format on
+
+struct Kernels {
+  const char* name;
+#define SKIPSTONE_MEMBER(result, name, parameters) result(*name) parameters;
+  SKIPSTONE_KERNELS(SKIPSTONE_MEMBER)
+#undef SKIPSTONE_MEMBER
+};
+
+// The rotation is a Hadamard transform of blocks as wide as the largest power of two in `depth`,
+// then a Hartley transform across the blocks.
+SKIPSTONE_INLINE constexpr int hadamard_width(int depth) { return depth & -depth; }
+
+#ifdef SKIPSTONE_ISA
+namespace SKIPSTONE_ISA {
+#define SKIPSTONE_DECLARE(result, name, parameters) result name parameters;
+SKIPSTONE_KERNELS(SKIPSTONE_DECLARE)
+#undef SKIPSTONE_DECLARE
+}  // namespace SKIPSTONE_ISA
+#endif
+
+}  // namespace skipstone

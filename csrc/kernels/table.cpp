@@ -1,0 +1,13 @@
+// Gathers one instruction set's kernels into the table that dispatch.cpp chooses from.
+#include "kernels/kernels.h"
+
+#define SKIPSTONE_QUOTE(text) #text
+#define SKIPSTONE_NAME(isa) SKIPSTONE_QUOTE(isa)
+#define SKIPSTONE_ENTRY(result, name, parameters) name,
+
+namespace skipstone::SKIPSTONE_ISA {
+
+extern constinit const Kernels kKernels{SKIPSTONE_NAME(SKIPSTONE_ISA),
+                                        SKIPSTONE_KERNELS(SKIPSTONE_ENTRY)};
+
+}  // namespace skipstone::SKIPSTONE_ISA

@@ -1,0 +1,65 @@
+#include "linear.h"
+
+#include <algorithm>
+
+#include "exact_math.h"
+
+namespace skipstone {
+namespace {
+
+// Rows that one task prepares, and the most that it multiplies by a tile.
+constexpr int kRowsToPrepare = 4;
+constexpr int kRowsToMultiply = 132;
+
+}  // namespace
+
+std::vector<float> rotation_table(int depth) {
+  const int blocks = depth / hadamard_width(depth);
+  std::vector<float> waves(blocks), table(static_cast<size_t>(blocks) * blocks);
+  for (int i = 0; i < blocks; ++i) {
+    const auto [sin, cos] = exact::sincos(2 * std::numbers::pi * i / blocks);
+    waves[i] = static_cast<float>((sin + cos) / std::sqrt(static_cast<double>(depth)));
+  }
+  for (int i = 0; i < blocks; ++i) {
+    for (int j = 0; j < blocks; ++j) table[i * blocks + j] = waves[i * j % blocks];
+  }
+  return table;
+}
+
+Linear::Linear(const LinearWeights& weights)
+    : w_(weights), depth_(round_up(weights.inputs, kTile)) {
+  if (w_.type == DType::kQ8) rotation_ = rotation_table(depth_);
+}
+
+void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
+                   ptrdiff_t y_stride) const {
+  if (rows == 0) return;
+  const Kernels& kernels = runtime.kernels;
+  const bool rounded = w_.type == DType::kQ8;
+  const size_t row_floats = rounded ? q8::token_bytes(depth_) / 4 : depth_;
+  float* prepared = runtime.staging.reserve<float>(rows * (row_floats + 1));
+  float* scales = prepared + rows * row_floats;
+
+  const RowTransform transform{w_.inputs, depth_,   w_.norm_eps,
+                               w_.gain,   w_.shift, rounded ? rotation_.data() : nullptr};
+  runtime.run(ceil_div(rows, kRowsToPrepare), 2 * depth_, [&](int task, float* scratch) {
+    for (int r = task * kRowsToPrepare; r < least((task + 1) * kRowsToPrepare, rows); ++r) {
+      float* out = prepared + r * row_floats;
+      kernels.transform_row(transform, x + r * x_stride, scratch + depth_, rounded ? scratch : out);
+      if (rounded)
+        scales[r] = kernels.round_token(scratch, depth_, reinterpret_cast<uint8_t*>(out));
+    }
+  });
+
+  const Product product{
+      w_.type, w_.packed,   w_.scales, w_.bias, depth_, reinterpret_cast<const uint8_t*>(prepared),
+      scales,  w_.epilogue, y,         y_stride};
+  // Tasks run through the tiles for one band of rows, which so stays in cache.
+  const int tiles = w_.channels / kTile, bands = ceil_div(rows, kRowsToMultiply);
+  runtime.pool.run(bands * tiles, [&](int task, int) {
+    const int band = task / tiles, first = rows * band / bands;
+    kernels.multiply(product, task % tiles, first, rows * (band + 1) / bands - first);
+  });
+}
+
+}  // namespace skipstone

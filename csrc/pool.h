@@ -1,0 +1,60 @@
+// A pool of threads that share out numbered tasks.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace skipstone {
+
+// Each thread starts on a run of consecutive tasks of its own, so that it reads memory in order and
+// can prefetch. When its run is done it takes tasks from the ends of the others', so a thread that
+// is slow, asleep or descheduled holds up only the task in its hands.
+class Pool {
+ public:
+  explicit Pool(int threads);  // The caller of `run` counts as one.
+  ~Pool();
+
+  int threads() const { return static_cast<int>(runs_.size()); }
+
+  // Calls `body(task, thread)` for each task below `tasks`, and returns when all are done. `body`
+  // must not throw, and only one thread at a time may call this.
+  template <typename Body>
+  void run(int tasks, const Body& body) {
+    run_erased(tasks, &body, [](const void* erased, int task, int thread) {
+      (*static_cast<const Body*>(erased))(task, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void* body, int task, int thread);
+
+  // The first task that is left in the high half, and the end in the low.
+  struct alignas(128) Run {
+    std::atomic<uint64_t> bounds{0};
+    int take(bool from_front);  // -1 if none is left.
+  };
+
+  void run_erased(int tasks, const void* body, Call call);
+  void work(int thread);
+  void serve(int thread);
+  void announce();
+  void stop();
+
+  std::vector<Run> runs_;
+  // Written before the runs are, and read only by a thread that holds one of their tasks.
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+  alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) std::atomic<uint64_t> epoch_{0};
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace skipstone

@@ -1,0 +1,136 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "require.h"
+
+namespace skipstone {
+
+int Program::add_buffer(int width) {
+  require(width > 0, "a buffer needs a width");
+  // The odd vector keeps the rows of a register tile out of each other's cache sets.
+  buffers_.push_back({width, round_up(width, kTile) + kLanes, {}});
+  return static_cast<int>(buffers_.size()) - 1;
+}
+
+int Program::add_rope(Rope rope) {
+  require(rope.width() <= cache_.head_dim, "there are more frequencies than a head has pairs");
+  ropes_.push_back(std::move(rope));
+  return static_cast<int>(ropes_.size()) - 1;
+}
+
+const Buffer& Program::buffer(int index, int least_width) const {
+  require(index >= 0 && index < std::ssize(buffers_), "there is no such buffer");
+  require(buffers_[index].width >= least_width, "a buffer is too narrow for its op");
+  return buffers_[index];
+}
+
+void Program::embed(const Matrix& table, int out) {
+  buffer(out, table.columns);
+  vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    for (int r = 0; r < batch.rows(); ++r) table.read_row(batch.tokens[r], buffers_[out].row(r));
+  });
+}
+
+void Program::linear(const Linear& layer, int in, int out, double* moments) {
+  buffer(in, layer.inputs());
+  require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
+  ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
+    const Buffer &x = buffers_[in], &y = buffers_[out];
+    for (int r = 0; moments && r < batch.rows(); ++r) {
+      add_moments({DType::kF32, x.row(r), 1, layer.inputs()}, true, moments,
+                  moments + layer.inputs());
+    }
+    layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride);
+  });
+}
+
+void Program::check(const Attention& a, int rope, int qkv) const {
+  require(a.layer >= 0 && a.layer < cache_.layers, "the cache has no such layer");
+  require(a.query_heads > 0 && a.query_heads % cache_.heads == 0, "the heads do not divide");
+  require(rope >= 0 && rope < std::ssize(ropes_), "there is no such rope");
+  require(a.key_column >= 0 && a.value_column >= 0, "a column is negative");
+  buffer(qkv, a.query_heads * cache_.head_dim);
+  buffer(qkv, std::max(a.key_column, a.value_column) + cache_.heads * cache_.head_dim);
+}
+
+void Program::store_kv(const Attention& attention, int rope, int qkv) {
+  check(attention, rope, qkv);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    attention.store(runtime_, batch, ropes_[rope], buffers_[qkv], cache_);
+  });
+}
+
+void Program::attend(const Attention& attention, int rope, int qkv, int out) {
+  check(attention, rope, qkv);
+  buffer(out, attention.query_heads * cache_.head_dim);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    attention.attend(runtime_, batch, ropes_[rope], buffers_[qkv], cache_, buffers_[out]);
+  });
+}
+
+void Program::tap(int id, int index) {
+  require(taps_.insert({id, {buffer(index, 1).width, !narrowed_}}).second, "that tap exists");
+  ops_.push_back([=, this](Batch& batch, const Taps& taps) {
+    const auto found = taps.find(id);
+    if (found == taps.end()) return;
+    const Buffer& from = buffers_[index];
+    for (int r = 0; r < batch.rows(); ++r) {
+      std::copy_n(from.row(r), from.width, found->second + static_cast<size_t>(r) * from.width);
+    }
+  });
+}
+
+void Program::keep_outputs(const std::vector<int>& kept) {
+  for (int index : kept) buffer(index, 1);
+  narrowed_ = true;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    int from = 0, to = 0;
+    for (Span& span : batch.spans) {
+      const int dropped = span.length - span.outputs;
+      span.start += dropped;
+      span.length = span.outputs;
+      from += dropped;
+      for (int i = 0; i < span.outputs; ++i, ++from, ++to) {
+        if (from == to) continue;
+        batch.tokens[to] = batch.tokens[from];
+        for (int index : kept) {
+          std::copy_n(buffers_[index].row(from), buffers_[index].width, buffers_[index].row(to));
+        }
+      }
+    }
+    if (from == to) return;
+    batch.tokens.resize(to);
+    for (Rope& rope : ropes_) rope.prepare(batch);
+  });
+}
+
+int Program::tap_width(int id) const {
+  require(taps_.contains(id), "there is no such tap");
+  return taps_.at(id).width;
+}
+
+void Program::check(const Batch& batch) const {
+  for (int token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token is unknown");
+  int64_t rows = 0;
+  for (const Span& span : batch.spans) {
+    require(span.start >= 0 && span.outputs >= 0 && span.outputs <= span.length,
+            "a span's numbers are out of range");
+    require(int64_t{span.start} + span.length <= std::ssize(span.pages) * kv::kPageTokens,
+            "a span runs past its pages");
+    for (int page : span.pages) require(page >= 0 && page < cache_.pages, "there is no such page");
+    rows += span.length;
+  }
+  require(rows == batch.rows(), "the spans do not add up to the tokens");
+}
+
+void Program::run(Batch batch, const Taps& taps) {
+  const Runtime::Turn turn(runtime_);
+  for (Buffer& b : buffers_) b.memory.reserve<float>(static_cast<size_t>(batch.rows()) * b.stride);
+  for (Rope& rope : ropes_) rope.prepare(batch);
+  for (const auto& op : ops_) op(batch, taps);
+}
+
+}  // namespace skipstone

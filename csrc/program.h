@@ -1,0 +1,61 @@
+// A model as a flat list of ops over numbered buffers. Python writes the list once; each pass
+// runs it in one call. Methods throw std::invalid_argument rather than let an op out of bounds.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "attention.h"
+#include "linear.h"
+#include "pack.h"
+
+namespace skipstone {
+
+class Program {
+ public:
+  // Where each tap that the caller wants should copy its rows.
+  using Taps = std::map<int, float*>;
+
+  // Both must outlive the program, as must every array that an op is given.
+  Program(Runtime& runtime, KVCache& cache) : runtime_(runtime), cache_(cache) {}
+  Program(const Program&) = delete;  // Its ops point back at it.
+
+  int add_buffer(int width);
+  int add_rope(Rope rope);
+
+  void embed(const Matrix& table, int out);
+  // With `moments` (the sums, then the sums of squares), it also gathers statistics of its input.
+  void linear(const Linear& layer, int in, int out, double* moments);
+  void store_kv(const Attention& attention, int rope, int qkv);
+  void attend(const Attention& attention, int rope, int qkv, int out);
+  void tap(int id, int buffer);
+  // From here on, the pass holds only its output rows; of the buffers, only these keep them.
+  void keep_outputs(const std::vector<int>& buffers);
+
+  int tap_width(int id) const;
+  // A tap after `keep_outputs` gets the output rows, and one before it gets all rows.
+  bool taps_all_rows(int id) const { return taps_.at(id).all_rows; }
+  void check(const Batch& batch) const;
+  void run(Batch batch, const Taps& taps);
+
+ private:
+  struct Tap {
+    int width;
+    bool all_rows;
+  };
+
+  const Buffer& buffer(int index, int least_width) const;
+  void check(const Attention& attention, int rope, int qkv) const;
+
+  Runtime& runtime_;
+  KVCache& cache_;
+  std::vector<Buffer> buffers_;
+  std::vector<Rope> ropes_;
+  std::map<int, Tap> taps_;
+  std::vector<std::function<void(Batch&, const Taps&)>> ops_;
+  int vocabulary_ = 0;
+  bool narrowed_ = false;
+};
+
+}  // namespace skipstone

@@ -1,0 +1,88 @@
+// Bindings for the KV cache and the op list.
+#include "program.h"
+
+#include <algorithm>
+
+#include "python/arrays.h"
+
+namespace skipstone::python {
+namespace {
+
+// (tokens, start, outputs, pages)
+using SpanTuple = std::tuple<std::vector<int>, int, int, std::vector<int>>;
+
+std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
+                         const std::vector<int>& tap_ids) {
+  Batch batch;
+  size_t output_rows = 0;
+  for (auto& [tokens, start, outputs, pages] : spans) {
+    batch.tokens.insert(batch.tokens.end(), tokens.begin(), tokens.end());
+    batch.spans.push_back({start, static_cast<int>(tokens.size()), outputs, std::move(pages)});
+    output_rows += outputs;
+  }
+  program.check(batch);
+  std::vector<NewRows> results;
+  Program::Taps taps;
+  for (int id : tap_ids) {
+    const size_t width = program.tap_width(id);
+    results.push_back(
+        new_rows(program.taps_all_rows(id) ? batch.rows() : output_rows, width, width));
+    require(taps.insert({id, results.back().data()}).second, "a tap is named twice");
+  }
+  {
+    const nb::gil_scoped_release unlocked;
+    program.run(std::move(batch), taps);
+  }
+  return results;
+}
+
+}  // namespace
+
+void bind_program(nb::module_& m) {
+  nb::class_<KVCache>(m, "KVCache")
+      .def("__init__",
+           [](KVCache* self, int pages, int layers, int heads, int head_dim) {
+             require(
+                 pages > 0 && layers > 0 && heads > 0 && head_dim > 0 && head_dim <= kv::kMaxDim,
+                 "the cache's shape is out of range");
+             new (self) KVCache(pages, layers, heads, head_dim);
+           })
+      .def_static("page_bytes", &KVCache::page_bytes)
+      .def("copy_page", [](KVCache& self, int from, int to) {
+        require(least(from, to) >= 0 && std::max(from, to) < self.pages, "there is no such page");
+        self.copy_page(from, to);
+      });
+
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<int, int, float, int, int>(), nb::arg("layer"), nb::arg("query_heads"),
+           nb::arg("scale"), nb::arg("key_column"), nb::arg("value_column"));
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("add_buffer", &Program::add_buffer)
+      .def("add_rope", [](Program& self, std::vector<float> frequencies,
+                          float factor) { return self.add_rope({std::move(frequencies), factor}); })
+      .def(
+          "embed",
+          [](Program& self, Array<const uint8_t, 2> table, DType type, int out) {
+            self.embed(matrix_of(table, type), out);
+          },
+          array("table"), nb::arg("type"), nb::arg("out"), nb::keep_alive<1, 2>())
+      .def(
+          "linear",
+          [](Program& self, const Linear& layer, int in, int out,
+             std::optional<Array<double, 2>> moments) {
+            require(!moments || moments->size() == 2 * static_cast<size_t>(layer.inputs()),
+                    "the moments have the wrong shape");
+            self.linear(layer, in, out, moments ? moments->data() : nullptr);
+          },
+          nb::arg("layer"), nb::arg("source"), nb::arg("out"), array("moments").none(),
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("store_kv", &Program::store_kv)
+      .def("attend", &Program::attend)
+      .def("tap", &Program::tap)
+      .def("keep_outputs", &Program::keep_outputs)
+      .def("run", &run);
+}
+
+}  // namespace skipstone::python

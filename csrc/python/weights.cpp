@@ -1,0 +1,124 @@
+// Bindings for packing weights and multiplying by them.
+#include "linear.h"
+#include "python/arrays.h"
+
+namespace skipstone::python {
+namespace {
+
+using OptionalFloats = std::optional<Array<const float>>;
+
+const float* floats_of(const OptionalFloats& array, size_t size) {
+  require(!array || array->size() == size, "a vector has the wrong length");
+  return array ? array->data() : nullptr;
+}
+
+// Checks that every strip of `w` lands inside `packed`, which is [strips, bytes of a strip].
+StripPlaces places_in(const Array<uint8_t, 2>& packed, const Matrix& w, DType stored, int first,
+                      int step) {
+  const StripPlaces places{first, step};
+  require(first >= 0 && step > 0 &&
+              places.of(ceil_div(w.rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
+          "the strips do not fit");
+  require(
+      packed.shape(1) == static_cast<size_t>(round_up(w.columns, kTile)) * kLanes * size_of(stored),
+      "a strip has the wrong size");
+  return places;
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("f32", DType::kF32)
+      .value("bf16", DType::kBF16)
+      .value("f16", DType::kF16)
+      .value("q8", DType::kQ8);
+  nb::enum_<Epilogue>(m, "Epilogue")
+      .value("store", Epilogue::kStore)
+      .value("add", Epilogue::kAdd)
+      .value("gated_silu", Epilogue::kGatedSilu);
+
+  m.def(
+      "pack_floats",
+      [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, int first, int step,
+         Array<uint8_t, 2> packed) {
+        const Matrix w = matrix_of(bytes, type);
+        const StripPlaces places = places_in(packed, w, type, first, step);
+        const nb::gil_scoped_release unlocked;
+        const Runtime::Turn turn(runtime);
+        pack_floats(runtime, w, places, packed.data());
+      },
+      nb::arg("runtime"), array("matrix"), nb::arg("type"), nb::arg("first"), nb::arg("step"),
+      array("packed"));
+
+  m.def(
+      "pack_q8",
+      [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, Array<const float> factors,
+         Array<const float> means, int first, int step, Array<uint8_t, 2> packed,
+         Array<float> scales, Array<float> offsets) {
+        const Matrix w = matrix_of(bytes, type);
+        const StripPlaces places = places_in(packed, w, DType::kQ8, first, step);
+        const size_t depth = round_up(w.columns, kTile), channels = packed.shape(0) * kLanes;
+        require(factors.size() == depth && means.size() == depth && scales.size() == channels &&
+                    offsets.size() == channels,
+                "a vector has the wrong length");
+        const nb::gil_scoped_release unlocked;
+        const Runtime::Turn turn(runtime);
+        pack_q8(runtime, w, factors.data(), means.data(), places, packed.data(), scales.data(),
+                offsets.data());
+      },
+      nb::arg("runtime"), array("matrix"), nb::arg("type"), array("factors"), array("means"),
+      nb::arg("first"), nb::arg("step"), array("packed"), array("scales"), array("offsets"));
+
+  m.def(
+      "add_moments",
+      [](Array<const uint8_t, 2> bytes, DType type, bool unit_rows, Array<double, 2> moments) {
+        const Matrix w = matrix_of(bytes, type);
+        require(moments.shape(0) == 2 && moments.shape(1) == static_cast<size_t>(w.columns),
+                "the moments have the wrong shape");
+        const nb::gil_scoped_release unlocked;
+        const DefaultFloatMode mode;
+        add_moments(w, unit_rows, moments.data(), moments.data() + w.columns);
+      },
+      array("matrix"), nb::arg("type"), nb::arg("unit_rows"), array("moments"));
+
+  nb::class_<Linear>(m, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, Array<const uint8_t, 2> packed, OptionalFloats scales,
+             OptionalFloats bias, OptionalFloats gain, OptionalFloats shift, DType type, int inputs,
+             std::optional<float> norm_eps, Epilogue epilogue) {
+            require(inputs > 0 && inputs <= q8::kMaxDepth, "the depth is out of range");
+            const size_t depth = round_up(inputs, kTile), channels = packed.shape(0) * kLanes;
+            require(channels % kTile == 0 && packed.shape(1) == depth * kLanes * size_of(type),
+                    "the weights are not whole tiles");
+            require(scales.has_value() == (type == DType::kQ8), "q8, and q8 alone, has scales");
+            new (self) Linear({type, inputs, static_cast<int>(channels), packed.data(),
+                               floats_of(scales, channels), floats_of(bias, channels),
+                               floats_of(gain, depth), floats_of(shift, depth),
+                               norm_eps.value_or(-1.0f), epilogue});
+          },
+          array("packed"), array("scales").none(), array("bias").none(), array("gain").none(),
+          array("shift").none(), nb::arg("type"), nb::arg("inputs"), nb::arg("norm_eps").none(),
+          nb::arg("epilogue"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+      .def(
+          "apply",
+          [](const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width) {
+            require(x.shape(1) == static_cast<size_t>(self.inputs()),
+                    "the rows have the wrong width");
+            require(width <= static_cast<size_t>(self.outputs()) && !self.accumulates(),
+                    "the layer cannot fill such rows");
+            NewRows y = new_rows(x.shape(0), width, self.outputs());
+            {
+              const nb::gil_scoped_release unlocked;
+              const Runtime::Turn turn(runtime);
+              self.apply(runtime, x.data(), self.inputs(), static_cast<int>(x.shape(0)), y.data(),
+                         self.outputs());
+            }
+            return y;
+          },
+          nb::arg("runtime"), nb::arg("x"), nb::arg("width"));
+}
+
+}  // namespace skipstone::python

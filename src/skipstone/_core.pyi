@@ -1,0 +1,101 @@
+"""The C++ core, which is private. csrc/ documents each of these."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes: TypeAlias = NDArray[np.uint8]
+_Floats: TypeAlias = NDArray[np.float32]
+_Doubles: TypeAlias = NDArray[np.float64]
+
+LANES: int
+MAX_HEAD_DIM: int
+PAGE_TOKENS: int
+TILE: int
+
+class DType(Enum):
+    f32 = 0
+    bf16 = 1
+    f16 = 2
+    q8 = 3
+
+class Epilogue(Enum):
+    store = 0
+    add = 1
+    gated_silu = 2
+
+def supported_isas() -> list[str]: ...
+
+class Runtime:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    @property
+    def isa(self) -> str: ...
+    @property
+    def threads(self) -> int: ...
+    def measure_read_rate(self, nbytes: int, /) -> float: ...
+    def measure_mac_rate(self, kind: Literal["int8", "int16", "float32"], /) -> float: ...
+
+def add_moments(matrix: _Bytes, type: DType, unit_rows: bool, moments: _Doubles) -> None: ...
+def pack_floats(
+    runtime: Runtime, matrix: _Bytes, type: DType, first: int, step: int, packed: _Bytes
+) -> None: ...
+def pack_q8(
+    runtime: Runtime,
+    matrix: _Bytes,
+    type: DType,
+    factors: _Floats,
+    means: _Floats,
+    first: int,
+    step: int,
+    packed: _Bytes,
+    scales: _Floats,
+    offsets: _Floats,
+) -> None: ...
+
+class Linear:
+    def __init__(
+        self,
+        packed: _Bytes,
+        scales: _Floats | None,
+        bias: _Floats | None,
+        gain: _Floats | None,
+        shift: _Floats | None,
+        type: DType,
+        inputs: int,
+        norm_eps: float | None,
+        epilogue: Epilogue,
+    ) -> None: ...
+    def apply(self, runtime: Runtime, x: _Floats, width: int) -> _Floats: ...
+
+class KVCache:
+    def __init__(self, pages: int, layers: int, heads: int, head_dim: int, /) -> None: ...
+    @staticmethod
+    def page_bytes(layers: int, heads: int, head_dim: int, /) -> int: ...
+    def copy_page(self, source: int, target: int, /) -> None: ...
+
+class Attention:
+    def __init__(
+        self, layer: int, query_heads: int, scale: float, key_column: int, value_column: int
+    ) -> None: ...
+
+class Program:
+    def __init__(self, runtime: Runtime, cache: KVCache, /) -> None: ...
+    def add_buffer(self, width: int, /) -> int: ...
+    def add_rope(self, frequencies: Sequence[float], factor: float, /) -> int: ...
+    def embed(self, table: _Bytes, type: DType, out: int) -> None: ...
+    def linear(self, layer: Linear, source: int, out: int, moments: _Doubles | None) -> None: ...
+    def store_kv(self, attention: Attention, rope: int, qkv: int, /) -> None: ...
+    def attend(self, attention: Attention, rope: int, qkv: int, out: int, /) -> None: ...
+    def tap(self, id: int, buffer: int, /) -> None: ...
+    def keep_outputs(self, buffers: Sequence[int], /) -> None: ...
+    def run(
+        self, spans: Sequence[tuple[Sequence[int], int, int, Sequence[int]]], taps: Sequence[int], /
+    ) -> list[_Floats]: ...
+
+def sample(runtime: Runtime, logits: _Floats, draws: Sequence[Any], /) -> list[int]: ...
+def score(
+    runtime: Runtime, logits: _Floats, asked: Sequence[tuple[int, int, int]], /
+) -> list[tuple[float, int, list[tuple[int, float]]]]: ...

@@ -1,0 +1,90 @@
+"""A packed model on the native core."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from skipstone import _core
+from skipstone.backends.native.memory import KVSize, kv_shape
+from skipstone.backends.native.program import build_linear, build_program
+from skipstone.backends.native.sampler import NativeSampler
+from skipstone.backends.pages import PagedStore
+from skipstone.backends.protocol import Floats, Pass, Span
+from skipstone.errors import OutOfMemoryError
+from skipstone.quantize.layout import Arrays, Layout
+from skipstone.quantize.smooth import Doubles
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The work that a model cannot avoid, to set against the machine's limits."""
+
+    weight_bytes_per_step: int
+    layer_macs_per_token: int
+    head_macs_per_token: int
+    attention_macs_per_pair: int  # For one token attending to one position, in all layers.
+
+
+class NativeBackend:
+    def __init__(
+        self,
+        runtime: _core.Runtime,
+        layout: Layout,
+        arrays: Arrays,
+        size: KVSize,
+        *,
+        prefix_cache: bool = True,
+        moments: Mapping[str, Doubles] | None = None,
+    ) -> None:
+        plan, shape = layout.plan, kv_shape(layout.plan)
+        try:
+            kv = _core.KVCache(size.pages, *shape)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"The system refused to set aside a KV cache of {size.pages * _core.PAGE_TOKENS:,} "
+                "tokens. Choose a smaller one, or raise the limit on the process's address space."
+            ) from error
+        self._runtime = runtime
+        self._program = build_program(runtime, kv, layout, arrays, moments or {})
+        self._head = build_linear(layout, arrays, plan.head)
+        self._last_tap = len(plan.attends)
+        self.state = PagedStore(size.pages, _core.PAGE_TOKENS, kv.copy_page, prefix_cache)
+        self.sampler = NativeSampler(runtime)
+        self.vocab_size = plan.head.out.width
+        self.max_model_len = size.max_model_len
+        self.threads, self.isa = runtime.threads, runtime.isa
+        self.quantization = layout.quantization
+        self.weight_bytes = layout.nbytes
+        self.kv_bytes_per_token = _core.KVCache.page_bytes(*shape) // _core.PAGE_TOKENS
+        self.cost = Cost(
+            layout.nbytes - sum(layout.slots[table.name].nbytes for table in plan.tables),
+            sum(product.multiply_adds for product in plan.products[:-1]),
+            plan.head.multiply_adds,
+            sum(2 * attend.out.width for attend in plan.attends),
+        )
+
+    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
+        pages, last = self.state.pages, self._last_tap
+        # The last layer runs for output rows only, so to tap it, all rows must be outputs.
+        every_row = last in taps
+        listed = [
+            (s.tokens, s.start, len(s.tokens) if every_row else s.outputs, pages(s.state))
+            for s in spans
+        ]
+        ids = list({last, *taps})
+        tapped = dict(zip(ids, self._program.run(listed, ids), strict=True))
+        if not every_row:
+            return Pass(tapped.pop(last), tapped)
+        ends = np.cumsum([len(span.tokens) for span in spans])
+        rows = [r for s, end in zip(spans, ends, strict=True) for r in range(end - s.outputs, end)]
+        return Pass(tapped[last][rows], tapped)
+
+    def head(self, hidden: Floats) -> Floats:
+        return self._head.apply(self._runtime, hidden, self.vocab_size)
+
+    def close(self) -> None:
+        # The core's objects free their threads and memory with the last reference to them.
+        for name in ("_program", "_head", "_runtime", "sampler"):
+            vars(self).pop(name, None)
+        self.state = PagedStore(0, _core.PAGE_TOKENS, lambda _source, _target: None)

@@ -1,0 +1,94 @@
+"""Decides how much KV cache a model gets, and refuses a model that cannot fit."""
+
+import logging
+from dataclasses import dataclass
+
+from skipstone import _core
+from skipstone.errors import ConfigError, ModelError, OutOfMemoryError
+from skipstone.models.plan import Plan
+
+_log = logging.getLogger("skipstone")
+
+# Set aside for activations, logits and the server.
+_WORKING_BYTES = 200_000_000
+# By default the cache takes half of the spare memory, up to this. It takes more only to hold one
+# sequence of the full length.
+_DEFAULT_KV_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class KVSize:
+    pages: int
+    max_model_len: int  # One sequence this long fits in the pages.
+
+
+def kv_shape(plan: Plan) -> tuple[int, int, int]:
+    """Layers, KV heads and the width of a head."""
+    heads = plan.attends[0].heads
+    if heads.dim > _core.MAX_HEAD_DIM:
+        raise ModelError(
+            f"This model's attention heads are {heads.dim} wide, and the most supported is "
+            f"{_core.MAX_HEAD_DIM}. Choose another model."
+        )
+    return len(plan.attends), heads.kv, heads.dim
+
+
+def size_kv_cache(
+    plan: Plan,
+    weight_bytes: int,
+    available_bytes: int,
+    *,
+    max_model_len: int | None = None,
+    kv_cache_bytes: int | None = None,
+    kv_cache_tokens: int | None = None,
+) -> KVSize:
+    """Honour what was asked for or raise; fit what was left open to the memory available."""
+    if max_model_len and max_model_len > plan.context:
+        raise ConfigError(
+            f"max_model_len is {max_model_len:,}, but this model was made for at most "
+            f"{plan.context:,} tokens. Lower it, or leave it out."
+        )
+    page_bytes = _core.KVCache.page_bytes(*kv_shape(plan))
+    spare = (available_bytes - weight_bytes - _WORKING_BYTES) // page_bytes
+    if spare < 1:
+        raise OutOfMemoryError(
+            f"This model needs at least {_mb(weight_bytes + _WORKING_BYTES + page_bytes)}, but only "
+            f"{_mb(available_bytes)} of memory is available. Free some, raise the container's "
+            "limit, or choose a smaller model or the q8 format."
+        )
+    length = max_model_len or plan.context
+    needed = _pages_for(length)
+    if kv_cache_tokens:
+        pages = _pages_for(kv_cache_tokens)
+    elif kv_cache_bytes:
+        pages = kv_cache_bytes // page_bytes
+    else:
+        usual = min(spare // 2, _DEFAULT_KV_BYTES // page_bytes)
+        pages = max(1, usual, needed if max_model_len else min(needed, spare * 4 // 5))
+    tokens = pages * _core.PAGE_TOKENS
+    if pages > spare:
+        raise OutOfMemoryError(
+            f"A KV cache of {tokens:,} tokens takes {_mb(pages * page_bytes)}, but only "
+            f"{_mb(spare * page_bytes)} ({spare * _core.PAGE_TOKENS:,} tokens) is left beside the "
+            "weights. Choose a smaller cache or max_model_len."
+        )
+    if pages < (needed if max_model_len else 1):
+        raise ConfigError(
+            f"The KV cache would hold {tokens:,} tokens, too few for one sequence of {length:,}, "
+            f"which takes {_mb(needed * page_bytes)}. Enlarge the cache or lower max_model_len."
+        )
+    if tokens < length:
+        _log.warning(
+            "The KV cache holds %d tokens, so the context is limited to that, not %d.",
+            tokens,
+            length,
+        )
+    return KVSize(pages, min(length, tokens))
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // _core.PAGE_TOKENS)
+
+
+def _mb(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.0f} MB"

@@ -1,0 +1,24 @@
+"""Sampling and scoring on the native core."""
+
+from collections.abc import Sequence
+
+from skipstone import _core
+from skipstone.backends.protocol import Draw, Floats
+from skipstone.types import TokenLogprob
+
+
+class NativeSampler:
+    def __init__(self, runtime: _core.Runtime) -> None:
+        self._runtime = runtime
+
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        return _core.sample(self._runtime, logits, draws)
+
+    def score(
+        self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+    ) -> list[TokenLogprob]:
+        scores = _core.score(self._runtime, logits, list(zip(rows, tokens, top, strict=True)))
+        return [
+            TokenLogprob(token, logprob, rank, tuple(likeliest))
+            for token, (logprob, rank, likeliest) in zip(tokens, scores, strict=True)
+        ]

@@ -1,0 +1,71 @@
+"""Typed access to config.json, where a bad value is an error that names its key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from skipstone.errors import ModelError
+
+
+class Config:
+    """A null value counts as absent. A key with no default is required."""
+
+    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+        self._values = values
+        self._path = path
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not 0 < value < 2**31:
+            raise self.error(key, "must be a positive integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if not _is_positive(value):
+            raise self.error(key, "must be a positive number")
+        return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self._get(key, None)
+        if (
+            not isinstance(values, list)
+            or len(values) != count
+            or not all(map(_is_positive, values))
+        ):
+            raise self.error(key, f"must be a list of {count} positive numbers")
+        return [float(value) for value in values]
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if value not in (True, False):
+            raise self.error(key, "must be true or false")
+        return bool(value)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self.error(key, "must be a string")
+        return value
+
+    def section(self, key: str) -> "Config":
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "must be an object")
+        return Config(value, f"{self._path}{key}.")
+
+    def error(self, key: str, rule: str) -> ModelError:
+        found = f"is {self._values[key]!r:.80}" if key in self else "is missing"
+        return ModelError(
+            f"In the model's config.json, {self._path}{key} {rule}, but {found}. Correct it, or "
+            "choose another model."
+        )
+
+    def _get(self, key: str, default: object) -> Any:
+        return self._values[key] if key in self else default
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 1e38

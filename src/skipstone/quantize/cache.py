@@ -1,0 +1,109 @@
+"""Packed weights on disk: written once, atomically, and mapped by every later start.
+
+A file is in the safetensors format, but is never parsed. Its header follows from the layout, so it
+is used only if its header and size are exactly as expected, and is otherwise packed again.
+"""
+
+import hashlib
+import json
+import mmap
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from skipstone.errors import ConfigError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from skipstone.quantize.layout import Arrays, Layout
+
+# Raise it whenever the same checkpoint would pack to other bytes, or the kernels read them anew.
+FORMAT_VERSION = 1
+
+
+def cache_dir() -> Path:
+    if folder := os.environ.get("SKIPSTONE_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipstone"
+
+
+class PackedFile:
+    """One model folder's packed weights in one format. A changed checkpoint replaces them."""
+
+    def __init__(self, layout: "Layout") -> None:
+        self._layout = layout
+        self._header = _header(layout)
+        folder = layout.checkpoint.folder.resolve()
+        # A Hub download lies in models--owner--name/snapshots/revision.
+        name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+        label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
+        place = hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
+        self.path = cache_dir() / f"{label}-{place}-{layout.quantization}.safetensors"
+
+    def load(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
+        """Map the file, first writing what `pack` yields if it is absent, stale or cut short."""
+        try:
+            return self._map() or self._rebuild(pack)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot keep {self._layout.nbytes / 1e6:,.0f} MB of packed weights in "
+                f"{self.path.parent}: {error.strerror or error}. Make room there, or set "
+                "SKIPSTONE_CACHE to another folder."
+            ) from error
+
+    def _map(self) -> "Arrays | None":
+        import numpy as np
+
+        if not self.path.is_file():
+            return None
+        with self.path.open("rb") as file:
+            offset = len(self._header)
+            whole = os.fstat(file.fileno()).st_size == offset + self._layout.nbytes
+            if not whole or file.read(offset) != self._header:
+                return None
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        arrays = {}
+        for name, slot in self._layout.slots.items():
+            arrays[name] = np.ndarray(slot.shape, slot.dtype, mapped, offset)
+            offset += slot.nbytes
+        return arrays
+
+    def _rebuild(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
+        from filelock import FileLock
+
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # The lock dies with its process, and the next start overwrites what a killed one left.
+        partial = self.path.with_suffix(".partial")
+        with FileLock(self.path.with_suffix(".lock")):
+            if arrays := self._map():  # Another start has just packed it.
+                return arrays
+            try:
+                with partial.open("wb") as file:
+                    file.write(self._header)
+                    for _, array in pack():
+                        file.write(array.data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(self.path)
+            finally:
+                partial.unlink(missing_ok=True)
+            if arrays := self._map():
+                return arrays
+        raise OSError("the file changed as it was written")
+
+
+def _header(layout: "Layout") -> bytes:
+    metadata = {"version": str(FORMAT_VERSION), "checkpoint": layout.checkpoint.fingerprint}
+    entries: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for name, slot in layout.slots.items():
+        dtype = "U8" if slot.dtype.itemsize == 1 else "F32"
+        bounds = (offset, offset + slot.nbytes)
+        entries[name] = {"dtype": dtype, "shape": slot.shape, "data_offsets": bounds}
+        offset += slot.nbytes
+    text = json.dumps(entries).encode()
+    text += b" " * (-(len(text) + 8) % 64)  # So that every vector lies within one cache line.
+    return len(text).to_bytes(8, "little") + text
