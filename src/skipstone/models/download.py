@@ -22,7 +22,7 @@ def download_model(
     revision: str,
     cache: Path,
     progress: Progress | None,
-    check: Callable[[dict[str, Any]], None] | None,
+    check: Callable[[dict[str, Any]], object] | None,
 ) -> Path:
     """Fetch whatever the cache lacks, and return the snapshot's folder."""
     try:

@@ -19,7 +19,7 @@ _HUB_NAME = re.compile(
 def resolve_model(
     name_or_path: str | os.PathLike[str],
     progress: Progress | None = None,
-    check: Callable[[dict[str, Any]], None] | None = None,
+    check: Callable[[dict[str, Any]], object] | None = None,
 ) -> Path:
     """The folder of a model, given as a path or as `owner/name` with an optional `@revision`.
 

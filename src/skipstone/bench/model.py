@@ -1,0 +1,88 @@
+"""What the benchmarks need to know of a model before they start a server on it."""
+
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from skipstone.backends.native import NativeBackend, load_backend
+from skipstone.bench.limits import ModelCost
+from skipstone.bench.report import BenchError, Subject
+from skipstone.models.architectures import describe
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.hub import resolve_model
+from skipstone.models.plan import make_plan
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress
+
+
+class Words:
+    """Prompts of random whole words, as token ids, so that their lengths are exact."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        pieces = {token: tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)}
+        self._ids = [token for token, piece in pieces.items() if re.fullmatch(rb" ?[a-z]+", piece)]
+        if not self._ids:
+            raise BenchError("The tokenizer has no Latin words for prompts. Use another model.")
+        # Not seeded: a peer that outlives one run would have the next run's prompts in its cache.
+        self._random = random.Random()
+        self.forced_id = self._ids[-1]
+        self.forced_text = pieces[self.forced_id].decode().strip()
+
+    def prompt(self, tokens: int) -> list[int]:
+        return self._random.choices(self._ids, k=tokens)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    folder: Path
+    words: Words
+    threads: int
+    isa: str
+    max_model_len: int
+    weight_bytes: int
+    page_size: int
+    cost: ModelCost
+
+
+def find_model(name: str, progress: Progress) -> Checkpoint:
+    return Checkpoint(resolve_model(name, progress, check=describe))
+
+
+def check_loadable(checkpoint: Checkpoint) -> None:
+    """Refuse what the engine would, before transformers spends minutes on it."""
+    for tensor in make_plan(describe(checkpoint.config)).tensors():
+        checkpoint.require(tensor.name, tensor.shape)
+
+
+def open_backend(checkpoint: Checkpoint, subject: Subject, progress: Progress) -> NativeBackend:
+    return load_backend(
+        checkpoint, quantization=subject.quantization, threads=subject.threads, progress=progress
+    )
+
+
+def prepare_model(subject: Subject, progress: Progress) -> ModelFacts:
+    """Download and pack the model here, with progress, so that a server's start is a warm one."""
+    checkpoint = find_model(subject.model, progress)
+    backend = open_backend(checkpoint, subject, progress)
+    try:
+        return ModelFacts(
+            folder=checkpoint.folder,
+            words=Words(Tokenizer.load(checkpoint.folder)),
+            threads=backend.threads,
+            isa=backend.isa,
+            max_model_len=backend.max_model_len,
+            weight_bytes=backend.weight_bytes,
+            page_size=backend.state.stats().page_size,
+            cost=ModelCost(
+                weight_bytes_per_step=backend.cost.weight_bytes_per_step,
+                kv_bytes_per_token=backend.kv_bytes_per_token,
+                layer_macs_per_token=backend.cost.layer_macs_per_token,
+                head_macs_per_token=backend.cost.head_macs_per_token,
+                attention_macs_per_pair=backend.cost.attention_macs_per_pair,
+                product_kind="float32" if subject.quantization == "none" else "int8",
+                attention_kind="int16",
+            ),
+        )
+    finally:
+        backend.close()

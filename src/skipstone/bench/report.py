@@ -1,0 +1,68 @@
+"""What every benchmark's result carries, so that a figure can be read without its command."""
+
+import os
+import platform
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any, TypeAlias
+
+import psutil
+
+from skipstone import machine
+from skipstone.errors import SkipstoneError
+from skipstone.types import Quantization
+
+# Raise it when a key is removed or changes its meaning.
+FORMAT_VERSION = 1
+
+Report: TypeAlias = dict[str, Any]
+
+
+class BenchError(SkipstoneError):
+    """A measurement could not be made, or could not be trusted."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model to measure, and how Skipstone runs it."""
+
+    model: str
+    quantization: Quantization = "q8"
+    threads: int | None = None
+
+
+def new_report(benchmark: str, method: Sequence[str], **results: Any) -> Report:
+    return {
+        "format_version": FORMAT_VERSION,
+        "benchmark": benchmark,
+        "skipstone_version": _version(),
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "hardware": {
+            "cpu": machine.cpu_name(),
+            "logical_cpus": os.cpu_count(),
+            "memory_bytes": psutil.virtual_memory().total,
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+        "method": list(method),
+        **results,
+    }
+
+
+def spread(values: Sequence[float]) -> dict[str, Any]:
+    """A few rounds cannot support a confidence interval, so give their range and all of them."""
+    return {
+        "median": statistics.median(values),
+        "min": min(values),
+        "max": max(values),
+        "rounds": list(values),
+    }
+
+
+def _version() -> str | None:
+    try:
+        return metadata.version("skipstone")
+    except metadata.PackageNotFoundError:  # Run from a source tree.
+        return None

@@ -1,0 +1,124 @@
+"""Reports as tables, for people. A table shows nothing that the report's JSON lacks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from skipstone.bench.report import Report
+
+# The lines that say what was measured, and the figures.
+Drawn = tuple[list[str], Table]
+
+
+def print_report(report: Report, clean: Callable[[str], str]) -> None:
+    """`clean` makes a name or a command that the user gave safe to print."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 100)
+    heading, table = _DRAW[report["benchmark"]](_cleaned(report, clean))
+    hardware = report["hardware"]
+    console.print(f"{hardware['cpu']}, {hardware['logical_cpus']} logical CPUs", style="bold")
+    for line in heading:
+        console.print(line)
+    console.print(table)
+    for paragraph in report["method"]:
+        console.print(paragraph, style="dim")
+
+
+def _machine(report: Report) -> Drawn:
+    limits = report["limits"]
+    table = _table("Limit", "Billions a second")
+    table.add_row("Bytes read from memory", f"{limits['read_bytes_per_s'] / 1e9:,.1f}")
+    for kind, rate in limits["macs_per_s"].items():
+        table.add_row(f"Multiply-adds, {kind}", f"{rate / 1e9:,.1f}")
+    return [_engine(limits)], table
+
+
+def _compare(report: Report) -> Drawn:
+    limits, peer = report["limits"], report["peer"]
+    beside = ("Peer", "Ratio (range)") if peer else ("Range",)
+    table = _table("Tokens a second", "Skipstone", *beside, "Limit", "Share")
+    for row in report["workloads"]:
+        ours, theirs, ratio = row["skipstone_tokens_per_s"], row["peer_tokens_per_s"], row["ratio"]
+        if peer:
+            cells = [
+                f"{theirs['median']:,.1f}",
+                f"{ratio['median']:.2f} ({ratio['min']:.2f}-{ratio['max']:.2f})",
+            ]
+        else:
+            cells = [f"{ours['min']:,.1f}-{ours['max']:,.1f}"]
+        limit = f"{row['limit_tokens_per_s']:,.0f} {row['limited_by']:<7}"
+        share = f"{row['share_of_limit']:.0%}"
+        table.add_row(row["title"], f"{ours['median']:,.1f}", *cells, limit, share)
+    macs = ", ".join(f"{rate / 1e9:,.0f} {kind}" for kind, rate in limits["macs_per_s"].items())
+    return [
+        f"{report['model']}, {report['quantization']}, {_engine(limits)}",
+        *([f"Peer: {peer}"] if peer else []),
+        f"Billions a second: {limits['read_bytes_per_s'] / 1e9:.1f} bytes; multiply-adds {macs}",
+        f"Rounds: {report['rounds']}. The client used {report['client_cpu_share']:.1%} of a core.",
+    ], table
+
+
+def _quality(report: Report) -> Drawn:
+    table = _table("Text", "Engine", "Positions", "KL", "Clipped KL", "Top-1", names=2)
+    for text in dict.fromkeys(row["text"] for row in report["results"]):
+        for index, row in enumerate(row for row in report["results"] if row["text"] == text):
+            table.add_row(
+                "" if index else text,
+                row["engine"],
+                f"{row['positions']:,}",
+                "-" if row["kl"] is None else f"{row['kl']:.3g}",
+                f"{row['clipped_kl']:.5f} ± {row['clipped_kl_standard_error']:.5f}",
+                f"{row['top1_agreement']:.1%}",
+            )
+    return [
+        f"{report['model']}, in windows of {report['context']:,} tokens",
+        f"Reference: {report['reference']}",
+        *(f"Peer: {peer}" for peer in report["peers"]),
+    ], table
+
+
+def _resources(report: Report) -> Drawn:
+    table = _table("Figure", "Measured", "Budget", "")
+    for figure in report["figures"]:
+        value, unit, budget = figure["value"], figure["unit"], figure["budget"]
+        verdict = "within" if budget is None or value <= budget else "OVER"
+        against = () if budget is None else (_quantity(budget, unit), verdict)
+        table.add_row(figure["title"], _quantity(value, unit), *against)
+    return [
+        f"{report['model']}, {report['quantization']}, {_engine(report)}",
+        f"Packed weights: {_quantity(report['weight_bytes'], 'bytes')}",
+    ], table
+
+
+_DRAW = {"machine": _machine, "compare": _compare, "quality": _quality, "resources": _resources}
+
+
+def _table(*headers: str, names: int = 1) -> Table:
+    """The first columns hold `names`, which may wrap. The rest hold figures, which never do."""
+    columns = [Column(header, overflow="fold") for header in headers[:names]]
+    columns += [Column(header, justify="right", no_wrap=True) for header in headers[names:]]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+def _engine(facts: Mapping[str, Any]) -> str:
+    return f"{facts['isa']} kernels, threads {facts['threads']}"
+
+
+def _quantity(value: float, unit: str) -> str:
+    if unit == "bytes":
+        return f"{value / 1e6:,.1f} MB"
+    if unit == "cores":
+        return f"{value:.2%} of a core"
+    return f"{value * 1e3:,.0f} ms"
+
+
+def _cleaned(value: Any, clean: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _cleaned(item, clean) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(item, clean) for item in value]
+    return clean(value) if isinstance(value, str) else value

@@ -1,0 +1,125 @@
+"""`skipstone bench` from end to end, on the tiny model. Figures are checked, but never times."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from skipstone.bench import limits, quality, resources, workloads
+from skipstone.bench.tables import print_report
+from skipstone.cli import bench, main
+from skipstone.cli.terminal import printable
+from tests.tiny import write_tiny_model
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Gives a benchmark's JSON, and the table that is drawn from it."""
+    monkeypatch.setattr(limits, "_READ_BYTES", 1 << 24)
+
+    def run(*arguments):
+        status = main(["bench", *map(str, arguments), "--json"])
+        output = capsys.readouterr()
+        assert status == 0, output.err
+        report = json.loads(output.out)
+        assert (report["format_version"], report["benchmark"]) == (1, arguments[0])
+        print_report(report, printable)
+        table = capsys.readouterr().out
+        assert report["hardware"]["cpu"] in table
+        return report, table
+
+    return run
+
+
+@pytest.fixture
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = Path("[red]\x1b.txt")
+    file.write_text(" ".join(f"{n} and the apple {n * n}," for n in range(100)))
+    return file
+
+
+def test_the_help_lists_what_exists():
+    assert tuple(workload.name for workload in workloads.WORKLOADS) == bench.WORKLOADS
+    assert tuple(resources.CHECKS) == bench.CHECKS
+
+
+def test_machine_reports_every_rate(run):
+    report, table = run("machine", "--rounds", 1, "--threads", 1)
+    rates = report["limits"]
+    assert rates["threads"] == 1
+    assert rates["macs_per_s"].keys() == {"int8", "int16", "float32"}
+    assert f"{rates['read_bytes_per_s'] / 1e9:,.1f}" in table
+
+
+def test_compare_starts_both_servers(run, tmp_path):
+    model = write_tiny_model(tmp_path, max_position_embeddings=1024)
+    peer = shlex.join([sys.executable, str(HERE / "mock_peer.py"), "{port}"])
+    options = ["--rounds", 1, "--workloads", "prompt-512", "--peer-command", peer]
+    report, table = run("compare", model, *options)
+    [row] = report["workloads"]
+    ours, theirs = row["skipstone_tokens_per_s"]["median"], row["peer_tokens_per_s"]["median"]
+    assert row["ratio"]["rounds"] == [ours / theirs]
+    assert row["share_of_limit"] == ours / row["limit_tokens_per_s"]
+    assert f"{ours / theirs:.2f}" in table
+
+
+@pytest.mark.slow
+def test_compare_runs_every_workload_without_a_peer(run, smol_135m):
+    report, table = run("compare", smol_135m, "--rounds", 1)
+    assert tuple(row["name"] for row in report["workloads"]) == bench.WORKLOADS
+    assert [row["ratio"] for row in report["workloads"]] == [None] * 5
+    assert "Ratio" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compare", "--workloads", "decode-4096"], "needs a context of 4161"),
+        (["compare", "--peer-command", "server --port 80"], "must hold {port}"),
+        (["quality", "--text", "a", "--context", "1024"], "--context must be from 4 to 512"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused(tiny_model, capsys, arguments, message):
+    assert main(["bench", arguments[0], str(tiny_model), *arguments[1:]]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_quality_ranks_the_formats_and_a_peer(run, tiny_model, text):
+    peer = shlex.join([sys.executable, str(HERE / "mock_perplexity.py")])
+    options = ["--tokens", 256, "--context", 128, "--quantization", "none,q8"]
+    report, table = run("quality", tiny_model, "--text", text, *options, "--peer-command", peer)
+    none, q8, uniform = report["results"]
+    assert report["reference"].startswith("transformers")
+    assert none["positions"] == q8["positions"] == uniform["positions"] == 126
+    assert 0 < none["kl"] < q8["kl"] < 0.1 < uniform["clipped_kl"]
+    assert r"[red]\x1b.txt" in table
+
+
+def test_without_torch_the_unquantized_model_is_the_reference(run, tiny_model, text, monkeypatch):
+    monkeypatch.setattr(quality, "find_spec", lambda _: None)
+    report, table = run("quality", tiny_model, "--text", text, "--context", 128)
+    assert "Reference: Skipstone, --quantization none" in table
+    assert 0 < report["results"][0]["kl"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("checks", "names"),
+    [
+        ("logprobs,growth", ["logprobs", "settled", "growth"]),
+        pytest.param(
+            "start,memory,idle,health",
+            ["ready", "answer", "memory", "idle", "health_quiet", "health_busy", "refusal"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_resources_reports_each_check(run, tiny_model, checks, names):
+    options = ["--checks", checks, "--idle-seconds", 1, "--requests", 32]
+    report, table = run("resources", tiny_model, *options)
+    assert [figure["name"] for figure in report["figures"]] == names
+    assert all(figure["title"] in table for figure in report["figures"])

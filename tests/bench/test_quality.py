@@ -1,0 +1,104 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tokenizers import processors
+
+from skipstone.bench.quality import Text, score, score_peer
+from skipstone.bench.report import BenchError
+from skipstone.bench.texts import read_text, read_windows
+from skipstone.text.tokenizer import Tokenizer
+from tests.tiny import tiny_tokenizer
+
+PEER = [sys.executable, str(Path(__file__).with_name("mock_perplexity.py"))]
+VOCAB = 51  # Odd, so the stored rows are padded.
+
+
+def bigram_model(seed, noise=0.0):
+    table = np.random.default_rng(0).normal(0, 5, (VOCAB, VOCAB))
+    table += np.random.default_rng(seed).normal(0, noise, table.shape)
+    return lambda tokens, rows: table[tokens[-rows:]].astype(np.float32)
+
+
+@pytest.fixture
+def text(tmp_path):
+    windows = np.random.default_rng(1).integers(VOCAB, size=(3, 80), dtype=np.int32)
+    text = Text("sample", windows, tmp_path / "logits")
+    text.record_reference(bigram_model(0))
+    return text
+
+
+def test_divergence_and_agreement_match_torch(text):
+    import torch
+
+    tokens = text.windows[:, 40:79].ravel().tolist()
+    p, q = (torch.tensor(model(tokens, 117)) for model in (bigram_model(0), bigram_model(1, 0.5)))
+    expected = torch.distributions.kl_divergence(
+        torch.distributions.Categorical(logits=p), torch.distributions.Categorical(logits=q)
+    )
+    result = score(text, bigram_model(1, 0.5))
+    assert result["positions"] == 117
+    assert result["kl"] == pytest.approx(expected.mean().item(), rel=1e-4)
+    assert result["clipped_kl"] == pytest.approx(result["kl"], abs=1e-4)
+    assert result["top1_agreement"] == (p.argmax(1) == q.argmax(1)).sum().item() / 117 < 1
+
+
+def test_a_peer_and_skipstone_give_one_model_the_same_score(text):
+    ours = score(text, lambda _, rows: np.zeros((rows, VOCAB), np.float32))
+    theirs = score_peer(text, PEER)
+    assert theirs["clipped_kl"] == pytest.approx(ours["clipped_kl"], abs=2e-6)
+    assert (theirs["positions"], theirs["top1_agreement"]) == (117, 0.125)
+
+
+def test_a_peer_that_scores_other_positions_is_caught(text):
+    with pytest.raises(BenchError, match="scored other positions"):
+        score_peer(text, [*PEER, "--shift", "1"])
+
+
+def test_a_peer_that_fails_is_quoted(text):
+    with pytest.raises(BenchError, match=r"(?s)no KL divergence .* unrecognized arguments: --bad"):
+        score_peer(text, [*PEER, "--bad"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "a").write_text("\nGrüße\n\n  🦊\n", encoding=encoding, newline=newline)
+    assert read_text(tmp_path / "a", 1000) == "Grüße\n\n  🦊"
+
+
+def test_a_long_text_may_be_cut_inside_a_character(tmp_path):
+    (tmp_path / "a").write_bytes("🦊🦊".encode())
+    assert read_text(tmp_path / "a", 6) == "🦊"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nGrüße".encode("cp1252"), "line 2"),
+        ("ab".encode("utf-16-le"), "zero bytes"),
+        (b"short", "fewer than one window"),
+        (None, "Cannot read"),
+    ],
+)
+def test_an_unusable_text_is_explained(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "a").write_bytes(content)
+    with pytest.raises(BenchError, match=message):
+        read_windows(tmp_path / "a", Tokenizer(tiny_tokenizer()), 64, 32)
+
+
+def test_every_window_starts_with_bos_if_the_model_takes_one(tmp_path):
+    (tmp_path / "a").write_text("0123456789")
+    core = tiny_tokenizer()
+    plain = Tokenizer(core)
+    assert [plain.decode(w.tolist()) for w in read_windows(tmp_path / "a", plain, 99, 4)] == [
+        "0123",
+        "4567",
+    ]
+    core.post_processor = processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    windows = read_windows(tmp_path / "a", Tokenizer(core), 8, 4)
+    assert [plain.decode(w.tolist()) for w in windows] == ["<|im_start|>012", "<|im_start|>345"]
