@@ -88,6 +88,7 @@ def load_model(
     """Load a model, by Hub name or folder, on the native back end."""
     # Imported here, so that a model on another back end needs none of them.
     from skipstone.backends.native import load_backend
+    from skipstone.models.architectures import describe
     from skipstone.models.checkpoint import Checkpoint
     from skipstone.models.hub import resolve_model
 
@@ -109,7 +110,7 @@ def load_model(
     if kv_cache_bytes and kv_cache_tokens:
         raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
 
-    folder = resolve_model(model, progress)
+    folder = resolve_model(model, progress, check=describe)
     checkpoint = Checkpoint(folder)
     # These fail fast, so they come before the weights, which may take minutes to pack.
     tokenizer = Tokenizer.load(folder)
