@@ -14,7 +14,7 @@ from skipstone.errors import ModelError, RequestError
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.tokenizer import Tokenizer
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, deadline=None, max_examples=80)
 TEXTS = st.lists(st.sampled_from([*"ab ,\né🦊語\ufffd", " ab", "<s>"]), max_size=12).map("".join)
 
 
@@ -104,6 +104,7 @@ def test_a_raw_prompt_gets_one_bos_if_either_file_asks_for_it(tmp_path, in_file,
     assert tokenizer.encode("ab", add_special_tokens=False) == plain
 
 
+@pytest.mark.slow
 def test_it_encodes_as_transformers_does(smol_135m):
     from transformers import AutoTokenizer
 

@@ -1,0 +1,150 @@
+"""A position's logits depend only on the weights and the tokens before it.
+
+Each test changes something that must not matter, and compares tokens and log-probabilities with
+`==` against a run of one request at a time on one thread, without a cache.
+"""
+
+import contextlib
+import random
+
+import pytest
+
+from skipstone import _core
+from skipstone.backends.native import load_backend
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.text.tokenizer import Tokenizer
+from tests.engine.driver import Driver, answer
+
+SEEDS = range(3)
+
+
+def traffic(seed):
+    """Requests of ragged lengths around the page size, some of which share a prefix."""
+    rng = random.Random(seed)
+    shared = list(rng.randbytes(100))
+    requests = []
+    for _ in range(7):
+        own = rng.randbytes(rng.choice([1, 2, 15, 31, 32, 33, 50]))
+        options = {
+            "max_tokens": rng.randint(30, 70),
+            "n": rng.choice([1, 1, 3]),
+            "temperature": rng.choice([0, 0.7, 1.3]),
+            "seed": rng.getrandbits(64),
+            "top_k": rng.choice([0, 20]),
+            "top_p": rng.choice([1, 0.9]),
+            "min_p": rng.choice([0, 0.05]),
+            "repetition_penalty": rng.choice([1, 1.3]),
+            "frequency_penalty": rng.choice([0, 0.5]),
+            "logprobs": 3,
+            "prompt_logprobs": rng.choice([None, None, 2]),
+        }
+        requests.append(([*shared[: rng.choice([0, 37, 64, 100])], *own], options))
+    return requests
+
+
+class Subject:
+    def __init__(self, folder, quantization):
+        self.checkpoint = Checkpoint(folder)
+        self.tokenizer = Tokenizer.load(folder)
+        self.quantization = quantization
+        self.expected = {}
+        with self.engine(threads=1, prefix_cache=False) as driver:
+            for seed in SEEDS:
+                runs = [driver.run(prompt, **options) for prompt, options in traffic(seed)]
+                self.expected[seed] = [answer(run) for run in runs]
+
+    @contextlib.contextmanager
+    def engine(self, isa=None, max_rows=512, drafter=None, **options):
+        options = {"max_model_len": 256, "kv_cache_tokens": 8192, **options}
+        with pytest.MonkeyPatch.context() as patch:
+            if isa:
+                patch.setenv("SKIPSTONE_ISA", isa)
+            backend = load_backend(self.checkpoint, quantization=self.quantization, **options)
+        with contextlib.closing(backend):
+            assert isa in (None, backend.isa)
+            yield Driver(backend, self.tokenizer, eos=(), drafter=drafter, max_rows=max_rows)
+
+    def check(self, driver, seed, stagger=0):
+        """Run a seed's traffic together, in a random order, and compare every answer."""
+        rng = random.Random(seed)
+        requests = list(enumerate(traffic(seed)))
+        ids = {}
+        for index, (prompt, options) in rng.sample(requests, len(requests)):
+            ids[index] = driver.add(prompt, **options)
+            driver.step(rng.randint(0, stagger))
+        driver.finish()
+        results = [driver.result(ids[index]) for index in sorted(ids)]
+        assert [answer(result) for result in results] == self.expected[seed]
+        return results
+
+
+@pytest.fixture(scope="module", params=["q8", "none"])
+def subject(request, tiny_model):
+    return Subject(tiny_model, request.param)
+
+
+def test_the_reference_has_bits_to_lose(subject):
+    choices = [choice for done in subject.expected[0] for choice in done.choices]
+    logprobs = [entry.logprob for choice in choices for entry in choice.logprobs]
+    assert len(set(logprobs)) > len(logprobs) / 2
+    assert len({token for choice in choices for token in choice.token_ids}) > 50
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_in_any_batch(subject, seed):
+    with subject.engine(prefix_cache=False) as driver:
+        subject.check(driver, seed)
+        subject.check(driver, seed, stagger=12)
+
+
+@pytest.mark.parametrize("max_rows", [1, 3, 17, 32, 45])
+def test_at_any_chunk_size(subject, max_rows):
+    with subject.engine(prefix_cache=False, max_rows=max_rows) as driver:
+        subject.check(driver, max_rows % len(SEEDS))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_on_a_cache_hit(subject, seed):
+    with subject.engine() as driver:
+        subject.check(driver, seed, stagger=3)
+        hits = [result.usage.cached_tokens for result in subject.check(driver, seed)]
+    assert any(hit % 32 for hit in hits), "no hit ended inside a page"
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_after_preemption(subject, seed, prefix_cache):
+    with subject.engine(kv_cache_tokens=256, prefix_cache=prefix_cache) as driver:
+        subject.check(driver, seed)
+        assert driver.engine.stats().preemptions
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_at_any_thread_count(subject, threads):
+    with subject.engine(threads=threads) as driver:
+        assert driver.backend.threads == threads
+        subject.check(driver, threads % len(SEEDS), stagger=3)
+
+
+@pytest.mark.parametrize("isa", _core.supported_isas())
+@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in SEEDS[1:])])
+def test_on_every_instruction_set(subject, isa, seed):
+    with subject.engine(isa=isa) as driver:
+        subject.check(driver, seed, stagger=3)
+
+
+def test_with_drafts_that_are_kept_and_drafts_that_are_not(subject):
+    rng = random.Random(0)
+    truths = [
+        [*done.prompt_token_ids, *choice.token_ids]
+        for done in subject.expected[0]
+        for choice in done.choices
+    ]
+
+    def drafter(tokens):
+        truth = next(truth for truth in truths if truth[: len(tokens)] == tokens)
+        return truth[len(tokens) :][: rng.randint(0, 6)] + list(rng.randbytes(3))
+
+    with subject.engine(drafter=drafter) as driver:
+        subject.check(driver, 0)
+        assert driver.engine.stats().steps < 35  # Its longest reply has about twice that many.
