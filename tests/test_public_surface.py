@@ -148,4 +148,4 @@ def test_the_routes():
 
 @pytest.mark.parametrize("body", BODIES)
 def test_the_fields_of_requests(body):
-    assert set(body.model_fields) == set(BODIES[body].split())
+    assert set(body.__struct_fields__) == set(BODIES[body].split())

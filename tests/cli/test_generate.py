@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import subprocess
@@ -58,6 +59,13 @@ def test_bad_input_is_one_line(cli, use_fake, flags, stdin, words):
 def test_a_pipe_gets_the_exact_text_but_a_terminal_no_escapes(cli, use_fake, terminal, shown):
     use_fake(script=says("\x1b[2J"))
     assert cli("generate", "--prompt", "a", terminal=terminal)[1] == shown
+
+
+def test_a_character_that_the_locale_lacks_is_spelt_out(cli, use_fake, monkeypatch):
+    use_fake(script=says("é語"))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "latin-1"))
+    assert cli("generate", "--prompt", "a")[0] == 0
+    assert written.getvalue() == b"\xe9\\u8a9e\n"
 
 
 def test_a_reader_that_has_left_ends_the_command_quietly(tiny_model):

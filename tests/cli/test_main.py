@@ -29,7 +29,7 @@ def test_help_imports_nothing_slow(command):
     assert result.stdout.startswith(f"usage: skipstone {command}")
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
-    assert not imported & {"numpy", "tokenizers", "uvicorn", "pydantic", "rich", "huggingface_hub"}
+    assert not imported & {"numpy", "tokenizers", "uvicorn", "msgspec", "rich", "huggingface_hub"}
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,11 @@ def test_others_are_answered_while_a_huge_prompt_is_tokenised(serve_fake, monkey
         assert refused.result()["code"] == "context_length_exceeded"
 
 
-@pytest.mark.parametrize("prompt", ["Hi", ["Hi", "Ho"]], ids=["one", "batch"])
+@pytest.mark.parametrize("prompt", ["!", ["Hi", "!"]], ids=["one", "batch"])
 def test_a_failed_pass_is_reported_and_the_server_goes_on(serve_fake, stream, prompt):
     server = serve_fake(script=says("ok"))
-    server.backend.fail_next = RuntimeError("a bad pass")
-    with pytest.raises(openai.APIError, match="a bad pass") as caught:
+    server.backend.poison = ord("!")
+    with pytest.raises(openai.APIError, match="poisoned") as caught:
         server.ask_all(prompt, stream=stream)
     assert caught.value.type == "server_error"
     assert server.http.get("/health").status_code == 200

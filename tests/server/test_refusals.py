@@ -126,7 +126,7 @@ def test_what_a_route_cannot_honour_is_refused_by_name(smol, path, fields, param
 
 def test_fields_that_ask_for_nothing_are_accepted(smol):
     idle = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "best_of": 1}
-    nulls = dict.fromkeys([*ChatBody.model_fields, *ChatBody.UNSUPPORTED])
+    nulls = dict.fromkeys([*ChatBody.__struct_fields__, *ChatBody.UNSUPPORTED])
     for extra in (idle, nulls):
         response = smol.http.post(CHAT, json={**extra, **VALID[CHAT], "max_tokens": 1})
         assert response.json()["usage"]["completion_tokens"] == 1
@@ -160,7 +160,7 @@ def test_a_body_that_is_not_a_strict_json_object_is_refused(smol, path, raw):
 
 def test_a_number_too_large_for_a_float_is_refused(smol):
     response = smol.http.post(COMPLETIONS, content='{"prompt": "Hi", "temperature": 1e999}')
-    assert error_of(response, 400)["param"] == "temperature"
+    assert "out of range" in error_of(response, 400)["message"]
 
 
 def test_a_byte_order_mark_and_a_missing_content_type_are_fine(smol):
@@ -196,7 +196,9 @@ def test_no_value_in_any_field_is_a_server_error():
         lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=2),
         max_leaves=4,
     )
-    names = st.sampled_from(sorted({*ChatBody.model_fields, *CompletionBody.model_fields}))
+    names = st.sampled_from(
+        sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__})
+    )
 
     with serving(fake_model(max_model_len=32, script=says("ok"))[0]) as server:
 

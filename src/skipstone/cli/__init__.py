@@ -5,6 +5,7 @@ was typed is imported, and it imports what is slow inside `run`.
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.Argument
 def main(argv: Sequence[str] | None = None) -> int:
     # Nothing here multiplies through BLAS, yet NumPy starts a spinning thread a core as it loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A reply may not fit the locale.
     argv = sys.argv[1:] if argv is None else argv
     try:
         parser = build_parser(argv[:1])

@@ -34,6 +34,9 @@ def run(args: argparse.Namespace) -> None:
     from skipstone.server import listener
 
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    # Start-up makes many objects and little garbage, so collecting as usual only slows it.
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
     # The address comes first: a taken port should not cost a download.
     with listener.claim(args.host, args.port) as sock, closing(load_model_from(args)) as model:
         from skipstone.server.app import create_app
@@ -44,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
         # What exists now lives for good. Without this, each full collection would walk it all and
         # stall every stream.
         gc.freeze()
+        gc.set_threshold(*usual)
         listener.listen(sock)
         print(_banner(model, listener.url_of(sock)), flush=True)
         server.run([sock])

@@ -1,13 +1,13 @@
-"""Reading a request's JSON body into a typed model."""
+"""Reading a request's JSON body into a typed struct."""
 
 import codecs
 import logging
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import from_json
+import msgspec
 from starlette.requests import Request
 
 from skipstone.errors import RequestError
@@ -17,11 +17,8 @@ logger = logging.getLogger(__name__)
 _LOGGED_FIELDS = 8  # Of one request, so that a body cannot flood the log.
 
 
-class Body(BaseModel):
+class Body(msgspec.Struct, kw_only=True):
     """The base of request bodies. Null means unset, and unknown fields are logged and skipped."""
-
-    # A validator is built when its route is first used, which keeps it out of start-up.
-    model_config = ConfigDict(defer_build=True, allow_inf_nan=False, protected_namespaces=())
 
     # Fields of the API that would change the reply, and so may not be skipped. Each has the values
     # that ask for nothing, which some clients always send.
@@ -33,20 +30,21 @@ class Body(BaseModel):
 BodyT = TypeVar("BodyT", bound=Body)
 
 
-async def read_body(request: Request, model: type[BodyT]) -> BodyT:
+async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
     """Any content type will do, because `curl -d` calls its JSON a form."""
     fields = _parse_object(await request.body())
     unknown = []
-    for name in sorted(fields.keys() - model.model_fields.keys() - model.HARMLESS):
-        if name not in model.UNSUPPORTED:
+    for name in sorted(fields.keys() - kind.__struct_fields__ - kind.HARMLESS):
+        if name not in kind.UNSUPPORTED:
             unknown.append(name)
-        elif fields[name] not in model.UNSUPPORTED[name]:
+        elif fields[name] not in kind.UNSUPPORTED[name]:
             raise unsupported(name)
     for name in unknown[:_LOGGED_FIELDS]:
         _log_once(name[:64])
     try:
-        return model.model_validate(fields)
-    except ValidationError as error:
+        # Not strict, as clients of other servers get away with 16.0 or "16" for a count.
+        return msgspec.convert(fields, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
         raise _explain(error) from None
 
 
@@ -58,11 +56,11 @@ def unsupported(name: str) -> RequestError:
 
 def _parse_object(raw: bytes) -> dict[str, Any]:
     try:
-        # This parser also refuses lone surrogates and nesting deep enough to exhaust the stack.
-        value = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
+        # It also refuses NaN and lone surrogates, which the standard library lets through.
+        value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(
-            f"The body is not valid JSON: {error}. Send one object in UTF-8, without NaN or "
+            f"The body is not valid JSON ({error}). Send one object in UTF-8, without NaN or "
             "Infinity."
         ) from None
     if not isinstance(value, dict):
@@ -75,12 +73,11 @@ def _log_once(name: str) -> None:
     logger.warning("Ignoring the unknown request field %a.", name)
 
 
-def _explain(error: ValidationError) -> RequestError:
-    first = error.errors(include_url=False, include_input=False)[0]
-    name, *inside = first["loc"]
-    if first["type"] == "missing" and not inside:
-        return RequestError(f"The request has no `{name}`, which is required.", str(name))
-    steps = (step for step in inside if step != "[key]")
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps)
-    reason = first["msg"].removeprefix("Value error, ")
-    return RequestError(f"`{name}{path}` is invalid: {reason[0].lower()}{reason[1:]}.", str(name))
+def _explain(error: msgspec.ValidationError) -> RequestError:
+    # The library names the field only in its text: "Expected `str`, got `int` - at `$.stop[0]`".
+    if found := re.fullmatch(r"(.+) - at (?:`key` in )?`\$\.((\w+).*)`", str(error)):
+        reason, path, name = found.groups()
+        return RequestError(f"`{path}` is invalid. {reason}.", name)
+    if found := re.search(r"missing required field `(\w+)`", str(error)):
+        return RequestError(f"The request has no `{found[1]}`, which is required.", found[1])
+    return RequestError(f"The request is invalid. {error}.")

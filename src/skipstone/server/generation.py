@@ -1,10 +1,8 @@
 """The fields that every generating route takes, and the core requests that they become."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 from uuid import uuid4
-
-from pydantic import BeforeValidator, Field
 
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
@@ -12,19 +10,12 @@ from skipstone.server.body import Body, unsupported
 from skipstone.server.errors import ApiError
 from skipstone.types import Request, SamplingParams
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
-Strings = Annotated[
-    list[str],
-    Field(fail_fast=True),
-    BeforeValidator(lambda one: [one] if isinstance(one, str) else one),
-]
-
 
 class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-class GenerationBody(Body):
+class GenerationBody(Body, kw_only=True):
     """Only types are checked here. The engine checks ranges, for every way into it alike."""
 
     model: str | None = None
@@ -48,9 +39,9 @@ class GenerationBody(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
-    allowed_token_ids: TokenIds | None = None
-    stop: Strings | None = None
-    stop_token_ids: TokenIds | None = None
+    allowed_token_ids: list[int] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -110,4 +101,4 @@ class GenerationBody(Body):
         return request
 
 
-_SAMPLING_FIELDS = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+_SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() & GenerationBody.__struct_fields__

@@ -2,25 +2,27 @@
 
 from typing import Any, TypeAlias
 
-from pydantic_core import to_json
+import msgspec
 from starlette.responses import Response
 
 Json: TypeAlias = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
-
-def encode(value: object) -> bytes:
-    # ASCII only, because clients that use `splitlines` would cut an event at U+0085 or U+2028.
-    return to_json(value, ensure_ascii=True, inf_nan_mode="null")
+# JSON leaves these bare, but clients that use `splitlines` would cut an event at them.
+_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
 def event(value: Json) -> bytes:
-    return b"data: %b\n\n" % encode(value)
+    data = msgspec.json.encode(value)
+    if not data.isascii():
+        for character, escape in _LINE_ENDS:
+            data = data.replace(character, escape)
+    return b"data: %b\n\n" % data
 
 
 class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: object) -> bytes:
-        return encode(content)
+        return msgspec.json.encode(content)

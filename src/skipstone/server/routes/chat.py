@@ -21,7 +21,7 @@ from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, kw_only=True):
     messages: list[Any]  # `skipstone.chat` checks them, as it does for the Python API.
     max_completion_tokens: int | None = None
     logprobs: bool = False

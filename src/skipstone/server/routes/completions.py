@@ -24,8 +24,8 @@ from skipstone.types import Delta
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only.
 
 
-class CompletionBody(GenerationBody):
-    prompt: Any  # See `_split`: a union of four types would give four errors for one mistake.
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: Any  # See `_split`: it may be any of three kinds of list.
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
