@@ -8,7 +8,6 @@
 // inline function, or the linker may hand its AVX-512 copy to every caller. So what it calls is
 // either in that instruction set's namespace, or always inlined.
 #define SKIPSTONE_INLINE inline __attribute__((always_inline))
-#define SKIPSTONE_UNROLL _Pragma("GCC unroll 32")
 
 namespace skipstone {
 

@@ -40,8 +40,8 @@ void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int row
   float* prepared = runtime.staging.reserve<float>(rows * (row_floats + 1));
   float* scales = prepared + rows * row_floats;
 
-  const RowTransform transform{w_.inputs, depth_,   w_.norm_eps,
-                               w_.gain,   w_.shift, rounded ? rotation_.data() : nullptr};
+  const RowTransform transform{w_.inputs, depth_, w_.norm_eps, w_.gain,
+                               rounded ? rotation_.data() : nullptr};
   runtime.run(ceil_div(rows, kRowsToPrepare), 2 * depth_, [&](int task, float* scratch) {
     for (int r = task * kRowsToPrepare; r < least((task + 1) * kRowsToPrepare, rows); ++r) {
       float* out = prepared + r * row_floats;

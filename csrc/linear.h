@@ -17,7 +17,7 @@ struct LinearWeights {
   int channels;  // After padding; gate and up count apart.
   const uint8_t* packed;
   const float *scales, *bias;  // [channels]
-  const float *gain, *shift;   // [depth]
+  const float* gain;           // [depth]
   float norm_eps;              // Negative for no norm.
   Epilogue epilogue;
 };

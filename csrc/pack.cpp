@@ -1,6 +1,5 @@
 #include "pack.h"
 
-#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -9,14 +8,16 @@
 namespace skipstone {
 namespace {
 
+double square(double x) { return x * x; }
+
 // Eight running sums, so that the compiler can use vectors without reordering anything.
-double dot(const float* a, const float* b, int n) {
+double sum_of_squares(const float* x, int n) {
   double sums[8] = {};
   int i = 0;
   for (; i + 8 <= n; i += 8) {
-    for (int j = 0; j < 8; ++j) sums[j] += static_cast<double>(a[i + j]) * b[i + j];
+    for (int j = 0; j < 8; ++j) sums[j] += square(x[i + j]);
   }
-  for (; i < n; ++i) sums[0] += static_cast<double>(a[i]) * b[i];
+  for (; i < n; ++i) sums[0] += square(x[i]);
   return std::accumulate(sums, sums + 8, 0.0);
 }
 
@@ -54,18 +55,17 @@ void pack_floats(Runtime& runtime, const Matrix& w, StripPlaces places, uint8_t*
   });
 }
 
-void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, const float* means,
-             StripPlaces places, uint8_t* packed, float* scales, float* offsets) {
+void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, StripPlaces places,
+             uint8_t* packed, float* scales) {
   const int depth = round_up(w.columns, kTile);
   const std::vector<float> rotation = rotation_table(depth);
-  const RowTransform transform{w.columns, depth, -1.0f, factors, nullptr, rotation.data()};
+  const RowTransform transform{w.columns, depth, -1.0f, factors, rotation.data()};
   runtime.run(ceil_div(w.rows, kLanes), 3 * depth, [&](int strip, float* row) {
     float *rotated = row + depth, *scratch = row + 2 * depth;
     auto* codes = reinterpret_cast<int8_t*>(scratch);
     for (int lane = 0; lane < least(kLanes, w.rows - strip * kLanes); ++lane) {
       const ptrdiff_t channel = places.of(strip) * kLanes + lane;
       w.read_row(strip * kLanes + lane, row);
-      offsets[channel] = static_cast<float>(dot(row, means, w.columns));
       runtime.kernels.transform_row(transform, row, scratch, rotated);
       scales[channel] = runtime.kernels.round_weights(rotated, depth, codes);
       uint8_t* out = packed + places.of(strip) * kLanes * depth + lane * 4;
@@ -79,18 +79,14 @@ void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, const floa
   });
 }
 
-void add_moments(const Matrix& x, bool unit_rows, double* sums, double* squares) {
+void add_power(const Matrix& x, double* power) {
   std::vector<float> row(x.columns);
   for (int r = 0; r < x.rows; ++r) {
     x.read_row(r, row.data());
-    const double energy = unit_rows ? dot(row.data(), row.data(), x.columns) / x.columns : 1;
+    const double energy = sum_of_squares(row.data(), x.columns);
     if (energy == 0) continue;
-    const double factor = 1 / std::sqrt(energy);
-    for (int k = 0; k < x.columns; ++k) {
-      const double v = row[k] * factor;
-      sums[k] += v;
-      squares[k] += v * v;
-    }
+    const double factor = x.columns / energy;
+    for (int k = 0; k < x.columns; ++k) power[k] += square(row[k]) * factor;
   }
 }
 

@@ -23,13 +23,12 @@ struct StripPlaces {
 // Copies `w` into zeroed strips of the same precision.
 void pack_floats(Runtime& runtime, const Matrix& w, StripPlaces places, uint8_t* packed);
 
-// Multiplies each column of `w` by its `factors` (padded to the depth), rotates and rounds. Also
-// writes to `offsets` each row's product with `means`, which makes up for centred inputs.
-void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, const float* means,
-             StripPlaces places, uint8_t* packed, float* scales, float* offsets);
+// Multiplies each column of `w` by its `factors` (padded to the depth), rotates and rounds.
+void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, StripPlaces places,
+             uint8_t* packed, float* scales);
 
-// Adds each column's sum to `sums` and its sum of squares to `squares`, top to bottom. With
-// `unit_rows`, each row is first scaled to an RMS of 1.
-void add_moments(const Matrix& x, bool unit_rows, double* sums, double* squares);
+// Scales each row to an RMS of 1, so that a few huge rows cannot drown the rest, and adds its
+// squares to `power`, top to bottom.
+void add_power(const Matrix& x, double* power);
 
 }  // namespace skipstone

@@ -34,14 +34,13 @@ void Program::embed(const Matrix& table, int out) {
   });
 }
 
-void Program::linear(const Linear& layer, int in, int out, double* moments) {
+void Program::linear(const Linear& layer, int in, int out, double* power) {
   buffer(in, layer.inputs());
   require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
     const Buffer &x = buffers_[in], &y = buffers_[out];
-    for (int r = 0; moments && r < batch.rows(); ++r) {
-      add_moments({DType::kF32, x.row(r), 1, layer.inputs()}, true, moments,
-                  moments + layer.inputs());
+    for (int r = 0; power && r < batch.rows(); ++r) {
+      add_power({DType::kF32, x.row(r), 1, layer.inputs()}, power);
     }
     layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride);
   });

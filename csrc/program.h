@@ -25,8 +25,8 @@ class Program {
   int add_rope(Rope rope);
 
   void embed(const Matrix& table, int out);
-  // With `moments` (the sums, then the sums of squares), it also gathers statistics of its input.
-  void linear(const Linear& layer, int in, int out, double* moments);
+  // With `power`, it also gathers statistics of its input; see `add_power`.
+  void linear(const Linear& layer, int in, int out, double* power);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
   void tap(int id, int buffer);

@@ -6,14 +6,17 @@
 #include <cmath>
 #include <cstring>
 
+// Marks the loops that must be unrolled for a tile to stay in registers. None does here.
+#define SKIPSTONE_UNROLL _Pragma("GCC unroll 1")
+
 namespace skipstone::SKIPSTONE_ISA {
 
 // Whether `dot_bytes` sums four products into each 32-bit lane. If not, it sums two into each
 // 16-bit half, wrapping, and the kernel widens them in time; see q8.h.
 inline constexpr bool kHasByteDot = true;
 // A register tile has at most this many rows, and this many vectors of sums in all.
-inline constexpr int kTileRows = 2;
-inline constexpr int kAccumulators = 2;
+inline constexpr int kTileRows = 1;
+inline constexpr int kAccumulators = 1;
 
 struct F {
   float v[kLanes];

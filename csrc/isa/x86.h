@@ -8,6 +8,8 @@
 #include <immintrin.h>
 #endif
 
+#define SKIPSTONE_UNROLL _Pragma("GCC unroll 32")
+
 namespace skipstone::SKIPSTONE_ISA {
 
 // Hides a running sum from the optimiser. Left alone, it regroups an unrolled chain of integer

@@ -15,12 +15,11 @@ inline constexpr int kTileStrips = kTile / kLanes;
 // How far each stream of the read probe runs: about one strip of a small model.
 inline constexpr int kProbeStreamBytes = 15 * 1024;
 
-// What happens to a row on its way into a product: (x / rms(x)) * gain - shift, then the rotation.
+// What happens to a row on its way into a product: (x / rms(x)) * gain, then the rotation.
 struct RowTransform {
   int width, depth;       // Before and after padding.
   float norm_eps;         // Negative for no division by the RMS.
   const float* gain;      // [depth], or null for ones.
-  const float* shift;     // [depth], or null for zeros.
   const float* rotation;  // From `rotation_table(depth)`, or null for none.
 };
 
@@ -37,7 +36,7 @@ struct Product {
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;
-  const uint8_t* x;  // Rows of q8 groups, or of `depth` floats.
+  const uint8_t* x;  // Rows of q8 tokens, or of `depth` floats.
   const float* x_scales;
   Epilogue epilogue;
   float* y;
@@ -60,7 +59,7 @@ struct AttentionBlock {
   /* Writes `depth` floats to `out`, using as many in `scratch`. */                                \
   X(void, transform_row, (const RowTransform&, const float* x, float* scratch, float* out))        \
   /* Round a transformed row to q8, and return its scale. */                                       \
-  X(float, round_token, (const float* x, int depth, uint8_t* groups))                              \
+  X(float, round_token, (const float* x, int depth, uint8_t* out))                                 \
   X(float, round_weights, (const float* x, int depth, int8_t* codes))                              \
   X(void, multiply, (const Product&, int tile, int first_row, int rows))                           \
   /* Rounds a query or key to int16, and returns its scale. */                                     \

@@ -37,12 +37,12 @@ void sum_q8(const Operands& o, I (*out)[kTileStrips], int strip) {
         [&](int r, int c) { sums[r][c] = splat_word(x + r * x_bytes + offset); });
   };
   if constexpr (kHasByteDot)
-    start_from(q8::token_bytes(o.depth) - 4);
+    start_from(o.depth);
   else
     for_each_cell<Rows, Wide>([&](int r, int c) { out[r][strip + c] = splat_int(0); });
 
   for (int left = o.depth; left > 0; left -= q8::kGroup) {
-    if constexpr (!kHasByteDot) start_from(q8::kGroup);
+    if constexpr (!kHasByteDot) start_from(offsetof(q8::Group, offsets));
     SKIPSTONE_UNROLL for (int step = 0; step < kSteps; ++step) {
       I weights[Wide];
       SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
@@ -60,11 +60,12 @@ void sum_q8(const Operands& o, I (*out)[kTileStrips], int strip) {
     if constexpr (!kHasByteDot) {
       for_each_cell<Rows, Wide>([&](int r, int c) {
         I* total = &out[r][strip + c];
-        store_int(total, dot_int16(load_int(total), sums[r][c], splat_int(0x00010001)));
+        const I factors = splat_word(x + r * x_bytes + offsetof(q8::Group, factors));
+        store_int(total, dot_int16(load_int(total), sums[r][c], factors));
       });
     }
     w += kSteps * kVectorBytes;
-    x += q8::kGroupBytes;
+    x += kHasByteDot ? q8::kGroup : sizeof(q8::Group);
   }
   if constexpr (kHasByteDot) {
     for_each_cell<Rows, Wide>([&](int r, int c) { out[r][strip + c] = sums[r][c]; });

@@ -1,54 +1,85 @@
-// Rounds a row to q8 codes, with the finest scale that obeys the bounds in q8.h.
+// Rounds a row to q8 codes that obey the bounds in q8.h.
 #include "isa/vector.h"
 #include "kernels/kernels.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
-// Given two vectors of a group added together, the sum over the half that each lane belongs to.
+// Under 127, so that half of it rounds to 63 and not 64.
+constexpr float kLargestCode = 126.9f;
+// Rounding adds at most sqrt(8) / 2 to a half's length.
+constexpr float kLongestHalf = q8::kWeightLength - 1.5f;
+
+// In each lane, the sum over the half that the lane belongs to.
 SKIPSTONE_INLINE F sum_halves(F v) {
   v = v + exchange<8>(v);
   v = v + exchange<4>(v);
   return v + exchange<1>(v);
 }
 
-float finest_scale(const float* x, int depth, const q8::Limits& limits) {
+// 1 in each lane of a half whose codes break a bound, and 0 elsewhere. All of it is exact.
+SKIPSTONE_INLINE F breaks_bounds(F codes) {
+  // A pair that is too large counts as a half that is too long, so that one sum finds both.
+  constexpr float kEnergy = q8::kTokenLength * q8::kTokenLength;
+  const F excess = max(abs(codes + exchange<1>(codes)) - splat(q8::kTokenPair), splat(0));
+  const F energy = sum_halves(fma(excess, splat(kEnergy), codes * codes));
+  return min(max(energy - splat(kEnergy), splat(0)), splat(1));
+}
+
+SKIPSTONE_INLINE F nearest(F v) { return (v + splat(kRoundingShift)) - splat(kRoundingShift); }
+
+float scale_by_largest(const float* x, int depth) {
   // The floor keeps an empty row's scale, and its inverse, finite.
-  F code = splat(0x1p-60f), pair = splat(0), energy = splat(0);
-  for (int i = 0; i < depth; i += q8::kGroup) {
-    const F a = load(x + i), b = load(x + i + kLanes);
-    code = max(code, max(abs(a), abs(b)));
-    pair = max(pair, max(abs(a + exchange<1>(a)), abs(b + exchange<1>(b))));
-    energy = max(energy, sum_halves(fma(a, a, b * b)));
+  F even = splat(0x1p-60f), odd = even;
+  for (int i = 0; i < depth; i += 2 * kLanes) {
+    even = max(even, abs(load(x + i)));
+    odd = max(odd, abs(load(x + i + kLanes)));
   }
-  const F by_length = splat(__builtin_sqrtf(max_lane(energy)) / limits.half_length);
-  return max_lane(max(max(code / splat(limits.code), pair / splat(limits.pair)), by_length));
+  return max_lane(max(even, odd)) / kLargestCode;
 }
 
 }  // namespace
 
-float round_token(const float* x, int depth, uint8_t* groups) {
-  const float scale = finest_scale(x, depth, q8::kTokenLimits);
+float round_token(const float* x, int depth, uint8_t* out) {
+  const float scale = scale_by_largest(x, depth);
   const F inverse = splat(1.0f / scale);
-  uint32_t row_offset = 0;
-  for (int i = 0; i < depth; i += q8::kGroup, groups += q8::kGroupBytes) {
-    const I a = round_to_int(load(x + i) * inverse);
-    const I b = round_to_int(load(x + i + kLanes) * inverse);
-    store_int8(groups, a);
-    store_int8(groups + kLanes, b);
-    uint32_t sums[kLanes];
-    store_int(sums, round_to_int(sum_halves(to_float(a) + to_float(b))));
-    const uint16_t offsets[2] = {static_cast<uint16_t>(0u - sums[0] * q8::kWeightOffset),
-                                 static_cast<uint16_t>(0u - sums[2] * q8::kWeightOffset)};
-    __builtin_memcpy(groups + q8::kGroup, offsets, sizeof offsets);
-    row_offset -= (sums[0] + sums[2]) * q8::kWeightOffset;
+  F total = splat(0);
+  for (int i = 0; i < depth; i += q8::kGroup) {
+    const F v = load(x + i) * inverse, halved = breaks_bounds(nearest(v));
+    const F codes = nearest(v * fma(halved, splat(-0.5f), splat(1)));
+    if constexpr (kHasByteDot) {
+      const F whole = fma(codes, halved, codes);
+      store_int8(out + i, round_to_int(whole));
+      total = total + whole;
+    } else {
+      auto* group = reinterpret_cast<q8::Group*>(out) + i / q8::kGroup;
+      store_int8(group->codes, round_to_int(codes));
+      // Lanes 0 and 2 carry the halves' sums, and lanes 4 and 6 their factors.
+      uint32_t lanes[kLanes];
+      store_int(lanes, round_to_int(keep_first(4, sum_halves(codes), halved + splat(1))));
+      for (int half = 0; half < 2; ++half) {
+        group->offsets[half] = static_cast<int16_t>(0u - lanes[2 * half] * q8::kWeightOffset);
+        group->factors[half] = static_cast<int16_t>(lanes[4 + 2 * half]);
+      }
+    }
   }
-  __builtin_memcpy(groups, &row_offset, sizeof row_offset);
+  if constexpr (kHasByteDot) {
+    uint32_t lanes[kLanes], offset = 0;
+    store_int(lanes, round_to_int(total));
+    for (uint32_t sum : lanes) offset -= sum * q8::kWeightOffset;
+    __builtin_memcpy(out + depth, &offset, sizeof offset);
+  }
   return scale;
 }
 
 float round_weights(const float* x, int depth, int8_t* codes) {
-  const float scale = finest_scale(x, depth, q8::kWeightLimits);
+  F energy = splat(0);
+  for (int i = 0; i < depth; i += q8::kGroup) {
+    energy = max(energy, sum_halves(load(x + i) * load(x + i)));
+  }
+  const float by_length = __builtin_sqrtf(max_lane(energy)) / kLongestHalf;
+  const float by_largest = scale_by_largest(x, depth);
+  const float scale = by_length > by_largest ? by_length : by_largest;
   const F inverse = splat(1.0f / scale);
   for (int i = 0; i < depth; i += kLanes) {
     store_int8(codes + i, round_to_int(load(x + i) * inverse));

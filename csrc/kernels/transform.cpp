@@ -82,11 +82,10 @@ void transform_row(const RowTransform& t, const float* x, float* scratch, float*
     x = row;
   }
   const F factor = splat(t.norm_eps < 0 ? 1.0f : inverse_rms(x, t));
-  const float *gain = t.gain, *shift = t.shift;
+  const float* gain = t.gain;
   for (int i = 0, depth = t.depth; i < depth; i += kLanes) {
     F v = load(x + i) * factor;
     if (gain) v = v * load(gain + i);
-    if (shift) v = v - load(shift + i);
     store(row + i, v);
   }
   if (t.rotation) {

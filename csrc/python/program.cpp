@@ -71,12 +71,12 @@ void bind_program(nb::module_& m) {
       .def(
           "linear",
           [](Program& self, const Linear& layer, int in, int out,
-             std::optional<Array<double, 2>> moments) {
-            require(!moments || moments->size() == 2 * static_cast<size_t>(layer.inputs()),
-                    "the moments have the wrong shape");
-            self.linear(layer, in, out, moments ? moments->data() : nullptr);
+             std::optional<Array<double>> power) {
+            require(!power || power->size() == static_cast<size_t>(layer.inputs()),
+                    "a vector has the wrong length");
+            self.linear(layer, in, out, power ? power->data() : nullptr);
           },
-          nb::arg("layer"), nb::arg("source"), nb::arg("out"), array("moments").none(),
+          nb::arg("layer"), nb::arg("source"), nb::arg("out"), array("power").none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)

@@ -54,39 +54,35 @@ void bind_weights(nb::module_& m) {
   m.def(
       "pack_q8",
       [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, Array<const float> factors,
-         Array<const float> means, int first, int step, Array<uint8_t, 2> packed,
-         Array<float> scales, Array<float> offsets) {
+         int first, int step, Array<uint8_t, 2> packed, Array<float> scales) {
         const Matrix w = matrix_of(bytes, type);
         const StripPlaces places = places_in(packed, w, DType::kQ8, first, step);
         const size_t depth = round_up(w.columns, kTile), channels = packed.shape(0) * kLanes;
-        require(factors.size() == depth && means.size() == depth && scales.size() == channels &&
-                    offsets.size() == channels,
+        require(factors.size() == depth && scales.size() == channels,
                 "a vector has the wrong length");
         const nb::gil_scoped_release unlocked;
         const Runtime::Turn turn(runtime);
-        pack_q8(runtime, w, factors.data(), means.data(), places, packed.data(), scales.data(),
-                offsets.data());
+        pack_q8(runtime, w, factors.data(), places, packed.data(), scales.data());
       },
-      nb::arg("runtime"), array("matrix"), nb::arg("type"), array("factors"), array("means"),
-      nb::arg("first"), nb::arg("step"), array("packed"), array("scales"), array("offsets"));
+      nb::arg("runtime"), array("matrix"), nb::arg("type"), array("factors"), nb::arg("first"),
+      nb::arg("step"), array("packed"), array("scales"));
 
   m.def(
-      "add_moments",
-      [](Array<const uint8_t, 2> bytes, DType type, bool unit_rows, Array<double, 2> moments) {
+      "add_power",
+      [](Array<const uint8_t, 2> bytes, DType type, Array<double> power) {
         const Matrix w = matrix_of(bytes, type);
-        require(moments.shape(0) == 2 && moments.shape(1) == static_cast<size_t>(w.columns),
-                "the moments have the wrong shape");
+        require(power.size() == static_cast<size_t>(w.columns), "a vector has the wrong length");
         const nb::gil_scoped_release unlocked;
         const DefaultFloatMode mode;
-        add_moments(w, unit_rows, moments.data(), moments.data() + w.columns);
+        add_power(w, power.data());
       },
-      array("matrix"), nb::arg("type"), nb::arg("unit_rows"), array("moments"));
+      array("matrix"), nb::arg("type"), array("power"));
 
   nb::class_<Linear>(m, "Linear")
       .def(
           "__init__",
           [](Linear* self, Array<const uint8_t, 2> packed, OptionalFloats scales,
-             OptionalFloats bias, OptionalFloats gain, OptionalFloats shift, DType type, int inputs,
+             OptionalFloats bias, OptionalFloats gain, DType type, int inputs,
              std::optional<float> norm_eps, Epilogue epilogue) {
             require(inputs > 0 && inputs <= q8::kMaxDepth, "the depth is out of range");
             const size_t depth = round_up(inputs, kTile), channels = packed.shape(0) * kLanes;
@@ -95,13 +91,12 @@ void bind_weights(nb::module_& m) {
             require(scales.has_value() == (type == DType::kQ8), "q8, and q8 alone, has scales");
             new (self) Linear({type, inputs, static_cast<int>(channels), packed.data(),
                                floats_of(scales, channels), floats_of(bias, channels),
-                               floats_of(gain, depth), floats_of(shift, depth),
-                               norm_eps.value_or(-1.0f), epilogue});
+                               floats_of(gain, depth), norm_eps.value_or(-1.0f), epilogue});
           },
           array("packed"), array("scales").none(), array("bias").none(), array("gain").none(),
-          array("shift").none(), nb::arg("type"), nb::arg("inputs"), nb::arg("norm_eps").none(),
-          nb::arg("epilogue"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
-          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+          nb::arg("type"), nb::arg("inputs"), nb::arg("norm_eps").none(), nb::arg("epilogue"),
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
+          nb::keep_alive<1, 5>())
       .def(
           "apply",
           [](const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width) {

@@ -69,9 +69,8 @@ class Layout:
         parts = {
             "packed": (True, (channels // LANES, depth * LANES * _BYTES[stored])),
             "scales": (rounded, (channels,)),
-            "bias": (biased or (rounded and normed), (channels,)),
+            "bias": (biased, (channels,)),
             "gain": (rounded or normed, (depth,)),
-            "shift": (rounded and normed, (depth,)),
         }
         return {part: Slot(shape) for part, (present, shape) in parts.items() if present}
 

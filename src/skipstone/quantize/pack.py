@@ -12,22 +12,22 @@ from skipstone.models.checkpoint import Checkpoint
 from skipstone.models.graph import Tensor
 from skipstone.models.plan import Product
 from skipstone.quantize.layout import Arrays, Layout, channels_of, key, padded, strips_of
-from skipstone.quantize.smooth import Doubles, InputStatistics, balance, signs
+from skipstone.quantize.smooth import Doubles, balance, signs
 from skipstone.types import Progress
 
 
 def pack(
     runtime: _core.Runtime,
     layout: Layout,
-    statistics: Mapping[str, InputStatistics],
+    input_powers: Mapping[str, Doubles],
     progress: Progress,
     stage: str,
 ) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Yield the layout's arrays in order. A q8 product without statistics is only rotated."""
+    """Yield the layout's arrays in order. A q8 product with no input power is only rotated."""
     products = layout.plan.products
     for done, product in enumerate(products):
         progress(stage, done, len(products))
-        parts = _pack_product(runtime, layout, product, statistics.get(product.name))
+        parts = _pack_product(runtime, layout, product, input_powers.get(product.name))
         yield from ((key(product, part), array) for part, array in parts.items())
     for table in layout.plan.tables:
         yield table.name, _Matrix(layout.checkpoint, table).bytes
@@ -39,9 +39,9 @@ class _Matrix:
         values = checkpoint.tensor(tensor.name)
         self.type = _core.DType["f32" if widen else checkpoint.dtype(tensor.name)]
         self.bytes = (values.astype(np.float32, copy=False) if widen else values).view(np.uint8)
-        moments = np.zeros((2, tensor.shape[1]))
-        _core.add_moments(self.bytes, self.type, False, moments)
-        self.column_power: Doubles = _finite(moments[1], tensor)
+        power = np.zeros(tensor.shape[1])
+        _core.add_power(self.bytes, self.type, power)
+        self.column_power = _finite(power, tensor)
 
 
 def _vector(checkpoint: Checkpoint, tensor: Tensor) -> Doubles:
@@ -58,14 +58,14 @@ def _finite(values: Doubles, tensor: Tensor) -> Doubles:
 
 
 def _pack_product(
-    runtime: _core.Runtime, layout: Layout, product: Product, statistics: InputStatistics | None
+    runtime: _core.Runtime, layout: Layout, product: Product, input_power: Doubles | None
 ) -> Arrays:
     checkpoint, stored, width = layout.checkpoint, layout.stored(product), product.source.width
     parts = {part: np.zeros(s.shape, s.dtype) for part, s in layout.parts(product).items()}
     matrices = [_Matrix(checkpoint, p.weight, stored == "f32") for p in product.projections]
     norm = _vector(checkpoint, product.norm.weight) if product.norm else np.ones(width)
     if stored == "q8":
-        _round(runtime, product, matrices, norm, statistics, parts)
+        _round(runtime, product, matrices, norm, input_power, parts)
     else:
         for index, matrix in enumerate(matrices):
             strips = strips_of(product, index)
@@ -74,7 +74,7 @@ def _pack_product(
             parts["gain"][:width] = norm
     for index, projection in enumerate(product.projections):
         if projection.bias:
-            parts["bias"][channels_of(product, index)] += _vector(checkpoint, projection.bias)
+            parts["bias"][channels_of(product, index)] = _vector(checkpoint, projection.bias)
     return parts
 
 
@@ -83,32 +83,20 @@ def _round(
     product: Product,
     matrices: list[_Matrix],
     norm: Doubles,
-    statistics: InputStatistics | None,
+    input_power: Doubles | None,
     parts: Arrays,
 ) -> None:
-    """With x the normed input: W (norm x) = (W norm / gain) (gain (x - mean)) + W (norm mean).
-
-    The last term becomes a bias, so the part of the input that never changes is never rounded.
-    Only normed inputs are centred: the others vary too much in size to have a useful mean.
-    """
+    """With x the input before the norm's weight: W (norm x) = (W norm / gain) (gain x)."""
     width = product.source.width
-    mean, gain = np.zeros(width), signs(width)
-    if statistics:
-        if product.norm:
-            mean = statistics.mean
-        weight_power = sum((matrix.column_power for matrix in matrices), np.zeros(width))
-        gain *= balance(statistics.mean_square - mean * mean, weight_power * norm * norm)
+    if input_power is None:
+        gain = signs(width) * np.where(norm == 0, 1.0, norm)
     else:
-        gain *= np.where(norm == 0, 1.0, norm)
+        weight_power = sum((matrix.column_power for matrix in matrices), np.zeros(width))
+        gain = signs(width) * balance(input_power, weight_power * norm * norm)
     parts["gain"][:width] = gain
-    if product.norm:
-        parts["shift"][:width] = gain * mean
-    factors, means = np.zeros((2, padded(width)), np.float32)
-    factors[:width], means[:width] = norm / gain, norm * mean
+    factors = np.zeros(padded(width), np.float32)
+    factors[:width] = norm / gain
     packed, scales = parts["packed"], parts["scales"]
-    offsets = parts.get("bias", np.zeros_like(scales))
     for index, matrix in enumerate(matrices):
         first, step = strips_of(product, index)
-        _core.pack_q8(
-            runtime, matrix.bytes, matrix.type, factors, means, first, step, packed, scales, offsets
-        )
+        _core.pack_q8(runtime, matrix.bytes, matrix.type, factors, first, step, packed, scales)

@@ -4,7 +4,6 @@ Only operations that IEEE 754 defines exactly are used here, one element at a ti
 machine packs the same bytes.
 """
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -15,14 +14,6 @@ Doubles: TypeAlias = NDArray[np.float64]
 # A channel that was quiet in calibration may not always be, so none counts as quieter than this
 # share of the median power.
 _QUIETEST = 0.05
-
-
-@dataclass(frozen=True)
-class InputStatistics:
-    """Of each input channel, over tokens that were each scaled to an RMS of 1."""
-
-    mean: Doubles
-    mean_square: Doubles
 
 
 def balance(input_power: Doubles, weight_power: Doubles) -> Doubles:

@@ -49,12 +49,12 @@ def load_backend(
     report = progress or (lambda _stage, _done, _total: None)
 
     def packed() -> Iterator[tuple[str, NDArray[Any]]]:
-        statistics = {}
+        powers = {}
         if quantization == "q8":
             # On a plan of its own, so that the packed bytes never depend on `max_model_len`.
             short = make_plan(describe(checkpoint.config, LENGTH))
-            statistics = calibrate(runtime, Layout(checkpoint, short, quantization), report)
-        return pack(runtime, layout, statistics, report, "Packing")
+            powers = calibrate(runtime, Layout(checkpoint, short, quantization), report)
+        return pack(runtime, layout, powers, report, "Packing")
 
     arrays = PackedFile(layout).load(packed)
     return NativeBackend(runtime, layout, arrays, size, prefix_cache=prefix_cache)

@@ -35,7 +35,7 @@ class NativeBackend:
         size: KVSize,
         *,
         prefix_cache: bool = True,
-        moments: Mapping[str, Doubles] | None = None,
+        powers: Mapping[str, Doubles] | None = None,
     ) -> None:
         plan, shape = layout.plan, kv_shape(layout.plan)
         try:
@@ -46,7 +46,7 @@ class NativeBackend:
                 "tokens. Choose a smaller one, or raise the limit on the process's address space."
             ) from error
         self._runtime = runtime
-        self._program = build_program(runtime, kv, layout, arrays, moments or {})
+        self._program = build_program(runtime, kv, layout, arrays, powers or {})
         self._head = build_linear(layout, arrays, plan.head)
         self._last_tap = len(plan.attends)
         self.state = PagedStore(size.pages, _core.PAGE_TOKENS, kv.copy_page, prefix_cache)

@@ -12,23 +12,22 @@ from skipstone.backends.native.memory import KVSize
 from skipstone.backends.protocol import Draw, SamplingRule, Span
 from skipstone.quantize.layout import Layout
 from skipstone.quantize.pack import pack
-from skipstone.quantize.smooth import InputStatistics
+from skipstone.quantize.smooth import Doubles
 from skipstone.types import Progress
 
 SEQUENCES, LENGTH = 24, 64
-# The first position acts as a sink for attention, and looks like no other.
-_SKIPPED = 1
+# The first position has a few huge activations, and every later one attends to it. So it counts as
+# this many positions.
+_FIRST_WEIGHT = 5
 
 
-def calibrate(
-    runtime: _core.Runtime, layout: Layout, progress: Progress
-) -> dict[str, InputStatistics]:
+def calibrate(runtime: _core.Runtime, layout: Layout, progress: Progress) -> dict[str, Doubles]:
     """The model writes in q8 without smoothing, which is close enough and needs no more memory."""
     plan = layout.plan
     arrays = dict(pack(runtime, layout, {}, progress, "Reading"))
-    moments = {product.name: np.zeros((2, product.source.width)) for product in plan.products}
+    powers = {product.name: np.zeros(product.source.width) for product in plan.products}
     size = KVSize(SEQUENCES * LENGTH // _core.PAGE_TOKENS, LENGTH)
-    backend = NativeBackend(runtime, layout, arrays, size, prefix_cache=False, moments=moments)
+    backend = NativeBackend(runtime, layout, arrays, size, prefix_cache=False, powers=powers)
 
     # Openings from all over the vocabulary lead into prose, code and other languages.
     texts = [[(2 * i + 1) * backend.vocab_size // (2 * SEQUENCES)] for i in range(SEQUENCES)]
@@ -38,17 +37,16 @@ def calibrate(
         backend.state.reserve(state, LENGTH)
     for position in range(LENGTH):
         progress("Calibrating", position, LENGTH)
-        if position == _SKIPPED:
-            for sums in moments.values():
-                sums.fill(0)
+        if position == 1:
+            for power in powers.values():
+                power *= _FIRST_WEIGHT
         spans = [Span(state, position, t[-1:], 1) for state, t in zip(states, texts, strict=True)]
         hidden = backend.forward(spans).hidden
-        _core.add_moments(hidden.view(np.uint8), _core.DType.f32, True, moments[plan.head.name])
+        _core.add_power(hidden.view(np.uint8), _core.DType.f32, powers[plan.head.name])
         draws = [Draw(row, rules[row], text, 1) for row, text in enumerate(texts)]
         for text, token in zip(
             texts, backend.sampler.sample(backend.head(hidden), draws), strict=True
         ):
             text.append(token)
     progress("Calibrating", LENGTH, LENGTH)
-    tokens = SEQUENCES * (LENGTH - _SKIPPED)
-    return {name: InputStatistics(*(sums / tokens)) for name, sums in moments.items()}
+    return powers

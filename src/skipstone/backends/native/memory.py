@@ -52,8 +52,8 @@ def size_kv_cache(
     spare = (available_bytes - weight_bytes - _WORKING_BYTES) // page_bytes
     if spare < 1:
         raise OutOfMemoryError(
-            f"This model needs at least {_mb(weight_bytes + _WORKING_BYTES + page_bytes)}, but only "
-            f"{_mb(available_bytes)} of memory is available. Free some, raise the container's "
+            f"This model needs at least {_mb(weight_bytes + _WORKING_BYTES + page_bytes)}, but "
+            f"only {_mb(available_bytes)} of memory is available. Free some, raise the container's "
             "limit, or choose a smaller model or the q8 format."
         )
     length = max_model_len or plan.context

@@ -12,15 +12,12 @@ from skipstone.quantize.smooth import Doubles
 
 
 def build_linear(layout: Layout, arrays: Arrays, product: Product) -> _core.Linear:
-    scales, bias, gain, shift = (
-        arrays.get(key(product, part)) for part in ("scales", "bias", "gain", "shift")
-    )
+    scales, bias, gain = (arrays.get(key(product, part)) for part in ("scales", "bias", "gain"))
     return _core.Linear(
         arrays[key(product, "packed")],
         scales,
         bias,
         gain,
-        shift,
         type=_core.DType[layout.stored(product)],
         inputs=product.source.width,
         norm_eps=product.norm.eps if product.norm else None,
@@ -33,9 +30,9 @@ def build_program(
     kv: _core.KVCache,
     layout: Layout,
     arrays: Arrays,
-    moments: Mapping[str, Doubles],
+    powers: Mapping[str, Doubles],
 ) -> _core.Program:
-    """Each product named in `moments` adds to it the sums, and sums of squares, of its input."""
+    """Each product named in `powers` adds to it the power of each channel of its input."""
     program, plan = _core.Program(runtime, kv), layout.plan
     last_attend = plan.attends[-1]
 
@@ -55,7 +52,7 @@ def build_program(
                 program.embed(arrays[table.name], dtype, buffer(out))
             case Product():
                 layer = build_linear(layout, arrays, step)
-                program.linear(layer, buffer(step.source), buffer(step.out), moments.get(step.name))
+                program.linear(layer, buffer(step.source), buffer(step.out), powers.get(step.name))
             case Attend(index, heads, frequencies, qkv, out):
                 keys, values = (strips_of(qkv, part)[0] * _core.LANES for part in (1, 2))
                 scale = 1 / math.sqrt(heads.dim)
