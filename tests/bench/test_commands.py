@@ -66,6 +66,7 @@ def test_compare_starts_both_servers(run, tmp_path):
     assert row["ratio"]["rounds"] == [ours / theirs]
     assert row["share_of_limit"] == ours / row["limit_tokens_per_s"]
     assert f"{ours / theirs:.2f}" in table
+    assert f"other programs {report['other_cpu_share']:.0%}" in table
 
 
 @pytest.mark.slow

@@ -3,9 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
+
+import psutil
 
 from skipstone.bench import limits, workloads
 from skipstone.bench.limits import Limits, ModelCost, measure_limits
@@ -67,9 +69,11 @@ def bench_compare(
             peer = stack.enter_context(run_server("The peer", split_command(peer_command))).address
         ours = stack.enter_context(run_server("Skipstone", skipstone_command(subject))).address
         servers = {"skipstone": ours} if peer is None else {"skipstone": ours, "peer": peer}
-        cpu_s, wall_s = time.process_time(), time.perf_counter()
+        client_s, other_s, began_at = time.process_time(), _other_cpu_s(), time.perf_counter()
         rates = interleave(servers, chosen, facts.words, rounds, progress)
-        client_share = (time.process_time() - cpu_s) / (time.perf_counter() - wall_s)
+        wall_s = time.perf_counter() - began_at
+        client_share = (time.process_time() - client_s) / wall_s
+        other_share = max(0.0, _other_cpu_s() - other_s) / wall_s
     machine = machine.best(measure_limits(subject.threads, _LIMIT_ROUNDS))
 
     return new_report(
@@ -82,6 +86,8 @@ def bench_compare(
         limits=asdict(machine),
         cost=asdict(facts.cost),
         client_cpu_share=client_share,
+        # A peer that this process did not start cannot be told from other programs.
+        other_cpu_share=other_share if peer_url is None else None,
         workloads=[summarize(w, rates[w.name], facts.cost, machine) for w in chosen],
     )
 
@@ -141,3 +147,14 @@ def summarize(
         "limited_by": bound.by,
         "share_of_limit": spread(ours)["median"] / bound.tokens_per_s,
     }
+
+
+def _other_cpu_s() -> float:
+    """CPU time that went neither to this process nor to its servers, and so disturbed them."""
+    times = psutil.cpu_times()
+    busy_s = times.user + times.nice + times.system + getattr(times, "steal", 0.0)
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.Error):
+            own = process.cpu_times()
+            busy_s -= own.user + own.system
+    return busy_s

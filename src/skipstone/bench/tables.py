@@ -53,12 +53,15 @@ def _compare(report: Report) -> Drawn:
         limit = f"{row['limit_tokens_per_s']:,.0f} {row['limited_by']:<7}"
         share = f"{row['share_of_limit']:.0%}"
         table.add_row(row["title"], f"{ours['median']:,.1f}", *cells, limit, share)
+    load = f"The client used {report['client_cpu_share']:.1%} of a core"
+    if report["other_cpu_share"] is not None:
+        load += f", and other programs {report['other_cpu_share']:.0%}"
     macs = ", ".join(f"{rate / 1e9:,.0f} {kind}" for kind, rate in limits["macs_per_s"].items())
     return [
         f"{report['model']}, {report['quantization']}, {_engine(limits)}",
         *([f"Peer: {peer}"] if peer else []),
         f"Billions a second: {limits['read_bytes_per_s'] / 1e9:.1f} bytes; multiply-adds {macs}",
-        f"Rounds: {report['rounds']}. The client used {report['client_cpu_share']:.1%} of a core.",
+        f"Rounds: {report['rounds']}. {load}.",
     ], table
 
 
