@@ -1,0 +1,61 @@
+"""Other projects' clients, each in an environment of its own, because their pins clash."""
+
+import os
+import re
+import subprocess
+import sys
+import venv
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+
+@pytest.fixture(scope="session")
+def peer_env(pytestconfig):
+    """`peer_env(name, *requirements, torch=False)` gives the `bin` folder of that environment.
+
+    It is built on first use and kept, under build/peers or SKIPSTONE_PEERS_DIR.
+    """
+    root = Path(os.environ.get("SKIPSTONE_PEERS_DIR") or pytestconfig.rootpath / "build/peers")
+
+    def build(name, *requirements, torch=False):
+        root.mkdir(parents=True, exist_ok=True)
+        folder = root.absolute() / name
+        # torch goes first and alone, or another package would choose its version.
+        rounds = [("torch==2.13.0",), requirements] if torch else [requirements]
+        stamp, wanted = folder / "installed.txt", repr(rounds)
+        with FileLock(root / f"{name}.lock"):
+            if not (stamp.exists() and stamp.read_text() == wanted):
+                if not (folder / "bin/pip").exists():
+                    venv.create(folder, with_pip=True)
+                for packages in rounds:
+                    pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
+                    subprocess.run([*pip, *packages], check=True)
+                stamp.write_text(wanted)
+        return folder / "bin"
+
+    return build
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(model, *flags)` runs the real `skipstone serve`, and gives its URL, less `/v1`."""
+    with ExitStack() as stack:
+        yield lambda *argv: stack.enter_context(_serving(argv, tmp_path / "server.log"))
+
+
+@contextmanager
+def _serving(argv, log_path):
+    command = [sys.executable, "-m", "skipstone", "serve", *map(str, argv), "--port", "0"]
+    with (
+        log_path.open("a") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())
+            assert url, log_path.read_text()
+            yield url[0]
+        finally:
+            process.kill()
