@@ -57,7 +57,7 @@ KVCache::KVCache(int pages, int layers, int heads, int head_dim)
       head_dim(head_dim),
       dim(round_up(head_dim, kLanes)),
       page_bytes_(page_bytes(layers, heads, head_dim)),
-      memory_(pages * page_bytes_) {}
+      memory_(pages * page_bytes_ + kv::kOverreadBytes) {}
 
 void KVCache::copy_page(int from, int to) {
   std::memmove(chunk(to, 0, 0), chunk(from, 0, 0), page_bytes_);

@@ -7,9 +7,7 @@
 namespace skipstone {
 namespace {
 
-// Rows that one task prepares, and the most that it multiplies by a tile.
-constexpr int kRowsToPrepare = 4;
-constexpr int kRowsToMultiply = 132;
+constexpr int kRowsToPrepare = 4;  // In one task.
 
 }  // namespace
 
@@ -54,11 +52,12 @@ void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int row
   const Product product{
       w_.type, w_.packed,   w_.scales, w_.bias, depth_, reinterpret_cast<const uint8_t*>(prepared),
       scales,  w_.epilogue, y,         y_stride};
+  const auto multiply = rounded ? kernels.multiply_q8 : kernels.multiply_floats;
   // Tasks run through the tiles for one band of rows, which so stays in cache.
-  const int tiles = w_.channels / kTile, bands = ceil_div(rows, kRowsToMultiply);
+  const int tiles = w_.channels / kTile, bands = ceil_div(rows, kBandRows);
   runtime.pool.run(bands * tiles, [&](int task, int) {
     const int band = task / tiles, first = rows * band / bands;
-    kernels.multiply(product, task % tiles, first, rows * (band + 1) / bands - first);
+    multiply(product, task % tiles, first, rows * (band + 1) / bands - first);
   });
 }
 

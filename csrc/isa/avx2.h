@@ -85,7 +85,7 @@ SKIPSTONE_INLINE F to_float(I a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvte
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
 SKIPSTONE_INLINE I load_int(const void* p) {
   const auto* halves = static_cast<const __m256i*>(p);
-  return {_mm256_loadu_si256(halves), _mm256_loadu_si256(halves + 1)};
+  return {held(_mm256_loadu_si256(halves)), held(_mm256_loadu_si256(halves + 1))};
 }
 SKIPSTONE_INLINE void store_int(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), a.lo);
@@ -104,12 +104,14 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
 }
 
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
-  return {pinned(_mm256_add_epi32(sum.lo, _mm256_madd_epi16(a.lo, b.lo))),
-          pinned(_mm256_add_epi32(sum.hi, _mm256_madd_epi16(a.hi, b.hi)))};
+  return {vpmaddwd(sum.lo, a.lo, b.lo), vpmaddwd(sum.hi, a.hi, b.hi)};
+}
+SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
+  total->lo = _mm256_add_epi32(total->lo, _mm256_madd_epi16(a.lo, b.lo));
+  total->hi = _mm256_add_epi32(total->hi, _mm256_madd_epi16(a.hi, b.hi));
 }
 SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
-  return {pinned(_mm256_add_epi16(sum.lo, _mm256_maddubs_epi16(u8.lo, s8.lo))),
-          pinned(_mm256_add_epi16(sum.hi, _mm256_maddubs_epi16(u8.hi, s8.hi)))};
+  return {vpmaddubsw(sum.lo, u8.lo, s8.lo), vpmaddubsw(sum.hi, u8.hi, s8.hi)};
 }
 
 }  // namespace skipstone::SKIPSTONE_ISA

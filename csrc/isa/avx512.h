@@ -58,7 +58,7 @@ SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
 SKIPSTONE_INLINE I round_to_int(F a) { return {_mm512_cvtps_epi32(a.v)}; }
 SKIPSTONE_INLINE F to_float(I a) { return {_mm512_cvtepi32_ps(a.v)}; }
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
-SKIPSTONE_INLINE I load_int(const void* p) { return {_mm512_loadu_si512(p)}; }
+SKIPSTONE_INLINE I load_int(const void* p) { return {held(_mm512_loadu_si512(p))}; }
 SKIPSTONE_INLINE void store_int(void* p, I a) { _mm512_storeu_si512(p, a.v); }
 SKIPSTONE_INLINE void store_int8(void* p, I a) {
   _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(a.v));
@@ -67,20 +67,15 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(a.v));
 }
 
+SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
+  total->v = _mm512_add_epi32(total->v, _mm512_madd_epi16(a.v, b.v));
+}
 #ifdef SKIPSTONE_VNNI
-SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
-  return {pinned(_mm512_dpwssd_epi32(sum.v, a.v, b.v))};
-}
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
-  return {pinned(_mm512_dpbusd_epi32(sum.v, u8.v, s8.v))};
-}
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {vpdpwssd(sum.v, a.v, b.v)}; }
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return {vpdpbusd(sum.v, u8.v, s8.v)}; }
 #else
-SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
-  return {pinned(_mm512_add_epi32(sum.v, _mm512_madd_epi16(a.v, b.v)))};
-}
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
-  return {pinned(_mm512_add_epi16(sum.v, _mm512_maddubs_epi16(u8.v, s8.v)))};
-}
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {vpmaddwd(sum.v, a.v, b.v)}; }
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return {vpmaddubsw(sum.v, u8.v, s8.v)}; }
 #endif
 
 }  // namespace skipstone::SKIPSTONE_ISA

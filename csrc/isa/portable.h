@@ -128,6 +128,8 @@ SKIPSTONE_INLINE I dot(I sum, I a, I b) {
   });
 }
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return dot<int16_t, int16_t>(sum, a, b); }
+// The same, for a sum that lives in memory.
+SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) { *total = dot_int16(*total, a, b); }
 SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return dot<uint8_t, int8_t>(sum, u8, s8); }
 
 }  // namespace skipstone::SKIPSTONE_ISA

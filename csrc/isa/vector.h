@@ -50,6 +50,9 @@ SKIPSTONE_INLINE I splat_word(const void* p) {
   return splat_int(word);
 }
 
+// How far ahead of a read stream to fetch.
+inline constexpr int kPrefetchBytes = 1024;
+
 // Fetches the line `ahead` bytes past `p`, which need not be valid, into the given cache level.
 template <int Level>
 SKIPSTONE_INLINE void prefetch(const void* p, ptrdiff_t ahead) {

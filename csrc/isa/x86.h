@@ -12,14 +12,41 @@
 
 namespace skipstone::SKIPSTONE_ISA {
 
-// Hides a running sum from the optimiser. Left alone, it regroups an unrolled chain of integer
-// additions into a tree, whose partial sums no longer fit in the registers.
-template <typename Register>
-SKIPSTONE_INLINE Register pinned(Register sum) {
+// The integer multiply-adds, on a register of either width. They are assembly because the optimiser
+// otherwise regroups the sums and copies them between element types, until a tile no longer fits in
+// the registers. Each is named for its multiplying instruction, and adds its result to `sum`.
 #ifndef SKIPSTONE_EMULATE
-  asm volatile("" : "+v"(sum));
-#endif
+template <typename Register>
+SKIPSTONE_INLINE Register vpmaddwd(Register sum, Register a, Register b) {
+  Register product;
+  asm("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(a), "v"(b));
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(product));
   return sum;
 }
+template <typename Register>
+SKIPSTONE_INLINE Register vpmaddubsw(Register sum, Register u8, Register s8) {
+  Register product, out;  // Not in place, because several sums start from one register.
+  asm("vpmaddubsw %2, %1, %0" : "=v"(product) : "v"(u8), "v"(s8));
+  asm volatile("vpaddw %2, %1, %0" : "=v"(out) : "v"(product), "v"(sum));
+  return out;
+}
+template <typename Register>
+SKIPSTONE_INLINE Register vpdpwssd(Register sum, Register a, Register b) {
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+template <typename Register>
+SKIPSTONE_INLINE Register vpdpbusd(Register sum, Register u8, Register s8) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u8), "v"(s8));
+  return sum;
+}
+
+// Keeps a loaded value in its register, where the optimiser would load it again for each use.
+template <typename Register>
+SKIPSTONE_INLINE Register held(Register value) {
+  asm("" : "+v"(value));
+  return value;
+}
+#endif
 
 }  // namespace skipstone::SKIPSTONE_ISA

@@ -12,25 +12,21 @@ namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
 constexpr int kPagePairs = kv::kPageTokens / 2;
+constexpr int kQueryStride = kv::kMaxDim + 2 * kLanes;
 constexpr int kRunBytes = kPagePairs * kVectorBytes;  // 16 dims of one page's values.
 
-// sums[r][c] += the products of row r of `a` with run c of `b`, over `pairs` pairs of int16.
-template <bool Prefetch, int Rows, int Wide>
-SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride,
-                                 const uint8_t* const (&b)[Wide], int pairs, ptrdiff_t ahead) {
-  _Pragma("GCC unroll 2") for (ptrdiff_t j = 0; j < pairs; ++j) {
-    I stored[Wide];
-    SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
-      stored[c] = load_int(b[c] + j * kVectorBytes);
-      if constexpr (Prefetch) prefetch<2>(b[c] + j * kVectorBytes, ahead);
-    }
-    SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
-      const I pair = splat_word(a + r * a_stride + 2 * j);
-      SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
-        sums[r][c] = dot_int16(sums[r][c], stored[c], pair);
-      }
-    }
+// sums[r][c] += the products of a pair of int16 from row r of `a` with the vector `at(c)`.
+template <bool Prefetch, int Rows, int Wide, typename Address>
+SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride, Address at,
+                                 ptrdiff_t ahead) {
+  I stored[Wide];
+  SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
+    stored[c] = load_int(at(c));
+    if constexpr (Prefetch) prefetch<2>(at(c), ahead);
   }
+  for_each_cell<Rows, Wide>([&](int r, int c) {
+    sums[r][c] = dot_int16(sums[r][c], stored[c], splat_word(a + r * a_stride));
+  });
 }
 
 // The scales, at `offset` in each chunk, of the block's `run`th 16 positions.
@@ -40,9 +36,17 @@ SKIPSTONE_INLINE F scales_of(const AttentionBlock& b, int offset, int run) {
 
 // Scores, still without the queries' scales.
 template <int Rows, bool Prefetch>
-void score(const AttentionBlock& b, int row, float (*scores)[kv::kBlockTokens]) {
+__attribute__((noinline)) void score(const AttentionBlock& b, int row,
+                                     float (*scores)[kv::kBlockTokens]) {
   constexpr int kWide = tile_width(Rows);
   const int dim = b.dim, runs = ceil_div(b.lengths[row + Rows - 1], kLanes);
+  // A stride that is known here saves the inner loop a register for each row.
+  alignas(64) int16_t queries[Rows][kQueryStride];
+  for (int r = 0; r < Rows; ++r) {
+    for (int i = 0; i < dim; i += kLanes) {
+      __builtin_memcpy(queries[r] + i, b.queries + (row + r) * dim + i, kLanes * sizeof(int16_t));
+    }
+  }
   for (int run = 0; run < runs; run += kWide) {
     const uint8_t* keys[kWide];
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
@@ -56,7 +60,13 @@ void score(const AttentionBlock& b, int row, float (*scores)[kv::kBlockTokens]) 
     }
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
-    accumulate<Prefetch>(sums, b.queries + row * dim, dim, keys, dim / 2, kv::values_offset(dim));
+    for (ptrdiff_t pair = 0; pair < dim / 2; pair += 2) {
+      for_each_cell<1, 2>([&](int, int j) {
+        const auto at = [&](int c) { return keys[c] + (pair + j) * kVectorBytes; };
+        accumulate<Prefetch>(sums, queries[0] + 2 * (pair + j), kQueryStride, at,
+                             kv::values_offset(dim));
+      });
+    }
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
       const F scales = scales_of(b, kv::key_scales_offset(dim), run + c);
       SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -98,26 +108,29 @@ SKIPSTONE_INLINE float softmax(float* scores, int length, int padded, float quer
 }
 
 template <int Rows, bool Prefetch>
-void sum_values(const AttentionBlock& b, int row, const int16_t* weights, const float* scales) {
+__attribute__((noinline)) void sum_values(const AttentionBlock& b, int row, const int16_t* weights,
+                                          const float* scales) {
   constexpr int kWide = tile_width(Rows);
   const int dim = b.dim, runs = dim / kLanes;
-  const int pages = ceil_div(b.lengths[row + Rows - 1], kv::kPageTokens);
+  const size_t pairs = round_up(b.lengths[row + Rows - 1], kLanes) / 2;
   for (int run = 0; run < runs; run += kWide) {
+    const ptrdiff_t offset = kv::values_offset(dim) + run * kRunBytes;
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
-    for (int page = 0; page < pages; ++page) {
-      const uint8_t* first_run = b.chunks[page] + kv::values_offset(dim);
-      const uint8_t* values[kWide];
-      // Where `dim` does not fill the tile, the last run is computed twice.
-      SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
-        values[c] = first_run + least(run + c, runs - 1) * kRunBytes;
-      }
-      accumulate<Prefetch>(sums, weights + page * kv::kPageTokens, kv::kBlockTokens, values,
-                           kPagePairs, b.chunks[kv::kBlockPages + page] - first_run);
+    // One flat loop: the optimiser would copy every sum on each turn of a nested one.
+    for (size_t pair = 0; pair < pairs; pair += 2) {
+      const uint8_t* const* chunk = b.chunks + pair / kPagePairs;
+      const uint8_t* values = *chunk + offset + pair % kPagePairs * kVectorBytes;
+      const ptrdiff_t to_next_keys = chunk[kv::kBlockPages] - *chunk - kv::values_offset(dim);
+      for_each_cell<1, 2>([&](int, int j) {
+        const auto at = [&](int c) { return values + c * kRunBytes + j * kVectorBytes; };
+        accumulate<Prefetch>(sums, weights + 2 * (pair + j), kv::kBlockTokens, at, to_next_keys);
+      });
     }
     for_each_cell<Rows, kWide>([&](int r, int c) {
+      if (run + c >= runs) return;  // The tile read past the values; see kv::kOverreadBytes.
       float* partial = b.partials + (row + r) * kv::partial_floats(dim);
-      store(partial + least(run + c, runs - 1) * kLanes, to_float(sums[r][c]) * splat(scales[r]));
+      store(partial + (run + c) * kLanes, to_float(sums[r][c]) * splat(scales[r]));
     });
   }
 }
@@ -137,7 +150,7 @@ void attend_block(const AttentionBlock& b) {
     } else {
       score<Rows, false>(b, row, scores);
     }
-    const int padded = round_up(b.lengths[row + Rows - 1], kv::kPageTokens);
+    const int padded = round_up(b.lengths[row + Rows - 1], kLanes);
     _Pragma("GCC unroll 1") for (int r = 0; r < Rows; ++r) {
       float* stats = b.partials + (row + r) * kv::partial_floats(b.dim) + b.dim;
       scales[r] = softmax(scores[r], b.lengths[row + r], padded, b.query_scales[row + r],

@@ -12,6 +12,8 @@ namespace skipstone {
 // many output channels: four strips of 16.
 inline constexpr int kTile = 64;
 inline constexpr int kTileStrips = kTile / kLanes;
+// A band of this many rows keeps its sums for a tile in the first-level cache.
+inline constexpr int kBandRows = 48;
 // How far each stream of the read probe runs: about one strip of a small model.
 inline constexpr int kProbeStreamBytes = 15 * 1024;
 
@@ -61,7 +63,9 @@ struct AttentionBlock {
   /* Round a transformed row to q8, and return its scale. */                                       \
   X(float, round_token, (const float* x, int depth, uint8_t* out))                                 \
   X(float, round_weights, (const float* x, int depth, int8_t* codes))                              \
-  X(void, multiply, (const Product&, int tile, int first_row, int rows))                           \
+  /* One tile of a product, for at most `kBandRows` rows. */                                       \
+  X(void, multiply_q8, (const Product&, int tile, int first_row, int rows))                        \
+  X(void, multiply_floats, (const Product&, int tile, int first_row, int rows))                        \
   /* Rounds a query or key to int16, and returns its scale. */                                     \
   X(float, round_head, (const float* x, int dim, int16_t* codes))                                  \
   X(void, store_kv, (const float* key, const float* value, int dim, int slot, uint8_t* chunk))     \

@@ -33,6 +33,10 @@ SKIPSTONE_INLINE constexpr int chunk_bytes(int dim) {
   return value_scales_offset(dim) + kPageTokens * 4;
 }
 
+// When `dim` does not fill a register tile, the kernel reads up to this far past a chunk, and
+// discards what it finds.
+inline constexpr int kOverreadBytes = 3 * kPageTokens / 2 * kVectorBytes;
+
 // A partial result is `dim` weighted sums of values, the largest score (in base 2), and the sum of
 // the weights, each of which is 2^(score - largest).
 SKIPSTONE_INLINE constexpr int partial_floats(int dim) { return dim + kLanes; }

@@ -12,6 +12,9 @@ constexpr int kSteps = 64;
 // Makes the compiler treat the memory at `p` as read and written.
 SKIPSTONE_INLINE void escape(const void* p) { asm volatile("" : : "r"(p) : "memory"); }
 
+SKIPSTONE_INLINE I fetch(const I* p) { return load_int(p); }
+SKIPSTONE_INLINE F fetch(const F* p) { return *p; }
+
 // A register tile of `step(sum, a, b)`, on operands in the first-level cache.
 template <typename Vector, typename Step>
 void run_tile(int rounds, Step step) {
@@ -21,8 +24,10 @@ void run_tile(int rounds, Step step) {
     escape(b);
     for (int k = 0; k < kSteps; ++k) {
       escape(b);
+      Vector loaded[kWide];
+      for_each_cell<1, kWide>([&](int, int c) { loaded[c] = fetch(a[k] + c); });
       for_each_cell<kTileRows, kWide>(
-          [&](int r, int c) { sums[r][c] = step(sums[r][c], a[k][c], b + r); });
+          [&](int r, int c) { sums[r][c] = step(sums[r][c], loaded[c], b + r); });
     }
   }
   for_each_cell<kTileRows, kWide>([&](int r, int c) { a[r][c] = sums[r][c]; });
@@ -37,7 +42,7 @@ void probe_read(const uint8_t* p, size_t bytes, int streams) {
   for (; bytes >= tile_bytes; bytes -= tile_bytes, p += tile_bytes) {
     for (int i = 0; i < kProbeStreamBytes; i += kVectorBytes) {
       for (int s = 0; s < streams; ++s) {
-        prefetch<1>(p + s * kProbeStreamBytes + i, 1024);
+        prefetch<1>(p + s * kProbeStreamBytes + i, kPrefetchBytes);
         top = max(top, load(reinterpret_cast<const float*>(p + s * kProbeStreamBytes + i)));
       }
     }

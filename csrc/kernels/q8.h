@@ -37,7 +37,10 @@ struct Group {
   int16_t factors[2];  // 1, or 2 for a half that is stored halved.
 };
 
-// Room for a token in either form.
-SKIPSTONE_INLINE constexpr int token_bytes(int depth) { return depth / kGroup * sizeof(Group); }
+// Room for a token in either form. An odd number of cache lines keeps rows out of each other's
+// sets.
+SKIPSTONE_INLINE constexpr int token_bytes(int depth) {
+  return (ceil_div(depth / kGroup * sizeof(Group), kVectorBytes) | 1) * kVectorBytes;
+}
 
 }  // namespace skipstone::q8

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.errors import ModelError
 from skipstone.models.checkpoint import Checkpoint
 from skipstone.models.graph import Tensor

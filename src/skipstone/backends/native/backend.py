@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.backends.native.memory import KVSize, kv_shape
 from skipstone.backends.native.program import build_linear, build_program
 from skipstone.backends.native.sampler import NativeSampler

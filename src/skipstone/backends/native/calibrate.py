@@ -6,7 +6,7 @@ the same bytes.
 
 import numpy as np
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.backends.native.backend import NativeBackend
 from skipstone.backends.native.memory import KVSize
 from skipstone.backends.protocol import Draw, SamplingRule, Span

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError
 from skipstone.models.plan import Plan
 

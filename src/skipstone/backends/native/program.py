@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import cache
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.models.plan import Attend, Buffer, Lookup, Product, Tap
 from skipstone.models.rope import Frequencies
 from skipstone.quantize.layout import Arrays, Layout, key, strips_of

@@ -2,7 +2,7 @@
 
 import os
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.errors import ConfigError
 from skipstone.machine import default_threads
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skipstone import _core
+import skipstone._core as _core
 from skipstone.backends.protocol import Draw, Floats
 from skipstone.types import TokenLogprob
 

@@ -1,0 +1,45 @@
+// One tile of y = x W^T, for weights in the checkpoint's own precision.
+//
+// Order: each output is summed left to right in its own lane, so the height of a register tile,
+// which follows the batch, changes no bit.
+#include "kernels/epilogue.h"
+
+namespace skipstone::SKIPSTONE_ISA {
+namespace {
+
+template <DType Type, int Rows>
+void sum_tile(const Product& p, int tile, int row, F (*out)[kTileStrips]) {
+  constexpr int kWide = tile_width(Rows), kStepBytes = kLanes * size_of(Type);
+  const ptrdiff_t depth = p.depth, strip_bytes = depth * kStepBytes;
+  const float* x = reinterpret_cast<const float*>(p.x) + row * depth;
+  for (int strip = 0; strip < kTileStrips; strip += kWide) {
+    const uint8_t* w = p.weights + (tile * kTileStrips + strip) * strip_bytes;
+    F sums[Rows][kWide];
+    for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat(0); });
+    for (ptrdiff_t k = 0; k < depth; ++k, w += kStepBytes) {
+      F weights[kWide];
+      SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
+        weights[c] = load_as_float<Type>(w + c * strip_bytes);
+        prefetch<1>(w + c * strip_bytes, kPrefetchBytes);
+      }
+      for_each_cell<Rows, kWide>(
+          [&](int r, int c) { sums[r][c] = fma(weights[c], splat(x[r * depth + k]), sums[r][c]); });
+    }
+    for_each_cell<Rows, kWide>([&](int r, int c) { out[r][strip + c] = sums[r][c]; });
+  }
+}
+
+}  // namespace
+
+void multiply_floats(const Product& p, int tile, int first_row, int rows) {
+  F sums[kBandRows][kTileStrips];
+  for_each_row_tile(rows, [&]<int Rows>(int row, int) {
+    const auto sum = p.type == DType::kF32    ? sum_tile<DType::kF32, Rows>
+                     : p.type == DType::kBF16 ? sum_tile<DType::kBF16, Rows>
+                                              : sum_tile<DType::kF16, Rows>;
+    sum(p, tile, first_row + row, sums + row);
+  });
+  for (int r = 0; r < rows; ++r) finish_row(p, tile, first_row + r, sums[r]);
+}
+
+}  // namespace skipstone::SKIPSTONE_ISA
