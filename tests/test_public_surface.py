@@ -27,7 +27,8 @@ CONSTRUCTORS = {
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
     "stop_token_ids=(), ignore_eos=False, include_stop_str_in_output=False, "
-    "skip_special_tokens=True, logprobs=None, prompt_logprobs=None)",
+    "skip_special_tokens=True, logprobs=None, prompt_logprobs=None, bad_words=(), best_of=None, "
+    "beam_width=None, length_penalty=1.0, early_stopping=False)",
     "Choice": "(*, index, text, token_ids, logprobs, finish_reason, stop_reason)",
     "Completion": "(*, prompt_token_ids, prompt_logprobs, choices, usage)",
     "Delta": "(*, index, text, token_ids, logprobs=None, prompt_logprobs=None, "

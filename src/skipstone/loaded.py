@@ -56,18 +56,29 @@ class LoadedModel:
     def stats(self) -> EngineStats:
         return self.handle.stats()
 
+    def memory(self) -> tuple[int, int]:
+        """Bytes in the weights and in requests' pages; and in pages that only the cache holds."""
+        stats = self.stats()
+        page_bytes = stats.page_size * self.facts.get("kv_bytes_per_token", 0)
+        active = self.facts.get("weight_bytes", 0) + stats.pages_used * page_bytes
+        return active, stats.pages_cached * page_bytes
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **kwargs: Any) -> list[int]:
         return encode_chat(self.template, self.tokenizer, messages, **kwargs)
 
     def check(self, request: Request) -> Request:
         """Raise the RequestError that `submit` would, or give the request as it would run."""
-        return check_request(
-            request, self.defaults, vocab_size=self.vocab_size, max_model_len=self.max_model_len
-        )
+        sizes = {"vocab_size": self.vocab_size, "max_model_len": self.max_model_len}
+        return check_request(request, self.defaults, self.tokenizer, **sizes)
 
-    def submit(self, request: Request, probed: list[ProbeRows] | None = None) -> Stream:
-        """Check and queue a request. The answers to its probe are appended to `probed`."""
-        return self._router.open(self.check(request), probed)
+    def submit(
+        self, request: Request, probed: list[ProbeRows] | None = None, *, backlog: int | None = None
+    ) -> Stream:
+        """Check and queue a request. The answers to its probe are appended to `probed`.
+
+        With `backlog` deltas unread, the request gives up its seats and pages until half are read.
+        """
+        return self._router.open(self.check(request), probed, backlog)
 
     def close(self) -> None:
         self.handle.close()
@@ -81,6 +92,8 @@ def load_model(
     max_model_len: int | None = None,
     kv_cache_bytes: int | None = None,
     kv_cache_tokens: int | None = None,
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
     prefix_cache: bool = True,
     speculate: str = "off",
     progress: Progress | None = None,
@@ -104,7 +117,8 @@ def load_model(
         "kv_cache_bytes": kv_cache_bytes,
         "kv_cache_tokens": kv_cache_tokens,
     }
-    for name, size in sizes.items():
+    caps = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
+    for name, size in (sizes | caps).items():
         if size is not None and (type(size) is not int or size < 1):
             raise ConfigError(f"`{name}` must be a positive integer or left out, not {size!r}.")
     if kv_cache_bytes and kv_cache_tokens:
@@ -125,4 +139,8 @@ def load_model(
         tokenizer,
         template=template,
         generation_config=checkpoint.generation_config,
+        limits=Limits(
+            max_running=max_num_seqs or Limits.max_running,
+            max_rows=max_num_batched_tokens or Limits.max_rows,
+        ),
     )

@@ -35,6 +35,11 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # How many alternatives to list beside each generated token.
     prompt_logprobs: int | None = None  # The same for the prompt's tokens.
+    bad_words: Sequence[str] = ()
+    best_of: int | None = None  # Sample this many, and keep the `n` with the highest scores.
+    beam_width: int | None = None  # Search with this many beams instead of sampling.
+    length_penalty: float = 1.0  # A score is the summed logprobs over the length to this power.
+    early_stopping: bool | Literal["never"] = False  # When a beam search ends, as in transformers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,8 @@ class Request:
     cache_salt: str | None = None  # Requests with different salts share no cached prefix.
     priority: int = 0  # Lower goes first.
     probe: Probe | None = None
+    # Runs of tokens that the reply may not complete. Checking sets them, from `bad_words`.
+    banned: Sequence[tuple[int, ...]] = ()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ UNTIMED = 1e9
 class Driver:
     def __init__(self, backend=None, tokenizer=BYTES, eos=(END,), drafter=None, **limits):
         self.backend = backend or FakeBackend()
+        self.tokenizer = tokenizer
         self.defaults = GenerationDefaults(temperature=0.0, eos_token_ids=frozenset(eos))
         limits = Limits(**{"step_ms": UNTIMED, **limits})
         self.engine = Engine(
@@ -39,7 +40,7 @@ class Driver:
             probe=probe,
         )
         sizes = {"vocab_size": self.backend.vocab_size, "max_model_len": self.backend.max_model_len}
-        self.engine.add(check_request(request, self.defaults, **sizes))
+        self.engine.add(check_request(request, self.defaults, self.tokenizer, **sizes))
         self.prompts[request.id] = request.prompt
         return request.id
 
@@ -57,6 +58,7 @@ class Driver:
     def finish(self):
         while not self.engine.idle:
             self.step()
+        assert not self.engine.request_ids
         self.backend.state.check()
         assert self.engine.stats().pages_used == 0
 

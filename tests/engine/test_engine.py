@@ -46,10 +46,11 @@ def random_request(rng):
     prompt = text(rng.randint(0, 50), seed=rng.randint(0, 2)) + text(
         rng.randint(1, 9), rng.random()
     )
+    sampling = {"temperature": rng.choice([0, 1]), "best_of": rng.choice([None, None, 5])}
     return prompt, {
+        **rng.choice([sampling, sampling, {"beam_width": rng.choice([4, 7])}]),
         "max_tokens": rng.choice([0, 1, 5, 12, 30]),
         "n": rng.choice([1, 1, 2, 4]),
-        "temperature": rng.choice([0, 1]),
         "seed": rng.randint(0, 9),
         "frequency_penalty": rng.choice([0, 1.5]),
         "stop_token_ids": rng.choice([(), range(12)]),
@@ -75,8 +76,11 @@ def test_random_traffic_on_a_small_cache_gives_the_answers_given_alone(seed):
             driver.engine.cancel(dropped := rng.choice(list(kept)))
             del kept[dropped]
         for _ in range(rng.randint(0, 6)):
+            driver.engine.pause(str(rng.randrange(len(driver.prompts))), rng.random() < 0.5)
             driver.step()
             backend.state.check()
+    for request_id in kept:
+        driver.engine.pause(request_id, False)
     driver.finish()
     assert not driver.failures
     for request_id, (prompt, options, probe) in kept.items():

@@ -6,6 +6,7 @@ import pytest
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.errors import ModelError, RequestError
 from skipstone.types import Request, SamplingParams
+from tests.engine.driver import BYTES
 
 NAN, INF = float("nan"), float("inf")
 
@@ -14,7 +15,7 @@ def check(prompt=(1,), config=None, cache_salt=None, priority=0, **options):
     params = SamplingParams(**options)
     request = Request(id="", prompt=prompt, params=params, cache_salt=cache_salt, priority=priority)
     defaults = GenerationDefaults.from_config(config or {}, tokenizer_eos=2)
-    return check_request(request, defaults, vocab_size=100, max_model_len=50)
+    return check_request(request, defaults, BYTES, vocab_size=100, max_model_len=50)
 
 
 BAD = {
@@ -53,6 +54,11 @@ BAD = {
     "skip_special_tokens": [1],
     "logprobs": [-1, 21, True],
     "prompt_logprobs": [-1, 21],
+    "bad_words": ["word", [""], [1], None, ["a"] * 257, ["a" * 129], ["\ud800"]],
+    "best_of": [0, 129, 2.0],
+    "beam_width": [0, 129, True],
+    "length_penalty": [11, NAN, None],
+    "early_stopping": [1, "always", None],
     "cache_salt": [5, "a" * 1025],
     "priority": [NAN, None],
 }
@@ -83,6 +89,23 @@ def test_a_minimum_that_cannot_be_met_is_refused():
     with pytest.raises(RequestError, match="cannot reach"):
         check(min_tokens=1, allowed_token_ids=[2, 7], stop_token_ids=[7])
     assert check(min_tokens=1, allowed_token_ids=[2], ignore_eos=True).params.min_tokens == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("best_of", {"n": 3, "best_of": 2}),
+        ("beam_width", {"n": 3, "beam_width": 2}),
+        ("best_of", {"best_of": 2, "beam_width": 2}),
+        ("temperature", {"beam_width": 2, "temperature": 0.7}),
+        ("bad_words", {"bad_words": ["A", "CB"], "allowed_token_ids": [*b"AB"]}),
+        ("stop_token_ids", {"min_tokens": 1, "stop_token_ids": range(100)}),
+    ],
+)
+def test_fields_that_contradict_each_other_are_refused(name, options):
+    with pytest.raises(RequestError) as caught:
+        check(**options)
+    assert caught.value.param == name
 
 
 def test_extreme_settings_become_their_plain_meaning():

@@ -12,7 +12,8 @@ COST = StepCost(base_s=0.02, row_s=0.0025, head_row_s=0.0005, pair_s=1.5e-6)
 
 class Bench:
     def __init__(self, pages=1000, cost=COST, **limits):
-        self.scheduler = Scheduler(PagedStore(pages, 32, lambda *_: None), Limits(**limits))
+        limits = Limits(**{"max_rows": 512, **limits})
+        self.scheduler = Scheduler(PagedStore(pages, 32, lambda *_: None), limits)
         self.cost = cost
         self.arrivals = count()
 

@@ -8,9 +8,11 @@ from itertools import count
 from typing import TypeAlias
 
 from skipstone.backends.protocol import Backend, Span
+from skipstone.engine.beams import next_round
 from skipstone.engine.cost import CostModel, attended_pairs
-from skipstone.engine.handle import EngineStats, Event, Failure
+from skipstone.engine.handle import EngineStats, Event, Failure, Totals
 from skipstone.engine.job import Job, Reply
+from skipstone.engine.ranking import best_deltas
 from skipstone.engine.runner import Outcome, run_pass
 from skipstone.engine.scheduler import Limits, Scheduler
 from skipstone.text.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ class Engine:
         self._jobs: dict[str, Job] = {}
         self._arrivals = count()
         self._events: list[Event] = []
-        self._steps = 0
+        self._totals = Totals()
 
     @property
     def request_ids(self) -> list[str]:
@@ -53,7 +55,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._jobs
+        """Whether a step would find nothing to do. Paused requests do not count."""
+        return not (self._scheduler.running or self._scheduler.waiting)
 
     def add(self, request: Request, submitted_at: float | None = None) -> None:
         """Queue a request that `check_request` returned. The time is `time.perf_counter`'s."""
@@ -74,27 +77,36 @@ class Engine:
             while job.replies:
                 self._scheduler.remove(job.replies.pop())
 
+    def pause(self, request_id: str, paused: bool) -> None:
+        """Take a streaming request off the schedule, or put it back. No token changes."""
+        job = self._jobs.get(request_id)
+        if job is None or job.paused == paused or job.first_token_at is None or job.ranked:
+            return
+        job.paused = paused
+        for reply in job.replies:
+            (self._scheduler.remove if paused else self._scheduler.add)(reply)
+
     def stats(self) -> EngineStats:
         pages = self.backend.state.stats()
+        self._totals.preemptions = self._scheduler.preemptions
         return EngineStats(
+            **vars(self._totals),
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
             pages_used=pages.pages_used,
             pages_cached=pages.pages_cached,
             pages_free=pages.pages_free,
             page_size=pages.page_size,
-            steps=self._steps,
-            preemptions=self._scheduler.preemptions,
         )
 
     def plan(self) -> list[tuple[Reply, Span]]:
         """The first half of a step, which is quick. Pass its result straight to `run`."""
-        return self._scheduler.plan(self._cost.fit)
+        return self._scheduler.plan(self._cost.fit, self._cost.reach())
 
     def run(self, plan: Sequence[tuple[Reply, Span]]) -> list[Event]:
         """The second half. A fault in the model's work fails only the requests that cause it."""
         if plan:
-            self._steps += 1
+            self._totals.steps += 1
             self._attempt(plan)
         events, self._events = self._events, []
         return events
@@ -121,6 +133,8 @@ class Engine:
             pairs += attended_pairs(span.start, len(span.tokens))
             if job.started_at is None:
                 job.started_at, job.cached_tokens = started, span.start
+                self._totals.prefix_cache_queries += job.prompt_len
+                self._totals.prefix_cache_hits += span.start
             try:
                 if job.replies:  # Unless another of its choices has just failed.
                     self._commit(outcome, now)
@@ -138,6 +152,13 @@ class Engine:
             reply.unread = max(reply.unread, stop)
         if stop < len(reply.tokens):
             self._scheduler.advance(reply, stop)
+            return
+        if not reply.generated:
+            job.first_token_at = now
+            reply.unread, reply.scored = None, False
+            self._totals.prompt_tokens += job.prompt_len
+        if job.params.beam_width:
+            self._search(reply, outcome, now)
         elif reply.generated:
             self._extend(reply, outcome, now)
         else:
@@ -146,8 +167,6 @@ class Engine:
     def _begin(self, leader: Reply, outcome: Outcome, now: float) -> None:
         """The prompt is computed: fork the choices, and give each its first token."""
         job = leader.job
-        job.first_token_at = now
-        leader.unread, leader.scored = None, False
         self._scheduler.advance(leader, job.prompt_len)
         for reply in job.replies[1:]:
             reply.tokens += leader.tokens
@@ -158,28 +177,70 @@ class Engine:
 
     def _extend(self, reply: Reply, outcome: Outcome, now: float) -> None:
         """Keep samples for as long as the draft guessed them, since each row assumed that."""
+        before = reply.generated
         delta = reply.push(*outcome.samples[0])
         for guess, sample in zip(reply.draft, outcome.samples[1:], strict=False):
             if delta.finish_reason or guess != reply.tokens[-1]:
                 break
-            self._events.append((reply.job.request.id, delta))
+            self._emit(reply, delta)
             delta = reply.push(*sample)
+        if guesses := len(outcome.samples) - 1:
+            self._totals.count_draft(guesses, reply.generated - before - 1)
         self._scheduler.advance(reply, len(reply.tokens) - 1)
         self._conclude(reply, delta, now)
 
     def _conclude(self, reply: Reply, delta: Delta, now: float) -> None:
         """Send a reply's last delta of the step, and retire it or ready it for the next."""
         job = reply.job
+        self._emit(reply, delta)
         if delta.finish_reason:
             self._scheduler.remove(reply)
             job.replies.remove(reply)
+            job.finished.append(reply)
             if not job.replies:
-                del self._jobs[job.request.id]
-                delta = replace(delta, usage=job.usage(now))
+                self._finish(job, now)
         elif self._drafter:
             useful = (job.params.max_tokens or 0) - reply.generated - 1
             reply.draft = self._drafter(reply.tokens)[:useful]
-        self._events.append((job.request.id, delta))
+
+    def _search(self, beam: Reply, outcome: Outcome, now: float) -> None:
+        """Keep a beam's offers. When the last beam has made its own, replace them all."""
+        job = beam.job
+        self._scheduler.advance(beam, len(beam.tokens))
+        beam.offers = outcome.offers
+        if not all(other.offers for other in job.replies):
+            return
+        grown = next_round(job)
+        for parent, child in grown:
+            self._scheduler.fork(parent, child)
+        for parent in job.replies:
+            self._scheduler.remove(parent)
+        job.replies = [child for _, child in grown]
+        if not grown:
+            self._finish(job, now)
+
+    def _emit(self, reply: Reply, delta: Delta) -> None:
+        self._totals.generation_tokens += len(delta.token_ids)
+        if reply.job.ranked:
+            reply.held.append(delta)
+            reply.total += sum(entry.logprob for entry in delta.logprobs or ())
+        else:
+            self._events.append((reply.job.request.id, delta))
+
+    def _finish(self, job: Job, now: float) -> None:
+        """Send what the request held back, and put its usage on its last delta."""
+        request_id = job.request.id
+        if job.ranked:
+            deltas = best_deltas(job)
+            self._events += [(request_id, delta) for delta in deltas]
+            if job.params.beam_width:  # Beams that were dropped are not counted.
+                job.completion_tokens = len(deltas)
+                self._totals.generation_tokens += len(deltas)
+        _, last = self._events[-1]
+        assert isinstance(last, Delta)
+        self._events[-1] = (request_id, replace(last, usage=job.usage(now)))
+        del self._jobs[request_id]
+        job.finished.clear()  # They refer to the job, and so would wait for the collector.
 
     def _fail(self, job: Job, error: Exception) -> None:
         logger.error("A request failed.", exc_info=error)

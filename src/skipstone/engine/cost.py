@@ -1,6 +1,7 @@
 """What a step costs on this machine, learned from the steps that it has run."""
 
 import math
+from collections import deque
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -30,6 +31,7 @@ _PRIOR = StepCost(base_s=20e-3, row_s=2.5e-3, head_row_s=0.4e-3, pair_s=1.5e-6)
 _PRIOR_WEIGHT = 1e-4
 _FADE = 0.8  # What is left of a measurement's weight after each later step...
 _MIN_WEIGHT = 0.01  # ...down to this, so that a long reply does not erase what prompts cost.
+_LEAST_REACH = 16
 
 
 class CostModel:
@@ -41,12 +43,22 @@ class CostModel:
 
     def __init__(self) -> None:
         self._steps = 0
+        self._last_rows: deque[int] = deque(maxlen=4)
         self._recent: dict[tuple[int, int], tuple[int, int, int, int, float]] = {}
 
     def observe(self, rows: int, head_rows: int, pairs: int, seconds: float) -> None:
         self._steps += 1
+        self._last_rows.append(rows)
         size = (rows.bit_length(), pairs.bit_length())
         self._recent[size] = (self._steps, rows, head_rows, pairs, max(seconds, 1e-9))
+
+    def reach(self) -> int:
+        """The most rows that the fit can be trusted for.
+
+        Steps of 1 to 4 rows all take the same time, so after a run of them a row looks free.
+        Chunks that at most double are never far from one that has just been timed.
+        """
+        return max(_LEAST_REACH, 2 * max(self._last_rows, default=0))
 
     def fit(self) -> StepCost:
         if not self._recent:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Protocol, Self, TypeAlias
 
 from skipstone.backends.protocol import Floats
@@ -33,8 +34,33 @@ Event: TypeAlias = tuple[str, Delta | ProbeRows | Failure]
 Listener: TypeAlias = Callable[[Sequence[Event]], None]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EngineStats:
+@dataclass(kw_only=True)
+class Totals:
+    """Counts since the engine started."""
+
+    steps: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0  # Of prompts that have been read to the end, cached parts included.
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0  # In tokens, as is the next. A request counts once.
+    prefix_cache_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()  # How many drafts had their nth token kept.
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
+
+    def count_draft(self, tokens: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += tokens
+        both = zip_longest(self.accepted_by_position, [1] * accepted, fillvalue=0)
+        self.accepted_by_position = tuple(map(sum, both))
+
+
+@dataclass(kw_only=True)
+class EngineStats(Totals):
     """The engine between two steps."""
 
     running: int  # Sequences, so a request counts once for each choice that has started.
@@ -43,8 +69,11 @@ class EngineStats:
     pages_cached: int
     pages_free: int
     page_size: int
-    steps: int  # Since the start, as is the next.
-    preemptions: int
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """The share of the pages that requests hold, from 0 to 1."""
+        return self.pages_used / max(1, self.pages_used + self.pages_cached + self.pages_free)
 
 
 class EngineHandle(Protocol):
@@ -59,6 +88,9 @@ class EngineHandle(Protocol):
 
     def cancel(self, request_id: str) -> None:
         """End a request before the next step. An id that is not in flight is ignored."""
+
+    def pause(self, request_id: str, paused: bool) -> None:
+        """Set aside a request whose reply has begun, with its seats and pages; or take it back."""
 
     def stats(self) -> EngineStats: ...
 

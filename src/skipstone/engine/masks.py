@@ -17,3 +17,11 @@ def token_mask(
     bits[slice(vocab_size) if allowed is None else list(allowed)] = True
     bits[[token for token in banned if 0 <= token < vocab_size]] = False
     return np.packbits(bits, bitorder="little").view("<u4")
+
+
+def without(mask: TokenMask | None, vocab_size: int, banned: Collection[int]) -> TokenMask:
+    """A copy of `mask` less a few tokens."""
+    words = np.full(-(-vocab_size // 32), 2**32 - 1, "<u4") if mask is None else mask.copy()
+    for token in banned:
+        words[token // 32] &= ~np.uint32(1 << token % 32)
+    return words

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
+from skipstone.engine.bad_words import spell_bad_words
 from skipstone.errors import ModelError, RequestError
+from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Request, SamplingParams
 
 MAX_CHOICES = 128
@@ -15,6 +17,8 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_CHARS = 128
 
 # Within these, no step of sampling can overflow a float32.
 _RANGES = {
@@ -25,6 +29,7 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logit_bias": (-100, 100),
+    "length_penalty": (-10, 10),
 }
 # A temperature or a top-p below this means greedy; dividing by it would only lose the logits.
 _GREEDY_BELOW = 1e-6
@@ -66,26 +71,24 @@ class GenerationDefaults:
 
 
 def check_request(
-    request: Request, defaults: GenerationDefaults, *, vocab_size: int, max_model_len: int
+    request: Request,
+    defaults: GenerationDefaults,
+    tokenizer: Tokenizer,
+    *,
+    vocab_size: int,
+    max_model_len: int,
 ) -> Request:
     """A copy with plain, valid values and no default left open; or a RequestError."""
     params = request.params
     if not isinstance(params, SamplingParams):
         raise _invalid("params", "a SamplingParams", params)
     lengths = _check_lengths(params, len(_collection("prompt", request.prompt)), max_model_len)
-    params = SamplingParams(
-        **lengths,
-        **_check_sampling(params, defaults, vocab_size),
-        **_check_output(params, vocab_size),
-    )
-    if params.min_tokens and params.allowed_token_ids is not None:
-        ends = ending_ids(params, defaults.eos_token_ids)
-        if ends.issuperset(params.allowed_token_ids):
-            raise RequestError(
-                "Every one of `allowed_token_ids` ends the reply, so it cannot reach `min_tokens`. "
-                "Allow another token, or drop `min_tokens`.",
-                "allowed_token_ids",
-            )
+    sampling = _check_sampling(params, defaults, vocab_size)
+    search = _check_search(params, sampling, lengths["max_tokens"])
+    params = SamplingParams(**lengths, **sampling | search, **_check_output(params, vocab_size))
+    runs = spell_bad_words(params.bad_words, tokenizer)
+    banned = tuple(run for run in runs if max(run) < vocab_size)
+    _check_a_token_is_left(params, banned, defaults.eos_token_ids, vocab_size)
     salt = request.cache_salt
     if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
         raise _invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)
@@ -93,6 +96,7 @@ def check_request(
         request,
         prompt=check_token_ids("prompt", request.prompt, vocab_size),
         params=params,
+        banned=banned,
         priority=_integer("priority", request.priority),
     )
 
@@ -153,17 +157,63 @@ def _check_sampling(
     }
 
 
+def _check_search(
+    params: SamplingParams, sampling: Mapping[str, Any], max_tokens: int
+) -> dict[str, Any]:
+    """`best_of` and `beam_width` stay set only where they leave something to choose."""
+    n, stopping = sampling["n"], params.early_stopping
+    if not (isinstance(stopping, bool) or (isinstance(stopping, str) and stopping == "never")):
+        raise _invalid("early_stopping", 'true, false or "never"', stopping)
+    best_of = n if params.best_of is None else _integer("best_of", params.best_of, n, MAX_CHOICES)
+    if params.beam_width is None:
+        return {"best_of": best_of if best_of > n and max_tokens else None}
+    width = _integer("beam_width", params.beam_width, n, MAX_CHOICES)
+    if best_of > n:
+        raise RequestError("Ask for `best_of` or for a beam search, not both.", "best_of")
+    if params.temperature and sampling["temperature"]:
+        raise _invalid("temperature", "0 or left out in a beam search", params.temperature)
+    return {
+        "beam_width": width if max_tokens else None,
+        "early_stopping": stopping,
+        "temperature": 0.0,
+    }
+
+
+def _check_a_token_is_left(
+    params: SamplingParams,
+    banned: Collection[tuple[int, ...]],
+    eos_token_ids: frozenset[int],
+    vocab_size: int,
+) -> None:
+    """Refuse masks that could together leave nothing to sample."""
+    allowed = params.allowed_token_ids
+
+    def covers_all(masked: Set[int]) -> bool:
+        choices = range(vocab_size) if allowed is None else allowed
+        return all(token in masked for token in choices)
+
+    ends = ending_ids(params, eos_token_ids) if params.min_tokens else frozenset()
+    if covers_all(ends):
+        raise RequestError(
+            "Every token that is allowed ends the reply, so it cannot reach `min_tokens`. "
+            "Allow another token, or drop `min_tokens`.",
+            "stop_token_ids" if allowed is None else "allowed_token_ids",
+        )
+    if covers_all(ends.union(run[-1] for run in banned)):
+        raise RequestError(
+            "`bad_words` could rule out every token that is allowed. Allow another token, or ban "
+            "fewer words.",
+            "bad_words",
+        )
+
+
 def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
-    stops = [params.stop] if isinstance(params.stop, str) else _collection("stop", params.stop)
-    if len(stops) > MAX_STOPS:
-        raise _invalid("stop", f"at most {MAX_STOPS} strings", len(stops))
-    for stop in stops:
-        if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARS):
-            raise _invalid("stop", f"strings of 1 to {MAX_STOP_CHARS} characters", stop)
+    stops = [params.stop] if isinstance(params.stop, str) else params.stop
     stop_ids = _collection("stop_token_ids", params.stop_token_ids)
     stop_ids = {_integer("stop_token_ids", id_) for id_ in stop_ids}
     fields: dict[str, Any] = {
-        "stop": tuple(stops),
+        "stop": _strings("stop", stops, MAX_STOPS, MAX_STOP_CHARS),
+        "bad_words": _strings("bad_words", params.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_CHARS),
         # Clients send one list whatever the model, so an id that cannot occur is no fault.
         "stop_token_ids": tuple(sorted(id_ for id_ in stop_ids if 0 <= id_ < vocab_size)),
     }
@@ -207,6 +257,16 @@ def _collection(name: str, value: object) -> Collection[Any]:
     if scalar or unordered or not isinstance(value, Collection):
         raise _invalid(name, "a list", value)
     return value
+
+
+def _strings(name: str, value: object, most: int, most_chars: int) -> tuple[str, ...]:
+    strings = _collection(name, value)
+    if len(strings) > most:
+        raise _invalid(name, f"at most {most} strings", len(strings))
+    for string in strings:
+        if not (isinstance(string, str) and 0 < len(string) <= most_chars):
+            raise _invalid(name, f"strings of 1 to {most_chars} characters", string)
+    return tuple(strings)
 
 
 def check_token_ids(name: str, value: object, vocab_size: int) -> tuple[int, ...]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skipstone.backends.protocol import Backend, Draw, Floats, Pass, Span
+from skipstone.engine.beams import make_offers
 from skipstone.engine.handle import ProbeRows
-from skipstone.engine.job import Reply
+from skipstone.engine.job import Offer, Reply
 from skipstone.types import TokenLogprob
 
 # A long prompt's logits would fill gigabytes, so only this many rows of them exist at once.
@@ -26,6 +27,7 @@ class Outcome:
     samples: list[tuple[int, TokenLogprob | None]]
     prompt_logprobs: Sequence[TokenLogprob] = ()
     probed: ProbeRows | None = None
+    offers: Sequence[Offer] = ()  # What a beam gets in place of a sample.
 
 
 def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outcome]:
@@ -37,6 +39,7 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outco
     sampled_rows: list[int] = []  # Of `result.hidden`; a draw's row is an index into this list.
     draws: list[Draw] = []
     owners: list[Outcome] = []
+    beams: list[tuple[Outcome, Draw]] = []
     first_rows = []
     end = 0
     for reply, span in plan:
@@ -51,8 +54,11 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outco
         first_rows.append(len(sampled_rows) if sampled else None)
         if sampled:
             for draw in _draws(reply, len(sampled_rows), sampled):
-                draws.append(draw)
-                owners.append(outcome)
+                if reply.job.params.beam_width:
+                    beams.append((outcome, draw))
+                else:
+                    draws.append(draw)
+                    owners.append(outcome)
             sampled_rows += range(end - sampled, end)
 
     logits = None
@@ -61,6 +67,8 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outco
         logits = backend.head(result.hidden if every_row else result.hidden[sampled_rows])
         if draws:
             _sample(backend, logits, draws, owners)
+        for outcome, draw in beams:
+            outcome.offers = make_offers(backend.sampler, logits, draw, outcome.reply.job)
     if probes:
         last_logits = [None if row is None or logits is None else logits[row] for row in first_rows]
         _probe(result, outcomes, last_logits)
@@ -79,11 +87,7 @@ def _draws(reply: Reply, row: int, rows: int) -> list[Draw]:
 
 def _sample(backend: Backend, logits: Floats, draws: list[Draw], owners: list[Outcome]) -> None:
     tokens = backend.sampler.sample(logits, draws)
-    tops = {
-        at: top
-        for at, owner in enumerate(owners)
-        if (top := owner.reply.job.params.logprobs) is not None
-    }
+    tops = {at: top for at, owner in enumerate(owners) if (top := owner.reply.job.top) is not None}
     scores: dict[int, TokenLogprob] = {}
     if tops:
         rows, chosen = [draws[at].row for at in tops], [tokens[at] for at in tops]

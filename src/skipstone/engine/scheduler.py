@@ -19,7 +19,9 @@ from skipstone.errors import ConfigError, EngineError
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     max_running: int = 64  # Sequences. One request with more choices than this runs alone.
-    max_rows: int = 512  # Rows a step for the gaps wider than one token.
+    # Rows a step for the gaps wider than one token. More would not read a prompt any faster, and
+    # would keep a request that arrives meanwhile waiting for longer.
+    max_rows: int = 128
     min_rows: int = 8  # What the oldest of those gets, whatever it costs.
     step_ms: float = 100.0  # The time to aim for while replies are streaming.
 
@@ -32,12 +34,11 @@ class Limits:
 class Track:
     """A sequence, as the scheduler sees it."""
 
-    rank: tuple[
-        int, int, int
-    ]  # Priority, arrival and choice. Lower goes first, and is kept longer.
+    rank: tuple[int, int, int]  # Priority, arrival, choice. Lower goes first and is kept longer.
     tokens: list[int]  # The known tokens.
     salt: str | None = None
-    computed: int = 0  # Positions that `state` holds; below the known count whenever a step starts.
+    # Positions that `state` holds. Only a beam that waits for its siblings has no gap.
+    computed: int = 0
     state: StateId | None = None  # None while it waits.
     started: bool = False  # Whether `state` has been through a pass.
     seats: int = 1  # Its share of `max_running`: itself, and the choices that will fork from it.
@@ -71,10 +72,12 @@ class Scheduler(Generic[T]):
 
     def fork(self, parent: T, child: T) -> None:
         """Start `child`, on one of its parent's seats, from all that the parent has computed."""
-        assert parent.state is not None
+        if parent.state is None:  # A beam that lost its pages while it waited.
+            self.add(child)
+            return
         child.state = self.store.fork(parent.state)
         child.computed, child.started = parent.computed, True
-        parent.seats -= 1
+        parent.seats = max(1, parent.seats - 1)
         insort(self.running, child, key=_rank)
 
     def advance(self, track: T, computed: int) -> None:
@@ -95,18 +98,22 @@ class Scheduler(Generic[T]):
             self.waiting.remove(track)
         self._blocked = False
 
-    def plan(self, cost: Callable[[], StepCost]) -> list[tuple[T, Span]]:
-        """The next pass, with its room reserved. It is empty only if there are no sequences."""
+    def plan(self, cost: Callable[[], StepCost], reach: int | None = None) -> list[tuple[T, Span]]:
+        """The next pass, with its room reserved. It is empty only if there are no sequences.
+
+        `cost` is trusted for up to `reach` rows.
+        """
         self._make_room()
         self._admit()
         narrow, wide = [], []
         for track in self.running:
-            (narrow if track.gap == 1 else wide).append(track)
+            if gap := track.gap:
+                (narrow if gap == 1 else wide).append(track)
         # Replies get their next token whatever it costs: holding one back would save next to
         # nothing, since the pass reads the weights anyway.
         plan = [(track, self._span(track, 1)) for track in narrow]
         if wide:
-            shares = self._share(wide, [span for _, span in plan], cost)
+            shares = self._share(wide, [span for _, span in plan], cost, reach)
             plan += [(track, self._span(track, rows)) for track, rows in shares.items()]
         return plan
 
@@ -123,27 +130,32 @@ class Scheduler(Generic[T]):
 
     def _admit(self) -> None:
         """Start waiting sequences strictly in order, so that a large one cannot starve."""
-        while self.waiting and not self._blocked:
+        while self.waiting and not (self._blocked and self._busy()):
             track = self.waiting[0]
             seats = sum(other.seats for other in self.running)
             seated = not seats or seats + track.seats <= self.limits.max_running
             # A spare page for each of the others keeps it from being preempted at once.
             if seated and self._attach(track, spare=seats * self.store.stats().page_size):
+                self._blocked = False
                 insort(self.running, self.waiting.pop(0), key=_rank)
             elif not self.running:
                 raise EngineError(f"the KV cache cannot hold {len(track.tokens)} tokens")
-            elif self.running[-1].rank[0] > track.rank[0]:
+            elif self.running[-1].rank[0] > track.rank[0] or not self._busy():
                 self._preempt_last()
             else:
                 self._blocked = True
 
+    def _busy(self) -> bool:
+        """False if all that run are beams, holding the room that their siblings wait for."""
+        return any(track.gap for track in self.running)
+
     def _share(
-        self, wide: list[T], narrow: list[Span], fit: Callable[[], StepCost]
+        self, wide: list[T], narrow: list[Span], fit: Callable[[], StepCost], reach: int | None
     ) -> dict[T, int]:
         """Divide a step among the wide gaps, and give each one's rows."""
         rows_left = self.limits.max_rows
         if narrow:
-            cost = fit()
+            cost, rows_left = fit(), min(rows_left, reach or rows_left)
             spent_s = cost.base_s + sum(
                 cost.span_s(s.start, len(s.tokens), s.outputs) for s in narrow
             )
@@ -215,7 +227,8 @@ class Scheduler(Generic[T]):
     def _preempt_last(self) -> None:
         """Take back the lowest rank's pages. It will recompute whatever the cache loses."""
         track = self.running.pop()
+        if track.gap:  # Otherwise it has nothing left to compute: its children will queue.
+            insort(self.waiting, track, key=_rank)
         self._detach(track)
-        insort(self.waiting, track, key=_rank)
         self.preemptions += 1
         self._blocked = False

@@ -16,10 +16,34 @@ from skipstone.types import Choice, Completion, Delta, Request
 
 
 @dataclass(slots=True)
+class _Throttle:
+    """Pauses a request whose reader lags. The engine calls `filling`; the reader, `drained`.
+
+    Each sends its order before it sets the flag, so the flag is never clear while a pause stands.
+    """
+
+    backlog: int
+    pause: Callable[[bool], None]
+    paused: bool = False
+
+    def filling(self, unread: int) -> None:
+        """Call this before adding an item, so that the reader has one to take after a pause."""
+        if not self.paused and unread + 1 >= self.backlog:
+            self.pause(True)
+            self.paused = True
+
+    def drained(self, unread: int) -> None:
+        if self.paused and unread <= self.backlog // 2:
+            self.pause(False)
+            self.paused = False
+
+
+@dataclass(slots=True)
 class _Mailbox:
-    """One request's unread events. `max_tokens` and `n` bound them, so no reader is waited for."""
+    """One request's unread events. Without a throttle, only `max_tokens` and `n` bound them."""
 
     probed: list[ProbeRows] | None
+    throttle: _Throttle | None
     items: SimpleQueue[Delta | Failure | None] = field(default_factory=SimpleQueue)  # None: closed.
     waiter: asyncio.Future[None] | None = None
 
@@ -101,6 +125,8 @@ class Stream:
             self._seen.append(item)
             if item.usage:
                 self.close()
+            elif throttle := self._mailbox.throttle:
+                throttle.drained(self._mailbox.items.qsize())
             return item
         self.close()
         self._failure = item
@@ -158,11 +184,17 @@ class Router:
         self.handle = start(partial(_deliver, self._mailboxes))
         weakref.finalize(self, self.handle.close)
 
-    def open(self, request: Request, probed: list[ProbeRows] | None = None) -> Stream:
-        """Submit a checked request. The answers to its probe are appended to `probed`."""
+    def open(
+        self, request: Request, probed: list[ProbeRows] | None = None, backlog: int | None = None
+    ) -> Stream:
+        """Submit a checked request. The answers to its probe are appended to `probed`.
+
+        With `backlog` deltas unread, the request pauses until half of them have been read.
+        """
         # A fresh id, so that a cancelled request's last events cannot reach a namesake.
         request = replace(request, id=f"{request.id}#{next(self._serials)}")
-        mailbox = self._mailboxes[request.id] = _Mailbox(probed)
+        throttle = _Throttle(backlog, partial(self.handle.pause, request.id)) if backlog else None
+        mailbox = self._mailboxes[request.id] = _Mailbox(probed, throttle)
         stream = Stream(request.prompt, mailbox, partial(self._cancel, request.id))
         try:
             self.handle.submit(request)
@@ -187,6 +219,8 @@ def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
             if mailbox.probed is not None:
                 mailbox.probed.append(item)
             continue
+        if mailbox.throttle:
+            mailbox.throttle.filling(mailbox.items.qsize())
         mailbox.items.put(item)
         touched.append(mailbox)
         if isinstance(item, Failure) or item.usage:

@@ -3,7 +3,9 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 
 from skipstone.engine.core import Engine
@@ -20,8 +22,8 @@ class EngineThread:
     def __init__(self, engine: Engine, listener: Listener) -> None:
         self._engine = engine
         self._listener = listener
-        # A request and its time, an id to cancel, or None to wake the thread.
-        self._inbox: SimpleQueue[tuple[Request, float] | str | None] = SimpleQueue()
+        # A request and its time, a call to make between steps, or None to wake the thread.
+        self._inbox: SimpleQueue[tuple[Request, float] | Callable[[], None] | None] = SimpleQueue()
         self._in_inbox: set[str] = set()
         self._stats = engine.stats()
         self._ended: str | None = None  # Why no more requests are taken.
@@ -46,7 +48,11 @@ class EngineThread:
 
     def cancel(self, request_id: str) -> None:
         if self._ended is None:
-            self._inbox.put(request_id)
+            self._inbox.put(partial(self._engine.cancel, request_id))
+
+    def pause(self, request_id: str, paused: bool) -> None:
+        if self._ended is None:
+            self._inbox.put(partial(self._engine.pause, request_id, paused))
 
     def stats(self) -> EngineStats:
         stats = self._stats
@@ -84,9 +90,6 @@ class EngineThread:
         engine = self._engine
         while self._ended is None and (engine.idle or not self._inbox.empty()):
             match self._inbox.get():
-                case str(request_id):
-                    engine.cancel(request_id)
-                    self._stats = engine.stats()
                 case (request, submitted_at):
                     try:
                         engine.add(request, submitted_at)
@@ -95,4 +98,7 @@ class EngineThread:
                         self._listener([(request.id, Failure.of(error))])
                     self._stats = engine.stats()
                     self._in_inbox.discard(request.id)
+                case call if callable(call):
+                    call()
+                    self._stats = engine.stats()
         return self._ended is None
