@@ -141,9 +141,13 @@ def test_the_commands_and_their_flags():
 def test_the_routes():
     assert {route.path: route.methods for route in ROUTES} == {
         "/health": {"GET", "HEAD"},
+        "/load_model": {"POST"},
+        "/metrics": {"GET", "HEAD"},
+        "/reset": {"POST"},
         "/v1/chat/completions": {"POST"},
         "/v1/completions": {"POST"},
         "/v1/models": {"GET", "HEAD"},
+        "/v1/models/{model:path}": {"GET", "HEAD"},
     }
 
 

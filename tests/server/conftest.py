@@ -25,7 +25,7 @@ def smol(smol_135m):
 def serve():
     """Starts a server of the test's own on a model."""
     with ExitStack() as stack:
-        yield lambda model: stack.enter_context(serving(model))
+        yield lambda *args, **options: stack.enter_context(serving(*args, **options))
 
 
 @pytest.fixture
@@ -33,10 +33,10 @@ def serve_fake(serve):
     """Starts a server on a fake back end, which it has as `.backend`."""
     backends = []
 
-    def start(**options):
+    def start(settings=None, **options):
         model, backend = fake_model(**options)
         backends.append(backend)
-        server = serve(model)
+        server = serve(model, settings)
         server.backend = backend
         return server
 

@@ -127,10 +127,11 @@ def error_of(response, status):
 
 
 @contextmanager
-def serving(model):
-    with closing(model), listener.claim("127.0.0.1", 0) as sock:
+def serving(model, settings=None, **serving_options):
+    served = ServedModels(model, **serving_options)
+    with closing(served), listener.claim("127.0.0.1", 0) as sock:
         listener.listen(sock)
-        http_server, loop = HttpServer(create_app(ServedModels(model))), asyncio.new_event_loop()
+        http_server, loop = HttpServer(create_app(served, settings)), asyncio.new_event_loop()
         server = Server(model, sock)
         thread = threading.Thread(target=loop.run_until_complete, args=[http_server.serve([sock])])
         thread.start()

@@ -40,10 +40,13 @@ def run(args: argparse.Namespace) -> None:
     # The address comes first: a taken port should not cost a download.
     with listener.claim(args.host, args.port) as sock, closing(load_model_from(args)) as model:
         from skipstone.server.app import create_app
+        from skipstone.server.guards import is_loopback
         from skipstone.server.runner import HttpServer
         from skipstone.server.served import ServedModels
+        from skipstone.server.settings import Settings
 
-        server = HttpServer(create_app(ServedModels(model)))
+        settings = Settings(allowed_hosts=() if is_loopback(sock.getsockname()[0]) else ("*",))
+        server = HttpServer(create_app(ServedModels(model), settings))
         # What exists now lives for good. Without this, each full collection would walk it all and
         # stall every stream.
         gc.freeze()

@@ -61,6 +61,25 @@ def hub_cache() -> Path:
     return Path(os.path.expandvars(cache)).expanduser()
 
 
+def cached_models() -> dict[str, Path]:
+    """The models that are whole in the cache, by every name that `resolve_model` knows them by.
+
+    Of a folder's names the plainest is first: `owner/name`, then with a branch, then a commit.
+    """
+    found: dict[str, Path] = {}
+    for root in sorted(hub_cache().glob("models--*")):
+        repo = root.name.removeprefix("models--").replace("--", "/")
+        refs = sorted(ref.relative_to(root / "refs").as_posix() for ref in root.glob("refs/**/*"))
+        commits = sorted(snapshot.name for snapshot in root.glob("snapshots/*"))
+        whole = {name for name in commits if _is_complete(root / "snapshots" / name)}
+        for name in (repo, *(f"{repo}@{revision}" for revision in (*refs, *commits))):
+            if match := _HUB_NAME.fullmatch(name):
+                folder = _cached_snapshot(repo, match["revision"] or "main")
+                if folder is not None and folder.name in whole:
+                    found[name] = root / "snapshots" / folder.name
+    return found
+
+
 def _cached_snapshot(repo: str, revision: str) -> Path | None:
     root = hub_cache() / f"models--{repo.replace('/', '--')}"
     if re.fullmatch("[0-9a-f]{40}", revision):

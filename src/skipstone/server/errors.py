@@ -10,6 +10,8 @@ from starlette.types import ExceptionHandler
 from skipstone.errors import EngineError, RequestError, SkipstoneError
 from skipstone.server.wire import Json, JsonResponse
 
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
 
 class ApiError(SkipstoneError):
     """A failure with the HTTP status and the fields that it is reported with."""
@@ -41,7 +43,8 @@ class ApiError(SkipstoneError):
         return ApiError(500, "The server failed on this request. Its log has the cause.")
 
     def as_json(self) -> Json:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _KINDS.get(self.status, usual)
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
     def response(self) -> Response:

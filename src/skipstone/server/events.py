@@ -1,8 +1,8 @@
 """The deltas of several core requests, as the one stream that a reply renders."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from typing import TypeAlias
 
 from skipstone.loaded import LoadedModel
@@ -11,18 +11,32 @@ from skipstone.types import Delta, Request
 Event: TypeAlias = tuple[int, Delta]  # With the position of its request among the reply's.
 
 
-@contextmanager
-def submitted(model: LoadedModel, requests: Sequence[Request]) -> Iterator[AsyncIterator[Event]]:
-    """Run the requests. However the block ends, whatever is unfinished is cancelled."""
+@asynccontextmanager
+async def submitted(
+    model: LoadedModel, requests: Sequence[Request], watch: Callable[[int, Delta], None]
+) -> AsyncIterator[AsyncIterator[Event]]:
+    """Run the requests. However the block ends, whatever is unfinished is cancelled.
+
+    `watch` sees each event just before the reader does.
+    """
     with ExitStack() as stack:
-        streams = [stack.enter_context(model.submit(request)) for request in requests]
-        if len(streams) == 1:  # The usual case needs no task and no queue.
-            yield ((0, delta) async for delta in streams[0])
+        if len(requests) == 1:  # The usual case needs no task and no queue.
+            yield _single(stack.enter_context(model.submit(requests[0])), watch)
             return
-        queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue(len(streams))
-        for position, stream in enumerate(streams):
+        queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue(len(requests))
+        for position, request in enumerate(requests):
+            stream = stack.enter_context(model.submit(request))
             stack.callback(asyncio.create_task(_pump(position, stream, queue)).cancel)
-        yield _drain(queue, len(streams))
+            await asyncio.sleep(0)  # Submitting checks every token, and a batch may be large.
+        yield _drain(queue, len(requests), watch)
+
+
+async def _single(
+    stream: AsyncIterable[Delta], watch: Callable[[int, Delta], None]
+) -> AsyncIterator[Event]:
+    async for delta in stream:
+        watch(0, delta)
+        yield 0, delta
 
 
 async def _pump(
@@ -38,7 +52,9 @@ async def _pump(
 
 
 async def _drain(
-    queue: asyncio.Queue[Event | Exception | None], running: int
+    queue: asyncio.Queue[Event | Exception | None],
+    running: int,
+    watch: Callable[[int, Delta], None],
 ) -> AsyncIterator[Event]:
     while running:
         item = await queue.get()
@@ -47,4 +63,5 @@ async def _drain(
         elif isinstance(item, Exception):
             raise item
         else:
+            watch(*item)
             yield item

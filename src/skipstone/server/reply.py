@@ -3,34 +3,115 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from typing import Any, Protocol
-from uuid import uuid4
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from typing import Protocol
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from skipstone.errors import SkipstoneError
+from skipstone.errors import RequestError, SkipstoneError
 from skipstone.loaded import LoadedModel
 from skipstone.server import wire
 from skipstone.server.chunks import Fold, usage_json
 from skipstone.server.errors import ApiError
 from skipstone.server.events import Event, submitted
+from skipstone.server.exchange import Exchange, while_connected
 from skipstone.server.generation import GenerationBody
+from skipstone.server.tally import Tally, width
 from skipstone.server.wire import Json
-from skipstone.types import Delta, Request, Usage
+from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
-]
+
+class BaseReply(Response, ABC):
+    """Submits the requests only when it is sent, so that no path leaves them running.
+
+    A subclass gives the framing. Its methods may use `exchange` and `tally`.
+    """
+
+    exchange: Exchange
+    tally: Tally
+
+    def __init__(self, model: LoadedModel, requests: Sequence[Request], stream: bool) -> None:
+        super().__init__()
+        self.__model = model
+        self.__requests = requests
+        self.__stream = stream
+        self.__failed = False
+
+    @abstractmethod
+    def frames(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+        """Every byte of a stream that succeeds."""
+
+    @abstractmethod
+    async def whole(self, events: AsyncIterator[Event]) -> Json:
+        """The reply that is not streamed."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """The last bytes of a stream that fails."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.exchange = Exchange.of(scope)
+        requests = _admit(self.exchange, self.__requests)
+        self.tally = Tally(self.exchange, self.__model, requests)
+        try:
+            async with submitted(self.__model, requests, self.tally.add) as events:
+                if self.__stream:
+                    await while_connected(self.__send_stream(events, send), receive)
+                else:
+                    whole = await while_connected(self.whole(events), receive)
+                    await wire.JsonResponse(whole)(scope, receive, send)
+        except ClientDisconnect:
+            if not self.__stream:  # A stream has its status already.
+                raise
+        except Exception:
+            self.__failed = True
+            raise
+        finally:
+            self.tally.close(self.__failed)
+
+    async def __send_stream(self, events: AsyncIterator[Event], send: Send) -> None:
+        await send(wire.stream_start())
+        last, send = b"", self.exchange.send
+        try:
+            async for data in self.frames(events):
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        except Exception as error:  # The status has gone out, so the failure is an event.
+            if not isinstance(error, SkipstoneError):
+                logger.exception("A stream failed.")
+            self.__failed, last = True, self.failure(ApiError.of(error))
+        await send({"type": "http.response.body", "body": last})
+
+
+def _admit(exchange: Exchange, requests: Sequence[Request]) -> Sequence[Request]:
+    state, sequences = exchange.state, sum(map(width, requests))
+    if sequences > state.settings.max_queue:  # Waiting would not help, so this is no 429.
+        raise RequestError(
+            f"The request needs {sequences:,} sequences, but the server holds at most "
+            f"{state.settings.max_queue:,}. Send fewer prompts, or lower `n`.",
+            "n",
+        )
+    exchange.take(state.sequences, sequences - 1)  # Reading the body took the first.
+    if (seeds := state.seeds) is None:
+        return requests
+    return [
+        replace(request, params=replace(request.params, seed=seeds.getrandbits(64)))
+        if request.params.seed is None
+        else request
+        for request in requests
+    ]
 
 
 class Renderer(Protocol):
-    """A route's own shapes. One serves one reply, so it may keep state."""
+    """A route's own shapes. One serves one reply, so it may keep state.
+
+    It may also have `usage_details() -> Json`, whose fields join the reply's `usage`.
+    """
 
     id_prefix: str
     chunk_object: str
@@ -46,8 +127,8 @@ class Renderer(Protocol):
         """A choice of the unstreamed reply, from the sum of its chunks."""
 
 
-class Reply(Response):
-    """Submits the requests only when it is sent, so that no path leaves them running."""
+class Reply(BaseReply):
+    """OpenAI's chunks, or their sum."""
 
     def __init__(
         self,
@@ -56,82 +137,50 @@ class Reply(Response):
         requests: Sequence[Request],
         renderer: Renderer,
     ) -> None:
-        super().__init__()
-        self._model = model
-        self._body = body
-        self._requests = requests
+        super().__init__(model, requests, body.stream)
+        self._name = model.name
+        self._include_usage = body.include_usage
         self._renderer = renderer
-        self._envelope = {
-            "id": f"{renderer.id_prefix}-{uuid4().hex}",
-            "object": renderer.chunk_object if body.stream else renderer.whole_object,
-            "created": int(time.time()),
-            "model": model.name,
-        }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with submitted(self._model, self._requests) as events:
-            if self._body.stream:
-                await _while_connected(self._stream(events, send), receive)
-            else:
-                await _while_connected(self._send_whole(events, scope, receive, send), receive)
+    async def frames(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+        envelope = self._envelope(self._renderer.chunk_object)
+        if self._include_usage:
+            envelope["usage"] = None
+        async for chunks in self._chunks(events):
+            data = b"".join([wire.event(envelope | chunk) for chunk in chunks])
+            yield data + wire.DONE if self.tally.done else data
 
-    async def _chunks(self, events: AsyncIterator[Event]) -> AsyncIterator[list[Json]]:
-        """Each delta's chunks. Usage appears exactly once, on the very last of them."""
-        render = self._renderer.chunks
-        usages: list[Usage] = []
-        async for position, delta in events:
-            if delta.prompt_logprobs is None:
-                chunks = render(position, delta)
-            else:  # Thousands of entries, which would stall every other stream.
-                chunks = await asyncio.to_thread(render, position, delta)
-            if delta.usage is not None:
-                usages.append(delta.usage)
-                if len(usages) == len(self._requests):
-                    if self._body.include_usage:
-                        chunks.append({"choices": []})
-                    chunks[-1]["usage"] = usage_json(usages)
-            if chunks:
-                yield chunks
-
-    async def _stream(self, events: AsyncIterator[Event], send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        envelope = self._envelope | ({"usage": None} if self._body.include_usage else {})
-        last = wire.DONE
-        try:
-            async for chunks in self._chunks(events):
-                data = b"".join([wire.event(envelope | chunk) for chunk in chunks])
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-        except Exception as error:  # The status has gone out, so the failure is an event.
-            if not isinstance(error, SkipstoneError):
-                logger.exception("A stream failed.")
-            last = wire.event({"error": ApiError.of(error).as_json()}) + wire.DONE
-        await send({"type": "http.response.body", "body": last})
-
-    async def _send_whole(
-        self, events: AsyncIterator[Event], scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        fold = Fold()
+    async def whole(self, events: AsyncIterator[Event]) -> Json:
+        envelope, fold = self._envelope(self._renderer.whole_object), Fold()
         async for chunks in self._chunks(events):
             for chunk in chunks:
                 fold.add(chunk)
         choices = [self._renderer.whole_choice(choice) for choice in fold.choices]
-        whole = {**self._envelope, "choices": choices, **fold.fields}
-        await wire.JsonResponse(whole)(scope, receive, send)
+        return {**envelope, "choices": choices, **fold.fields}
 
+    def failure(self, error: ApiError) -> bytes:
+        return wire.event({"error": error.as_json()}) + wire.DONE
 
-async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Waiting for a write to fail would miss a client that leaves before its first token."""
-    working = asyncio.create_task(work)
-    leaving = asyncio.create_task(_disconnect(receive))
-    try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._id = Exchange.of(scope).reply_id(self._renderer.id_prefix)  # Before any header.
+        await super().__call__(scope, receive, send)
 
+    def _envelope(self, kind: str) -> Json:
+        return {"id": self._id, "object": kind, "created": int(time.time()), "model": self._name}
 
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    async def _chunks(self, events: AsyncIterator[Event]) -> AsyncIterator[list[Json]]:
+        """Each delta's chunks. Usage appears exactly once, on the very last of them."""
+        render = self._renderer.chunks
+        async for position, delta in events:
+            if delta.prompt_logprobs is None and len(delta.logprobs or ()) < 64:
+                chunks = render(position, delta)
+            else:  # Up to thousands of entries, which would stall every other stream.
+                chunks = await asyncio.to_thread(render, position, delta)
+            if delta.usage is not None and self.tally.done:
+                if self._include_usage:
+                    chunks.append({"choices": []})
+                details = getattr(self._renderer, "usage_details", dict)()
+                chunks[-1]["usage"] = usage_json(self.tally.usages) | details
+                chunks[-1]["mtplx_stats"] = self.tally.mtplx_stats()
+            if chunks:
+                yield chunks

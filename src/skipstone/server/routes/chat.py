@@ -1,21 +1,20 @@
 """`/v1/chat/completions`: answer a conversation, through the model's chat template."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
 
 from skipstone.chat.prompt import encode_chat
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
 from skipstone.server.body import read_body
+from skipstone.server.exchange import hold_model, prepare
 from skipstone.server.generation import GenerationBody
 from skipstone.server.reply import Reply
-from skipstone.server.served import ServedModels
+from skipstone.server.routing import Endpoint
 from skipstone.server.wire import Json
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta
@@ -50,8 +49,8 @@ class ChatBody(GenerationBody, kw_only=True):
 
 async def create_chat_completion(http: HttpRequest) -> Response:
     body = await read_body(http, ChatBody)
-    model = await ServedModels.of(http).get(body.model)
-    return await asyncio.to_thread(_prepare, model, body)
+    model = await hold_model(http, body.model)
+    return await prepare(http, _prepare, model, body)
 
 
 def _prepare(model: LoadedModel, body: ChatBody) -> Reply:
@@ -132,4 +131,6 @@ class _Renderer:
         return fields
 
 
-ROUTES = [Route("/v1/chat/completions", create_chat_completion, methods=["POST"])]
+ROUTES = [
+    Endpoint("POST", "/v1/chat/completions", create_chat_completion, body=ChatBody, streams=True)
+]

@@ -1,21 +1,20 @@
 """`/v1/completions`: continue raw prompts, with no chat template."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
 
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
 from skipstone.server.body import read_body
+from skipstone.server.exchange import hold_model, prepare
 from skipstone.server.generation import GenerationBody
 from skipstone.server.reply import Reply
-from skipstone.server.served import ServedModels
+from skipstone.server.routing import Endpoint
 from skipstone.server.wire import Json
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.tokenizer import Tokenizer
@@ -39,8 +38,8 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 async def create_completion(http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
-    model = await ServedModels.of(http).get(body.model)
-    return await asyncio.to_thread(_prepare, model, body)
+    model = await hold_model(http, body.model)
+    return await prepare(http, _prepare, model, body)
 
 
 def _prepare(model: LoadedModel, body: CompletionBody) -> Reply:
@@ -163,4 +162,4 @@ class _Renderer:
         return [min(max(0, offset - added), len(prompt.echo)) for offset in offsets]
 
 
-ROUTES = [Route("/v1/completions", create_completion, methods=["POST"])]
+ROUTES = [Endpoint("POST", "/v1/completions", create_completion, body=CompletionBody, streams=True)]

@@ -1,18 +1,38 @@
-"""`/health`: whether requests can be answered. It never waits for the engine."""
+"""`/health` and `/metrics`. Neither waits for an engine."""
+
+import asyncio
+from importlib import import_module
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from skipstone.server.errors import ApiError
-from skipstone.server.served import ServedModels
+from skipstone.server.exchange import Exchange
+from skipstone.server.routing import Endpoint
 from skipstone.server.wire import JsonResponse
 
 
-async def health(request: Request) -> Response:
-    if not all(model.alive for model in ServedModels.of(request).loaded):
+async def health(http: Request) -> Response:
+    """Say whether requests can be answered.
+
+    It needs no API key, and is a 503 once the engine of the model that stays loaded has died.
+    """
+    resident = Exchange.of(http.scope).state.models.resident
+    if resident and not resident.alive:
         raise ApiError(503, "The engine has stopped. Restart the server; its log has the cause.")
     return JsonResponse({"status": "ok"})
 
 
-ROUTES = [Route("/health", health, methods=["GET"])]
+async def metrics(http: Request) -> Response:
+    """Give Prometheus's metrics, under vLLM's names."""
+    # Too slow to import at start-up, or on the event loop.
+    await asyncio.to_thread(import_module, "skipstone.server.exposition")
+    from skipstone.server.exposition import CONTENT_TYPE, Exposition
+
+    state = Exchange.of(http.scope).state
+    engines = {model.name: model.stats() for model in state.models.loaded}
+    totals = {name: state.metrics[name] for name in (*engines, *state.metrics)}
+    return Response(Exposition(totals, engines).text(), media_type=CONTENT_TYPE)
+
+
+ROUTES = [Endpoint("GET", "/health", health), Endpoint("GET", "/metrics", metrics)]

@@ -1,0 +1,110 @@
+"""The models that may be loaded on demand, and how. Its methods read the disk, so they block."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from skipstone.errors import SkipstoneError
+from skipstone.loaded import LoadedModel
+from skipstone.models.files import read_config
+from skipstone.models.hub import cached_models, resolve_model
+from skipstone.progress import terminal_progress
+from skipstone.types import Progress, Quantization
+
+_WORKING_BYTES = 200_000_000  # Activations, logits and the tokenizer.
+_MOST_KV_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    source: str | Path  # The operator's own words, or a folder that was found in the cache.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    """A request's name is only ever compared with these. It never becomes a path or a URL."""
+
+    allowed: Sequence[str]  # Hub names and folders. The first is the default.
+    whole_cache: bool = False  # Whether every model in the Hugging Face cache is allowed too.
+    # `load_model`, with the operator's options. Those below repeat the ones that take memory.
+    loader: Callable[..., LoadedModel]
+    quantization: Quantization = "q8"
+    max_model_len: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+
+    @property
+    def default(self) -> str:
+        return self.allowed[0]
+
+    def names(self) -> list[str]:
+        """The cache may hold any kind of model, so only those that can run are offered."""
+        by_folder = {folder: name for name, folder in reversed(self._cached().items())}
+        cached = sorted(name for folder, name in by_folder.items() if _is_supported(folder))
+        return list(dict.fromkeys([*self.allowed, *cached]))
+
+    def find(self, name: str) -> Entry | None:
+        for spelling in (name, name.removesuffix("@main")):
+            if spelling in self.allowed:
+                return Entry(spelling, spelling)
+        cached = self._cached()
+        if folder := cached.get(name):
+            # Under its first name, so that a branch and its commit are loaded once.
+            return Entry(next(name for name in cached if cached[name] == folder), folder)
+        return None
+
+    def fetch(self, entry: Entry, progress: Progress) -> Path:
+        from skipstone.models.architectures import describe
+
+        with terminal_progress() as shown:
+            return resolve_model(entry.source, _both(progress, shown), check=describe)
+
+    def least_bytes(self, folder: Path) -> int:
+        """The memory that the model needs to run at its full context."""
+        return _WORKING_BYTES + sum(self._weight_and_kv_bytes(folder))
+
+    def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
+        """`spare_bytes` is what other models leave beyond `least_bytes`, if there are any."""
+        options = {}
+        if spare_bytes is not None and not (self.kv_cache_bytes or self.kv_cache_tokens):
+            # The usual default would count on memory that their caches are yet to fill.
+            least = self._weight_and_kv_bytes(folder)[1]
+            options["kv_cache_bytes"] = max(least, min(least + spare_bytes // 4, _MOST_KV_BYTES))
+        with terminal_progress() as shown:
+            return self.loader(folder, progress=_both(progress, shown), **options)
+
+    def _cached(self) -> dict[str, Path]:
+        return cached_models() if self.whole_cache else {}
+
+    def _weight_and_kv_bytes(self, folder: Path) -> tuple[int, int]:
+        from skipstone import _core
+        from skipstone.backends.native.memory import kv_shape
+        from skipstone.models.architectures import describe
+        from skipstone.models.checkpoint import Checkpoint
+        from skipstone.models.plan import make_plan
+        from skipstone.quantize.layout import Layout
+
+        checkpoint = Checkpoint(folder)
+        plan = make_plan(describe(checkpoint.config, self.max_model_len))
+        tokens = self.kv_cache_tokens or self.max_model_len or plan.context
+        kv_bytes = -(-tokens // _core.PAGE_TOKENS) * _core.KVCache.page_bytes(*kv_shape(plan))
+        return Layout(checkpoint, plan, self.quantization).nbytes, self.kv_cache_bytes or kv_bytes
+
+
+def _is_supported(folder: Path) -> bool:
+    from skipstone.models.architectures import describe
+
+    try:
+        describe(read_config(folder))
+    except SkipstoneError:
+        return False
+    return True
+
+
+def _both(first: Progress, second: Progress) -> Progress:
+    def progress(stage: str, done: int, total: int) -> None:
+        first(stage, done, total)
+        second(stage, done, total)
+
+    return progress

@@ -1,0 +1,99 @@
+"""One request and its response: its id, and what it holds until it ends."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from typing import Any, TypeVar, TypeVarTuple
+from uuid import uuid4
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from skipstone.loaded import LoadedModel
+from skipstone.server.state import Quota, State
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+BULKY_BYTES = 64 * 1024
+_KEY = "skipstone.exchange"
+_ID = re.compile(rb"[!-~]{1,200}")  # It goes into a header and a log line.
+
+
+class Exchange:
+    def __init__(self, state: State, scope: Scope, send: Send) -> None:
+        scope[_KEY] = self
+        self.state = state
+        self.started = time.perf_counter()
+        self.send = send  # Past every middleware, for the pieces of a stream.
+        self.held = ExitStack()
+        self.body_bytes = 0
+        self.notes: dict[str, object] = {}  # For the log line, so never the user's text.
+        given = header(scope, b"x-request-id")
+        self._named = bool(_ID.fullmatch(given))
+        self.id = given.decode() if self._named else uuid4().hex
+
+    @staticmethod
+    def of(scope: Scope) -> "Exchange":
+        exchange: Exchange = scope[_KEY]
+        return exchange
+
+    def reply_id(self, prefix: str) -> str:
+        """One id for the body and the header: the client's, or else one in OpenAI's style."""
+        if not self._named:
+            self.id, self._named = f"{prefix}-{self.id}", True
+        return self.id
+
+    def take(self, quota: Quota, amount: int) -> None:
+        quota.take(amount)
+        self.held.callback(quota.give, amount)
+
+
+def header(scope: Scope, name: bytes) -> bytes:
+    """The header's first value, or nothing."""
+    return next((value for key, value in scope["headers"] if key == name), b"")
+
+
+async def hold_model(http: Request, name: str | None) -> LoadedModel:
+    """The model of that name, loaded if need be. It stays loaded until the response has ended."""
+    exchange = Exchange.of(http.scope)
+    models = exchange.state.models
+    slot = await models.find(name)
+    exchange.notes["model"] = slot.name
+    exchange.held.enter_context(models.held(slot))
+    if model := slot.ready:
+        return model
+    return await while_connected(models.load(slot), http.receive)
+
+
+async def prepare(http: Request, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Run work whose cost grows with the request's body, off the event loop."""
+    exchange, loop = Exchange.of(http.scope), asyncio.get_running_loop()
+    if exchange.body_bytes < BULKY_BYTES:
+        return await loop.run_in_executor(None, work, *arguments)
+
+    async def in_turn() -> T:
+        return await loop.run_in_executor(exchange.state.bulk_lane, work, *arguments)
+
+    return await while_connected(in_turn(), http.receive)
+
+
+async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """Waiting for a write to fail would miss a client that leaves before its first token."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
