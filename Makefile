@@ -1,0 +1,56 @@
+# Everything is installed in .venv and built in build/. CONTRIBUTING.md describes the targets.
+
+PYTHON ?= python3
+export MODEL
+
+BIN := .venv/bin
+# The build looks for cmake and ninja here.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+# The folders are listed too, so that removing a file also rebuilds.
+CORE := $(shell find csrc -path csrc/tests -prune -o -print)
+
+.PHONY: serve install test test-full lint format clean
+
+serve: install
+	@exec $(BIN)/skipstone serve $${MODEL:+"$$MODEL"} $(ARGS)
+
+install: .venv/installed
+
+test: install .venv/group-test
+	$(BIN)/pytest $(ARGS)
+
+test-full: install .venv/group-test
+	$(BIN)/pytest -m "slow or not slow" --timeout 1800 $(ARGS)
+
+lint: install .venv/group-test .venv/group-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	find csrc -name '*.cpp' -o -name '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: .venv/group-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	find csrc -name '*.cpp' -o -name '*.h' | xargs $(BIN)/clang-format -i
+
+clean:
+	rm -rf .venv build
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "Skipstone needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(PIP) --quiet 'pip>=25.1'
+	@touch $@
+
+.venv/group-%: pyproject.toml .venv/created
+	$(PIP) --quiet --group $*
+	@touch $@
+
+# The build tools stay in .venv, so that a change to one C++ file recompiles only that file.
+.venv/installed: .venv/group-build CMakeLists.txt $(CORE)
+	@echo "Installing Skipstone and compiling its core. The first time takes a minute or two."
+	$(PIP) --quiet --no-build-isolation --editable .
+	@touch $@
