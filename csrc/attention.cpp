@@ -8,21 +8,23 @@
 namespace skipstone {
 namespace {
 
-// Rows of a span that lie in one page, and so in one block.
+// Rows of a span that lie in one page, and see the same blocks.
 struct Piece {
   const Span* span;
   int row, position, length;
-
-  int blocks() const { return position / kv::kBlockTokens + 1; }
+  int first_block, end_block;
 };
 
-std::vector<Piece> cut_at_pages(const Batch& batch) {
+std::vector<Piece> cut_pieces(const Batch& batch, const Attention& attention) {
+  const auto first_block = [&](int at) { return attention.horizon(at) / kv::kBlockTokens; };
   std::vector<Piece> pieces;
   int row = 0;
   for (const Span& span : batch.spans) {
     for (int position = span.start, end = position + span.length; position < end;) {
-      const int length = least(end, round_up(position + 1, kv::kPageTokens)) - position;
-      pieces.push_back({&span, row, position, length});
+      int length = least(end, round_up(position + 1, kv::kPageTokens)) - position;
+      while (first_block(position + length - 1) != first_block(position)) --length;
+      pieces.push_back(
+          {&span, row, position, length, first_block(position), position / kv::kBlockTokens + 1});
       row += length;
       position += length;
     }
@@ -92,7 +94,7 @@ void Rope::turn(int row, float* head) const {
 
 void Attention::store(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
                       KVCache& cache) const {
-  const std::vector<Piece> pieces = cut_at_pages(batch);
+  const std::vector<Piece> pieces = cut_pieces(batch, *this);
   const int tasks = static_cast<int>(pieces.size()) * cache.heads;
   runtime.run(tasks, 2 * cache.dim, [&](int task, float* key) {
     const Piece& piece = pieces[task / cache.heads];
@@ -112,7 +114,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
                        const KVCache& cache, const Buffer& out) const {
   const Kernels& kernels = runtime.kernels;
   const int dim = cache.dim, group = query_heads / cache.heads, partial = kv::partial_floats(dim);
-  const std::vector<Piece> pieces = cut_at_pages(batch);
+  const std::vector<Piece> pieces = cut_pieces(batch, *this);
 
   // A few rows with a long past are too few tasks to share evenly, so there each block is one.
   const bool few = static_cast<int>(pieces.size()) * cache.heads < 8 * runtime.pool.threads();
@@ -120,13 +122,14 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
   size_t staged_floats = 0;
   for (int head = 0; head < cache.heads; ++head) {
     for (const Piece& piece : pieces) {
-      const Task whole{&piece, head, 0, piece.blocks(), static_cast<ptrdiff_t>(staged_floats)};
-      if (!few || piece.blocks() == 1) {
-        tasks.push_back({&piece, head, 0, piece.blocks()});
+      Task whole{&piece, head, piece.first_block, piece.end_block};
+      if (!few || piece.first_block + 1 == piece.end_block) {
+        tasks.push_back(whole);
         continue;
       }
+      whole.staged = static_cast<ptrdiff_t>(staged_floats);
       merges.push_back(whole);
-      for (int block = 0; block < piece.blocks(); ++block) {
+      for (int block = piece.first_block; block < piece.end_block; ++block) {
         tasks.push_back({&piece, head, block, block + 1, static_cast<ptrdiff_t>(staged_floats)});
         staged_floats += piece.length * group * partial;
       }
@@ -151,14 +154,14 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
   };
 
   const int most_rows = kv::kPageTokens * group;
-  const size_t scratch_floats = most_rows * (2 * partial + dim / 2 + 2) + dim;
+  const size_t scratch_floats = most_rows * (2 * partial + dim / 2 + 3) + dim;
   runtime.run(static_cast<int>(tasks.size()), scratch_floats, [&](int index, float* scratch) {
     const Task& task = tasks[index];
     const Piece& piece = *task.piece;
     const int rows = piece.length * group;
     float *head = scratch, *totals = head + dim, *later = totals + rows * partial;
     float* scales = later + rows * partial;
-    int* lengths = reinterpret_cast<int*>(scales + rows);
+    int *starts = reinterpret_cast<int*>(scales + rows), *lengths = starts + rows;
     auto* queries = reinterpret_cast<int16_t*>(lengths + rows);
     if (task.staged >= 0) totals = staging + task.staged;
 
@@ -176,11 +179,13 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
       else
         list_chunks(next, next.first_block, chunks + kv::kBlockPages);
       for (int i = 0; i < piece.length; ++i) {
-        const int seen = piece.position + i + 1 - block * kv::kBlockTokens;
-        std::fill_n(lengths + i * group, group, least(seen, kv::kBlockTokens));
+        const int position = piece.position + i, base = block * kv::kBlockTokens;
+        std::fill_n(starts + i * group, group, std::max(horizon(position) - base, 0));
+        std::fill_n(lengths + i * group, group, least(position + 1 - base, kv::kBlockTokens));
       }
       const bool opening = block == task.first_block;
-      kernels.attend_block({dim, rows, queries, scales, lengths, chunks, opening ? totals : later});
+      kernels.attend_block(
+          {dim, rows, queries, scales, lengths, chunks, opening ? totals : later, starts});
       if (!opening) kernels.merge_partials(later, rows, dim, totals);
     }
     if (task.staged < 0) write_out(task, totals);
@@ -190,7 +195,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
     const Task& task = merges[index];
     const int rows = task.piece->length * group;
     float* totals = staging + task.staged;
-    for (int block = 1; block < task.end_block; ++block) {
+    for (int block = 1; block < task.end_block - task.first_block; ++block) {
       kernels.merge_partials(totals + static_cast<size_t>(block) * rows * partial, rows, dim,
                              totals);
     }

@@ -1,6 +1,7 @@
 // The paged KV cache, and causal attention with rotary positions over it.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "batch.h"
@@ -48,8 +49,15 @@ class Rope {
 struct Attention {
   int layer, query_heads;
   float scale;
-  int key_column,
-      value_column;  // Where they start in a row of `qkv`, which opens with the queries.
+  // Where they start in a row of `qkv`, which opens with the queries.
+  int key_column, value_column;
+  int window = 0;  // A row sees at most this many positions, itself included. 0 for no limit.
+  int first = 0;   // Positions before this are seen only by themselves.
+
+  // The first position that the row at `position` sees.
+  int horizon(int position) const {
+    return std::max(window ? position + 1 - window : 0, std::min(first, position));
+  }
 
   void store(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
              KVCache& cache) const;

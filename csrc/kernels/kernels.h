@@ -50,10 +50,11 @@ struct AttentionBlock {
   int dim, rows;
   const int16_t* queries;        // [rows][dim]
   const float* query_scales;     // They include the softmax's factor, in base 2.
-  const int* lengths;            // Positions of the block that each row sees: 1 or more, ascending.
+  const int* lengths;            // Each row sees the block's positions below this; ascending.
   const uint8_t* const* chunks;  // This block's 8, then the next 8 to prefetch. Any valid chunk
                                  // stands in for a page past the end.
   float* partials;               // [rows][kv::partial_floats(dim)]
+  const int* starts = nullptr;   // The first that each row sees, below its length. Null for 0.
 };
 
 // clang-format off
