@@ -1,6 +1,6 @@
 """A model that is ready for requests. `LLM` and the server are two faces of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,15 @@ from skipstone.errors import ConfigError
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Quantization, Request
 
-_FACTS = ("threads", "isa", "quantization", "weight_bytes", "kv_bytes_per_token")
+_FACTS = (
+    "threads",
+    "isa",
+    "quantization",
+    "weight_bytes",
+    "kv_bytes_per_token",
+    "num_layers",
+    "hidden_size",
+)
 
 
 class LoadedModel:
@@ -72,13 +80,19 @@ class LoadedModel:
         return check_request(request, self.defaults, self.tokenizer, **sizes)
 
     def submit(
-        self, request: Request, probed: list[ProbeRows] | None = None, *, backlog: int | None = None
+        self,
+        request: Request,
+        probed: list[ProbeRows] | None = None,
+        *,
+        backlog: int | None = None,
+        notify: Callable[[], None] | None = None,
     ) -> Stream:
         """Check and queue a request. The answers to its probe are appended to `probed`.
 
         With `backlog` deltas unread, the request gives up its seats and pages until half are read.
+        The engine's thread calls `notify` after each delta or failure, so it must not block.
         """
-        return self._router.open(self.check(request), probed, backlog)
+        return self._router.open(self.check(request), probed, backlog, notify)
 
     def close(self) -> None:
         self.handle.close()

@@ -51,6 +51,26 @@ class Probe:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Thinking:
+    """How a reply marks its reasoning. A constraint starts after that ends."""
+
+    opening: str
+    closing: str
+    opened: bool = False  # Whether the prompt has opened it already.
+    budget: int | None = None  # After this many tokens of reasoning, the closing is forced.
+    # For a budget: the tokens that finish `closing`, by how many of its bytes are already written.
+    endings: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Markup:
+    """What the engine must know of a reply's markers."""
+
+    shown_ids: frozenset[int] = frozenset()  # Special tokens that stay in the text.
+    thinking: Thinking | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     id: str  # Unique among an engine's requests in flight.
     prompt: Sequence[int]
@@ -58,6 +78,7 @@ class Request:
     cache_salt: str | None = None  # Requests with different salts share no cached prefix.
     priority: int = 0  # Lower goes first.
     probe: Probe | None = None
+    markup: Markup | None = None
     # Runs of tokens that the reply may not complete. Checking sets them, from `bad_words`.
     banned: Sequence[tuple[int, ...]] = ()
 

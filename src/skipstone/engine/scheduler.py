@@ -105,7 +105,8 @@ class Scheduler(Generic[T]):
         """
         self._make_room()
         self._admit()
-        narrow, wide = [], []
+        narrow: list[T] = []
+        wide: list[T] = []
         for track in self.running:
             if gap := track.gap:
                 (narrow if gap == 1 else wide).append(track)

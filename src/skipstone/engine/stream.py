@@ -44,6 +44,7 @@ class _Mailbox:
 
     probed: list[ProbeRows] | None
     throttle: _Throttle | None
+    notify: Callable[[], None] | None
     items: SimpleQueue[Delta | Failure | None] = field(default_factory=SimpleQueue)  # None: closed.
     waiter: asyncio.Future[None] | None = None
 
@@ -185,7 +186,11 @@ class Router:
         weakref.finalize(self, self.handle.close)
 
     def open(
-        self, request: Request, probed: list[ProbeRows] | None = None, backlog: int | None = None
+        self,
+        request: Request,
+        probed: list[ProbeRows] | None = None,
+        backlog: int | None = None,
+        notify: Callable[[], None] | None = None,
     ) -> Stream:
         """Submit a checked request. The answers to its probe are appended to `probed`.
 
@@ -194,7 +199,7 @@ class Router:
         # A fresh id, so that a cancelled request's last events cannot reach a namesake.
         request = replace(request, id=f"{request.id}#{next(self._serials)}")
         throttle = _Throttle(backlog, partial(self.handle.pause, request.id)) if backlog else None
-        mailbox = self._mailboxes[request.id] = _Mailbox(probed, throttle)
+        mailbox = self._mailboxes[request.id] = _Mailbox(probed, throttle, notify)
         stream = Stream(request.prompt, mailbox, partial(self._cancel, request.id))
         try:
             self.handle.submit(request)
@@ -223,6 +228,8 @@ def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
             mailbox.throttle.filling(mailbox.items.qsize())
         mailbox.items.put(item)
         touched.append(mailbox)
+        if mailbox.notify:
+            mailbox.notify()
         if isinstance(item, Failure) or item.usage:
             mailboxes.pop(request_id, None)
     _wake(touched)
