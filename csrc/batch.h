@@ -18,6 +18,7 @@ struct Span {
 struct Batch {
   std::vector<int> tokens;  // One for each row.
   std::vector<Span> spans;
+  std::vector<const float*> inputs = {};  // Dense matrices, each with a row for each row.
 
   int rows() const { return static_cast<int>(tokens.size()); }
 };

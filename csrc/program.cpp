@@ -20,7 +20,7 @@ int Program::add_rope(Rope rope) {
   return static_cast<int>(ropes_.size()) - 1;
 }
 
-const Buffer& Program::buffer(int index, int least_width) const {
+const Buffer& Program::buffer(int index, int64_t least_width) const {
   require(index >= 0 && index < std::ssize(buffers_), "there is no such buffer");
   require(buffers_[index].width >= least_width, "a buffer is too narrow for its op");
   return buffers_[index];
@@ -31,6 +31,44 @@ void Program::embed(const Matrix& table, int out) {
   vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     for (int r = 0; r < batch.rows(); ++r) table.read_row(batch.tokens[r], buffers_[out].row(r));
+  });
+}
+
+void Program::feed(int out) {
+  require(!narrowed_, "an input has all rows");
+  const size_t input = input_widths_.size(), width = buffer(out, 1).width;
+  input_widths_.push_back(static_cast<int>(width));
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    for (int r = 0; r < batch.rows(); ++r) {
+      std::copy_n(batch.inputs[input] + r * width, width, buffers_[out].row(r));
+    }
+  });
+}
+
+void Program::copy(int in, int out, int out_column) {
+  require(in != out && out_column >= 0, "a copy needs another place");
+  buffer(out, int64_t{out_column} + buffer(in, 1).width);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const Buffer &x = buffers_[in], &y = buffers_[out];
+    for (int r = 0; r < batch.rows(); ++r) std::copy_n(x.row(r), x.width, y.row(r) + out_column);
+  });
+}
+
+void Program::normalize(std::span<const float> gain, float eps, int groups, int column, int in,
+                        int out) {
+  const int width = static_cast<int>(gain.size()), depth = round_up(width, kTile);
+  require(width > 0 && eps >= 0 && groups > 0 && column >= 0, "a norm's numbers are out of range");
+  for (int index : {in, out}) buffer(index, column + int64_t{groups} * width);
+  std::vector<float> padded(gain.begin(), gain.end());
+  padded.resize(depth);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const RowTransform transform{width, depth, eps, padded.data(), nullptr};
+    runtime_.run(batch.rows(), depth, [&](int r, float* normed) {
+      for (int at = column; at < column + groups * width; at += width) {
+        runtime_.kernels.transform_row(transform, buffers_[in].row(r) + at, nullptr, normed);
+        std::copy_n(normed, width, buffers_[out].row(r) + at);
+      }
+    });
   });
 }
 
@@ -51,6 +89,7 @@ void Program::check(const Attention& a, int rope, int qkv) const {
   require(a.query_heads > 0 && a.query_heads % cache_.heads == 0, "the heads do not divide");
   require(rope >= 0 && rope < std::ssize(ropes_), "there is no such rope");
   require(a.key_column >= 0 && a.value_column >= 0, "a column is negative");
+  require(a.window >= 0 && a.first >= 0, "a window or a first position is negative");
   buffer(qkv, a.query_heads * cache_.head_dim);
   buffer(qkv, std::max(a.key_column, a.value_column) + cache_.heads * cache_.head_dim);
 }
@@ -112,7 +151,10 @@ int Program::tap_width(int id) const {
 }
 
 void Program::check(const Batch& batch) const {
-  for (int token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token is unknown");
+  for (int token : batch.tokens) {
+    require(!vocabulary_ || (token >= 0 && token < vocabulary_), "a token is unknown");
+  }
+  require(batch.inputs.size() == input_widths_.size(), "the inputs are too few or too many");
   int64_t rows = 0;
   for (const Span& span : batch.spans) {
     require(span.start >= 0 && span.outputs >= 0 && span.outputs <= span.length,

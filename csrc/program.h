@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "attention.h"
@@ -25,6 +26,11 @@ class Program {
   int add_rope(Rope rope);
 
   void embed(const Matrix& table, int out);
+  // Fills a buffer from the pass's next input.
+  void feed(int out);
+  void copy(int in, int out, int out_column);
+  // RMS norm of each of `groups` runs of columns from `column` on, into the same columns of `out`.
+  void normalize(std::span<const float> gain, float eps, int groups, int column, int in, int out);
   // With `power`, it also gathers statistics of its input; see `add_power`.
   void linear(const Linear& layer, int in, int out, double* power);
   void store_kv(const Attention& attention, int rope, int qkv);
@@ -33,6 +39,7 @@ class Program {
   // From here on, the pass holds only its output rows; of the buffers, only these keep them.
   void keep_outputs(const std::vector<int>& buffers);
 
+  const std::vector<int>& input_widths() const { return input_widths_; }
   int tap_width(int id) const;
   // A tap after `keep_outputs` gets the output rows, and one before it gets all rows.
   bool taps_all_rows(int id) const { return taps_.at(id).all_rows; }
@@ -45,7 +52,7 @@ class Program {
     bool all_rows;
   };
 
-  const Buffer& buffer(int index, int least_width) const;
+  const Buffer& buffer(int index, int64_t least_width) const;
   void check(const Attention& attention, int rope, int qkv) const;
 
   Runtime& runtime_;
@@ -54,7 +61,8 @@ class Program {
   std::vector<Rope> ropes_;
   std::map<int, Tap> taps_;
   std::vector<std::function<void(Batch&, const Taps&)>> ops_;
-  int vocabulary_ = 0;
+  std::vector<int> input_widths_;
+  int vocabulary_ = 0;  // 0 if no op reads the tokens.
   bool narrowed_ = false;
 };
 

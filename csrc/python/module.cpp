@@ -41,4 +41,5 @@ NB_MODULE(_core, m) {
   python::bind_weights(m);
   python::bind_program(m);
   python::bind_sampler(m);
+  python::bind_lookup(m);
 }

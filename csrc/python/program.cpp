@@ -12,7 +12,8 @@ namespace {
 using SpanTuple = std::tuple<std::vector<int>, int, int, std::vector<int>>;
 
 std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
-                         const std::vector<int>& tap_ids) {
+                         const std::vector<int>& tap_ids,
+                         const std::vector<Array<const float, 2>>& inputs) {
   Batch batch;
   size_t output_rows = 0;
   for (auto& [tokens, start, outputs, pages] : spans) {
@@ -20,7 +21,13 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
     batch.spans.push_back({start, static_cast<int>(tokens.size()), outputs, std::move(pages)});
     output_rows += outputs;
   }
+  for (const auto& input : inputs) batch.inputs.push_back(input.data());
   program.check(batch);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    require(inputs[i].shape(0) == batch.tokens.size() &&
+                inputs[i].shape(1) == static_cast<size_t>(program.input_widths()[i]),
+            "an input has the wrong shape");
+  }
   std::vector<NewRows> results;
   Program::Taps taps;
   for (int id : tap_ids) {
@@ -54,8 +61,9 @@ void bind_program(nb::module_& m) {
       });
 
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, int, float, int, int>(), nb::arg("layer"), nb::arg("query_heads"),
-           nb::arg("scale"), nb::arg("key_column"), nb::arg("value_column"));
+      .def(nb::init<int, int, float, int, int, int, int>(), nb::arg("layer"),
+           nb::arg("query_heads"), nb::arg("scale"), nb::arg("key_column"), nb::arg("value_column"),
+           nb::arg("window") = 0, nb::arg("first") = 0);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
@@ -78,11 +86,19 @@ void bind_program(nb::module_& m) {
           },
           nb::arg("layer"), nb::arg("source"), nb::arg("out"), array("power").none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("feed", &Program::feed)
+      .def("copy", &Program::copy)
+      .def(
+          "normalize",
+          [](Program& self, Array<const float> gain, float eps, int groups, int column, int in,
+             int out) { self.normalize({gain.data(), gain.size()}, eps, groups, column, in, out); },
+          nb::arg("gain"), nb::arg("eps"), nb::arg("groups"), nb::arg("column"), nb::arg("source"),
+          nb::arg("out"))
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
       .def("tap", &Program::tap)
       .def("keep_outputs", &Program::keep_outputs)
-      .def("run", &run);
+      .def("run", &run, nb::arg("spans"), nb::arg("taps"), nb::arg("inputs") = nb::tuple());
 }
 
 }  // namespace skipstone::python

@@ -1,0 +1,121 @@
+"""A drafter's checkpoint, checked against the model that it is to draft for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skipstone.errors import ModelError
+from skipstone.models.architectures import describe
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.config import Config
+from skipstone.models.eagle3 import EMBEDDING, eagle3, tapped_layers
+from skipstone.models.files import SPECULATOR_KEY
+from skipstone.models.graph import Tensor
+from skipstone.models.plan import Plan, make_plan
+
+# A fine-tune's embedding stays far closer to its base's than this, and another model's is near 0.
+_KINDRED_COSINE = 0.5
+
+
+@dataclass(frozen=True)
+class DrafterPlan:
+    checkpoint: Checkpoint
+    plan: Plan
+    taps: tuple[int, ...]  # The target's states that a head reads. A draft model reads none.
+    token_ids: NDArray[np.intp]  # The target's id for each of its first logits, in order.
+
+
+def check_drafter_config(config: dict[str, Any]) -> None:
+    """Refuse what config.json alone rules out."""
+    kind = config.get(SPECULATOR_KEY)
+    if kind is None:
+        describe(config)
+    elif kind != "eagle3":
+        raise ModelError(
+            f"The drafter is a speculator of the kind {kind!r:.80}. Choose an 'eagle3' one, or a "
+            "small model with the same tokenizer."
+        )
+
+
+def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
+    check_drafter_config(drafter.config)
+    if SPECULATOR_KEY in drafter.config:
+        return _plan_head(drafter, target, target_plan)
+    plan = make_plan(describe(drafter.config))
+    _require_tensors(drafter, plan)
+    # Models of one family pad their vocabularies differently.
+    shared = min(plan.head.out.width, target_plan.head.out.width)
+    return DrafterPlan(drafter, plan, (), np.arange(shared))
+
+
+def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
+    return ModelError(
+        f"The drafter in {drafter.folder} was made for another model: {reason}. Choose a drafter "
+        'for this one, or speculate with "auto".'
+    )
+
+
+def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
+    config = Config(head.config)
+    sizes = config.section("transformer_layer_config")
+    embedding, layers = target_plan.tables[0], len(target_plan.attends)
+    vocabulary, hidden = embedding.shape
+    width = sizes.size("hidden_size")
+    if (expected := config.size("target_hidden_size", width)) != hidden:
+        raise mismatch(head, f"it reads states {expected} wide, and this model's are {hidden} wide")
+    if (expected := sizes.size("vocab_size")) != vocabulary:
+        raise mismatch(head, f"it knows {expected:,} tokens, and this model has {vocabulary:,}")
+    taps = tapped_layers(config, layers)
+    if not all(0 <= tap <= layers for tap in taps):
+        raise mismatch(head, f"it reads the layers {taps}, and this model has {layers}")
+    verifier = config.section("speculators_config").section("verifier")
+    theirs = verifier.items("architectures", str)
+    ours = Config(target.config).items("architectures", str)
+    if theirs and ours and set(theirs).isdisjoint(ours):
+        raise mismatch(head, f"its verifier is a {theirs[0]!r}, and this model is a {ours[0]!r}")
+
+    borrows = not head.has(EMBEDDING) and width == hidden
+    plan = make_plan(eagle3(config, len(taps), embedding if borrows else None))
+    _require_tensors(head, plan)
+    # A name proves nothing, since models are moved and fine-tuned. But a head that froze a copy of
+    # its verifier's embedding can be tested.
+    name = verifier.text("name_or_path", "")
+    frozen = not borrows and width == hidden and not config.flag("embed_requires_grad", False)
+    if frozen and not _is_named(target, name) and not _shares_embedding(head, target, embedding):
+        raise mismatch(head, f"its verifier is {name!r}, whose embedding is not this model's")
+    return DrafterPlan(head, plan, tuple(taps), _token_ids(head, plan.head.out.width, vocabulary))
+
+
+def _require_tensors(checkpoint: Checkpoint, plan: Plan) -> None:
+    for tensor in plan.tensors():
+        checkpoint.require(tensor.name, tensor.shape)
+
+
+def _is_named(model: Checkpoint, name: str) -> bool:
+    last = name.rstrip("/").rpartition("/")[2]
+    # A Hub download lies in models--owner--name/snapshots/revision.
+    return last in ("", model.folder.name, model.folder.parent.parent.name.rpartition("--")[2])
+
+
+def _shares_embedding(head: Checkpoint, target: Checkpoint, embedding: Tensor) -> bool:
+    step = -(-embedding.shape[0] // 256)
+    a = head.tensor(EMBEDDING)[::step].astype(np.float64)
+    b = target.tensor(embedding.name)[::step].astype(np.float64)
+    return bool(np.vdot(a, b) >= _KINDRED_COSINE * np.linalg.norm(a) * np.linalg.norm(b))
+
+
+def _token_ids(head: Checkpoint, count: int, vocabulary: int) -> NDArray[np.intp]:
+    ids = np.arange(count)
+    if count == vocabulary:
+        return ids
+    offsets = head.integers("d2t")
+    if offsets.shape == ids.shape:
+        ids = ids + offsets
+        if 0 <= ids.min() and ids.max() < vocabulary and len(set(ids.tolist())) == count:
+            return ids
+    raise ModelError(
+        f"The tensor d2t in {head.folder} does not map the drafter's {count:,} tokens to as many "
+        f"of the model's {vocabulary:,}. Save or download the drafter again."
+    )
