@@ -73,6 +73,30 @@ class Sampler(Protocol):
         """The log-probability of `tokens[i]` in row `rows[i]`, with `top[i]` alternatives."""
 
 
+class DraftNetwork(Protocol):
+    """A small network that guesses the target's tokens, and keeps its state in the target's."""
+
+    @property
+    def size(self) -> float:
+        """Its work on a token, as a share of the target's."""
+
+    def known(self, state: StateId, computed: int) -> int:
+        """Where `read` must go on from, in a state of which the target has `computed` positions."""
+
+    def read(self, spans: Sequence[Span]) -> Floats:
+        """Run over positions that the target has computed, and give the output rows.
+
+        A span with an output, of which it may have one, ends on the first position that the target
+        has not computed.
+        """
+
+    def follow(self, spans: Sequence[Span], hidden: Floats) -> Floats:
+        """Go further, from each span's last output row in `hidden` to its next."""
+
+    def guess(self, hidden: Floats, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        """A token for each draw, sampled with the target's noise, and its raw log-probability."""
+
+
 class Backend(Protocol):
     """A loaded model. One thread at a time may call it."""
 
@@ -89,6 +113,9 @@ class Backend(Protocol):
 
     @property
     def sampler(self) -> Sampler: ...
+
+    @property
+    def drafter(self) -> DraftNetwork | None: ...
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
         """Run the layers over the spans' tokens, and store their keys and values."""

@@ -92,6 +92,17 @@ class Checkpoint:
             tensor: NDArray[Any] = weights.get_tensor(name)
         return tensor
 
+    def integers(self, name: str) -> "NDArray[Any]":
+        entry = self._entry(name)
+        if entry.dtype not in ("I32", "I64"):
+            raise ModelError(
+                f"The tensor {name} in {entry.file} is stored as {entry.dtype}, not as integers. "
+                f"{DOWNLOAD_AGAIN}"
+            )
+        with _open(entry.file) as weights:
+            tensor: NDArray[Any] = weights.get_tensor(name)
+        return tensor
+
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
             raise ModelError(

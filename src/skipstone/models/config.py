@@ -1,9 +1,11 @@
 """Typed access to config.json, where a bad value is an error that names its key."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from skipstone.errors import ModelError
+
+_Item = TypeVar("_Item", int, str)
 
 
 class Config:
@@ -49,6 +51,13 @@ class Config:
         if not isinstance(value, str):
             raise self.error(key, "must be a string")
         return value
+
+    def items(self, key: str, kind: type[_Item]) -> list[_Item]:
+        """A list, which is empty if it is absent."""
+        values = self._get(key, [])
+        if not isinstance(values, list) or not all(type(value) is kind for value in values):
+            raise self.error(key, f"must be a list of values of the type {kind.__name__}")
+        return values
 
     def section(self, key: str) -> "Config":
         value = self._get(key, {})

@@ -33,9 +33,8 @@ def download_model(
         weights = files.WEIGHTS if files.WEIGHTS in sizes else files.INDEX
         if weights not in sizes:
             raise files.missing_file_error(repo, files.WEIGHTS, sizes)
-        for name in (files.CONFIG, files.TOKENIZER):
-            if name not in sizes:
-                raise files.missing_file_error(repo, name, sizes)
+        if files.CONFIG not in sizes:
+            raise files.missing_file_error(repo, files.CONFIG, sizes)
         folder = _fetch(repo, revision, files.CONFIG, cache, lambda _: None).parent
     except SkipstoneError:
         raise
@@ -43,6 +42,8 @@ def download_model(
         raise _explain(error, repo, revision, cache) from error
 
     config = files.read_config(folder)
+    if files.TOKENIZER not in sizes and files.SPECULATOR_KEY not in config:
+        raise files.missing_file_error(repo, files.TOKENIZER, sizes)
     if check is not None:
         check(config)
 
@@ -53,7 +54,7 @@ def download_model(
         if weights == files.INDEX:
             shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None))
         # Weights come last, so that having them all proves that the download was finished.
-        names = [files.TOKENIZER, *(name for name in files.EXTRAS if name in sizes), *shards]
+        names = [*(name for name in (files.TOKENIZER, *files.EXTRAS) if name in sizes), *shards]
         absent = {name: sizes.get(name, 0) for name in names if not (folder / name).is_file()}
         _fetch_all(repo, commit, absent, cache, progress or (lambda *_: None))
     except SkipstoneError:

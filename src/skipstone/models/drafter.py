@@ -23,6 +23,7 @@ _KINDRED_COSINE = 0.5
 class DrafterPlan:
     checkpoint: Checkpoint
     plan: Plan
+    target: Plan
     taps: tuple[int, ...]  # The target's states that a head reads. A draft model reads none.
     token_ids: NDArray[np.intp]  # The target's id for each of its first logits, in order.
 
@@ -47,7 +48,7 @@ def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> 
     _require_tensors(drafter, plan)
     # Models of one family pad their vocabularies differently.
     shared = min(plan.head.out.width, target_plan.head.out.width)
-    return DrafterPlan(drafter, plan, (), np.arange(shared))
+    return DrafterPlan(drafter, plan, target_plan, (), np.arange(shared))
 
 
 def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
@@ -60,7 +61,7 @@ def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
 def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
     config = Config(head.config)
     sizes = config.section("transformer_layer_config")
-    embedding, layers = target_plan.tables[0], len(target_plan.attends)
+    embedding, layers = target_plan.embedding, len(target_plan.attends)
     vocabulary, hidden = embedding.shape
     width = sizes.size("hidden_size")
     if (expected := config.size("target_hidden_size", width)) != hidden:
@@ -85,7 +86,8 @@ def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Draft
     frozen = not borrows and width == hidden and not config.flag("embed_requires_grad", False)
     if frozen and not _is_named(target, name) and not _shares_embedding(head, target, embedding):
         raise mismatch(head, f"its verifier is {name!r}, whose embedding is not this model's")
-    return DrafterPlan(head, plan, tuple(taps), _token_ids(head, plan.head.out.width, vocabulary))
+    token_ids = _token_ids(head, plan.head.out.width, vocabulary)
+    return DrafterPlan(head, plan, target_plan, tuple(taps), token_ids)
 
 
 def _require_tensors(checkpoint: Checkpoint, plan: Plan) -> None:
@@ -113,7 +115,7 @@ def _token_ids(head: Checkpoint, count: int, vocabulary: int) -> NDArray[np.intp
     offsets = head.integers("d2t")
     if offsets.shape == ids.shape:
         ids = ids + offsets
-        if 0 <= ids.min() and ids.max() < vocabulary and len(set(ids.tolist())) == count:
+        if ids.min() >= 0 and ids.max() < vocabulary and len(set(ids.tolist())) == count:
             return ids
     raise ModelError(
         f"The tensor d2t in {head.folder} does not map the drafter's {count:,} tokens to as many "

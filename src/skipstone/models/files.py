@@ -19,6 +19,8 @@ EXTRAS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+# In the config.json of a speculator, which has no tokenizer of its own.
+SPECULATOR_KEY = "speculators_model_type"
 
 DOWNLOAD_AGAIN = "Download the model again."
 

@@ -15,6 +15,7 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
+    borrowed: bool = False  # It is the target's, and the checkpoint is a drafter's.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,23 @@ class Embed(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Input(Value):
+    """Rows that the caller supplies. It gives them in the order in which they are first used."""
+
+    width: int
+
+
+@dataclass(eq=False, repr=False)
+class Join(Value):
+    """Values side by side."""
+
+    parts: Sequence[Value]
+
+
+@dataclass(eq=False, repr=False)
 class RmsNorm(Value):
+    """Norms each run of as many columns as `weight` has: the whole vector, or a head."""
+
     x: Value
     weight: Tensor
     eps: float
@@ -91,6 +108,8 @@ class Attention(Value):
     k: Value
     v: Value
     heads: Heads
+    window: int = 0  # The most positions that one sees, itself included. 0 is no limit.
+    first: int = 0  # Positions before this are empty.
 
 
 @dataclass(frozen=True)
@@ -99,3 +118,5 @@ class Graph:
     states: Sequence[Value]
     logits: Value  # Depends on the last state alone.
     context: int  # The most positions that the model was made for.
+    # A drafter's digest of its target's states, computed apart from the rest as the target runs.
+    intake: Value | None = None

@@ -45,7 +45,7 @@ def resolve_model(
 
     repo, revision = match["repo"], match["revision"] or "main"
     folder = _cached_snapshot(repo, revision)
-    if folder is not None and _is_complete(folder):
+    if folder is not None and _is_complete(folder, or_speculator=True):
         return folder
     # Importing the Hub's client takes longer than all the rest of a warm start.
     from skipstone.models.download import download_model
@@ -90,11 +90,13 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
         return None
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: Path, or_speculator: bool = False) -> bool:
     # A file appears in a snapshot only once it is whole, and `download_model` fetches the weights
     # last. Other programs fetch in any order, but leave a listing of what the repository holds.
     try:
         files.weight_files(folder)
+        if or_speculator and files.SPECULATOR_KEY in files.read_json(folder / files.CONFIG):
+            return True
     except (ModelError, OSError):
         return False
     try:

@@ -23,6 +23,27 @@ class Lookup:
 
 
 @dataclass(frozen=True)
+class Feed:
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Buffer
+    out: Buffer
+    column: int
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """A norm whose result is needed as such. One that only feeds products is a part of them."""
+
+    source: Buffer
+    norm: g.RmsNorm
+    out: Buffer
+
+
+@dataclass(frozen=True)
 class Product:
     """Projections that read one input, with the norm before them and what is done with them."""
 
@@ -48,6 +69,9 @@ class Attend:
     frequencies: Frequencies
     qkv: Product
     out: Buffer
+    head_norms: tuple[g.RmsNorm | None, g.RmsNorm | None]  # Of the queries and of the keys.
+    window: int
+    first: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +80,7 @@ class Tap:
     source: Buffer
 
 
-Step: TypeAlias = Lookup | Product | Attend | Tap
+Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Attend | Tap
 
 
 @dataclass(frozen=True)
@@ -64,10 +88,28 @@ class Plan:
     steps: tuple[Step, ...]  # The last is the tap that the head reads.
     head: Product
     context: int
+    intake: tuple[Step, ...] = ()  # A program of its own, which ends in tap 0.
+
+    @property
+    def output(self) -> Tap:
+        tap = self.steps[-1]
+        assert isinstance(tap, Tap)
+        return tap
 
     @property
     def products(self) -> list[Product]:
-        return [step for step in (*self.steps, self.head) if isinstance(step, Product)]
+        steps = (*self.intake, *self.steps, self.head)
+        return [step for step in steps if isinstance(step, Product)]
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(product.multiply_adds for product in self.products)
+
+    @property
+    def norms(self) -> list[g.RmsNorm]:
+        """Those that are no part of a product."""
+        alone = [step.norm for step in (*self.intake, *self.steps) if isinstance(step, Normalize)]
+        return alone + [norm for step in self.attends for norm in step.head_norms if norm]
 
     @property
     def attends(self) -> list[Attend]:
@@ -75,11 +117,17 @@ class Plan:
 
     @property
     def tables(self) -> list[g.Tensor]:
-        return [step.table for step in self.steps if isinstance(step, Lookup)]
+        """Those that its own checkpoint holds."""
+        return [s.table for s in self.steps if isinstance(s, Lookup) and not s.table.borrowed]
+
+    @property
+    def embedding(self) -> g.Tensor:
+        return next(step.table for step in self.steps if isinstance(step, Lookup))
 
     def tensors(self) -> Iterator[g.Tensor]:
         """Everything that the checkpoint must hold."""
         yield from self.tables
+        yield from (norm.weight for norm in self.norms)
         for product in self.products:
             if product.norm:
                 yield product.norm.weight
@@ -96,7 +144,11 @@ def make_plan(graph: g.Graph) -> Plan:
         raise NotImplementedError("the logits must come from a product")
     logits = Buffer("logits", graph.logits.projection.weight.shape[0])
     head = planner.product("store", logits, graph.logits)
-    return Plan(tuple(planner.steps), head, graph.context)
+    intake = _Planner()
+    if graph.intake:
+        source = intake.compute(graph.intake)
+        intake.steps.append(Tap(0, source))
+    return Plan(tuple(planner.steps), head, graph.context, tuple(intake.steps))
 
 
 class _Planner:
@@ -107,6 +159,7 @@ class _Planner:
         self._places: dict[g.Value, Buffer] = {}
         self._contents: dict[Buffer, g.Value] = {}
         self._layers = 0
+        self._inputs = 0
 
     def compute(self, value: g.Value) -> Buffer:
         if value not in self._places:
@@ -122,26 +175,69 @@ class _Planner:
         x = parts[0].x
         if any(part.x is not x for part in parts):
             raise NotImplementedError("fused projections must read the same value")
-        norm = x if isinstance(x, g.RmsNorm) else None
+        norm = x if isinstance(x, g.RmsNorm) and x not in self._places else None
         source = self.compute(norm.x if norm else x)
         return Product(source, norm, tuple(part.projection for part in parts), epilogue, out)
 
-    def _step_for(self, value: g.Value) -> Lookup | Product | Attend:
+    def _step_for(self, value: g.Value) -> Lookup | Feed | Copy | Normalize | Product | Attend:
         match value:
             case g.Embed(table):
                 return Lookup(table, Buffer("residual", table.shape[1]))
+            case g.Input(width):
+                self._inputs += 1
+                return Feed(Buffer(f"input {self._inputs}", width))
+            case g.Join(parts):
+                out, column = Buffer("joined", sum(map(_width, parts))), 0
+                for part in parts:  # Each is copied before the next may overwrite it.
+                    source = self.compute(part)
+                    self.steps.append(last := Copy(source, out, column))
+                    column += source.width
+                self.steps.pop()
+                return last
+            case g.RmsNorm(x):
+                source = self.compute(x)
+                return Normalize(source, value, Buffer("normed", source.width))
+            case g.Linear():
+                return self.product("store", Buffer("product", _width(value)), value)
             case g.Add(x, g.Linear() as update):
+                # The update first, since it may pass through the buffer in which x will be.
+                self.compute(update.x.x if isinstance(update.x, g.RmsNorm) else update.x)
                 return self.product("add", self.compute(x), update)
             case g.Multiply(g.Silu(g.Linear() as gate), g.Linear() as up):
                 out = Buffer("gated", up.projection.weight.shape[0])
                 return self.product("gated_silu", out, gate, up)
             case g.Attention(
-                g.Rope(g.Linear() as q, rope), g.Rope(g.Linear() as k, same), g.Linear() as v, heads
+                g.Rope(queries, rope), g.Rope(keys, same), g.Linear() as v, heads, window, first
             ) if rope == same:
+                (q, q_norm), (k, k_norm) = _under_norm(queries), _under_norm(keys)
                 width = (heads.queries + 2 * heads.kv) * heads.dim
                 qkv = self.product("store", Buffer("qkv", width), q, k, v)
                 self.steps.append(qkv)
                 self._layers += 1
                 out = Buffer("attended", heads.queries * heads.dim)
-                return Attend(self._layers - 1, heads, rope, qkv, out)
+                return Attend(
+                    self._layers - 1, heads, rope, qkv, out, (q_norm, k_norm), window, first
+                )
         raise NotImplementedError(f"no native op computes this {type(value).__name__}")
+
+
+def _under_norm(value: g.Value) -> tuple[g.Linear, g.RmsNorm | None]:
+    match value:
+        case g.Linear():
+            return value, None
+        case g.RmsNorm(g.Linear() as product):
+            return product, value
+    raise NotImplementedError("queries and keys must come from a product")
+
+
+def _width(value: g.Value) -> int:
+    match value:
+        case g.Input(width):
+            return width
+        case g.Embed(table):
+            return table.shape[1]
+        case g.Linear(_, projection):
+            return projection.weight.shape[0]
+        case g.RmsNorm(x) | g.Add(_, x):
+            return _width(x)
+    raise NotImplementedError(f"the width of this {type(value).__name__} is unknown")

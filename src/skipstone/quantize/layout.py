@@ -39,8 +39,15 @@ def padded(width: int) -> int:
 
 
 class Layout:
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, quantization: Quantization) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        quantization: Quantization,
+        lender: Checkpoint | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
+        self.lender = lender or checkpoint  # Holds the borrowed tensors, which have no slots here.
         self.plan = plan
         self.quantization = quantization
         self.slots = {
@@ -48,6 +55,8 @@ class Layout:
             for product in plan.products
             for part, slot in self.parts(product).items()
         }
+        for norm in plan.norms:
+            self.slots[norm.weight.name] = Slot((padded(norm.weight.shape[0]),))
         # Last, because theirs are the only sizes that need not be whole vectors.
         for table in plan.tables:
             rows, columns = table.shape

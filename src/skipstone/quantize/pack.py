@@ -29,6 +29,9 @@ def pack(
         progress(stage, done, len(products))
         parts = _pack_product(runtime, layout, product, input_powers.get(product.name))
         yield from ((key(product, part), array) for part, array in parts.items())
+    for norm in layout.plan.norms:
+        gain = _vector(layout.checkpoint, norm.weight).astype(np.float32)
+        yield norm.weight.name, np.pad(gain, (0, padded(len(gain)) - len(gain)))
     for table in layout.plan.tables:
         yield table.name, _Matrix(layout.checkpoint, table).bytes
     progress(stage, len(products), len(products))

@@ -1,11 +1,13 @@
 """A packed model on the native core."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 import skipstone._core as _core
+from skipstone.backends.native.drafter import NativeDrafter
 from skipstone.backends.native.memory import KVSize, kv_shape
 from skipstone.backends.native.program import build_linear, build_program
 from skipstone.backends.native.sampler import NativeSampler
@@ -36,20 +38,28 @@ class NativeBackend:
         *,
         prefix_cache: bool = True,
         powers: Mapping[str, Doubles] | None = None,
+        drafter: Callable[..., NativeDrafter] | None = None,
     ) -> None:
         plan, shape = layout.plan, kv_shape(layout.plan)
+        self.drafter: NativeDrafter | None = None
+        copiers: list[Callable[[int, int], None]] = []
+        self.state = PagedStore(
+            size.pages, _core.PAGE_TOKENS, partial(_copy_page, copiers), prefix_cache
+        )
         try:
             kv = _core.KVCache(size.pages, *shape)
+            if drafter:
+                self.drafter = drafter(page_count=size.pages, pages=self.state.pages)
         except MemoryError as error:
             raise OutOfMemoryError(
                 f"The system refused to set aside a KV cache of {size.pages * _core.PAGE_TOKENS:,} "
                 "tokens. Choose a smaller one, or raise the limit on the process's address space."
             ) from error
+        copiers += (holder.copy_page for holder in (kv, self.drafter) if holder)
         self._runtime = runtime
-        self._program = build_program(runtime, kv, layout, arrays, powers or {})
+        self._program = build_program(runtime, kv, layout, arrays, powers or {}, plan.steps)
         self._head = build_linear(layout, arrays, plan.head)
-        self._last_tap = len(plan.attends)
-        self.state = PagedStore(size.pages, _core.PAGE_TOKENS, kv.copy_page, prefix_cache)
+        self.num_layers, self.hidden_size = plan.output.id, plan.output.source.width
         self.sampler = NativeSampler(runtime)
         self.vocab_size = plan.head.out.width
         self.max_model_len = size.max_model_len
@@ -57,6 +67,9 @@ class NativeBackend:
         self.quantization = layout.quantization
         self.weight_bytes = layout.nbytes
         self.kv_bytes_per_token = _core.KVCache.page_bytes(*shape) // _core.PAGE_TOKENS
+        if self.drafter:
+            self.weight_bytes += self.drafter.weight_bytes
+            self.kv_bytes_per_token += self.drafter.page_bytes // _core.PAGE_TOKENS
         self.cost = Cost(
             layout.nbytes - sum(layout.slots[table.name].nbytes for table in plan.tables),
             sum(product.multiply_adds for product in plan.products[:-1]),
@@ -65,7 +78,14 @@ class NativeBackend:
         )
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
-        pages, last = self.state.pages, self._last_tap
+        if self.drafter is None:
+            return self._forward(spans, taps)
+        result = self._forward(spans, [*taps, *self.drafter.taps])
+        self.drafter.witness(spans, result.taps)
+        return result
+
+    def _forward(self, spans: Sequence[Span], taps: Sequence[int]) -> Pass:
+        pages, last = self.state.pages, self.num_layers
         # The last layer runs for output rows only, so to tap it, all rows must be outputs.
         every_row = last in taps
         listed = [
@@ -87,4 +107,10 @@ class NativeBackend:
         # The core's objects free their threads and memory with the last reference to them.
         for name in ("_program", "_head", "_runtime", "sampler"):
             vars(self).pop(name, None)
+        self.drafter = None
         self.state = PagedStore(0, _core.PAGE_TOKENS, lambda _source, _target: None)
+
+
+def _copy_page(copiers: Sequence[Callable[[int, int], None]], source: int, target: int) -> None:
+    for copy in copiers:
+        copy(source, target)

@@ -43,13 +43,12 @@ class NativeDrafter:
         *,
         page_count: int,
         pages: Callable[[StateId], list[int]],
-        vocab_size: int,
         powers: Mapping[str, Doubles],
     ) -> None:
-        plan = drafter.plan
+        plan, target = drafter.plan, drafter.target
         self.taps = drafter.taps
         self.weight_bytes, self.page_bytes = layout.nbytes, page_bytes(drafter)
-        self.multiply_adds = sum(product.multiply_adds for product in plan.products)
+        self.size = plan.multiply_adds / target.multiply_adds
         self._runtime, self._pages, self._sampler = runtime, pages, NativeSampler(runtime)
         self._kv = _core.KVCache(page_count, *kv_shape(plan))
         self._program = build_program(runtime, self._kv, layout, arrays, powers, plan.steps)
@@ -60,8 +59,8 @@ class NativeDrafter:
         self._columns = {token: column for column, token in enumerate(self._token_ids.tolist())}
         self._last_token = plan.embedding.shape[0] - 1
         # The sampler's noise goes by the target's token ids, so the logits are spread out to them.
-        self._spread = np.full((0, vocab_size), -np.inf, np.float32)
-        self._same_ids = np.array_equal(self._token_ids, np.arange(vocab_size))
+        self._spread = np.full((0, target.head.out.width), -np.inf, np.float32)
+        self._same_ids = np.array_equal(self._token_ids, np.arange(target.head.out.width))
 
     def copy_page(self, source: int, target: int) -> None:
         self._kv.copy_page(source, target)
@@ -141,11 +140,11 @@ class NativeHead(NativeDrafter):
         *,
         page_count: int,
         pages: Callable[[StateId], list[int]],
-        vocab_size: int,
         powers: Mapping[str, Doubles],
     ) -> None:
-        sizes = {"page_count": page_count, "vocab_size": vocab_size}
-        super().__init__(runtime, drafter, layout, arrays, pages=pages, powers=powers, **sizes)
+        super().__init__(
+            runtime, drafter, layout, arrays, page_count=page_count, pages=pages, powers=powers
+        )
         plan = drafter.plan
         self._intake = build_program(runtime, self._kv, layout, arrays, powers, plan.intake)
         self._states = np.zeros((page_count * _PAGE, plan.head.source.width), np.float32)

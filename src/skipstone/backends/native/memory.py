@@ -41,6 +41,7 @@ def size_kv_cache(
     max_model_len: int | None = None,
     kv_cache_bytes: int | None = None,
     kv_cache_tokens: int | None = None,
+    drafter_page_bytes: int = 0,
 ) -> KVSize:
     """Honour what was asked for or raise; fit what was left open to the memory available."""
     if max_model_len and max_model_len > plan.context:
@@ -48,7 +49,7 @@ def size_kv_cache(
             f"max_model_len is {max_model_len:,}, but this model was made for at most "
             f"{plan.context:,} tokens. Lower it, or leave it out."
         )
-    page_bytes = _core.KVCache.page_bytes(*kv_shape(plan))
+    page_bytes = _core.KVCache.page_bytes(*kv_shape(plan)) + drafter_page_bytes
     spare = (available_bytes - weight_bytes - _WORKING_BYTES) // page_bytes
     if spare < 1:
         raise OutOfMemoryError(

@@ -1,11 +1,12 @@
 """Writes a plan, with its packed weights, into the native core's list of ops."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import skipstone._core as _core
-from skipstone.models.plan import Attend, Buffer, Lookup, Product, Tap
+from skipstone.models.graph import RmsNorm
+from skipstone.models.plan import Attend, Buffer, Copy, Feed, Lookup, Normalize, Product, Step, Tap
 from skipstone.models.rope import Frequencies
 from skipstone.quantize.layout import Arrays, Layout, key, strips_of
 from skipstone.quantize.smooth import Doubles
@@ -31,10 +32,10 @@ def build_program(
     layout: Layout,
     arrays: Arrays,
     powers: Mapping[str, Doubles],
+    steps: Sequence[Step],
 ) -> _core.Program:
     """Each product named in `powers` adds to it the power of each channel of its input."""
-    program, plan = _core.Program(runtime, kv), layout.plan
-    last_attend = plan.attends[-1]
+    program, last_attend = _core.Program(runtime, kv), layout.plan.attends[-1]
 
     @cache
     def buffer(spec: Buffer) -> int:
@@ -45,21 +46,40 @@ def build_program(
     def rope(frequencies: Frequencies) -> int:
         return program.add_rope(frequencies.per_position, frequencies.factor)
 
-    for step in plan.steps:
+    def normalize(norm: RmsNorm, groups: int, column: int, source: Buffer, out: Buffer) -> None:
+        gain = arrays[norm.weight.name][: norm.weight.shape[0]]
+        program.normalize(gain, norm.eps, groups, column, buffer(source), buffer(out))
+
+    for step in steps:
         match step:
             case Lookup(table, out):
-                dtype = _core.DType[layout.checkpoint.dtype(table.name)]
-                program.embed(arrays[table.name], dtype, buffer(out))
+                rows = arrays[table.name]
+                owner = layout.lender if table.borrowed else layout.checkpoint
+                program.embed(rows, _core.DType[owner.dtype(table.name)], buffer(out))
+            case Feed(out):
+                program.feed(buffer(out))
+            case Copy(source, out, column):
+                program.copy(buffer(source), buffer(out), column)
+            case Normalize(source, norm, out):
+                normalize(norm, source.width // norm.weight.shape[0], 0, source, out)
             case Product():
                 layer = build_linear(layout, arrays, step)
                 program.linear(layer, buffer(step.source), buffer(step.out), powers.get(step.name))
-            case Attend(index, heads, frequencies, qkv, out):
+            case Attend(index, heads, frequencies, qkv, out, (query_norm, key_norm)):
                 keys, values = (strips_of(qkv, part)[0] * _core.LANES for part in (1, 2))
+                if query_norm:
+                    normalize(query_norm, heads.queries, 0, qkv.out, qkv.out)
+                if key_norm:
+                    normalize(key_norm, heads.kv, keys, qkv.out, qkv.out)
                 scale = 1 / math.sqrt(heads.dim)
-                attention = _core.Attention(index, heads.queries, scale, keys, values)
+                attention = _core.Attention(
+                    index, heads.queries, scale, keys, values, step.window, step.first
+                )
                 program.store_kv(attention, rope(frequencies), buffer(qkv.out))
                 if step is last_attend:  # Nothing reads the rest of this layer for other rows.
-                    program.keep_outputs([buffer(qkv.out), buffer(qkv.source)])
+                    later = steps[steps.index(step) :]
+                    sums = {s.out for s in later if isinstance(s, Product) and s.epilogue == "add"}
+                    program.keep_outputs([buffer(kept) for kept in (qkv.out, *sums)])
                 program.attend(attention, rope(frequencies), buffer(qkv.out), buffer(out))
             case Tap(index, source):
                 program.tap(index, buffer(source))

@@ -1,0 +1,127 @@
+"""Draft models and EAGLE-3 heads on the native core."""
+
+import random
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from skipstone import ModelError
+from skipstone.backends.native import load_backend
+from skipstone.backends.protocol import Draw, SamplingRule, Span
+from skipstone.models.checkpoint import Checkpoint
+from tests.speculate.heads import draft_logits, write_head
+from tests.tiny import write_tiny_model
+
+TOKENS = list(random.Random(0).randbytes(120))
+
+
+def load(model, drafter, **options):
+    return closing(load_backend(Checkpoint(model), drafter=Checkpoint(drafter), **options))
+
+
+@pytest.fixture(scope="module", params=["head", "model"])
+def drafter(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafter") / request.param
+    if request.param == "head":
+        return write_head(folder)
+    return write_tiny_model(folder, seed=3, num_hidden_layers=1, vocab_size=299)
+
+
+def test_drafts_depend_only_on_the_tokens_whatever_the_pages_held_before(tiny_model, drafter):
+    rng = random.Random(0)
+    with (
+        load(tiny_model, drafter, kv_cache_tokens=256) as busy,
+        load(tiny_model, drafter, prefix_cache=False) as plain,
+    ):
+        for _ in range(60):
+            tokens = [*TOKENS[: rng.choice([0, 20, 32, 64, 70])], *rng.randbytes(60)]
+            computed = rng.randint(1, len(tokens) - 3)
+            expected = draft_logits(plain, tokens, computed)
+            assert np.array_equal(draft_logits(busy, tokens, computed), expected)
+        busy.state.check()
+
+
+def test_a_cached_prefix_is_not_read_twice(tiny_model, drafter):
+    with load(tiny_model, drafter) as backend:
+        draft_logits(backend, TOKENS, 100)
+        state, cached = backend.state.create(TOKENS[:80])
+        assert backend.drafter.known(state, cached) == cached == 80
+
+
+def test_several_tokens_follow_as_they_would_one_by_one(tiny_model, drafter):
+    with load(tiny_model, drafter) as backend:
+        expected = draft_logits(backend, TOKENS, 64, steps=4)
+        states = [backend.state.create(TOKENS[:64])[0] for _ in range(2)]
+        for state in states:
+            backend.state.reserve(state, 68)
+        network = backend.drafter
+        hidden = network.read([Span(state, 64, TOKENS[64:65], 1) for state in states])
+        spans = [Span(states[0], 65, TOKENS[65:66], 1), Span(states[1], 65, TOKENS[65:68], 1)]
+        assert np.array_equal(network.logits(network.follow(spans, hidden)), expected[[1, 3]])
+
+
+def test_a_cut_vocabulary_is_sampled_with_the_noise_of_the_targets_ids(tiny_model, tmp_path):
+    folder = write_head(tmp_path / "head")
+    ids = Checkpoint(folder).integers("d2t") + np.arange(120)
+    hidden = np.random.default_rng(0).normal(size=(20, 96)).astype(np.float32)
+    draws = [Draw(row, SamplingRule(temperature=1.0, seed=row), [5], 1) for row in range(20)]
+    with load(tiny_model, folder) as backend:
+        spread = np.full((20, backend.vocab_size), -1e9, np.float32)
+        spread[:, ids] = backend.drafter.logits(hidden)
+        tokens, logprobs = zip(*backend.drafter.guess(hidden, draws), strict=True)
+        assert list(tokens) == backend.sampler.sample(spread, draws)
+    expected = spread[range(20), tokens] - np.log(np.exp(spread).sum(axis=1))
+    assert np.allclose(logprobs, expected, atol=1e-4)
+
+
+def test_a_head_in_q8_stays_close_to_its_own_precision(tiny_model, tmp_path):
+    folder = write_head(tmp_path / "head")
+    with load(tiny_model, folder) as rounded, load(tiny_model, folder, quantization="none") as full:
+        a, b = (draft_logits(backend, TOKENS, 50) for backend in (rounded, full))
+    assert 0 < np.abs(a - b).mean() < 0.05 * b.std()
+
+
+def test_a_drafters_state_counts_against_the_cache_budget(tiny_model, drafter):
+    with load(tiny_model, drafter, kv_cache_bytes=2**20) as backend:
+        pages = backend.state.stats()
+        assert pages.pages_free * pages.page_size * backend.kv_bytes_per_token <= 2**20
+
+
+OTHER = {"verifier": {"name_or_path": "owner/other", "architectures": ["LlamaForCausalLM"]}}
+NOISE = np.random.default_rng(5).normal(size=(301, 96)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"layer": {"hidden_size": 48}}, "another model: it reads states 48 wide.* 96"),
+        ({"layer": {"vocab_size": 400}}, "another model: it knows 400 tokens.* 301"),
+        ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, r"layers \[2, 16, 29\].* has 3"),
+        (
+            {"speculators_config": {"verifier": {"architectures": ["Qwen3ForCausalLM"]}}},
+            "another model: its verifier is a 'Qwen3ForCausalLM'",
+        ),
+        (
+            {"speculators_config": OTHER, "tensors": {"embed_tokens.weight": NOISE}},
+            "another model: its verifier is 'owner/other'",
+        ),
+        ({"speculators_model_type": "dflash"}, "of the kind 'dflash'"),
+        ({"eagle_aux_hidden_state_layer_ids": "all"}, "must be a list"),
+        ({"fc_norm": True, "norm_before_fc": True}, "fc_norm must be false"),
+        ({"norm_before_fc": True}, "no tensor input_norm.weight"),
+        ({"tensors": {"d2t": np.full(120, 200)}}, "d2t .* does not map"),
+        ({"tensors": {"d2t": np.zeros(120, np.float32)}}, "not as integers"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(tiny_model, tmp_path, settings, reason):
+    with pytest.raises(ModelError, match=reason):
+        load(tiny_model, write_head(tmp_path / "head", **settings))
+
+
+def test_a_head_serves_its_verifier_under_another_name(tiny_model, tmp_path):
+    embedding = Checkpoint(tiny_model).tensor("model.embed_tokens.weight").astype(np.float32)
+    tensors = {"embed_tokens.weight": embedding}
+    folder = write_head(tmp_path / "head", speculators_config=OTHER, tensors=tensors)
+    with load(tiny_model, folder) as own, load(tiny_model, write_head(tmp_path / "bare")) as lent:
+        assert np.array_equal(draft_logits(own, TOKENS, 40), draft_logits(lent, TOKENS, 40))
