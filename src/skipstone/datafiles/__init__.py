@@ -1,0 +1,1 @@
+"""Reading users' data files as people save them, for every command that takes one."""

@@ -1,0 +1,168 @@
+"""The records of a JSON, JSONL, CSV or text file, each with the line on which it starts."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from skipstone.datafiles.text import DataFileError, read_text
+
+Record: TypeAlias = tuple[int, Any]
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
+_HEADER_LINES = 20  # How far down a header may stand, under a title or notes.
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder()
+
+
+def plain_name(name: str) -> str:
+    """A field's name, without the case and the padding that people vary."""
+    return "_".join(name.casefold().split())
+
+
+def read_records(
+    file: Path, columns: Collection[str], is_record: Callable[[list[Any]], bool]
+) -> list[Record]:
+    """A table's rows are dicts, and a text's lines are strings.
+
+    A table's header has one of `columns`. `is_record` tells a JSON array that is one record from
+    one that lists records.
+    """
+    text, suffix = read_text(file), file.suffix.lower()
+    if suffix in _DELIMITERS:
+        return list(_table(file, text, _DELIMITERS[suffix], columns))
+    # Pipes have no suffix, and editors add `.txt`; but a line of prose may open with a bracket.
+    if suffix in _JSON_SUFFIXES or re.match(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[{"\[])', text):
+        return list(_Json(file, text, is_record).records(columns))
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line]
+    if lines and any(_is_header(lines[0][1].split(mark), columns, 2) for mark in ",;\t|"):
+        return list(_table(file, text, ",;\t|", columns))
+    return lines
+
+
+class _Json:
+    """Values one after another, so JSONL, one array, and indented objects all read alike."""
+
+    def __init__(self, file: Path, text: str, is_record: Callable[[list[Any]], bool]) -> None:
+        self._file, self._text, self._is_record = file, text, is_record
+        self._counted, self._line = 0, 1
+
+    def records(self, columns: Collection[str]) -> Iterator[Record]:
+        at = self._skip(0)
+        while at < len(self._text):
+            value, end = self._decode(at)
+            alone = self._skip(end) == len(self._text) and self._skip(0) == at
+            if alone and isinstance(value, dict) and (key := _wrapped(value, columns)):
+                names = list(self._members(at))
+                at = next(names[i + 1][0] for i in range(0, len(names), 2) if names[i][1] == key)
+                value = value[key]
+            if alone and isinstance(value, list) and not self._is_record(value):
+                yield from ((self._line_of(start), item) for start, item in self._members(at))
+            else:
+                yield self._line_of(at), value
+            at = self._skip(end)
+
+    def _members(self, at: int) -> Iterator[tuple[int, Any]]:
+        """Where each item of a valid array starts; or each key and value of an object."""
+        while self._text[at] not in "]}" and self._text[at := self._skip(at + 1)] not in "]}":
+            value, end = self._decode(at)
+            yield at, value
+            at = self._skip(end)
+
+    def _decode(self, at: int) -> tuple[Any, int]:
+        try:
+            return _DECODER.raw_decode(self._text, at)
+        except json.JSONDecodeError as error:
+            line, column = error.lineno, error.colno
+            # A record that was cut short is noticed only where the next begins, or at the end.
+            if not self._text[error.pos - column + 1 : error.pos].strip() and (
+                self._text[at] == "{" and (column == 1 or error.pos == len(self._text))
+            ):
+                before = self._text[: error.pos].rstrip()
+                line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+            problem = f"this is not valid JSON at column {column} ({error.msg})."
+        except (RecursionError, ValueError):
+            line, problem = self._line_of(at), "this JSON is too deep, or has too long a number."
+        raise DataFileError.at(self._file, line, f"{problem} Correct the record or remove it.")
+
+    def _skip(self, at: int) -> int:
+        match = _SPACE.match(self._text, at)
+        return match.end() if match else at
+
+    def _line_of(self, at: int) -> int:
+        """Positions only grow, so the text is counted once."""
+        self._line += self._text.count("\n", self._counted, at)
+        self._counted = at
+        return self._line
+
+
+def _wrapped(value: dict[str, Any], columns: Collection[str]) -> str | None:
+    """The key of the records in an object like `{"data": [...]}`."""
+    lists = [key for key, item in value.items() if isinstance(item, list)]
+    is_record = any(plain_name(key) in columns for key in value)
+    return lists[0] if len(lists) == 1 and not is_record else None
+
+
+def _table(file: Path, text: str, delimiters: str, columns: Collection[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A prompt may be a whole book.
+    lines = io.StringIO(text, newline="\n").readlines()
+    if not text.strip():
+        return
+    start, delimiter = _find_header(file, lines, delimiters, columns)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    while True:
+        line = start + reader.line_num + 1
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            raise DataFileError.at(
+                file, line, f'this row is badly quoted ({error}). Write a quote in a cell as "".'
+            ) from None
+        if row is None:
+            return
+        cells = [cell.strip() for cell in row]
+        if not header:
+            header = cells
+            names = [name for name in map(plain_name, header) if name in columns]
+            if len(names) != len(set(names)):
+                raise DataFileError.at(file, line, "two columns have one name. Rename one.")
+        elif any(cells[len(header) :]):
+            raise DataFileError.at(
+                file,
+                line,
+                f"this row has {len(row)} cells under a header of {len(header)}. Put quotes around "
+                f"text that holds {delimiter!r}.",
+            )
+        elif any(cells) and cells != header:  # Tables that were joined repeat it.
+            yield line, dict(zip(header, cells + [""] * len(header), strict=False))
+
+
+def _find_header(
+    file: Path, lines: list[str], delimiters: str, columns: Collection[str]
+) -> tuple[int, str]:
+    for index, line in enumerate(islice(lines, _HEADER_LINES)):
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if _is_header(cells, columns, 1):
+                return index, delimiter
+    first = next(index for index, line in enumerate(lines) if line.strip())
+    raise DataFileError.at(
+        file,
+        first + 1,
+        f"{lines[first].strip()[:80]!r} is not a header with one of these columns: "
+        f"{', '.join(columns)}. Add such a header, or name the column to read.",
+    )
+
+
+def _is_header(cells: list[str], columns: Collection[str], at_least: int) -> bool:
+    if len(cells) < at_least or not any(plain_name(cell) in columns for cell in cells):
+        return False
+    # With no suffix to go by, "Question, then answer it." must stay a line of text.
+    return at_least == 1 or all(re.fullmatch(r"\w*", cell) for cell in cells)
