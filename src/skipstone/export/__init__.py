@@ -1,0 +1,1 @@
+"""Hidden states: as arrays, and as the files that drafter trainers read."""

@@ -1,0 +1,142 @@
+"""The folder that states are saved in: whole files only, within a budget.
+
+A finished file belongs to the client, who moves or deletes it. Nothing here removes one.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from uuid import uuid4
+
+from skipstone.errors import ConfigError
+from skipstone.export.file import ExportError
+
+_FINISHED = re.compile(r"states-[0-9a-f]{32}\.safetensors")
+_PARTIAL = re.compile(r"\.states-[0-9a-f]{32}\.partial")
+# Another server may share the folder, so a file is a crash's leftover only once it is this old.
+_ABANDONED_S = 3600
+
+
+class NoRoomError(ExportError):
+    """The budget is spent, or the disk is full."""
+
+
+class ExportFolder:
+    """Any thread may call it, and any call may wait for the disk."""
+
+    def __init__(self, path: Path, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self._lock = threading.Lock()
+        self._held_bytes = 0  # For files that are yet to be finished.
+        try:
+            self.path = path.expanduser().absolute()  # Clients have other working folders.
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+            for file, status in self._files(_PARTIAL):
+                if status.st_mtime < time.time() - _ABANDONED_S:
+                    file.unlink(missing_ok=True)
+            self._saved_bytes = self._measure()  # Too high once clients take files; never too low.
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"Cannot save hidden states in {path} ({error}). Name a folder that can be written."
+            ) from error
+
+    def reserve(self, size_bytes: int) -> "Slot":
+        """Set room aside for one file, before the work that it records is done."""
+        with self._lock:
+            if not self._fits(size_bytes):
+                with contextlib.suppress(OSError):
+                    self._saved_bytes = self._measure()
+            if not self._fits(size_bytes):
+                raise NoRoomError(
+                    f"These hidden states need {size_bytes:,} bytes, and "
+                    f"{self._saved_bytes + self._held_bytes:,} of the budget of "
+                    f"{self.budget_bytes:,} are taken. Move files out of the folder, or raise "
+                    "--hidden-states-budget."
+                )
+            self._held_bytes += size_bytes
+        return Slot(self, size_bytes)
+
+    def settle(self, held_bytes: int, saved_bytes: int) -> None:
+        """A slot's room returns to the budget, less what its file keeps."""
+        with self._lock:
+            self._held_bytes -= held_bytes
+            self._saved_bytes += saved_bytes
+
+    def _fits(self, size_bytes: int) -> bool:
+        return self._saved_bytes + self._held_bytes + size_bytes <= self.budget_bytes
+
+    def _measure(self) -> int:
+        return sum(status.st_size for _, status in self._files(_FINISHED))
+
+    def _files(self, name: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
+            for entry in entries:
+                if name.fullmatch(entry.name):
+                    with contextlib.suppress(FileNotFoundError):  # A client has just taken it.
+                        found.append((Path(entry), entry.stat()))
+        return found
+
+
+class Slot:
+    """Room and a fresh name for one file. One thread may `discard` while another writes."""
+
+    def __init__(self, folder: ExportFolder, size_bytes: int) -> None:
+        name = f"states-{uuid4().hex}"
+        self.path = folder.path / f"{name}.safetensors"
+        self._lock_file = folder.path / f"{name}.safetensors.lock"
+        self._partial = folder.path / f".{name}.partial"
+        self._folder = folder
+        self._held_bytes = size_bytes
+        self._discarded = False
+        self._busy = threading.Lock()
+
+    def write(self, pieces: Iterable[bytes]) -> None:
+        """Leave the whole file and its unlocked lock file, or else nothing."""
+        with self._busy:
+            saved_bytes = 0
+            try:
+                saved_bytes = self._write(pieces)
+            except OSError as error:
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+                raise (NoRoomError if full else ExportError)(
+                    f"The hidden states could not be saved ({error.strerror}). "
+                    + ("Free some space on the server's disk." if full else "Check their folder.")
+                ) from error
+            finally:
+                self._release(saved_bytes)
+
+    def discard(self) -> None:
+        """Nobody will hear of the file, so leave none: written, being written or not begun."""
+        self._discarded = True
+        with self._busy:
+            self._release(0)
+
+    def _write(self, pieces: Iterable[bytes]) -> int:
+        self._folder.path.mkdir(parents=True, exist_ok=True)  # Clients clear up between runs.
+        size_bytes = 0
+        with self._partial.open("xb") as file:
+            for piece in pieces:
+                if self._discarded:
+                    return 0
+                size_bytes += file.write(piece)
+            file.flush()
+            os.fsync(file.fileno())  # Some file systems admit to being full only here.
+        self._lock_file.touch()  # vLLM's reader opens it, and waits while it is locked.
+        self._partial.rename(self.path)
+        return size_bytes
+
+    def _release(self, saved_bytes: int) -> None:
+        if not saved_bytes:
+            for file in (self._partial, self.path, self._lock_file):
+                with contextlib.suppress(OSError):
+                    file.unlink()
+        self._folder.settle(self._held_bytes, saved_bytes)
+        self._held_bytes = 0

@@ -1,0 +1,59 @@
+"""Which layers to read, and the request that reads them."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from skipstone.backends.protocol import Floats
+from skipstone.engine.handle import ProbeRows
+from skipstone.errors import RequestError
+from skipstone.types import Probe, Request, SamplingParams
+
+
+def choose_layers(given: Iterable[int] | None, num_layers: int) -> tuple[int, ...]:
+    """Id i is the residual stream entering layer i, and `num_layers` the last layer's output."""
+    if given is None:  # EAGLE-3's three inputs and its target.
+        return min(2, num_layers), num_layers // 2, max(0, num_layers - 3), num_layers
+    try:
+        layers = tuple(map(operator.index, given))
+    except TypeError:
+        layers = ()
+    if not layers or not all(0 <= layer <= num_layers for layer in layers):
+        raise RequestError(
+            f"The layers must be a list of ids from 0 to {num_layers}, not {given!r:.80}.", "layers"
+        )
+    return layers
+
+
+def probing(request: Request, layers: tuple[int, ...]) -> Request:
+    return replace(request, probe=Probe(layers=layers))
+
+
+def reading(
+    token_ids: Sequence[int],
+    layers: tuple[int, ...],
+    *,
+    cache_salt: str | None = None,
+    priority: int = 0,
+) -> Request:
+    """A request for the states of these tokens and nothing else."""
+    return Request(
+        id="states",
+        prompt=token_ids,
+        params=SamplingParams(max_tokens=0),
+        cache_salt=cache_salt,
+        priority=priority,
+        probe=Probe(layers=layers),
+    )
+
+
+def stacked(part: ProbeRows, layers: Sequence[int]) -> Floats:
+    """[rows, layers, hidden]."""
+    return np.stack([part.hidden[layer] for layer in layers], axis=1)
+
+
+def joined(parts: Sequence[ProbeRows], layers: Sequence[int]) -> Floats:
+    """[tokens, layers, hidden]."""
+    return np.concatenate([stacked(part, layers) for part in parts])
