@@ -6,6 +6,7 @@ import inspect
 import pytest
 
 import skipstone
+import skipstone.client
 from skipstone.cli import build_parser
 from skipstone.server.app import ROUTES
 from skipstone.server.routes.chat import ChatBody
@@ -55,6 +56,26 @@ MEMBERS = {
     "Completion": {"text": "property"},
 }
 
+EXPORT_CALL = "(client, model, item, *, timeout=120, max_retries=3)"
+CLIENT = {
+    "APIError": "(message, status_code=None, retry_after_s=None)",
+    "OpenAIClient": "(base_url, api_key=None, timeout_s=600)",
+    "OpenAIClient.complete": "(self, payload, stream=None, *, max_retries=3)",
+    "OpenAIClient.models": "(self, *, max_retries=3)",
+    "OpenAIClient.close": "(self)",
+    "AsyncOpenAIClient": "(base_url, api_key=None, timeout_s=600)",
+    "AsyncOpenAIClient.complete": "async (self, payload, stream=None, *, max_retries=3)",
+    "AsyncOpenAIClient.models": "async (self, *, max_retries=3)",
+    "AsyncOpenAIClient.close": "async (self)",
+    "Result": "(*, content, reasoning, tool_calls, finish_reason, usage, model, wall_s, ttft_s, "
+    "prefill_tokens_per_s, decode_tokens_per_s, active_memory_bytes, cache_memory_bytes, "
+    "chunk_times_s)",
+    "extract_output": "(response, token_ids)",
+    "generate_hidden_states": EXPORT_CALL,
+    "generate_hidden_states_async": f"async {EXPORT_CALL}",
+    "with_retries": "(function)",
+}
+
 ENGINE_FLAGS = (
     "MODEL --threads --quantization=q8{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
     "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=off{off}"
@@ -68,6 +89,9 @@ COMMANDS = {
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat",
     "info": "--json --threads",
     "bench": "",
+    "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=5",
+    "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
+    "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",
     "bench machine": "--json --threads --rounds=5",
     "bench compare": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
     "--workloads=prompt-512,prompt-4096,decode,streams-16,decode-4096 --rounds=3",
@@ -131,6 +155,15 @@ def test_the_constructors():
 def test_the_methods_and_properties(name):
     members = vars(getattr(skipstone, name)).items()
     assert {key: spell(member) for key, member in members if key[0] != "_"} == MEMBERS[name]
+
+
+def test_the_client():
+    found = {name: getattr(skipstone.client, name) for name in skipstone.client.__all__}
+    assert found.pop("InvalidResponseError").__bases__ == (skipstone.SkipstoneError,)
+    for name in ("OpenAIClient", "AsyncOpenAIClient"):
+        members = vars(found[name]).items()
+        found |= {f"{name}.{key}": member for key, member in members if key[0] != "_"}
+    assert {name: spell(member) for name, member in found.items()} == CLIENT
 
 
 def test_the_commands_and_their_flags():

@@ -1,12 +1,13 @@
 """Timing streamed completions, with next to no CPU, since the client shares the server's cores.
 
-While the replies arrive it only stamps their bytes with the time. Parsing waits until all are in.
+It records replies on bare sockets, since httpx does more work for each chunk, and leaves reading
+them to `skipstone.client`.
 """
 
 import asyncio
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from httptools import HttpParserError, HttpResponseParser
 
 from skipstone.bench.report import BenchError
 from skipstone.bench.servers import Address
+from skipstone.client.errors import APIError, InvalidResponseError
+from skipstone.client.recording import Recording, read_body
+from skipstone.client.result import Output
 
 _TIMEOUT_S = 3600
 
@@ -95,30 +99,9 @@ async def _exchange(address: Address, requests: Sequence[bytes]) -> tuple[float,
 
 
 def _parse(label: str, sent_at: float, recorder: _Recorder) -> TimedReply:
-    if (status := recorder.parser.get_status_code()) != 200:
-        said = b"".join(piece for _, piece in recorder.pieces)[:500].decode(errors="replace")
-        raise BenchError(f"{label} answered with HTTP status {status or 'none'}: {said}")
-    chunks = []
-    usage: dict[str, Any] = {}
-    for arrived_at, data in _events(recorder.pieces):
-        try:
-            event = json.loads(data)
-            if "error" in event:
-                raise BenchError(f"{label} failed in mid-stream: {event['error']}")
-            usage = dict(event.get("usage") or usage)
-            chunks += [(arrived_at, c["text"]) for c in event.get("choices", ()) if c["text"]]
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BenchError(
-                f"{label} sent a chunk that is not OpenAI's: {data[:200]!r}"
-            ) from error
-    return TimedReply(sent_at, chunks, usage)
-
-
-def _events(pieces: Sequence[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
-    """Each `data:` line, with the time at which its end arrived."""
-    rest = b""
-    for arrived_at, piece in pieces:
-        *lines, rest = (rest + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                yield arrived_at, data
+    recording = Recording(sent_at, recorder.parser.get_status_code(), pieces=recorder.pieces)
+    try:
+        output = Output(read_body(recording))
+    except (APIError, InvalidResponseError) as error:
+        raise BenchError(f"{label} cannot be measured. {error}") from error
+    return TimedReply(sent_at, output.content, output.usage)

@@ -97,7 +97,51 @@ def _resources(report: Report) -> Drawn:
     ], table
 
 
-_DRAW = {"machine": _machine, "compare": _compare, "quality": _quality, "resources": _resources}
+def _overhead(report: Report) -> Drawn:
+    table = _table("Tokens a second", "In process", "Over HTTP", "Ratio (range)", "")
+    for row in report["workloads"]:
+        rates = [f"{row[f'{side}_tokens_per_s']['median']:,.1f}" for side in ("in_process", "http")]
+        verdict = "met" if row["ratio"]["median"] >= report["target_ratio"] else "MISSED"
+        ratio = "{median:.3f} ({min:.2f}-{max:.2f})".format_map(row["ratio"])
+        table.add_row(row["title"], *rates, ratio, verdict)
+    return [
+        f"{report['model']}, {report['quantization']}, {_engine(report)}",
+        f"Rounds: {report['rounds']}. The target is a ratio of {report['target_ratio']}.",
+    ], table
+
+
+def _serve(report: Report) -> Drawn:
+    marks = ("mean", "p50", "p90", "p95", "p99", "max")
+    titles = ("Time to first token", "Time per output token", "Between chunks", "Whole request")
+    table = _table("Milliseconds", *marks)
+    for title, figures in zip(titles, report["latency"].values(), strict=True):
+        table.add_row(title, *(f"{figures[m] * 1e3:,.1f}" if figures else "-" for m in marks))
+    rate = report["rate_per_s"]
+    pace = f"{rate:g} a second" if rate else f"{report['concurrency']} at once"
+    lines = [
+        f"{report['model']} at {report['url']}",
+        f"Requests: {report['requests']:,}, {pace}, in {report['duration_s']:,.1f} s; "
+        f"{report['requests_per_s']:,.2f} answered a second",
+        "The server does not report token counts."
+        if None in (report["output_tokens"], report["prompt_tokens"])
+        else f"Tokens: {report['prompt_tokens']:,} in prompts ({report['cached_tokens']:,} cached) "
+        f"and {report['output_tokens']:,} out, at {report['output_tokens_per_s']:,.1f} a second",
+        f"The client used {report['client_cpu_share']:.1%} of a core.",
+    ]
+    if repeated := report["repeated_prompts"]:
+        lines.append(f"Repeated prompts, which a server's cache may have helped: {repeated:,}")
+    lines += [f"Failed ({e['count']:,}): {e['message'][:300]}" for e in report["errors"][:5]]
+    return lines, table
+
+
+_DRAW = {
+    "overhead": _overhead,
+    "serve": _serve,
+    "machine": _machine,
+    "compare": _compare,
+    "quality": _quality,
+    "resources": _resources,
+}
 
 
 def _table(*headers: str, names: int = 1) -> Table:

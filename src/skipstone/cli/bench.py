@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
+from skipstone.cli import bench_serve
 from skipstone.cli.options import DEFAULT_MODEL, add_threads_argument, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.progress import terminal_progress
@@ -75,6 +76,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_count(resources, "--idle-seconds", 60, "how long the idle check waits")
     _add_count(resources, "--requests", 2000, "how many requests the growth check sends")
 
+    overhead = benchmark("overhead", "Measure decoding over HTTP beside decoding in process.")
+    _add_format(overhead)
+    _add_count(overhead, "--rounds", 5, "turns that each side has at each workload")
+
+    summary = "Load any OpenAI-compatible server from a prompt file, and measure its latencies."
+    bench_serve.add_arguments(benchmarks.add_parser("serve", help=summary, description=summary))
+
 
 def _add_format(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -120,11 +128,15 @@ def run(args: argparse.Namespace) -> None:
         from skipstone.bench.tables import print_report
 
         print_report(report, printable)
+    if args.benchmark == "serve":
+        bench_serve.conclude(args, report)
 
 
 def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     from skipstone.bench.report import Subject
 
+    if args.benchmark == "serve":
+        return bench_serve.measure(args, progress)
     if args.benchmark == "machine":
         from skipstone.bench.limits import bench_machine
 
@@ -142,6 +154,10 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
             progress=progress,
         )
     subject = Subject(args.model, args.quantization, args.threads)
+    if args.benchmark == "overhead":
+        from skipstone.bench.overhead import bench_overhead
+
+        return bench_overhead(subject, rounds=args.rounds, progress=progress)
     if args.benchmark == "compare":
         from skipstone.bench import compare, workloads
 
