@@ -16,7 +16,8 @@ Record: TypeAlias = tuple[int, Any]
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _HEADER_LINES = 20  # How far down a header may stand, under a title or notes.
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"(?:\s|(?://|#).*)*+")  # With the comments that people add between records.
+_FENCED = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _DECODER = json.JSONDecoder()
 
 
@@ -34,6 +35,8 @@ def read_records(
     one that lists records.
     """
     text, suffix = read_text(file), file.suffix.lower()
+    if fenced := _FENCED.fullmatch(text):  # Pasted from a chat or a README.
+        text = fenced[1] + fenced[2]
     if suffix in _DELIMITERS:
         return list(_table(file, text, _DELIMITERS[suffix], columns))
     # Pipes have no suffix, and editors add `.txt`; but a line of prose may open with a bracket.
@@ -79,14 +82,14 @@ class _Json:
         try:
             return _DECODER.raw_decode(self._text, at)
         except json.JSONDecodeError as error:
-            line, column = error.lineno, error.colno
+            line, column, reason = error.lineno, error.colno, error.msg
+            before, rest = self._text[: error.pos].rstrip(), self._text[error.pos : error.pos + 1]
+            if stray_comma := before.endswith(",") and rest in ("]", "}"):
+                reason = "a comma follows the last item"
             # A record that was cut short is noticed only where the next begins, or at the end.
-            if not self._text[error.pos - column + 1 : error.pos].strip() and (
-                self._text[at] == "{" and (column == 1 or error.pos == len(self._text))
-            ):
-                before = self._text[: error.pos].rstrip()
+            if stray_comma or (self._text[at] == "{" and (column == 1 or not rest)):
                 line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
-            problem = f"this is not valid JSON at column {column} ({error.msg})."
+            problem = f"this is not valid JSON at column {column} ({reason})."
         except (RecursionError, ValueError):
             line, problem = self._line_of(at), "this JSON is too deep, or has too long a number."
         raise DataFileError.at(self._file, line, f"{problem} Correct the record or remove it.")
