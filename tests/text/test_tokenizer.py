@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from skipstone.errors import ModelError, RequestError
 from skipstone.text.detokenizer import Detokenizer
-from skipstone.text.tokenizer import Tokenizer
+from skipstone.text.tokenizer import OverlongError, Tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80)
 TEXTS = st.lists(st.sampled_from([*"ab ,\né🦊語\ufffd", " ab", "<s>"]), max_size=12).map("".join)
@@ -157,3 +157,18 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content):
     path.unlink() if content is None else path.write_bytes(content)
     with pytest.raises(ModelError, match=f"{name}.*Download the model again"):
         Tokenizer.load(tmp_path)
+
+
+def test_a_huge_text_is_refused_early_only_if_it_cannot_fit(smol):
+    tokenizer = Tokenizer(smol)
+    with pytest.raises(OverlongError, match="context holds 8192"):
+        tokenizer.encode("A word. " * 250_000, limit=8192)
+    sparse = ("-" * 999 + "\n") * 80
+    ids = tokenizer.encode(sparse)
+    assert len(sparse) > 8 * len(ids)
+    assert tokenizer.encode(sparse, limit=len(ids)) == ids
+
+
+def test_chosen_special_tokens_are_shown_while_the_rest_are_skipped(smol):
+    detokenizer = Detokenizer(Tokenizer(smol), shown_ids={1})
+    assert [detokenizer.push(id_) for id_ in (1, 2)] == ["<|im_start|>", ""]

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +15,12 @@ from skipstone.errors import ModelError, RequestError
 
 _REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Tokenising takes about 150 bytes of scratch memory for each character.
+_LONG_CHARS = 2**16
+
+
+class OverlongError(RequestError):
+    """A text that is far too long for its limit, and was not tokenised to its end."""
 
 
 class Tokenizer:
@@ -25,7 +33,7 @@ class Tokenizer:
         self._core = core
         self.config: Mapping[str, Any] = config or {}
         added = core.get_added_tokens_decoder()
-        self._added: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}
         self.special_tokens: dict[int, str] = {
             id_: token.content for id_, token in added.items() if token.special
         }
@@ -51,8 +59,19 @@ class Tokenizer:
             raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
         return cls(core, _read_config(path.with_name("tokenizer_config.json")))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, in which a special token's spelling is that token."""
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The ids of `text`, in which a special token's spelling is that token.
+
+        `limit` is the context's length. A huge text that is far past it raises OverlongError.
+        """
+        self.check(text, limit)
+        ids = _encode(self._core, text, add_special_tokens)
+        return self._missing_bos + ids if add_special_tokens else ids
+
+    def check(self, text: str, limit: int | None = None) -> None:
+        """Raise what `encode` would."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -61,10 +80,43 @@ class Tokenizer:
                 f"character {error.start}. Send valid Unicode text.",
                 "prompt",
             ) from None
-        # Only the batch calls release the GIL, and a long text takes seconds.
-        encoding = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-        ids: list[int] = encoding.ids
-        return self._missing_bos + ids if add_special_tokens else ids
+        if limit is None or len(text) <= max(_LONG_CHARS, 8 * limit):
+            return
+        count = 0
+        for start in range(0, len(text), _LONG_CHARS):
+            # A cut adds a token or two, far fewer than the margin.
+            count += len(_encode(self._core, text[start : start + _LONG_CHARS], False)) - 64
+            if count > limit:
+                raise OverlongError(
+                    f"The prompt has more than {count} tokens, but the context holds {limit}, "
+                    "reply included. Shorten the prompt.",
+                    "prompt",
+                )
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """The ids between the special tokens that `encode` would add."""
+        encoding = self._core.encode("a")
+        added, frame = encoding.special_tokens_mask, encoding.ids
+        before, after = (len(list(takewhile(bool, side))) for side in (added, added[::-1]))
+        return [
+            *self._missing_bos,
+            *frame[:before],
+            *ids,
+            *frame[max(before, len(frame) - after) :],
+        ]
+
+    def renamed(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """An encoder that knows some added tokens only by their aliases. It copies the tables."""
+        saved = json.loads(self._core.to_str())
+        for token in saved["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        if saved["model"].get("type") == "Unigram":  # It would find them among its own pieces.
+            vocab = saved["model"]["vocab"]
+            saved["model"]["vocab"] = [(aliases.get(piece, piece), score) for piece, score in vocab]
+        core = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        # The library numbers added tokens afresh.
+        true_ids = {core.token_to_id(t["content"]): t["id"] for t in saved["added_tokens"]}
+        return lambda text: [true_ids.get(id_, id_) for id_ in _encode(core, text, False)]
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         kept = [id_ for id_ in ids if not (skip_special_tokens and id_ in self.special_tokens)]
@@ -96,7 +148,7 @@ class Tokenizer:
             return b""
         if "ByteLevel" in self._decoders:
             alphabet = _byte_alphabet()
-            if token_id in self._added or not all(char in alphabet for char in piece):
+            if token_id in self.added_tokens or not all(char in alphabet for char in piece):
                 return piece.encode()
             return bytes(alphabet[char] for char in piece)
         byte = _BYTE_TOKEN.fullmatch(piece) if "ByteFallback" in self._decoders else None
@@ -112,6 +164,23 @@ class Tokenizer:
         token = self.config.get(name)
         content = token.get("content") if isinstance(token, dict) else token
         return self._core.token_to_id(content) if isinstance(content, str) else None
+
+
+def _encode(core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Only the batch calls release the GIL, and a long text takes seconds.
+    ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    if len(text) > _LONG_CHARS:
+        _return_freed_memory()
+    return ids
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps millions of small freed blocks until it is asked. Others lack the call."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(ctypes.c_size_t(0))
 
 
 def _decoder_types(core: tokenizers.Tokenizer) -> set[str]:
