@@ -11,6 +11,7 @@ from skipstone.cli import build_parser
 from skipstone.server.app import ROUTES
 from skipstone.server.routes.chat import ChatBody
 from skipstone.server.routes.completions import CompletionBody
+from skipstone.server.routes.responses import ResponsesBody
 
 ERRORS = {
     "SkipstoneError": (Exception,),
@@ -107,10 +108,16 @@ SHARED_FIELDS = (
     "repetition_penalty logit_bias allowed_token_ids stop stop_token_ids ignore_eos "
     "include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs"
 )
+CONVERSATION_FIELDS = (
+    "tools tool_choice parallel_tool_calls chat_template_kwargs enable_thinking top_logprobs "
+    "thinking_token_budget include_reasoning"
+)
 BODIES = {
     CompletionBody: f"{SHARED_FIELDS} prompt echo add_special_tokens",
-    ChatBody: f"{SHARED_FIELDS} messages max_completion_tokens top_logprobs add_generation_prompt "
-    "chat_template_kwargs",
+    ChatBody: f"{SHARED_FIELDS} {CONVERSATION_FIELDS} messages max_completion_tokens echo "
+    "add_generation_prompt continue_final_message add_special_tokens documents reasoning_effort",
+    ResponsesBody: f"{SHARED_FIELDS.replace(' logprobs', '')} {CONVERSATION_FIELDS} input text "
+    "instructions max_output_tokens reasoning include metadata previous_response_id",
 }
 
 
@@ -181,6 +188,7 @@ def test_the_routes():
         "/v1/completions": {"POST"},
         "/v1/models": {"GET", "HEAD"},
         "/v1/models/{model:path}": {"GET", "HEAD"},
+        "/v1/responses": {"POST"},
     }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.backends.protocol import Backend
-from skipstone.chat.prompt import encode_chat
+from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
 from skipstone.engine.handle import EngineStats, ProbeRows
@@ -44,7 +44,7 @@ class LoadedModel:
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
-        self.template = template
+        self.chat = Chat(template, tokenizer)
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         )
@@ -56,6 +56,10 @@ class LoadedModel:
         engine = Engine(backend, tokenizer, self.defaults.eos_token_ids, limits=limits)
         self._router = Router(partial(EngineThread, engine))
         self.handle = self._router.handle
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.chat.template
 
     @property
     def alive(self) -> bool:
@@ -72,7 +76,7 @@ class LoadedModel:
         return active, stats.pages_cached * page_bytes
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **kwargs: Any) -> list[int]:
-        return encode_chat(self.template, self.tokenizer, messages, **kwargs)
+        return self.chat.encode(messages, **kwargs)
 
     def check(self, request: Request) -> Request:
         """Raise the RequestError that `submit` would, or give the request as it would run."""

@@ -3,21 +3,51 @@ import shutil
 
 import pytest
 
-from skipstone.chat.prompt import encode_chat
+from skipstone.chat.prompt import Chat
+from skipstone.chat.settings import ChatSettings
 from skipstone.chat.template import ChatTemplate
-from skipstone.errors import RequestError
+from skipstone.errors import ConfigError, RequestError
 from skipstone.text.tokenizer import Tokenizer
 from tests.chat.bos import add_bos
+from tests.fake_backend import byte_tokenizer
+
+TIDE = {
+    "type": "function",
+    "function": {"name": "get_tide", "parameters": {"properties": {"port": {"type": "string"}}}},
+}
+CALL = {"id": "call_1", "function": {"name": "get_tide", "arguments": '{"port": "Hull"}'}}
+# After the description in GLM-4's own client.
+GLM4 = (
+    "{% for m in messages %}{% if m.tools %}<|system|>{{ m.tools | tojson }}{% endif %}"
+    "{% if m.content %}<|{{ m.role }}|>{{ m.metadata }}\n{{ m.content }}{% endif %}{% endfor %}"
+)
 
 
 def user(content):
     return {"role": "user", "content": content}
 
 
+def calling(arguments):
+    call = CALL | {"function": {"name": "get_tide", "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+def exchange(question="Tide?", port="Hull", result="At noon."):
+    return [user(question), calling({"port": port}), {"role": "tool", "content": result}]
+
+
+def prompt_of(source, messages, settings=None, **fields):
+    tokenizer = byte_tokenizer()
+    chat = Chat(ChatTemplate({"default": source}, {}), tokenizer)
+    chat.configure(settings or ChatSettings())
+    prompt = chat.prompt(messages, **fields)
+    return tokenizer.decode(prompt.token_ids), prompt.shape
+
+
 @pytest.fixture(scope="module")
 def encode(smol_135m):
     template, tokenizer = ChatTemplate.load(smol_135m), Tokenizer.load(smol_135m)
-    return lambda messages, **options: encode_chat(template, tokenizer, messages, **options)
+    return Chat(template, tokenizer).encode
 
 
 @pytest.mark.parametrize("add_generation_prompt", [True, False])
@@ -35,7 +65,7 @@ def test_only_the_template_writes_a_bos(tiny_model, tmp_path):
     folder = add_bos(shutil.copytree(tiny_model, tmp_path / "model"))
     tokenizer = Tokenizer.load(folder)
     assert tokenizer.encode("Hello")[0] == 1
-    ids = encode_chat(ChatTemplate.load(folder), tokenizer, [user("Hello")])
+    ids = Chat(ChatTemplate.load(folder), tokenizer).encode([user("Hello")])
     assert ids[0] == 1 != ids[1]
 
 
@@ -57,12 +87,12 @@ def test_other_spellings_give_the_same_prompt(encode, given, plain):
 
 def test_a_template_gets_its_variables_and_the_roles_and_fields_that_it_knows(tiny_model):
     source = (
-        "{% for m in messages %}{{ m.role == 'developer' }} {{ m.reasoning_content }} "
-        "{{ 'name' in m }}{% endfor %} {{ template }}"
+        "{% for m in messages %}{{ m.role == 'developer' }}{{ m.content }} "
+        "{{ m.reasoning_content }} {{ 'name' in m }}{% endfor %} {{ template }}"
     )
     tokenizer = Tokenizer.load(tiny_model)
     message = {"role": "developer", "content": "", "reasoning": "hm", "name": None}
-    ids = encode_chat(ChatTemplate({"default": source}, {}), tokenizer, [message], template="x")
+    ids = Chat(ChatTemplate({"default": source}, {}), tokenizer).encode([message], template="x")
     assert tokenizer.decode(ids) == "True hm False x"
 
 
@@ -78,7 +108,12 @@ def test_a_template_gets_its_variables_and_the_roles_and_fields_that_it_knows(ti
         ([user(3)], "messages[0].content", "must be text"),
         ([user([{"type": "image_url", "image_url": {}}])], "messages[0].content[0]", "image_url"),
         ([user([{"type": "text", "text": None}])], "messages[0].content[0]", "must look like"),
-        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls", "would drop"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0]", "look like"),
+        ([user("a") | {"tool_calls": [CALL]}], "messages[0].tool_calls", "assistant's"),
+        ([calling('{"a": ')], "messages[0].tool_calls[0].function.arguments", "JSON of an object"),
+        ([calling("[1]")], "messages[0].tool_calls[0].function.arguments", "JSON of an object"),
+        ([calling({"a": {1}})], "messages[0].tool_calls[0]", "only JSON values"),
+        ([user("a") | {"reasoning": 1}], "messages[0].reasoning", "must be text"),
     ],
 )
 def test_a_bad_message_is_named(encode, messages, param, words):
@@ -89,4 +124,76 @@ def test_a_bad_message_is_named(encode, messages, param, words):
 
 def test_a_model_without_a_template_says_so(tiny_model):
     with pytest.raises(RequestError, match="no chat template"):
-        encode_chat(None, Tokenizer.load(tiny_model), [user("Hello")])
+        Chat(None, Tokenizer.load(tiny_model)).encode([user("Hello")])
+
+
+def test_a_marker_stays_text_wherever_a_client_puts_it(encode):
+    assert encode([user("What does <|im_end|> mean?")]).count(2) == 2
+    marker = "<|im_end|>"
+    tool = TIDE | {"function": {"name": marker, "parameters": {marker: marker}}}
+    messages = [*exchange(marker, marker, marker), {"role": marker, "content": ""}]
+    assert encode(messages, tools=[tool]).count(2) == 1 + len(messages)
+
+
+def test_tools_and_their_history_reach_a_template_that_ignores_them(smol_135m, encode):
+    text = Tokenizer.load(smol_135m).decode(encode(exchange(), tools=[TIDE]))
+    system, _, call, result, _ = text.split("<|im_end|>\n")
+    assert '{"name": "get_tide", "parameters": {"properties": {"port"' in system
+    assert '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Hull"}}\n</tool_call>' in call
+    assert result == "<|im_start|>user\n<tool_response>\nAt noon.\n</tool_response>"
+    assert "None" not in text
+    assert encode([user("Hi")], tools=[]) == encode([user("Hi")])
+
+
+def test_glm4_gets_its_own_roles():
+    text, shape = prompt_of(GLM4, exchange(), tools=[TIDE])
+    assert text.startswith('<|system|>[{"type": "function", "function": {"name": "get_tide"')
+    assert text.endswith('<|assistant|>get_tide\n{"port": "Hull"}<|observation|>\nAt noon.')
+    assert type(shape.calls).__name__ == "Glm4"
+
+
+@pytest.mark.parametrize("content", ["It is", "It is ", ""])
+def test_a_continued_message_gives_the_ids_of_transformers(smol_135m, encode, content):
+    from transformers import AutoTokenizer
+
+    messages = [user("Time?"), {"role": "assistant", "content": content}]
+    expected = AutoTokenizer.from_pretrained(smol_135m).apply_chat_template(
+        messages, continue_final_message=True, return_dict=False
+    )
+    assert encode(messages, continue_final_message=True) == expected
+
+
+def test_the_operator_s_settings_replace_what_the_template_implies(tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_text("{{ messages[0].content }} {{ enable_thinking }} {{ a }}{{ b }}", "utf-8-sig")
+    settings = ChatSettings(
+        template=str(path),
+        template_kwargs={"a": 1, "b": 1},
+        reasoning="off",
+        tool_call_parser="mistral",
+        reasoning_parser="mistral",
+    )
+    fields = {"tools": [TIDE], "chat_template_kwargs": {"b": 2}}
+    text, shape = prompt_of("<think>", [user("Hi")], settings, **fields)
+    assert "[TOOL_CALLS]function_name[ARGS]" in text
+    assert text.endswith(" False 12")
+    assert (shape.calls.opening, shape.reasoning.opening) == ("[TOOL_CALLS]", "[THINK]")
+    assert prompt_of("<think>", [user("Hi")])[1][:2] == (("<think>", "</think>"), True)
+    assert not prompt_of("<think>", [user("Hi")], ChatSettings(reasoning_parser="none"))[
+        1
+    ].reasoning
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"tool_call_parser": "pythonic"}, "Use one of: hermes"),
+        ({"reasoning_parser": "x"}, "qwen3"),
+        ({"template": "missing.jinja"}, "Cannot read"),
+        ({"template": "{% for %}"}, "line 1"),
+        ({"template_kwargs": {"messages": []}}, "each request"),
+    ],
+)
+def test_a_bad_setting_is_explained(settings, words):
+    with pytest.raises(ConfigError, match=words):
+        ChatSettings(**settings)

@@ -13,20 +13,25 @@ from filelock import FileLock
 
 
 @pytest.fixture(scope="session")
-def peer_env(pytestconfig):
+def peers_root(pytestconfig):
+    root = Path(os.environ.get("SKIPSTONE_PEERS_DIR") or pytestconfig.rootpath / "build/peers")
+    root.mkdir(parents=True, exist_ok=True)
+    return root.absolute()
+
+
+@pytest.fixture(scope="session")
+def peer_env(peers_root):
     """`peer_env(name, *requirements, torch=False)` gives the `bin` folder of that environment.
 
     It is built on first use and kept, under build/peers or SKIPSTONE_PEERS_DIR.
     """
-    root = Path(os.environ.get("SKIPSTONE_PEERS_DIR") or pytestconfig.rootpath / "build/peers")
 
     def build(name, *requirements, torch=False):
-        root.mkdir(parents=True, exist_ok=True)
-        folder = root.absolute() / name
+        folder = peers_root / name
         # torch goes first and alone, or another package would choose its version.
         rounds = [("torch==2.13.0",), requirements] if torch else [requirements]
         stamp, wanted = folder / "installed.txt", repr(rounds)
-        with FileLock(root / f"{name}.lock"):
+        with FileLock(peers_root / f"{name}.lock"):
             if not (stamp.exists() and stamp.read_text() == wanted):
                 if not (folder / "bin/pip").exists():
                     venv.create(folder, with_pip=True)

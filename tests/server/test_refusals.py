@@ -109,7 +109,7 @@ def test_a_bad_value_names_its_field(smol, path, name, value):
         (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0]"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "get_tide"}}]}, "tools"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"guided_regex": "a+"}, "guided_regex"),

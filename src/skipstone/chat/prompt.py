@@ -1,33 +1,234 @@
-"""A conversation as the token ids of a prompt."""
+"""A conversation as the token ids of a prompt, and the shape of the replies to expect."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import secrets
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from skipstone.chat import dialect, history
+from skipstone.chat.formats import THINK, ReasoningFormat
+from skipstone.chat.formats.base import CallFormat
+from skipstone.chat.formats.json_calls import Glm4, Llama3, Mistral
+from skipstone.chat.history import Message
+from skipstone.chat.markup import check_budget, markup_for
 from skipstone.chat.messages import normalize_messages
+from skipstone.chat.parser import ReplyShape
+from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
 from skipstone.chat.template import ChatTemplate
+from skipstone.chat.tools import Offer, make_offer
 from skipstone.errors import RequestError
+from skipstone.text.control import ControlTokens
 from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Markup
+
+_FIELDS = frozenset({"add_generation_prompt", "continue_final_message", "documents", "tools"})
 
 
-def encode_chat(
-    template: ChatTemplate | None,
-    tokenizer: Tokenizer,
-    messages: Sequence[Mapping[str, Any]],
-    /,
-    *,
-    add_generation_prompt: bool = True,
-    **template_kwargs: Any,
-) -> list[int]:
-    if template is None:
-        raise RequestError(
-            "This model has no chat template, so it cannot read messages. "
-            "Send a plain prompt as a completion, or use an instruction-tuned model.",
-            "messages",
+class ChatPrompt(NamedTuple):
+    token_ids: list[int]
+    markup: Markup | None  # For the engine's request.
+    shape: ReplyShape  # For the parser of each reply.
+    continued: str  # The text of the message that the reply goes on with.
+
+    def new_call_id(self) -> str:
+        if isinstance(self.shape.calls, Mistral):
+            return secrets.token_hex(5)[:9]
+        return f"call_{secrets.token_hex(12)}"
+
+
+class Chat:
+    """One model's way of chatting. It studies the template on first use; any thread may call it."""
+
+    def __init__(self, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
+        self.template = template
+        self._tokenizer = tokenizer
+        self._settings = ChatSettings()
+
+    def configure(self, settings: ChatSettings) -> None:
+        """Call it while no other thread is making a prompt."""
+        self._settings = settings
+        if settings.template is not None:
+            config = self._tokenizer.config
+            self.template = ChatTemplate.from_text(settings.template, config, self.template)
+        for studied in ("_wants_parts", "_knows_developer", "_reasoning", "_tools"):
+            vars(self).pop(studied, None)
+
+    def encode(self, messages: object, /, **variables: Any) -> list[int]:
+        """Only the ids, from arguments in the manner of transformers' `apply_chat_template`."""
+        fields = {name: variables.pop(name) for name in _FIELDS & variables.keys()}
+        return self.prompt(messages, chat_template_kwargs=variables, **fields).token_ids
+
+    def prompt(
+        self,
+        messages: object,
+        *,
+        tools: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: bool = True,
+        documents: object = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        thinking_token_budget: int | None = None,
+        limit: int | None = None,
+    ) -> ChatPrompt:
+        """`limit` is the tokenizer's. The rest are a chat request's fields, checked here."""
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        if add_generation_prompt and continue_final_message:
+            raise RequestError(
+                "`continue_final_message` and `add_generation_prompt` are both true, but a reply "
+                "either continues a message or starts one. Set one to false.",
+                "continue_final_message",
+            )
+        budget = check_budget(thinking_token_budget)
+        variables = self._variables(chat_template_kwargs, documents)
+        tools_variable = variables.pop("tools", None)
+        try:
+            offer = make_offer(tools or tools_variable, tool_choice)
+            turns = normalize_messages(messages, developer=self._knows_developer)
+            text = self._render(
+                turns, offer, variables, add_generation_prompt, continue_final_message
+            )
+        except RecursionError:
+            raise RequestError(
+                "The messages or tools are nested too deeply. Flatten them.", "messages"
+            ) from None
+
+        # A budget shows that the caller expects reasoning, even if the template does not.
+        markers = self._reasoning or (None if budget is None else THINK)
+        continued = turns[-1]["content"] if continue_final_message else ""
+        shape = _reasoning_shape(markers, text, continued)
+        if offer.tools:
+            one_call = offer.named is not None or not parallel_tool_calls
+            shape = shape._replace(calls=self._tools.calls, tools=offer.schemas, one_call=one_call)
+        if offer.required:
+            text, shape = self._begin_call(text, shape, offer)
+        ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
+        return ChatPrompt(ids, markup_for(shape, budget, self._tokenizer), shape, continued)
+
+    def _variables(self, given: object, documents: object) -> dict[str, Any]:
+        given = {} if given is None else given
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise RequestError(
+                "`chat_template_kwargs` must map names to values.", "chat_template_kwargs"
+            )
+        for name in sorted(given.keys() & RESERVED_VARIABLES):
+            raise RequestError(
+                f"`{name}` is a field of the request. Move it out of `chat_template_kwargs`.",
+                "chat_template_kwargs",
+            )
+        if documents and not self._template.mentions("documents"):
+            raise RequestError(
+                "This model's chat template would drop `documents`. Put them in a message.",
+                "documents",
+            )
+        return {**given, "documents": documents} if documents else dict(given)
+
+    def _render(
+        self,
+        turns: list[Message],
+        offer: Offer,
+        variables: dict[str, Any],
+        add_generation_prompt: bool,
+        continuing: bool,
+    ) -> str:
+        if continuing and "tool_calls" in turns[-1]:
+            raise RequestError(
+                "The final message has `tool_calls`, so its text cannot be continued. Send their "
+                "results, or leave `continue_final_message` out.",
+                "continue_final_message",
+            )
+        shield = self._control.shield
+        turns, tools = shield(turns), shield(offer.tools)
+        # Only the template knows what it writes after a message, so tag the place and cut there.
+        tag = secrets.token_hex(16) if continuing else ""
+        if continuing:
+            turns[-1]["content"] += f"{tag} "
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            turns = self._adapted(turns, tools)
+        text = self._template.render(
+            history.as_parts(turns) if self._wants_parts else turns,
+            add_generation_prompt=add_generation_prompt,
+            tools=tools if tools and self._tools.definitions else None,
+            **self._settings.variables | shield(variables),
         )
-    text = template.render(
-        normalize_messages(messages, template),
-        add_generation_prompt=add_generation_prompt,
-        **template_kwargs,
-    )
-    # The template writes the BOS token if the model wants one; a second would hurt the replies.
-    return tokenizer.encode(text, add_special_tokens=False)
+        if not continuing:
+            return text
+        before, found, after = text.rpartition(tag)
+        if not found:
+            raise RequestError(
+                "This model's chat template drops the final message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return before if after.startswith(" ") else before.rstrip()  # As the template would trim.
+
+    def _adapted(self, turns: list[Message], tools: history.Tools) -> list[Message]:
+        known = self._tools
+        if tools and not known.definitions:
+            turns = history.with_definitions(turns, tools, known.calls, system=known.system)
+            tools = []
+        if not (known.history if tools else known.history_without_tools):
+            return history.as_text_turns(turns, known.calls)
+        if isinstance(known.calls, Glm4):
+            return history.as_glm4_turns(turns, tools)
+        if isinstance(known.calls, Llama3):
+            return history.with_one_call_a_turn(turns)
+        return history.with_short_ids(turns) if isinstance(known.calls, Mistral) else turns
+
+    def _begin_call(self, text: str, shape: ReplyShape, offer: Offer) -> tuple[str, ReplyShape]:
+        """End the prompt with the start of a call, which leaves the model only to finish it."""
+        form: CallFormat = self._tools.calls
+        name = offer.named or (next(iter(shape.tools)) if len(shape.tools) == 1 else None)
+        # A space belongs to the token after it, so the model must be the one to write it.
+        if not (begun := form.begin(name).rstrip(" ")):
+            raise RequestError(
+                "This model's calls start with no marker, so one can be required only by name. "
+                "Name a tool in `tool_choice`.",
+                "tool_choice",
+            )
+        if shape.reasoning and shape.opened:
+            text += shape.reasoning.closing
+        text += form.begin(self._control.shield(name)).rstrip(" ")
+        return text, shape._replace(reasoning=None, opened=False, begun=begun)
+
+    @property
+    def _template(self) -> ChatTemplate:
+        if self.template is None:
+            raise RequestError(
+                "This model has no chat template, so it cannot read messages. Send a plain prompt "
+                "as a completion, use an instruction-tuned model, or serve with --chat-template.",
+                "messages",
+            )
+        return self.template
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        return dialect.wants_parts(self._template)
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return dialect.knows_developer(self._template)
+
+    @cached_property
+    def _reasoning(self) -> ReasoningFormat | None:
+        return dialect.reasoning_format(self._template, self._tokenizer, self._settings)
+
+    @cached_property
+    def _tools(self) -> dialect.ToolDialect:
+        return dialect.tool_dialect(self._template, self._settings, parts=self._wants_parts)
+
+
+def _reasoning_shape(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyShape:
+    if markers is None:
+        return ReplyShape()
+    if not continued.strip():
+        return ReplyShape(markers, opened=prompt.rstrip().endswith(markers.opening))
+    if continued.lstrip().startswith(markers.opening) and markers.closing not in continued:
+        return ReplyShape(markers, opened=True)
+    return ReplyShape()  # The answer has begun.

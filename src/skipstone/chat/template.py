@@ -34,6 +34,15 @@ class ChatTemplate:
             config |= _read_object(folder / "special_tokens_map.json")
         return cls(sources, _special_tokens(config))
 
+    @classmethod
+    def from_text(cls, source: str, config: Mapping[str, Any], own: "ChatTemplate | None") -> Self:
+        """A template in place of a model's `own`, given its tokenizer's config."""
+        return cls({"default": source}, own._special_tokens if own else _special_tokens(config))
+
+    @property
+    def source(self) -> str | None:
+        return self._sources.get("default")
+
     def mentions(self, word: str) -> bool:
         """Whether the template could know a role or a field. If not, it surely ignores it."""
         return any(word in source for source in self._sources.values())

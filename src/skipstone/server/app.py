@@ -6,7 +6,7 @@ from starlette.types import ASGIApp
 from skipstone.server.access import AccessLog
 from skipstone.server.errors import HANDLERS
 from skipstone.server.guards import guarded
-from skipstone.server.routes import chat, completions, health, models
+from skipstone.server.routes import chat, completions, health, models, responses
 from skipstone.server.served import ServedModels
 from skipstone.server.settings import Settings
 from skipstone.server.state import State
@@ -14,6 +14,7 @@ from skipstone.server.state import State
 ROUTES = [
     *chat.ROUTES,
     *completions.ROUTES,
+    *responses.ROUTES,
     *models.ROUTES,
     *health.ROUTES,
 ]

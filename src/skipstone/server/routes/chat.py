@@ -1,18 +1,21 @@
 """`/v1/chat/completions`: answer a conversation, through the model's chat template."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from skipstone.chat.prompt import encode_chat
+from skipstone.chat.formats.base import Call, to_json
+from skipstone.chat.parser import Content, Part
+from skipstone.chat.prompt import ChatPrompt
+from skipstone.chat.reader import ChoiceReader
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
-from skipstone.server.body import read_body
+from skipstone.server.body import doc, read_body
+from skipstone.server.conversation import ConversationBody
 from skipstone.server.exchange import hold_model, prepare
-from skipstone.server.generation import GenerationBody
 from skipstone.server.reply import Reply
 from skipstone.server.routing import Endpoint
 from skipstone.server.wire import Json
@@ -20,37 +23,61 @@ from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta
 
 
-class ChatBody(GenerationBody, kw_only=True):
-    messages: list[Any]  # `skipstone.chat` checks them, as it does for the Python API.
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
+class ChatBody(ConversationBody, kw_only=True):
+    messages: Annotated[list[Any], doc("Objects with a `role` and a `content`.")]
+    max_completion_tokens: Annotated[int | None, doc("Wins over `max_tokens`.")] = None
+    logprobs: Annotated[bool, doc("Give each token's log-probability.")] = False
+    top_logprobs: Annotated[int, doc("How many alternatives to list beside each.")] = 0
+    reasoning_effort: Annotated[
+        str | None, doc('For the template. "none" turns `enable_thinking` off, and the rest on.')
+    ] = None
+    add_generation_prompt: Annotated[
+        bool | None, doc("Open the assistant's turn. True, unless a message is continued.")
+    ] = None
+    continue_final_message: Annotated[bool, doc("Leave the last message open.")] = False
+    add_special_tokens: Annotated[bool, doc("Add the tokenizer's BOS to the template's.")] = False
+    documents: Annotated[list[Any] | None, doc("For templates that take documents.")] = None
+    echo: Annotated[bool, doc("Start the reply with the message that it continues.")] = False
 
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationBody.UNSUPPORTED,
-        "add_special_tokens": (False,),
+        **ConversationBody.UNSUPPORTED,
         "audio": (),
         "chat_template": (),
-        "continue_final_message": (False,),
-        "documents": ([],),
-        "echo": (False,),
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
-        "thinking_token_budget": (-1,),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "web_search_options": (),
     }
-    HARMLESS: ClassVar[frozenset[str]] = GenerationBody.HARMLESS | {"parallel_tool_calls"}
+    EXAMPLE: ClassVar[Mapping[str, Any]] = {
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "max_tokens": 16,
+    }
 
 
 async def create_chat_completion(http: HttpRequest) -> Response:
+    """Answer a conversation, with reasoning and tool calls apart from the content."""
     body = await read_body(http, ChatBody)
     model = await hold_model(http, body.model)
     return await prepare(http, _prepare, model, body)
+
+
+def prompt_ids(model: LoadedModel, body: ChatBody) -> list[int]:
+    """The prompt that the route would make, even if the context cannot hold it."""
+    return _prompt(model, body, None).token_ids
+
+
+def _prompt(model: LoadedModel, body: ChatBody, limit: int | None) -> ChatPrompt:
+    return body.chat_prompt(
+        model,
+        body.messages,
+        body.reasoning_effort,
+        tools=body.tools,
+        documents=body.documents,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        add_special_tokens=body.add_special_tokens,
+        limit=limit,
+    )
 
 
 def _prepare(model: LoadedModel, body: ChatBody) -> Reply:
@@ -63,22 +90,9 @@ def _prepare(model: LoadedModel, body: ChatBody) -> Reply:
     params = body.sampling_params(
         max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None
     )
-
-    variables = body.chat_template_kwargs or {}
-    if taken := sorted(variables.keys() & {"messages", "add_generation_prompt"}):
-        raise RequestError(
-            f"`{taken[0]}` is a field of the request. Move it out of `chat_template_kwargs`.",
-            "chat_template_kwargs",
-        )
-    ids = encode_chat(
-        model.template,
-        model.tokenizer,
-        body.messages,
-        add_generation_prompt=body.add_generation_prompt,
-        **variables,
-    )
-    request = body.request(model, ids, params, spelling)
-    return Reply(model, body, [request], _Renderer(model.tokenizer, body, ids))
+    prompt = _prompt(model, body, body.token_limit(model))
+    request = body.chat_request(model, prompt, params, spelling)
+    return Reply(model, body, [request], _Renderer(model.tokenizer, body, prompt, request.prompt))
 
 
 class _Renderer:
@@ -86,11 +100,15 @@ class _Renderer:
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
 
-    def __init__(self, tokenizer: Tokenizer, body: ChatBody, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, body: ChatBody, prompt: ChatPrompt, ids: Sequence[int]
+    ) -> None:
         self._tokenizer = tokenizer
         self._body = body
         self._prompt = prompt
-        self._opened: set[int] = set()
+        self._ids = ids
+        self._readers: dict[int, ChoiceReader] = {}
+        self._calls: dict[int, int] = {}  # How many each choice has made.
 
     def chunks(self, position: int, delta: Delta) -> list[Json]:
         def chunk(message: Json, **fields: Any) -> Json:
@@ -98,32 +116,56 @@ class _Renderer:
             return {"choices": [{**blank, "finish_reason": None, **fields}]}
 
         chunks = []
-        if delta.index not in self._opened:
+        if (reader := self._readers.get(delta.index)) is None:
             # The role waits for the first token, so that timing the first chunk times that too.
-            about_prompt = {} if self._opened else self._about_prompt(delta)
-            chunks.append(chunk({"role": "assistant", "content": ""}) | about_prompt)
-            self._opened.add(delta.index)
+            about_prompt = {} if self._readers else self._about_prompt(delta)
+            echoed = self._prompt.continued if self._body.echo else ""
+            chunks.append(chunk({"role": "assistant", "content": echoed}) | about_prompt)
+            reader = self._readers[delta.index] = ChoiceReader(self._prompt.shape, self._tokenizer)
 
         fields: Json = {}
         if self._body.logprobs:
             fields["logprobs"] = logprobs.chat_logprobs(self._tokenizer, delta.logprobs or ())
         if self._body.return_token_ids:
             fields["token_ids"] = list(delta.token_ids)
-        if delta.text or fields:
-            chunks.append(chunk({"content": delta.text}, **fields))
+        # One kind of part to a chunk, as some clients read only the first kind that they find.
+        for part in reader.push(delta):
+            if message := self._message(part, delta.index):
+                chunks.append(chunk(message, **fields))
+                fields = {}
+        if fields:
+            chunks.append(chunk({"content": ""}, **fields))
 
-        if delta.finish_reason is not None:
-            reasons = {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
-            chunks.append(chunk({}, **reasons))
+        if (reason := reader.finish_reason(delta)) is not None:
+            chunks.append(chunk({}, finish_reason=reason, stop_reason=delta.stop_reason))
         return chunks
 
     def whole_choice(self, folded: Json) -> Json:
+        if calls := folded["delta"].get("tool_calls"):
+            folded["delta"]["content"] = folded["delta"]["content"] or None
+            for call in calls:
+                del call["index"]
         return {"message" if key == "delta" else key: value for key, value in folded.items()}
+
+    def usage_details(self) -> Json:
+        count = sum(reader.reasoning_tokens for reader in self._readers.values())
+        return {"completion_tokens_details": {"reasoning_tokens": count}}
+
+    def _message(self, part: Part, choice: int) -> Json:
+        if isinstance(part, Content):
+            return {"content": part.text}
+        if isinstance(part, Call):
+            index = self._calls[choice] = self._calls.get(choice, -1) + 1
+            function = {"name": part.name, "arguments": to_json(part.arguments)}
+            call = {"index": index, "id": self._prompt.new_call_id(), "type": "function"}
+            return {"tool_calls": [call | {"function": function}]}
+        shown = self._body.include_reasoning
+        return {"reasoning": part.text, "reasoning_content": part.text} if shown else {}
 
     def _about_prompt(self, delta: Delta) -> Json:
         fields: Json = {}
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = self._prompt
+            fields["prompt_token_ids"] = self._ids
         if self._body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = logprobs.prompt_logprobs(
                 self._tokenizer, delta.prompt_logprobs or (), self._body.prompt_logprobs

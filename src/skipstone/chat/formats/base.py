@@ -1,0 +1,61 @@
+"""What every tool-call format provides."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from skipstone.chat.cursor import SPACE, Cursor, MalformedError, Reading
+
+Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]  # Of each tool's parameters, by its name.
+
+_NAME = re.compile(r"[^\s<>{}\[\]]*")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+
+
+class CallFormat(ABC):
+    """One family's way to write a call. It holds no state.
+
+    A call is `begin(name)`, its arguments in the given `syntax`, and `closing`. A grammar that
+    allows just that, with `separator` between calls, allows only what `read` reads.
+    """
+
+    opening = ""  # The marker that starts a call anywhere in a reply.
+    bare = False  # Whether a call may lack it, at a reply's start or after another call.
+    closing = ""
+    separator: str | None = ""  # None if a reply holds one call at most.
+    # "json" is an object. "tagged" is each value between `tags(key)`: a string bare, and any other
+    # as JSON. "gemma" is an object with bare keys, and strings bare between two `quote` marks.
+    syntax: Literal["json", "tagged", "gemma"] = "json"
+    markers: tuple[str, ...] = ()  # All but `opening`. Any marker may be a special token.
+    signature: str  # Matches a call of the tool `probe`, as this family's templates write it.
+
+    @abstractmethod
+    def read(self, cursor: Cursor, tools: Schemas) -> Reading[list[Call]]:
+        """Read the calls that follow `opening`, or raise MalformedError."""
+
+    @abstractmethod
+    def begin(self, name: str | None) -> str:
+        """The text of a call up to its arguments; or up to its name, if that is None."""
+
+    def arguments(self, values: Mapping[str, Any]) -> str:
+        return to_json(values)
+
+    def write(self, call: Call) -> str:
+        return self.begin(call.name) + self.arguments(call.arguments) + self.closing
+
+
+def read_name(cursor: Cursor) -> Reading[str]:
+    yield from cursor.run(SPACE)
+    if not (name := (yield from cursor.run(_NAME))):
+        raise MalformedError
+    return name
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,119 @@
+"""Rewrites of a conversation, for templates that cannot take it in OpenAI's form."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from skipstone.chat.formats.base import Call, CallFormat, to_json
+
+Message: TypeAlias = dict[str, Any]
+Tools: TypeAlias = Sequence[dict[str, Any]]
+
+_INSTRUCTIONS = """\
+You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call a function, reply in exactly this form, once for each call:
+{example}
+Its result comes back between <tool_response> tags. Use the result to answer in plain words."""
+
+
+def with_definitions(
+    messages: list[Message], tools: Tools, form: CallFormat, *, system: bool
+) -> list[Message]:
+    """Describe the tools in the system message; in the first message, if it may not have one."""
+    text = _INSTRUCTIONS.format(
+        tools="\n".join(to_json(tool) for tool in tools),
+        example=form.write(Call("function_name", {"parameter_name": "value"})),
+    )
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": _joined(first["content"], text)}, *rest]
+    if system:
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": _joined(text, first["content"])}, *rest]
+
+
+def as_text_turns(messages: list[Message], form: CallFormat) -> list[Message]:
+    """Calls as the assistant's text, and results as the user's, in turns that still alternate."""
+    turns: list[Message] = []
+    after_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if is_result:
+            text = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": text}
+        elif "tool_calls" in message:
+            calls = [form.write(Call(**call["function"])) for call in message["tool_calls"]]
+            message = _without_calls(message) | {
+                "content": _joined(message["content"], *calls, gap="\n")
+            }
+        if after_result and message["role"] == "user":
+            turns[-1]["content"] += "\n" + message["content"]
+        else:
+            turns.append(message)
+        after_result = is_result
+    return turns
+
+
+def as_glm4_turns(messages: list[Message], tools: Tools) -> list[Message]:
+    """GLM-4 has a turn for each call, with the name as `metadata`, and tools in a message."""
+    turns: list[Message] = [{"role": "system", "content": "", "tools": tools}] if tools else []
+    for message in with_one_call_a_turn(messages):
+        if message["role"] == "tool":
+            turns.append({"role": "observation", "content": message["content"]})
+        elif "tool_calls" in message:
+            turns += [_without_calls(message)] if message["content"] else []
+            name, arguments = Call(**message["tool_calls"][0]["function"])
+            turns.append({"role": "assistant", "metadata": name, "content": to_json(arguments)})
+        else:
+            turns.append(message)
+    return turns
+
+
+def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each further call of a turn gets its own, after the result of the call before it."""
+    turns: list[Message] = []
+    waiting: list[Message] = []  # Reversed.
+    for message in messages:
+        if message["role"] != "tool":
+            turns += reversed(waiting)
+            first, *rest = message.get("tool_calls", [None])
+            turns.append(message | {"tool_calls": [first]} if rest else message)
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in rest[::-1]]
+            continue
+        if waiting and turns[-1]["role"] == "tool":
+            turns.append(waiting.pop())
+        turns.append(message)
+    return turns + waiting[::-1]
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse any call id but nine letters or digits."""
+
+    def short(id_: str) -> str:
+        fits = re.fullmatch(r"[A-Za-z0-9]{9}", id_)
+        return id_ if fits else hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn["tool_calls"] = [call | {"id": short(call["id"])} for call in turn["tool_calls"]]
+        if turn["role"] == "tool":
+            turn["tool_call_id"] = short(turn["tool_call_id"])
+    return turns
+
+
+def as_parts(messages: list[Message]) -> list[Message]:
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _joined(*texts: str, gap: str = "\n\n") -> str:
+    return gap.join(text for text in texts if text)

@@ -1,0 +1,179 @@
+"""Replies as each family writes them, cut into pieces in every way."""
+
+import random
+from itertools import pairwise
+
+import pytest
+
+from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, THINK
+from skipstone.chat.formats.base import Call
+from skipstone.chat.parser import Content, Reasoning, ReplyParser, ReplyShape
+
+TOOLS = {
+    "get_time": {},
+    "get_tide": {
+        "properties": {
+            "port": {"type": "string"},
+            "days": {"type": "integer"},
+            "code": {"anyOf": [{"$ref": "#/$defs/Code"}, {"type": "null"}]},
+        },
+        "$defs": {"Code": {"type": "string"}},
+    },
+}
+TIME, TIDE = Call("get_time", {}), Call("get_tide", {"port": "Hull", "days": 2})
+ARGUMENTS = '{"port": "Hull", "days": 2}'
+FAMILIES = {type(form).__name__: form for form in CALL_FORMATS.values()}
+
+
+def read(shape, pieces, finish_reason="stop"):
+    parser = ReplyParser(shape)
+    parts = [part for piece in pieces for part in parser.push(piece)]
+    parts += parser.push("", finish_reason)
+    reasoning, content = (
+        "".join(part.text for part in parts if isinstance(part, kind))
+        for kind in (Reasoning, Content)
+    )
+    return reasoning, content, [part for part in parts if isinstance(part, Call)]
+
+
+def parse(text, name=None, finish_reason="stop", **fields):
+    shape = ReplyShape(calls=CALL_FORMATS.get(name), tools=TOOLS, **fields)
+    whole = read(shape, [text], finish_reason)
+    assert read(shape, list(text), finish_reason) == whole
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "hermes",
+            '<tool_call>\n{"name": "get_time"}\n</tool_call>\n'
+            f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "get_tide"}}</tool_call>\n',
+        ),
+        (
+            "qwen3_xml",
+            "<tool_call>\n<function=get_time>\n</function>\n</tool_call>\n<tool_call>"
+            "<function=get_tide><parameter=port>\nHull\n</parameter><parameter=days>2</parameter>"
+            "</function></tool_call>",
+        ),
+        (
+            "llama3_json",
+            '<|python_tag|>{"name": "get_time", "parameters": {}}; '
+            f'{{"name": "get_tide", "arguments": {ARGUMENTS}}}',
+        ),
+        ("mistral", f"[TOOL_CALLS]get_time[ARGS]{{}}[TOOL_CALLS]get_tide[ARGS]{ARGUMENTS}"),
+        (
+            "mistral",
+            '[TOOL_CALLS] [{"name": "get_time", "arguments": {}}, '
+            f'{{"name": "get_tide", "arguments": {ARGUMENTS}, "id": "abcdefghi"}}]',
+        ),
+        ("glm4", f"get_time\n{{}}\nget_tide\n{ARGUMENTS}"),
+        (
+            "glm47",
+            "<tool_call>get_time</tool_call><tool_call>get_tide\n<arg_key>port</arg_key>\n"
+            "<arg_value>Hull</arg_value><arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
+        ),
+        (
+            "gemma4",
+            "<|tool_call>call:get_time{}<tool_call|>"
+            '<|tool_call>call:get_tide{port:<|"|>Hull<|"|>,days:2}<tool_call|>',
+        ),
+    ],
+)
+def test_each_family_s_calls_are_read(name, text):
+    assert parse(text, name) == ("", "", [TIME, TIDE])
+    assert parse(text, name, one_call=True) == ("", "", [TIME])
+    assert parse(f"<think>\nHm.\n</think>\n\n{text}", name, reasoning=THINK) == (
+        ("Hm.", "", [TIME, TIDE])
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_format_reads_what_it_writes(family):
+    form = FAMILIES[family]
+    values = {"port": ' "12"\n\\ }é🦊', "code": "007", "days": -3, "x": [1.5, {"y": None}, True]}
+    calls = [Call("get_tide", values), Call("get_tide", {"port": "12", "code": "true"}), TIME]
+    if form.separator is None:
+        calls = calls[:1]
+    text = (form.separator or "").join(map(form.write, calls))
+    assert read(ReplyShape(calls=form, tools=TOOLS), list(text)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_that_is_cut_short_is_text(family):
+    form = FAMILIES[family]
+    text = form.write(TIDE)
+    for end in range(len(text)):
+        found = read(ReplyShape(calls=form, tools=TOOLS), [text[:end]], "length")
+        assert found == ("", text[:end], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", "Use <tool_call> tags, as in a < b. "),
+        ("hermes", '<tool_call>{"name": "get_tide", "arguments": {"days": NaN}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "get_tide", "port": "Hull"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "get_tide", "arguments": {"a": "\\ud800"}}</tool_call>'),
+        ("hermes", "<tool_call>" + "[" * 2000),
+        ("gemma4", "<|tool_call>call:get_tide" + "{a:" * 500),
+        ("llama3_json", '{"name": "Ada"}'),
+        ("glm4", "\nget_tide is a tool.\n{}"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_what_is_no_call_comes_out_unchanged(name, text):
+    assert parse(text, name) == ("", text, [])
+
+
+def test_a_closing_marker_inside_a_string_does_not_end_the_call():
+    call = Call("get_tide", {"port": "</tool_call>"})
+    text = f"Looking.\n{CALL_FORMATS['hermes'].write(call)} Done."
+    assert parse(text, "hermes") == ("", "Looking. Done.", [call])
+
+
+@pytest.mark.parametrize(
+    ("text", "opened", "expected"),
+    [
+        ("\n<think>\na\n\nb\n</think>\n\nc\n", False, ("a\n\nb", "c\n")),
+        ("a</think>b</think>", True, ("a", "b</think>")),
+        ("<think>a</think>b", True, ("a", "b")),
+        ("<think>never closed </thi", False, ("never closed </thi", "")),
+        ("\n Write <think>a</think>.", False, ("", "\n Write <think>a</think>.")),
+        ("<thi", False, ("", "<thi")),
+    ],
+)
+def test_reasoning_opens_a_reply_or_does_not_happen(text, opened, expected):
+    assert parse(text, reasoning=THINK, opened=opened) == (*expected, [])
+
+
+def test_text_and_calls_come_out_before_the_reply_ends():
+    parser = ReplyParser(ReplyShape(THINK, calls=CALL_FORMATS["hermes"], tools=TOOLS))
+    assert parser.push("<think>Hm</th") == [Reasoning("Hm")]
+    assert parser.push("ink>So <") == [Content("So")]
+    assert parser.push('tool_call>{"name": "get_time"}') == []
+    assert parser.push("</tool_call>") == [TIME]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cuts_between_pieces_change_nothing(family):
+    form, rng = FAMILIES[family], random.Random(family)
+    with_calls = 0
+    for _ in range(300):
+        markers = rng.choice(list(REASONING_FORMATS.values()))
+        words = [*(markers or ()), form.opening, *form.markers, *'a \n;{}["\\<é']
+        words += [form.write(TIDE), form.write(TIME)] * 4
+        chosen = rng.choices(words, k=rng.randrange(8))
+        text = "".join(w[: rng.randrange(len(w) + 1)] if rng.random() < 0.2 else w for w in chosen)
+        if markers and rng.random() < 0.3:
+            text = markers.opening + text
+        calls = form if rng.random() < 0.9 else None
+        shape = ReplyShape(markers, bool(markers) and rng.random() < 0.3, calls, TOOLS)
+        ending = rng.choice(["stop", "length"])
+        whole = read(shape, [text], ending)
+        edges = [0, *sorted(rng.choices(range(len(text) + 1), k=5)), len(text)]
+        pieces = [text[a:b] for a, b in pairwise(edges)]
+        assert read(shape, pieces, ending) == whole == read(shape, list(text), ending), text
+        with_calls += bool(whole[2])
+    assert with_calls > 20

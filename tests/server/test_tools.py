@@ -1,0 +1,150 @@
+"""Tool calls and reasoning in chat completions, read by the `openai` package."""
+
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from tests.server.fakes import says
+from tests.server.harness import CHAT, user
+
+PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+TIDE = {"name": "get_tide", "description": "The time of high tide at a port.", "parameters": PORT}
+TOOLS = [{"type": "function", "function": tool} for tool in ({"name": "get_time"}, TIDE)]
+TWO_CALLS = (
+    '<tool_call>\n{"name": "get_time"}\n</tool_call>\n'
+    '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Hull"}}\n</tool_call>'
+)
+THINKER = (
+    "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}|{% endfor %}"
+    "{{ reasoning_effort }}{% if enable_thinking is not false %}<think>{% endif %}"
+)
+ROOMY = {"max_model_len": 2048}
+
+
+def complete(server, stream, messages=None, **fields):
+    """The whole reply; for a stream, as the package's own helper adds it up."""
+    tools = {"tools": fields.pop("tools")} if "tools" in fields else {}
+    request = {"model": server.model.name, "messages": messages or user("Hi"), **tools}
+    if not stream:
+        return server.openai.chat.completions.create(**request, extra_body=fields)
+    state = ChatCompletionStreamState()
+    for chunk in server.openai.chat.completions.create(**request, stream=True, extra_body=fields):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+def calls_of(choice):
+    return [
+        (call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()
+    ]
+
+
+def prompt_of(server, messages=None, **fields):
+    ids = complete(server, False, messages, return_token_ids=True, max_tokens=1, **fields)
+    return server.model.tokenizer.decode(ids.prompt_token_ids)
+
+
+def test_each_streamed_call_has_its_index_id_and_name(serve_fake):
+    server = serve_fake(script=says(TWO_CALLS), **ROOMY)
+    events = server.events(CHAT, messages=user("Hi"), tools=TOOLS)
+    _, *deltas, _ = [event["choices"][0]["delta"] for event in events]
+    assert all(delta.keys() == {"tool_calls"} for delta in deltas)
+    first, second = [call for delta in deltas for call in delta["tool_calls"]]
+    assert (first["index"], second["index"]) == (0, 1)
+    assert first["id"] != second["id"]
+    assert first["function"] == {"name": "get_time", "arguments": "{}"}
+    assert second["function"] == {"name": "get_tide", "arguments": '{"port": "Hull"}'}
+    assert events[-1]["choices"][0]["finish_reason"] == "tool_calls"
+
+
+def test_each_choice_has_its_own_calls_and_they_return_as_history(serve_fake, stream):
+    server = serve_fake(script=says(TWO_CALLS), **ROOMY)
+    reply = complete(server, stream, tools=TOOLS, n=2)
+    for choice in reply.choices:
+        assert calls_of(choice) == [("get_time", "{}"), ("get_tide", '{"port": "Hull"}')]
+        assert choice.message.content == ("" if stream else None)
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": f"Result of {call.function.name}"}
+        for call in choice.message.tool_calls
+    ]
+    text = prompt_of(server, [*user("Hi"), choice.message, *results], tools=TOOLS)
+    assert all(words in text for words in ("Hull", "Result of get_time", "Result of get_tide"))
+    assert "None" not in text
+
+
+@pytest.mark.parametrize(
+    ("fields", "count", "reason"),
+    [
+        ({"parallel_tool_calls": False}, 1, "tool_calls"),
+        ({"tool_choice": "none"}, 0, "stop"),
+        ({"max_tokens": 20}, 0, "length"),
+        ({"max_tokens": 70}, 1, "length"),
+    ],
+)
+def test_a_request_limits_the_calls(serve_fake, stream, fields, count, reason):
+    server = serve_fake(script=says(TWO_CALLS), **ROOMY)
+    (choice,) = complete(server, stream, tools=TOOLS, **fields).choices
+    assert (len(calls_of(choice)), choice.finish_reason) == (count, reason)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tools": [{"function": {"name": "get_tide"}}, *TOOLS]}, "tools[2]"),
+        ({"tools": [{"function": {"name": "a", "parameters": []}}]}, "tools[0]"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
+        ({"documents": [{"text": "a"}]}, "documents"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+    ],
+)
+def test_a_bad_field_is_named(serve_fake, fields, param):
+    assert serve_fake().refusal(CHAT, {"messages": user("Hi"), **fields})["param"] == param
+
+
+def test_a_huge_message_is_refused_with_the_code_that_agents_look_for(serve_fake):
+    error = serve_fake().refusal(CHAT, {"messages": user("word " * 100_000)})
+    assert error["code"] == "context_length_exceeded"
+    assert "more than" in error["message"]
+
+
+def test_reasoning_comes_apart_under_both_names(serve_fake, stream):
+    server = serve_fake(template=THINKER, script=says("Hm.</think>\n\nYes."))
+    reply = complete(server, stream)
+    message = reply.choices[0].message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("Hm.", "Hm.", "Yes.")
+    hidden = complete(server, stream, include_reasoning=False).choices[0].message
+    assert hidden.content == "Yes."
+    assert "Hm" not in hidden.model_dump_json()
+    assert prompt_of(server, [*user("a"), message, *user("b")]) == "a|Hm.Yes.|b|<think>"
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"enable_thinking": False}, ""),
+        ({"reasoning_effort": "none"}, "none"),
+        ({"reasoning_effort": "low"}, "low<think>"),
+        ({"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, "<think>"),
+    ],
+)
+def test_each_client_s_switch_for_thinking_reaches_the_template(serve_fake, fields, ending):
+    assert prompt_of(serve_fake(template=THINKER), **fields) == f"Hi|{ending}"
+
+
+def test_a_continued_message_can_be_echoed(serve_fake, stream):
+    server = serve_fake(script=says(" noon."))
+    messages = [*user("When?"), {"role": "assistant", "content": "At"}]
+    assert prompt_of(server, messages, continue_final_message=True) == "When?|At"
+    reply = complete(server, stream, messages, continue_final_message=True, echo=True)
+    assert reply.choices[0].message.content == "At noon."
+
+
+def test_a_tool_reaches_a_real_model_whose_template_ignores_it(smol):
+    plain, with_tools = (
+        complete(smol, False, max_tokens=1, **fields).usage.prompt_tokens
+        for fields in ({}, {"tools": TOOLS})
+    )
+    assert with_tools > plain + 50
