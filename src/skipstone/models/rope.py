@@ -12,6 +12,7 @@ from skipstone.models.config import Config
 
 _EXACT = Context(prec=25)
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_WIDEST_HEAD = 4096  # Far above any model's. A mistyped width would otherwise compute for hours.
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,10 @@ class Frequencies:
 
 def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Frequencies:
     """Only LongRoPE depends on `max_model_len`."""
+    if dim > _WIDEST_HEAD:
+        raise config.error("head_dim", f"must be at most {_WIDEST_HEAD}")
     # Older files keep the base at the top level, and the rest under rope_scaling.
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    rope = config.section("rope_scaling") or config.section("rope_parameters")
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = rope.text(kind_key, "default")
     if kind not in _KINDS:

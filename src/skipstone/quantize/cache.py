@@ -1,19 +1,24 @@
 """Packed weights on disk: written once, atomically, and mapped by every later start.
 
 A file is in the safetensors format, but is never parsed. Its header follows from the layout, so it
-is used only if its header and size are exactly as expected, and is otherwise packed again.
+is used only if its header and size are exactly as expected, and is otherwise packed again. The
+weights have no checksum, which every start would have to read them all for; a file gets its name
+only once it is whole and on disk.
 """
 
+import errno
 import hashlib
 import json
+import logging
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.errors import ConfigError
+from skipstone.errors import ConfigError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -25,9 +30,15 @@ FORMAT_VERSION = 1
 
 
 def cache_dir() -> Path:
-    if folder := os.environ.get("SKIPSTONE_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipstone"
+    try:
+        if folder := os.environ.get("SKIPSTONE_CACHE"):
+            return Path(folder).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipstone"
+    except RuntimeError as error:  # A container may run as a user who has no home.
+        raise ConfigError(
+            "There is no home folder to keep packed weights in. Set SKIPSTONE_CACHE to the full "
+            "path of a folder."
+        ) from error
 
 
 class PackedFile:
@@ -48,9 +59,16 @@ class PackedFile:
         try:
             return self._map() or self._rebuild(pack)
         except OSError as error:
+            weights = f"{self._layout.nbytes / 1e6:,.0f} MB of packed weights"
+            if error.errno == errno.ENOMEM:
+                raise OutOfMemoryError(
+                    f"The system refused to map {weights}. Raise the limit on the process's "
+                    "address space, or choose a smaller model."
+                ) from error
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             raise ConfigError(
-                f"Cannot keep {self._layout.nbytes / 1e6:,.0f} MB of packed weights in "
-                f"{self.path.parent}: {error.strerror or error}. Make room there, or set "
+                f"Cannot keep {weights} in {self.path.parent}: {error.strerror or error}. "
+                f"{'Make room there' if full else 'Check that you may write there'}, or set "
                 "SKIPSTONE_CACHE to another folder."
             ) from error
 
@@ -72,12 +90,10 @@ class PackedFile:
         return arrays
 
     def _rebuild(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
-        from filelock import FileLock
-
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # The lock dies with its process, and the next start overwrites what a killed one left.
         partial = self.path.with_suffix(".partial")
-        with FileLock(self.path.with_suffix(".lock")):
+        with _locked(self.path.with_suffix(".lock")):
             if arrays := self._map():  # Another start has just packed it.
                 return arrays
             try:
@@ -93,6 +109,22 @@ class PackedFile:
             if arrays := self._map():
                 return arrays
         raise OSError("the file changed as it was written")
+
+
+@contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        logging.getLogger("skipstone").warning("Waiting for another process to pack this model.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _header(layout: "Layout") -> bytes:
