@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(skipstone LANGUAGES CXX)
 
 option(SKIPSTONE_TESTS "Build the C++ tests and benchmarks instead of the Python module" OFF)
+set(SKIPSTONE_SANITIZE "" CACHE STRING "Sanitizers for the C++ tests, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +13,11 @@ find_package(Threads REQUIRED)
 # Every instruction set must give the same bits, so the compiler may not fuse or reorder floats.
 # Nothing reads errno or the floating-point flags, and saying so lets it vectorise plain loops.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(SKIPSTONE_SANITIZE)
+  # With every access checked, the unrolled kernels would take minutes to optimise further.
+  add_compile_options(-fsanitize=${SKIPSTONE_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${SKIPSTONE_SANITIZE})
+endif()
 include_directories(csrc)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)

@@ -9,19 +9,35 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 # The folders are listed too, so that removing a file also rebuilds.
 CORE := $(shell find csrc -path csrc/tests -prune -o -print)
+# $(call build,FOLDER,PROGRAM)
+build = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+  -DSKIPSTONE_TESTS=ON $(CONFIGURE) && $(BIN)/cmake --build build/$(1) --target $(2)
 
-.PHONY: serve install test test-full lint format clean
+.PHONY: serve install lint format clean bench-kernels
+.PHONY: test test-full test-core test-emulated test-address test-thread
 
 serve: install
 	@exec $(BIN)/skipstone serve $${MODEL:+"$$MODEL"} $(ARGS)
 
 install: .venv/installed
 
-test: install .venv/group-test
+test: install .venv/group-test test-core
 	$(BIN)/pytest $(ARGS)
 
-test-full: install .venv/group-test
+test-full: install .venv/group-test test-core test-emulated test-address test-thread
 	$(BIN)/pytest -m "slow or not slow" --timeout 1800 $(ARGS)
+
+# The C++ tests, built four ways, each in a folder of its own.
+test-emulated: CONFIGURE = -DSKIPSTONE_EMULATE=ON
+test-address: CONFIGURE = -DSKIPSTONE_SANITIZE=address,undefined,float-cast-overflow
+test-thread: CONFIGURE = -DSKIPSTONE_SANITIZE=thread
+test-core test-emulated test-address test-thread: test-%: .venv/group-build
+	$(call build,$*,test_core)
+	build/$*/csrc/tests/test_core
+
+bench-kernels: .venv/group-build
+	$(call build,core,bench_kernels)
+	build/core/csrc/tests/bench_kernels $(ARGS)
 
 lint: install .venv/group-test .venv/group-lint
 	$(BIN)/ruff format --check

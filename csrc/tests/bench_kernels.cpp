@@ -1,0 +1,171 @@
+// Times the hot kernels on one thread, on each instruction set, against that set's probes.
+// The shapes are those of SmolLM2-360M. A first argument names the one set to time.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <random>
+#include <string>
+
+#include "dispatch.h"
+#include "linear.h"
+#include "machine_limits.h"
+
+namespace skipstone {
+namespace {
+
+constexpr int kDepth = 960, kHeadDim = 64;
+constexpr size_t kMemoryBytes = 256 << 20;  // Far more than a cache holds.
+
+// Calls a second, in the best of five spells, since other programs only ever slow one down.
+double rate_of(const auto& body) {
+  using Clock = std::chrono::steady_clock;
+  double best = 0;
+  for (int spell = 0; spell < 5; ++spell) {
+    const auto start = Clock::now();
+    double calls = 0, seconds = 0;
+    for (; seconds < 0.02; ++calls) {
+      body();
+      seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    }
+    best = std::max(best, calls / seconds);
+  }
+  return best;
+}
+
+void report(const std::string& name, double rate, const char* unit, double limit = 0) {
+  std::printf("  %-34s %8.1f G%-7s", name.c_str(), rate / 1e9, unit);
+  if (limit) std::printf(" %3.0f%% of %.1f", 100 * rate / limit, limit / 1e9);
+  std::puts("");
+}
+
+class Bench {
+ public:
+  explicit Bench(const Kernels& kernels)
+      : kernels_(kernels), runtime_(kernels, 1), floats_(kBandRows * kDepth) {
+    std::mt19937 generator;
+    std::normal_distribution<float> normal;
+    for (float& value : floats_) value = normal(generator);
+    std::fill_n(memory_.data(), kMemoryBytes, 0x3C);  // A normal number in every float type.
+    read_limit_ = measure_read_rate(runtime_, kMemoryBytes);
+  }
+
+  // One row streams its weights from memory; a whole band is bound by arithmetic.
+  void product(const std::string& name, DType type) {
+    const bool rounded = type == DType::kQ8;
+    const int tile_bytes = kTile * kDepth * size_of(type), tiles = kMemoryBytes / tile_bytes;
+    const Pages tokens(kBandRows * q8::token_bytes(kDepth));
+    const int stride = tiles * kTile + kLanes;
+    std::vector<float> scales(tiles * kTile, 1), y(kBandRows * stride);
+    for (int r = 0; r < kBandRows; ++r) {
+      kernels_.round_token(&floats_[r * kDepth], kDepth,
+                           tokens.data() + r * q8::token_bytes(kDepth));
+    }
+    const Product p{.type = type,
+                    .weights = memory_.data(),
+                    .weight_scales = scales.data(),
+                    .depth = kDepth,
+                    .x = rounded ? tokens.data() : reinterpret_cast<uint8_t*>(floats_.data()),
+                    .x_scales = scales.data(),
+                    .y = y.data(),
+                    .y_stride = stride};
+    const auto multiply = rounded ? kernels_.multiply_q8 : kernels_.multiply_floats;
+    const auto tiles_a_second = [&](int rows) {
+      int next = 0;
+      return 8 * rate_of([&] {
+               for (int i = 0; i < 8; ++i) multiply(p, next++ % tiles, 0, rows);
+             });
+    };
+    report(name + ", 1 row", tiles_a_second(1) * tile_bytes, "B/s", read_limit_);
+    const double limit = measure_multiply_rate(runtime_, rounded ? 1 : 4);
+    for (int rows : {16, kBandRows}) {
+      report(name + ", " + std::to_string(rows) + " rows",
+             tiles_a_second(rows) * rows * kTile * kDepth, "MAC/s", limit);
+    }
+  }
+
+  // Three query heads share a KV head. One token streams its past; a page of them reuses it.
+  void attention() {
+    constexpr int kRows = 3 * kv::kPageTokens, kChunk = kv::chunk_bytes(kHeadDim);
+    constexpr int kBlocks = kMemoryBytes / (kChunk * kv::kBlockPages) - 2;
+    std::vector<int16_t> queries(kRows * kHeadDim, 1);
+    std::vector<float> scales(kRows, 1e-6f), partials(kRows * kv::partial_floats(kHeadDim));
+    const std::vector<int> lengths(kRows, kv::kBlockTokens);
+    const auto blocks_a_second = [&](int rows, int blocks) {
+      int next = 0;
+      return 8 * rate_of([&] {
+               for (int i = 0; i < 8; ++i) {
+                 const uint8_t* chunks[2 * kv::kBlockPages];
+                 int page = next++ % blocks * kv::kBlockPages;
+                 for (const uint8_t*& chunk : chunks) chunk = memory_.data() + page++ * kChunk;
+                 kernels_.attend_block({.dim = kHeadDim,
+                                        .rows = rows,
+                                        .queries = queries.data(),
+                                        .query_scales = scales.data(),
+                                        .lengths = lengths.data(),
+                                        .chunks = chunks,
+                                        .partials = partials.data()});
+               }
+             });
+    };
+    report("attend_block, 3 rows", blocks_a_second(3, kBlocks) * kChunk * kv::kBlockPages, "B/s",
+           read_limit_);
+    report("attend_block, 96 rows",
+           blocks_a_second(kRows, 4) * kRows * kv::kBlockTokens * 2 * kHeadDim, "MAC/s",
+           measure_multiply_rate(runtime_, 2));
+  }
+
+  // No probe bounds these, so they have a rate alone.
+  void rows() {
+    const float* x = floats_.data();
+    const int n = static_cast<int>(floats_.size());
+    const std::vector<float> rotation = rotation_table(kDepth);
+    const RowTransform transform{kDepth, kDepth, 1e-5f, x, rotation.data()};
+    const Pages pages(2 * n * sizeof(float));
+    float* out = pages.data<float>();
+    const auto over_floats = [&](const char* name, int width, const auto& body) {
+      const auto pass = [&] {
+        for (int at = 0; at + width <= n; at += width) body(x + at);
+      };
+      report(name, n * rate_of(pass), "float/s");
+    };
+    over_floats("transform_row", kDepth,
+                [&](auto row) { kernels_.transform_row(transform, row, out + n, out); });
+    over_floats("round_token", kDepth,
+                [&](auto row) { kernels_.round_token(row, kDepth, pages.data()); });
+    over_floats("round_weights", kDepth,
+                [&](auto row) { kernels_.round_weights(row, kDepth, pages.data<int8_t>()); });
+    over_floats("store_kv", 2 * kHeadDim, [&](auto row) {
+      kernels_.store_kv(row, row + kHeadDim, kHeadDim, 0, pages.data());
+    });
+    over_floats("largest", n, [&](auto row) { kernels_.largest(row, n); });
+    over_floats("exponentiate", n, [&](auto row) { kernels_.exponentiate(row, n, 6, 1, out); });
+    over_floats("uniform_noise", n, [&](auto) { kernels_.uniform_noise(1, n, out); });
+  }
+
+ private:
+  const Kernels& kernels_;
+  Runtime runtime_;
+  Pages memory_{kMemoryBytes};
+  std::vector<float> floats_;
+  double read_limit_;
+};
+
+}  // namespace
+}  // namespace skipstone
+
+int main(int argc, char** argv) {
+  using namespace skipstone;
+  int timed = 0;
+  for (const Kernels* kernels : supported_kernels()) {
+    if (argc > 1 && std::string(argv[1]) != kernels->name) continue;
+    std::puts(kernels->name);
+    Bench bench(*kernels);
+    bench.product("multiply_q8", DType::kQ8);
+    bench.product("multiply_floats in bf16", DType::kBF16);
+    bench.attention();
+    bench.rows();
+    ++timed;
+  }
+  if (!timed) std::fputs("This CPU has no such kernels; `skipstone info` lists them.\n", stderr);
+  return !timed;
+}

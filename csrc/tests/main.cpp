@@ -1,0 +1,150 @@
+// Runs the tests whose names contain the first argument, or all of them.
+#include <cmath>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <string>
+
+#include "dispatch.h"
+#include "tests/harness.h"
+
+namespace skipstone {
+namespace emulated_avx512 {
+extern const Kernels kKernels;
+}
+namespace emulated_avx512vnni {
+extern const Kernels kKernels;
+}
+}  // namespace skipstone
+
+namespace skipstone::test {
+namespace {
+
+struct Test {
+  const char* name;
+  bool on_every_set;
+  Body body;
+};
+struct Failure {};
+
+std::vector<Test>& all_tests() {
+  static std::vector<Test> tests;
+  return tests;
+}
+
+// The state of the test that is running.
+std::mt19937_64 generator;
+char description[200];
+const Test* current;
+const Kernels* current_set;
+std::vector<std::string> recorded;  // By the first set.
+size_t records_seen;
+
+[[noreturn]] void fail(const std::string& what) {
+  std::printf("FAILED %s on %s [%s]\n  %s\n", current->name, current_set->name, description,
+              what.c_str());
+  throw Failure{};
+}
+
+std::vector<const Kernels*> sets_to_test() {
+  std::vector<const Kernels*> sets = supported_kernels();
+#ifdef SKIPSTONE_EMULATED_avx512
+  sets.push_back(&emulated_avx512::kKernels);
+#endif
+#ifdef SKIPSTONE_EMULATED_avx512vnni
+  sets.push_back(&emulated_avx512vnni::kKernels);
+#endif
+  return sets;
+}
+
+bool passes(const Test& test, const Kernels& set) {
+  current = &test;
+  current_set = &set;
+  generator.seed(0);
+  description[0] = '\0';
+  records_seen = 0;
+  try {
+    test.body(set);
+    return true;
+  } catch (const Failure&) {
+    return false;
+  }
+}
+
+int run(const char* filter) {
+  const std::vector<const Kernels*> sets = sets_to_test();
+  int ran = 0, failed = 0;
+  for (const Test& test : all_tests()) {
+    if (!std::strstr(test.name, filter)) continue;
+    recorded.clear();
+    bool passed = true;
+    for (const Kernels* set : sets) {
+      if (test.on_every_set || set == sets.front()) passed &= passes(test, *set);
+    }
+    ++ran;
+    failed += !passed;
+  }
+  std::string names;
+  for (const Kernels* set : sets) names += std::string(" ") + set->name;
+  std::printf("Instruction sets tested:%s\n", names.c_str());
+#ifdef __x86_64__
+  if (names.find("avx512vnni") == std::string::npos) {
+    std::puts(
+        "This CPU lacks the others. With AVX2, install SIMDe (libsimde-dev) to emulate them.");
+  }
+#endif
+  std::printf("core: %d passed, %d failed\n", ran - failed, failed);
+  return failed || !ran;
+}
+
+}  // namespace
+
+bool add_test(const char* name, bool on_every_set, Body body) {
+  all_tests().push_back({name, on_every_set, body});
+  return true;
+}
+
+void check(bool condition, const char* text, const char* file, int line) {
+  if (!condition) fail(std::string(file) + ":" + std::to_string(line) + ": " + text);
+}
+
+void check_near(double actual, double expected, double tolerance, const char* text,
+                const char* file, int line) {
+  if (actual == expected || std::fabs(actual - expected) <= tolerance) return;
+  char message[400];
+  std::snprintf(message, sizeof message, "%s is %.9g, not %.9g within %.3g", text, actual, expected,
+                tolerance);
+  check(false, message, file, line);
+}
+
+void describe(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(description, sizeof description, format, arguments);
+  va_end(arguments);
+}
+
+void record(const void* data, size_t bytes) {
+  const std::string bits(static_cast<const char*>(data), bytes);
+  if (records_seen == recorded.size()) recorded.push_back(bits);
+  if (recorded[records_seen++] != bits) fail("the bits differ from the first set's");
+}
+
+int random_below(int n) { return static_cast<int>(generator() % n); }
+
+// By Box and Muller, since std::normal_distribution differs between standard libraries.
+double random_normal() {
+  const double u = ((generator() >> 12) + 0.5) * 0x1p-52, v = (generator() >> 12) * 0x1p-52;
+  return std::sqrt(-2 * std::log(u)) * std::cos(2 * M_PI * v);
+}
+
+Floats random_floats(size_t n, double spread) {
+  Floats values(n);
+  for (float& value : values) value = static_cast<float>(random_normal() * spread);
+  return values;
+}
+
+}  // namespace skipstone::test
+
+int main(int argc, char** argv) { return skipstone::test::run(argc > 1 ? argv[1] : ""); }

@@ -1,0 +1,63 @@
+// What the tests of both matrix products share: the expected sums, and the epilogues.
+#pragma once
+
+#include <cmath>
+
+#include "tests/harness.h"
+
+namespace skipstone::test {
+
+// Around the edges of every register tile's height, and of a band.
+inline constexpr int kRowCounts[] = {1, 2, 3, 4, 5, 6, 7, 11, 13, kBandRows - 1, kBandRows};
+
+struct Sum {
+  double value, error;
+};
+
+inline Sum gated_silu(Sum gate, Sum up) {
+  const double silu = gate.value / (1 + std::exp(-gate.value));
+  // SiLU's slope is under 1.1, and the kernel takes exp(-gate) as 2^80 at most.
+  const double silu_error = 1.1 * gate.error + std::fabs(gate.value) * 0x1p-79 +
+                            std::fabs(silu) * (12 + 2 * std::fabs(gate.value)) * kRounding;
+  return {silu * up.value,
+          silu_error * (std::fabs(up.value) + up.error) + std::fabs(silu) * up.error};
+}
+
+// Runs `multiply` on the last tile and the last `rows` of `height` rows, with each epilogue. It
+// must give `sum(row, channel)` there, and write nothing anywhere else.
+template <typename Multiply, typename Reference>
+void check_product(Multiply multiply, Product product, int tiles, int height, int rows,
+                   Reference sum) {
+  const int tile = tiles - 1, first_row = height - rows, stride = tiles * kTile + kLanes;
+  const Floats biases = random_floats(tiles * kTile), before = random_floats(height * stride);
+  for (Epilogue epilogue : {Epilogue::kStore, Epilogue::kAdd, Epilogue::kGatedSilu}) {
+    Floats y = before;
+    product.bias = random_below(2) ? biases.data() : nullptr;
+    product.epilogue = epilogue;
+    product.y = y.data();
+    product.y_stride = stride;
+    multiply(product, tile, first_row, rows);
+    same_on_every_set(y);
+
+    const auto plus = [](Sum a, double b) {
+      return Sum{a.value + b, a.error + std::fabs(a.value + b) * kRounding};
+    };
+    const auto biased = [&](int row, int channel) {
+      return product.bias ? plus(sum(row, channel), biases[channel]) : sum(row, channel);
+    };
+    const int width = epilogue == Epilogue::kGatedSilu ? kTile / 2 : kTile;
+    for (int at = 0; at < height * stride; ++at) {
+      const int row = at / stride, column = at % stride, gate = column / 16 * 32 + column % 16;
+      Sum expected{before[at], 0};
+      if (row >= first_row && column / width == tile) {
+        expected = epilogue == Epilogue::kStore ? biased(row, column)
+                   : epilogue == Epilogue::kAdd
+                       ? plus(biased(row, column), before[at])
+                       : gated_silu(biased(row, gate), biased(row, gate + 16));
+      }
+      CHECK_NEAR(y[at], expected.value, expected.error);
+    }
+  }
+}
+
+}  // namespace skipstone::test

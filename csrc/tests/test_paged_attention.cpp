@@ -1,0 +1,98 @@
+// The whole attention op: rotary positions, grouped heads, scattered pages, windows and threads.
+#include <algorithm>
+#include <cmath>
+
+#include "attention.h"
+#include "tests/harness.h"
+
+namespace skipstone::test {
+namespace {
+
+constexpr int kHeads = 2, kGroup = 2, kDim = 20, kLength = 560;
+constexpr int kKeys = kHeads * kGroup * kDim, kValues = kKeys + kHeads * kDim;
+constexpr int kWidth = kValues + kHeads * kDim;
+constexpr float kScale = 0.4f, kRopeFactor = 1.1f;
+const std::vector<float> kFrequencies{1.0f, 0.3f, 0.05f, 0.002f};  // The other dims do not turn.
+
+std::vector<double> turned(const Floats& qkv, int position, int column) {
+  const float* head = &qkv[position * kWidth + column];
+  std::vector<double> out(head, head + kDim);
+  for (size_t i = 0, n = kFrequencies.size(); i < n; ++i) {
+    const double angle = position * kFrequencies[i];
+    out[i] = kRopeFactor * (head[i] * std::cos(angle) - head[i + n] * std::sin(angle));
+    out[i + n] = kRopeFactor * (head[i + n] * std::cos(angle) + head[i] * std::sin(angle));
+  }
+  return out;
+}
+
+void check_row(const Floats& qkv, const Floats& out, int position, int window, int first) {
+  for (int head = 0; head < kHeads * kGroup; ++head) {
+    const std::vector<double> query = turned(qkv, position, head * kDim);
+    std::vector<double> sums(kDim);
+    double total = 0;
+    for (int t = 0; t <= position; ++t) {
+      if (t < position && (t < first || (window && position - t >= window))) continue;
+      const std::vector<double> key = turned(qkv, t, kKeys + head / kGroup * kDim);
+      double score = 0;
+      for (int i = 0; i < kDim; ++i) score += query[i] * key[i];
+      const double weight = std::exp(score * kScale);
+      total += weight;
+      for (int i = 0; i < kDim; ++i) {
+        sums[i] += weight * qkv[t * kWidth + kValues + head / kGroup * kDim + i];
+      }
+    }
+    for (int i = 0; i < kDim; ++i) {
+      CHECK_NEAR(out[position * kKeys + head * kDim + i], sums[i] / total, 2e-3);
+    }
+  }
+}
+
+// Runs one sequence in passes of `chunk` rows, on pages in reverse order.
+Floats attend(const Kernels& kernels, const Attention& attention, const Floats& qkv, int chunk,
+              int threads) {
+  Runtime runtime(kernels, threads);
+  KVCache cache(ceil_div(kLength, kv::kPageTokens), 2, kHeads, kDim);
+  std::vector<int> pages;
+  for (int page = cache.pages - 1; page >= 0; --page) pages.push_back(page);
+  Rope rope(kFrequencies, kRopeFactor);
+  const Buffer in{kWidth, kWidth, Pages(chunk * kWidth * sizeof(float))};
+  const Buffer out{kKeys, kKeys, Pages(chunk * kKeys * sizeof(float))};
+  Floats result;
+  for (int start = 0; start < kLength; start += chunk) {
+    const int rows = std::min(chunk, kLength - start);
+    const Batch batch{.tokens = std::vector<int>(rows),
+                      .spans = {{.start = start, .length = rows, .outputs = rows, .pages = pages}}};
+    std::copy_n(&qkv[start * kWidth], rows * kWidth, in.row(0));
+    rope.prepare(batch);
+    attention.store(runtime, batch, rope, in, cache);
+    attention.attend(runtime, batch, rope, in, cache, out);
+    result.insert(result.end(), out.row(0), out.row(rows));
+  }
+  return result;
+}
+
+KERNEL_TEST(paged_attention_sees_its_window_however_the_work_is_cut) {
+  const Floats qkv = random_floats(kLength * kWidth);
+  const std::pair<int, int> views[] = {{0, 0},   {1, 0}, {20, 0}, {256, 0},
+                                       {300, 1}, {0, 1}, {0, 270}};
+  for (const auto& [window, first] : views) {
+    describe("window %d, first %d", window, first);
+    const Attention attention{.layer = 1,
+                              .query_heads = kHeads * kGroup,
+                              .scale = kScale,
+                              .key_column = kKeys,
+                              .value_column = kValues,
+                              .window = window,
+                              .first = first};
+    const Floats out = attend(kernels, attention, qkv, kLength, 1);
+    same_on_every_set(out);
+    for (int position : {0, 1, 2, 19, 20, 255, 256, 269, 270, 271, 274, 275, 300, 511, 554, 555}) {
+      check_row(qkv, out, position, window, first);
+    }
+    CHECK(attend(kernels, attention, qkv, 1, 1) == out);
+    CHECK(attend(kernels, attention, qkv, 45, 3) == out);
+  }
+}
+
+}  // namespace
+}  // namespace skipstone::test
