@@ -48,6 +48,7 @@ MEMBERS = {
         "chat": "(self, messages, params=None, **options)",
         "achat": "async (self, messages, params=None, **options)",
         "stream_chat": "(self, messages, params=None, **options)",
+        "hidden_states": "(self, prompt, layers=None)",
         "tokenize": "(self, text, *, add_special_tokens=True)",
         "detokenize": "(self, token_ids, *, skip_special_tokens=False)",
         "max_model_len": "property",

@@ -9,9 +9,12 @@ from typing import Any, Literal, Self, TypeAlias, overload
 
 import numpy as np
 
+from skipstone.backends.protocol import Floats
+from skipstone.engine.handle import ProbeRows
 from skipstone.engine.params import check_token_ids
 from skipstone.engine.stream import Stream
 from skipstone.errors import ConfigError, RequestError
+from skipstone.export.states import choose_layers, joined, probing
 from skipstone.loaded import load_model
 from skipstone.progress import terminal_progress
 from skipstone.types import Completion, Progress, Quantization, Request, SamplingParams
@@ -147,6 +150,33 @@ class LLM:
     ) -> Stream:
         """Start on one conversation. Read the reply with `for` or `async for`."""
         return self._stream(self._chats(messages, params, options), "messages")
+
+    @overload
+    def hidden_states(self, prompt: Prompt, layers: Sequence[int] | None = None) -> Floats: ...
+    @overload
+    def hidden_states(
+        self, prompt: Sequence[Prompt], layers: Sequence[int] | None = None
+    ) -> list[Floats]: ...
+    def hidden_states(self, prompt: Any, layers: Sequence[int] | None = None) -> Any:
+        """A prompt's residual stream, as float32 [tokens, layers, hidden]; or a list of prompts'.
+
+        Id i is the input of layer i, and N the last layer's output before the final norm. The
+        default is EAGLE-3's: 2, N // 2, N - 3 and N.
+        """
+        chosen = choose_layers(layers, self._model.facts["num_layers"])
+        batch = self._prompts(prompt, None, {"max_tokens": 0})
+        probed: list[list[ProbeRows]] = [[] for _ in batch.requests]
+        with contextlib.ExitStack() as stack:
+            streams = [
+                stack.enter_context(self._model.submit(probing(request, chosen), parts))
+                for request, parts in zip(batch.requests, probed, strict=True)
+            ]
+            arrays = []
+            for stream, parts in zip(streams, probed, strict=True):
+                stream.result()
+                arrays.append(joined(parts, chosen))
+                parts.clear()
+        return arrays if batch.many else arrays[0]
 
     def close(self) -> None:
         """Fail the requests in flight, stop the threads and release the memory."""

@@ -47,8 +47,8 @@ class ExportFolder:
                 f"Cannot save hidden states in {path} ({error}). Name a folder that can be written."
             ) from error
 
-    def reserve(self, size_bytes: int) -> "Slot":
-        """Set room aside for one file, before the work that it records is done."""
+    def hold(self, size_bytes: int) -> None:
+        """Set room aside, until `settle`."""
         with self._lock:
             if not self._fits(size_bytes):
                 with contextlib.suppress(OSError):
@@ -61,7 +61,6 @@ class ExportFolder:
                     "--hidden-states-budget."
                 )
             self._held_bytes += size_bytes
-        return Slot(self, size_bytes)
 
     def settle(self, held_bytes: int, saved_bytes: int) -> None:
         """A slot's room returns to the budget, less what its file keeps."""
@@ -88,15 +87,22 @@ class ExportFolder:
 class Slot:
     """Room and a fresh name for one file. One thread may `discard` while another writes."""
 
-    def __init__(self, folder: ExportFolder, size_bytes: int) -> None:
+    def __init__(self, folder: ExportFolder) -> None:
         name = f"states-{uuid4().hex}"
         self.path = folder.path / f"{name}.safetensors"
         self._lock_file = folder.path / f"{name}.safetensors.lock"
         self._partial = folder.path / f".{name}.partial"
         self._folder = folder
-        self._held_bytes = size_bytes
+        self._held_bytes = 0
         self._discarded = False
         self._busy = threading.Lock()
+
+    def reserve(self, size_bytes: int) -> None:
+        """Hold this much in all, before the work that the file records is done."""
+        with self._busy:
+            if not self._discarded and size_bytes > self._held_bytes:
+                self._folder.hold(size_bytes - self._held_bytes)
+                self._held_bytes = size_bytes
 
     def write(self, pieces: Iterable[bytes]) -> None:
         """Leave the whole file and its unlocked lock file, or else nothing."""
