@@ -14,6 +14,7 @@ from tokenizers import decoders, models
 
 from skipstone.backends.pages import PagedStore
 from skipstone.backends.protocol import Pass
+from skipstone.engine.masks import has
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import TokenLogprob
 
@@ -31,7 +32,7 @@ def byte_tokenizer():
 
 
 class FakeSampler:
-    """Every rule but top-p and min-p, in NumPy. A script overrides them all."""
+    """Every rule but top-p and min-p, in NumPy. A script overrides all but the mask."""
 
     def __init__(self, script):
         self.script = script
@@ -41,11 +42,13 @@ class FakeSampler:
 
     def _sample(self, row, draw):
         rule, reply = draw.rule, draw.history[draw.prompt_len :]
+        token = None
         if callable(self.script):
-            if (token := self.script(draw.history)) is not None:
-                return token
+            token = self.script(draw.history)
         elif self.script is not None and len(reply) < len(self.script):
-            return self.script[len(reply)]
+            token = self.script[len(reply)]
+        if token is not None and has(draw.mask, token):
+            return token
         for token, bias in rule.logit_bias.items():
             row[token] += bias
         if rule.repetition_penalty != 1:

@@ -30,13 +30,24 @@ CONSTRUCTORS = {
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
     "stop_token_ids=(), ignore_eos=False, include_stop_str_in_output=False, "
     "skip_special_tokens=True, logprobs=None, prompt_logprobs=None, bad_words=(), best_of=None, "
-    "beam_width=None, length_penalty=1.0, early_stopping=False)",
-    "Choice": "(*, index, text, token_ids, logprobs, finish_reason, stop_reason)",
+    "beam_width=None, length_penalty=1.0, early_stopping=False, constraint=None, "
+    "fast_forward=True, steps=None, trace=None)",
+    "Constraint": "(*, json=None, regex=None, choice=None, grammar=None, whitespace_pattern=None, "
+    "trigger=None)",
+    "Steps": "(callback, *, every=None, triggers=())",
+    "StepContext": "(*, index, step, trigger, text, token_ids, all_text, all_token_ids, captures)",
+    "Capture": "(*, name, data, logprob, append=False)",
+    "TokenTrace": "(*, token_id, data, origin, prob, latency_ms, top)",
+    "Alternative": "(*, token_id, data, prob, masked)",
+    "Choice": "(*, index, text, token_ids, logprobs, finish_reason, stop_reason, "
+    "captures=<factory>, trace=None)",
     "Completion": "(*, prompt_token_ids, prompt_logprobs, choices, usage)",
     "Delta": "(*, index, text, token_ids, logprobs=None, prompt_logprobs=None, "
-    "finish_reason=None, stop_reason=None, usage=None)",
+    "finish_reason=None, stop_reason=None, usage=None, captures=(), trace=None)",
     "TokenLogprob": "(token_id, logprob, rank, top=())",
-    "Usage": "(*, prompt_tokens, cached_tokens, completion_tokens, queue_s, prefill_s, decode_s)",
+    "Usage": "(*, prompt_tokens, cached_tokens, completion_tokens, queue_s, prefill_s, decode_s, "
+    "forward_passes=0, cached_output_tokens=0, ff_tokens=None, round_trips=0, "
+    "total_latency_ms=0.0, ttft_ms=0.0, ttfm_ms=0.0, mask_times_ms=(), mask_overheads_ms=())",
     "RequestError": "(message, param=None)",
 }
 
@@ -56,6 +67,11 @@ MEMBERS = {
     },
     "Stream": {"result": "(self)", "aresult": "async (self)", "close": "(self)"},
     "Completion": {"text": "property"},
+    "Capture": {"text": "property"},
+    "Usage": dict.fromkeys(
+        ["input_tokens", "cached_input_tokens", "output_tokens", "token_savings", "avg_latency_ms"],
+        "property",
+    ),
 }
 
 EXPORT_CALL = "(client, model, item, *, timeout=120, max_retries=3)"
@@ -161,7 +177,9 @@ def test_the_constructors():
 
 @pytest.mark.parametrize("name", MEMBERS)
 def test_the_methods_and_properties(name):
-    members = vars(getattr(skipstone, name)).items()
+    owner = getattr(skipstone, name)
+    fields = getattr(owner, "__dataclass_fields__", ())
+    members = [(key, member) for key, member in vars(owner).items() if key not in fields]
     assert {key: spell(member) for key, member in members if key[0] != "_"} == MEMBERS[name]
 
 

@@ -15,13 +15,14 @@ TYPE_CHECKING = False  # Importing it from `typing` would be most of this module
 if TYPE_CHECKING:
     from skipstone.engine.stream import Stream
     from skipstone.llm import LLM
-    from skipstone.types import Choice, Completion, Delta, SamplingParams, TokenLogprob, Usage
+    from skipstone.types import Alternative, Capture, Constraint, StepContext, Steps, TokenTrace, Choice, Completion, Delta, SamplingParams, TokenLogprob, Usage
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "Choice",
+    "Alternative", "Capture", "Constraint", "StepContext", "Steps", "TokenTrace",
     "Completion",
     "ConfigError",
     "Delta",

@@ -12,7 +12,7 @@ import numpy as np
 from skipstone.backends.protocol import Floats
 from skipstone.engine.handle import ProbeRows
 from skipstone.engine.params import check_token_ids
-from skipstone.engine.stream import Stream
+from skipstone.engine.stream import Stream, bind
 from skipstone.errors import ConfigError, RequestError
 from skipstone.export.states import choose_layers, joined, probing
 from skipstone.loaded import load_model
@@ -224,7 +224,7 @@ class LLM:
         requests = []
         for index, item in enumerate(given if many else [given]):
             try:
-                request = Request(id="llm", prompt=encode(item), params=params, **scheduling)
+                request = Request(id="llm", prompt=encode(item), params=params, heal=isinstance(item, str), **scheduling)
                 requests.append(self._model.check(request))
             except RequestError as error:
                 if many and error.param in ("prompt", "messages"):
@@ -240,11 +240,15 @@ class LLM:
 
     def _run(self, batch: _Batch) -> Completion | list[Completion]:
         with self._started(batch) as streams:
+            for stream in streams:
+                bind(stream, None)
             results = [stream.result() for stream in streams]
         return results if batch.many else results[0]
 
     async def _arun(self, batch: _Batch) -> Completion | list[Completion]:
         with self._started(batch) as streams:
+            for stream in streams:
+                bind(stream, asyncio.get_running_loop())
             results = [await stream.aresult() for stream in streams]
         return results if batch.many else results[0]
 

@@ -1,9 +1,10 @@
 """A model that is ready for requests. `LLM` and the server are two faces of it."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skipstone.backends.protocol import Backend
 from skipstone.chat.prompt import Chat
@@ -17,6 +18,9 @@ from skipstone.engine.thread import EngineThread
 from skipstone.errors import ConfigError
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Quantization, Request
+
+if TYPE_CHECKING:
+    from skipstone.grammar.compiler import Compiler
 
 _FACTS = (
     "threads",
@@ -56,6 +60,8 @@ class LoadedModel:
         engine = Engine(backend, tokenizer, self.defaults.eos_token_ids, limits=limits)
         self._router = Router(partial(EngineThread, engine))
         self.handle = self._router.handle
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -79,9 +85,26 @@ class LoadedModel:
         return self.chat.encode(messages, **kwargs)
 
     def check(self, request: Request) -> Request:
-        """Raise the RequestError that `submit` would, or give the request as it would run."""
+        """Raise the RequestError that `submit` would, or give the request as it would run.
+
+        It compiles a constraint, once, so keep it off an event loop.
+        """
         sizes = {"vocab_size": self.vocab_size, "max_model_len": self.max_model_len}
-        return check_request(request, self.defaults, self.tokenizer, **sizes)
+        request = check_request(request, self.defaults, self.tokenizer, **sizes)
+        if request.params.constraint and request.grammar is None:
+            return self.compiler.prepare(request)
+        return request
+
+    @property
+    def compiler(self) -> "Compiler":
+        """Made on first use, since indexing the vocabulary would slow every start."""
+        from skipstone.grammar.compiler import Compiler
+
+        with self._compiler_lock:
+            if self._compiler is None:
+                ends = self.defaults.eos_token_ids
+                self._compiler = Compiler(self.tokenizer, self.vocab_size, ends)
+            return self._compiler
 
     def submit(
         self,

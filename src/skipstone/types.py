@@ -1,14 +1,82 @@
 """The plain data that crosses the engine's boundary: requests go in and events come out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Quantization: TypeAlias = Literal["q8", "none"]
 FinishReason: TypeAlias = Literal["stop", "length"]
+Origin: TypeAlias = Literal[
+    "input", "cached", "generated", "drafted", "forced", "injected", "backtracked"
+]
 
 # Told of slow start-up work as (stage, done, total), such as ("Packing", 12, 130).
 Progress: TypeAlias = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraint:
+    """The form that a reply must have. Set one of the first four fields."""
+
+    json: Any = None  # A JSON Schema, as a mapping or as text; or a pydantic model.
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF.
+    # A regex for the space between JSON's tokens. None writes one line, as `json.dumps` does.
+    whitespace_pattern: str | None = None
+    trigger: str | None = None  # With this, text is free, and the form applies after each trigger.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capture:
+    """The text of a grammar's rule that has a `capture` attribute."""
+
+    name: str
+    data: bytes
+    logprob: float | None  # The sum over its tokens, if the request scores them.
+    append: bool = False  # Whether it joins a list, and does not replace an earlier namesake.
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+Captures: TypeAlias = Mapping[str, Capture | list[Capture]]
+
+
+def fold_captures(captures: Iterable[Capture]) -> Captures:
+    folded: dict[str, Capture | list[Capture]] = {}
+    for capture in captures:
+        earlier = folded.get(capture.name)
+        if capture.append and isinstance(earlier, list):
+            earlier.append(capture)
+        else:
+            folded[capture.name] = [capture] if capture.append else capture
+    return folded
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepContext:
+    """What a step callback sees of one choice."""
+
+    index: int
+    step: int  # How many calls this choice has had before.
+    trigger: str | None  # The one that fired, or None if it was the count.
+    text: str  # Since the last call, as is the next.
+    token_ids: tuple[int, ...]
+    all_text: str
+    all_token_ids: tuple[int, ...]
+    captures: Captures
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Calls a function as a reply grows. Text or bytes that it returns go into the reply."""
+
+    callback: Callable[[StepContext], str | bytes | Awaitable[str | bytes | None] | None]
+    every: int | None = field(default=None, kw_only=True)  # Tokens between calls.
+    # Texts at which to call. What the call returns replaces the trigger.
+    triggers: Sequence[str] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +108,10 @@ class SamplingParams:
     beam_width: int | None = None  # Search with this many beams instead of sampling.
     length_penalty: float = 1.0  # A score is the summed logprobs over the length to this power.
     early_stopping: bool | Literal["never"] = False  # When a beam search ends, as in transformers.
+    constraint: Constraint | None = None
+    fast_forward: bool = True  # False spends a pass on each forced token, and changes no answer.
+    steps: Steps | None = None
+    trace: int | None = None  # Trace every token, with this many alternatives.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +153,10 @@ class Request:
     markup: Markup | None = None
     # Runs of tokens that the reply may not complete. Checking sets them, from `bad_words`.
     banned: Sequence[tuple[int, ...]] = ()
+    heal: bool = False  # Whether the prompt was raw text, whose last token a constraint may extend.
+    # The compiled constraint, an `engine.parser.Grammar`, which checking sets. Unlike all else it
+    # is not plain data: an engine in another process would compile its own.
+    grammar: Any = None
 
 
 @dataclass(frozen=True)
@@ -94,8 +170,28 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Alternative:
+    """One of the likeliest tokens at a place in a trace."""
+
+    token_id: int
+    data: bytes
+    prob: float
+    masked: bool  # Whether it was ruled out.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenTrace:
+    token_id: int
+    data: bytes  # It may hold part of a character.
+    origin: Origin
+    prob: float | None  # Under the raw logits. A prompt's tokens need `prompt_logprobs` for it.
+    latency_ms: float  # The time since the step before, shared among this step's tokens.
+    top: tuple[Alternative, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Usage:
-    """What a whole request cost, over all of its choices."""
+    """What a whole request cost, over all of its choices. Add two for the cost of both."""
 
     prompt_tokens: int  # Includes the cached ones.
     cached_tokens: int
@@ -103,6 +199,48 @@ class Usage:
     queue_s: float  # From submission to the request's first pass.
     prefill_s: float  # From there to its first token.
     decode_s: float  # From its first token to its last.
+    # Each token that was made, kept or not, is in one of these three.
+    forward_passes: int = 0
+    cached_output_tokens: int = 0  # Sampled without a pass of their own, thanks to a draft.
+    ff_tokens: int | None = None  # Forced or injected, at no pass. None if nothing could be.
+    round_trips: int = 0  # Requests.
+    total_latency_ms: float = 0.0
+    ttft_ms: float = 0.0  # From submission to the first token.
+    ttfm_ms: float = 0.0  # From submission to the first use of a constraint's mask.
+    # For each token sampled under a constraint: the grammar's time, and what no pass hid of it.
+    mask_times_ms: tuple[float, ...] = field(default=(), repr=False)
+    mask_overheads_ms: tuple[float, ...] = field(default=(), repr=False)
+
+    @property
+    def input_tokens(self) -> int:
+        return self.prompt_tokens
+
+    @property
+    def cached_input_tokens(self) -> int:
+        return self.cached_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        """`completion_tokens`, and the tokens that were taken back."""
+        return self.forward_passes + self.cached_output_tokens + (self.ff_tokens or 0)
+
+    @property
+    def token_savings(self) -> float | None:
+        """The share of `output_tokens` that was forced."""
+        return self.ff_tokens and self.ff_tokens / self.output_tokens
+
+    @property
+    def avg_latency_ms(self) -> float:
+        return self.total_latency_ms / self.output_tokens if self.output_tokens else 0.0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        """Sums and joins, but for the times to the first token and mask, which are `other`'s."""
+        if not isinstance(other, Usage):
+            return NotImplemented
+        total = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "ff_tokens"}
+        forced = [count for count in (self.ff_tokens, other.ff_tokens) if count is not None]
+        total |= {"ttft_ms": other.ttft_ms, "ttfm_ms": other.ttfm_ms}
+        return Usage(**total, ff_tokens=sum(forced) if forced else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +256,9 @@ class Delta:
     finish_reason: FinishReason | None = None  # On each choice's last delta only.
     stop_reason: str | int | None = None  # The stop string or id that the request named.
     usage: Usage | None = None  # On the request's very last delta only.
+    captures: tuple[Capture, ...] = ()  # Those whose text is now complete.
+    # Its tokens and those taken back before them; on a choice's first delta, the prompt's too.
+    trace: tuple[TokenTrace, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +271,8 @@ class Choice:
     logprobs: tuple[TokenLogprob, ...] | None
     finish_reason: FinishReason
     stop_reason: str | int | None
+    captures: Captures = field(default_factory=dict, hash=False)
+    trace: tuple[TokenTrace, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 
 from skipstone.engine.core import Engine
 from skipstone.engine.handle import Failure, ProbeRows
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import Limits
 from skipstone.engine.stream import fold
-from skipstone.types import Request, SamplingParams
+from skipstone.grammar.compiler import Compiler
+from skipstone.types import Request, SamplingParams, StepContext
 from tests.fake_backend import END, FakeBackend, byte_tokenizer
 
 BYTES = byte_tokenizer()
 # A budget that never binds keeps the clock out of the plans.
 UNTIMED = 1e9
+compiler_for = cache(Compiler)
 
 
 class Driver:
@@ -29,8 +32,10 @@ class Driver:
         self.deltas = defaultdict(list)
         self.probed = defaultdict(list)
         self.failures = {}
+        self.callbacks = {}
+        self.calls = []  # Step callbacks that are due, as (request id, context).
 
-    def add(self, prompt, *, cache_salt=None, priority=0, probe=None, **fields):
+    def add(self, prompt, *, cache_salt=None, priority=0, probe=None, markup=None, heal=False, **fields):
         request = Request(
             id=str(len(self.prompts)),
             prompt=list(prompt),
@@ -38,9 +43,16 @@ class Driver:
             cache_salt=cache_salt,
             priority=priority,
             probe=probe,
+            markup=markup,
+            heal=heal,
         )
         sizes = {"vocab_size": self.backend.vocab_size, "max_model_len": self.backend.max_model_len}
-        self.engine.add(check_request(request, self.defaults, self.tokenizer, **sizes))
+        request = check_request(request, self.defaults, self.tokenizer, **sizes)
+        if request.params.constraint:
+            ends = self.defaults.eos_token_ids
+            request = compiler_for(self.tokenizer, self.backend.vocab_size, ends).prepare(request)
+        self.engine.add(request)
+        self.callbacks[request.id] = request.params.steps and request.params.steps.callback
         self.prompts[request.id] = request.prompt
         return request.id
 
@@ -48,15 +60,28 @@ class Driver:
         for _ in range(count):
             plan = self.engine.plan()
             assert plan or self.engine.idle, "the engine would spin"
-            for request_id, event in self.engine.run(plan):
-                if isinstance(event, Failure):
-                    self.failures[request_id] = event
-                else:
-                    sink = self.probed if isinstance(event, ProbeRows) else self.deltas
-                    sink[request_id].append(event)
+            self._sort(self.engine.run(plan))
+
+    def answer_calls(self):
+        calls, self.calls = self.calls, []
+        for request_id, context in calls:
+            injected = self.callbacks[request_id](context) or b""
+            injected = injected.encode() if isinstance(injected, str) else injected
+            self._sort(self.engine.resume(request_id, context.index, injected))
+
+    def _sort(self, events):
+        for request_id, event in events:
+            if isinstance(event, Failure):
+                self.failures[request_id] = event
+            elif isinstance(event, StepContext):
+                self.calls.append((request_id, event))
+            else:
+                sink = self.probed if isinstance(event, ProbeRows) else self.deltas
+                sink[request_id].append(event)
 
     def finish(self):
-        while not self.engine.idle:
+        while self.calls or not self.engine.idle:
+            self.answer_calls()
             self.step()
         assert not self.engine.request_ids
         self.backend.state.check()

@@ -10,11 +10,15 @@ from typing import TypeAlias
 from skipstone.backends.protocol import Backend, Span
 from skipstone.engine.beams import next_round
 from skipstone.engine.cost import CostModel, attended_pairs
+from skipstone.engine.guided import GuidedReply, course_for
 from skipstone.engine.handle import EngineStats, Event, Failure, Totals
 from skipstone.engine.job import Job, Reply
+from skipstone.engine.masker import Masker
 from skipstone.engine.ranking import best_deltas
 from skipstone.engine.runner import Outcome, run_pass
 from skipstone.engine.scheduler import Limits, Scheduler
+from skipstone.engine.spelling import Speller
+from skipstone.errors import RequestError
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta, Request
 
@@ -39,6 +43,8 @@ class Engine:
     ) -> None:
         self.backend = backend
         self._tokenizer = tokenizer
+        self._speller = Speller(tokenizer)
+        self._masker = Masker()
         self._eos_token_ids = eos_token_ids
         self._drafter = drafter
         self._scheduler = Scheduler[Reply](backend.state, limits or Limits())
@@ -55,21 +61,25 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        """Whether a step would find nothing to do. Paused requests do not count."""
-        return not (self._scheduler.running or self._scheduler.waiting)
+        """Whether a step would find nothing to do. Paused and waiting replies do not count."""
+        return self._scheduler.idle
 
     def add(self, request: Request, submitted_at: float | None = None) -> None:
         """Queue a request that `check_request` returned. The time is `time.perf_counter`'s."""
         if request.id in self._jobs:
             raise ValueError(f"the request id {request.id!r} is in use")
-        job = self._jobs[request.id] = Job(
+        job = Job(
             request,
             arrival=next(self._arrivals),
             submitted_at=time.perf_counter() if submitted_at is None else submitted_at,
             tokenizer=self._tokenizer,
+            speller=self._speller,
             vocab_size=self.backend.vocab_size,
             eos_token_ids=self._eos_token_ids,
         )
+        course = course_for(job)
+        job.start(lambda index: GuidedReply(job, index, course) if course else Reply(job, index))
+        self._jobs[request.id] = job
         self._scheduler.add(job.replies[0])
 
     def cancel(self, request_id: str) -> None:
@@ -85,6 +95,28 @@ class Engine:
         job.paused = paused
         for reply in job.replies:
             (self._scheduler.remove if paused else self._scheduler.add)(reply)
+
+    def resume(self, request_id: str, index: int, injected: bytes) -> list[Event]:
+        """Wake the choice that sent a `StepContext`. Gives the events that follow at once."""
+        job = self._jobs.get(request_id)
+        reply = next((r for r in job.replies if r.index == index), None) if job else None
+        if job and isinstance(reply, GuidedReply) and reply.asleep:
+            try:
+                intact = min(reply.resume(injected), len(reply.tokens) - 1)
+                reply.asleep = False
+                if reply.state is not None:
+                    self._scheduler.advance(reply, min(reply.computed, intact))
+                elif not job.paused:
+                    self._scheduler.add(reply)
+                self._release(reply, time.perf_counter())
+            except Exception as error:
+                self._fail(job, error)
+        events, self._events = self._events, []
+        return events
+
+    def close(self) -> None:
+        self._masker.close()
+        self.backend.close()
 
     def stats(self) -> EngineStats:
         pages = self.backend.state.stats()
@@ -114,7 +146,7 @@ class Engine:
     def _attempt(self, plan: Sequence[tuple[Reply, Span]]) -> None:
         started = time.perf_counter()
         try:
-            outcomes = run_pass(self.backend, plan)
+            outcomes = run_pass(self.backend, plan, self._masker)
         except Exception as error:
             if len(plan) == 1:
                 self._fail(plan[0][0].job, error)
@@ -153,13 +185,15 @@ class Engine:
         if stop < len(reply.tokens):
             self._scheduler.advance(reply, stop)
             return
-        if not reply.generated:
+        if first := job.first_token_at is None:
             job.first_token_at = now
             reply.unread, reply.scored = None, False
             self._totals.prompt_tokens += job.prompt_len
         if job.params.beam_width:
             self._search(reply, outcome, now)
-        elif reply.generated:
+        elif isinstance(reply, GuidedReply):
+            self._guide(reply, outcome, now, first)
+        elif not first:
             self._extend(reply, outcome, now)
         else:
             self._begin(reply, outcome, now)
@@ -172,7 +206,7 @@ class Engine:
             reply.tokens += leader.tokens
             self._scheduler.fork(leader, reply)
         for index, reply in enumerate(job.replies.copy()):
-            delta = reply.push(*outcome.samples[index]) if outcome.samples else reply.empty()
+            delta = reply.push(*outcome.samples[index]) if outcome.samples else reply.close("length")
             self._conclude(reply, delta, now)
 
     def _extend(self, reply: Reply, outcome: Outcome, now: float) -> None:
@@ -186,8 +220,42 @@ class Engine:
             delta = reply.push(*sample)
         if guesses := len(outcome.samples) - 1:
             self._totals.count_draft(guesses, reply.generated - before - 1)
+            reply.job.tally.saved += reply.generated - before - 1
         self._scheduler.advance(reply, len(reply.tokens) - 1)
         self._conclude(reply, delta, now)
+
+    def _guide(self, leader: GuidedReply, outcome: Outcome, now: float, first: bool) -> None:
+        """`_extend` for a guided reply; or `_begin`, if this is the end of its prompt."""
+        known, span = len(leader.tokens), outcome.span
+        ahead = span.tokens[known - span.start :]
+        replies = [leader]
+        if first:
+            replies = [reply for reply in leader.job.replies if isinstance(reply, GuidedReply)]
+            for reply in replies[1:]:
+                reply.tokens += leader.tokens
+        samples, waited_s = iter(outcome.samples), outcome.waited_s / len(replies)
+        valid = min([reply.absorb(ahead, samples, waited_s) for reply in replies])
+        if guesses := len(ahead) and len(leader.draft):
+            self._totals.count_draft(guesses, max(0, valid - known - len(leader.forced)))
+        self._scheduler.advance(leader, valid)
+        for reply in replies[1:]:
+            self._scheduler.fork(leader, reply)
+        for reply in replies:
+            self._release(reply, now)
+
+    def _release(self, reply: GuidedReply, now: float) -> None:
+        """Send the tokens that are final, and the call to the step callback if one is due."""
+        deltas = reply.release(now)
+        last = deltas.pop() if deltas and deltas[-1].finish_reason else None
+        for delta in deltas:
+            self._emit(reply, delta)
+        if last:
+            self._conclude(reply, last, now)
+        elif reply.call:
+            reply.asleep = True
+            self._events.append((reply.job.request.id, reply.call))
+        elif self._drafter:
+            reply.propose(self._drafter([*reply.tokens, *reply.forced]))
 
     def _conclude(self, reply: Reply, delta: Delta, now: float) -> None:
         """Send a reply's last delta of the step, and retire it or ready it for the next."""
@@ -200,8 +268,7 @@ class Engine:
             if not job.replies:
                 self._finish(job, now)
         elif self._drafter:
-            useful = (job.params.max_tokens or 0) - reply.generated - 1
-            reply.draft = self._drafter(reply.tokens)[:useful]
+            reply.propose(self._drafter(reply.tokens))
 
     def _search(self, beam: Reply, outcome: Outcome, now: float) -> None:
         """Keep a beam's offers. When the last beam has made its own, replace them all."""
@@ -243,6 +310,7 @@ class Engine:
         job.finished.clear()  # They refer to the job, and so would wait for the collector.
 
     def _fail(self, job: Job, error: Exception) -> None:
-        logger.error("A request failed.", exc_info=error)
+        if not isinstance(error, RequestError):  # The caller's own fault, and the caller is told.
+            logger.error("A request failed.", exc_info=error)
         self.cancel(job.request.id)
         self._events.append((job.request.id, Failure.of(error)))

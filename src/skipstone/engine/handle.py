@@ -6,7 +6,8 @@ from itertools import zip_longest
 from typing import Protocol, Self, TypeAlias
 
 from skipstone.backends.protocol import Floats
-from skipstone.types import Delta, Request
+from skipstone.errors import RequestError
+from skipstone.types import Delta, Request, StepContext
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,9 +15,12 @@ class Failure:
     """The last event of a request that could not finish."""
 
     message: str
+    cause: BaseException | None = None  # Only from the caller's own side: a step callback's.
 
     @classmethod
     def of(cls, error: Exception) -> Self:
+        if isinstance(error, RequestError):
+            return cls(str(error))
         return cls(f"The engine failed on this request ({error!r}). Other requests are unharmed.")
 
 
@@ -29,7 +33,8 @@ class ProbeRows:
 
 
 # A request's id and its news. Its last event is a `Failure`, or the delta that has `usage`.
-Event: TypeAlias = tuple[str, Delta | ProbeRows | Failure]
+# After a `StepContext`, that choice waits for `resume`.
+Event: TypeAlias = tuple[str, Delta | ProbeRows | StepContext | Failure]
 # Given all of a step's events at once. It must neither block nor raise.
 Listener: TypeAlias = Callable[[Sequence[Event]], None]
 
@@ -91,6 +96,9 @@ class EngineHandle(Protocol):
 
     def pause(self, request_id: str, paused: bool) -> None:
         """Set aside a request whose reply has begun, with its seats and pages; or take it back."""
+
+    def resume(self, request_id: str, index: int, injected: bytes) -> None:
+        """Answer a choice's `StepContext`, with the text to inject, if any."""
 
     def stats(self) -> EngineStats: ...
 

@@ -1,7 +1,7 @@
 """A request in flight and its replies: how each one is sampled, and when it ends."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -10,6 +10,8 @@ from skipstone.engine.bad_words import BadWords
 from skipstone.engine.masks import token_mask, without
 from skipstone.engine.params import ending_ids
 from skipstone.engine.scheduler import Track
+from skipstone.engine.spelling import Speller
+from skipstone.engine.tally import Tally
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.stops import StopMatcher
 from skipstone.text.tokenizer import Tokenizer
@@ -34,6 +36,7 @@ class Job:
         arrival: int,
         submitted_at: float,
         tokenizer: Tokenizer,
+        speller: Speller,
         vocab_size: int,
         eos_token_ids: frozenset[int],
     ) -> None:
@@ -41,7 +44,10 @@ class Job:
         self.params = params = request.params
         self.prompt_len = len(request.prompt)
         self.ending_ids = ending_ids(params, eos_token_ids)
+        self.eos_token_ids = frozenset(token for token in eos_token_ids if token < vocab_size)
+        self.arrival = arrival
         self.tokenizer = tokenizer
+        self.speller = speller
         self.vocab_size = vocab_size
         self.bad_words = BadWords(request.banned) if request.banned else None
         banned = self.bad_words.always if self.bad_words else []
@@ -52,17 +58,23 @@ class Job:
         self.ranked = bool(params.best_of or params.beam_width)
         self.finished: list[Reply] = []
         # Alternatives to score beside each sample, or None to score nothing.
-        self.top = (params.logprobs or 0) if params.best_of else params.logprobs
+        wishes = (params.logprobs, params.trace, 0 if params.best_of else None)
+        self.top = max((wish for wish in wishes if wish is not None), default=None)
         self.paused = False
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.tally = Tally()
         self.submitted_at = submitted_at
         self.started_at: float | None = None
         self.first_token_at: float | None = None
-        # The unfinished ones. The first computes the prompt, and the others fork from it.
+        self.replies: list[Reply] = []  # The unfinished ones.
+
+    def start(self, make_reply: "Callable[[int], Reply]") -> None:
+        """Make the replies. The first computes the prompt, and the others fork from it."""
+        request, params = self.request, self.params
         choices = 1 if params.beam_width else params.best_of or params.n
-        self.replies = [Reply(self, arrival, index, tokenizer) for index in range(choices)]
+        self.replies = [make_reply(index) for index in range(choices)]
         leader = self.replies[0]
         leader.tokens += request.prompt
         leader.seats = params.beam_width or choices
@@ -73,6 +85,7 @@ class Job:
     def usage(self, now: float) -> Usage:
         assert self.started_at is not None
         assert self.first_token_at is not None
+        tally = self.tally
         return Usage(
             prompt_tokens=self.prompt_len,
             cached_tokens=self.cached_tokens,
@@ -80,26 +93,49 @@ class Job:
             queue_s=self.started_at - self.submitted_at,
             prefill_s=self.first_token_at - self.started_at,
             decode_s=now - self.first_token_at,
+            forward_passes=self.completion_tokens + tally.backtracked - tally.saved - tally.forced,
+            cached_output_tokens=tally.saved,
+            ff_tokens=tally.forced if self.request.grammar or tally.forced else None,
+            round_trips=1,
+            total_latency_ms=(now - self.submitted_at) * 1000,
+            ttft_ms=(self.first_token_at - self.submitted_at) * 1000,
+            ttfm_ms=((tally.first_mask_at or self.submitted_at) - self.submitted_at) * 1000,
+            mask_times_ms=tuple(tally.mask_times_ms),
+            mask_overheads_ms=tuple(tally.mask_overheads_ms),
         )
 
 
 class Reply(Track):
     """One choice of a request."""
 
-    def __init__(self, job: Job, arrival: int, index: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: Job, index: int) -> None:
         request, params = job.request, job.params
         super().__init__(
-            rank=(request.priority, arrival, index), tokens=[], salt=request.cache_salt
+            rank=(request.priority, job.arrival, index), tokens=[], salt=request.cache_salt
         )
         self.job = job
         self.index = index
-        self.generated = 0
+        self.generated = 0  # Tokens that have been shown.
         self.held: list[Delta] = []  # In a ranked job, as is the next.
         self.total = 0.0  # The sum of its tokens' logprobs.
         self.offers: Sequence[Offer] = ()  # A beam's, while it waits for the other beams'.
         self._rule = _sampling_rule(params, index)
-        self._text = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
+        shown = request.markup.shown_ids if request.markup else frozenset()
+        self._text = Detokenizer(job.tokenizer, request.prompt, params.skip_special_tokens, shown)
+        self._repeated = 0  # Characters still to come that only restore a healed prompt's end.
         self._stops = StopMatcher(params.stop, include_stop=params.include_stop_str_in_output)
+
+    @property
+    def room(self) -> int:
+        """How many more guesses could still save a pass."""
+        return max(0, (self.job.params.max_tokens or 0) - self.generated - len(self.draft) - 1)
+
+    def propose(self, guesses: Sequence[int]) -> None:
+        """Add to `draft` those of the guesses that may be worth a row.
+
+        They follow `tokens`, `forced` and `draft`. Any end may be cut off `draft` afterwards.
+        """
+        self.draft = [*self.draft, *guesses[: self.room]]
 
     def draw(self, row: int, history: Sequence[int]) -> Draw:
         """How to sample the token after `history` from `row` of the logits."""
@@ -122,21 +158,27 @@ class Reply(Track):
         return child
 
     def push(self, token: int, logprob: TokenLogprob | None) -> Delta:
-        """Take the next token through the stop rules."""
-        job, params = self.job, self.job.params
         self.tokens.append(token)
+        return self.show(token, logprob)
+
+    def show(
+        self, token: int, logprob: TokenLogprob | None, finish: FinishReason | None = None
+    ) -> Delta:
+        """Take the next token through the stop rules. With `finish`, it is the last."""
+        job, params = self.job, self.job.params
         self.generated += 1
         job.completion_tokens += 1
-        finish: FinishReason | None = None
         reason: str | int | None = None
         if token in job.ending_ids:
             finish, reason = "stop", token if token in params.stop_token_ids else None
             piece = self._text.push(token) if params.include_stop_str_in_output else ""
         else:
-            finish = "length" if self.generated == params.max_tokens else None
+            finish = finish or ("length" if self.generated == params.max_tokens else None)
             piece = self._text.push(token)
         if finish:
             piece += self._text.flush()
+        if self._repeated:
+            piece, self._repeated = piece[self._repeated :], max(0, self._repeated - len(piece))
         text, stop = self._stops.push(piece, armed=self.generated > params.min_tokens)
         if stop is not None:
             finish, reason = "stop", stop
@@ -152,14 +194,16 @@ class Reply(Track):
         )
         return self._opening(delta) if self.generated == 1 else delta
 
-    def empty(self) -> Delta:
-        """The whole of a reply that may have no tokens."""
-        logprobs = None if self.job.params.logprobs is None else ()
-        return self._opening(
-            Delta(
-                index=self.index, text="", token_ids=(), logprobs=logprobs, finish_reason="length"
-            )
+    def close(self, finish: FinishReason) -> Delta:
+        """End the reply without another token."""
+        delta = Delta(
+            index=self.index,
+            text=self._stops.flush() + self._text.flush(),
+            token_ids=(),
+            logprobs=None if self.job.params.logprobs is None else (),
+            finish_reason=finish,
         )
+        return delta if self.generated else self._opening(delta)
 
     def _opening(self, delta: Delta) -> Delta:
         if self.job.params.prompt_logprobs is None:

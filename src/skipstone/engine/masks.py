@@ -25,3 +25,27 @@ def without(mask: TokenMask | None, vocab_size: int, banned: Collection[int]) ->
     for token in banned:
         words[token // 32] &= ~np.uint32(1 << token % 32)
     return words
+
+
+def including(mask: TokenMask, allowed: Collection[int]) -> TokenMask:
+    """A copy of `mask` with a few more tokens."""
+    words = mask.copy()
+    for token in allowed:
+        words[token // 32] |= np.uint32(1 << token % 32)
+    return words
+
+
+def only(vocab_size: int, token: int) -> TokenMask:
+    return including(np.zeros(-(-vocab_size // 32), "<u4"), (token,))
+
+
+def has(mask: TokenMask | None, token: int) -> bool:
+    return mask is None or bool(int(mask[token // 32]) >> token % 32 & 1)
+
+
+def narrowed(mask: TokenMask, wish: TokenMask | None) -> TokenMask:
+    """The tokens in both; or all of `mask`, if `wish` would leave none."""
+    if wish is None:
+        return mask
+    both = mask[: len(wish)] & wish
+    return both if both.any() else mask

@@ -10,7 +10,7 @@ from typing import Any, Self
 from skipstone.engine.bad_words import spell_bad_words
 from skipstone.errors import ModelError, RequestError
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Request, SamplingParams
+from skipstone.types import Constraint, Request, SamplingParams, Steps
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -85,7 +85,8 @@ def check_request(
     lengths = _check_lengths(params, len(_collection("prompt", request.prompt)), max_model_len)
     sampling = _check_sampling(params, defaults, vocab_size)
     search = _check_search(params, sampling, lengths["max_tokens"])
-    params = SamplingParams(**lengths, **sampling | search, **_check_output(params, vocab_size))
+    output = _check_output(params, vocab_size) | _check_guidance(request)
+    params = SamplingParams(**lengths, **sampling | search, **output)
     runs = spell_bad_words(params.bad_words, tokenizer)
     banned = tuple(run for run in runs if max(run) < vocab_size)
     _check_a_token_is_left(params, banned, defaults.eos_token_ids, vocab_size)
@@ -217,14 +218,43 @@ def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
         # Clients send one list whatever the model, so an id that cannot occur is no fault.
         "stop_token_ids": tuple(sorted(id_ for id_ in stop_ids if 0 <= id_ < vocab_size)),
     }
-    for name in ("logprobs", "prompt_logprobs"):
+    for name in ("logprobs", "prompt_logprobs", "trace"):
         if (count := getattr(params, name)) is not None:
             fields[name] = min(_integer(name, count, 0, MAX_LOGPROBS), vocab_size)
-    for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+    for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "fast_forward"):
         fields[name] = getattr(params, name)
         if not isinstance(fields[name], bool):
             raise _invalid(name, "true or false", fields[name])
     return fields
+
+
+def _check_guidance(request: Request) -> dict[str, Any]:
+    """What a constraint says is checked when it is compiled."""
+    params, thinking = request.params, request.markup and request.markup.thinking
+    constraint, steps = params.constraint, params.steps
+    if constraint is not None and not isinstance(constraint, Constraint):
+        raise _invalid("constraint", "a Constraint, such as Constraint(json=schema)", constraint)
+    if steps is not None:
+        if not (isinstance(steps, Steps) and callable(steps.callback)):
+            raise _invalid("steps", "a Steps with a function to call", steps)
+        triggers = [steps.triggers] if isinstance(steps.triggers, str) else steps.triggers
+        steps = replace(
+            steps,
+            every=None if steps.every is None else _integer("every", steps.every, 1),
+            triggers=_strings("triggers", triggers, MAX_STOPS, MAX_STOP_CHARS),
+        )
+        if not (steps.every or steps.triggers):
+            raise RequestError("The callback would never run. Set `every` or `triggers`.", "steps")
+    guides = {
+        "constraint": constraint,
+        "steps": steps,
+        "trace": params.trace,
+        "thinking_token_budget": thinking and thinking.budget,
+    }
+    for name, guide in guides.items():
+        if guide is not None and params.beam_width is not None:
+            raise RequestError(f"A beam search cannot use `{name}`. Use `best_of` instead.", name)
+    return {"constraint": constraint, "steps": steps}
 
 
 def _invalid(name: str, expected: str, value: object) -> RequestError:

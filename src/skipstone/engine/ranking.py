@@ -8,7 +8,7 @@ from skipstone.types import Delta
 
 def score(reply: Reply, length: int | None = None) -> float:
     """A reply's merit, at its own length unless given another."""
-    penalty: float = (length or reply.generated) ** reply.job.params.length_penalty
+    penalty: float = (length or reply.generated or 1) ** reply.job.params.length_penalty
     return reply.total / penalty
 
 

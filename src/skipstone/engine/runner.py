@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from skipstone.backends.protocol import Backend, Draw, Floats, Pass, Span
 from skipstone.engine.beams import make_offers
+from skipstone.engine.guided import GuidedReply, Slot
 from skipstone.engine.handle import ProbeRows
 from skipstone.engine.job import Offer, Reply
+from skipstone.engine.masker import Masker
 from skipstone.types import TokenLogprob
 
 # A long prompt's logits would fill gigabytes, so only this many rows of them exist at once.
@@ -23,17 +25,31 @@ class Outcome:
     reply: Reply
     span: Span
     # A (token, logprob) for each row of a draft and the one before it; or, at the end of a prompt,
-    # for each choice. Empty if the span stops short of the last known token.
+    # for each choice. A guided reply has one for each sampled slot, choice after choice. Empty if the span stops short of the last known token.
     samples: list[tuple[int, TokenLogprob | None]]
     prompt_logprobs: Sequence[TokenLogprob] = ()
     probed: ProbeRows | None = None
     offers: Sequence[Offer] = ()  # What a beam gets in place of a sample.
+    waited_s: float = 0.0  # Its share of the time for masks that the pass did not hide.
 
 
-def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outcome]:
+def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Masker) -> list[Outcome]:
     probes = [probe for reply, _ in plan if (probe := reply.job.request.probe)]
     layers = sorted({layer for probe in probes for layer in probe.layers}) if probes else ()
-    result = backend.forward([span for _, span in plan], layers)
+    guided = {reply: _slots(reply, span) for reply, span in plan if type(reply) is GuidedReply}
+    masked = [
+        slot
+        for reply, slots in guided.items()
+        if reply.job.request.grammar
+        for _, _, slot in slots
+        if slot.course
+    ]
+    if masked:
+        masker.start(masked)
+    try:
+        result = backend.forward([span for _, span in plan], layers)
+    finally:
+        wait_s = masker.finish() / len(masked) if masked else 0.0
 
     outcomes = []
     sampled_rows: list[int] = []  # Of `result.hidden`; a draw's row is an index into this list.
@@ -52,7 +68,17 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outco
             position = span.start + len(span.tokens) - span.outputs
             outcome.prompt_logprobs = _score_prompt(backend, reply, hidden, position)
         first_rows.append(len(sampled_rows) if sampled else None)
-        if sampled:
+        if sampled and reply in guided:
+            slots = guided[reply]
+            rows = sorted({row for _, row, _ in slots} | ({0} if reply.job.request.probe else set()))
+            ahead = span.tokens[len(reply.tokens) - span.start :]
+            for choice, row, slot in slots:
+                history = [*reply.tokens, *ahead[:row]] if row else reply.tokens
+                draws.append(choice.draw_for(slot, len(sampled_rows) + rows.index(row), history))
+                owners.append(outcome)
+                outcome.waited_s += wait_s if slot.course else 0.0
+            sampled_rows += [end - sampled + row for row in rows]
+        elif sampled:
             for draw in _draws(reply, len(sampled_rows), sampled):
                 if reply.job.params.beam_width:
                     beams.append((outcome, draw))
@@ -70,9 +96,21 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outco
         for outcome, draw in beams:
             outcome.offers = make_offers(backend.sampler, logits, draw, outcome.reply.job)
     if probes:
-        last_logits = [None if row is None or logits is None else logits[row] for row in first_rows]
-        _probe(result, outcomes, last_logits)
+        _probe(result, outcomes, logits, first_rows)
     return outcomes
+
+
+def _slots(reply: GuidedReply, span: Span) -> list[tuple[GuidedReply, int, Slot]]:
+    """What to draw from a span: for which choice, and how many rows past the last known token."""
+    rows = max(0, span.start + len(span.tokens) - len(reply.tokens) + 1)
+    choices = reply.job.replies if reply.job.first_token_at is None else [reply]
+    return [
+        (choice, row, slot)
+        for choice in choices
+        if isinstance(choice, GuidedReply)
+        for row, slot in enumerate(choice.slots[:rows])
+        if slot.sampled
+    ]
 
 
 def _draws(reply: Reply, row: int, rows: int) -> list[Draw]:
@@ -113,19 +151,20 @@ def _score_prompt(
     return scores
 
 
-def _probe(result: Pass, outcomes: list[Outcome], last_logits: list[Floats | None]) -> None:
+def _probe(result: Pass, outcomes: list[Outcome], logits: Floats | None, first_rows: list[int | None]) -> None:
     end = 0
-    for outcome, logits in zip(outcomes, last_logits, strict=True):
+    for outcome, row in zip(outcomes, first_rows, strict=True):
         reply, span = outcome.reply, outcome.span
         end += len(span.tokens)
         probe = reply.job.request.probe
-        if probe is None or reply.generated:
+        if probe is None or reply.job.first_token_at is not None:
             continue
         # After a preemption, a span may repeat rows that were delivered before.
         repeated = max(0, (reply.unread or 0) - span.start)
-        rows = slice(end - len(span.tokens) + repeated, end)
+        first = end - len(span.tokens)
+        rows = slice(first + repeated, min(end, first + len(reply.tokens) - span.start))
         # Copies, since the back end may reuse its buffers.
         outcome.probed = ProbeRows(
             {layer: result.taps[layer][rows].copy() for layer in probe.layers},
-            logits.copy() if probe.logits and logits is not None else None,
+            logits[row].copy() if probe.logits and logits is not None and row is not None else None,
         )

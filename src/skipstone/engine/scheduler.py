@@ -1,7 +1,8 @@
 """Which sequences run in the next pass, and how far. It reads no clock, text or tensor.
 
 There are no phases: each sequence has `known` tokens and `computed` ones, and a step narrows the
-gap. A prompt, the token sampled last and the replay after a preemption are all just gaps.
+gap. A prompt, the token sampled last, the tokens that a grammar forces and the replay after a
+preemption are all just gaps.
 """
 
 from bisect import bisect_right, insort
@@ -42,7 +43,12 @@ class Track:
     state: StateId | None = None  # None while it waits.
     started: bool = False  # Whether `state` has been through a pass.
     seats: int = 1  # Its share of `max_running`: itself, and the choices that will fork from it.
-    draft: Sequence[int] = ()  # Guesses at the next tokens, checked if there is room.
+    # The next tokens, where they are certain but each needs the logits before it; then guesses at
+    # those that follow. Both run past the known tokens if there is room.
+    forced: Sequence[int] = ()
+    draft: Sequence[int] = ()
+    stride: int = 1  # A gap up to this wide is closed in one step, whatever it costs.
+    asleep: bool = False  # It gets no rows, and keeps its pages until another needs them.
     # Rows from here on must come from a pass, since somebody reads what the cache does not keep.
     unread: int | None = None
     scored: bool = False  # Whether those rows need logits.
@@ -67,8 +73,13 @@ class Scheduler(Generic[T]):
     _blocked: bool = False
 
     def add(self, track: T) -> None:
-        insort(self.waiting, track, key=_rank)
-        self._blocked &= self.waiting[0] is not track
+        if not track.asleep:
+            insort(self.waiting, track, key=_rank)
+            self._blocked &= self.waiting[0] is not track
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and all(track.asleep for track in self.running)
 
     def fork(self, parent: T, child: T) -> None:
         """Start `child`, on one of its parent's seats, from all that the parent has computed."""
@@ -83,8 +94,9 @@ class Scheduler(Generic[T]):
     def advance(self, track: T, computed: int) -> None:
         """After a pass: the first `computed` positions hold known tokens. Drop any beyond."""
         assert track.state is not None
-        self.store.commit(track.state, track.tokens, computed)
-        if track.draft:
+        if computed >= track.computed:
+            self.store.commit(track.state, track.tokens, computed)
+        if track.draft or computed < track.computed:
             self.store.truncate(track.state, computed)
             track.draft = ()
         track.computed, track.started = computed, True
@@ -99,7 +111,7 @@ class Scheduler(Generic[T]):
         self._blocked = False
 
     def plan(self, cost: Callable[[], StepCost], reach: int | None = None) -> list[tuple[T, Span]]:
-        """The next pass, with its room reserved. It is empty only if there are no sequences.
+        """The next pass, with its room reserved. It is empty only if the scheduler is idle.
 
         `cost` is trusted for up to `reach` rows.
         """
@@ -108,11 +120,11 @@ class Scheduler(Generic[T]):
         narrow: list[T] = []
         wide: list[T] = []
         for track in self.running:
-            if gap := track.gap:
-                (narrow if gap == 1 else wide).append(track)
+            if (gap := track.gap) and not track.asleep:
+                (narrow if gap <= track.stride else wide).append(track)
         # Replies get their next token whatever it costs: holding one back would save next to
         # nothing, since the pass reads the weights anyway.
-        plan = [(track, self._span(track, 1)) for track in narrow]
+        plan = [(track, self._span(track, track.gap)) for track in narrow]
         if wide:
             shares = self._share(wide, [span for _, span in plan], cost, reach)
             plan += [(track, self._span(track, rows)) for track, rows in shares.items()]
@@ -147,8 +159,8 @@ class Scheduler(Generic[T]):
                 self._blocked = True
 
     def _busy(self) -> bool:
-        """False if all that run are beams, holding the room that their siblings wait for."""
-        return any(track.gap for track in self.running)
+        """False if all that run are asleep, or are beams that wait for their siblings."""
+        return any(track.gap and not track.asleep for track in self.running)
 
     def _share(
         self, wide: list[T], narrow: list[Span], fit: Callable[[], StepCost], reach: int | None
@@ -195,12 +207,14 @@ class Scheduler(Generic[T]):
         assert track.state is not None
         start, stop = track.computed, track.computed + rows
         tokens = track.tokens[start:stop]
-        outputs = int(stop == len(track.tokens))
+        outputs = whole = int(stop == len(track.tokens))
         if track.scored and track.unread is not None:
             outputs = max(0, stop - max(start, track.unread))
-        elif outputs and track.draft and self.store.reserve(track.state, stop + len(track.draft)):
-            tokens += track.draft
-            outputs += len(track.draft)
+        if whole and (track.forced or track.draft):
+            ahead = [*track.forced, *track.draft]
+            if self.store.reserve(track.state, stop + len(ahead)):
+                tokens += ahead
+                outputs += len(ahead)
         return Span(track.state, start, tokens, outputs)
 
     def _attach(self, track: T, spare: int) -> bool:
@@ -228,7 +242,8 @@ class Scheduler(Generic[T]):
     def _preempt_last(self) -> None:
         """Take back the lowest rank's pages. It will recompute whatever the cache loses."""
         track = self.running.pop()
-        if track.gap:  # Otherwise it has nothing left to compute: its children will queue.
+        # A sleeper queues when it wakes. A beam with no gap never does: its children will.
+        if track.gap and not track.asleep:
             insort(self.waiting, track, key=_rank)
         self._detach(track)
         self.preemptions += 1

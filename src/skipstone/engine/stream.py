@@ -10,9 +10,10 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Self
 
+from skipstone.engine.callbacks import Caller
 from skipstone.engine.handle import EngineHandle, Event, Failure, Listener, ProbeRows
 from skipstone.errors import EngineError
-from skipstone.types import Choice, Completion, Delta, Request
+from skipstone.types import Choice, Completion, Delta, Request, StepContext, fold_captures
 
 
 @dataclass(slots=True)
@@ -47,6 +48,7 @@ class _Mailbox:
     notify: Callable[[], None] | None
     items: SimpleQueue[Delta | Failure | None] = field(default_factory=SimpleQueue)  # None: closed.
     waiter: asyncio.Future[None] | None = None
+    caller: Caller | None = None
 
 
 class Stream:
@@ -69,6 +71,7 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
+        bind(self, None)
         if self._ended or (delta := self._open(self._mailbox.items.get())) is None:
             raise StopIteration
         return delta
@@ -78,6 +81,8 @@ class Stream:
 
     async def __anext__(self) -> Delta:
         mailbox = self._mailbox
+        if mailbox.caller:
+            bind(self, asyncio.get_running_loop())
         while not self._ended and mailbox.items.empty():
             # The engine adds an item and then looks for a waiter, so look again after adding one.
             waiter = mailbox.waiter = asyncio.get_running_loop().create_future()
@@ -132,13 +137,19 @@ class Stream:
         self.close()
         self._failure = item
         if item:
-            raise EngineError(item.message)
+            raise EngineError(item.message) from item.cause
         return None
 
     def _fold(self) -> Completion:
         if self._failure:
-            raise EngineError(self._failure.message)
+            raise EngineError(self._failure.message) from self._failure.cause
         return fold(self.prompt_token_ids, self._seen)
+
+
+def bind(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
+    """Say where a stream's async step callback runs: on `loop`, or on one of its own."""
+    if caller := stream._mailbox.caller:
+        caller.bind(loop)
 
 
 def fold(prompt_token_ids: Sequence[int], deltas: Iterable[Delta]) -> Completion:
@@ -169,6 +180,8 @@ def _fold_choice(deltas: list[Delta]) -> Choice:
         logprobs=None if last.logprobs is None else logprobs,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        captures=fold_captures(capture for delta in deltas for capture in delta.captures),
+        trace=None if last.trace is None else tuple(t for delta in deltas for t in delta.trace or ()),
     )
 
 
@@ -200,6 +213,10 @@ class Router:
         request = replace(request, id=f"{request.id}#{next(self._serials)}")
         throttle = _Throttle(backlog, partial(self.handle.pause, request.id)) if backlog else None
         mailbox = self._mailboxes[request.id] = _Mailbox(probed, throttle, notify)
+        if steps := request.params.steps:
+            resume = partial(self.handle.resume, request.id)
+            fail = partial(_abort, self._mailboxes, self.handle.cancel, request.id)
+            mailbox.caller = Caller(steps, resume, fail)
         stream = Stream(request.prompt, mailbox, partial(self._cancel, request.id))
         try:
             self.handle.submit(request)
@@ -212,7 +229,16 @@ class Router:
         if mailbox := self._mailboxes.pop(request_id, None):
             self.handle.cancel(request_id)
             mailbox.items.put(None)
+            if mailbox.caller:
+                mailbox.caller.close()
             _wake([mailbox])
+
+
+def _abort(
+    mailboxes: dict[str, _Mailbox], cancel: Callable[[str], None], request_id: str, failure: Failure
+) -> None:
+    _deliver(mailboxes, [(request_id, failure)])
+    cancel(request_id)
 
 
 def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
@@ -224,6 +250,10 @@ def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
             if mailbox.probed is not None:
                 mailbox.probed.append(item)
             continue
+        if isinstance(item, StepContext):
+            if mailbox.caller:
+                mailbox.caller.call(item)
+            continue
         if mailbox.throttle:
             mailbox.throttle.filling(mailbox.items.qsize())
         mailbox.items.put(item)
@@ -232,6 +262,8 @@ def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
             mailbox.notify()
         if isinstance(item, Failure) or item.usage:
             mailboxes.pop(request_id, None)
+            if mailbox.caller:
+                mailbox.caller.close()
     _wake(touched)
 
 

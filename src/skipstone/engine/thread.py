@@ -54,6 +54,10 @@ class EngineThread:
         if self._ended is None:
             self._inbox.put(partial(self._engine.pause, request_id, paused))
 
+    def resume(self, request_id: str, index: int, injected: bytes) -> None:
+        if self._ended is None:
+            self._inbox.put(partial(self._resume, request_id, index, injected))
+
     def stats(self) -> EngineStats:
         stats = self._stats
         return replace(stats, waiting=stats.waiting + len(self._in_inbox))
@@ -63,6 +67,10 @@ class EngineThread:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _resume(self, request_id: str, index: int, injected: bytes) -> None:
+        if events := self._engine.resume(request_id, index, injected):
+            self._listener(events)
 
     def _main(self) -> None:
         engine = self._engine
@@ -83,7 +91,7 @@ class EngineThread:
             self._in_inbox.clear()
             self._stats = replace(self._stats, running=0, waiting=0)
             self._listener([(request_id, failure) for request_id in stranded])
-            engine.backend.close()
+            engine.close()
 
     def _read_inbox(self) -> bool:
         """Apply what has arrived, sleeping while there is no work. False once closed."""

@@ -1,0 +1,1 @@
+"""Constraints, compiled by llguidance into the parsers that the engine asks for."""

@@ -1,0 +1,129 @@
+"""Compiles a request's constraint, on the caller's thread, and heals its prompt."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from llguidance import LLInterpreter, LLMatcher, LLParserLimits
+
+from skipstone.engine.parser import Parser
+from skipstone.grammar.parsers import Interpreter, Matcher, first_line
+from skipstone.grammar.schema import refuse
+from skipstone.grammar.source import Source, source_of
+from skipstone.grammar.vocabulary import grammar_tokenizer
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Request
+
+CACHED_GRAMMARS = 32
+CACHED_BYTES = 2**20  # Of their sources, to which a compiled grammar's size is roughly tied.
+# A grammar's users share a lexer that learns states as they go, which makes later masks quick.
+# After this many it starts afresh, so that its memory is bounded too.
+USES = 64
+_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """An `engine.parser.Grammar`."""
+
+    start: Callable[[], Parser]
+    end_token: int
+    healed: bytes
+
+
+@dataclass
+class _Cached:
+    matcher: LLMatcher  # It never reads a token: replies take copies.
+    uses: int = 0
+
+
+class Compiler:
+    """One model's. Any thread may call it."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = grammar_tokenizer(tokenizer, vocab_size, eos_token_ids)
+        self._cache: OrderedDict[str, _Cached] = OrderedDict()  # Least recently used first.
+        self._lock = threading.Lock()
+
+    def prepare(self, request: Request) -> Request:
+        """A checked request, with its constraint compiled; or a RequestError."""
+        constraint = request.params.constraint
+        assert constraint is not None
+        source = source_of(constraint)
+        grammar = self.compile(source)
+        at_once = not (constraint.trigger or (request.markup and request.markup.thinking))
+        if request.heal and at_once and (last := self._last_text(request)):
+            # The grammar begins with the last token's text. Unless it then forces that very token
+            # again, a longer one could take its place, and the model gets to choose.
+            healing = self.compile(source, last)
+            if list(healing.start().open().forced[:1]) != [request.prompt[-1]]:
+                return replace(request, prompt=request.prompt[:-1], grammar=healing)
+        return replace(request, grammar=grammar)
+
+    def compile(self, source: Source, prefix: str = "") -> Compiled:
+        document = source.document(prefix)
+        # Even for an interpreter, which compiles under the GIL: refusals stall nobody this way.
+        matcher = self._matcher(document)
+        parser: Parser
+        if source.interpreted:
+            inner = LLInterpreter(self._vocabulary, document, log_level=0, limits=_LIMITS)
+            parser = Interpreter(inner, self._tokenizer.token_bytes)
+        else:
+            parser = Matcher(matcher, partial(self._forget, document))
+        return Compiled(parser.copy, self._vocabulary.eos_token, prefix.encode())
+
+    def _last_text(self, request: Request) -> str:
+        """The prompt's last token, if it is whole characters and another token precedes it."""
+        token = request.prompt[-1]
+        if len(request.prompt) < 2 or token in self._tokenizer.special_tokens:
+            return ""
+        try:
+            return self._tokenizer.token_bytes(token).decode()
+        except UnicodeDecodeError:
+            return ""
+
+    def _matcher(self, document: str) -> LLMatcher:
+        with self._lock:
+            if (cached := self._cache.pop(document, None)) and cached.uses < USES:
+                cached.uses += 1
+                self._cache[document] = cached
+                return cached.matcher
+        matcher = self._build(document)
+        with self._lock:
+            self._cache[document] = _Cached(matcher)
+            while len(self._cache) > CACHED_GRAMMARS or sum(map(len, self._cache)) > CACHED_BYTES:
+                self._cache.popitem(last=False)
+        return matcher
+
+    def _forget(self, document: str) -> None:
+        """A lexer that has hit a limit stays failed, for every copy."""
+        with self._lock:
+            self._cache.pop(document, None)
+
+    def _build(self, document: str) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary, document, log_level=0, limits=_LIMITS)
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()  # Some grammars compile, and then allow no first token.
+        if trial.is_error():
+            raise refuse(_explain(trial.get_error()))
+        for warning in matcher.get_grammar_warnings():  # Each is of something that it would skip.
+            raise refuse(_explain(warning))
+        return matcher
+
+
+def _explain(error: str) -> str:
+    error = first_line(error)
+    if keys := re.search(r"Unimplemented keys: \[(.*?)\]", error):
+        names = keys[1].replace('"', "`")
+        return f"The schema uses {names}, which cannot be enforced. Remove it, and check afterwards."
+    if "oneOf" in error:
+        return "The schema's `oneOf` has options that may overlap, so it cannot be enforced. Use `anyOf`."
+    if error == "NoExtensionBias":
+        return "No text can meet the constraint. Look for a `$ref` or a rule that only leads to itself."
+    return f"The constraint cannot be enforced: {error}"

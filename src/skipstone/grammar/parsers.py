@@ -1,0 +1,145 @@
+"""llguidance's two parsers, behind the engine's one protocol. Both raise ValueError on a fault."""
+
+import copy
+import json
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from llguidance import LLInterpreter, LLMatcher
+
+from skipstone.backends.protocol import TokenMask
+from skipstone.engine.masks import has
+from skipstone.engine.parser import Move
+from skipstone.errors import RequestError
+
+_CLEAN_ENDS = ("NoExtension", "EndOfSentence")
+
+
+def first_line(message: str) -> str:
+    """llguidance follows an error with the parser's whole state."""
+    return message.partition("\n<")[0].strip()[:600]
+
+
+def _stuck(reason: str) -> RequestError:
+    return RequestError(
+        f"The constraint could not be followed any further ({first_line(reason)}). It is too "
+        "complex, or demands text that this model cannot spell. Simplify it.",
+        "constraint",
+    )
+
+
+class Matcher:
+    """For most grammars: it compiles and masks without the GIL, and masks only when asked."""
+
+    unsettled = 0
+    temperature = None
+
+    def __init__(self, inner: LLMatcher, on_fault: Callable[[], None]) -> None:
+        self._inner = inner
+        self._on_fault = on_fault
+        self.done = False
+
+    def open(self) -> Move:
+        inner = self._inner
+        forced = [] if inner.is_stopped() else inner.compute_ff_tokens()
+        if forced or not inner.is_stopped():  # Reading no token still notices the end.
+            inner.consume_tokens(forced)
+        self._check()
+        self.done = inner.is_stopped()
+        return Move(forced=forced)
+
+    def allows(self, token: int) -> bool:
+        return self._inner.validate_tokens([token]) == 1
+
+    def advance(self, token: int) -> Move:
+        self._inner.consume_token(token)
+        return self.open()
+
+    def mask(self) -> TokenMask:
+        words = np.frombuffer(self._inner.compute_bitmask(), "<u4")
+        self._check()
+        return words
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._inner = self._inner.deep_copy()
+        return twin
+
+    def _check(self) -> None:
+        if self._inner.is_error():
+            self._on_fault()
+            raise _stuck(self._inner.get_error())
+
+
+class Interpreter:
+    """For grammars that stop, capture, count tokens or set a temperature.
+
+    It tells of those only along with the next mask, so that is computed as each token is read.
+    """
+
+    def __init__(self, inner: LLInterpreter, token_bytes: Callable[[int], bytes]) -> None:
+        self._inner = inner
+        self._token_bytes = token_bytes
+        self._sizes: tuple[int, ...] = ()  # In bytes, of the last tokens, as far as unsettled.
+        self._mask: TokenMask = np.zeros(0, "<u4")
+        self._captures: list[tuple[str, bytes]] = []
+        self.done = False
+        self.unsettled = 0
+        self.temperature: float | None = None
+        inner.start_without_prompt()
+        self._look()
+
+    def open(self) -> Move:
+        # At the start, it forces a token only by allowing no other.
+        words = np.flatnonzero(self._mask)
+        word = int(self._mask[words[0]]) if len(words) == 1 else 0
+        token = int(words[0]) * 32 + word.bit_length() - 1 if word.bit_count() == 1 else None
+        if self.done or token is None or self._inner.is_accepting():
+            captures, self._captures = self._captures, []
+            return Move(captures=captures)
+        move = self.advance(token)
+        return move._replace(backtrack=0, forced=[token, *move.forced][move.backtrack :])
+
+    def allows(self, token: int) -> bool:
+        return not self.done and has(self._mask, token)
+
+    def advance(self, token: int) -> Move:
+        try:
+            backtrack, added = self._inner.commit_token(token)
+        except ValueError as error:
+            raise _stuck(str(error)) from None
+        kept = not backtrack and added[:1] == [token]
+        sizes = self._sizes[: len(self._sizes) - backtrack]
+        self.unsettled -= sum(self._sizes[len(sizes) :])
+        new = tuple(len(self._token_bytes(each)) for each in added)
+        self._sizes, self.unsettled = sizes + new, self.unsettled + sum(new)
+        self._look()
+        captures, self._captures = self._captures, []
+        return Move(0, added[1:], captures) if kept else Move(backtrack + 1, added, captures)
+
+    def mask(self) -> TokenMask:
+        return self._mask
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._inner, twin._captures = self._inner.deep_copy(), self._captures.copy()
+        return twin
+
+    def _look(self) -> None:
+        try:
+            mask, report = self._inner.compute_mask()
+        except ValueError as error:
+            raise _stuck(str(error)) from None
+        news = json.loads(report)
+        self.done, self.temperature = news["stop"], news["temperature"] or None
+        if self.done and self._inner.stop_reason() not in _CLEAN_ENDS:
+            raise _stuck(self._inner.stop_reason())
+        if mask is not None:
+            packed = np.packbits(np.frombuffer(mask, np.uint8), bitorder="little").tobytes()
+            self._mask = np.frombuffer(packed + bytes(-len(packed) % 4), "<u4")
+        for item in news["progress"]:
+            if item["object"] == "capture":
+                self._captures.append((item["name"], bytes.fromhex(item["hex"])))
+            elif item["object"] == "text":  # It reports only text that no stop can hide.
+                self.unsettled -= len(item["hex"]) // 2
