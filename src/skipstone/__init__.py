@@ -15,16 +15,31 @@ TYPE_CHECKING = False  # Importing it from `typing` would be most of this module
 if TYPE_CHECKING:
     from skipstone.engine.stream import Stream
     from skipstone.llm import LLM
-    from skipstone.types import Alternative, Capture, Constraint, StepContext, Steps, TokenTrace, Choice, Completion, Delta, SamplingParams, TokenLogprob, Usage
+    from skipstone.types import (
+        Alternative,
+        Capture,
+        Choice,
+        Completion,
+        Constraint,
+        Delta,
+        SamplingParams,
+        StepContext,
+        Steps,
+        TokenLogprob,
+        TokenTrace,
+        Usage,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "Alternative",
+    "Capture",
     "Choice",
-    "Alternative", "Capture", "Constraint", "StepContext", "Steps", "TokenTrace",
     "Completion",
     "ConfigError",
+    "Constraint",
     "Delta",
     "EngineError",
     "ModelError",
@@ -32,8 +47,11 @@ __all__ = [
     "RequestError",
     "SamplingParams",
     "SkipstoneError",
+    "StepContext",
+    "Steps",
     "Stream",
     "TokenLogprob",
+    "TokenTrace",
     "Usage",
 ]
 

@@ -189,8 +189,9 @@ class LLM:
         self.close()
 
     def _prompts(self, prompt: Any, params: Any, options: dict[str, Any]) -> _Batch:
-        def encode(item: Any) -> Any:
-            return self.tokenize(item) if isinstance(item, str) else item
+        def encode(item: Any) -> dict[str, Any]:
+            text = isinstance(item, str)
+            return {"prompt": self.tokenize(item) if text else item, "heal": text}
 
         return self._batch(prompt, _holds(prompt, (str, *_LISTS)), encode, params, options)
 
@@ -201,8 +202,9 @@ class LLM:
                 "`chat_template_kwargs` must map names to values.", "chat_template_kwargs"
             )
 
-        def encode(item: Any) -> list[int]:
-            return self._model.encode_chat(item, **variables)
+        def encode(item: Any) -> dict[str, Any]:
+            prompt = self._model.chat.apply(item, **variables)
+            return {"prompt": prompt.token_ids, "markup": prompt.markup}
 
         return self._batch(messages, _holds(messages, _LISTS), encode, params, options)
 
@@ -210,7 +212,7 @@ class LLM:
         self,
         given: Any,
         many: bool,
-        encode: Callable[[Any], Sequence[int]],
+        encode: Callable[[Any], dict[str, Any]],  # An item's own fields of a request.
         params: Any,
         options: dict[str, Any],
     ) -> _Batch:
@@ -224,7 +226,7 @@ class LLM:
         requests = []
         for index, item in enumerate(given if many else [given]):
             try:
-                request = Request(id="llm", prompt=encode(item), params=params, heal=isinstance(item, str), **scheduling)
+                request = Request(id="llm", params=params, **encode(item), **scheduling)
                 requests.append(self._model.check(request))
             except RequestError as error:
                 if many and error.param in ("prompt", "messages"):

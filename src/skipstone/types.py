@@ -237,7 +237,11 @@ class Usage:
         """Sums and joins, but for the times to the first token and mask, which are `other`'s."""
         if not isinstance(other, Usage):
             return NotImplemented
-        total = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "ff_tokens"}
+        total = {
+            name: value + vars(other)[name]
+            for name, value in vars(self).items()
+            if name != "ff_tokens"
+        }
         forced = [count for count in (self.ff_tokens, other.ff_tokens) if count is not None]
         total |= {"ttft_ms": other.ttft_ms, "ttfm_ms": other.ttfm_ms}
         return Usage(**total, ff_tokens=sum(forced) if forced else None)

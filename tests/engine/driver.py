@@ -35,7 +35,9 @@ class Driver:
         self.callbacks = {}
         self.calls = []  # Step callbacks that are due, as (request id, context).
 
-    def add(self, prompt, *, cache_salt=None, priority=0, probe=None, markup=None, heal=False, **fields):
+    def add(
+        self, prompt, *, cache_salt=None, priority=0, probe=None, markup=None, heal=False, **fields
+    ):
         request = Request(
             id=str(len(self.prompts)),
             prompt=list(prompt),

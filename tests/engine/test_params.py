@@ -5,7 +5,7 @@ import pytest
 
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.errors import ModelError, RequestError
-from skipstone.types import Request, SamplingParams
+from skipstone.types import Request, SamplingParams, Steps
 from tests.engine.driver import BYTES
 
 NAN, INF = float("nan"), float("inf")
@@ -59,6 +59,10 @@ BAD = {
     "beam_width": [0, 129, True],
     "length_penalty": [11, NAN, None],
     "early_stopping": [1, "always", None],
+    "constraint": [{"type": "object"}, "a+"],
+    "fast_forward": [None, 1],
+    "steps": [print, Steps("print", every=1)],
+    "trace": [-1, 21, True],
     "cache_salt": [5, "a" * 1025],
     "priority": [NAN, None],
 }

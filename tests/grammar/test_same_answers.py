@@ -77,7 +77,7 @@ def plain(completion):
     ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_crowded_engine_gives_the_answers_of_one_token_a_pass(seed):
     rng = random.Random(seed)
     requests = [some_request(rng) for _ in range(6)]

@@ -54,9 +54,12 @@ class Chat:
             vars(self).pop(studied, None)
 
     def encode(self, messages: object, /, **variables: Any) -> list[int]:
-        """Only the ids, from arguments in the manner of transformers' `apply_chat_template`."""
+        return self.apply(messages, **variables).token_ids
+
+    def apply(self, messages: object, /, **variables: Any) -> ChatPrompt:
+        """`prompt`, from arguments in the manner of transformers' `apply_chat_template`."""
         fields = {name: variables.pop(name) for name in _FIELDS & variables.keys()}
-        return self.prompt(messages, chat_template_kwargs=variables, **fields).token_ids
+        return self.prompt(messages, chat_template_kwargs=variables, **fields)
 
     def prompt(
         self,

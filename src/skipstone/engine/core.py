@@ -206,7 +206,9 @@ class Engine:
             reply.tokens += leader.tokens
             self._scheduler.fork(leader, reply)
         for index, reply in enumerate(job.replies.copy()):
-            delta = reply.push(*outcome.samples[index]) if outcome.samples else reply.close("length")
+            delta = (
+                reply.push(*outcome.samples[index]) if outcome.samples else reply.close("length")
+            )
             self._conclude(reply, delta, now)
 
     def _extend(self, reply: Reply, outcome: Outcome, now: float) -> None:

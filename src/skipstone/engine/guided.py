@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from skipstone.backends.protocol import Draw, TokenMask
 from skipstone.engine.course import Course
+from skipstone.engine.job import Job, Reply
 from skipstone.engine.masks import narrowed, only, without
 from skipstone.engine.parser import Move
-from skipstone.engine.job import Job, Reply
 from skipstone.engine.steps import StepWatch
 from skipstone.engine.trace import Tracer
 from skipstone.engine.transcript import Entry, Transcript
@@ -45,14 +45,14 @@ class Slot:
 def course_for(job: Job) -> Course | None:
     """The course of a job's replies, or None if they only sample."""
     request, params = job.request, job.params
-    thinking = request.markup and request.markup.thinking
+    thinking = request.markup.thinking if request.markup else None
     budgeted = thinking is not None and thinking.budget is not None
     wanted = request.grammar or budgeted or params.steps or params.trace is not None
     if not (wanted and params.max_tokens):
         return None
     return Course(
         grammar=request.grammar,
-        trigger=params.constraint and params.constraint.trigger,
+        trigger=params.constraint.trigger if params.constraint else None,
         thinking=thinking,
         tokenizer=job.tokenizer,
         speller=job.speller,
@@ -69,7 +69,9 @@ class GuidedReply(Reply):
         self._repeated = len(healed.decode())
         self._transcript = Transcript(job.tokenizer)
         self._unopened, self.course = course, course.copy()
-        self._steps = params.steps and StepWatch(params.steps, self._transcript, index, len(healed))
+        self._steps = (
+            StepWatch(params.steps, self._transcript, index, len(healed)) if params.steps else None
+        )
         self._tracer = None if params.trace is None else Tracer(job.tokenizer, params.trace)
         self._hurried = params.fast_forward and job.top is None  # Forced tokens need no pass.
         self._taken = 0
@@ -302,7 +304,9 @@ class GuidedReply(Reply):
                 if not goal.startswith(transcript.text[: len(goal)]):
                     break
         if not transcript.text.startswith(goal):
-            cause = "the constraint forbids" if self.job.request.grammar else "the model cannot spell"
+            cause = (
+                "the constraint forbids" if self.job.request.grammar else "the model cannot spell"
+            )
             raise RequestError(
                 f"The step callback injected {data[:80]!r}, which {cause} after "
                 f"{goal[max(0, start - 40) : start]!r}. Inject text that fits there.",
@@ -311,7 +315,9 @@ class GuidedReply(Reply):
 
     def _ready(self) -> None:
         """Lay out the rows that the next pass may run past the known tokens."""
-        owed = [entry.token for entry in self._transcript.entries[self._taken :][: _MOST_SCORED + 1]]
+        owed = [
+            entry.token for entry in self._transcript.entries[self._taken :][: _MOST_SCORED + 1]
+        ]
         left = (self.job.params.max_tokens or 0) - self._taken
         riders = min(_MOST_SCORED, left - 1) if self.job.params.fast_forward else 0
         self.slots = [self._forced_slot(token) for token in owed]
@@ -349,7 +355,9 @@ class GuidedReply(Reply):
             if not each.paid:
                 job.tally.count_unpaid(drawn=each.origin in ("generated", "drafted"))
             if tracer:
-                lines.append(tracer.line(each.token, origin, each.logprob, each.mask, each.latency_ms))
+                lines.append(
+                    tracer.line(each.token, origin, each.logprob, each.mask, each.latency_ms)
+                )
                 each.mask = None
         captures = transcript.new_captures(complete=ending == "stop")
         if tracer or captures:

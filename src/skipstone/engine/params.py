@@ -243,6 +243,8 @@ def _check_guidance(request: Request) -> dict[str, Any]:
             every=None if steps.every is None else _integer("every", steps.every, 1),
             triggers=_strings("triggers", triggers, MAX_STOPS, MAX_STOP_CHARS),
         )
+        if any("\ud800" <= char <= "\udfff" for trigger in steps.triggers for char in trigger):
+            raise _invalid("triggers", "valid Unicode text", steps.triggers)
         if not (steps.every or steps.triggers):
             raise RequestError("The callback would never run. Set `every` or `triggers`.", "steps")
     guides = {

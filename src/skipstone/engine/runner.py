@@ -25,7 +25,8 @@ class Outcome:
     reply: Reply
     span: Span
     # A (token, logprob) for each row of a draft and the one before it; or, at the end of a prompt,
-    # for each choice. A guided reply has one for each sampled slot, choice after choice. Empty if the span stops short of the last known token.
+    # for each choice. A guided reply has one for each sampled slot, choice after choice.
+    # Empty if the span stops short of the last known token.
     samples: list[tuple[int, TokenLogprob | None]]
     prompt_logprobs: Sequence[TokenLogprob] = ()
     probed: ProbeRows | None = None
@@ -70,7 +71,9 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Maske
         first_rows.append(len(sampled_rows) if sampled else None)
         if sampled and reply in guided:
             slots = guided[reply]
-            rows = sorted({row for _, row, _ in slots} | ({0} if reply.job.request.probe else set()))
+            rows = sorted(
+                {row for _, row, _ in slots} | ({0} if reply.job.request.probe else set())
+            )
             ahead = span.tokens[len(reply.tokens) - span.start :]
             for choice, row, slot in slots:
                 history = [*reply.tokens, *ahead[:row]] if row else reply.tokens
@@ -151,7 +154,9 @@ def _score_prompt(
     return scores
 
 
-def _probe(result: Pass, outcomes: list[Outcome], logits: Floats | None, first_rows: list[int | None]) -> None:
+def _probe(
+    result: Pass, outcomes: list[Outcome], logits: Floats | None, first_rows: list[int | None]
+) -> None:
     end = 0
     for outcome, row in zip(outcomes, first_rows, strict=True):
         reply, span = outcome.reply, outcome.span

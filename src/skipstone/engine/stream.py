@@ -181,7 +181,9 @@ def _fold_choice(deltas: list[Delta]) -> Choice:
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
         captures=fold_captures(capture for delta in deltas for capture in delta.captures),
-        trace=None if last.trace is None else tuple(t for delta in deltas for t in delta.trace or ()),
+        trace=None
+        if last.trace is None
+        else tuple(t for delta in deltas for t in delta.trace or ()),
     )
 
 

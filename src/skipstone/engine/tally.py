@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass, field
 
 
-
 @dataclass(slots=True)
 class Tally:
     """Each token is charged a pass unless it is counted here as saved or as forced."""

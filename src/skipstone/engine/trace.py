@@ -19,7 +19,9 @@ class Tracer:
     ) -> list[TokenTrace]:
         return [
             self.line(
-                token, "cached" if at < cached else "input", scores[at] if at < len(scores) else None
+                token,
+                "cached" if at < cached else "input",
+                scores[at] if at < len(scores) else None,
             )
             for at, token in enumerate(tokens)
         ]

@@ -121,9 +121,17 @@ def _explain(error: str) -> str:
     error = first_line(error)
     if keys := re.search(r"Unimplemented keys: \[(.*?)\]", error):
         names = keys[1].replace('"', "`")
-        return f"The schema uses {names}, which cannot be enforced. Remove it, and check afterwards."
+        return (
+            f"The schema uses {names}, which cannot be enforced. Remove it, and check afterwards."
+        )
     if "oneOf" in error:
-        return "The schema's `oneOf` has options that may overlap, so it cannot be enforced. Use `anyOf`."
+        return (
+            "The schema's `oneOf` has options that may overlap, so it cannot be enforced. "
+            "Use `anyOf`."
+        )
     if error == "NoExtensionBias":
-        return "No text can meet the constraint. Look for a `$ref` or a rule that only leads to itself."
+        return (
+            "No text can meet the constraint. "
+            "Look for a `$ref` or a rule that only leads to itself."
+        )
     return f"The constraint cannot be enforced: {error}"

@@ -68,5 +68,7 @@ class _Copier:
         if depth > MAX_DEPTH:
             raise _too_deep()
         if isinstance(value, Mapping):
-            return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
+            return {
+                self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()
+            }
         return [self.copy(item, depth + 1) for item in value]
