@@ -53,7 +53,7 @@ def source_of(constraint: Constraint) -> Source:
     interpreted = False
     grammar: dict[str, Any]
     if constraint.json is not None:
-        grammar = {"json_schema": _schema(constraint.json, space)}
+        grammar = {"json_schema": json_schema(constraint.json, space)}
     elif constraint.regex is not None:
         grammar = {"lark_grammar": _regex(_text("regex", constraint.regex))}
     elif constraint.choice is not None:
@@ -87,7 +87,8 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _schema(given: Any, space: str | None) -> dict[str, Any]:
+def json_schema(given: Any, space: str | None = None) -> dict[str, Any]:
+    """A schema for llguidance, alone or in a Lark grammar's `%json`."""
     # With one way to write the punctuation, it is forced, and no reply can lose itself in spaces.
     options: dict[str, Any] = {"item_separator": ", ", "key_separator": ": "}
     if space is not None:
