@@ -103,7 +103,8 @@ BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
 COMMANDS = {
     "": "--version",
     "serve": f"{ENGINE_FLAGS} --host=127.0.0.1 --port=8000",
-    "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system",
+    "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
+    "--reasoning=auto{on,off,auto} --thinking-token-budget",
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat",
     "info": "--json --threads",
     "bench": "",

@@ -4,6 +4,7 @@ import unicodedata
 from skipstone.cli import printing
 from skipstone.cli.terminal import printable
 from tests.server.fakes import says
+from tests.server.test_tools import THINKER
 
 
 def typed(*lines):
@@ -56,6 +57,17 @@ def test_ctrl_c_stops_the_reply_and_keeps_what_was_said(cli, use_fake, monkeypat
     status, _, err = cli("chat", terminal=True)
     assert (status, model.prompts) == (0, ["one|", "one|ab|two|"])
     assert err.count("[stopped]") == 1
+
+
+def test_reasoning_goes_to_stderr_and_returns_to_the_template_apart(cli, use_fake):
+    model = use_fake(script=says("Hm\x1b.</think>\n\nok"), template=THINKER)
+    _, out, err = cli("chat", stdin=typed("a", "b"))
+    assert (out, err.count("Thinking: Hm\\x1b.\n\n")) == ("ok\nok\n", 2)
+    assert model.prompts[1] == "a|Hm\x1b.ok|b|<think>"
+
+    model = use_fake(script=says("ok"), template=THINKER)
+    assert cli("chat", "--reasoning", "off", stdin=typed("a"))[1] == "ok\n"
+    assert model.prompts == ["a|"]
 
 
 def test_a_reply_cannot_steer_the_terminal(cli, use_fake):

@@ -20,13 +20,29 @@ _HELP = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument(
+        "--reasoning",
+        choices=("on", "off", "auto"),
+        default="auto",
+        help="whether a model that can think does (default: as its template says)",
+    )
+    parser.add_argument(
+        "--thinking-token-budget",
+        type=options.positive_int,
+        metavar="N",
+        help="close the model's reasoning after N tokens",
+    )
     options.add_sampling_arguments(parser, max_tokens=None)
     options.add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from skipstone.chat.settings import ChatSettings
+
     with closing(options.load_model_from(args)) as model:
-        conversation = Conversation(model, options.sampling_params_from(args), args.system)
+        model.chat.configure(ChatSettings(reasoning=args.reasoning))
+        params = options.sampling_params_from(args)
+        conversation = Conversation(model, params, args.system, args.thinking_token_budget)
         interactive = sys.stdin.isatty() and sys.stdout.isatty()
         if interactive:
             _edit_lines()
@@ -49,7 +65,9 @@ def run(args: argparse.Namespace) -> None:
 class Conversation:
     """The history changes only when a reply arrives or a command asks, never to make room."""
 
-    def __init__(self, model: "LoadedModel", params: "SamplingParams", system: str | None) -> None:
+    def __init__(
+        self, model: "LoadedModel", params: "SamplingParams", system: str | None, budget: int | None
+    ) -> None:
         from skipstone.types import Request
 
         if model.template is None:
@@ -61,6 +79,7 @@ class Conversation:
         model.check(Request(id="", prompt=[0], params=params))
         self._model = model
         self._params = params
+        self._budget = budget
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
         self._unsent: str | None = None  # A message that did not fit, kept for a retry.
@@ -90,15 +109,18 @@ class Conversation:
         self._unsent = None
         message = {"role": "user", "content": text}
         try:
-            prompt = self._model.encode_chat([*self._system, *self._turns, message])
-            if len(prompt) >= self._model.max_model_len:
+            ids, markup, shape, _ = self._model.chat.prompt(
+                [*self._system, *self._turns, message], thinking_token_budget=self._budget
+            )
+            if len(ids) >= self._model.max_model_len:
                 self._unsent = text
-                raise RequestError(self._too_long(len(prompt)))
-            printed = print_reply(self._model, prompt, self._params)
+                raise RequestError(self._too_long(len(ids)))
+            printed = print_reply(self._model, ids, self._params, markup=markup, shape=shape)
         except RequestError as error:
             report(str(error))
             return
-        self._turns += [message, {"role": "assistant", "content": printed.text}]
+        thought = {"reasoning": printed.reasoning} if printed.reasoning else {}
+        self._turns += [message, {"role": "assistant", "content": printed.text, **thought}]
         print(flush=True)
         _note(describe(printed, self._params))
         if printed.finish_reason is None and not sys.stdin.isatty():
