@@ -140,7 +140,7 @@ def test_tools_and_their_history_reach_a_template_that_ignores_them(smol_135m, e
     system, _, call, result, _ = text.split("<|im_end|>\n")
     assert '{"name": "get_tide", "parameters": {"properties": {"port"' in system
     assert '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Hull"}}\n</tool_call>' in call
-    assert result == "<|im_start|>user\n<tool_response>\nAt noon.\n</tool_response>"
+    assert result.startswith("<|im_start|>user\nThe result of get_tide is:\nAt noon.\n")
     assert "None" not in text
     assert encode([user("Hi")], tools=[]) == encode([user("Hi")])
 

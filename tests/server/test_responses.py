@@ -96,7 +96,8 @@ def test_a_reply_s_items_return_as_one_turn(serve_fake, stream):
     assert "high tide" in rules
     assert question == "Hi"
     assert reply.startswith("Hm.Looking.\n<tool_call>")
-    assert reply.count("<tool_call>") == results.count("<tool_response>") == 2
+    assert reply.count("<tool_call>") == 2
+    assert "get_time is:\n09:00\n\nThe result of get_tide is:\n14:32" in results
 
 
 def test_a_cut_reply_is_incomplete_and_an_empty_one_has_a_message(serve_fake, stream):

@@ -1,5 +1,7 @@
 """Tool calls and reasoning in chat completions, read by the `openai` package."""
 
+import json
+
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -148,3 +150,16 @@ def test_a_tool_reaches_a_real_model_whose_template_ignores_it(smol):
         for fields in ({}, {"tools": TOOLS})
     )
     assert with_tools > plain + 50
+
+
+def test_a_real_model_goes_round_a_tool_loop(smol, stream):
+    fields = {"tools": TOOLS, "temperature": 0, "max_tokens": 40}
+    messages = user("When is high tide in Hull?")
+    named = {"type": "function", "function": {"name": "get_tide"}}
+    (choice,) = complete(smol, stream, messages, tool_choice=named, **fields).choices
+    (call,) = choice.message.tool_calls
+    assert call.function.name == "get_tide"
+    assert isinstance(json.loads(call.function.arguments), dict)  # Too small a model for more.
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "14:32"}]
+    (choice,) = complete(smol, stream, messages, tool_choice="none", **fields).choices
+    assert "14:32" in choice.message.content

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from skipstone.chat.formats.base import Call, CallFormat, to_json
@@ -10,15 +11,18 @@ from skipstone.chat.formats.base import Call, CallFormat, to_json
 Message: TypeAlias = dict[str, Any]
 Tools: TypeAlias = Sequence[dict[str, Any]]
 
+# The wording matters to small models. Told of results here, they invent one; given a result in
+# tags, they copy it; and given one with nothing after it, they make the same call again.
 _INSTRUCTIONS = """\
-You can call these functions:
+You have these functions:
 <tools>
 {tools}
 </tools>
 
-To call a function, reply in exactly this form, once for each call:
-{example}
-Its result comes back between <tool_response> tags. Use the result to answer in plain words."""
+When a function can answer the user, call it. \
+Write each call in this form, with the user's values as the arguments:
+{example}"""
+_AFTER_RESULTS = "If that is enough, answer my question in plain words."
 
 
 def with_definitions(
@@ -26,7 +30,7 @@ def with_definitions(
 ) -> list[Message]:
     """Describe the tools in the system message; in the first message, if it may not have one."""
     text = _INSTRUCTIONS.format(
-        tools="\n".join(to_json(tool) for tool in tools),
+        tools="\n".join(to_json(tool["function"]) for tool in tools),
         example=form.write(Call("function_name", {"parameter_name": "value"})),
     )
     first, *rest = messages
@@ -41,10 +45,12 @@ def as_text_turns(messages: list[Message], form: CallFormat) -> list[Message]:
     """Calls as the assistant's text, and results as the user's, in turns that still alternate."""
     turns: list[Message] = []
     after_result = False
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:]):
         is_result = message["role"] == "tool"
         if is_result:
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
+            text = f"The result of {message.get('name', 'the call')} is:\n{message['content']}"
+            if following is None or following["role"] not in ("tool", "user"):
+                text = _joined(text, _AFTER_RESULTS)
             message = {"role": "user", "content": text}
         elif "tool_calls" in message:
             calls = [form.write(Call(**call["function"])) for call in message["tool_calls"]]
@@ -52,7 +58,7 @@ def as_text_turns(messages: list[Message], form: CallFormat) -> list[Message]:
                 "content": _joined(message["content"], *calls, gap="\n")
             }
         if after_result and message["role"] == "user":
-            turns[-1]["content"] += "\n" + message["content"]
+            turns[-1]["content"] += "\n\n" + message["content"]
         else:
             turns.append(message)
         after_result = is_result
