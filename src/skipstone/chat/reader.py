@@ -1,6 +1,6 @@
 """One choice of a chat reply, read from the engine's deltas."""
 
-from skipstone.chat.parser import Content, Part, ReplyParser, ReplyShape
+from skipstone.chat.parser import Content, Part, Reasoning, ReplyParser, ReplyShape
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta
 
@@ -12,6 +12,7 @@ class ChoiceReader:
         # It reads a token at a time, so that the count is the same however deltas group them.
         only_reasoning = ReplyShape(shape.reasoning, shape.opened)
         self._counter = ReplyParser(only_reasoning) if shape.reasoning else None
+        self._inside = 0  # Tokens since the opening, of which the last may begin the closing.
         self.reasoning_tokens = 0
 
     def push(self, delta: Delta) -> list[Part]:
@@ -20,7 +21,9 @@ class ChoiceReader:
                 break
             was_thinking = counter.thinking
             parts = counter.push(self._tokenizer.token_text(token))
-            self.reasoning_tokens += was_thinking and counter.thinking
+            self._inside += was_thinking or (counter.thinking and bool(parts))
+            if parts and isinstance(parts[0], Reasoning):
+                self.reasoning_tokens = self._inside
             if parts and isinstance(parts[-1], Content):
                 self._counter = None
         return self._parser.push(delta.text, delta.finish_reason)

@@ -1,0 +1,54 @@
+"""What the engine does with a reply's markers: showing them, and closing reasoning."""
+
+import pytest
+import tokenizers
+
+from skipstone.chat.settings import ChatSettings
+from skipstone.chat.template import ChatTemplate
+from skipstone.loaded import LoadedModel
+from skipstone.text.tokenizer import Tokenizer
+from tests.fake_backend import FakeBackend, byte_tokenizer
+from tests.server.fakes import says
+from tests.server.harness import user
+from tests.server.test_tools import ROOMY, THINKER, TOOLS, calls_of, complete
+
+
+def test_a_marker_that_is_a_special_token_reaches_the_parser(serve, stream):
+    core = tokenizers.Tokenizer.from_str(byte_tokenizer()._core.to_str())
+    core.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "[PAD]"])
+    tokenizer = Tokenizer(core, {"eos_token": "<|end|>"})
+    script = tokenizer.encode("[PAD][TOOL_CALLS]get_time[ARGS]{}<|end|>")
+    backend = FakeBackend(vocab_size=tokenizer.vocab_size, script=script, **ROOMY)
+    template = ChatTemplate({"default": "{{ messages }}"}, {})
+    model = LoadedModel("fake", backend, tokenizer, template=template)
+    model.chat.configure(ChatSettings(tool_call_parser="mistral"))
+    (choice,) = complete(serve(model), stream, tools=TOOLS).choices
+    assert (calls_of(choice), choice.message.content or "") == ([("get_time", "{}")], "")
+    assert len(choice.message.tool_calls[0].id) == 9
+
+
+@pytest.mark.parametrize("budget", [0, 1, 7])
+def test_a_budget_ends_the_reasoning_and_the_answer_follows(serve_fake, stream, budget):
+    def ramble(history):
+        _, closed, answer = bytes(history).partition(b"</think>")
+        if closed:
+            return says("Yes.")[len(answer)]
+        return None if b"<" in bytes(history).partition(b"<think>")[2] else ord("m")
+
+    server = serve_fake(template=THINKER, script=ramble)
+    reply = complete(server, stream, thinking_token_budget=budget, max_tokens=50)
+    message = reply.choices[0].message
+    assert (getattr(message, "reasoning", ""), message.content) == ("m" * budget, "Yes.")
+    assert reply.usage.completion_tokens_details.reasoning_tokens == budget
+
+
+def test_a_budget_closes_reasoning_whose_marker_is_several_tokens(smol):
+    begun = {"role": "assistant", "content": "<think>\nFirst, the moon"}
+    fields = {"continue_final_message": True, "temperature": 0, "return_token_ids": True}
+    messages = [*user("Why are there tides?"), begun]
+    reply = complete(smol, False, messages, thinking_token_budget=4, max_tokens=12, **fields)
+    ids, message = reply.choices[0].token_ids, reply.choices[0].message
+    assert smol.model.tokenizer.decode(ids[4:]).startswith("</think>")
+    assert message.reasoning == smol.model.tokenizer.decode(ids[:4]).strip()
+    assert "think" not in message.content
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 4
