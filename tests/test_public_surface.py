@@ -11,7 +11,9 @@ from skipstone.cli import build_parser
 from skipstone.server.app import ROUTES
 from skipstone.server.routes.chat import ChatBody
 from skipstone.server.routes.completions import CompletionBody
+from skipstone.server.routes.models import LoadBody
 from skipstone.server.routes.responses import ResponsesBody
+from skipstone.server.routes.tokenize import DetokenizeBody, TokenizeBody
 
 ERRORS = {
     "SkipstoneError": (Exception,),
@@ -100,9 +102,31 @@ ENGINE_FLAGS = (
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
+LOG_LEVELS = "info{debug,info,warning,error,critical}"
+SERVER_FLAGS = (
+    f"--host=127.0.0.1 --port=8000 --log-level={LOG_LEVELS} --seed --max-num-seqs "
+    "--max-num-batched-tokens --served-model-name --allowed-models --model-timeout=300 --api-key "
+    "--allowed-origins --enable-cors --allowed-hosts --max-body-bytes=8388608 --max-queue=4096 "
+    "--chat-template --default-chat-template-kwargs --reasoning=auto{on,off,auto} "
+    "--tool-call-parser --reasoning-parser"
+)
+PEER_FLAGS = (
+    f"--uvicorn-log-level={LOG_LEVELS} --default-seed --cb-max-batch-tokens --chat-template-kwargs "
+    "--model --revision --tokenizer --device{auto,cpu} --tensor-parallel-size{1} -tp{1} "
+    "--pipeline-parallel-size{1} -pp{1} --dtype{auto,bfloat16,float16,half,float32,float} "
+    "--kv-cache-memory-bytes --cb-num-blocks --cb-block-size --cb-max-memory-percent "
+    "--speculative-config --attn-implementation --block-size --gpu-memory-utilization --swap-space"
+)
+IDLE_SWITCHES = (
+    "compile continuous-batching cb-use-cuda-graph disable-log-requests disable-log-stats "
+    "enable-auto-tool-choice enable-chunked-prefill enable-log-requests enforce-eager "
+    "enable-prompt-tokens-details enable-tokenizer-info-endpoint engine-use-ray trust-remote-code "
+    "worker-use-ray"
+)
 COMMANDS = {
     "": "--version",
-    "serve": f"{ENGINE_FLAGS} --host=127.0.0.1 --port=8000",
+    "serve": f"{ENGINE_FLAGS} {SERVER_FLAGS} {PEER_FLAGS} "
+    + " ".join(f"--{name} --no-{name}" for name in IDLE_SWITCHES.split()),
     "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
     "--reasoning=auto{on,off,auto} --thinking-token-budget",
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat",
@@ -124,14 +148,20 @@ SHARED_FIELDS = (
     "model stream stream_options return_token_ids cache_salt priority best_of max_tokens "
     "min_tokens n temperature top_k top_p min_p seed presence_penalty frequency_penalty "
     "repetition_penalty logit_bias allowed_token_ids stop stop_token_ids ignore_eos "
-    "include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs"
+    "include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs generation_config "
+    "truncate_prompt_tokens truncation_side use_beam_search length_penalty early_stopping "
+    "bad_words kv_transfer_params"
 )
 CONVERSATION_FIELDS = (
     "tools tool_choice parallel_tool_calls chat_template_kwargs enable_thinking top_logprobs "
     "thinking_token_budget include_reasoning"
 )
 BODIES = {
-    CompletionBody: f"{SHARED_FIELDS} prompt echo add_special_tokens",
+    CompletionBody: f"{SHARED_FIELDS} prompt suffix echo add_special_tokens",
+    TokenizeBody: "model prompt messages add_special_tokens return_token_strs tools "
+    "add_generation_prompt continue_final_message chat_template_kwargs",
+    DetokenizeBody: "model tokens",
+    LoadBody: "model",
     ChatBody: f"{SHARED_FIELDS} {CONVERSATION_FIELDS} messages max_completion_tokens echo "
     "add_generation_prompt continue_final_message add_special_tokens documents reasoning_effort",
     ResponsesBody: f"{SHARED_FIELDS.replace(' logprobs', '')} {CONVERSATION_FIELDS} input text "
@@ -200,6 +230,11 @@ def test_the_commands_and_their_flags():
 
 def test_the_routes():
     assert {route.path: route.methods for route in ROUTES} == {
+        "/detokenize": {"POST"},
+        "/docs": {"GET", "HEAD"},
+        "/openapi.json": {"GET", "HEAD"},
+        "/tokenize": {"POST"},
+        "/tokenizer_info": {"GET", "HEAD"},
         "/health": {"GET", "HEAD"},
         "/load_model": {"POST"},
         "/metrics": {"GET", "HEAD"},

@@ -14,6 +14,7 @@ from skipstone.server import listener
 from skipstone.server.app import create_app
 from skipstone.server.runner import HttpServer
 from skipstone.server.served import ServedModels
+from skipstone.server.settings import Settings
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 APPLE = 11977  # " apple", to SmolLM2.
@@ -25,6 +26,13 @@ def force(token_id):
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def submitted_to(model):
+    """A list that gains each request that the model is given."""
+    seen, submit = [], model.submit
+    model.submit = lambda request, **options: seen.append(request) or submit(request, **options)
+    return seen
 
 
 def wait_until(condition):
@@ -128,10 +136,14 @@ def error_of(response, status):
 
 @contextmanager
 def serving(model, settings=None, **serving_options):
+    settings = settings or Settings()
     served = ServedModels(model, **serving_options)
     with closing(served), listener.claim("127.0.0.1", 0) as sock:
         listener.listen(sock)
-        http_server, loop = HttpServer(create_app(served, settings)), asyncio.new_event_loop()
+        http_server, loop = (
+            HttpServer(create_app(served, settings), settings),
+            asyncio.new_event_loop(),
+        )
         server = Server(model, sock)
         thread = threading.Thread(target=loop.run_until_complete, args=[http_server.serve([sock])])
         thread.start()

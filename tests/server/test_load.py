@@ -72,7 +72,9 @@ def test_a_batch_that_hangs_up_while_queued_never_runs(held, stream):
 def test_hanging_up_in_the_middle_of_a_body_logs_nothing(serve_fake, caplog):
     server = serve_fake(script=says("ok"))
     with socket.create_connection(server.address) as sock:
-        sock.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        sock.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
+        )
     assert server.ask("Hi").text == "ok"
     assert caplog.messages == []
 

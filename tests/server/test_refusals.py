@@ -103,7 +103,7 @@ def test_a_bad_value_names_its_field(smol, path, name, value):
         (COMPLETIONS, {"prompt": [True]}, "prompt"),
         (COMPLETIONS, {"prompt": 7}, "prompt"),
         (COMPLETIONS, {"logprobs": 99, "echo": True}, "logprobs"),
-        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"prompt_embeds": "AA=="}, "prompt_embeds"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"top_logprobs": 99, "logprobs": True}, "top_logprobs"),
         (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
@@ -115,7 +115,13 @@ def test_a_bad_value_names_its_field(smol, path, name, value):
         (CHAT, {"guided_regex": "a+"}, "guided_regex"),
         (COMPLETIONS, {"guided_json": {}}, "guided_json"),
         (COMPLETIONS, {"structured_outputs": {"choice": ["a"]}}, "structured_outputs"),
-        (COMPLETIONS, {"best_of": 3}, "best_of"),
+        (COMPLETIONS, {"best_of": 2, "n": 3}, "best_of"),
+        (COMPLETIONS, {"best_of": 999, "use_beam_search": True}, "best_of"),
+        (COMPLETIONS, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        (COMPLETIONS, {"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
+        (COMPLETIONS, {"prompt": ["a"] * 5000}, "prompt"),
+        (COMPLETIONS, {"n": 129}, "n"),
+        (COMPLETIONS, {"stop": ["a"] * 65}, "stop"),
     ],
 )
 def test_what_a_route_cannot_honour_is_refused_by_name(smol, path, fields, param):

@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 import pytest
 
 from skipstone.types import SamplingParams
-from tests.server.harness import APPLE, force, user
+from tests.server.harness import APPLE, force, submitted_to, user
 
 STORY = {"prompt": "Once upon a time", "max_tokens": 8}
+SPELT_OTHERWISE = {"beam_width", "constraint", "fast_forward", "steps", "trace"}
 
 
 @pytest.mark.parametrize("extreme", [{"temperature": 1e-30}, {"temperature": 1, "top_p": 1e-9}])
@@ -52,7 +53,7 @@ def test_max_completion_tokens_wins_over_max_tokens(smol, stream):
 
 
 @pytest.mark.parametrize("route", ["completions", "chat"])
-def test_every_sampling_field_reaches_the_engine(serve_fake, monkeypatch, route):
+def test_every_sampling_field_reaches_the_engine(serve_fake, route):
     sent = {
         "max_tokens": 3,
         "min_tokens": 1,
@@ -74,15 +75,18 @@ def test_every_sampling_field_reaches_the_engine(serve_fake, monkeypatch, route)
         "skip_special_tokens": False,
         "logprobs": 2,
         "prompt_logprobs": 1,
+        "bad_words": ["no"],
+        "best_of": 3,
+        "length_penalty": 0.5,
+        "early_stopping": "never",
     }
-    assert sent.keys() == {field.name for field in fields(SamplingParams)}
-    server, seen = serve_fake(), []
-    submit = server.model.submit
-    monkeypatch.setattr(server.model, "submit", lambda r: seen.append(r) or submit(r))
+    assert {field.name for field in fields(SamplingParams)} - sent.keys() <= SPELT_OTHERWISE
+    server = serve_fake()
+    seen = submitted_to(server.model)
 
     chat = {"messages": user("Hi"), "logprobs": True, "top_logprobs": 2}
     own = chat if route == "chat" else {"prompt": "Hi"}
     server.ask_all(**(sent | own), priority=-3, cache_salt="s")
     (request,) = seen
-    assert asdict(request.params) == sent
+    assert request.params == SamplingParams(**sent)
     assert (request.priority, request.cache_salt) == (-3, "s")

@@ -7,6 +7,7 @@ was typed is imported, and it imports what is slow inside `run`.
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -51,6 +52,14 @@ def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.Argument
     return parser
 
 
+def _with_hyphens(argv: Sequence[str]) -> list[str]:
+    """vLLM takes `--max_model_len` too. Words after `--` are never flags."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    flag = re.compile(r"^--[\w-]+(?==|$)")
+    spelt = [flag.sub(lambda found: found[0].replace("_", "-"), word) for word in argv[:end]]
+    return [*spelt, *argv[end:]]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # Nothing here multiplies through BLAS, yet NumPy starts a spinning thread a core as it loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -59,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         parser = build_parser(argv[:1])
-        args = parser.parse_args(argv)
+        args = parser.parse_args(_with_hyphens(argv))
         if args.command is None:
             parser.print_help()
         else:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
@@ -17,6 +17,16 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def token_count(text: str) -> int:
+    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
+    scale = {"k": 1000, "K": 1024}.get(text[-1:], 1)
+    return scale * positive_int(text if scale == 1 else text[:-1])
+
+
+def _context_length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else token_count(text)
 
 
 def byte_size(text: str) -> int:
@@ -38,24 +48,25 @@ def add_threads_argument(parser: "argparse._ActionsContainer") -> None:
     )
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL) -> None:
     parser.add_argument(
         "model",
         nargs="?",
         metavar="MODEL",
-        help=f"a name on the Hugging Face Hub, or a folder (default: {DEFAULT_MODEL})",
+        help=f"a name on the Hugging Face Hub, or a folder (default: {default})",
     )
     group = parser.add_argument_group("engine")
     add_threads_argument(group)
     group.add_argument(
         "--quantization",
+        type=lambda name: "q8" if name == "bnb-8bit" else name,  # transformers' name for 8 bits.
         choices=("q8", "none"),
         default="q8",
         help="8-bit weights, or the checkpoint's own precision (default: q8)",
     )
     group.add_argument(
         "--max-model-len",
-        type=positive_int,
+        type=_context_length,
         metavar="N",
         help="the most tokens in a prompt and its reply together (default: the model's context)",
     )
@@ -80,22 +91,26 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `load_model` that `add_model_arguments` has flags for."""
+    return {
+        "quantization": args.quantization,
+        "threads": args.threads,
+        "max_model_len": args.max_model_len,
+        "kv_cache_bytes": args.kv_cache_bytes,
+        "kv_cache_tokens": args.kv_cache_tokens,
+        "prefix_cache": args.enable_prefix_caching,
+        "speculate": args.speculate,
+    }
+
+
 def load_model_from(args: argparse.Namespace) -> "LoadedModel":
     from skipstone.loaded import load_model
     from skipstone.progress import terminal_progress
 
+    name = DEFAULT_MODEL if args.model is None else args.model
     with terminal_progress() as progress:
-        return load_model(
-            DEFAULT_MODEL if args.model is None else args.model,
-            quantization=args.quantization,
-            threads=args.threads,
-            max_model_len=args.max_model_len,
-            kv_cache_bytes=args.kv_cache_bytes,
-            kv_cache_tokens=args.kv_cache_tokens,
-            prefix_cache=args.enable_prefix_caching,
-            speculate=args.speculate,
-            progress=progress,
-        )
+        return load_model(name, progress=progress, **engine_options(args))
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:

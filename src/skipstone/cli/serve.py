@@ -4,69 +4,140 @@ import argparse
 import gc
 import json
 import logging
+from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import add_model_arguments, load_model_from
+from skipstone.cli import options, peer_options, serve_options
 from skipstone.cli.terminal import printable
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
+    from skipstone.server.catalog import Catalog
+    from skipstone.server.served import ServedModels
 
+logger = logging.getLogger(__name__)
 
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
-    return int(text)
+Loader = Callable[..., "LoadedModel"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)"
-    )
-    parser.add_argument(
-        "--port", type=_port, default=8000, help="0 takes any free port (default: 8000)"
-    )
-    add_model_arguments(parser)
+    parser.usage = "%(prog)s [MODEL] [options]"
+    options.add_model_arguments(parser, default="load models on demand")
+    serve_options.add_server_arguments(parser)
+    peer_options.add_peer_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from skipstone.server import listener
 
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("skipstone").setLevel(args.log_level.upper())
+    peer_options.translate(args)
     # Start-up makes many objects and little garbage, so collecting as usual only slows it.
     usual = gc.get_threshold()
     gc.set_threshold(200_000)
-    # The address comes first: a taken port should not cost a download.
-    with listener.claim(args.host, args.port) as sock, closing(load_model_from(args)) as model:
-        from skipstone.server.app import create_app
-        from skipstone.server.guards import is_loopback
-        from skipstone.server.runner import HttpServer
-        from skipstone.server.served import ServedModels
-        from skipstone.server.settings import Settings
+    # The address and the settings come first: a mistake in them should not cost a download.
+    with listener.claim(args.host, args.port) as sock:
+        public = not listener.is_loopback(sock.getsockname()[0])
+        settings = serve_options.server_settings(args, public=public)
+        if public and not settings.api_keys:
+            logger.warning(
+                "Anybody who can reach this machine can use this server. Set --api-key, or leave "
+                "--host out."
+            )
+        with closing(_open_models(args)) as served:
+            from skipstone.server.app import create_app
+            from skipstone.server.runner import HttpServer
 
-        settings = Settings(allowed_hosts=() if is_loopback(sock.getsockname()[0]) else ("*",))
-        server = HttpServer(create_app(ServedModels(model), settings))
-        # What exists now lives for good. Without this, each full collection would walk it all and
-        # stall every stream.
-        gc.freeze()
-        gc.set_threshold(*usual)
-        listener.listen(sock)
-        print(_banner(model, listener.url_of(sock)), flush=True)
-        server.run([sock])
+            server = HttpServer(create_app(served, settings), settings)
+            # What exists now lives for good. Without this, each full collection would walk it all
+            # and stall every stream.
+            gc.freeze()
+            gc.set_threshold(*usual)
+            listener.listen(sock)
+            print(_banner(served, listener.url_of(sock), bool(settings.api_keys)), flush=True)
+            server.run([sock])
 
 
-def _banner(model: "LoadedModel", url: str) -> str:
-    if model.template is None:
+def _open_models(args: argparse.Namespace) -> "ServedModels":
+    from skipstone.server.served import ServedModels
+
+    load = _loader(args)
+    catalog = _catalog(args, load) if args.model is None or args.allowed_models else None
+    resident, aliases = None, []
+    if args.model is not None:
+        resident = _load_now(load, args.model)
+        resident.name, *aliases = args.served_model_name or [resident.name]
+    return ServedModels(
+        resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout
+    )
+
+
+def _loader(args: argparse.Namespace) -> Loader:
+    from skipstone.loaded import load_model
+
+    chat = serve_options.chat_settings(args)
+    chosen = options.engine_options(args)
+    chosen.update(
+        max_num_seqs=args.max_num_seqs, max_num_batched_tokens=args.max_num_batched_tokens
+    )
+
+    def load(source: str | Path, **overrides: Any) -> "LoadedModel":
+        model = load_model(source, **chosen | overrides)
+        model.chat.configure(chat)
+        return model
+
+    return load
+
+
+def _load_now(load: Loader, name: str) -> "LoadedModel":
+    from skipstone.progress import terminal_progress
+
+    with terminal_progress() as progress:
+        return load(name, progress=progress)
+
+
+def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
+    from skipstone.server.catalog import Catalog
+
+    catalog = Catalog(
+        allowed=args.allowed_models or (),
+        whole_cache=not args.allowed_models,
+        loader=load,
+        quantization=args.quantization,
+        max_model_len=args.max_model_len,
+        kv_cache_bytes=args.kv_cache_bytes,
+        kv_cache_tokens=args.kv_cache_tokens,
+    )
+    if catalog.allowed:
+        return catalog
+    default = options.DEFAULT_MODEL
+    if not (cached := catalog.names()):
+        # A first start. The wait belongs here, with its progress, and not in the first request.
+        _load_now(load, default).close()
+    return replace(catalog, allowed=[cached[0] if cached and default not in cached else default])
+
+
+def _banner(served: "ServedModels", url: str, needs_key: bool) -> str:
+    model = served.resident
+    if model and model.template is None:
         route, body = "completions", json.dumps({"prompt": "The capital of France is"})
     else:
         question = {"role": "user", "content": "What is the capital of France?"}
         route, body = "chat/completions", json.dumps({"messages": [question]})
-    facts = model.facts
+    about = "Each model loads when a request names it; /v1/models lists them."
+    if model:
+        facts = model.facts
+        about = (
+            f"Quantization {facts['quantization']}, {facts['isa']} kernels, "
+            f"threads {facts['threads']}, context {model.max_model_len:,} tokens."
+        )
+    key = ' -H "Authorization: Bearer $SKIPSTONE_API_KEY"' if needs_key else ""
     return (
-        f"Serving {printable(model.name)} at {url}/v1\n"
-        f"Quantization {facts['quantization']}, {facts['isa']} kernels, "
-        f"threads {facts['threads']}, context {model.max_model_len:,} tokens. Ctrl-C stops it.\n\n"
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
+        f"Serving {printable(served.default)} at {url}/v1\n{about} Ctrl-C stops it.\n\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d '{body}'\n"
     )

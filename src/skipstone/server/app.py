@@ -6,7 +6,7 @@ from starlette.types import ASGIApp
 from skipstone.server.access import AccessLog
 from skipstone.server.errors import HANDLERS
 from skipstone.server.guards import guarded
-from skipstone.server.routes import chat, completions, health, models, responses
+from skipstone.server.routes import chat, completions, docs, health, models, responses, tokenize
 from skipstone.server.served import ServedModels
 from skipstone.server.settings import Settings
 from skipstone.server.state import State
@@ -16,11 +16,13 @@ ROUTES = [
     *completions.ROUTES,
     *responses.ROUTES,
     *models.ROUTES,
+    *tokenize.ROUTES,
     *health.ROUTES,
+    *docs.ROUTES,
 ]
 
 
-def create_app(served: ServedModels, settings: Settings | None = None) -> ASGIApp:
-    state = State(served, settings or Settings())
+def create_app(served: ServedModels, settings: Settings) -> ASGIApp:
+    state = State(served, settings)
     routed = Starlette(routes=ROUTES, exception_handlers=HANDLERS)
-    return AccessLog(guarded(routed, state.settings), state, {route.path for route in ROUTES})
+    return AccessLog(guarded(routed, settings), state, {route.path for route in ROUTES})

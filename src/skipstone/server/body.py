@@ -58,10 +58,10 @@ async def _receive(request: Request) -> bytes:
     exchange.held.callback(lambda: state.body_bytes.give(exchange.body_bytes))
     while max(declared, len(data)) <= settings.max_body_bytes:
         try:
-            async with asyncio.timeout(settings.body_timeout_s):
+            async with asyncio.timeout(settings.receive_timeout_s):
                 piece = await anext(pieces, None)
         except TimeoutError:
-            message = f"The body stalled for {settings.body_timeout_s:g} s. Send the request again."
+            message = f"The body stalled for {settings.receive_timeout_s:g} s. Send it again."
             raise ApiError(408, message, headers={"Connection": "close"}) from None
         if piece is None:
             return bytes(data)

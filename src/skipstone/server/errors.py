@@ -9,6 +9,7 @@ from starlette.types import ExceptionHandler
 
 from skipstone.errors import EngineError, RequestError, SkipstoneError
 from skipstone.server.wire import Json, JsonResponse
+from skipstone.text.tokenizer import OverlongError
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -36,7 +37,8 @@ class ApiError(SkipstoneError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
-            return ApiError(400, str(error), param=error.param)
+            code = "context_length_exceeded" if isinstance(error, OverlongError) else None
+            return ApiError(400, str(error), param=error.param, code=code)
         if isinstance(error, SkipstoneError):
             return ApiError(503 if isinstance(error, EngineError) else 500, str(error))
         # A bug's own message is for the operator: it may hold anything.

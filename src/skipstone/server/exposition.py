@@ -30,9 +30,13 @@ _COUNTERS = {
     "generation_tokens": "Tokens generated.",
     "prefix_cache_queries": "Prompt tokens that were looked for in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens that were found there.",
-    "spec_decode_num_drafts": "Drafts checked.",
-    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
-    "spec_decode_num_accepted_tokens": "Tokens of those drafts that were kept.",
+}
+# The engine keeps these, each in the field named, so they start again when a model is reloaded.
+_ENGINE_COUNTERS = {
+    "num_preemptions": ("preemptions", "Sequences set aside for lack of pages."),
+    "spec_decode_num_drafts": ("drafts", "Drafts checked."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Tokens of those that were kept."),
 }
 _HISTOGRAMS = {
     "time_to_first_token": "From a request's arrival to its first token.",
@@ -58,21 +62,34 @@ class Exposition(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._engine_state()
+        yield from self._engine_counters()
         yield from self._counters()
         yield from self._histograms()
 
     def _engine_state(self) -> Iterator[Metric]:
         gauges = [GaugeMetricFamily(name, text, labels=_MODEL) for name, text in _GAUGES.items()]
-        preemptions = CounterMetricFamily(
-            "vllm:num_preemptions", "Sequences set aside for lack of pages.", labels=_MODEL
-        )
         for model, stats in self._engines.items():
             pages = (stats.pages_used, stats.pages_cached, stats.pages_free)
-            values = (stats.running, stats.waiting, stats.pages_used / max(1, sum(pages)), *pages)
+            values = (stats.running, stats.waiting, stats.kv_cache_usage, *pages)
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([model], value)
-            preemptions.add_metric([model], stats.preemptions)
-        yield from (*gauges, preemptions)
+        yield from gauges
+
+    def _engine_counters(self) -> Iterator[Metric]:
+        for name, (field, text) in _ENGINE_COUNTERS.items():
+            counter = CounterMetricFamily(f"vllm:{name}", text, labels=_MODEL)
+            for model, stats in self._engines.items():
+                counter.add_metric([model], getattr(stats, field))
+            yield counter
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Tokens kept, by their position in the draft.",
+            labels=[*_MODEL, "position"],
+        )
+        for model, stats in self._engines.items():
+            for position, count in enumerate(stats.accepted_by_position or [0]):
+                by_position.add_metric([model, str(position)], count)
+        yield by_position
 
     def _counters(self) -> Iterator[Metric]:
         for name, text in _COUNTERS.items():
@@ -80,12 +97,6 @@ class Exposition(Collector):
             for model, totals in self._totals.items():
                 counter.add_metric([model], totals.counters[name])
             yield counter
-        # It has a sample for each position that a draft has reached, and no server drafts yet.
-        yield CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Tokens kept, by their position in the draft.",
-            labels=[*_MODEL, "position"],
-        )
         finished = CounterMetricFamily(
             "vllm:request_success", "Choices that ended.", labels=[*_MODEL, "finished_reason"]
         )

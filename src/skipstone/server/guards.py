@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import hmac
-import ipaddress
 import re
 from abc import ABC, abstractmethod
 
@@ -11,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skipstone.server.errors import ApiError
 from skipstone.server.exchange import header
+from skipstone.server.listener import is_loopback
 from skipstone.server.settings import Settings
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
@@ -31,14 +31,6 @@ def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
             expose_headers=("x-request-id", "retry-after"),
         )
     return _BrowserGuard(app, settings)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class _Guard(ABC):
@@ -83,11 +75,15 @@ class _BrowserGuard(_Guard):
         return None
 
     def _knows(self, host: str) -> bool:
-        allowed = self._settings.allowed_hosts
-        if "*" in allowed:
+        allowed, name = self._settings.allowed_hosts, _name_of(host)
+        if "*" in allowed or name == "0.0.0.0" or is_loopback(name):
             return True
-        name = (match[1] or match[2]) if (match := _HOST.fullmatch(host)) else ""
-        return name in allowed or name == "0.0.0.0" or is_loopback(name)
+        return any(name == _name_of(own.lower()) for own in allowed)
+
+
+def _name_of(host: str) -> str:
+    """Without its port."""
+    return (match[1] or match[2]) if (match := _HOST.fullmatch(host)) else host
 
 
 class _KeyGuard(_Guard):

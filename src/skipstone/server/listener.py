@@ -1,6 +1,7 @@
 """The server's socket. It is claimed before a model loads, and opened to clients after."""
 
 import errno
+import ipaddress
 import socket
 
 from skipstone.errors import ConfigError
@@ -23,11 +24,14 @@ def claim(host: str, port: int) -> socket.socket:
     sock = None
     try:
         sock = socket.socket(family, kind, protocol)
-        # On, to take over from a server that just stopped. Then off, or a second server that
-        # starts while this one loads could bind here too.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(address)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        try:
+            sock.bind(address)
+        except OSError:
+            # A server that just stopped leaves its connections behind. Sharing is the last resort,
+            # because Linux remembers it and may let a second server bind while this one loads.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
         if sock is not None:
             sock.close()
@@ -48,6 +52,14 @@ def url_of(sock: socket.socket) -> str:
     host, port = sock.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _explain(error: OSError, host: str, port: int) -> ConfigError:

@@ -60,7 +60,9 @@ class BaseReply(Response, ABC):
         requests = _admit(self.exchange, self.__requests)
         self.tally = Tally(self.exchange, self.__model, requests)
         try:
-            async with submitted(self.__model, requests, self.tally.add) as events:
+            async with submitted(
+                self.__model, requests, self.tally.add, throttled=self.__stream
+            ) as events:
                 if self.__stream:
                     await while_connected(self.__send_stream(events, send), receive)
                 else:
@@ -89,7 +91,10 @@ class BaseReply(Response, ABC):
 
 
 def _admit(exchange: Exchange, requests: Sequence[Request]) -> Sequence[Request]:
-    state, sequences = exchange.state, sum(map(width, requests))
+    state, sequences = (
+        exchange.state,
+        sum(each.params.beam_width or width(each) for each in requests),
+    )
     if sequences > state.settings.max_queue:  # Waiting would not help, so this is no 429.
         raise RequestError(
             f"The request needs {sequences:,} sequences, but the server holds at most "
@@ -179,7 +184,7 @@ class Reply(BaseReply):
             if delta.usage is not None and self.tally.done:
                 if self._include_usage:
                     chunks.append({"choices": []})
-                details = getattr(self._renderer, "usage_details", dict)()
+                details: Json = getattr(self._renderer, "usage_details", dict)()
                 chunks[-1]["usage"] = usage_json(self.tally.usages) | details
                 chunks[-1]["mtplx_stats"] = self.tally.mtplx_stats()
             if chunks:

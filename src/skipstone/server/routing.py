@@ -1,6 +1,6 @@
 """A route that can describe itself, for the OpenAPI document."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,8 +20,12 @@ class Endpoint(Route):
         *,
         body: type[Body] | None = None,
         streams: bool = False,
+        query: Sequence[str] = (),
+        media_type: str = "application/json",
     ) -> None:
         super().__init__(path, handler, methods=[method])
         self.method = method
         self.body = body
         self.streams = streams
+        self.query = query
+        self.media_type = media_type

@@ -4,9 +4,14 @@ import asyncio
 import logging
 import signal
 import threading
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+
+from skipstone.server.connection import Connection
+from skipstone.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -14,11 +19,12 @@ logger = logging.getLogger(__name__)
 class HttpServer(uvicorn.Server):
     """Start it with `run([socket])`. A first signal lets replies finish; a second cuts them off."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        connection: Any = partial(Connection, settings)
         config = uvicorn.Config(
             app,
             loop="asyncio",
-            http="httptools",
+            http=connection,
             ws="none",
             lifespan="off",
             log_config=None,

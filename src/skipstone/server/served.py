@@ -64,7 +64,7 @@ class ServedModels:
         if resident:
             slot = Slot(resident.name, None, resident)
             self._slots = dict.fromkeys([resident.name, *aliases], slot)
-        self._default = resident.name if resident else catalog.default if catalog else ""
+        self.default = resident.name if resident else catalog.default if catalog else ""
         self._turn = asyncio.Lock()  # Loads take turns, or each would count on the same memory.
         self._closing: set[asyncio.Future[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -82,7 +82,7 @@ class ServedModels:
 
     async def find(self, name: str | None) -> Slot:
         """A request that names no model gets the default."""
-        name = name or self._default
+        name = name or self.default
         slot = self._slots.get(name) or self._slots.get(name.removesuffix("@main"))
         if slot and (slot.model or slot.loading):
             return slot

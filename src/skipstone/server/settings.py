@@ -1,10 +1,10 @@
 """What an operator decides about a server, apart from its models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 MAX_BODY_BYTES = 8 * 2**20  # About two million tokens of English.
+MAX_HEADER_BYTES = 64 * 2**10
 MAX_QUEUE = 4096
 
 
@@ -16,6 +16,6 @@ class Settings:
     allowed_origins: Sequence[str] = ()  # Pages that may call from a browser. "*" is any.
     max_body_bytes: int = MAX_BODY_BYTES
     max_queue: int = MAX_QUEUE  # Sequences, running or waiting.
-    body_timeout_s: float = 60.0  # The longest silence while a body arrives.
+    receive_timeout_s: float = 60.0  # For all of the headers, and for each piece of a body.
+    send_timeout_s: float = 300.0  # For a reader to make room, once the socket's buffer is full.
     seed: int | None = None  # Starts the series of seeds for requests that have none.
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # Under a request's own.

@@ -63,12 +63,10 @@ class Tally:
 
     def mtplx_stats(self) -> Json:
         """Call it once `done`."""
-        stats, facts = self._model.stats(), self._model.facts
-        cached = stats.pages_cached * stats.page_size * facts.get("kv_bytes_per_token", 0)
-        memory = {
-            "active_memory_bytes": max(0, _resident_bytes() - cached),
-            "cache_memory_bytes": cached,
-        }
+        counted, cached = self._model.memory()
+        # The resident set has the buffers too, but lacks any weights that are still only mapped.
+        active = max(counted, _resident_bytes() - cached)
+        memory = {"active_memory_bytes": active, "cache_memory_bytes": cached}
         return self._timings() | memory
 
     def _timings(self) -> Json:
@@ -115,7 +113,7 @@ class Tally:
 
 
 def width(request: Request) -> int:
-    """How many sequences a request runs."""
+    """How many sequences a request's usage counts."""
     return max(request.params.n, request.params.best_of or 1)
 
 

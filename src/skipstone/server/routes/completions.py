@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -10,56 +10,100 @@ from starlette.responses import Response
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
-from skipstone.server.body import read_body
+from skipstone.server.body import doc, read_body
 from skipstone.server.exchange import hold_model, prepare
 from skipstone.server.generation import GenerationBody
+from skipstone.server.infill import Infill
 from skipstone.server.reply import Reply
 from skipstone.server.routing import Endpoint
 from skipstone.server.wire import Json
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Delta
+from skipstone.types import Delta, SamplingParams
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only.
+MAX_PROMPTS = 4096
+
+_TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}
+_PROMPT_KINDS = [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    prompt: Any  # See `_split`: it may be any of three kinds of list.
-    echo: bool = False
-    logprobs: int | None = None
-    add_special_tokens: bool = True
+    # `_split` checks it, as msgspec cannot tell three kinds of list apart.
+    prompt: Annotated[Any, doc("Text, token ids, or a list of either.", anyOf=_PROMPT_KINDS)]
+    suffix: Annotated[
+        str, doc("What follows: the model fills in the middle if it can, or else it is appended.")
+    ] = ""
+    echo: Annotated[bool, doc("Start the text and the logprobs with the prompt's.")] = False
+    logprobs: Annotated[int | None, doc("Score each token, with this many alternatives.")] = None
+    add_special_tokens: Annotated[bool, doc("Let the tokenizer add its BOS to a text.")] = True
 
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationBody.UNSUPPORTED,
         "prompt_embeds": (),
-        "suffix": ("",),
     }
+    EXAMPLE: ClassVar[Mapping[str, Any]] = {"prompt": "The capital of France is", "max_tokens": 8}
 
 
 async def create_completion(http: HttpRequest) -> Response:
+    """Continue one prompt or several, with no chat template.
+
+    The reply is OpenAI's `text_completion`, with timings in `mtplx_stats`. Prompt `p` has the
+    choices from index `p * n`. Without `max_tokens`, each has at most 16 tokens.
+    """
     body = await read_body(http, CompletionBody)
     model = await hold_model(http, body.model)
     return await prepare(http, _prepare, model, body)
 
 
 def _prepare(model: LoadedModel, body: CompletionBody) -> Reply:
+    tokenizer, infill = model.tokenizer, _infill(model.tokenizer, body)
+    params = _sampling_params(body, infill)
+    requests, prompts = [], []
+    for given in _split(body.prompt):
+        ids = _encode(model, body, given, bare=infill is not None)
+        if infill:  # Only the prefix may be cut, or the markers would go.
+            ids = infill.around(body.truncated(ids, model, params.max_tokens, infill.tokens))
+        request = body.request(model, ids, params, spelling={})
+        as_sent = isinstance(given, str) and len(request.prompt) == len(ids)
+        echo = (str(given) if as_sent else tokenizer.decode(request.prompt)) if body.echo else ""
+        requests.append(request)
+        prompts.append(_Prompt(request.prompt, echo, "" if infill else body.suffix))
+    return Reply(model, body, requests, _Renderer(tokenizer, body, prompts))
+
+
+def _infill(tokenizer: Tokenizer, body: CompletionBody) -> Infill | None:
+    if not body.suffix:
+        return None
+    infill = Infill.of(tokenizer, body.suffix, add_special_tokens=body.add_special_tokens)
+    if infill and body.echo:
+        raise RequestError(
+            "This model fills in before a `suffix`, which `echo` cannot show. Send only one.",
+            "echo",
+        )
+    return infill
+
+
+def _sampling_params(body: CompletionBody, infill: Infill | None) -> SamplingParams:
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     params = body.sampling_params(max_tokens=max_tokens, logprobs=body.logprobs)
     if body.echo and body.logprobs is not None and body.logprobs >= 0:
         asked = body.prompt_logprobs
         if asked is None or 0 <= asked < body.logprobs:  # A negative one is the engine's to refuse.
             params = replace(params, prompt_logprobs=body.logprobs)
+    if infill and not params.ignore_eos:
+        params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_ids])
+    return params
 
-    tokenizer, requests, prompts = model.tokenizer, [], []
-    for given in _split(body.prompt):
-        if isinstance(given, str):
-            ids = tokenizer.encode(given, add_special_tokens=body.add_special_tokens)
-        else:
-            ids = given
-        requests.append(body.request(model, ids, params, spelling={}))
-        echo = (given if isinstance(given, str) else tokenizer.decode(ids)) if body.echo else ""
-        prompts.append(_Prompt(ids, echo))
-    return Reply(model, body, requests, _Renderer(tokenizer, body, prompts))
+
+def _encode(
+    model: LoadedModel, body: CompletionBody, given: str | list[int], *, bare: bool
+) -> list[int]:
+    if not isinstance(given, str):
+        return given
+    limit = model.max_model_len if body.truncate_prompt_tokens is None else None
+    special = body.add_special_tokens and not bare
+    return model.tokenizer.encode(given, add_special_tokens=special, limit=limit)
 
 
 def _split(prompt: object) -> Sequence[str | list[int]]:
@@ -69,6 +113,8 @@ def _split(prompt: object) -> Sequence[str | list[int]]:
         )
 
     batch: Any = [prompt] if is_one(prompt) else prompt
+    if isinstance(batch, list) and len(batch) > MAX_PROMPTS:
+        raise RequestError(f"`prompt` has over {MAX_PROMPTS:,} prompts. Split the batch.", "prompt")
     if isinstance(batch, list) and all(map(is_one, batch)):
         return batch
     raise RequestError("`prompt` must be text, a list of token ids, or a list of either.", "prompt")
@@ -78,6 +124,7 @@ def _split(prompt: object) -> Sequence[str | list[int]]:
 class _Prompt:
     ids: Sequence[int]
     echo: str  # What each of its choices starts with.
+    suffix: str  # And ends with.
 
 
 class _Offsets:
@@ -128,6 +175,8 @@ class _Renderer:
             parts.append(part)
 
         if delta.finish_reason is not None:
+            if suffix := self._prompts[position].suffix:
+                parts.append({"text": suffix})
             parts.append({"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason})
         blank = {"index": index, "text": "", "logprobs": None, "finish_reason": None}
         return [{"choices": [blank | part]} for part in parts]

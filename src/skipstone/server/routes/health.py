@@ -35,4 +35,7 @@ async def metrics(http: Request) -> Response:
     return Response(Exposition(totals, engines).text(), media_type=CONTENT_TYPE)
 
 
-ROUTES = [Endpoint("GET", "/health", health), Endpoint("GET", "/metrics", metrics)]
+ROUTES = [
+    Endpoint("GET", "/health", health),
+    Endpoint("GET", "/metrics", metrics, media_type="text/plain"),
+]

@@ -1,0 +1,119 @@
+"""Flags that people type for `vllm serve` and `transformers serve`, put in Skipstone's terms.
+
+Each is honoured, or has no bearing on a reply, or is an error.
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from skipstone.cli.options import byte_size, positive_int
+from skipstone.cli.serve_options import json_object
+from skipstone.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_IDLE_SWITCHES = (
+    "--compile",
+    "--continuous-batching",
+    "--cb-use-cuda-graph",
+    "--disable-log-requests",
+    "--disable-log-stats",
+    "--enable-auto-tool-choice",
+    "--enable-chunked-prefill",
+    "--enable-log-requests",
+    "--enable-prompt-tokens-details",
+    "--enable-tokenizer-info-endpoint",
+    "--enforce-eager",
+    "--engine-use-ray",
+    "--trust-remote-code",
+    "--worker-use-ray",
+)
+_IDLE_VALUES = ("--attn-implementation", "--block-size", "--gpu-memory-utilization", "--swap-space")
+_DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
+_BLOCK_TOKENS = 256  # transformers' default.
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 < float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share, above 0 and up to 1")
+
+
+def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    idle = f"Accepted with no effect: {', '.join(sorted([*_IDLE_SWITCHES, *_IDLE_VALUES]))}."
+    add = parser.add_argument_group("as in vLLM and transformers", idle).add_argument
+    add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
+    add("--revision", help="the same as MODEL@REVISION")
+    add("--tokenizer", metavar="MODEL", help="only the model's own")
+    add("--device", choices=("auto", "cpu"), help="always the CPU")
+    add("--dtype", choices=_DTYPES, help="float32 is --quantization none; others change nothing")
+    add("--tensor-parallel-size", "-tp", choices=("1",), help="one engine uses every thread")
+    add("--pipeline-parallel-size", "-pp", choices=("1",), help="likewise")
+    add("--kv-cache-memory-bytes", dest="kv_cache_bytes", type=byte_size, help=argparse.SUPPRESS)
+    add("--cb-num-blocks", type=positive_int, metavar="N", help="the KV cache's size, in blocks")
+    add("--cb-block-size", type=positive_int, metavar="N", help="tokens in each of those (256)")
+    add(
+        "--cb-max-memory-percent",
+        type=_share,
+        metavar="SHARE",
+        help="the most of the available memory that the KV cache takes, up to 1",
+    )
+    add("--speculative-config", type=json_object, metavar="JSON", help="refused for now")
+    hidden = argparse.SUPPRESS
+    for flag in _IDLE_SWITCHES:
+        add(flag, action=argparse.BooleanOptionalAction, default=hidden, help=hidden)
+    for flag in _IDLE_VALUES:
+        add(flag, default=hidden, help=hidden)
+
+
+def translate(args: argparse.Namespace) -> None:
+    """Set Skipstone's own arguments from the peers'."""
+    _translate_model(args)
+    if args.dtype in ("float32", "float"):
+        args.quantization = "none"
+    elif args.dtype not in (None, "auto") and args.quantization != "none":
+        logger.info(
+            "Serving %s, not %s. --quantization none keeps the checkpoint's own precision.",
+            args.quantization,
+            args.dtype,
+        )
+    _translate_cache(args)
+    if args.speculative_config:
+        raise ConfigError("This server cannot honour --speculative-config. Leave it out.")
+
+
+def _translate_model(args: argparse.Namespace) -> None:
+    if args.model is None:
+        args.model = args.model_flag
+    elif args.model_flag not in (None, args.model):
+        raise ConfigError("MODEL and --model differ. Name one, and any others in --allowed-models.")
+    if args.tokenizer not in (None, args.model):
+        raise ConfigError(
+            "A model is served with its own tokenizer. Leave --tokenizer out, or copy the other's "
+            "files into the model's folder."
+        )
+    for flag in ("revision", "served_model_name"):
+        if getattr(args, flag) and args.model is None:
+            raise ConfigError(
+                f"--{flag.replace('_', '-')} needs a MODEL. Name it before the flags."
+            )
+    if args.revision and not Path(args.model).is_dir():
+        args.served_model_name = args.served_model_name or [args.model]
+        args.model = f"{args.model}@{args.revision}"
+
+
+def _translate_cache(args: argparse.Namespace) -> None:
+    sized = args.kv_cache_bytes or args.kv_cache_tokens
+    if args.cb_num_blocks:
+        if sized:
+            raise ConfigError("The KV cache's size is given twice. Leave --cb-num-blocks out.")
+        args.kv_cache_tokens = args.cb_num_blocks * (args.cb_block_size or _BLOCK_TOKENS)
+    elif (share := args.cb_max_memory_percent) and share < 0.5 and not sized:
+        # The default takes at most half of the memory, so it already keeps to a larger share.
+        from skipstone.machine import available_memory_bytes
+
+        args.kv_cache_bytes = max(1, int(share * available_memory_bytes()))

@@ -1,0 +1,80 @@
+"""Bounds on one connection that the application cannot see to: its headers, and its reader."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from skipstone.server.errors import ApiError
+from skipstone.server.settings import MAX_HEADER_BYTES, Settings
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn alone would gather headers without end, and wait for ever on a silent client."""
+
+    def __init__(self, settings: Settings, **options: Any) -> None:
+        super().__init__(**options)
+        self._settings = settings
+        self._header_bytes: int | None = 0  # None while a body is due.
+        self._headers_due: asyncio.TimerHandle | None = None
+        self._reader_due: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # So that the smallest remainder starts the reader's clock, and cannot hold up a shutdown.
+        transport.set_write_buffer_limits(0)
+        self._await_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._headers_due)
+        _cancel(self._reader_due)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self._refuse(431, f"The headers are over {MAX_HEADER_BYTES:,} bytes. Send fewer.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._await_headers()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        _cancel(self._headers_due)
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "The request is not valid HTTP/1.1. If it used https://, use http://.")
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._reader_due = self.loop.call_later(self._settings.send_timeout_s, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        _cancel(self._reader_due)
+        super().resume_writing()
+
+    def _await_headers(self) -> None:
+        _cancel(self._headers_due)
+        wait_s = self._settings.receive_timeout_s
+        self._headers_due = self.loop.call_later(wait_s, self.transport.close)
+
+    def _refuse(self, status: int, message: str) -> None:
+        body = bytes(ApiError(status, message).response().body)
+        self.transport.write(
+            b"HTTP/1.1 %d Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+            b"connection: close\r\n\r\n%b" % (status, len(body), body)
+        )
+        self.transport.close()
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,0 +1,74 @@
+"""The OpenAPI document, made from the routes themselves so that it cannot fall behind them."""
+
+import inspect
+from collections.abc import Sequence
+
+import msgspec
+
+from skipstone import __version__
+from skipstone.server.routing import Endpoint
+from skipstone.server.wire import Json
+
+_SCHEMAS = "#/components/schemas/"
+_ABOUT = (
+    "In a request, null means unset and unknown fields are skipped. Every response has an "
+    "`x-request-id`, which is the request's own if it sent one. A failure is OpenAI's `error` "
+    "object, with its message again as `detail`. If the server has an API key, every route but "
+    "`/health` needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
+)
+_TEXT, _OPTIONAL_TEXT = {"type": "string"}, {"type": ["string", "null"]}
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
+
+def describe(routes: Sequence[Endpoint]) -> Json:
+    bodies = list(dict.fromkeys(route.body for route in routes if route.body))
+    references, schemas = msgspec.json.schema_components(bodies, ref_template=_SCHEMAS + "{name}")
+    for schema in schemas.values():
+        schema.pop("description", None)  # A body's docstring is for those who maintain it.
+    error = _object(message=_TEXT, type=_TEXT, param=_OPTIONAL_TEXT, code=_OPTIONAL_TEXT)
+    schemas["Failure"] = _object(error=error, detail=_TEXT)
+    paths: Json = {}
+    for route in routes:
+        operation = _operation(route)
+        if body := route.body:
+            content: Json = {"schema": references[bodies.index(body)]}
+            content |= {"example": body.EXAMPLE} if body.EXAMPLE else {}
+            operation["requestBody"] = {"required": True, "content": {"application/json": content}}
+        paths.setdefault(route.path_format, {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Skipstone", "version": __version__, "description": _ABOUT},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": _KEYS},
+        "security": [*({name: []} for name in _KEYS), {}],
+    }
+
+
+def _operation(route: Endpoint) -> Json:
+    summary, _, details = (inspect.getdoc(route.endpoint) or "").partition("\n\n")
+    is_json = route.media_type == "application/json"
+    replies: Json = {route.media_type: {"schema": {"type": "object"} if is_json else _TEXT}}
+    if route.streams:
+        replies["text/event-stream"] = {}
+    failure = {"application/json": {"schema": {"$ref": f"{_SCHEMAS}Failure"}}}
+    places = dict.fromkeys(route.param_convertors, "path") | dict.fromkeys(route.query, "query")
+    return {
+        "operationId": route.name,
+        "summary": summary,
+        "description": details,
+        "parameters": [
+            {"name": name, "in": place, "required": place == "path", "schema": _TEXT}
+            for name, place in places.items()
+        ],
+        "responses": {
+            "200": {"description": "The reply.", "content": replies},
+            "default": {"description": "A failure.", "content": failure},
+        },
+    }
+
+
+def _object(**fields: Json) -> Json:
+    return {"type": "object", "properties": fields, "required": list(fields)}

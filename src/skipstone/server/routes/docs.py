@@ -1,0 +1,41 @@
+"""The API's description of itself. What builds it loads on first use, to keep starts short."""
+
+import asyncio
+from collections.abc import Sequence
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import BaseRoute
+
+from skipstone.server.routing import Endpoint
+from skipstone.server.wire import Json, JsonResponse
+
+_NOTHING_LOADS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+
+
+async def openapi(http: Request) -> Response:
+    """Describe every route, in OpenAPI 3.1."""
+    return JsonResponse(await asyncio.to_thread(_document, http.app.routes))
+
+
+async def docs(http: Request) -> Response:
+    """Show that description as a page, which loads nothing else."""
+    return HTMLResponse(await asyncio.to_thread(_page, http.app.routes), headers=_NOTHING_LOADS)
+
+
+def _document(routes: Sequence[BaseRoute]) -> Json:
+    from skipstone.server.openapi import describe
+
+    return describe([route for route in routes if isinstance(route, Endpoint)])
+
+
+def _page(routes: Sequence[BaseRoute]) -> str:
+    from skipstone.server.openapi_page import render
+
+    return render(_document(routes))
+
+
+ROUTES = [
+    Endpoint("GET", "/openapi.json", openapi),
+    Endpoint("GET", "/docs", docs, media_type="text/html"),
+]

@@ -1,0 +1,102 @@
+"""vLLM's routes for clients that have no tokenizer of their own."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from skipstone.engine.params import check_token_ids
+from skipstone.errors import RequestError
+from skipstone.loaded import LoadedModel
+from skipstone.server.body import Body, doc, read_body
+from skipstone.server.exchange import hold_model, prepare
+from skipstone.server.routing import Endpoint
+from skipstone.server.wire import JsonResponse
+
+_Model = Annotated[str | None, doc("A name from `/v1/models`; by default, the first.")]
+
+
+class TokenizeBody(Body, kw_only=True):
+    model: _Model = None
+    prompt: Annotated[str | None, doc("Raw text. Send this or `messages`.")] = None
+    messages: Annotated[list[Any] | None, doc("A conversation, as chat takes it.")] = None
+    add_special_tokens: Annotated[
+        bool | None, doc("Let the tokenizer add its BOS; by default, only to `prompt`.")
+    ] = None
+    return_token_strs: Annotated[bool, doc("Add each token's text, as `token_strs`.")] = False
+    tools: Annotated[list[Any] | None, doc("As in chat.")] = None
+    add_generation_prompt: Annotated[bool | None, doc("As in chat.")] = None
+    continue_final_message: Annotated[bool, doc("As in chat.")] = False
+    chat_template_kwargs: Annotated[dict[str, Any] | None, doc("As in chat.")] = None
+
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"chat_template": ()}
+    EXAMPLE: ClassVar[Mapping[str, Any]] = {"prompt": "Rain fell all night."}
+
+
+class DetokenizeBody(Body, kw_only=True):
+    model: _Model = None
+    tokens: Annotated[list[int], doc("Token ids.")]
+
+    EXAMPLE: ClassVar[Mapping[str, Any]] = {"tokens": [72, 105]}
+
+
+async def tokenize(http: Request) -> Response:
+    """Turn a text or a conversation into the token ids that the model would read.
+
+    The reply has `tokens`, their `count`, and the model's `max_model_len`, which they may exceed.
+    """
+    body = await read_body(http, TokenizeBody)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("Send either `prompt` or `messages`.", "prompt")
+    return await prepare(http, _tokenize, await hold_model(http, body.model), body)
+
+
+def _tokenize(model: LoadedModel, body: TokenizeBody) -> Response:
+    tokenizer = model.tokenizer
+    if body.prompt is not None:
+        ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    else:
+        ids = model.chat.prompt(
+            body.messages,
+            tools=body.tools,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            add_special_tokens=bool(body.add_special_tokens),
+            chat_template_kwargs=body.chat_template_kwargs,
+        ).token_ids
+    texts = list(map(tokenizer.token_text, ids)) if body.return_token_strs else None
+    sizes = {"count": len(ids), "max_model_len": model.max_model_len}
+    return JsonResponse({**sizes, "tokens": ids, "token_strs": texts})
+
+
+async def detokenize(http: Request) -> Response:
+    """Turn token ids into text, special tokens included. The reply has it as `prompt`."""
+    body = await read_body(http, DetokenizeBody)
+    return await prepare(http, _detokenize, await hold_model(http, body.model), body)
+
+
+def _detokenize(model: LoadedModel, body: DetokenizeBody) -> Response:
+    ids = check_token_ids("tokens", body.tokens, max(model.vocab_size, model.tokenizer.vocab_size))
+    return JsonResponse({"prompt": model.tokenizer.decode(ids)})
+
+
+async def tokenizer_info(http: Request) -> Response:
+    """Give the tokenizer's configuration, with its special tokens as text and its chat template."""
+    model = await hold_model(http, http.query_params.get("model"))
+    # Fields that name files are of the machine on which the tokenizer was saved.
+    config = {
+        name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value
+        for name, value in model.tokenizer.config.items()
+        if not name.endswith(("_file", "_path"))
+    }
+    absent = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+    template = {"chat_template": model.template and model.template.source}
+    return JsonResponse({"tokenizer_class": "PreTrainedTokenizerFast"} | absent | config | template)
+
+
+ROUTES = [
+    Endpoint("POST", "/tokenize", tokenize, body=TokenizeBody),
+    Endpoint("POST", "/detokenize", detokenize, body=DetokenizeBody),
+    Endpoint("GET", "/tokenizer_info", tokenizer_info, query=("model",)),
+]

@@ -1,0 +1,199 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skipstone.errors import RequestError
+from skipstone.server.app import ROUTES
+from skipstone.server.settings import Settings
+from skipstone.server.shape import MAX_CONTAINERS, MAX_DEPTH, check_shape
+from tests.server.fakes import says
+from tests.server.harness import COMPLETIONS, error_of, wait_until
+
+HELLO = {"prompt": "Hi", "max_tokens": 1}
+PAGE = "https://app.example"
+
+
+def head(length):
+    return (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % length
+    )
+
+
+def reply_to(server, data):
+    """All that the server sends before it closes the connection."""
+    with socket.create_connection(server.address, timeout=60) as sock:
+        sock.sendall(data)
+        return sock.makefile("rb").read()
+
+
+def test_a_key_is_needed_on_every_route_but_health(serve_fake):
+    server = serve_fake(Settings(api_keys=["secret"]))
+    for route in ROUTES:
+        response = server.http.request(route.method, route.path)
+        assert response.status_code == (200 if route.path == "/health" else 401), route.path
+    assert error_of(server.http.get("/absent"), 401)["code"] == "invalid_api_key"
+    with pytest.raises(openai.AuthenticationError):
+        server.ask("Hi")
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "status"),
+    [
+        ("Authorization", "Bearer second", 200),
+        ("Authorization", "bearer first", 200),
+        ("Authorization", "Basic dTpmaXJzdA==", 200),  # u:first, as a browser sends it.
+        ("x-api-key", "first", 200),
+        ("Authorization", "Bearer firs", 401),
+        ("Authorization", "Bearer", 401),
+        ("Authorization", "Basic ?", 401),
+        ("Authorization", "first", 401),
+        ("x-api-key", "é".encode(), 401),
+    ],
+)
+def test_only_a_whole_key_lets_a_client_in(serve_fake, header, value, status):
+    server = serve_fake(Settings(api_keys=["first", "second"]))
+    assert server.http.get("/v1/models", headers={header: value}).status_code == status
+
+
+def test_only_this_machines_names_and_the_operators_are_answered(serve_fake):
+    server = serve_fake(Settings(allowed_hosts=["LLM.example"]))
+    own = ["localhost:80", "127.0.0.2", "[::1]:8000", "LOCALHOST.", "llm.example:443"]
+    foreign = ["other.example", "localhost.other.example", "127.0.0.1.other.example", "[::2]"]
+    for host in (*own, *foreign):
+        response = server.http.get("/v1/models", headers={"Host": host})
+        assert response.status_code == (200 if host in own else 403), host
+
+
+@pytest.mark.parametrize("origin", [PAGE, "null", "http://localhost:3000"])
+def test_another_page_cannot_run_the_model_by_default(serve_fake, origin):
+    server = serve_fake()
+    response = server.http.post(COMPLETIONS, json=HELLO, headers={"Origin": origin})
+    assert error_of(response, 403)["code"] == "origin_not_allowed"
+    assert "access-control-allow-origin" not in response.headers
+    assert server.backend.passes == []
+    own = {"Origin": str(server.http.base_url).rstrip("/")}
+    assert server.http.post(COMPLETIONS, json=HELLO, headers=own).status_code == 200
+
+
+def test_an_allowed_page_needs_no_key_to_ask_and_can_read_every_reply(serve_fake, stream):
+    server = serve_fake(Settings(allowed_origins=[PAGE], api_keys=["k"]))
+    asking = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
+    responses = [server.http.options(COMPLETIONS, headers=asking)]
+    for key in ("k", "wrong"):
+        headers = {"Origin": PAGE, "x-api-key": key}
+        responses += [
+            server.http.post(COMPLETIONS, json=HELLO | {"stream": stream}, headers=headers)
+        ]
+    assert [response.status_code for response in responses] == [200, 200, 401]
+    assert {response.headers["access-control-allow-origin"] for response in responses} == {PAGE}
+    error_of(server.http.get("/health", headers={"Origin": "https://other.example"}), 403)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_over_the_limit_is_a_413(serve_fake, chunked):
+    server = serve_fake(Settings(max_body_bytes=1000))
+    for size, status in ((1001, 413), (1000, 200)):
+        raw = json.dumps(HELLO).encode().ljust(size)
+        response = server.http.post(COMPLETIONS, content=iter([raw]) if chunked else raw)
+        assert response.status_code == status
+
+
+def test_a_declared_size_is_refused_before_the_body_is_sent(serve_fake):
+    with socket.create_connection(serve_fake().address, timeout=60) as sock:
+        sock.sendall(head(10**12))
+        assert sock.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_full_queue_is_a_429_until_it_has_room(serve_fake):
+    server = serve_fake(Settings(max_queue=3))
+    assert server.refusal(COMPLETIONS, HELLO | {"n": 4})["param"] == "n"  # It could never fit.
+    server.backend.hold()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(server.ask_all, "Hi", n=2, max_tokens=1)
+        server.backend.wait_for_pass(1)
+        full = server.http.post(COMPLETIONS, json=HELLO | {"n": 2})
+        assert server.http.get("/health").status_code == 200
+        server.backend.release()
+        first.result()
+    assert (error_of(full, 429)["type"], full.headers["retry-after"]) == ("rate_limit_error", "1")
+    assert len(server.ask_all("Hi", n=3, max_tokens=1)) == 3
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.text('[]{}"\\a', max_size=6), max_size=4), st.booleans())
+def test_nesting_is_counted_whatever_the_strings_hold(strings, too_deep):
+    value = [*strings, "[" * 200]
+    for _ in range(MAX_DEPTH - 1 + too_deep):
+        value = [*strings, value]
+    if too_deep:
+        with pytest.raises(RequestError, match="levels deep"):
+            check_shape(json.dumps(value).encode())
+    else:
+        check_shape(json.dumps(value).encode())
+
+
+def test_a_body_of_countless_lists_is_refused(serve_fake):
+    error = serve_fake().refusal(COMPLETIONS, HELLO | {"metadata": [[]] * MAX_CONTAINERS})
+    assert "lists and objects" in error["message"]
+
+
+def test_endless_headers_and_other_protocols_get_an_error_object(serve_fake):
+    server = serve_fake()
+    endless = b"GET /health HTTP/1.1\r\nCookie: ".ljust(2**16 + 1, b"a")
+    for data, status in ((endless, b"431"), (b"\x16\x03\x01", b"400")):
+        start, _, body = reply_to(server, data).partition(b"\r\n\r\n")
+        assert start.split()[1] == status
+        assert json.loads(body)["error"]["type"] == "invalid_request_error"
+
+
+def test_a_client_that_falls_silent_is_let_go(serve_fake):
+    server = serve_fake(Settings(receive_timeout_s=0.2, max_queue=1))
+    assert reply_to(server, b"") == reply_to(server, b"GET /health HT") == b""
+    assert reply_to(server, head(99) + b"{").startswith(b"HTTP/1.1 408")
+    server.backend.hold()  # A reply may take longer than that.
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(server.ask, "Hi", max_tokens=1)
+        server.backend.wait_for_pass(1)
+        reply_to(server, b"")
+        server.backend.release()
+        assert slow.result().usage.completion_tokens == 1
+
+
+@pytest.fixture
+def unread(serve_fake):
+    """Starts a long stream that nobody reads, and waits until the engine has let go of it."""
+    sock = socket.socket()
+
+    def start(settings, tokens=1500):
+        server = serve_fake(settings, max_model_len=2048, script=says("a" * tokens))
+        server.model.name = "m" * 20_000  # Each chunk repeats it, so the buffers soon fill.
+        data = json.dumps({"prompt": "Hi", "max_tokens": tokens, "stream": True}).encode()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        sock.connect(server.address)
+        sock.sendall(head(len(data)) + data)
+        server.backend.wait_for_pass(300)
+        wait_until(lambda: server.model.stats().running == 0)
+        assert server.model.stats().generation_tokens < tokens
+        return server, sock
+
+    with sock:
+        yield start
+
+
+def test_a_reader_that_lags_holds_no_pages_and_loses_no_token(unread):
+    server, sock = unread(Settings())
+    assert server.model.stats().pages_used == 0
+    assert server.http.post(COMPLETIONS, json=HELLO).status_code == 200
+    events = (line for line in sock.makefile("rb") if line.startswith(b"data: "))
+    chunks = (json.loads(line[6:]) for line in iter(events.__next__, b"data: [DONE]\n"))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "a" * 1500
+
+
+def test_a_reader_that_never_reads_is_dropped(unread):
+    server, _ = unread(Settings(send_timeout_s=0.2, max_queue=1))
+    wait_until(lambda: server.http.post(COMPLETIONS, json=HELLO).status_code == 200)
