@@ -107,9 +107,12 @@ def test_a_bad_field_is_named(serve_fake, fields, param):
 
 
 def test_a_huge_message_is_refused_with_the_code_that_agents_look_for(serve_fake):
-    error = serve_fake().refusal(CHAT, {"messages": user("word " * 100_000)})
-    assert error["code"] == "context_length_exceeded"
-    assert "more than" in error["message"]
+    server, messages = serve_fake(), user("word " * 20_000)
+    for path, field in ((CHAT, "messages"), ("/v1/responses", "input")):
+        error = server.refusal(path, {field: messages})
+        assert (error["code"], error["param"]) == ("context_length_exceeded", field)
+        assert "more than" in error["message"]
+    assert prompt_of(server, messages, truncate_prompt_tokens=6) == "word |"
 
 
 def test_reasoning_comes_apart_under_both_names(serve_fake, stream):

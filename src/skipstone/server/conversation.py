@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar
 from skipstone.chat.prompt import ChatPrompt
 from skipstone.loaded import LoadedModel
 from skipstone.server.body import doc
-from skipstone.server.errors import ApiError
 from skipstone.server.generation import GenerationBody
 from skipstone.text.tokenizer import OverlongError
 from skipstone.types import Request, SamplingParams
@@ -37,7 +36,7 @@ class ConversationBody(GenerationBody, kw_only=True):
 
     def token_limit(self, model: LoadedModel) -> int | None:
         """The length past which the prompt will be refused, and so need not be tokenised."""
-        return model.max_model_len
+        return model.max_model_len if self.truncate_prompt_tokens is None else None
 
     def chat_prompt(
         self, model: LoadedModel, messages: object, effort: str | None, **fields: Any
@@ -58,7 +57,7 @@ class ConversationBody(GenerationBody, kw_only=True):
                 **fields,
             )
         except OverlongError as error:
-            raise ApiError(400, str(error), param=None, code="context_length_exceeded") from None
+            raise OverlongError(str(error), "messages") from None
 
     def chat_request(
         self,

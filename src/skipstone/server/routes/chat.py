@@ -63,7 +63,7 @@ async def create_chat_completion(http: HttpRequest) -> Response:
 
 def prompt_ids(model: LoadedModel, body: ChatBody) -> list[int]:
     """The prompt that the route would make, even if the context cannot hold it."""
-    return _prompt(model, body, None).token_ids
+    return list(body.truncated(_prompt(model, body, None).token_ids, model, body.max_tokens))
 
 
 def _prompt(model: LoadedModel, body: ChatBody, limit: int | None) -> ChatPrompt:

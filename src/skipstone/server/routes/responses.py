@@ -117,7 +117,7 @@ def _respelt(error: RequestError, origins: list[str]) -> RequestError:
         return error
     origin = origins[int(found[1])] if found[1] else "input"
     message = re.sub(r"`messages(\[\d+\](\.tool_calls\[\d+\])?)?", f"`{origin}", str(error))
-    return RequestError(message, origin)
+    return type(error)(message, origin)
 
 
 class _Reply(BaseReply):
