@@ -108,7 +108,8 @@ SERVER_FLAGS = (
     "--max-num-batched-tokens --served-model-name --allowed-models --model-timeout=300 --api-key "
     "--allowed-origins --enable-cors --allowed-hosts --max-body-bytes=8388608 --max-queue=4096 "
     "--chat-template --default-chat-template-kwargs --reasoning=auto{on,off,auto} "
-    "--tool-call-parser --reasoning-parser"
+    "--tool-call-parser --reasoning-parser --hidden-states-dir --hidden-states-layers "
+    "--hidden-states-budget --kv-transfer-config"
 )
 PEER_FLAGS = (
     f"--uvicorn-log-level={LOG_LEVELS} --default-seed --cb-max-batch-tokens --chat-template-kwargs "
@@ -240,6 +241,7 @@ def test_the_routes():
         "/metrics": {"GET", "HEAD"},
         "/reset": {"POST"},
         "/v1/chat/completions": {"POST"},
+        "/v1/chat/completions/render": {"POST"},
         "/v1/completions": {"POST"},
         "/v1/models": {"GET", "HEAD"},
         "/v1/models/{model:path}": {"GET", "HEAD"},

@@ -59,8 +59,6 @@ def test_a_real_models_states_match_transformers_by_cosine(smol_135m):
     expected = reference_states(smol_135m, token_ids)
     exact, rounded = cosines(found["none"], expected), cosines(found["q8"], expected)
     print(f"{exact.shape}: none min {exact.min():.7f}")
-    print(
-        f"q8 mean {rounded.mean():.5f}, worst layer's {rounded.mean(0).min():.5f}, min {rounded.min():.4f}"
-    )
+    print(f"q8 mean {rounded.mean():.5f}, worst layer's mean {rounded.mean(0).min():.5f}")
     assert exact.min() >= 0.9999
     assert rounded.mean(axis=0).min() >= 0.995

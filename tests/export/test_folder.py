@@ -56,7 +56,10 @@ def test_a_file_has_its_name_only_once_it_is_whole(tmp_path):
 
     slot.write(pieces())
     assert slot.path.read_bytes() == b"ab"
-    assert sorted(os.listdir(tmp_path)) == [slot.path.name, f"{slot.path.name}.lock"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        slot.path.name,
+        f"{slot.path.name}.lock",
+    ]
 
 
 def test_the_budget_counts_files_and_reservations_until_they_go(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.cli.options import positive_int
+from skipstone.cli.serve_options import json_object
 from skipstone.errors import ConfigError
 from skipstone.types import Progress
 
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     each.add_argument("--raw", action="store_true", help="send text as a completion, not a chat")
     each.add_argument(
-        "--extra-body", type=_json_object, metavar="JSON", help="more fields for the body"
+        "--extra-body", type=json_object, metavar="JSON", help="more fields for the body"
     )
     each.add_argument(
         "--timeout", type=_positive, default=600, metavar="SECONDS", help="default: 600"
@@ -109,12 +110,3 @@ def _positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except (ValueError, RecursionError):
-        pass
-    raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object, such as {{"top_k": 1}}')

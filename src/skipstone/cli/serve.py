@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli import options, peer_options, serve_options
+from skipstone.cli import export_options, options, peer_options, serve_options
 from skipstone.cli.terminal import printable
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
     options.add_model_arguments(parser, default="load models on demand")
     serve_options.add_server_arguments(parser)
+    export_options.add_export_arguments(parser)
     peer_options.add_peer_arguments(parser)
 
 
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
+    export_options.translate(args)
     peer_options.translate(args)
     # Start-up makes many objects and little garbage, so collecting as usual only slows it.
     usual = gc.get_threshold()
@@ -43,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
     with listener.claim(args.host, args.port) as sock:
         public = not listener.is_loopback(sock.getsockname()[0])
         settings = serve_options.server_settings(args, public=public)
+        settings = replace(settings, exporter=export_options.exporter_from(args))
         if public and not settings.api_keys:
             logger.warning(
                 "Anybody who can reach this machine can use this server. Set --api-key, or leave "
@@ -52,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
             from skipstone.server.app import create_app
             from skipstone.server.runner import HttpServer
 
+            if settings.exporter and served.resident:
+                settings.exporter.source(served.resident)  # Refuses layers that the model lacks.
             server = HttpServer(create_app(served, settings), settings)
             # What exists now lives for good. Without this, each full collection would walk it all
             # and stall every stream.

@@ -6,13 +6,23 @@ from starlette.types import ASGIApp
 from skipstone.server.access import AccessLog
 from skipstone.server.errors import HANDLERS
 from skipstone.server.guards import guarded
-from skipstone.server.routes import chat, completions, docs, health, models, responses, tokenize
+from skipstone.server.routes import (
+    chat,
+    completions,
+    docs,
+    health,
+    models,
+    render,
+    responses,
+    tokenize,
+)
 from skipstone.server.served import ServedModels
 from skipstone.server.settings import Settings
 from skipstone.server.state import State
 
 ROUTES = [
     *chat.ROUTES,
+    *render.ROUTES,
     *completions.ROUTES,
     *responses.ROUTES,
     *models.ROUTES,

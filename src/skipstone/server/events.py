@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import TypeAlias
 
+from skipstone.engine.handle import ProbeRows
 from skipstone.engine.stream import Stream
 from skipstone.loaded import LoadedModel
 from skipstone.types import Delta, Request
@@ -21,6 +22,7 @@ async def submitted(
     watch: Callable[[int, Delta], None],
     *,
     throttled: bool,
+    probed: list[ProbeRows] | None = None,
 ) -> AsyncIterator[AsyncIterator[Event]]:
     """Run the requests. However the block ends, whatever is unfinished is cancelled.
 
@@ -29,7 +31,8 @@ async def submitted(
     """
 
     def submit(request: Request) -> Stream:
-        return model.submit(request, backlog=_BACKLOG * request.params.n if throttled else None)
+        backlog = _BACKLOG * request.params.n if throttled else None
+        return model.submit(request, probed, backlog=backlog)
 
     with ExitStack() as stack:
         if len(requests) == 1:  # The usual case needs no task and no queue.

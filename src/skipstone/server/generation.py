@@ -9,7 +9,7 @@ from uuid import uuid4
 from skipstone.engine.params import MAX_CHOICES
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
-from skipstone.server.body import Body, doc, unsupported
+from skipstone.server.body import Body, doc
 from skipstone.server.errors import ApiError
 from skipstone.server.generation_config import GenerationConfig
 from skipstone.types import Request, SamplingParams
@@ -123,8 +123,6 @@ class GenerationBody(Body, kw_only=True, dict=True):
         spelling: Mapping[str, str],
     ) -> Request:
         """A checked request. `spelling` maps the engine's name for a field to the route's."""
-        if self.kv_transfer_params:
-            raise unsupported("kv_transfer_params")
         if self._config.do_sample and params.temperature is None and not model.defaults.temperature:
             params = replace(params, temperature=1.0)
         request = Request(

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from starlette.requests import ClientDisconnect
@@ -19,6 +20,7 @@ from skipstone.server.chunks import Fold, usage_json
 from skipstone.server.errors import ApiError
 from skipstone.server.events import Event, submitted
 from skipstone.server.exchange import Exchange, while_connected
+from skipstone.server.export import Export, exporting
 from skipstone.server.generation import GenerationBody
 from skipstone.server.tally import Tally, width
 from skipstone.server.wire import Json
@@ -35,6 +37,7 @@ class BaseReply(Response, ABC):
 
     exchange: Exchange
     tally: Tally
+    export: Export | None = None
 
     def __init__(self, model: LoadedModel, requests: Sequence[Request], stream: bool) -> None:
         super().__init__()
@@ -59,15 +62,20 @@ class BaseReply(Response, ABC):
         self.exchange = Exchange.of(scope)
         requests = _admit(self.exchange, self.__requests)
         self.tally = Tally(self.exchange, self.__model, requests)
+        probed = None
+        if self.export:
+            requests, probed = [self.export.probing(requests[0])], self.export.probed
         try:
             async with submitted(
-                self.__model, requests, self.tally.add, throttled=self.__stream
+                self.__model, requests, self.tally.add, throttled=self.__stream, probed=probed
             ) as events:
                 if self.__stream:
                     await while_connected(self.__send_stream(events, send), receive)
                 else:
                     whole = await while_connected(self.whole(events), receive)
                     await wire.JsonResponse(whole)(scope, receive, send)
+                if self.export:
+                    self.export.delivered = not self.__failed
         except ClientDisconnect:
             if not self.__stream:  # A stream has its status already.
                 raise
@@ -144,6 +152,7 @@ class Reply(BaseReply):
     ) -> None:
         super().__init__(model, requests, body.stream)
         self._name = model.name
+        self._exporting = partial(exporting, model, body, requests)
         self._include_usage = body.include_usage
         self._renderer = renderer
 
@@ -167,8 +176,10 @@ class Reply(BaseReply):
         return wire.event({"error": error.as_json()}) + wire.DONE
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._id = Exchange.of(scope).reply_id(self._renderer.id_prefix)  # Before any header.
-        await super().__call__(scope, receive, send)
+        exchange = Exchange.of(scope)
+        self._id = exchange.reply_id(self._renderer.id_prefix)  # Before any header.
+        async with self._exporting(exchange.state.settings.exporter) as self.export:
+            await super().__call__(scope, receive, send)
 
     def _envelope(self, kind: str) -> Json:
         return {"id": self._id, "object": kind, "created": int(time.time()), "model": self._name}
@@ -181,11 +192,15 @@ class Reply(BaseReply):
                 chunks = render(position, delta)
             else:  # Up to thousands of entries, which would stall every other stream.
                 chunks = await asyncio.to_thread(render, position, delta)
+            if self.export:
+                self.export.add(delta)
             if delta.usage is not None and self.tally.done:
                 if self._include_usage:
                     chunks.append({"choices": []})
                 details: Json = getattr(self._renderer, "usage_details", dict)()
                 chunks[-1]["usage"] = usage_json(self.tally.usages) | details
                 chunks[-1]["mtplx_stats"] = self.tally.mtplx_stats()
+                if self.export:
+                    chunks[-1] |= await self.export.save()
             if chunks:
                 yield chunks
