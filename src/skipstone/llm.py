@@ -152,7 +152,9 @@ class LLM:
         return self._stream(self._chats(messages, params, options), "messages")
 
     @overload
-    def hidden_states(self, prompt: Prompt, layers: Sequence[int] | None = None) -> Floats: ...
+    def hidden_states(  # type: ignore[overload-overlap]  # A string is a list of strings too.
+        self, prompt: Prompt, layers: Sequence[int] | None = None
+    ) -> Floats: ...
     @overload
     def hidden_states(
         self, prompt: Sequence[Prompt], layers: Sequence[int] | None = None
