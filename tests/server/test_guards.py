@@ -142,13 +142,16 @@ def test_a_body_of_countless_lists_is_refused(serve_fake):
     assert "lists and objects" in error["message"]
 
 
-def test_endless_headers_and_other_protocols_get_an_error_object(serve_fake):
+def test_endless_headers_and_other_protocols_get_an_error_object(serve_fake, caplog):
     server = serve_fake()
     endless = b"GET /health HTTP/1.1\r\nCookie: ".ljust(2**16 + 1, b"a")
-    for data, status in ((endless, b"431"), (b"\x16\x03\x01", b"400")):
+    bad_url = b"GET http://localhost:99999/ HTTP/1.1\r\n\r\n"
+    for data, status in ((endless, b"431"), (b"\x16\x03\x01", b"400"), (bad_url, b"400")):
         start, _, body = reply_to(server, data).partition(b"\r\n\r\n")
         assert start.split()[1] == status
         assert json.loads(body)["error"]["type"] == "invalid_request_error"
+    assert server.http.get("/health").status_code == 200
+    assert "Traceback" not in caplog.text
 
 
 def test_a_client_that_falls_silent_is_let_go(serve_fake):
@@ -162,6 +165,16 @@ def test_a_client_that_falls_silent_is_let_go(serve_fake):
         reply_to(server, b"")
         server.backend.release()
         assert slow.result().usage.completion_tokens == 1
+
+
+def test_a_refused_body_cannot_keep_its_connection_open(serve_fake):
+    server = serve_fake(Settings(receive_timeout_s=0.2))
+    with socket.create_connection(server.address, timeout=60) as sock:
+        sock.sendall(head(10**12))
+        lines = sock.makefile("rb")
+        assert b"413" in lines.readline()
+        sock.sendall(b"{")
+        assert b"request_too_large" in lines.read()
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, settings: Settings, **options: Any) -> None:
         super().__init__(**options)
         self._settings = settings
-        self._header_bytes: int | None = 0  # None while a body is due.
+        self._header_bytes = 0  # Since the headers ended or the body grew, so trailers count too.
         self._headers_due: asyncio.TimerHandle | None = None
         self._reader_due: asyncio.TimerHandle | None = None
 
@@ -31,24 +31,24 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
+        self._header_bytes += len(data)
         super().data_received(data)
-        if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self._header_bytes > MAX_HEADER_BYTES:
             self._refuse(431, f"The headers are over {MAX_HEADER_BYTES:,} bytes. Send fewer.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._await_headers()
+        # Any byte stops uvicorn's idle timer, even one of a body that has been refused.
+        elif self._headers_due is None and self.cycle.response_complete:
+            self._await_headers()
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
         _cancel(self._headers_due)
+        self._header_bytes, self._headers_due = 0, None
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
+    def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
-        super().on_message_complete()
+        super().on_body(body)
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "The request is not valid HTTP/1.1. If it used https://, use http://.")
@@ -62,7 +62,6 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def _await_headers(self) -> None:
-        _cancel(self._headers_due)
         wait_s = self._settings.receive_timeout_s
         self._headers_due = self.loop.call_later(wait_s, self.transport.close)
 

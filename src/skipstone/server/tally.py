@@ -33,7 +33,7 @@ class Tally:
 
     def add(self, position: int, delta: Delta) -> None:
         now, choice = time.perf_counter(), (position, delta.index)
-        if (last := self._last_seen.get(choice)) is not None:
+        if delta.token_ids and (last := self._last_seen.get(choice)) is not None:
             self._gaps.observe(now - last)
         self._last_seen[choice] = now
         # The usage has the last word, as it also counts the candidates that lost.
