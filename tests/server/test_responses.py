@@ -123,6 +123,7 @@ def test_a_failure_ends_the_stream_with_an_error(serve_fake):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores no responses"),
         ({"background": True}, "background", "cannot honour"),
         ({"n": 2}, "n", "cannot honour"),
+        ({"kv_transfer_params": {"include_output_tokens": True}}, "kv_transfer_params", "honour"),
         ({"input": []}, "input", "`input` is empty"),
         ({"input": "a" * 600}, "input", "context"),
         ({"input": [{"type": "item_reference"}]}, "input[0]", "item_reference"),

@@ -62,8 +62,8 @@ async def create_chat_completion(http: HttpRequest) -> Response:
 
 
 def prompt_ids(model: LoadedModel, body: ChatBody) -> list[int]:
-    """The prompt that the route would make, even if the context cannot hold it."""
-    return list(body.truncated(_prompt(model, body, None).token_ids, model, body.max_tokens))
+    """The prompt that the route would make, before any truncation, however long it is."""
+    return _prompt(model, body, None).token_ids
 
 
 def _prompt(model: LoadedModel, body: ChatBody, limit: int | None) -> ChatPrompt:

@@ -91,6 +91,8 @@ def _prepare(model: LoadedModel, body: ResponsesBody) -> tuple[ChatPrompt, Reque
     for name in ("n", "prompt_logprobs", "return_token_ids"):  # A response has no place for them.
         if getattr(body, name) not in (None, 1 if name == "n" else False):
             raise unsupported(name)
+    if body.kv_transfer_params not in (None, {}, {"export_hidden_states": False}):
+        raise unsupported("kv_transfer_params")
     scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     params = body.sampling_params(
         max_tokens=body.max_tokens if body.max_output_tokens is None else body.max_output_tokens,
