@@ -38,6 +38,11 @@ def peer_env(peers_root):
                 for packages in rounds:
                     pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
                     subprocess.run([*pip, *packages], check=True)
+                if torch:
+                    # Their wheels may be for a GPU build of torch, and then transformers fails as
+                    # it imports them. No test has pictures or sound.
+                    remove = ["uninstall", "--quiet", "--yes", "torchvision", "torchaudio"]
+                    subprocess.run([folder / "bin/python", "-m", "pip", *remove], check=True)
                 stamp.write_text(wanted)
         return folder / "bin"
 
