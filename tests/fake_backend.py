@@ -99,6 +99,7 @@ class FakeBackend:
         self.max_model_len = min(max_model_len, page_count * page_size)
         self.state = PagedStore(page_count, page_size, self._copy_page, prefix_cache)
         self.sampler = FakeSampler(script)
+        self.drafter = None
         self.passes = []  # The spans of each pass, logged before the gate.
         self.head_rows = []
         self.fail_next = None  # An exception for the next pass to raise.

@@ -26,7 +26,7 @@ ERRORS = {
 
 CONSTRUCTORS = {
     "LLM": "(model, *, quantization='q8', threads=None, max_model_len=None, kv_cache_bytes=None, "
-    "kv_cache_tokens=None, prefix_cache=True, speculate='off', progress=True)",
+    "kv_cache_tokens=None, prefix_cache=True, speculate='auto', progress=True)",
     "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
@@ -48,7 +48,8 @@ CONSTRUCTORS = {
     "finish_reason=None, stop_reason=None, usage=None, captures=(), trace=None)",
     "TokenLogprob": "(token_id, logprob, rank, top=())",
     "Usage": "(*, prompt_tokens, cached_tokens, completion_tokens, queue_s, prefill_s, decode_s, "
-    "forward_passes=0, cached_output_tokens=0, ff_tokens=None, round_trips=0, "
+    "forward_passes=0, cached_output_tokens=0, ff_tokens=None, draft_tokens=0, "
+    "accepted_tokens=0, round_trips=0, "
     "total_latency_ms=0.0, ttft_ms=0.0, ttfm_ms=0.0, mask_times_ms=(), mask_overheads_ms=())",
     "RequestError": "(message, param=None)",
 }
@@ -98,7 +99,7 @@ CLIENT = {
 
 ENGINE_FLAGS = (
     "MODEL --threads --quantization=q8{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
-    "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=off{off}"
+    "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto"
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
@@ -133,6 +134,9 @@ COMMANDS = {
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat",
     "info": "--json --threads",
     "bench": "",
+    "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --prompts --schemas --groups "
+    "--streams=1,4,16 --per-row=4 --max-tokens=128 --temperature=0.0 --keep-history "
+    "--speculate --peer-command",
     "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=5",
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
     "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",

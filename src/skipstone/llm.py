@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias, overload
+from typing import Any, Self, TypeAlias, overload
 
 import numpy as np
 
@@ -49,11 +49,12 @@ class LLM:
         kv_cache_bytes: int | None = None,
         kv_cache_tokens: int | None = None,
         prefix_cache: bool = True,
-        speculate: Literal["off"] = "off",
+        speculate: str | Path = "auto",
         progress: bool | Progress = True,
     ) -> None:
         """Load `model`, a Hub name or a folder.
 
+        `speculate` is "auto", "off", or a drafter's Hub name or folder. It changes only the speed.
         `progress` shows downloading and packing: on the terminal, not at all, or to a function.
         """
         if not (isinstance(progress, bool) or callable(progress)):

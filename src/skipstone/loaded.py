@@ -10,6 +10,7 @@ from skipstone.backends.protocol import Backend
 from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
+from skipstone.engine.drafting import Drafter
 from skipstone.engine.handle import EngineStats, ProbeRows
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import Limits
@@ -45,6 +46,7 @@ class LoadedModel:
         template: ChatTemplate | None = None,
         generation_config: Mapping[str, Any] | None = None,
         limits: Limits | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
@@ -57,7 +59,9 @@ class LoadedModel:
         self.facts: dict[str, Any] = {
             fact: getattr(backend, fact) for fact in _FACTS if hasattr(backend, fact)
         }
-        engine = Engine(backend, tokenizer, self.defaults.eos_token_ids, limits=limits)
+        engine = Engine(
+            backend, tokenizer, self.defaults.eos_token_ids, limits=limits, drafter=drafter
+        )
         self._router = Router(partial(EngineThread, engine))
         self.handle = self._router.handle
         self._compiler: Compiler | None = None
@@ -136,7 +140,7 @@ def load_model(
     max_num_seqs: int | None = None,
     max_num_batched_tokens: int | None = None,
     prefix_cache: bool = True,
-    speculate: str = "off",
+    speculate: str | Path = "auto",
     progress: Progress | None = None,
 ) -> LoadedModel:
     """Load a model, by Hub name or folder, on the native back end."""
@@ -145,13 +149,15 @@ def load_model(
     from skipstone.models.architectures import describe
     from skipstone.models.checkpoint import Checkpoint
     from skipstone.models.hub import resolve_model
+    from skipstone.speculate.loading import check_tokens, find_drafter
+    from skipstone.speculate.speculator import Speculator
 
     if not isinstance(model, str | Path):
         raise ConfigError(f"`model` must be a Hub name or a folder, not {model!r}.")
     if quantization not in ("q8", "none"):
         raise ConfigError(f'`quantization` must be "q8" or "none", not {quantization!r}.')
-    if speculate != "off":
-        raise ConfigError(f'`speculate` must be "off", its only value so far, not {speculate!r}.')
+    if not isinstance(speculate, str | Path):
+        raise ConfigError(f'`speculate` must be "auto", "off" or a drafter, not {speculate!r}.')
     sizes = {
         "threads": threads,
         "max_model_len": max_model_len,
@@ -165,14 +171,22 @@ def load_model(
     if kv_cache_bytes and kv_cache_tokens:
         raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
 
+    drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)
     folder = resolve_model(model, progress, check=describe)
     checkpoint = Checkpoint(folder)
     # These fail fast, so they come before the weights, which may take minutes to pack.
     tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)
+    if drafter:
+        check_tokens(drafter, tokenizer)
     backend = load_backend(
-        checkpoint, quantization=quantization, prefix_cache=prefix_cache, progress=progress, **sizes
+        checkpoint,
+        quantization=quantization,
+        prefix_cache=prefix_cache,
+        drafter=drafter,
+        progress=progress,
+        **sizes,
     )
     return LoadedModel(
         str(model),
@@ -184,4 +198,5 @@ def load_model(
             max_running=max_num_seqs or Limits.max_running,
             max_rows=max_num_batched_tokens or Limits.max_rows,
         ),
+        drafter=None if speculate == "off" else Speculator(backend),
     )

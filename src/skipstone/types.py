@@ -203,6 +203,8 @@ class Usage:
     forward_passes: int = 0
     cached_output_tokens: int = 0  # Sampled without a pass of their own, thanks to a draft.
     ff_tokens: int | None = None  # Forced or injected, at no pass. None if nothing could be.
+    draft_tokens: int = 0  # Guesses that got a row, with the tokens that they would force.
+    accepted_tokens: int = 0  # Those of them that were kept.
     round_trips: int = 0  # Requests.
     total_latency_ms: float = 0.0
     ttft_ms: float = 0.0  # From submission to the first token.

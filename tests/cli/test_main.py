@@ -40,7 +40,6 @@ def test_help_imports_nothing_slow(command):
         (["serve", "--threads", "0"], "--threads"),
         (["serve", "--thread", "2"], "--thread"),
         (["serve", "--quantization", "q3"], "q8"),
-        (["serve", "--speculate", "on"], "off"),
         (["chat", "--kv-cache-bytes", "lots"], "2GiB"),
         (["chat", "--kv-cache-bytes", "1G", "--kv-cache-tokens", "9"], "--kv-cache-bytes"),
         (["generate", "Once upon a time"], "--prompt"),
@@ -74,7 +73,7 @@ def test_engine_flags_reach_the_loader_and_its_error_stays_text(cli, monkeypatch
     flags = "--threads 3 --quantization none --max-model-len 99 --no-enable-prefix-caching"
     cli("chat", *flags.split(), "a/b", "--kv-cache-bytes", "2KiB")
     cli("chat", "--kv-cache-tokens", 64)
-    usual = {"quantization": "q8", "prefix_cache": True, "speculate": "off"}
+    usual = {"quantization": "q8", "prefix_cache": True, "speculate": "auto"}
     changed = {"threads": 3, "quantization": "none", "max_model_len": 99, "prefix_cache": False}
     assert calls == [
         (DEFAULT_MODEL, usual),

@@ -81,6 +81,18 @@ def test_a_transformers_command_line_works(start):
     assert seen.served._idle_timeout_s == math.inf
 
 
+@pytest.mark.parametrize(
+    ("config", "speculate"),
+    [
+        ('{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}', "auto"),
+        ('{"method": "eagle3", "model": "o/head", "num_speculative_tokens": 3}', "o/head"),
+        ('{"model": "o/small", "revision": "v2"}', "o/small@v2"),
+    ],
+)
+def test_a_speculative_config_names_the_drafter(start, config, speculate):
+    assert start(f"o/m --speculative-config '{config}'").options["speculate"] == speculate
+
+
 def test_a_revision_is_loaded_under_the_plain_name(start):
     seen = start("--model o/m --revision v2")
     assert (seen.loads, seen.served.default) == (["o/m@v2"], "o/m")
@@ -104,6 +116,8 @@ def test_a_revision_is_loaded_under_the_plain_name(start):
         ("o/m --tool-call-parser odd", "hermes"),
         ("o/m --cb-num-blocks 2 --kv-cache-tokens 64", "--cb-num-blocks"),
         ("""o/m --speculative-config '{"method": "medusa"}'""", "--speculative-config"),
+        ("""o/m --speculate off --speculative-config '{"model": "o/d"}'""", "differ"),
+        ("--speculate o/d", "MODEL"),
     ],
 )
 def test_what_cannot_be_honoured_is_one_line_before_anything_loads(start, flags, named):

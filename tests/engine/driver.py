@@ -19,12 +19,30 @@ UNTIMED = 1e9
 compiler_for = cache(Compiler)
 
 
+class Guesser:
+    """A drafter from `guess(tokens) -> tokens`. Every guess gets a row."""
+
+    def __init__(self, guess):
+        self.guess = guess
+
+    def draft(self, replies, other_rows):
+        for reply, _ in replies:
+            reply.propose(self.guess([*reply.tokens, *reply.forced]))
+
+    def observe(self, spans, seconds):
+        pass
+
+    def retire(self, reply):
+        pass
+
+
 class Driver:
     def __init__(self, backend=None, tokenizer=BYTES, eos=(END,), drafter=None, **limits):
         self.backend = backend or FakeBackend()
         self.tokenizer = tokenizer
         self.defaults = GenerationDefaults(temperature=0.0, eos_token_ids=frozenset(eos))
         limits = Limits(**{"step_ms": UNTIMED, **limits})
+        drafter = Guesser(drafter) if callable(drafter) else drafter
         self.engine = Engine(
             self.backend, tokenizer, frozenset(eos), limits=limits, drafter=drafter
         )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from skipstone.backends.protocol import Span
+from skipstone.engine.job import Reply
 from skipstone.engine.runner import SCORED_ROWS
 from skipstone.types import Probe
 from tests.engine.driver import Driver, alone, answer
@@ -170,11 +171,15 @@ def test_a_request_that_fails_a_pass_fails_alone():
     assert answer(driver.result(good)) == alone(text(30), max_tokens=8)
 
 
-def test_a_request_that_fails_after_a_pass_fails_alone():
-    def drafter(tokens):
-        return [1 // tokens[0]]
+def test_a_drafter_that_fails_fails_no_request():
+    driver = Driver(drafter=lambda tokens: [1 // (len(tokens) % 3)])
+    assert answer(driver.run([5], max_tokens=8)) == alone([5], max_tokens=8)
 
-    driver = Driver(drafter=drafter)
+
+def test_a_request_that_fails_after_a_pass_fails_alone(monkeypatch):
+    push = Reply.push
+    monkeypatch.setattr(Reply, "push", lambda r, *sample: 5 // r.tokens[0] and push(r, *sample))
+    driver = Driver()
     bad, good = driver.add([0], n=2), driver.add([5], max_tokens=8)
     driver.finish()
     assert list(driver.failures) == [bad]

@@ -36,7 +36,7 @@ CASES = {
 def saved(peer_env, tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")
     verifier = write_tiny_model(folder / "verifier", dtype="f32")
-    python = peer_env("speculators", "speculators==0.9.0", torch=True) / "python"
+    python = peer_env("speculators", "speculators==0.9.0", "torch==2.13.0", torch=True) / "python"
     script = Path(__file__).with_name("speculators_heads.py")
     subprocess.run([python, script, verifier, folder, json.dumps(CASES)], check=True)
     return folder

@@ -87,7 +87,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_
         help="reuse the work on prompts that start alike (default: on)",
     )
     group.add_argument(
-        "--speculate", choices=("off",), default="off", help="speculative decoding (default: off)"
+        "--speculate",
+        default="auto",
+        metavar="auto|off|DRAFTER",
+        help="guess tokens ahead, which changes only the speed: by lookup, not at all, or also "
+        "with a draft model or an EAGLE-3 head (default: auto)",
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from skipstone.cli.options import byte_size, positive_int
 from skipstone.cli.serve_options import json_object
 from skipstone.errors import ConfigError
+from skipstone.speculate.peers import from_speculative_config
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,12 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="the most of the available memory that the KV cache takes, up to 1",
     )
-    add("--speculative-config", type=json_object, metavar="JSON", help="refused for now")
+    add(
+        "--speculative-config",
+        type=json_object,
+        metavar="JSON",
+        help="another spelling of --speculate",
+    )
     hidden = argparse.SUPPRESS
     for flag in _IDLE_SWITCHES:
         add(flag, action=argparse.BooleanOptionalAction, default=hidden, help=hidden)
@@ -83,7 +89,10 @@ def translate(args: argparse.Namespace) -> None:
         )
     _translate_cache(args)
     if args.speculative_config:
-        raise ConfigError("This server cannot honour --speculative-config. Leave it out.")
+        wanted = from_speculative_config(args.speculative_config, "--speculative-config")
+        if args.speculate not in ("auto", wanted):
+            raise ConfigError("--speculate and --speculative-config differ. Leave one out.")
+        args.speculate = wanted
 
 
 def _translate_model(args: argparse.Namespace) -> None:

@@ -7,11 +7,13 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.cli import export_options, options, peer_options, serve_options
 from skipstone.cli.terminal import printable
+from skipstone.errors import ConfigError
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
@@ -71,7 +73,12 @@ def _open_models(args: argparse.Namespace) -> "ServedModels":
     from skipstone.server.served import ServedModels
 
     load = _loader(args)
-    catalog = _catalog(args, load) if args.model is None or args.allowed_models else None
+    others = load
+    if args.speculate not in ("auto", "off"):  # A drafter fits one model.
+        if args.model is None:
+            raise ConfigError("A drafter needs the MODEL that it drafts for. Name it first.")
+        others = partial(load, speculate="auto")
+    catalog = _catalog(args, others) if args.model is None or args.allowed_models else None
     resident, aliases = None, []
     if args.model is not None:
         resident = _load_now(load, args.model)

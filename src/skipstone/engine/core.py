@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TypeAlias
 
 from skipstone.backends.protocol import Backend, Span
 from skipstone.engine.beams import next_round
 from skipstone.engine.cost import CostModel, attended_pairs
+from skipstone.engine.drafting import Drafter, with_drafts
 from skipstone.engine.guided import GuidedReply, course_for
 from skipstone.engine.handle import EngineStats, Event, Failure, Totals
 from skipstone.engine.job import Job, Reply
@@ -23,10 +23,6 @@ from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)
-
-# Guesses the tokens that follow a sequence. Each guess costs a row, and saves a pass if it is what
-# the model samples anyway, so a drafter changes speed and never a token.
-Drafter: TypeAlias = Callable[[Sequence[int]], Sequence[int]]
 
 
 class Engine:
@@ -85,7 +81,7 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         if job := self._jobs.pop(request_id, None):
             while job.replies:
-                self._scheduler.remove(job.replies.pop())
+                self._retire(job.replies.pop())
 
     def pause(self, request_id: str, paused: bool) -> None:
         """Take a streaming request off the schedule, or put it back. No token changes."""
@@ -139,6 +135,8 @@ class Engine:
         """The second half. A fault in the model's work fails only the requests that cause it."""
         if plan:
             self._totals.steps += 1
+            if self._drafter:
+                plan = with_drafts(plan, self._drafter, self.backend.state)
             self._attempt(plan)
         events, self._events = self._events, []
         return events
@@ -157,6 +155,8 @@ class Engine:
                     self._attempt([part])
             return
         now = time.perf_counter()
+        if self._drafter:
+            self._drafter.observe([span for _, span in plan], now - started)
         rows = head_rows = pairs = 0
         for outcome in outcomes:
             span, job = outcome.span, outcome.reply.job
@@ -221,7 +221,7 @@ class Engine:
             self._emit(reply, delta)
             delta = reply.push(*sample)
         if guesses := len(outcome.samples) - 1:
-            self._totals.count_draft(guesses, reply.generated - before - 1)
+            self._count_draft(reply.job, guesses, reply.generated - before - 1)
             reply.job.tally.saved += reply.generated - before - 1
         self._scheduler.advance(reply, len(reply.tokens) - 1)
         self._conclude(reply, delta, now)
@@ -238,7 +238,7 @@ class Engine:
         samples, waited_s = iter(outcome.samples), outcome.waited_s / len(replies)
         valid = min([reply.absorb(ahead, samples, waited_s) for reply in replies])
         if guesses := len(ahead) and len(leader.draft):
-            self._totals.count_draft(guesses, max(0, valid - known - len(leader.forced)))
+            self._count_draft(leader.job, guesses, max(0, valid - known - len(leader.forced)))
         self._scheduler.advance(leader, valid)
         for reply in replies[1:]:
             self._scheduler.fork(leader, reply)
@@ -256,21 +256,27 @@ class Engine:
         elif reply.call:
             reply.asleep = True
             self._events.append((reply.job.request.id, reply.call))
-        elif self._drafter:
-            reply.propose(self._drafter([*reply.tokens, *reply.forced]))
 
     def _conclude(self, reply: Reply, delta: Delta, now: float) -> None:
-        """Send a reply's last delta of the step, and retire it or ready it for the next."""
+        """Send a reply's last delta of the step, and retire it if that was its last."""
         job = reply.job
         self._emit(reply, delta)
         if delta.finish_reason:
-            self._scheduler.remove(reply)
+            self._retire(reply)
             job.replies.remove(reply)
             job.finished.append(reply)
             if not job.replies:
                 self._finish(job, now)
-        elif self._drafter:
-            reply.propose(self._drafter(reply.tokens))
+
+    def _retire(self, reply: Reply) -> None:
+        self._scheduler.remove(reply)
+        if self._drafter:
+            self._drafter.retire(reply)
+
+    def _count_draft(self, job: Job, tokens: int, accepted: int) -> None:
+        self._totals.count_draft(tokens, accepted)
+        job.tally.drafted += tokens
+        job.tally.accepted += accepted
 
     def _search(self, beam: Reply, outcome: Outcome, now: float) -> None:
         """Keep a beam's offers. When the last beam has made its own, replace them all."""

@@ -117,6 +117,13 @@ class GuidedReply(Reply):
             at += len(run)
         self._ahead_s += time.perf_counter() - started
 
+    def next_draw(self, row: int) -> Draw:
+        slot = self.slots[len(self.forced) + len(self.draft)]
+        if self.job.request.grammar:
+            slot.compute_mask()
+        # On a copy, since drawing narrows a slot's mask.
+        return self.draw_for(replace(slot), row, [*self.tokens, *self.forced, *self.draft])
+
     def draw_for(self, slot: Slot, row: int, history: Sequence[int]) -> Draw:
         """`draw`, under the slot's course. That outranks the request's own masks."""
         job, draw = self.job, self.draw(row, history)

@@ -96,6 +96,8 @@ class Job:
             forward_passes=self.completion_tokens + tally.backtracked - tally.saved - tally.forced,
             cached_output_tokens=tally.saved,
             ff_tokens=tally.forced if self.request.grammar or tally.forced else None,
+            draft_tokens=tally.drafted,
+            accepted_tokens=tally.accepted,
             round_trips=1,
             total_latency_ms=(now - self.submitted_at) * 1000,
             ttft_ms=(self.first_token_at - self.submitted_at) * 1000,
@@ -136,6 +138,10 @@ class Reply(Track):
         They follow `tokens`, `forced` and `draft`. Any end may be cut off `draft` afterwards.
         """
         self.draft = [*self.draft, *guesses[: self.room]]
+
+    def next_draw(self, row: int) -> Draw:
+        """How the token after `draft` would be sampled."""
+        return self.draw(row, [*self.tokens, *self.draft])
 
     def draw(self, row: int, history: Sequence[int]) -> Draw:
         """How to sample the token after `history` from `row` of the logits."""

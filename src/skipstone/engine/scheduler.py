@@ -210,11 +210,9 @@ class Scheduler(Generic[T]):
         outputs = whole = int(stop == len(track.tokens))
         if track.scored and track.unread is not None:
             outputs = max(0, stop - max(start, track.unread))
-        if whole and (track.forced or track.draft):
-            ahead = [*track.forced, *track.draft]
-            if self.store.reserve(track.state, stop + len(ahead)):
-                tokens += ahead
-                outputs += len(ahead)
+        if whole and track.forced and self.store.reserve(track.state, stop + len(track.forced)):
+            tokens += track.forced
+            outputs += len(track.forced)
         return Span(track.state, start, tokens, outputs)
 
     def _attach(self, track: T, spare: int) -> bool:

@@ -11,6 +11,8 @@ class Tally:
     saved: int = 0  # Drawn from a pass that had already given a token, thanks to a draft.
     forced: int = 0
     backtracked: int = 0
+    drafted: int = 0
+    accepted: int = 0
     first_mask_at: float | None = None
     mask_times_ms: list[float] = field(default_factory=list)
     mask_overheads_ms: list[float] = field(default_factory=list)

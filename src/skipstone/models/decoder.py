@@ -14,10 +14,15 @@ from skipstone.models.graph import (
 )
 from skipstone.models.rope import read_frequencies
 
+_MOST_LAYERS = 4096  # A graph is built before any tensor is looked for.
+
 
 class Decoder:
     def __init__(self, config: Config, max_model_len: int | None, head_norms: bool = False) -> None:
         self.hidden, self.inner = config.size("hidden_size"), config.size("intermediate_size")
+        self.layers = config.size("num_hidden_layers")
+        if self.layers > _MOST_LAYERS:
+            raise config.error("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
         self.heads = _read_heads(config)
         self.rope = read_frequencies(config, self.heads.dim, max_model_len)
         self.eps = config.number("rms_norm_eps", 1e-6)

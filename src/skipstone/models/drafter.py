@@ -109,7 +109,7 @@ def _shares_embedding(head: Checkpoint, target: Checkpoint, embedding: Tensor) -
 
 
 def _token_ids(head: Checkpoint, count: int, vocabulary: int) -> NDArray[np.intp]:
-    ids = np.arange(count)
+    ids: NDArray[np.intp] = np.arange(count)
     if count == vocabulary:
         return ids
     offsets = head.integers("d2t")

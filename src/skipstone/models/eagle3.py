@@ -30,7 +30,7 @@ def eagle3(config: Config, taps: int, target_embedding: Tensor | None) -> Graph:
     normed = d.norm(state, "layers.0.hidden_norm")
     x = normed if config.flag("norm_before_residual", False) else state
     n: Value = Join((d.norm(Embed(table), "layers.0.input_layernorm"), normed))
-    for index, window in enumerate(_windows(sizes)):
+    for index, window in enumerate(_windows(sizes, d.layers)):
         layer = f"layers.{index}"
         if index:
             n = d.norm(x, f"{layer}.input_layernorm")
@@ -64,9 +64,9 @@ def tapped_layers(config: Config, target_layers: int) -> list[int]:
     return config.items(key, int) or [2, target_layers // 2, target_layers - 3]
 
 
-def _windows(sizes: Config) -> list[int]:
+def _windows(sizes: Config, layers: int) -> list[int]:
     kinds = sizes.items("layer_types", str)
     return [
         sizes.size("sliding_window") if kinds[index : index + 1] == ["sliding_attention"] else 0
-        for index in range(sizes.size("num_hidden_layers", 1))
+        for index in range(layers)
     ]

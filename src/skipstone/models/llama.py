@@ -10,7 +10,7 @@ def llama(config: Config, max_model_len: int | None) -> Graph:
     embedding = Tensor("model.embed_tokens.weight", (config.size("vocab_size"), d.hidden))
     x: Value = Embed(embedding)
     states = [x]
-    for index in range(config.size("num_hidden_layers")):
+    for index in range(d.layers):
         layer = f"model.layers.{index}"
         x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer)
         x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)

@@ -67,7 +67,12 @@ class Tally:
         # The resident set has the buffers too, but lacks any weights that are still only mapped.
         active = max(counted, _resident_bytes() - cached)
         memory = {"active_memory_bytes": active, "cache_memory_bytes": cached}
-        return self._timings() | memory
+        # Not in `usage`, which is the same however the reply was sped up.
+        drafts = {
+            "drafted_tokens": sum(usage.draft_tokens for usage in self.usages),
+            "accepted_drafts": sum(usage.accepted_tokens for usage in self.usages),
+        }
+        return self._timings() | memory | drafts
 
     def _timings(self) -> Json:
         """The prompts of a batch overlap, so a phase runs from its first start to its last end."""

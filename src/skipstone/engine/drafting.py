@@ -1,0 +1,57 @@
+"""Where guesses join a planned pass.
+
+Each guess costs a row, and saves a pass if it is what the model samples anyway. So a drafter
+changes speed, and never a token.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+from skipstone.backends.protocol import Span
+from skipstone.backends.state import StateStore
+from skipstone.engine.job import Reply
+
+logger = logging.getLogger(__name__)
+
+
+class Drafter(Protocol):
+    def draft(self, replies: Sequence[tuple[Reply, Span]], other_rows: int) -> None:
+        """Give drafts to some of the replies that a pass extends. Its other rows are of prompts."""
+
+    def observe(self, spans: Sequence[Span], seconds: float) -> None:
+        """A pass, drafts included, took this long."""
+
+    def retire(self, reply: Reply) -> None:
+        """The reply has ended, in whatever way."""
+
+
+def with_drafts(
+    plan: Sequence[tuple[Reply, Span]], drafter: Drafter, store: StateStore
+) -> Sequence[tuple[Reply, Span]]:
+    """The plan, with the drafts for which there is room. A draft never preempts a reply."""
+    replies, other_rows = [], 0
+    for reply, span in plan:
+        decoding = reply.job.first_token_at is not None and not reply.job.params.beam_width
+        gap = reply.gap
+        if decoding and gap <= reply.stride and len(span.tokens) == gap + len(reply.forced):
+            replies.append((reply, span))
+        else:
+            other_rows += len(span.tokens)
+    if not replies:
+        return plan
+    try:
+        drafter.draft(replies, other_rows)
+    except Exception:
+        logger.exception("Drafting failed, so this step goes without drafts.")
+        for reply, _ in replies:
+            reply.draft = ()
+    return [(reply, _extended(reply, span, store) if reply.draft else span) for reply, span in plan]
+
+
+def _extended(reply: Reply, span: Span, store: StateStore) -> Span:
+    tokens = [*span.tokens, *reply.draft]
+    if store.reserve(span.state, span.start + len(tokens)):
+        return Span(span.state, span.start, tokens, span.outputs + len(reply.draft))
+    reply.draft = ()
+    return span

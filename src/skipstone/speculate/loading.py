@@ -1,0 +1,37 @@
+"""From the name of a drafter to its checkpoint."""
+
+from pathlib import Path
+
+from skipstone.errors import ConfigError, ModelError
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.drafter import check_drafter_config, mismatch
+from skipstone.models.files import SPECULATOR_KEY
+from skipstone.models.hub import resolve_model
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress
+
+
+def find_drafter(name: str | Path, progress: Progress | None) -> Checkpoint:
+    # A mistyped "auto" or "off" should not be looked for on the Hub.
+    if isinstance(name, str) and "/" not in name and not (name and Path(name).is_dir()):
+        raise ConfigError(
+            f'`speculate` must be "auto", "off", or a drafter\'s folder or Hub name, not {name!r}.'
+        )
+    try:
+        return Checkpoint(resolve_model(name, progress, check=check_drafter_config))
+    except ModelError as error:
+        raise ModelError(f"Cannot load the drafter. {error}") from error
+
+
+def check_tokens(drafter: Checkpoint, target: Tokenizer) -> None:
+    """A draft model must mean the same by each id. A head has no tokenizer of its own."""
+    if SPECULATOR_KEY in drafter.config:
+        return
+    own = Tokenizer.load(drafter.folder)
+    for token in range(min(own.vocab_size, target.vocab_size)):
+        theirs, ours = own.token_bytes(token), target.token_bytes(token)
+        # Fine-tunes rename the special tokens that their base left spare.
+        if theirs != ours and token not in target.special_tokens:
+            raise mismatch(
+                drafter, f"its token {token} is {theirs!r}, and this model's is {ours!r}"
+            )

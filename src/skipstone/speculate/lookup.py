@@ -1,0 +1,58 @@
+"""Lookup drafting: what followed the reply's last tokens in its prompt, or in earlier replies."""
+
+import hashlib
+from collections.abc import Sequence
+
+import skipstone._core as _core
+from skipstone.backends.protocol import TokenMask
+
+HISTORY_TOKENS = 2**19  # About 14 MB when full.
+# The weights of the clues in csrc/lookup.h, where learning starts from. They were fitted to
+# SmolLM2-360M's replies to chat, maths, retrieval, summary, translation and editing prompts.
+_WEIGHTS = (
+    -3.44,
+    *(0.79, 0.54, 0.43, 2.1, 0.65),
+    *(-0.53, 0.96, 0.56, 1.98, 0.3),
+    *(-0.01, 0.26, -0.09, 0.63),
+)
+_LEARNING_RATE = 0.003
+
+
+def new_history(tokens: int = HISTORY_TOKENS) -> _core.History:
+    """Room for the latest `tokens` of finished replies, which must be a power of two."""
+    return _core.History(tokens, _WEIGHTS, _LEARNING_RATE)
+
+
+class Lookup:
+    """One reply's view of its own text, and of the earlier replies that had its salt."""
+
+    def __init__(self, history: _core.History, prompt: Sequence[int], salt: str | None) -> None:
+        digest = hashlib.blake2b(ascii(salt).encode(), digest_size=8).digest()
+        self._opening = (history, int.from_bytes(digest), prompt)
+        self._seen = self._last = 0  # How many tokens it has, and the last of them.
+        self._restart()
+
+    def catch_up(self, tokens: Sequence[int]) -> None:
+        """`tokens` are the prompt and the reply so far."""
+        seen = self._seen
+        if len(tokens) < seen or tokens[seen - 1] != self._last:  # Some were taken back.
+            self._restart()
+        self._index.extend(tokens[self._seen :])
+        self._seen, self._last = len(tokens), tokens[-1]
+
+    def guess(
+        self, tail: Sequence[int], limit: int, floor: float, mask: TokenMask | None = None
+    ) -> tuple[list[int], list[float]]:
+        """Tokens to follow the reply and `tail`, while all are right with a chance of `floor`.
+
+        With each comes its chance if those before it are right. The first obeys `mask`.
+        """
+        return self._index.guess(tail, limit, floor, mask)
+
+    def publish(self) -> None:
+        self._index.publish()
+
+    def _restart(self) -> None:
+        prompt = self._opening[2]
+        self._index = _core.Lookup(*self._opening)
+        self._seen, self._last = len(prompt), prompt[-1]

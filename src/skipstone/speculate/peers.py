@@ -1,0 +1,23 @@
+"""vLLM's `speculative_config`, as a value of `speculate`."""
+
+from collections.abc import Mapping
+
+from skipstone.errors import ConfigError
+
+_LOOKUPS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
+_NETWORKS = (None, "draft_model", "eagle3")
+
+
+def from_speculative_config(config: object, setting: str) -> str:
+    """Its lengths and limits are ignored, since the policy chooses those at every step."""
+    if isinstance(config, Mapping):
+        method, model = config.get("method"), config.get("model")
+        if method in _LOOKUPS or (method is None and model in _LOOKUPS):
+            return "auto"
+        if method in _NETWORKS and isinstance(model, str) and model:
+            revision = config.get("revision")
+            return f"{model}@{revision}" if revision else model
+    raise ConfigError(
+        f'Skipstone cannot honour this {setting}. Give the method "ngram" or "suffix"; or a '
+        '"model", with the method "eagle3" or "draft_model".'
+    )

@@ -1,0 +1,70 @@
+"""The engine's drafter: lookup, a network if there is one, and the policy between them."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from skipstone.backends.protocol import Backend, Span
+from skipstone.engine.job import Reply
+from skipstone.speculate.chain import Chain
+from skipstone.speculate.lookup import Lookup, new_history
+from skipstone.speculate.network import NetworkDrafter
+from skipstone.speculate.policy import Bid, Budget
+from skipstone.speculate.timing import PassTimes, Work
+
+logger = logging.getLogger(__name__)
+
+
+class Speculator:
+    def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._times = PassTimes()
+        self._history = new_history()
+        self._lookups: dict[Reply, Lookup] = {}
+        self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
+
+    def draft(self, replies: Sequence[tuple[Reply, Span]], other_rows: int) -> None:
+        budget = Budget.of(self._times, [span for _, span in replies], other_rows)
+        chains = [Chain(reply, span, self._lookup(reply)) for reply, span in replies]
+        spent_s = self._run_network(chains, budget)
+        found = [chain.look_up(budget.floor) for chain in chains]
+        bids = [bid for chain in chains for bid in chain.bids]
+        for chain, (_, chances) in zip(chains, found, strict=True):
+            gain = chain.chance
+            bids += [Bid(gain := gain * chance, 1) for chance in chances]
+        if not bids:
+            return
+        # A first cut, so that no grammar is asked about guesses that could not get a row.
+        _, least = budget.best(bids, spent_s)
+        for chain, (tokens, chances) in zip(chains, found, strict=True):
+            chain.add_all(tokens, chances, least)
+        _, least = budget.best([bid for chain in chains for bid in chain.bids], spent_s)
+        for chain in chains:
+            if chain.bids:
+                chain.keep(least)
+
+    def observe(self, spans: Sequence[Span], seconds: float) -> None:
+        self._times.observe(Work.of(spans), seconds)
+        if self._network:
+            self._network.earn(seconds)
+
+    def retire(self, reply: Reply) -> None:
+        if reply in self._lookups:
+            self._lookup(reply).publish()
+            del self._lookups[reply]
+        if self._network:
+            self._network.forget(reply)
+
+    def _lookup(self, reply: Reply) -> Lookup:
+        if (lookup := self._lookups.get(reply)) is None:
+            prompt = reply.job.request.prompt
+            lookup = self._lookups[reply] = Lookup(self._history, prompt, reply.salt)
+        lookup.catch_up(reply.tokens)
+        return lookup
+
+    def _run_network(self, chains: Sequence[Chain], budget: Budget) -> float:
+        try:
+            return self._network.draft(chains, budget) if self._network else 0.0
+        except Exception:
+            logger.exception("The drafter failed. Speculation goes on with lookup alone.")
+            self._network = None
+            return 0.0

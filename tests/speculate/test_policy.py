@@ -1,0 +1,90 @@
+"""The table of costs, and what the policy buys with it. Times are made up, never measured."""
+
+import random
+from itertools import product
+
+import pytest
+
+from skipstone.backends.protocol import Span
+from skipstone.speculate.policy import Bid, Budget
+from skipstone.speculate.timing import PassTimes, Work
+
+
+def machine(free_rows, row_s):
+    """Rows cost nothing until computing takes longer than reading the weights."""
+    return lambda work: 0.01 + row_s * max(0, work.rows - free_rows) + 1e-6 * work.positions
+
+
+def work(rows, streams=1):
+    sizes = [rows // streams + (i < rows % streams) for i in range(streams)]
+    return Work.of([Span(0, 100, [0] * size, size) for size in sizes])
+
+
+def trained(true_s, disturb=lambda step: 1.0, times=None, steps=600):
+    rng, times = random.Random(0), times or PassTimes()
+    for step in range(steps):
+        done = work(rng.choice([1, 1, 2, 3, 4, 6, 8, 12, 16, 24]))
+        times.observe(done, true_s(done) * rng.gauss(1, 0.03) * disturb(step))
+    return times
+
+
+def worst_error(times, true_s):
+    base = times.seconds(work(1)) / true_s(work(1))
+    return max(abs(times.seconds(work(n)) / true_s(work(n)) / base - 1) for n in (4, 8, 16, 24))
+
+
+@pytest.mark.parametrize(
+    ("free_rows", "row_s"), [(8, 0.0008), (4, 0.002), (1, 0.003), (16, 0.0003)]
+)
+def test_the_table_finds_where_rows_stop_being_free(free_rows, row_s):
+    true_s = machine(free_rows, row_s)
+    times = trained(true_s)
+    assert worst_error(times, true_s) < 0.1
+    assert times.seconds(work(8)) == pytest.approx(true_s(work(8)), rel=0.1)
+
+
+def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
+    def disturb(step):
+        return (40 if step < 2 or step % 53 == 0 else 1) * (2 if step // 100 % 2 else 1)
+
+    true_s = machine(8, 0.0008)
+    assert worst_error(trained(true_s, disturb), true_s) < 0.12
+
+
+def test_rows_that_once_looked_dear_are_offered_again():
+    times = trained(machine(1, 0.009))
+    dear = Budget.of(times, [Span(0, 100, [0], 1)], 0)
+    for _ in range(4000):
+        times.observe(work(1), 0.01)
+    assert dear.best([Bid(0.4, 1)])[1] > 0.4
+    assert Budget.of(times, [Span(0, 100, [0], 1)], 0).best([Bid(0.4, 1)])[1] == 0.4
+
+
+def kept(streams, chance, other_rows=0):
+    """How many of one reply's guesses get a row."""
+    budget = Budget.of(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
+    bids = [Bid(chance**n, 1) for n in range(1, 33)]
+    least = budget.best(bids)[1]
+    assert least >= budget.floor
+    return sum(bid.gain >= least for bid in bids)
+
+
+def test_drafts_shrink_with_their_chances_and_with_the_load_down_to_none():
+    assert kept(1, 0.99) > kept(1, 0.9) > kept(1, 0.4) > 0
+    assert kept(1, 0.9) > kept(16, 0.9) > 0
+    assert kept(16, 0.5) == 0
+    assert kept(1, 0.4, other_rows=100) < kept(1, 0.4)
+
+
+def test_the_choice_is_the_best_of_all_prefixes():
+    rng, row_s = random.Random(0), [0.0] * 3 + [0.002] * 61
+    budget = Budget(3, 0.01, row_s)
+    for _ in range(20):
+        drafts = [sorted((rng.random() for _ in range(4)), reverse=True) for _ in range(3)]
+        best = max(
+            budget.best([Bid(sum(sum(d[:n]) for d, n in zip(drafts, cut, strict=True)), sum(cut))])[
+                0
+            ]
+            for cut in product(range(5), repeat=3)
+        )
+        assert budget.best([Bid(g, 1) for draft in drafts for g in draft])[0] == pytest.approx(best)

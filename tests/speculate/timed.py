@@ -1,0 +1,20 @@
+"""A speculator on made-up times, so that its choices do not depend on the machine's load."""
+
+from itertools import count
+
+from skipstone.speculate.speculator import Speculator
+from skipstone.speculate.timing import Work
+
+
+class Timed(Speculator):
+    """A pass takes 10 ms, and `row_s` for each row past the fourth. A drafter's takes `draft_s`."""
+
+    def __init__(self, backend, row_s=0.0002, draft_s=0.0001):
+        ticks = count()
+        super().__init__(backend, clock=lambda: next(ticks) * draft_s)
+        self.row_s, self.total_s = row_s, 0.0
+
+    def observe(self, spans, seconds):
+        seconds = 0.01 + self.row_s * max(0, Work.of(spans).rows - 4)
+        self.total_s += seconds
+        super().observe(spans, seconds)
