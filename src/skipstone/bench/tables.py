@@ -134,7 +134,39 @@ def _serve(report: Report) -> Drawn:
     return lines, table
 
 
+def _speculation(report: Report) -> Drawn:
+    table = _table(
+        "Group", "Side", "Streams", "Prompts", "Tokens", "A second", "Ratio (range)", names=2
+    )
+    for row in report["rows"]:
+        for index, (side, run) in enumerate(row["sides"].items()):
+            ratio = "{:.2f} ({min:.2f}-{max:.2f})".format(run["ratio"], **run["batch_ratios"])
+            table.add_row(
+                "" if index else row["group"],
+                side,
+                *(("", "") if index else (str(row["streams"]), str(row["prompts"]))),
+                f"{run['tokens']:,}",
+                f"{run['tokens_per_s']:,.1f}",
+                ratio if index else "",
+            )
+        if not row["sides"]:
+            table.add_row(row["group"], "too few prompts", str(row["streams"]))
+    lines = [
+        f"{report['model']}, {report['quantization']}, {_engine(report)}",
+        f"Temperature {report['temperature']:g}, at most {report['max_tokens']:,} tokens a reply",
+        *(f"{side.capitalize()}: {command}" for side, command in report["peers"].items()),
+    ]
+    if copied := report["copied_share"]:
+        lines.append(
+            "Words that copies took from their passage: {median:.0%} ({min:.0%}-{max:.0%})".format_map(
+                copied
+            )
+        )
+    return lines, table
+
+
 _DRAW = {
+    "speculation": _speculation,
     "overhead": _overhead,
     "serve": _serve,
     "machine": _machine,

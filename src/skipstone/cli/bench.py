@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from skipstone.cli import bench_serve
+from skipstone.cli import bench_serve, bench_speculation
 from skipstone.cli.options import DEFAULT_MODEL, add_threads_argument, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.progress import terminal_progress
@@ -80,6 +80,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_format(overhead)
     _add_count(overhead, "--rounds", 5, "turns that each side has at each workload")
 
+    speculation = benchmark("speculation", "Measure decoding with speculation beside without.")
+    _add_format(speculation)
+    bench_speculation.add_arguments(speculation)
+
     summary = "Load any OpenAI-compatible server from a prompt file, and measure its latencies."
     bench_serve.add_arguments(benchmarks.add_parser("serve", help=summary, description=summary))
 
@@ -137,6 +141,8 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 
     if args.benchmark == "serve":
         return bench_serve.measure(args, progress)
+    if args.benchmark == "speculation":
+        return bench_speculation.measure(args, progress)
     if args.benchmark == "machine":
         from skipstone.bench.limits import bench_machine
 

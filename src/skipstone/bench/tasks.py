@@ -1,0 +1,112 @@
+"""What speculation is measured on: a prompt file's groups, passages to copy, and schemas."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+from skipstone.bench.report import BenchError
+from skipstone.datafiles.prompts import Message, Prompt
+from skipstone.datafiles.records import read_records
+
+COPY, SCHEMA, SCHEMA_WITH_VALUES = "copy", "schema", "schema+values"
+_SMALL_SHARE = 0.05  # A category with less of the file than this joins the group "chat".
+_PASSAGE_CHARS = 700
+_COPIED_SHARE = 0.8
+_LOOP_WORDS, _LOOP_SHARE = 6, 0.3
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[Message] | list[int]
+    passage: str | None = None  # What the reply should copy.
+    schema: dict[str, Any] | None = None
+
+
+def grouped(prompts: Sequence[Prompt]) -> dict[str, list[Task]]:
+    """By the records' `category`, as Spec-Bench is reported."""
+    categories = defaultdict(list)
+    for prompt in prompts:
+        task = Task(prompt.question() or prompt.token_ids or [])
+        categories[str(prompt.record.get("category", "prompts"))].append(task)
+    groups: dict[str, list[tuple[int, Task]]] = defaultdict(list)
+    for name, tasks in categories.items():
+        groups["chat" if len(tasks) < _SMALL_SHARE * len(prompts) else name] += enumerate(tasks)
+    # The pooled categories take turns, so that the first few prompts are not all of one.
+    return {name: [t for _, t in sorted(g, key=lambda pair: pair[0])] for name, g in groups.items()}
+
+
+def copies(prompts: Sequence[Prompt]) -> list[Task]:
+    """A passage from the middle of each long prompt, with a misspelling in every 25 words."""
+    tasks = []
+    for prompt in prompts:
+        line = max((prompt.text or "").splitlines(), key=len, default="")
+        sentences = line[: 2 * _PASSAGE_CHARS].split(". ")[1:-1]
+        while len(". ".join(sentences)) > _PASSAGE_CHARS:
+            sentences.pop()
+        if len(words := ". ".join(sentences).split()) < 80:
+            continue
+        for start in range(10, len(words), 25):
+            for at, word in enumerate(words[start:], start):
+                if len(word) > 5 and word.isalpha():
+                    words[at] = word[:2] + word[3] + word[2] + word[4:]
+                    break
+        passage = " ".join(words) + "."
+        order = "Repeat the text above word for word, correcting its spelling mistakes."
+        tasks.append(Task(_asking(f"{passage}\n\n{order}"), passage=passage))
+    return tasks
+
+
+def schemas(file: Path) -> dict[str, list[Task]]:
+    """Each record's `schema`: alone, and with the values of the first valid one of its `tests`."""
+    groups = defaultdict(list)
+    for line, record in read_records(file, ("schema",), lambda _: False):
+        schema = record.get("schema") if isinstance(record, dict) else None
+        if not isinstance(schema, dict):
+            raise BenchError(f"{file} has no `schema` object at line {line}. Add one.")
+        ask = f"Answer in JSON that follows this schema:\n{json.dumps(schema)}"
+        groups[SCHEMA].append(Task(_asking(f"{ask}\nMake up an example."), schema=schema))
+        tests = record.get("tests")
+        tests = [test for test in tests if isinstance(test, dict)] if type(tests) is list else []
+        if valid := [test.get("data") for test in tests if test.get("valid")]:
+            facts = " ".join(
+                f"The {name} is {value}." for name, value in _leaves("value", valid[0])
+            )
+            groups[SCHEMA_WITH_VALUES].append(Task(_asking(f"{ask}\n{facts}"), schema=schema))
+    return groups
+
+
+def loops(reply: str) -> bool:
+    """Whether much of it repeats itself, which any lookup would make look fast."""
+    words = reply.split()
+    runs = [tuple(words[at : at + _LOOP_WORDS]) for at in range(len(words) - _LOOP_WORDS + 1)]
+    # A loop without spaces is one long word.
+    stuck = any(len(word) > 60 and word[-30:] in word[:-1] for word in words)
+    return stuck or len(set(runs)) < (1 - _LOOP_SHARE) * len(runs)
+
+
+def copied_share(passage: str, reply: str) -> float:
+    """The share of the reply's words that it took from the passage, in order."""
+    words = reply.split()
+    blocks = SequenceMatcher(None, passage.split(), words, autojunk=False).get_matching_blocks()
+    return sum(block.size for block in blocks) / max(1, len(words))
+
+
+def is_copy(passage: str, reply: str) -> bool:
+    return len(reply) > len(passage) / 2 and copied_share(passage, reply) >= _COPIED_SHARE
+
+
+def _asking(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        pairs = value.items() if isinstance(value, dict) else ((name, item) for item in value)
+        for key, item in pairs:
+            yield from _leaves(key, item)
+    else:
+        yield name, value
