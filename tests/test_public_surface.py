@@ -135,7 +135,7 @@ COMMANDS = {
     "info": "--json --threads",
     "bench": "",
     "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --prompts --schemas --groups "
-    "--streams=1,4,16 --per-row=4 --max-tokens=128 --temperature=0.0 --keep-history "
+    "--streams=1,4,16 --per-row=4 --max-tokens=128 --temperature --keep-history "
     "--speculate --peer-command",
     "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=5",
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "

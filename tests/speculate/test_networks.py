@@ -106,6 +106,7 @@ NOISE = np.random.default_rng(5).normal(size=(301, 96)).astype(np.float32)
             {"speculators_config": OTHER, "tensors": {"embed_tokens.weight": NOISE}},
             "another model: its verifier is 'owner/other'",
         ),
+        ({"skipstone_drafter_version": 2}, "newer Skipstone"),
         ({"speculators_model_type": "dflash"}, "of the kind 'dflash'"),
         ({"eagle_aux_hidden_state_layer_ids": "all"}, "must be a list"),
         ({"fc_norm": True, "norm_before_fc": True}, "fc_norm must be false"),

@@ -158,7 +158,7 @@ def _speculation(report: Report) -> Drawn:
     ]
     if copied := report["copied_share"]:
         lines.append(
-            "Words that copies took from their passage: {median:.0%} ({min:.0%}-{max:.0%})".format_map(
+            "Words of a copy from its passage: {median:.0%} ({min:.0%}-{max:.0%})".format_map(
                 copied
             )
         )

@@ -15,6 +15,8 @@ from skipstone.models.files import SPECULATOR_KEY
 from skipstone.models.graph import Tensor
 from skipstone.models.plan import Plan, make_plan
 
+# In the config.json of the heads that Skipstone trains.
+VERSION_KEY, VERSION = "skipstone_drafter_version", 1
 # A fine-tune's embedding stays far closer to its base's than this, and another model's is near 0.
 _KINDRED_COSINE = 0.5
 
@@ -30,6 +32,8 @@ class DrafterPlan:
 
 def check_drafter_config(config: dict[str, Any]) -> None:
     """Refuse what config.json alone rules out."""
+    if config.get(VERSION_KEY, VERSION) != VERSION:
+        raise ModelError("The drafter was made by a newer Skipstone. Upgrade, or train it again.")
     kind = config.get(SPECULATOR_KEY)
     if kind is None:
         describe(config)
