@@ -39,11 +39,13 @@ SKIPSTONE_INLINE simde__m512 wide_shuffle_f32x4(simde__m512 a, simde__m512 b, in
   return __builtin_bit_cast(simde__m512, out);
 }
 
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments.
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_shuffle_f32x4
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtepi32_ps wide_cvtepi32_ps
 #define _mm512_cvtps_epi32 wide_cvtps_epi32
 #define _mm512_cvtepu16_epi32 wide_cvtepu16_epi32
