@@ -1,0 +1,1 @@
+"""Other projects' names for what Skipstone does. The core never imports them."""

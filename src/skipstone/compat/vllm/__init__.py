@@ -1,0 +1,48 @@
+"""vLLM's Python API, in its old and new spellings, on Skipstone's engine.
+
+Import it in place of `vllm`, or run an unedited script with
+`python -m skipstone.compat.vllm script.py`.
+"""
+
+from skipstone.compat.vllm._alias import install_alias
+from skipstone.compat.vllm._args import AsyncEngineArgs, EngineArgs
+from skipstone.compat.vllm._engines import AsyncLLM, AsyncLLMEngine, LLMEngine
+from skipstone.compat.vllm._inputs import LoRARequest, TextPrompt, TokensPrompt
+from skipstone.compat.vllm._llm import LLM
+from skipstone.compat.vllm._outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+)
+from skipstone.compat.vllm._params import (
+    BeamSearchParams,
+    GuidedDecodingParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
+    "CompletionOutput",
+    "EngineArgs",
+    "GuidedDecodingParams",
+    "LLMEngine",
+    "LoRARequest",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "install_alias",
+]

@@ -1,0 +1,147 @@
+"""vLLM's engine arguments, and the model that they ask for."""
+
+import logging
+import os
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from skipstone.compat.vllm._refusals import Arguments
+from skipstone.errors import ConfigError
+from skipstone.loaded import LoadedModel, load_model
+from skipstone.progress import terminal_progress
+from skipstone.types import Quantization
+
+logger = logging.getLogger("skipstone.compat.vllm")
+
+_HALF = ("bfloat16", "float16", "half")
+_FULL = ("float32", "float")
+# The values that ask for what Skipstone does. The first is the one to suggest.
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "quantization": (None, "q8", "none"),
+    "generation_config": ("auto", "vllm"),
+    "enable_prefix_caching": (True, False, None),
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "data_parallel_size": (1,),
+    "distributed_executor_backend": (None,),
+    "enable_lora": (False, None),
+    "enable_chunked_prefill": (True, None),
+    "enable_log_requests": (False,),
+    "speculative_config": (None,),
+    "skip_tokenizer_init": (False,),
+    "tokenizer_mode": ("auto", "hf"),
+    "load_format": ("auto", "safetensors"),
+    "kv_cache_dtype": ("auto",),
+    "device": ("cpu", "auto"),
+    "task": ("generate", "auto"),
+    "runner": ("generate", "auto"),
+    "cpu_offload_gb": (0,),
+}
+
+
+@dataclass(slots=True)
+class EngineArgs(Arguments):
+    model: str | Path
+    _: KW_ONLY
+    tokenizer: str | Path | None = None
+    revision: str | None = None
+    dtype: Any = "auto"  # A name, or one of torch's types.
+    quantization: Quantization | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool | None = None
+    generation_config: str = "auto"
+    seed: int | None = 0  # Seeds the requests that have none. None makes every run differ.
+
+    # Only the values in `_CHOICES` can be honoured.
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
+    enable_lora: bool | None = False
+    enable_chunked_prefill: bool | None = None
+    enable_log_requests: bool = False
+    speculative_config: dict[str, Any] | None = None
+    skip_tokenizer_init: bool = False
+    tokenizer_mode: str = "auto"
+    load_format: str = "auto"
+    kv_cache_dtype: str = "auto"
+    device: str = "auto"
+    task: str = "auto"
+    runner: str = "auto"
+    cpu_offload_gb: float = 0
+
+    # These permit, limit or turn off things that Skipstone never does.
+    trust_remote_code: bool = False
+    gpu_memory_utilization: float = 0.9
+    swap_space: float = 4
+    enforce_eager: bool = False
+    worker_use_ray: bool = False
+    engine_use_ray: bool = False
+    disable_log_requests: bool = False
+    disable_log_stats: bool = False
+
+
+@dataclass(slots=True)
+class AsyncEngineArgs(EngineArgs):
+    pass
+
+
+def load(args: EngineArgs) -> LoadedModel:
+    """Checks the arguments only now, since programs set them one by one."""
+    if not isinstance(args, EngineArgs):
+        raise ConfigError(f"An engine is made from EngineArgs, not {type(args).__name__}.")
+    for name, choices in _CHOICES.items():
+        if (value := getattr(args, name)) not in choices:
+            offered = " or ".join(map(repr, choices))
+            raise ConfigError(f"Skipstone cannot honour `{name}={value!r}`. Use {offered}.")
+    if args.seed is not None and type(args.seed) is not int:
+        raise ConfigError(f"`seed` must be an integer or None, not {args.seed!r}.")
+    if args.tokenizer is not None and _place(args.tokenizer) != _place(args.model):
+        raise ConfigError(
+            "Skipstone reads the tokenizer from the model's folder, so `tokenizer` must be the "
+            "same as `model`. Leave it out, or copy the tokenizer's files into that folder."
+        )
+    quantization = _quantization(args)
+    with terminal_progress() as progress:
+        return load_model(
+            model_name(args),
+            quantization=quantization,
+            # vLLM's -1 asks for as much as fits.
+            max_model_len=None if args.max_model_len == -1 else args.max_model_len,
+            kv_cache_bytes=args.kv_cache_memory_bytes,
+            max_num_seqs=args.max_num_seqs,
+            max_num_batched_tokens=args.max_num_batched_tokens,
+            prefix_cache=args.enable_prefix_caching is not False,
+            progress=progress,
+        )
+
+
+def model_name(args: EngineArgs) -> str | Path:
+    """The model as Skipstone names it. A folder has no revisions, in vLLM either."""
+    if args.revision is None or _place(args.model).is_dir():
+        return args.model
+    return f"{args.model}@{args.revision}"
+
+
+def _place(name: object) -> Path:
+    return Path(os.path.realpath(str(name)))
+
+
+def _quantization(args: EngineArgs) -> Quantization:
+    dtype = str(args.dtype).removeprefix("torch.")
+    if dtype not in ("auto", *_HALF, *_FULL):
+        raise ConfigError(
+            f'Skipstone cannot honour `dtype={args.dtype!r}`. Use "auto", or "float32" for the '
+            "checkpoint's own precision."
+        )
+    if args.quantization is None and dtype in _HALF:
+        logger.warning(
+            'dtype="%s" is served in Skipstone\'s default format, q8, with 8-bit weights. '
+            'For the checkpoint\'s own precision, pass quantization="none".',
+            dtype,
+        )
+    return args.quantization or ("none" if dtype in _FULL else "q8")

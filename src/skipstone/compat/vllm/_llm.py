@@ -1,0 +1,201 @@
+"""vLLM's class for batches."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from itertools import count
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from skipstone.chat.prompt import Chat
+from skipstone.chat.settings import ChatSettings
+from skipstone.compat.vllm._args import EngineArgs
+from skipstone.compat.vllm._engines import LLMEngine
+from skipstone.compat.vllm._frontend import Checked
+from skipstone.compat.vllm._inputs import PromptType
+from skipstone.compat.vllm._outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from skipstone.compat.vllm._params import BeamSearchParams, RequestOutputKind, SamplingParams
+from skipstone.compat.vllm._refusals import refuse_options
+from skipstone.engine.params import MAX_LOGPROBS
+from skipstone.errors import RequestError
+from skipstone.progress import terminal_progress
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Takes the fields of `EngineArgs`. Each method gives its outputs in the order of its input."""
+
+    def __init__(self, model: str | Path, **engine_args: Any) -> None:
+        self.llm_engine = LLMEngine(EngineArgs(model, **engine_args))
+        self._frontend = self.llm_engine._frontend
+        self._request_ids = count()
+
+    def get_tokenizer(self) -> Any:
+        return self.llm_engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._frontend.default_params()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: Params = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+        **unsupported: Any,
+    ) -> list[RequestOutput]:
+        refuse_options(unsupported)
+        if prompt_token_ids is not None:
+            rows = _listed(prompt_token_ids)
+            texts = _spread("prompts", prompts, len(rows))
+            batch = [{"prompt": t, "prompt_token_ids": r} for t, r in zip(texts, rows, strict=True)]
+        else:
+            batch = _listed(prompts)
+        return self._run(batch, sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> list[RequestOutput]:
+        """Replies are the model's own text: as in vLLM, calls and reasoning are left unparsed."""
+        if chat_template_content_format != "auto":
+            unsupported["chat_template_content_format"] = chat_template_content_format
+        refuse_options(unsupported)
+        model = self._frontend.model
+        chat = model.chat
+        if chat_template is not None:
+            chat = Chat(chat.template, model.tokenizer)
+            chat.configure(ChatSettings(template=chat_template))
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence)
+        prompts = []
+        for conversation in messages if many else [messages]:
+            ids = chat.prompt(
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+            ).token_ids
+            prompts.append({"prompt": model.tokenizer.decode(ids), "prompt_token_ids": ids})
+        return self._run(prompts, sampling_params, None, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Sequence[PromptType],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        **unsupported: Any,
+    ) -> list[BeamSearchOutput]:
+        refuse_options(unsupported)
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError("`params` must be a BeamSearchParams.", "params")
+        width = params.beam_width
+        if type(width) is not int or width < 1:
+            raise RequestError(f"`beam_width` must be above 0, not {width!r}.", "beam_width")
+        search = SamplingParams(
+            use_beam_search=True,
+            n=width,
+            logprobs=min(2 * width, MAX_LOGPROBS),
+            max_tokens=params.max_tokens,
+            ignore_eos=params.ignore_eos,
+            temperature=params.temperature,
+            length_penalty=params.length_penalty,
+        )
+        return [
+            self._beams(output) for output in self._run(_listed(prompts), search, None, use_tqdm)
+        ]
+
+    def _beams(self, output: RequestOutput) -> BeamSearchOutput:
+        sequences = []
+        for beam in output.outputs:
+            tokens = output.prompt_token_ids + beam.token_ids
+            assert beam.logprobs is not None
+            assert beam.cumulative_logprob is not None
+            sequences.append(
+                BeamSearchSequence(
+                    tokens=tokens,
+                    logprobs=beam.logprobs,
+                    cum_logprob=beam.cumulative_logprob,
+                    text=self._frontend.model.tokenizer.decode(tokens),
+                    finish_reason=beam.finish_reason,
+                    stop_reason=beam.stop_reason,
+                )
+            )
+        return BeamSearchOutput(sequences)
+
+    def _run(
+        self, prompts: Sequence[Any], params: Params, priority: object, use_tqdm: object
+    ) -> list[RequestOutput]:
+        batch = self._check(prompts, params, priority)
+        outputs = []
+        with contextlib.ExitStack() as stack:  # An error or an interrupt cancels the rest.
+            progress = stack.enter_context(terminal_progress())
+            streams = [stack.enter_context(self._frontend.model.submit(c.request)) for c in batch]
+            for done, (stream, (_, collector)) in enumerate(zip(streams, batch, strict=True)):
+                if use_tqdm:
+                    progress("Prompts", done, len(batch))
+                for delta in stream:
+                    collector.add(delta)
+                collector.kind = RequestOutputKind.FINAL_ONLY
+                output = collector.output()
+                assert output is not None
+                outputs.append(output)
+            if use_tqdm and batch:
+                progress("Prompts", len(batch), len(batch))
+        return outputs
+
+    def _check(self, prompts: Sequence[Any], params: Params, priority: object) -> list[Checked]:
+        """Check every request before any starts, so that a bad one wastes no work."""
+        frontend = self._frontend
+        params = frontend.default_params() if params is None else params
+        each_params = _spread("sampling_params", params, len(prompts))
+        priorities = _spread("priority", 0 if priority is None else priority, len(prompts))
+        batch = []
+        for index, prompt in enumerate(prompts):
+            try:
+                checked = frontend.check(
+                    str(next(self._request_ids)),
+                    prompt,
+                    each_params[index],
+                    priority=priorities[index],
+                    seed=frontend.next_seed(),
+                )
+            except RequestError as error:
+                place = f"In item {index}: " if len(prompts) > 1 else ""
+                raise RequestError(f"{place}{error}", error.param) from None
+            batch.append(checked)
+        return batch
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """One prompt or several, as a list of prompts."""
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def _spread(name: str, given: Any, prompts: int) -> Sequence[Any]:
+    """A value for each prompt, from one for all or a list."""
+    if not isinstance(given, list | tuple):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise RequestError(
+            f"`{name}` has {len(given)} items for {prompts} prompts. Give one for each.", name
+        )
+    return given

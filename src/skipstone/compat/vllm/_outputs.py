@@ -1,0 +1,153 @@
+"""vLLM's results, and how a request's deltas become them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Delta, TokenLogprob
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+Logprobs: TypeAlias = dict[int, Logprob]  # At one position, by token id; the chosen token first.
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[Logprobs] | None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int | None = None  # Known once the request has finished.
+    metrics: None = None
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # With the prompt, as `text` is.
+    logprobs: list[Logprobs]
+    cum_logprob: float
+    text: str
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # Best first.
+
+
+class Collector:
+    """Gathers one request's deltas. An output that it has given out never changes afterwards."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_token_ids: Sequence[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._detokenize = params.detokenize
+        # Replies that compete arrive only when all have ended, so there is no progress to show.
+        ranked = params.use_beam_search or (params.best_of or 0) > params.n
+        self.kind = RequestOutputKind.FINAL_ONLY if ranked else params.output_kind
+        choices = [
+            CompletionOutput(index, "", [], 0.0, None if params.logprobs is None else [])
+            for index in range(params.n)
+        ]
+        self._whole = RequestOutput(request_id, prompt, [*prompt_token_ids], None, choices, False)
+        self._news: set[int] = set()  # The choices that have advanced since the last output.
+
+    @property
+    def request_id(self) -> str:
+        return self._whole.request_id
+
+    @property
+    def finished(self) -> bool:
+        return self._whole.finished
+
+    @property
+    def open_choices(self) -> int:
+        return sum(not choice.finished() for choice in self._whole.outputs)
+
+    def add(self, delta: Delta) -> None:
+        whole, choice = self._whole, self._whole.outputs[delta.index]
+        self._news.add(delta.index)
+        if self._detokenize:
+            choice.text += delta.text
+        choice.token_ids += delta.token_ids
+        if delta.logprobs is None or choice.cumulative_logprob is None:
+            choice.cumulative_logprob = None
+        else:
+            choice.cumulative_logprob += sum(entry.logprob for entry in delta.logprobs)
+        if choice.logprobs is not None:
+            choice.logprobs += map(self._spell, delta.logprobs or ())
+        choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+        if delta.prompt_logprobs and whole.prompt_logprobs is None:
+            whole.prompt_logprobs = [
+                None if entry is None else self._spell(entry) for entry in delta.prompt_logprobs
+            ]
+        if delta.usage:
+            whole.finished, whole.num_cached_tokens = True, delta.usage.cached_tokens
+
+    def abort(self) -> None:
+        self._whole.finished = True
+        for choice in self._whole.outputs:
+            if not choice.finished():
+                choice.finish_reason = "abort"
+                self._news.add(choice.index)
+
+    def output(self) -> RequestOutput | None:
+        """What `output_kind` asks to be told now, if anything."""
+        whole = self._whole
+        if self.kind is RequestOutputKind.FINAL_ONLY:
+            return whole if whole.finished else None
+        deltas = self.kind is RequestOutputKind.DELTA
+        shown = []
+        for index in sorted(self._news) if deltas else range(len(whole.outputs)):
+            choice = whole.outputs[index]
+            logprobs = None if choice.logprobs is None else choice.logprobs.copy()
+            shown.append(replace(choice, token_ids=choice.token_ids.copy(), logprobs=logprobs))
+            if deltas:
+                choice.text, choice.token_ids = "", []
+                choice.logprobs = None if logprobs is None else []
+        self._news.clear()
+        return replace(whole, outputs=shown)
+
+    def _spell(self, entry: TokenLogprob) -> Logprobs:
+        def spell(token: int, logprob: float, rank: int) -> Logprob:
+            if not self._detokenize:
+                return Logprob(logprob, rank)
+            return Logprob(
+                logprob, rank, self._tokenizer.token_bytes(token).decode(errors="ignore")
+            )
+
+        spelt = {entry.token_id: spell(entry.token_id, entry.logprob, entry.rank)}
+        for rank, (token, logprob) in enumerate(entry.top, 1):
+            spelt.setdefault(token, spell(token, logprob, rank))
+        return spelt

@@ -1,0 +1,29 @@
+"""An argument that cannot be honoured is an error that names it, and never dropped in silence."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from skipstone.errors import ConfigError, RequestError
+
+
+class Arguments:
+    """The base of the dataclasses that stand for vLLM's, which have many more fields."""
+
+    __slots__ = ()
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        for name in sorted(given.keys() - cls.__dataclass_fields__.keys()):
+            close = difflib.get_close_matches(name, cls.__dataclass_fields__, n=1, cutoff=0.85)
+            hint = f", or use `{close[0]}` if that was meant" if close else ""
+            raise ConfigError(f"Skipstone's {cls.__name__} has no `{name}`. Leave it out{hint}.")
+        return super().__new__(cls)
+
+
+def refuse_options(options: Mapping[str, Any]) -> None:
+    """Programs often pass `lora_request=None` and its like, which ask for nothing."""
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, list | dict) and not value):
+            raise RequestError(f"Skipstone does not support `{name}`. Leave it out.", name)

@@ -1,0 +1,117 @@
+"""What programs may rely on in `skipstone.compat.vllm`. Add to these lists, but never remove."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+from skipstone.compat import vllm
+from tests.test_public_surface import spell
+
+FIELDS = {
+    "BeamSearchOutput": "sequences",
+    "BeamSearchParams": "beam_width max_tokens ignore_eos=False temperature=0.0 "
+    "length_penalty=1.0 include_stop_str_in_output=False",
+    "BeamSearchSequence": "tokens logprobs cum_logprob text finish_reason stop_reason",
+    "CompletionOutput": "index text token_ids cumulative_logprob logprobs "
+    "finish_reason=None stop_reason=None",
+    "EngineArgs": "model tokenizer=None revision=None dtype=auto quantization=None "
+    "max_model_len=None max_num_seqs=None max_num_batched_tokens=None "
+    "kv_cache_memory_bytes=None enable_prefix_caching=None "
+    "generation_config=auto seed=0 tensor_parallel_size=1 "
+    "pipeline_parallel_size=1 data_parallel_size=1 "
+    "distributed_executor_backend=None enable_lora=False "
+    "enable_chunked_prefill=None enable_log_requests=False "
+    "speculative_config=None skip_tokenizer_init=False "
+    "tokenizer_mode=auto load_format=auto kv_cache_dtype=auto "
+    "device=auto task=auto runner=auto cpu_offload_gb=0 "
+    "trust_remote_code=False gpu_memory_utilization=0.9 swap_space=4 "
+    "enforce_eager=False worker_use_ray=False engine_use_ray=False "
+    "disable_log_requests=False disable_log_stats=False",
+    "Logprob": "logprob rank=None decoded_token=None",
+    "RequestOutput": "request_id prompt prompt_token_ids prompt_logprobs outputs "
+    "finished num_cached_tokens=None metrics=None",
+    "SamplingParams": "n=1 presence_penalty=0.0 frequency_penalty=0.0 "
+    "repetition_penalty=1.0 temperature=1.0 top_p=1.0 top_k=0 min_p=0.0 "
+    "seed=None stop=None stop_token_ids=None ignore_eos=False "
+    "max_tokens=16 min_tokens=0 logprobs=None prompt_logprobs=None "
+    "detokenize=True skip_special_tokens=True "
+    "spaces_between_special_tokens=True "
+    "include_stop_str_in_output=False "
+    "output_kind=RequestOutputKind.CUMULATIVE logit_bias=None "
+    "allowed_token_ids=None bad_words=None truncate_prompt_tokens=None "
+    "structured_outputs=None extra_args=None best_of=None "
+    "use_beam_search=False length_penalty=1.0 early_stopping=False "
+    "guided_decoding=None logits_processors=None",
+    "StructuredOutputsParams": "json=None regex=None choice=None grammar=None json_object=None "
+    "structural_tag=None whitespace_pattern=None "
+    "disable_any_whitespace=False",
+}
+FIELDS["AsyncEngineArgs"] = FIELDS["EngineArgs"]
+FIELDS["GuidedDecodingParams"] = FIELDS["StructuredOutputsParams"]
+
+MEMBERS = {
+    "LLM": {
+        "__init__": "(self, model, **engine_args)",
+        "beam_search": "(self, prompts, params, *, use_tqdm=False, **unsupported)",
+        "chat": "(self, messages, sampling_params=None, use_tqdm=True, *, "
+        "chat_template=None, chat_template_content_format='auto', "
+        "add_generation_prompt=True, continue_final_message=False, "
+        "tools=None, chat_template_kwargs=None, **unsupported)",
+        "generate": "(self, prompts=None, sampling_params=None, prompt_token_ids=None, "
+        "*, use_tqdm=True, priority=None, **unsupported)",
+        "get_default_sampling_params": "(self)",
+        "get_tokenizer": "(self)",
+    },
+    "LLMEngine": {
+        "__init__": "(self, engine_args)",
+        "abort_request": "(self, request_id)",
+        "add_request": "(self, request_id, prompt=None, params=None, *, priority=0, "
+        "inputs=None, sampling_params=None, **unsupported)",
+        "from_engine_args": "(engine_args)",
+        "get_model_config": "(self)",
+        "get_num_unfinished_requests": "(self)",
+        "get_tokenizer": "(self)",
+        "has_unfinished_requests": "(self)",
+        "model_config": "property",
+        "shutdown": "(self)",
+        "step": "(self)",
+        "tokenizer": "property",
+    },
+    "AsyncLLMEngine": {
+        "__init__": "(self, engine_args)",
+        "abort": "async (self, request_id)",
+        "check_health": "async (self)",
+        "from_engine_args": "(engine_args)",
+        "generate": "(self, prompt=None, sampling_params=None, request_id='', *, "
+        "priority=0, inputs=None, **unsupported)",
+        "get_model_config": "async (self)",
+        "get_tokenizer": "async (self)",
+        "model_config": "property",
+        "shutdown": "(self)",
+        "tokenizer": "property",
+    },
+}
+MEMBERS["AsyncLLM"] = MEMBERS["AsyncLLMEngine"]
+
+OTHERS = {"LoRARequest", "RequestOutputKind", "TextPrompt", "TokensPrompt", "install_alias"}
+
+
+def test_the_names():
+    assert sorted(vllm.__all__) == sorted({*FIELDS, *MEMBERS, *OTHERS})
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_the_fields_and_their_defaults(name):
+    found = [
+        field.name + ("" if field.default is dataclasses.MISSING else f"={field.default}")
+        for field in dataclasses.fields(getattr(vllm, name))
+    ]
+    assert found == FIELDS[name].split()
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_methods_and_properties(name):
+    members = inspect.getmembers(getattr(vllm, name))
+    found = {key: spell(member) for key, member in members if key[0] != "_" or key == "__init__"}
+    assert found == MEMBERS[name]
