@@ -138,6 +138,7 @@ COMMANDS = {
     "--streams=1,4,16 --per-row=4 --max-tokens=128 --temperature --keep-history "
     "--speculate --peer-command",
     "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=5",
+    "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=3",
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
     "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",
     "bench machine": "--json --threads --rounds=5",

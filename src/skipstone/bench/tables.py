@@ -110,6 +110,31 @@ def _overhead(report: Report) -> Drawn:
     ], table
 
 
+def _pacing(report: Report) -> Drawn:
+    table = _table("Figure", "Median", "Range", "Target", "")
+
+    def add(title: str, key: str, spell: Callable[[float], str], *against: str) -> None:
+        median, low, high = (spell(report[key][mark]) for mark in ("median", "min", "max"))
+        table.add_row(title, median, f"{low} to {high}", *against)
+
+    def seconds(value: float) -> str:
+        return _quantity(value, "s")
+
+    least, budget = report["least_share"], report["gap_budget_s"]
+    kept = "met" if report["share"]["median"] >= least else "MISSED"
+    # A stall is felt whenever it comes, so the worst round decides.
+    smooth = "met" if report["longest_gap_s"]["max"] < budget else "MISSED"
+    add("Prompt alone, tokens a second", "alone_tokens_per_s", "{:,.0f}".format)
+    add("Prompt beside a stream", "beside_tokens_per_s", "{:,.0f}".format)
+    add("Share of its rate kept", "share", "{:.0%}".format, f"{least:.0%}", kept)
+    add("The stream's usual gap", "median_gap_s", seconds)
+    add("Its longest gap", "longest_gap_s", seconds, seconds(budget), smooth)
+    return [
+        f"{report['model']}, {report['quantization']}, {_engine(report)}",
+        f"Rounds: {report['rounds']}. The prompt has {report['prompt_tokens']:,} tokens.",
+    ], table
+
+
 def _serve(report: Report) -> Drawn:
     marks = ("mean", "p50", "p90", "p95", "p99", "max")
     titles = ("Time to first token", "Time per output token", "Between chunks", "Whole request")
@@ -168,6 +193,7 @@ def _speculation(report: Report) -> Drawn:
 _DRAW = {
     "speculation": _speculation,
     "overhead": _overhead,
+    "pacing": _pacing,
     "serve": _serve,
     "machine": _machine,
     "compare": _compare,

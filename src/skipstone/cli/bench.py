@@ -84,6 +84,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_format(speculation)
     bench_speculation.add_arguments(speculation)
 
+    pacing = benchmark("pacing", "Measure a stream's gaps while the server reads a long prompt.")
+    _add_format(pacing)
+    _add_count(pacing, "--rounds", 3, "how often the prompt is read alone, and beside a stream")
+
     summary = "Load any OpenAI-compatible server from a prompt file, and measure its latencies."
     bench_serve.add_arguments(benchmarks.add_parser("serve", help=summary, description=summary))
 
@@ -164,6 +168,10 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
         from skipstone.bench.overhead import bench_overhead
 
         return bench_overhead(subject, rounds=args.rounds, progress=progress)
+    if args.benchmark == "pacing":
+        from skipstone.bench.pacing import bench_pacing
+
+        return bench_pacing(subject, rounds=args.rounds, progress=progress)
     if args.benchmark == "compare":
         from skipstone.bench import compare, workloads
 
