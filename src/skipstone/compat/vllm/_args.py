@@ -10,6 +10,7 @@ from skipstone.compat.vllm._refusals import Arguments
 from skipstone.errors import ConfigError
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.progress import terminal_progress
+from skipstone.speculate.peers import from_speculative_config
 from skipstone.types import Quantization
 
 logger = logging.getLogger("skipstone.compat.vllm")
@@ -28,7 +29,6 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "enable_lora": (False, None),
     "enable_chunked_prefill": (True, None),
     "enable_log_requests": (False,),
-    "speculative_config": (None,),
     "skip_tokenizer_init": (False,),
     "tokenizer_mode": ("auto", "hf"),
     "load_format": ("auto", "safetensors"),
@@ -53,6 +53,7 @@ class EngineArgs(Arguments):
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool | None = None
+    speculative_config: dict[str, Any] | None = None
     generation_config: str = "auto"
     seed: int | None = 0  # Seeds the requests that have none. None makes every run differ.
 
@@ -64,7 +65,6 @@ class EngineArgs(Arguments):
     enable_lora: bool | None = False
     enable_chunked_prefill: bool | None = None
     enable_log_requests: bool = False
-    speculative_config: dict[str, Any] | None = None
     skip_tokenizer_init: bool = False
     tokenizer_mode: str = "auto"
     load_format: str = "auto"
@@ -105,6 +105,9 @@ def load(args: EngineArgs) -> LoadedModel:
             "Skipstone reads the tokenizer from the model's folder, so `tokenizer` must be the "
             "same as `model`. Leave it out, or copy the tokenizer's files into that folder."
         )
+    speculate = "auto"
+    if args.speculative_config is not None:
+        speculate = from_speculative_config(args.speculative_config, "`speculative_config`")
     quantization = _quantization(args)
     with terminal_progress() as progress:
         return load_model(
@@ -116,6 +119,7 @@ def load(args: EngineArgs) -> LoadedModel:
             max_num_seqs=args.max_num_seqs,
             max_num_batched_tokens=args.max_num_batched_tokens,
             prefix_cache=args.enable_prefix_caching is not False,
+            speculate=speculate,
             progress=progress,
         )
 
