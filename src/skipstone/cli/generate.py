@@ -3,9 +3,12 @@
 import argparse
 import sys
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 from skipstone.cli import options
 from skipstone.errors import RequestError
+from skipstone.types import Constraint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="answer the prompt as a user's message instead"
     )
+    forms = parser.add_argument_group("constraint, if any").add_mutually_exclusive_group()
+    forms.add_argument(
+        "--json-schema", metavar="SCHEMA", help="reply in JSON that fits this schema, or this file's"
+    )
+    forms.add_argument("--regex", metavar="PATTERN", help="reply with text that matches it")
+    forms.add_argument(
+        "--choice", action="append", metavar="TEXT", help="reply with one of these; repeat it"
+    )
+    forms.add_argument("--grammar", metavar="FILE", help="follow this Lark or GBNF grammar")
     options.add_sampling_arguments(parser, max_tokens=256)
     options.add_model_arguments(parser)
 
@@ -23,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from skipstone.cli.printing import describe, print_reply
 
     text = _read_stdin() if args.prompt == "-" else args.prompt
-    params = options.sampling_params_from(args)
+    params = replace(options.sampling_params_from(args), constraint=_constraint_from(args))
     with closing(options.load_model_from(args)) as model:
         if args.chat:
             prompt = model.encode_chat([{"role": "user", "content": text}])
@@ -34,6 +46,30 @@ def run(args: argparse.Namespace) -> None:
     print(describe(printed, params), file=sys.stderr)
     if printed.finish_reason is None:
         raise KeyboardInterrupt
+
+
+def _constraint_from(args: argparse.Namespace) -> Constraint | None:
+    if (schema := args.json_schema) is not None:
+        inline = schema.lstrip().startswith("{")
+        constraint = Constraint(json=schema if inline else _read_file("--json-schema", schema))
+    elif args.grammar is not None:
+        constraint = Constraint(grammar=_read_file("--grammar", args.grammar))
+    elif args.regex is not None or args.choice:
+        constraint = Constraint(regex=args.regex, choice=args.choice)
+    else:
+        return None
+    from skipstone.grammar.source import source_of
+
+    source_of(constraint)  # A slip of the hand should not wait for the model to load.
+    return constraint
+
+
+def _read_file(flag: str, name: str) -> str:
+    try:
+        return Path(name).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8"
+        raise RequestError(f"Cannot read {name[:200]!r} for {flag}: {reason}. Name a text file.") from None
 
 
 def _read_stdin() -> str:

@@ -13,6 +13,7 @@ from skipstone.engine.parser import Parser
 from skipstone.grammar.parsers import Interpreter, Matcher, first_line
 from skipstone.grammar.schema import refuse
 from skipstone.grammar.source import Source, source_of
+from skipstone.grammar.trial import survives
 from skipstone.grammar.vocabulary import grammar_tokenizer
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Request
@@ -22,6 +23,8 @@ CACHED_BYTES = 2**20  # Of their sources, to which a compiled grammar's size is 
 # A grammar's users share a lexer that learns states as they go, which makes later masks quick.
 # After this many it starts afresh, so that its memory is bounded too.
 USES = 64
+# A grammar within both is too small to chain or double its references dangerously.
+_TRUSTED_BYTES, _TRUSTED_LINES = 8192, 20
 _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 
 
@@ -107,6 +110,14 @@ class Compiler:
             self._cache.pop(document, None)
 
     def _build(self, document: str) -> LLMatcher:
+        large = len(document) > _TRUSTED_BYTES or (
+            '"lark_grammar"' in document and document.count("\\n") > _TRUSTED_LINES
+        )
+        if large and not survives(document):
+            raise refuse(
+                "The constraint takes too much time, memory or stack to compile. Shorten its "
+                "chains of references, or make it smaller."
+            )
         matcher = LLMatcher(self._vocabulary, document, log_level=0, limits=_LIMITS)
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # Some grammars compile, and then allow no first token.
@@ -129,6 +140,8 @@ def _explain(error: str) -> str:
             "The schema's `oneOf` has options that may overlap, so it cannot be enforced. "
             "Use `anyOf`."
         )
+    if "ff_tokens" in error:
+        return "The constraint forces text without end. Look for a part that must contain itself."
     if error == "NoExtensionBias":
         return (
             "No text can meet the constraint. "

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from skipstone.errors import RequestError
+from skipstone.grammar.repeats import check_repeats
 
 MAX_BYTES = 512 * 1024
 MAX_DEPTH = 64
@@ -34,8 +36,37 @@ def plain_schema(given: Any) -> dict[str, Any]:
             "A JSON constraint must be a schema, as a mapping or as text, or a pydantic model; "
             f"not {type(given).__name__}."
         )
-    schema: dict[str, Any] = _Copier().copy(given, 1)
+    copier = _Copier()
+    schema: dict[str, Any] = copier.copy(given, 1)
+    _check_references(schema, copier.references)
     return schema
+
+
+def _check_references(schema: dict[str, Any], references: set[str]) -> None:
+    """llguidance would accept a circle of `$ref`s, and fail only when a reply reached it."""
+    sound: set[str] = set()
+    for start in sorted(references):
+        chain: set[str] = set()
+        reference: object = start
+        while isinstance(reference, str) and reference not in sound:
+            if reference in chain:
+                raise refuse(f"The `$ref` to {reference[:200]!r} leads only to itself. Define it.")
+            chain.add(reference)
+            target = _resolve(schema, reference)
+            reference = target.get("$ref") if isinstance(target, dict) else None
+        sound |= chain
+
+
+def _resolve(schema: dict[str, Any], reference: str) -> Any:
+    """What a pointer into this schema names; None for any other kind of reference."""
+    root, *steps = unquote(reference).split("/")
+    target: Any = schema if root == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(at): item for at, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _parse(text: str) -> Any:
@@ -58,6 +89,7 @@ class _Copier:
 
     def __init__(self) -> None:
         self._left = MAX_BYTES
+        self.references: set[str] = set()
 
     def copy(self, value: Any, depth: int) -> Any:
         self._left -= 1 + (len(value) if isinstance(value, str) else 0)
@@ -68,6 +100,10 @@ class _Copier:
         if depth > MAX_DEPTH:
             raise _too_deep()
         if isinstance(value, Mapping):
+            if isinstance(reference := value.get("$ref"), str):
+                self.references.add(reference)
+            if isinstance(pattern := value.get("pattern"), str):
+                check_repeats(pattern[:MAX_BYTES])
             return {
                 self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()
             }

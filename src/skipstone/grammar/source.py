@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from skipstone.engine.params import MAX_STOP_CHARS
+from skipstone.grammar.repeats import check_repeats
 from skipstone.grammar.schema import MAX_BYTES, plain_schema, refuse, too_large
 from skipstone.types import Constraint
 
@@ -15,7 +16,7 @@ _KINDS = ("json", "regex", "choice", "grammar")
 # Strings, comments and regexes are matched first, so that nothing inside them counts.
 _LARK_PART = re.compile(
     r"""
-    "(?:\\.|[^"\\\n])*+" | (?://|\#)[^\n]* | /(?:\\.|[^/\\])++/
+    "(?:\\.|[^"\\\n])*+" | (?://|\#)[^\n]* | /(?P<regex>(?:\\.|[^/\\])++)/
     | \btemperature\s*=\s*(?P<temperature>[\d.]+(?:[eE][-+]?\d+)?)
     | (?P<attribute>[\[,]\s*(?:stop|suffix|max_tokens|capture|stop_capture)\b)
     """,
@@ -92,12 +93,14 @@ def json_schema(given: Any, space: str | None = None) -> dict[str, Any]:
     # With one way to write the punctuation, it is forced, and no reply can lose itself in spaces.
     options: dict[str, Any] = {"item_separator": ", ", "key_separator": ": "}
     if space is not None:
-        options = {"whitespace_pattern": _text("whitespace_pattern", space)} if space else {}
+        check_repeats(_text("whitespace_pattern", space))
+        options = {"whitespace_pattern": space} if space else {}
     # These replace any that the schema brings, which could switch keywords off.
     return plain_schema(given) | {"x-guidance": options | {"whitespace_flexible": False}}
 
 
 def _regex(pattern: str) -> str:
+    check_repeats(pattern)
     # As in JSON Schema, and as people expect of a date or a price, \d is an ASCII digit.
     return f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""'
 
@@ -127,6 +130,7 @@ def _lark(text: str) -> tuple[str, bool]:
 
     def visit(part: re.Match[str]) -> str:
         nonlocal interpreted
+        check_repeats(part["regex"] or "")
         interpreted |= bool(part["temperature"] or part["attribute"])
         zero = part["temperature"] and not part["temperature"].strip("0.")
         return f"temperature={_GREEDY}" if zero else part[0]

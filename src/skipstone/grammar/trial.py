@@ -1,0 +1,59 @@
+"""Tries a large grammar in a process of its own before this one compiles it.
+
+llguidance follows references by recursion, so a long enough chain of them overflows its stack,
+which no handler can catch. The trial has less stack than any thread here, and a cap on its time
+and memory. This file is also the trial's program, and so imports nothing of the package.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+
+_CPU_SECONDS = 5
+_MEMORY_BYTES = 2**31
+_STACK_BYTES = 2**20
+_SURVIVED = b"survived"
+
+
+def survives(document: str) -> bool:
+    """Whether compiling it ends in good time, in a parser or in an ordinary error."""
+    command = [sys.executable, "-P", __file__, json.dumps(sys.path)]
+    try:
+        done = subprocess.run(
+            command, input=document.encode(), capture_output=True, timeout=20 * _CPU_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return done.stdout == _SURVIVED
+
+
+def _compile(document: str) -> None:
+    from llguidance import LLMatcher, LLTokenizer
+
+    # Only the first of these gets past a special token, for want of the model's vocabulary.
+    LLMatcher.validate_grammar(document)
+    matcher = LLMatcher(LLTokenizer("byte"), document, log_level=0)
+    matcher.compute_ff_bytes()
+    sys.stdout.buffer.write(_SURVIVED)
+
+
+def _main() -> None:
+    import resource
+
+    sys.path[:] = json.loads(sys.argv[1])
+    caps = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_CPU: _CPU_SECONDS,
+        resource.RLIMIT_AS: _MEMORY_BYTES,
+    }
+    for kind, cap in caps.items():
+        with contextlib.suppress(ValueError, OSError):  # It is lower already, or unsupported.
+            resource.setrlimit(kind, (cap, cap))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()]).start()
+
+
+if __name__ == "__main__":
+    _main()
