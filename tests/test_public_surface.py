@@ -131,7 +131,8 @@ COMMANDS = {
     + " ".join(f"--{name} --no-{name}" for name in IDLE_SWITCHES.split()),
     "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
     "--reasoning=auto{on,off,auto} --thinking-token-budget",
-    "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat",
+    "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat "
+    "--json-schema --regex --choice --grammar",
     "info": "--json --threads",
     "bench": "",
     "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --prompts --schemas --groups "
@@ -146,6 +147,8 @@ COMMANDS = {
     "--workloads=prompt-512,prompt-4096,decode,streams-16,decode-4096 --rounds=3",
     "bench quality": f"{BENCH_FLAGS} --text --quantization=q8 --peer-command --tokens=1024 "
     "--context=512",
+    "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
+    "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,speed",
     "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --idle-seconds=60 "
     "--checks=start,memory,idle,health,logprobs,growth --requests=2000",
 }

@@ -190,8 +190,42 @@ def _speculation(report: Report) -> Drawn:
     return lines, table
 
 
+def _schemas(report: Report) -> Drawn:
+    table = _table("Measure", "Result")
+
+    def share(name: str, part: int, whole: int, reasons: Mapping[str, Any]) -> None:
+        table.add_row(name, f"{part:,} of {whole:,}" + (f" ({part / whole:.1%})" if whole else ""))
+        for reason, ids in sorted(reasons.items(), key=lambda item: -len(item[1])):
+            table.add_row(f"  {reason}", f"{len(ids):,}")
+
+    if c := report["coverage"]:
+        share("Schemas compiled", c["compiled"], c["schemas"], c["refused"])
+        share(
+            "Valid instances accepted",
+            c["valid_accepted"],
+            c["valid_instances"],
+            c["valid_rejected"],
+        )
+        share("Invalid instances accepted", len(c["invalid_accepted"]), c["invalid_instances"], {})
+    if r := report["replies"]:
+        share("Replies finished", r["finished"], r["replies"], r["unfinished"])
+        faults = {f"{name}: {fault}": [name] for name, fault in r["invalid"].items()}
+        share("Finished replies that are invalid", len(faults), r["finished"], faults)
+    if speed := report["speed"]:
+        for name, side in speed["sides"].items():
+            title = name.replace("_", " ").capitalize()
+            table.add_row(f"{title}: tokens a second", f"{side['tokens_per_s'] or 0:,.1f}")
+            share("  finished and valid", side["valid"], speed["replies"], {})
+        table.add_row("Fast forward over one pass each", f"{speed['ratio']:.2f}")
+        table.add_row("Tokens forced", f"{speed['forced_share']:.1%}")
+        table.add_row("Time on masks that no pass hid", f"{speed['unhidden_mask_share']:.2%}")
+    heading = [f"{report['model']}, {report['quantization']}, threads {report['threads']}"]
+    return heading + [f"Peer: {report['peer']}"] * bool(report["peer"]), table
+
+
 _DRAW = {
     "speculation": _speculation,
+    "schemas": _schemas,
     "overhead": _overhead,
     "pacing": _pacing,
     "serve": _serve,

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from skipstone.cli import bench_serve, bench_speculation
+from skipstone.cli import bench_schemas, bench_serve, bench_speculation
 from skipstone.cli.options import DEFAULT_MODEL, add_threads_argument, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.progress import terminal_progress
@@ -39,13 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     compare = benchmark("compare", "Measure speed over HTTP, beside a peer's server if given one.")
     _add_format(compare)
-    peer = compare.add_mutually_exclusive_group()
-    peer.add_argument("--peer-url", metavar="URL", help="an OpenAI-compatible server that runs")
-    peer.add_argument(
-        "--peer-command",
-        metavar="COMMAND",
-        help="one to start, with {port} for its port; split into words, but not run by a shell",
-    )
+    _add_peer(compare)
     _add_names(compare, "--workloads", WORKLOADS, "what to measure")
     _add_count(compare, "--rounds", 3, "turns that each server has at each workload")
 
@@ -88,8 +82,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_format(pacing)
     _add_count(pacing, "--rounds", 3, "how often the prompt is read alone, and beside a stream")
 
+    schemas = benchmark("schemas", "Measure JSON Schema constraints: coverage, validity and speed.")
+    bench_schemas.add_arguments(schemas)
+    _add_format(schemas)
+    _add_peer(schemas)
+    _add_names(schemas, "--checks", bench_schemas.CHECKS, "what to measure")
+
     summary = "Load any OpenAI-compatible server from a prompt file, and measure its latencies."
     bench_serve.add_arguments(benchmarks.add_parser("serve", help=summary, description=summary))
+
+
+def _add_peer(parser: argparse.ArgumentParser) -> None:
+    peer = parser.add_mutually_exclusive_group()
+    peer.add_argument("--peer-url", metavar="URL", help="an OpenAI-compatible server that runs")
+    peer.add_argument(
+        "--peer-command",
+        metavar="COMMAND",
+        help="one to start, with {port} for its port; split into words, but not run by a shell",
+    )
 
 
 def _add_format(parser: argparse.ArgumentParser) -> None:
@@ -147,6 +157,8 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
         return bench_serve.measure(args, progress)
     if args.benchmark == "speculation":
         return bench_speculation.measure(args, progress)
+    if args.benchmark == "schemas":
+        return bench_schemas.measure(args, progress)
     if args.benchmark == "machine":
         from skipstone.bench.limits import bench_machine
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from skipstone.cli import options
@@ -20,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     forms = parser.add_argument_group("constraint, if any").add_mutually_exclusive_group()
     forms.add_argument(
-        "--json-schema", metavar="SCHEMA", help="reply in JSON that fits this schema, or this file's"
+        "--json-schema",
+        metavar="SCHEMA",
+        help="reply in JSON that fits this schema, or this file's",
     )
     forms.add_argument("--regex", metavar="PATTERN", help="reply with text that matches it")
     forms.add_argument(
@@ -37,11 +40,14 @@ def run(args: argparse.Namespace) -> None:
     text = _read_stdin() if args.prompt == "-" else args.prompt
     params = replace(options.sampling_params_from(args), constraint=_constraint_from(args))
     with closing(options.load_model_from(args)) as model:
-        if args.chat:
-            prompt = model.encode_chat([{"role": "user", "content": text}])
+        show = partial(print_reply, model, params=params, verbatim=not sys.stdout.isatty())
+        if not args.chat:
+            printed = show(model.tokenizer.encode(text), heal=True)
+        elif params.constraint:  # Reasoning goes to stderr, so that all of stdout has the form.
+            chat = model.chat.prompt([{"role": "user", "content": text}])
+            printed = show(chat.token_ids, markup=chat.markup, shape=chat.shape)
         else:
-            prompt = model.tokenizer.encode(text)
-        printed = print_reply(model, prompt, params, verbatim=not sys.stdout.isatty())
+            printed = show(model.encode_chat([{"role": "user", "content": text}]))
     print(flush=True)
     print(describe(printed, params), file=sys.stderr)
     if printed.finish_reason is None:
@@ -69,7 +75,9 @@ def _read_file(flag: str, name: str) -> str:
         return Path(name).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise RequestError(f"Cannot read {name[:200]!r} for {flag}: {reason}. Name a text file.") from None
+        raise RequestError(
+            f"Cannot read {name[:200]!r} for {flag}: {reason}. Name a text file."
+        ) from None
 
 
 def _read_stdin() -> str:

@@ -28,10 +28,11 @@ def print_reply(
     verbatim: bool = False,
     markup: Markup | None = None,
     shape: ReplyShape | None = None,
+    heal: bool = False,
 ) -> Printed:
     """Reasoning goes to stderr. Ctrl-C cancels the reply, and returns what there was of it."""
     printed, parser = Printed(), ReplyParser(shape or ReplyShape())
-    request = Request(id=uuid4().hex, prompt=prompt, params=params, markup=markup)
+    request = Request(id=uuid4().hex, prompt=prompt, params=params, markup=markup, heal=heal)
     try:
         with model.submit(request) as stream:
             for delta in stream:

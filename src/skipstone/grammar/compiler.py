@@ -10,13 +10,14 @@ from functools import partial
 from llguidance import LLInterpreter, LLMatcher, LLParserLimits
 
 from skipstone.engine.parser import Parser
+from skipstone.engine.spelling import Speller
 from skipstone.grammar.parsers import Interpreter, Matcher, first_line
 from skipstone.grammar.schema import refuse
 from skipstone.grammar.source import Source, source_of
 from skipstone.grammar.trial import survives
 from skipstone.grammar.vocabulary import grammar_tokenizer
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Request
+from skipstone.types import Constraint, Request
 
 CACHED_GRAMMARS = 32
 CACHED_BYTES = 2**20  # Of their sources, to which a compiled grammar's size is roughly tied.
@@ -79,7 +80,23 @@ class Compiler:
             parser = Interpreter(inner, self._tokenizer.token_bytes)
         else:
             parser = Matcher(matcher, partial(self._forget, document))
+        parser.copy().open()  # A grammar that forces text without end fails here, and not later.
         return Compiled(parser.copy, self._vocabulary.eos_token, prefix.encode())
+
+    def reader(self, constraint: Constraint) -> Callable[[str], int | None]:
+        """A function that gives how far a text fits, in characters; or None if it is all valid."""
+        source = source_of(constraint)
+        self.compile(source)
+        matcher, speller = self._matcher(source.document()), Speller(self._tokenizer)
+
+        def read(text: str) -> int | None:
+            tokens = speller.spell(text.encode(errors="surrogatepass"))
+            trial = matcher.deep_copy()
+            kept = tokens[: trial.try_consume_tokens(tokens)]
+            fitted = b"".join(map(self._tokenizer.token_bytes, kept)).decode(errors="ignore")
+            return None if fitted == text and trial.is_accepting() else len(fitted)
+
+        return read
 
     def _last_text(self, request: Request) -> str:
         """The prompt's last token, if it is whole characters and another token precedes it."""
@@ -140,8 +157,6 @@ def _explain(error: str) -> str:
             "The schema's `oneOf` has options that may overlap, so it cannot be enforced. "
             "Use `anyOf`."
         )
-    if "ff_tokens" in error:
-        return "The constraint forces text without end. Look for a part that must contain itself."
     if error == "NoExtensionBias":
         return (
             "No text can meet the constraint. "

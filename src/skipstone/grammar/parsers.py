@@ -22,6 +22,11 @@ def first_line(message: str) -> str:
 
 
 def _stuck(reason: str) -> RequestError:
+    if "ff_tokens" in reason:
+        return RequestError(
+            "The constraint forces text without end. Look for a part that must contain itself.",
+            "constraint",
+        )
     return RequestError(
         f"The constraint could not be followed any further ({first_line(reason)}). It is too "
         "complex, or demands text that this model cannot spell. Simplify it.",

@@ -8,7 +8,9 @@ import re
 from skipstone.errors import RequestError
 
 MAX_REPEATED = 100_000
-_PART = re.compile(r"\\[pPxuU]\{\w*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\{\s*(\d+)[\d\s,]*+\}|.", re.DOTALL)
+_PART = re.compile(
+    r"\\[pPxuU]\{\w*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\{\s*(\d+)[\d\s,]*+\}|.", re.DOTALL
+)
 
 
 def check_repeats(pattern: str) -> None:

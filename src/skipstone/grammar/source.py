@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from llguidance import gbnf_to_lark, regex_to_lark
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from skipstone.engine.params import MAX_STOP_CHARS
 from skipstone.grammar.repeats import check_repeats
@@ -120,7 +121,7 @@ def _choice(options: object) -> str:
 def _lark(text: str) -> tuple[str, bool]:
     if not _LARK_START.search(text):
         try:
-            text = gbnf_to_lark.gbnf_to_lark(text)
+            text = gbnf_to_lark(text)
         except Exception as error:  # It raises nothing more specific.
             raise refuse(
                 "The grammar has no `start` rule, as Lark would, and is not valid GBNF: "

@@ -1,0 +1,78 @@
+"""A file of JSON Schemas with instances, and an independent judge of what fits them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skipstone.bench.report import BenchError
+from skipstone.datafiles.records import read_records
+from skipstone.datafiles.text import DataFileError
+
+PROMPT_CHARS = 1500
+_JSON_PART = re.compile(r'"(?:\\.|[^"\\])*"(?P<key>: )?|(?P<number>-?\d[\d.eE+-]*)|\w+|, |.')
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    schema: Any
+    instances: list[tuple[bool, str]]  # Whether each is valid, and its text.
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        schema = json.dumps(self.schema)[:PROMPT_CHARS]
+        ask = f"Here is a JSON Schema:\n{schema}\nWrite one short, realistic example that fits it."
+        return [{"role": "user", "content": ask}]
+
+    def fault(self, text: str) -> str | None:
+        """Why `jsonschema` rejects a reply, if it does."""
+        try:
+            import jsonschema
+            import referencing
+        except ModuleNotFoundError:
+            raise BenchError("Judging replies needs jsonschema: pip install jsonschema.") from None
+        kind = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
+        try:
+            # With an empty registry it never fetches a reference.
+            kind(self.schema, registry=referencing.Registry()).validate(json.loads(text))
+        except jsonschema.ValidationError as error:
+            return f"`{error.validator}`: {error.message[:120]}"
+        except Exception as error:  # The text is not JSON, or the judge cannot read the schema.
+            return f"{type(error).__name__}: {str(error)[:120]}"
+        return None
+
+
+def read_cases(file: Path, prefix: str = "") -> list[Case]:
+    """Each line has a `schema`, and may have an `id` and `tests`, each with `valid` and `data`."""
+    cases = []
+    for line, record in read_records(file, ("schema",), lambda _: False):
+        try:
+            instances = [
+                (bool(test["valid"]), json.dumps(test["data"], ensure_ascii=False))
+                for test in record.get("tests", ())
+            ]
+            cases.append(Case(str(record.get("id", line)), record["schema"], instances))
+        except (AttributeError, KeyError, TypeError):
+            hint = 'write each record as {"schema": ..., "tests": [{"valid": ..., "data": ...}]}.'
+            raise DataFileError.at(file, line, hint) from None
+    if not (cases := [case for case in cases if case.id.startswith(prefix)]):
+        raise DataFileError(f"{file} has no schema whose id starts with {prefix!r}.")
+    return cases
+
+
+def why_rejected(text: str, accepted_chars: int) -> str:
+    """What stands at the place where a valid instance leaves its grammar."""
+    part = next((p for p in _JSON_PART.finditer(text) if p.end() > accepted_chars), None)
+    if part is None or part["key"] or part[0] in ("}", ", "):
+        return "keys in another order than the schema's"
+    if part["number"]:
+        return "a number spelt another way, such as 1.0 for an integer"
+    return "a string that breaks its format or is escaped" if part[0][0] == '"' else "another value"
+
+
+def why_unfinished(text: str) -> str:
+    # Digits aside, so that counting upwards is a repeat too.
+    plain = re.sub(r"\d", "0", text)
+    return "the model repeats itself" if plain.count(plain[-24:]) > 2 else "the reply is that long"

@@ -1,0 +1,37 @@
+"""guidance itself, and the old llguidance that it pins."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def python(peer_env, pytestconfig):
+    """Runs Python with guidance's packages ahead of this environment's."""
+    folder = peer_env("guidance", "guidance==0.3.1").parent
+    (packages,) = folder.glob("lib/python*/site-packages")
+    paths = [str(packages), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+    def run(*argv):
+        command, root = [sys.executable, *map(str, argv)], pytestconfig.rootpath
+        done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_guidance_programs_run_in_process(python, smol_135m):
+    programs = Path(__file__).with_name("guidance_programs.py")
+    assert python(programs, smol_135m, "docs/structured-output.md").endswith("passed\n")
+
+
+def test_constraints_work_on_the_llguidance_that_guidance_pins(python):
+    assert "1.5.0" in python("-c", "import llguidance; print(llguidance.get_version())")
+    python("-m", "pytest", "-q", "tests/grammar", "--ignore", "tests/grammar/test_guide.py")
