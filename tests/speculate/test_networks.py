@@ -75,8 +75,9 @@ def test_a_cut_vocabulary_is_sampled_with_the_noise_of_the_targets_ids(tiny_mode
     assert np.allclose(logprobs, expected, atol=1e-4)
 
 
-def test_a_head_in_q8_stays_close_to_its_own_precision(tiny_model, tmp_path):
-    folder = write_head(tmp_path / "head")
+@pytest.mark.parametrize("norm_output", [False, True])
+def test_a_head_in_q8_stays_close_to_its_own_precision(tiny_model, tmp_path, norm_output):
+    folder = write_head(tmp_path / "head", norm_output=norm_output)
     with load(tiny_model, folder) as rounded, load(tiny_model, folder, quantization="none") as full:
         a, b = (draft_logits(backend, TOKENS, 50) for backend in (rounded, full))
     assert 0 < np.abs(a - b).mean() < 0.05 * b.std()

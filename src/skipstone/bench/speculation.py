@@ -112,7 +112,9 @@ class _Bench:
         if group == tasks.COPY:
             pairs = zip(batch, runs[_OFF].texts, strict=True)
             self.copied += [tasks.copied_share(task.passage or "", text) for task, text in pairs]
-        self.rows.setdefault((group, len(batch)), []).append(runs)
+        self.rows.setdefault((group, len(batch)), []).append(
+            {side: runs[side] for side in self.servers}
+        )
 
     def _run(self, side: str, batch: list[Task], salt: str, max_tokens: int | None = None) -> _Run:
         address = self.servers[side]

@@ -5,7 +5,7 @@ from functools import partial
 
 from skipstone.backends.native.backend import NativeBackend
 from skipstone.backends.native.calibrate import LENGTH, calibrate, calibrate_head
-from skipstone.backends.native.drafter import NativeDrafter, NativeHead, page_bytes
+from skipstone.backends.native.drafter import NativeDrafter, NativeHead, borrowed, page_bytes
 from skipstone.backends.native.memory import size_kv_cache
 from skipstone.backends.native.runtime import open_runtime
 from skipstone.machine import available_memory_bytes
@@ -69,8 +69,8 @@ def load_backend(
     build: Callable[..., NativeDrafter] | None = None
     if draft and draft_layout and draft.taps:
         measure = partial(calibrate_head, runtime, layout, arrays, draft, draft_layout, report)
-        both = {**arrays, **load(draft_layout, measure)}  # It may borrow the embedding.
-        build = partial(NativeHead, runtime, draft, draft_layout, both, powers={})
+        own = {**load(draft_layout, measure), **borrowed(draft, arrays)}
+        build = partial(NativeHead, runtime, draft, draft_layout, own, powers={})
     elif draft and draft_layout:
         build = partial(NativeDrafter, runtime, draft, draft_layout, load(draft_layout), powers={})
     return NativeBackend(runtime, layout, arrays, size, prefix_cache=prefix_cache, drafter=build)

@@ -11,7 +11,7 @@ import numpy as np
 
 import skipstone._core as _core
 from skipstone.backends.native.backend import NativeBackend
-from skipstone.backends.native.drafter import NativeHead
+from skipstone.backends.native.drafter import NativeHead, borrowed
 from skipstone.backends.native.memory import KVSize
 from skipstone.backends.protocol import Draw, Floats, SamplingRule, Span
 from skipstone.models.drafter import DrafterPlan
@@ -51,9 +51,9 @@ def calibrate_head(
     progress: Progress,
 ) -> dict[str, Doubles]:
     """The target writes, and the head reads its states as it would to draft."""
-    arrays = dict(pack(runtime, layout, {}, progress, "Reading"))
+    arrays = dict(pack(runtime, layout, {}, progress, "Reading")) | borrowed(head, target_arrays)
     powers = _no_powers(head.plan)
-    drafter = partial(NativeHead, runtime, head, layout, {**target_arrays, **arrays}, powers=powers)
+    drafter = partial(NativeHead, runtime, head, layout, arrays, powers=powers)
     backend = NativeBackend(
         runtime, target, target_arrays, _SIZE, prefix_cache=False, drafter=drafter
     )

@@ -7,8 +7,10 @@ worth running costs next to nothing.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone.backends.native.memory import kv_shape
@@ -27,6 +29,12 @@ def page_bytes(drafter: DrafterPlan) -> int:
     """What the drafter adds to each of the target's pages."""
     states = _PAGE * drafter.plan.head.source.width * 4 if drafter.taps else 0
     return _core.KVCache.page_bytes(*kv_shape(drafter.plan)) + states
+
+
+def borrowed(drafter: DrafterPlan, target: Arrays) -> dict[str, NDArray[Any]]:
+    """Only these, since the target's other arrays may have the same names as the drafter's."""
+    table = drafter.plan.embedding
+    return {table.name: target[table.name]} if table.borrowed else {}
 
 
 class NativeDrafter:
