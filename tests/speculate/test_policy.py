@@ -1,7 +1,6 @@
 """The table of costs, and what the policy buys with it. Times are made up, never measured."""
 
 import random
-from itertools import product
 
 import pytest
 
@@ -71,20 +70,18 @@ def kept(streams, chance, other_rows=0):
 
 def test_drafts_shrink_with_their_chances_and_with_the_load_down_to_none():
     assert kept(1, 0.99) > kept(1, 0.9) > kept(1, 0.4) > 0
-    assert kept(1, 0.9) > kept(16, 0.9) > 0
+    assert kept(1, 0.95) > kept(16, 0.95) > 0
     assert kept(16, 0.5) == 0
     assert kept(1, 0.4, other_rows=100) < kept(1, 0.4)
 
 
-def test_the_choice_is_the_best_of_all_prefixes():
-    rng, row_s = random.Random(0), [0.0] * 3 + [0.002] * 61
-    budget = Budget(3, 0.01, row_s)
-    for _ in range(20):
-        drafts = [sorted((rng.random() for _ in range(4)), reverse=True) for _ in range(3)]
-        best = max(
-            budget.best([Bid(sum(sum(d[:n]) for d, n in zip(drafts, cut, strict=True)), sum(cut))])[
-                0
-            ]
-            for cut in product(range(5), repeat=3)
-        )
-        assert budget.best([Bid(g, 1) for draft in drafts for g in draft])[0] == pytest.approx(best)
+def test_the_free_rows_go_to_the_likeliest_guesses_of_any_reply():
+    budget = Budget(3, 0.01, [0.0] * 3 + [0.004] * 61)
+    drafts = [(0.9, 0.8, 0.1), (0.3, 0.2), (0.5,)]
+    rate, least = budget.best([Bid(gain, 1) for draft in drafts for gain in draft])
+    assert (rate, least) == (pytest.approx((3 + 0.9 + 0.8 + 0.5) / 0.01), 0.5)
+
+
+def test_a_certain_guess_is_worth_any_row_that_costs_less_than_a_token():
+    budget = Budget(16, 0.016, [0.0009] * 64)
+    assert budget.best([Bid(1.0, 1), Bid(0.9, 1)])[1] == 1.0

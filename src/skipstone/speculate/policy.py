@@ -8,9 +8,10 @@ from skipstone.backends.protocol import Span
 from skipstone.speculate.timing import PassTimes, Work
 
 MOST_ROWS = 64  # For all the guesses of a step.
-# Rows are priced this much above the table, so that an error in it or in a chance costs a small
-# gain rather than makes a small loss.
-_MARGIN = 1.15
+# A wasted row is priced this much above the table. Alone, so that an error in the table or in a
+# chance forgoes a small gain rather than makes a small loss. In company far more, since it delays
+# every reply, and a batch is not done until its slowest one is, whatever the others gained.
+_WASTE_ALONE, _WASTE_IN_COMPANY = 0.2, 2.0
 _LEAST_GAIN = 0.02
 
 
@@ -28,8 +29,10 @@ class Budget:
         """Without guesses, `streams` replies get a token each in `step_s`."""
         self._streams, self._step_s = streams, step_s
         self._totals = [0.0, *accumulate(row_s)]
+        self._waste = waste = _WASTE_ALONE + _WASTE_IN_COMPANY * (1 - 1 / streams)
+        price = min(row_s) * streams / step_s  # Of the cheapest row, in tokens.
         # No bid with a smaller gain can pay.
-        self.floor = max(_LEAST_GAIN, _MARGIN * min(row_s) * streams / step_s)
+        self.floor = max(_LEAST_GAIN, price * (1 + waste) / (1 + price * waste))
 
     @classmethod
     def of(cls, times: PassTimes, replies: Sequence[Span], other_rows: int) -> Self:
@@ -48,12 +51,14 @@ class Budget:
         A reply's bids never gain more than its earlier ones, so that keeps a prefix of each draft.
         """
         totals, tokens, rows = self._totals, float(self._streams), 0.0
-        fixed_s = self._step_s + spent_s
-        rate, least = tokens / fixed_s, float("inf")
+        seconds = self._step_s + spent_s
+        rate, least = tokens / seconds, float("inf")
         for gain, more in sorted(bids, reverse=True):
-            tokens, rows = tokens + gain, rows + more
-            if rows > MOST_ROWS:
+            if rows + more > MOST_ROWS:
                 break
-            if (found := tokens / (fixed_s + _MARGIN * totals[round(rows)])) > rate:
-                rate, least = found, gain
+            rows_s = totals[round(rows + more)] - totals[round(rows)]
+            seconds += rows_s * (1 + self._waste * (1 - gain))
+            tokens, rows = tokens + gain, rows + more
+            if tokens / seconds > rate:
+                rate, least = tokens / seconds, gain
         return rate, least
