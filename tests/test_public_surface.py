@@ -159,7 +159,8 @@ SHARED_FIELDS = (
     "repetition_penalty logit_bias allowed_token_ids stop stop_token_ids ignore_eos "
     "include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs generation_config "
     "truncate_prompt_tokens truncation_side use_beam_search length_penalty early_stopping "
-    "bad_words kv_transfer_params"
+    "bad_words kv_transfer_params fast_forward trace response_format structured_outputs "
+    "structural_tag guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern"
 )
 CONVERSATION_FIELDS = (
     "tools tool_choice parallel_tool_calls chat_template_kwargs enable_thinking top_logprobs "

@@ -1,5 +1,8 @@
+import tokenizers
+
 from skipstone.chat.template import ChatTemplate
 from skipstone.loaded import LoadedModel
+from skipstone.text.tokenizer import Tokenizer
 from tests.fake_backend import END, FakeBackend, byte_tokenizer
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}|{% endfor %}{{ mood }}"
@@ -10,12 +13,21 @@ def says(text):
     return [*text.encode(), END]
 
 
-def fake_model(*, template=TEMPLATE, limits=None, **options):
+def with_specials(*texts):
+    """The byte tokenizer, with more special tokens."""
+    core = tokenizers.Tokenizer.from_str(byte_tokenizer()._core.to_str())
+    core.add_special_tokens(list(texts))
+    return Tokenizer(core, {"eos_token": "<|end|>"})
+
+
+def fake_model(*, template=TEMPLATE, limits=None, tokenizer=None, **options):
+    tokenizer = tokenizer or byte_tokenizer()
+    options.setdefault("vocab_size", tokenizer.vocab_size)
     backend = FakeBackend(**options)
     model = LoadedModel(
         "fake",
         backend,
-        byte_tokenizer(),
+        tokenizer,
         template=template and ChatTemplate({"default": template}, {}),
         limits=limits,
     )

@@ -1,28 +1,19 @@
 """What the engine does with a reply's markers: showing them, and closing reasoning."""
 
 import pytest
-import tokenizers
 
 from skipstone.chat.settings import ChatSettings
-from skipstone.chat.template import ChatTemplate
-from skipstone.loaded import LoadedModel
-from skipstone.text.tokenizer import Tokenizer
-from tests.fake_backend import FakeBackend, byte_tokenizer
-from tests.server.fakes import says
+from tests.server.fakes import says, with_specials
 from tests.server.harness import user
 from tests.server.test_tools import ROOMY, THINKER, TOOLS, calls_of, complete
 
 
-def test_a_marker_that_is_a_special_token_reaches_the_parser(serve, stream):
-    core = tokenizers.Tokenizer.from_str(byte_tokenizer()._core.to_str())
-    core.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "[PAD]"])
-    tokenizer = Tokenizer(core, {"eos_token": "<|end|>"})
+def test_a_marker_that_is_a_special_token_reaches_the_parser(serve_fake, stream):
+    tokenizer = with_specials("[TOOL_CALLS]", "[ARGS]", "[PAD]")
     script = tokenizer.encode("[PAD][TOOL_CALLS]get_time[ARGS]{}<|end|>")
-    backend = FakeBackend(vocab_size=tokenizer.vocab_size, script=script, **ROOMY)
-    template = ChatTemplate({"default": "{{ messages }}"}, {})
-    model = LoadedModel("fake", backend, tokenizer, template=template)
-    model.chat.configure(ChatSettings(tool_call_parser="mistral"))
-    (choice,) = complete(serve(model), stream, tools=TOOLS).choices
+    server = serve_fake(tokenizer=tokenizer, script=script, template="{{ messages }}", **ROOMY)
+    server.model.chat.configure(ChatSettings(tool_call_parser="mistral"))
+    (choice,) = complete(server, stream, tools=TOOLS).choices
     assert (calls_of(choice), choice.message.content or "") == ([("get_time", "{}")], "")
     assert len(choice.message.tool_calls[0].id) == 9
 

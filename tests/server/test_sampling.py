@@ -7,7 +7,7 @@ from skipstone.types import SamplingParams
 from tests.server.harness import APPLE, force, submitted_to, user
 
 STORY = {"prompt": "Once upon a time", "max_tokens": 8}
-SPELT_OTHERWISE = {"beam_width", "constraint", "fast_forward", "steps", "trace"}
+SPELT_OTHERWISE = {"beam_width", "constraint", "steps"}
 
 
 @pytest.mark.parametrize("extreme", [{"temperature": 1e-30}, {"temperature": 1, "top_p": 1e-9}])
@@ -79,6 +79,8 @@ def test_every_sampling_field_reaches_the_engine(serve_fake, route):
         "best_of": 3,
         "length_penalty": 0.5,
         "early_stopping": "never",
+        "fast_forward": False,
+        "trace": 1,
     }
     assert {field.name for field in fields(SamplingParams)} - sent.keys() <= SPELT_OTHERWISE
     server = serve_fake()

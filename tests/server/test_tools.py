@@ -12,7 +12,7 @@ PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required"
 TIDE = {"name": "get_tide", "description": "The time of high tide at a port.", "parameters": PORT}
 TOOLS = [{"type": "function", "function": tool} for tool in ({"name": "get_time"}, TIDE)]
 TWO_CALLS = (
-    '<tool_call>\n{"name": "get_time"}\n</tool_call>\n'
+    '<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>\n'
     '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Hull"}}\n</tool_call>'
 )
 THINKER = (
@@ -79,7 +79,7 @@ def test_each_choice_has_its_own_calls_and_they_return_as_history(serve_fake, st
         ({"parallel_tool_calls": False}, 1, "tool_calls"),
         ({"tool_choice": "none"}, 0, "stop"),
         ({"max_tokens": 20}, 0, "length"),
-        ({"max_tokens": 70}, 1, "length"),
+        ({"max_tokens": 90}, 1, "length"),
     ],
 )
 def test_a_request_limits_the_calls(serve_fake, stream, fields, count, reason):
@@ -162,7 +162,7 @@ def test_a_real_model_goes_round_a_tool_loop(smol, stream):
     (choice,) = complete(smol, stream, messages, tool_choice=named, **fields).choices
     (call,) = choice.message.tool_calls
     assert call.function.name == "get_tide"
-    assert isinstance(json.loads(call.function.arguments), dict)  # Too small a model for more.
+    assert json.loads(call.function.arguments).keys() == {"port"}
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "14:32"}]
     (choice,) = complete(smol, stream, messages, tool_choice="none", **fields).choices
     assert "14:32" in choice.message.content

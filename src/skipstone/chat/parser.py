@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from skipstone.chat.cursor import SPACE, Cursor, MalformedError, Reading
 from skipstone.chat.formats import ReasoningFormat
 from skipstone.chat.formats.base import Call, CallFormat, Schemas
+from skipstone.chat.tools import NO_OFFER, Offer
 
 _BLANKS = " \t\r\n"
 
@@ -29,7 +30,7 @@ class ReplyShape(NamedTuple):
     opened: bool = False  # Whether the prompt ends inside the reasoning.
     calls: CallFormat | None = None
     tools: Schemas = MappingProxyType({})
-    begun: str = ""  # The start of a call, if the prompt ends with one.
+    offer: Offer = NO_OFFER  # For a constraint to enforce. The parser reads whatever comes.
     one_call: bool = False  # Whether calls after the first are dropped.
 
 
@@ -43,7 +44,6 @@ class ReplyParser:
     def __init__(self, shape: ReplyShape) -> None:
         self._shape = shape
         self._cursor = Cursor()
-        self._cursor.text = shape.begun
         self._parts: list[Part] = []
         self._reader = self._read()
         self._plain = shape.reasoning is None and shape.calls is None

@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from skipstone.chat import dialect, history
 from skipstone.chat.formats import THINK, ReasoningFormat
-from skipstone.chat.formats.base import CallFormat
 from skipstone.chat.formats.json_calls import Glm4, Llama3, Mistral
 from skipstone.chat.history import Message
 from skipstone.chat.markup import check_budget, markup_for
@@ -105,11 +105,14 @@ class Chat:
         shape = _reasoning_shape(markers, text, continued)
         if offer.tools:
             one_call = offer.named is not None or not parallel_tool_calls
-            shape = shape._replace(calls=self._tools.calls, tools=offer.schemas, one_call=one_call)
-        if offer.required:
-            text, shape = self._begin_call(text, shape, offer)
+            calls = self._tools.calls
+            shape = shape._replace(calls=calls, tools=offer.schemas, offer=offer, one_call=one_call)
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
-        return ChatPrompt(ids, markup_for(shape, budget, self._tokenizer), shape, continued)
+        markup = markup_for(shape, budget, self._tokenizer)
+        switched_off = (self._settings.variables | variables).get("enable_thinking") is False
+        if markup and switched_off and budget is None and not shape.opened:
+            markup = replace(markup, thinking=None)  # A constraint need not leave room for it.
+        return ChatPrompt(ids, markup, shape, continued)
 
     def _variables(self, given: object, documents: object) -> dict[str, Any]:
         given = {} if given is None else given
@@ -179,22 +182,6 @@ class Chat:
         if isinstance(known.calls, Llama3):
             return history.with_one_call_a_turn(turns)
         return history.with_short_ids(turns) if isinstance(known.calls, Mistral) else turns
-
-    def _begin_call(self, text: str, shape: ReplyShape, offer: Offer) -> tuple[str, ReplyShape]:
-        """End the prompt with the start of a call, which leaves the model only to finish it."""
-        form: CallFormat = self._tools.calls
-        name = offer.named or (next(iter(shape.tools)) if len(shape.tools) == 1 else None)
-        # A space belongs to the token after it, so the model must be the one to write it.
-        if not (begun := form.begin(name).rstrip(" ")):
-            raise RequestError(
-                "This model's calls start with no marker, so one can be required only by name. "
-                "Name a tool in `tool_choice`.",
-                "tool_choice",
-            )
-        if shape.reasoning and shape.opened:
-            text += shape.reasoning.closing
-        text += form.begin(self._control.shield(name)).rstrip(" ")
-        return text, shape._replace(reasoning=None, opened=False, begun=begun)
 
     @property
     def _template(self) -> ChatTemplate:

@@ -22,6 +22,9 @@ class Offer(NamedTuple):
         return {_name(tool): tool["function"].get("parameters", {}) for tool in self.tools}
 
 
+NO_OFFER = Offer([])
+
+
 def make_offer(tools: object, choice: object) -> Offer:
     if not isinstance(tools, list | tuple | None):
         raise RequestError(f"`tools` must be a list of objects such as {_EXAMPLE}.", "tools")
@@ -41,7 +44,7 @@ def make_offer(tools: object, choice: object) -> Offer:
         known = {name: tool for name, tool in known.items() if name in names}
         choice = allowed.get("mode")
     if choice == "none":
-        return Offer([])
+        return NO_OFFER
     if choice is None or choice == "auto":
         return Offer(list(known.values()))
     if choice != "required":

@@ -1,7 +1,6 @@
 """The fields that chat and the Responses API share, and the core request that they become."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from skipstone.chat.prompt import ChatPrompt
@@ -19,7 +18,7 @@ class ConversationBody(GenerationBody, kw_only=True):
     tool_choice: Annotated[
         str | dict[str, Any] | None, doc('"auto", "none", "required", or one function.')
     ] = None
-    parallel_tool_calls: Annotated[bool, doc("If false, only the first call is kept.")] = True
+    parallel_tool_calls: Annotated[bool, doc("If false, a reply has one call at most.")] = True
     chat_template_kwargs: Annotated[dict[str, Any] | None, doc("The template's variables.")] = None
     enable_thinking: Annotated[bool | None, doc("Sets the template's variable.")] = None
     thinking_token_budget: Annotated[
@@ -65,6 +64,17 @@ class ConversationBody(GenerationBody, kw_only=True):
         prompt: ChatPrompt,
         params: SamplingParams,
         spelling: Mapping[str, str],
-    ) -> Request:
-        request = self.request(model, prompt.token_ids, params, spelling)
-        return replace(request, markup=prompt.markup)
+    ) -> tuple[Request, tuple[str, ...]]:
+        """The request, and warnings of what it will not enforce."""
+        guide = self.guide(model.tokenizer)
+        offer = prompt.shape.offer
+        # A beam search takes no constraint, which is a fault only if the request demands one.
+        demanded = offer.required or any(tool["function"].get("strict") for tool in offer.tools)
+        if offer.tools and (demanded or not self.use_beam_search):
+            from skipstone.server.constraints.calls import call_guide
+
+            guide = call_guide(model, prompt.shape, guide)
+        request = self.request(
+            model, prompt.token_ids, params, spelling, guide=guide, markup=prompt.markup
+        )
+        return request, guide.warnings if guide else ()

@@ -10,16 +10,17 @@ from skipstone.engine.params import MAX_CHOICES
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server.body import Body, doc
+from skipstone.server.constraints.fields import ConstrainedBody, Guide
 from skipstone.server.errors import ApiError
 from skipstone.server.generation_config import GenerationConfig
-from skipstone.types import Request, SamplingParams
+from skipstone.types import Markup, Request, SamplingParams
 
 
 class StreamOptions(Body):
     include_usage: Annotated[bool | None, doc("Send the usage in a last chunk of its own.")] = None
 
 
-class GenerationBody(Body, kw_only=True, dict=True):
+class GenerationBody(ConstrainedBody, kw_only=True, dict=True):
     """Only types are checked here. The engine checks ranges, for every way into it alike."""
 
     model: Annotated[str | None, doc("A name from `/v1/models`; by default, the first.")] = None
@@ -69,18 +70,11 @@ class GenerationBody(Body, kw_only=True, dict=True):
     prompt_logprobs: Annotated[
         int | None, doc("Score the prompt, with this many alternatives a token.")
     ] = None
+    fast_forward: Annotated[bool | None, doc("False spends a pass on each forced token.")] = None
+    trace: Annotated[int | None, doc("Trace every token, with this many alternatives.")] = None
 
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "logits_processors": ([],),
-        "response_format": ({"type": "text"},),
-        "structural_tag": (),
-        "structured_outputs": ({},),
-    }
-    HARMLESS: ClassVar[frozenset[str]] = frozenset({"metadata", "store", "user"})
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"logits_processors": ([],)}
+    HARMLESS: ClassVar[frozenset[str]] = ConstrainedBody.HARMLESS | {"metadata", "store", "user"}
 
     def __post_init__(self) -> None:
         config = self._config
@@ -121,8 +115,21 @@ class GenerationBody(Body, kw_only=True, dict=True):
         prompt: Sequence[int],
         params: SamplingParams,
         spelling: Mapping[str, str],
+        *,
+        guide: Guide | None = None,
+        markup: Markup | None = None,
+        heal: bool = False,
     ) -> Request:
-        """A checked request. `spelling` maps the engine's name for a field to the route's."""
+        """A checked request, with its constraint compiled.
+
+        `spelling` maps the engine's name for a field to the route's.
+        """
+        if guide:
+            params = replace(params, constraint=guide.constraint)
+            spelling = {"constraint": guide.field, **spelling}
+        if guide and guide.shown_ids:
+            markup = markup or Markup()
+            markup = replace(markup, shown_ids=markup.shown_ids | guide.shown_ids)
         if self._config.do_sample and params.temperature is None and not model.defaults.temperature:
             params = replace(params, temperature=1.0)
         request = Request(
@@ -131,9 +138,11 @@ class GenerationBody(Body, kw_only=True, dict=True):
             params=params,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            markup=markup,
+            heal=heal,
         )
         try:
-            model.check(request)
+            checked = model.check(request)
         except RequestError as error:
             # Agents trim their history when they see this code.
             overlong = error.param == "prompt" and len(request.prompt) >= model.max_model_len
@@ -142,7 +151,8 @@ class GenerationBody(Body, kw_only=True, dict=True):
             param = spelling.get(error.param or "", error.param)
             message = str(error).replace(f"`{error.param}`", f"`{param}`")
             raise ApiError(400, message, param=param, code=code) from None
-        return request
+        # Its other fields stay open, as the server may yet give it a seed.
+        return replace(request, prompt=checked.prompt, grammar=checked.grammar)
 
     def truncated(
         self, prompt: Sequence[int], model: LoadedModel, max_tokens: int | None, beside: int = 0

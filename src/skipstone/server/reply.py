@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from skipstone.errors import RequestError, SkipstoneError
 from skipstone.loaded import LoadedModel
 from skipstone.server import wire
+from skipstone.server.accounting import token_usage
 from skipstone.server.chunks import Fold, usage_json
 from skipstone.server.errors import ApiError
 from skipstone.server.events import Event, submitted
@@ -149,12 +150,14 @@ class Reply(BaseReply):
         body: GenerationBody,
         requests: Sequence[Request],
         renderer: Renderer,
+        warnings: Sequence[str] = (),
     ) -> None:
         super().__init__(model, requests, body.stream)
         self._name = model.name
         self._exporting = partial(exporting, model, body, requests)
         self._include_usage = body.include_usage
         self._renderer = renderer
+        self._warnings = warnings
 
     async def frames(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
         envelope = self._envelope(self._renderer.chunk_object)
@@ -188,7 +191,7 @@ class Reply(BaseReply):
         """Each delta's chunks. Usage appears exactly once, on the very last of them."""
         render = self._renderer.chunks
         async for position, delta in events:
-            if delta.prompt_logprobs is None and len(delta.logprobs or ()) < 64:
+            if delta.prompt_logprobs is None and len(delta.trace or delta.logprobs or ()) < 64:
                 chunks = render(position, delta)
             else:  # Up to thousands of entries, which would stall every other stream.
                 chunks = await asyncio.to_thread(render, position, delta)
@@ -200,6 +203,9 @@ class Reply(BaseReply):
                 details: Json = getattr(self._renderer, "usage_details", dict)()
                 chunks[-1]["usage"] = usage_json(self.tally.usages) | details
                 chunks[-1]["mtplx_stats"] = self.tally.mtplx_stats()
+                chunks[-1]["token_usage"] = token_usage(self.tally.usages)
+                if self._warnings:
+                    chunks[-1]["warnings"] = self._warnings
                 if self.export:
                     chunks[-1] |= await self.export.save()
             if chunks:

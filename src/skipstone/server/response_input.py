@@ -6,7 +6,7 @@ from skipstone.chat.messages import text_of
 from skipstone.errors import RequestError
 from skipstone.server.wire import Json
 
-_FUNCTION_KEYS = ("name", "description", "parameters")
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
 
 def as_tools(tools: list[Any] | None) -> list[Any]:

@@ -40,8 +40,8 @@ class CallFormat(ABC):
         """Read the calls that follow `opening`, or raise MalformedError."""
 
     @abstractmethod
-    def begin(self, name: str | None) -> str:
-        """The text of a call up to its arguments; or up to its name, if that is None."""
+    def begin(self, name: str) -> str:
+        """The text of a call up to its arguments."""
 
     def arguments(self, values: Mapping[str, Any]) -> str:
         return to_json(values)

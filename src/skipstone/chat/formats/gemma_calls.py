@@ -29,8 +29,8 @@ class Gemma4(CallFormat):
         yield from cursor.close("<tool_call|>")
         return [Call(name, arguments)]
 
-    def begin(self, name: str | None) -> str:
-        return f"{self.opening}call:{name or ''}"
+    def begin(self, name: str) -> str:
+        return f"{self.opening}call:{name}"
 
     def arguments(self, values: Mapping[str, Any]) -> str:
         return _written(values)

@@ -18,7 +18,7 @@ class Hermes(CallFormat):
         yield from cursor.close("</tool_call>")
         return calls
 
-    def begin(self, name: str | None) -> str:
+    def begin(self, name: str) -> str:
         return "<tool_call>\n" + _object_head(name, "arguments")
 
 
@@ -39,7 +39,7 @@ class Llama3(CallFormat):
             cursor.at = end
         return calls
 
-    def begin(self, name: str | None) -> str:
+    def begin(self, name: str) -> str:
         return _object_head(name, "parameters")
 
 
@@ -58,8 +58,8 @@ class Mistral(CallFormat):
         yield from cursor.accept("[ARGS]")
         return [_call(name, (yield from cursor.json()))]
 
-    def begin(self, name: str | None) -> str:
-        return self.opening + ("" if name is None else f"{name}[ARGS]")
+    def begin(self, name: str) -> str:
+        return f"{self.opening}{name}[ARGS]"
 
 
 class MistralArray(Mistral):
@@ -68,7 +68,7 @@ class MistralArray(Mistral):
     closing = "}]"
     signature = r'\[TOOL_CALLS\] ?\[\{"name": ?"probe"'
 
-    def begin(self, name: str | None) -> str:
+    def begin(self, name: str) -> str:
         return f"{self.opening}[{_object_head(name, 'arguments')}"
 
 
@@ -81,12 +81,12 @@ class Glm4(CallFormat):
         line = yield from cursor.expect(*(f"{name}\n" for name in tools))
         return [_call(line[:-1], (yield from cursor.json()))]
 
-    def begin(self, name: str | None) -> str:
-        return "" if name is None else f"{name}\n"
+    def begin(self, name: str) -> str:
+        return f"{name}\n"
 
 
-def _object_head(name: str | None, key: str) -> str:
-    return '{"name": "' if name is None else f'{{"name": {to_json(name)}, "{key}": '
+def _object_head(name: str, key: str) -> str:
+    return f'{{"name": {to_json(name)}, "{key}": '
 
 
 def _calls(value: Any) -> list[Call]:

@@ -53,8 +53,8 @@ class QwenXml(TaggedFormat):
             tag = yield from cursor.close("</tool_call>", "<function=")
         return calls
 
-    def begin(self, name: str | None) -> str:
-        return "<tool_call>\n<function" + ("" if name is None else f"={name}>\n")
+    def begin(self, name: str) -> str:
+        return f"<tool_call>\n<function={name}>\n"
 
     def tags(self, key: str) -> tuple[str, str]:
         return f"<parameter={key}>\n", "\n</parameter>\n"
@@ -77,8 +77,8 @@ class Glm47(TaggedFormat):
             arguments[key] = _typed(text, tools.get(name, {}), key)
         return [Call(name, arguments)]
 
-    def begin(self, name: str | None) -> str:
-        return self.opening + (name or "")
+    def begin(self, name: str) -> str:
+        return self.opening + name
 
     def tags(self, key: str) -> tuple[str, str]:
         return f"<arg_key>{key}</arg_key><arg_value>", "</arg_value>"

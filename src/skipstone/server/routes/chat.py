@@ -13,6 +13,7 @@ from skipstone.chat.reader import ChoiceReader
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
+from skipstone.server.accounting import annotations
 from skipstone.server.body import doc, read_body
 from skipstone.server.conversation import ConversationBody
 from skipstone.server.exchange import hold_model, prepare
@@ -91,8 +92,9 @@ def _prepare(model: LoadedModel, body: ChatBody) -> Reply:
         max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None
     )
     prompt = _prompt(model, body, body.token_limit(model))
-    request = body.chat_request(model, prompt, params, spelling)
-    return Reply(model, body, [request], _Renderer(model.tokenizer, body, prompt, request.prompt))
+    request, warnings = body.chat_request(model, prompt, params, spelling)
+    renderer = _Renderer(model.tokenizer, body, prompt, request.prompt)
+    return Reply(model, body, [request], renderer, warnings)
 
 
 class _Renderer:
@@ -123,7 +125,7 @@ class _Renderer:
             chunks.append(chunk({"role": "assistant", "content": echoed}) | about_prompt)
             reader = self._readers[delta.index] = ChoiceReader(self._prompt.shape, self._tokenizer)
 
-        fields: Json = {}
+        fields: Json = annotations(self._tokenizer, delta)
         if self._body.logprobs:
             fields["logprobs"] = logprobs.chat_logprobs(self._tokenizer, delta.logprobs or ())
         if self._body.return_token_ids:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
+from skipstone.server.accounting import annotations
 from skipstone.server.body import doc, read_body
 from skipstone.server.exchange import hold_model, prepare
 from skipstone.server.generation import GenerationBody
@@ -59,16 +60,21 @@ async def create_completion(http: HttpRequest) -> Response:
 def _prepare(model: LoadedModel, body: CompletionBody) -> Reply:
     tokenizer, infill = model.tokenizer, _infill(model.tokenizer, body)
     params = _sampling_params(body, infill)
+    guide = body.guide(tokenizer)
     requests, prompts = [], []
     for given in _split(body.prompt):
         ids = _encode(model, body, given, bare=infill is not None)
         if infill:  # Only the prefix may be cut, or the markers would go.
             ids = infill.around(body.truncated(ids, model, params.max_tokens, infill.tokens))
-        request = body.request(model, ids, params, spelling={})
-        as_sent = isinstance(given, str) and len(request.prompt) == len(ids)
-        echo = (str(given) if as_sent else tokenizer.decode(request.prompt)) if body.echo else ""
+        heal = isinstance(given, str) and not infill and params.max_tokens != 0
+        request = body.request(model, ids, params, spelling={}, guide=guide, heal=heal)
+        healed = request.grammar.healed.decode() if request.grammar else ""
+        echo = ""
+        if body.echo:
+            as_sent = isinstance(given, str) and len(request.prompt) + bool(healed) == len(ids)
+            echo = str(given) if as_sent else tokenizer.decode(request.prompt) + healed
         requests.append(request)
-        prompts.append(_Prompt(request.prompt, echo, "" if infill else body.suffix))
+        prompts.append(_Prompt(request.prompt, echo, healed, "" if infill else body.suffix))
     return Reply(model, body, requests, _Renderer(tokenizer, body, prompts))
 
 
@@ -124,7 +130,8 @@ def _split(prompt: object) -> Sequence[str | list[int]]:
 class _Prompt:
     ids: Sequence[int]
     echo: str  # What each of its choices starts with.
-    suffix: str  # And ends with.
+    healed: str  # The end of the text, which `ids` lacks and each choice's first token repeats.
+    suffix: str  # What each choice ends with.
 
 
 class _Offsets:
@@ -137,7 +144,7 @@ class _Offsets:
     def of(self, token_ids: Sequence[int]) -> list[int]:
         offsets = []
         for token_id in token_ids:
-            offsets.append(self._end)
+            offsets.append(max(0, self._end))
             self._end += len(self._detokenizer.push(token_id))
         return offsets
 
@@ -164,6 +171,7 @@ class _Renderer:
                 parts.append(opening)
 
         part: Json = {"text": delta.text} if delta.text else {}
+        part |= annotations(self._tokenizer, delta)
         if body.logprobs is not None:
             offsets = self._offsets[index].of(delta.token_ids)
             part["logprobs"] = logprobs.completion_logprobs(
@@ -191,7 +199,9 @@ class _Renderer:
         if body.logprobs is not None:
             skip = body.skip_special_tokens is not False
             detokenizer = Detokenizer(tokenizer, prompt.ids, skip_special_tokens=skip)
-            self._offsets[index] = _Offsets(detokenizer, start=len(prompt.echo))
+            self._offsets[index] = _Offsets(
+                detokenizer, start=len(prompt.echo) - len(prompt.healed)
+            )
             if body.echo:
                 part["logprobs"] = logprobs.completion_logprobs(
                     tokenizer, prompt.ids, entries, self._echo_offsets(prompt), body.logprobs
@@ -207,7 +217,8 @@ class _Renderer:
     def _echo_offsets(self, prompt: _Prompt) -> list[int]:
         offsets = _Offsets(Detokenizer(self._tokenizer, skip_special_tokens=False)).of(prompt.ids)
         # A BOS that the tokenizer added is among the tokens, but not in the text as it was sent.
-        added = max(0, self._tokenizer.decode(prompt.ids).rfind(prompt.echo))
+        whole = self._tokenizer.decode(prompt.ids) + prompt.healed
+        added = max(0, whole.rfind(prompt.echo))
         return [min(max(0, offset - added), len(prompt.echo)) for offset in offsets]
 
 

@@ -2,10 +2,11 @@
 
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from itertools import count
 from typing import Annotated, Any, ClassVar
 
+import msgspec
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -16,7 +17,9 @@ from skipstone.chat.reader import ChoiceReader
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import wire
+from skipstone.server.accounting import annotations, token_usage
 from skipstone.server.body import Body, doc, read_body, unsupported
+from skipstone.server.constraints.fields import ResponseFormat
 from skipstone.server.conversation import ConversationBody
 from skipstone.server.errors import ApiError
 from skipstone.server.events import Event
@@ -37,7 +40,7 @@ class ReasoningOptions(Body):
 
 
 class TextOptions(Body):
-    format: dict[str, Any] | None = None
+    format: Annotated[dict[str, Any] | None, doc("As `response_format`, not nested.")] = None
 
 
 class ResponsesBody(ConversationBody, kw_only=True):
@@ -67,6 +70,15 @@ class ResponsesBody(ConversationBody, kw_only=True):
         "max_output_tokens": 16,
     }
 
+    def asked(self) -> Iterator[tuple[str, str, Any]]:
+        if self.text and self.text.format is not None:
+            try:  # It stays as it was sent, for the response to repeat.
+                form = msgspec.convert(self.text.format, ResponseFormat)
+            except msgspec.ValidationError as error:
+                raise RequestError(f"`text.format` is invalid. {error}.", "text.format") from None
+            yield from form.asked("text.format")
+        yield from super().asked()
+
 
 async def create_response(http: HttpRequest) -> Response:
     """Answer a conversation, as items of reasoning, text and function calls.
@@ -75,19 +87,19 @@ async def create_response(http: HttpRequest) -> Response:
     """
     body = await read_body(http, ResponsesBody)
     model = await hold_model(http, body.model)
-    prompt, request = await prepare(http, _prepare, model, body)
-    return _Reply(model, body, prompt, request, Exchange.of(http.scope).reply_id("resp"))
+    prompt, request, warnings = await prepare(http, _prepare, model, body)
+    return _Reply(model, body, prompt, request, warnings, Exchange.of(http.scope).reply_id("resp"))
 
 
-def _prepare(model: LoadedModel, body: ResponsesBody) -> tuple[ChatPrompt, Request]:
+def _prepare(
+    model: LoadedModel, body: ResponsesBody
+) -> tuple[ChatPrompt, Request, tuple[str, ...]]:
     if body.previous_response_id is not None:
         raise RequestError(
             "This server stores no responses, so it cannot honour `previous_response_id`. Send the "
             "earlier input and output items in `input`; their tokens are cached.",
             "previous_response_id",
         )
-    if body.text and body.text.format not in (None, _PLAIN_TEXT):
-        raise unsupported("text")
     for name in ("n", "prompt_logprobs", "return_token_ids"):  # A response has no place for them.
         if getattr(body, name) not in (None, 1 if name == "n" else False):
             raise unsupported(name)
@@ -110,7 +122,7 @@ def _prepare(model: LoadedModel, body: ResponsesBody) -> tuple[ChatPrompt, Reque
     except RequestError as error:
         raise _respelt(error, [origin for origin, _ in found]) from None
     spelling = {"prompt": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
-    return prompt, body.chat_request(model, prompt, params, spelling)
+    return prompt, *body.chat_request(model, prompt, params, spelling)
 
 
 def _respelt(error: RequestError, origins: list[str]) -> RequestError:
@@ -129,6 +141,7 @@ class _Reply(BaseReply):
         body: ResponsesBody,
         prompt: ChatPrompt,
         request: Request,
+        warnings: tuple[str, ...],
         id_: str,
     ) -> None:
         super().__init__(model, [request], body.stream)
@@ -149,6 +162,7 @@ class _Reply(BaseReply):
             "output": self._output.items,
             "usage": None,
             **_settings(body),
+            **({"warnings": warnings} if warnings else {}),
         }
 
     async def frames(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
@@ -176,6 +190,8 @@ class _Reply(BaseReply):
         async for _, delta in events:
             if delta.logprobs:
                 scores += chat_logprobs(self._tokenizer, delta.logprobs)["content"]
+            for name, entries in annotations(self._tokenizer, delta).items():
+                self._response.setdefault(name, []).extend(entries)
             changes = []
             for part in self._reader.push(delta):
                 if isinstance(part, Call):
@@ -206,6 +222,7 @@ class _Reply(BaseReply):
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
             mtplx_stats=self.tally.mtplx_stats(),
+            token_usage=token_usage([usage]),
         )
         return [*changes, self._state(status)]
 
