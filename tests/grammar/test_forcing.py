@@ -57,6 +57,12 @@ def test_a_draft_and_what_it_forces_share_one_pass():
     assert done.usage.cached_output_tokens == 2
 
 
+@pytest.mark.parametrize(("wanted", "passes"), [("3--a4", 2), ("3--ab", 2), ("3--ax4", 3)])
+def test_a_last_forced_token_that_was_held_back_rides_as_a_guess(wanted, passes):
+    done = run(wanted, constraint=Constraint(regex="[34]--a(b|x?[34])"))
+    assert (done.text, done.usage.forward_passes) == (wanted, passes)
+
+
 def test_a_draft_that_the_grammar_forbids_costs_no_row():
     engine = driver(drafter=lambda _: list(b"xyz"))
     engine.run(PROMPT, constraint=Constraint(regex="[3-9]{5}"))

@@ -184,6 +184,7 @@ def _speed(
         "sides": {side: _summary(cases, timed) for side, timed in runs.items()},
         "ratio": sum(slow.seconds for _, slow in pairs) / sum(fast.seconds for fast, _ in pairs),
         "ratio_by_reply": spread([slow.seconds / fast.seconds for fast, slow in pairs]),
+        "tokens_per_pass": usage.completion_tokens / usage.forward_passes,
         "forced_share": usage.token_savings,
         "mask_share": sum(usage.mask_times_ms) / usage.total_latency_ms,
         "unhidden_mask_share": sum(usage.mask_overheads_ms) / usage.total_latency_ms,

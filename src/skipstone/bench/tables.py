@@ -217,6 +217,7 @@ def _schemas(report: Report) -> Drawn:
             table.add_row(f"{title}: tokens a second", f"{side['tokens_per_s'] or 0:,.1f}")
             share("  finished and valid", side["valid"], speed["replies"], {})
         table.add_row("Fast forward over one pass each", f"{speed['ratio']:.2f}")
+        table.add_row("Tokens a pass", f"{speed['tokens_per_pass']:.2f}")
         table.add_row("Tokens forced", f"{speed['forced_share']:.1%}")
         table.add_row("Time on masks that no pass hid", f"{speed['unhidden_mask_share']:.2%}")
     heading = [f"{report['model']}, {report['quantization']}, threads {report['threads']}"]

@@ -9,7 +9,7 @@ from itertools import count
 from skipstone.backends.protocol import Backend, Span
 from skipstone.engine.beams import next_round
 from skipstone.engine.cost import CostModel, attended_pairs
-from skipstone.engine.drafting import Drafter, with_drafts
+from skipstone.engine.drafting import Drafter, with_drafts, with_held_text
 from skipstone.engine.guided import GuidedReply, course_for
 from skipstone.engine.handle import EngineStats, Event, Failure, Totals
 from skipstone.engine.job import Job, Reply
@@ -137,7 +137,7 @@ class Engine:
             self._totals.steps += 1
             if self._drafter:
                 plan = with_drafts(plan, self._drafter, self.backend.state)
-            self._attempt(plan)
+            self._attempt(with_held_text(plan, self.backend.state))
         events, self._events = self._events, []
         return events
 

@@ -88,6 +88,11 @@ class Course:
             self._opener = self._marker_tokens(self._thinking.opening)
         return _NOTHING
 
+    def likely(self) -> list[int]:
+        """The usual tokens of the text that the grammar held back, if it held any."""
+        pending = self._parser.pending() if self._parser and self.parsing else b""
+        return self._speller.spell(pending) if pending else []
+
     def allows(self, token: int) -> bool:
         if self._grammar is None or self._parser is None:
             return not (self._binding and token in self._eos_ids)

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from skipstone.backends.protocol import Span
 from skipstone.backends.state import StateStore
+from skipstone.engine.guided import GuidedReply
 from skipstone.engine.job import Reply
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,25 @@ def with_drafts(
         for reply, _ in replies:
             reply.draft = ()
     return [(reply, _extended(reply, span, store) if reply.draft else span) for reply, span in plan]
+
+
+def with_held_text(
+    plan: Sequence[tuple[Reply, Span]], store: StateStore
+) -> Sequence[tuple[Reply, Span]]:
+    """The plan, with a draft for each reply that has none and whose grammar held back text.
+
+    That is the last of a forced run, such as a string's opening quote. The model seldom prefers a
+    longer token, so this is part of fast-forward and needs no drafter.
+    """
+    extended = []
+    for reply, span in plan:
+        if type(reply) is GuidedReply and reply.job.params.fast_forward and not reply.draft:
+            whole = len(span.tokens) == reply.gap + len(reply.forced)
+            if whole and reply.job.first_token_at is not None:
+                reply.propose(reply.course.likely())
+                span = _extended(reply, span, store) if reply.draft else span
+        extended.append((reply, span))
+    return extended
 
 
 def _extended(reply: Reply, span: Span, store: StateStore) -> Span:

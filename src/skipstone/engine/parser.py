@@ -32,6 +32,9 @@ class Parser(Protocol):
     def open(self) -> Move:
         """Force what the grammar begins with. Without this call, masks give it token by token."""
 
+    def pending(self) -> bytes:
+        """Text that must come next, and was not forced since a longer token could hold it."""
+
     def allows(self, token: int) -> bool: ...
 
     def advance(self, token: int) -> Move: ...

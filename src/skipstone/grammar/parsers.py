@@ -54,6 +54,9 @@ class Matcher:
         self.done = inner.is_stopped()
         return Move(forced=forced)
 
+    def pending(self) -> bytes:
+        return b"" if self.done else self._inner.compute_ff_bytes()
+
     def allows(self, token: int) -> bool:
         return self._inner.validate_tokens([token]) == 1
 
@@ -105,6 +108,9 @@ class Interpreter:
             return Move(captures=captures)
         move = self.advance(token)
         return move._replace(backtrack=0, forced=[token, *move.forced][move.backtrack :])
+
+    def pending(self) -> bytes:
+        return b""  # It does not tell.
 
     def allows(self, token: int) -> bool:
         return not self.done and has(self._mask, token)
