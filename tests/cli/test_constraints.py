@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from skipstone.bench.schema_cases import Case
+
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 CLOSED = FLAG | {"additionalProperties": False}
 
@@ -55,3 +57,10 @@ def test_the_benchmark_counts_what_fails_and_says_why(cli, tiny_model, tmp_path)
     assert (list(replies["unfinished"].values()), replies["invalid"]) == ([["long"]], {})
     assert [side["valid"] for side in speed["sides"].values()] == [2, 2]
     assert "Schemas compiled" in cli(*command, "--only", "flag")[1]
+
+
+def test_the_judge_tells_a_wrong_reply_from_a_schema_that_it_cannot_read():
+    flag, letters = Case("", CLOSED, []), Case("", {"pattern": r"\p{L}"}, [])
+    verdicts = [flag.judge(text)[0] for text in ('{"ok": true}', '{"ok": 1}', '{"ok"')]
+    assert verdicts == ["valid", "invalid", "invalid"]
+    assert letters.judge('"a"')[0] == "unjudged"

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from skipstone.bench.report import BenchError
 from skipstone.datafiles.records import read_records
@@ -26,8 +26,8 @@ class Case:
         ask = f"Here is a JSON Schema:\n{schema}\nWrite one short, realistic example that fits it."
         return [{"role": "user", "content": ask}]
 
-    def fault(self, text: str) -> str | None:
-        """Why `jsonschema` rejects a reply, if it does."""
+    def judge(self, text: str) -> tuple[Literal["valid", "invalid", "unjudged"], str]:
+        """What `jsonschema` makes of a reply, and why."""
         try:
             import jsonschema
             import referencing
@@ -38,10 +38,12 @@ class Case:
             # With an empty registry it never fetches a reference.
             kind(self.schema, registry=referencing.Registry()).validate(json.loads(text))
         except jsonschema.ValidationError as error:
-            return f"`{error.validator}`: {error.message[:120]}"
-        except Exception as error:  # The text is not JSON, or the judge cannot read the schema.
-            return f"{type(error).__name__}: {str(error)[:120]}"
-        return None
+            return "invalid", f"`{error.validator}`: {error.message[:120]}"
+        except json.JSONDecodeError as error:
+            return "invalid", f"not JSON: {error}"
+        except Exception as error:  # Such as a pattern that Python's `re` cannot read.
+            return "unjudged", str(error)[:120]
+        return "valid", ""
 
 
 def read_cases(file: Path, prefix: str = "") -> list[Case]:

@@ -130,7 +130,7 @@ def _replies(
     model: LoadedModel, cases: Sequence[Case], max_tokens: int, progress: Progress
 ) -> dict[str, Any]:
     unfinished: dict[str, list[str]] = defaultdict(list)
-    invalid = {}
+    verdicts: dict[str, dict[str, str]] = {"valid": {}, "invalid": {}, "unjudged": {}}
     streams: dict[int, Stream] = {}
     for done, case in enumerate(cases):
         progress("Generating", done, len(cases))
@@ -143,14 +143,16 @@ def _replies(
             continue
         if choice.finish_reason != "stop":
             unfinished[why_unfinished(choice.text)].append(case.id)
-        elif fault := case.fault(choice.text):
-            invalid[case.id] = fault
+        else:
+            verdict, reason = case.judge(choice.text)
+            verdicts[verdict][case.id] = reason
     progress("Generating", len(cases), len(cases))
     return {
         "replies": len(cases),
         "finished": len(cases) - sum(map(len, unfinished.values())),
         "unfinished": dict(unfinished),
-        "invalid": invalid,
+        "invalid": verdicts["invalid"],
+        "unjudged": verdicts["unjudged"],
     }
 
 
@@ -200,7 +202,7 @@ def _summary(cases: Sequence[Case], timed: Sequence[_Timed]) -> dict[str, Any]:
         "tokens_per_s": sum(run.tokens for run in timed) / seconds if seconds else None,
         "refused": sum(not run.tokens for run in timed),
         "finished": len(finished),
-        "valid": sum(case.fault(run.text) is None for case, run in finished),
+        "valid": sum(case.judge(run.text)[0] == "valid" for case, run in finished),
     }
 
 

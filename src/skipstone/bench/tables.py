@@ -209,8 +209,9 @@ def _schemas(report: Report) -> Drawn:
         share("Invalid instances accepted", len(c["invalid_accepted"]), c["invalid_instances"], {})
     if r := report["replies"]:
         share("Replies finished", r["finished"], r["replies"], r["unfinished"])
-        faults = {f"{name}: {fault}": [name] for name, fault in r["invalid"].items()}
-        share("Finished replies that are invalid", len(faults), r["finished"], faults)
+        for verdict in ("invalid", "unjudged"):
+            faults = {f"{name}: {reason}": [name] for name, reason in r[verdict].items()}
+            share(f"Finished replies that are {verdict}", len(faults), r["finished"], faults)
     if speed := report["speed"]:
         for name, side in speed["sides"].items():
             title = name.replace("_", " ").capitalize()
