@@ -14,16 +14,19 @@ def machine(free_rows, row_s):
     return lambda work: 0.01 + row_s * max(0, work.rows - free_rows) + 1e-6 * work.positions
 
 
-def work(rows, streams=1):
-    sizes = [rows // streams + (i < rows % streams) for i in range(streams)]
-    return Work.of([Span(0, 100, [0] * size, size) for size in sizes])
+def spans(rows):
+    return [Span(0, 100, [0] * rows, rows)]
 
 
-def trained(true_s, disturb=lambda step: 1.0, times=None, steps=600):
+def work(rows):
+    return Work.of(spans(rows))
+
+
+def trained(true_s, disturb=lambda step: 1.0, times=None, steps=1200):
     rng, times = random.Random(0), times or PassTimes()
     for step in range(steps):
-        done = work(rng.choice([1, 1, 2, 3, 4, 6, 8, 12, 16, 24]))
-        times.observe(done, true_s(done) * rng.gauss(1, 0.03) * disturb(step))
+        done = spans(rng.choice([1, 1, 2, 3, 4, 6, 8, 12, 16, 24]))
+        times.observe(done, true_s(Work.of(done)) * rng.gauss(1, 0.03) * disturb(step))
     return times
 
 
@@ -52,16 +55,15 @@ def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
 
 def test_rows_that_once_looked_dear_are_offered_again():
     times = trained(machine(1, 0.009))
-    dear = Budget.of(times, [Span(0, 100, [0], 1)], 0)
-    for _ in range(4000):
-        times.observe(work(1), 0.01)
-    assert dear.best([Bid(0.4, 1)])[1] > 0.4
-    assert Budget.of(times, [Span(0, 100, [0], 1)], 0).best([Bid(0.4, 1)])[1] == 0.4
+    assert Budget(times, spans(1), 0).best([Bid(0.4, 1)])[1] > 0.4
+    for _ in range(12_000):
+        times.observe(spans(1), 0.01)
+    assert Budget(times, [Span(0, 100, [0], 1)], 0).best([Bid(0.4, 1)])[1] == 0.4
 
 
 def kept(streams, chance, other_rows=0):
     """How many of one reply's guesses get a row."""
-    budget = Budget.of(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
+    budget = Budget(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
     bids = [Bid(chance**n, 1) for n in range(1, 33)]
     least = budget.best(bids)[1]
     assert least >= budget.floor
@@ -76,12 +78,11 @@ def test_drafts_shrink_with_their_chances_and_with_the_load_down_to_none():
 
 
 def test_the_free_rows_go_to_the_likeliest_guesses_of_any_reply():
-    budget = Budget(3, 0.01, [0.0] * 3 + [0.004] * 61)
-    drafts = [(0.9, 0.8, 0.1), (0.3, 0.2), (0.5,)]
-    rate, least = budget.best([Bid(gain, 1) for draft in drafts for gain in draft])
-    assert (rate, least) == (pytest.approx((3 + 0.9 + 0.8 + 0.5) / 0.01), 0.5)
+    budget = Budget(trained(machine(8, 0.004)), spans(1) * 5, 0)
+    drafts = [(0.9, 0.8, 0.1), (0.3, 0.2), (0.6,)]
+    assert budget.best([Bid(gain, 1) for draft in drafts for gain in draft])[1] == 0.6
 
 
-def test_a_certain_guess_is_worth_any_row_that_costs_less_than_a_token():
-    budget = Budget(16, 0.016, [0.0009] * 64)
-    assert budget.best([Bid(1.0, 1), Bid(0.9, 1)])[1] == 1.0
+def test_a_certain_guess_is_worth_a_row_even_when_rows_are_nearly_all_of_the_cost():
+    budget = Budget(trained(machine(4, 0.002)), spans(1) * 16, 0)
+    assert budget.best([Bid(1.0, 1), Bid(0.85, 1)])[1] == 1.0

@@ -80,19 +80,18 @@ class _Bench:
         self.rows[group, streams] = []
         while len(self.rows[group, streams]) * streams < self.settings.prompts:
             salt = row_salt if self.settings.keep_history else secrets.token_hex(8)
-            if len(batch := self._gather(pool, streams, salt, aside)) < streams:
+            if len(batch := self._gather(pool, streams, aside)) < streams:
                 break
             self._compare(group, batch, salt)
         for task in aside:
             self._compare(group, [task], secrets.token_hex(8))
 
-    def _gather(
-        self, pool: Iterator[Task], streams: int, salt: str, aside: list[Task]
-    ) -> list[Task]:
+    def _gather(self, pool: Iterator[Task], streams: int, aside: list[Task]) -> list[Task]:
         """A batch's time cannot be divided among its replies, so those to set apart go first."""
         batch: list[Task] = []
         while more := list(islice(filter(self._fits, pool), streams - len(batch))):
-            texts = self._run(_OFF, more, salt).texts if streams > 1 else None
+            # Under another salt, or the timed run would find its pages already touched.
+            texts = self._run(_OFF, more, secrets.token_hex(8)).texts if streams > 1 else None
             for at, task in enumerate(more):
                 (aside if texts and _apart(task, texts[at]) else batch).append(task)
         return batch

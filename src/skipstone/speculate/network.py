@@ -11,7 +11,7 @@ from skipstone.backends.protocol import DraftNetwork, Floats, Span
 from skipstone.backends.state import StateStore
 from skipstone.engine.job import Reply
 from skipstone.speculate.chain import Chain
-from skipstone.speculate.policy import Bid, Budget
+from skipstone.speculate.policy import Budget, bids_of
 from skipstone.speculate.timing import PassTimes, Work
 
 # A guess is filed by the probability that the network gave it, between these edges.
@@ -92,7 +92,7 @@ class NetworkDrafter:
             draws = [chain.reply.next_draw(row) for row, chain in enumerate(going)]
             guesses = network.guess(hidden, draws)
             if len(spans) == len(going):
-                self._times.observe(Work.of(list(spans.values())), self._clock() - started)
+                self._times.observe(list(spans.values()), self._clock() - started)
             reached = {chain: len(draw.history) for chain, draw in zip(going, draws, strict=True)}
             grown = [
                 chain
@@ -118,7 +118,7 @@ class NetworkDrafter:
             return hopeful
         looked = {chain: chain.look_up(budget.floor)[1] for chain in chains}
         settled = [bid for chain in chains for bid in chain.bids]
-        plain = {chain: _bids(chain.chance, looked[chain]) for chain in chains}
+        plain = {chain: bids_of(chain.chance, looked[chain]) for chain in chains}
         rate, least = budget.best(
             [*settled, *(b for bids in plain.values() for b in bids)], spent_s
         )
@@ -128,7 +128,7 @@ class NetworkDrafter:
                 own, theirs = self._records[chain.reply].chance, looked[chain]
                 if own > min([*theirs, 0.0][:depth]):
                     chances = [max(own, c) for c in [*theirs, *[0.0] * depth][:depth]]
-                    better[chain] = _bids(chain.chance, chances + theirs[depth:])
+                    better[chain] = bids_of(chain.chance, chances + theirs[depth:])
             if better:
                 cost_s = first_s(list(better)) + (depth - 1) * self._pass_s(list(better))
                 bids = [b for bids in (plain | better).values() for b in bids]
@@ -203,7 +203,3 @@ class NetworkDrafter:
                 count = min(count + 1, _REMEMBERED_GUESSES)
                 self._tallies[kind] = (share + ((since[len(tail)] == token) - share) / count, count)
         record.start, record.guesses = len(reply.tokens), []
-
-
-def _bids(chance: float, chances: Sequence[float]) -> list[Bid]:
-    return [Bid(chance := chance * each, 1) for each in chances]

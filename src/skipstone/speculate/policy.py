@@ -1,13 +1,12 @@
 """Which guesses get a row: those that make the step yield the most tokens a second."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from skipstone.backends.protocol import Span
 from skipstone.speculate.timing import PassTimes, Work
 
-MOST_ROWS = 64  # For all the guesses of a step.
+_MOST_ROWS = 64  # For all the guesses of a step.
 # A wasted row is priced this much above the table. Alone, so that an error in the table or in a
 # chance forgoes a small gain rather than makes a small loss. In company far more, since it delays
 # every reply, and a batch is not done until its slowest one is, whatever the others gained.
@@ -22,41 +21,39 @@ class Bid(NamedTuple):
     rows: float  # What it is expected to add to the rows that the reply takes in the end.
 
 
+def bids_of(gain: float, chances: Sequence[float]) -> list[Bid]:
+    """For guesses with these chances, after a draft that is all right with the chance `gain`."""
+    return [Bid(gain := gain * chance, 1) for chance in chances]
+
+
 class Budget:
-    """The prices of one step."""
+    """The prices of a step that extends `replies`, and also has `other_rows` of prompts.
 
-    def __init__(self, streams: int, step_s: float, row_s: Sequence[float]) -> None:
-        """Without guesses, `streams` replies get a token each in `step_s`."""
-        self._streams, self._step_s = streams, step_s
-        self._totals = [0.0, *accumulate(row_s)]
+    Those use up the cheap rows. But a token is worth only what it takes in a pass without them.
+    """
+
+    def __init__(self, times: PassTimes, replies: Sequence[Span], other_rows: int) -> None:
+        work, streams = Work.of(replies), len(replies)
+        self._times, self._streams, self._rows = times, streams, work.rows + other_rows
+        self._step_s = times.seconds(work)
+        self._output_s = times.output_s(work.positions / streams)
         self._waste = waste = _WASTE_ALONE + _WASTE_IN_COMPANY * (1 - 1 / streams)
-        price = min(row_s) * streams / step_s  # Of the cheapest row, in tokens.
-        # No bid with a smaller gain can pay.
+        # Of the cheapest row, in tokens. No bid that gains less than `floor` can pay for it.
+        price = (times.least_row_s(self._rows) + self._output_s) * streams / self._step_s
         self.floor = max(_LEAST_GAIN, price * (1 + waste) / (1 + price * waste))
-
-    @classmethod
-    def of(cls, times: PassTimes, replies: Sequence[Span], other_rows: int) -> Self:
-        """For a pass that extends `replies`, and also has `other_rows` of prompts.
-
-        Those use up the cheap rows. But a token is worth only what it takes in a pass without them.
-        """
-        work = Work.of(replies)
-        context = work.positions / len(replies)
-        row_s = times.row_seconds(work.rows + other_rows, MOST_ROWS, context)
-        return cls(len(replies), times.seconds(work), row_s)
 
     def best(self, bids: Sequence[Bid], spent_s: float = 0.0) -> tuple[float, float]:
         """The most tokens a second that some of `bids` give, and the least gain among those.
 
         A reply's bids never gain more than its earlier ones, so that keeps a prefix of each draft.
         """
-        totals, tokens, rows = self._totals, float(self._streams), 0.0
+        table_s, tokens, rows = self._times.rows_s, float(self._streams), float(self._rows)
         seconds = self._step_s + spent_s
         rate, least = tokens / seconds, float("inf")
         for gain, more in sorted(bids, reverse=True):
-            if rows + more > MOST_ROWS:
+            if rows + more > self._rows + _MOST_ROWS:
                 break
-            rows_s = totals[round(rows + more)] - totals[round(rows)]
+            rows_s = table_s(rows + more) - table_s(rows) + more * self._output_s
             seconds += rows_s * (1 + self._waste * (1 - gain))
             tokens, rows = tokens + gain, rows + more
             if tokens / seconds > rate:

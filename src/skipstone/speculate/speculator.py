@@ -9,10 +9,14 @@ from skipstone.engine.job import Reply
 from skipstone.speculate.chain import Chain
 from skipstone.speculate.lookup import Lookup, new_history
 from skipstone.speculate.network import NetworkDrafter
-from skipstone.speculate.policy import Bid, Budget
-from skipstone.speculate.timing import PassTimes, Work
+from skipstone.speculate.policy import Budget, bids_of
+from skipstone.speculate.timing import PassTimes
 
 logger = logging.getLogger(__name__)
+
+# Under a load at which only near-certain guesses pay, asking lookup about every reply at every step
+# would cost more than it finds. Such guesses come in runs, so a glance now and then catches them.
+_HIGH_FLOOR, _GLANCE_STEPS = 0.5, 4
 
 
 class Speculator:
@@ -20,22 +24,28 @@ class Speculator:
         self._times = PassTimes()
         self._history = new_history()
         self._lookups: dict[Reply, Lookup] = {}
+        self._steps = 0
+        self._promising: set[Reply] = set()  # Those that had a guess at the last step.
         self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
 
     def draft(self, replies: Sequence[tuple[Reply, Span]], other_rows: int) -> None:
-        budget = Budget.of(self._times, [span for _, span in replies], other_rows)
+        budget = Budget(self._times, [span for _, span in replies], other_rows)
+        self._steps += 1
+        if budget.floor > _HIGH_FLOOR and self._steps % _GLANCE_STEPS and not self._network:
+            replies = [(reply, span) for reply, span in replies if reply in self._promising]
         chains = [Chain(reply, span, self._lookup(reply)) for reply, span in replies]
         spent_s = self._run_network(chains, budget)
-        found = [chain.look_up(budget.floor) for chain in chains]
-        bids = [bid for chain in chains for bid in chain.bids]
-        for chain, (_, chances) in zip(chains, found, strict=True):
-            gain = chain.chance
-            bids += [Bid(gain := gain * chance, 1) for chance in chances]
-        if not bids:
+        found = [(chain, *chain.look_up(budget.floor)) for chain in chains]
+        found = [
+            (chain, tokens, chances) for chain, tokens, chances in found if tokens or chain.bids
+        ]
+        self._promising = {chain.reply for chain, _, _ in found}
+        if not found:
             return
+        bids = [bid for c, _, chances in found for bid in (*c.bids, *bids_of(c.chance, chances))]
         # A first cut, so that no grammar is asked about guesses that could not get a row.
         _, least = budget.best(bids, spent_s)
-        for chain, (tokens, chances) in zip(chains, found, strict=True):
+        for chain, tokens, chances in found:
             chain.add_all(tokens, chances, least)
         _, least = budget.best([bid for chain in chains for bid in chain.bids], spent_s)
         for chain in chains:
@@ -43,7 +53,7 @@ class Speculator:
                 chain.keep(least)
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
-        self._times.observe(Work.of(spans), seconds)
+        self._times.observe(spans, seconds)
         if self._network:
             self._network.earn(seconds)
 
@@ -51,6 +61,7 @@ class Speculator:
         if reply in self._lookups:
             self._lookup(reply).publish()
             del self._lookups[reply]
+        self._promising.discard(reply)
         if self._network:
             self._network.forget(reply)
 

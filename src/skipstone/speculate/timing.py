@@ -4,7 +4,10 @@ The scheduler's straight line will not do here: the first rows hide behind the r
 weights, and whether a guess pays depends on just where that ends.
 """
 
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +16,20 @@ from skipstone.backends.protocol import Span
 from skipstone.engine.cost import attended_pairs
 
 # The table is a straight line between these numbers of rows, and goes on straight after the last.
-_KNOTS = np.array([1.0, 4, 8, 12, 16, 24, 32, 64])
+_STARTS = (1, 4, 8, 12, 16, 24, 32, 64)
+_KNOTS = np.array(_STARTS, float)
 _WIDTHS = np.diff(_KNOTS, append=np.inf)
 # In units of the pass's fixed part, for a small model on two cores: that part; a row in each
 # stretch; a row of logits; a position whose keys and values are read; and a row attending to one.
 _PRIOR = np.array([1.0, 0.02, 0.02, 0.025, 0.03, 0.04, 0.05, 0.05, 0.05, 0.005, 1.3e-4, 2.5e-5])
-_SLOPES, _HEAD, _PAIR = slice(1, -3), -3, -1
-_DOUBT = np.diag((_PRIOR * np.array([0, *[1.5] * len(_KNOTS), 0.5, 1, 1])) ** 2)
+_SLOPES, _HEAD = slice(1, -3), -3
+_DOUBT = np.diag((_PRIOR * np.array([0, *[2.5] * len(_KNOTS), 0.5, 1, 1])) ** 2)
 _LEAST, _MOST = _PRIOR / 30, _PRIOR * 30
-# With every pass, what was learned fades this much towards the prior. Otherwise rows that once
+# With every lesson, what was learned fades this much towards the prior. Otherwise rows that once
 # looked dear, perhaps because another program ran, would never be tried again.
-_FADE = 5e-4
-_DRIFT = 0.015  # How much the whole machine's speed may change between two passes.
+_FADE = 2e-3
+_DRIFT = 0.025  # How much the whole machine's speed may change between two lessons.
+_EAGER_PASSES, _STRIDE = 64, 12  # After the first passes, one in so many of a size is a lesson.
 _COLD_PASSES = 2  # These also pay for touching memory for the first time.
 
 
@@ -49,7 +54,11 @@ class Work(NamedTuple):
 
 
 class PassTimes:
-    """A Kalman filter over the table's shape, times a pace that follows the machine's load."""
+    """A Kalman filter over the table's shape, times a pace that follows the machine's load.
+
+    A pass leaves the CPU's caches cold, so that even a small NumPy call takes 10 microseconds.
+    Reading the table therefore makes none, and most passes of a familiar size are not learned from.
+    """
 
     def __init__(self) -> None:
         self.passes = 0
@@ -57,20 +66,43 @@ class PassTimes:
         self._shape = _PRIOR.copy()
         self._doubt = _DOUBT.copy()  # The covariance of the shape.
         self._noise = 0.05**2  # The variance of a time, as a share of it.
+        self._learned_at = [0] * len(_STARTS)  # For each stretch, the last pass that ended in it.
+        self._publish()
 
     def seconds(self, work: Work) -> float:
-        return self._pace_s * float(self._shape @ _terms(work))
+        rows, head_rows, positions, pairs = work
+        head, position, pair = self._terms_s
+        return self.rows_s(rows) + head * head_rows + position * positions + pair * pairs
 
-    def row_seconds(self, rows: int, count: int, context: float) -> list[float]:
-        """What each of `count` more rows with logits adds to a pass that has `rows`."""
-        shape = self._shape
-        stretches = _KNOTS.searchsorted(np.arange(rows, rows + count), "right") - 1
-        each = shape[_SLOPES][stretches] + (shape[_HEAD] + shape[_PAIR] * context)
-        seconds: list[float] = (each * self._pace_s).tolist()
-        return seconds
+    def rows_s(self, rows: float) -> float:
+        """The table itself: a pass's layers, without attention or logits."""
+        at = max(0, bisect(_STARTS, rows) - 1)
+        return self._knots_s[at] + self._slopes_s[at] * (rows - _STARTS[at])
 
-    def observe(self, work: Work, seconds: float) -> None:
+    def least_row_s(self, rows: int) -> float:
+        """The least that a row adds to `rows_s`, past that many."""
+        return min(self._slopes_s[max(0, bisect(_STARTS, rows) - 1) :])
+
+    def output_s(self, context: float) -> float:
+        """What a row's attention and logits add."""
+        return self._terms_s[0] + self._terms_s[2] * context
+
+    def observe(self, spans: Sequence[Span], seconds: float) -> None:
         self.passes += 1
+        stretch = bisect(_STARTS, sum(len(span.tokens) for span in spans)) - 1
+        if self.passes <= _EAGER_PASSES or self.passes - self._learned_at[stretch] >= _STRIDE:
+            self._learned_at[stretch] = self.passes
+            self._learn(Work.of(spans), seconds)
+            self._publish()
+
+    def _publish(self) -> None:
+        base_s, *terms_s = (self._shape * self._pace_s).tolist()
+        self._slopes_s: list[float] = terms_s[:_HEAD]
+        self._terms_s: list[float] = terms_s[_HEAD:]
+        widths = (end - start for start, end in pairwise(_STARTS))
+        self._knots_s: list[float] = [*accumulate(map(mul, self._slopes_s, widths), initial=base_s)]
+
+    def _learn(self, work: Work, seconds: float) -> None:
         terms, shape = _terms(work), self._shape
         expected = float(shape @ terms)
         error = max(seconds, 1e-9) / self._pace_s - expected
