@@ -5,7 +5,7 @@ import gc
 import json
 import logging
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     usual = gc.get_threshold()
     gc.set_threshold(200_000)
     # The address and the settings come first: a mistake in them should not cost a download.
-    with listener.claim(args.host, args.port) as sock:
+    with listener.claim(args.host, args.port) as sock, ExitStack() as stack:
         public = not listener.is_loopback(sock.getsockname()[0])
         settings = serve_options.server_settings(args, public=public)
         settings = replace(settings, exporter=export_options.exporter_from(args))
@@ -53,6 +53,12 @@ def run(args: argparse.Namespace) -> None:
                 "Anybody who can reach this machine can use this server. Set --api-key, or leave "
                 "--host out."
             )
+        if args.record is not None:
+            from skipstone.datafiles.traffic import TrafficLog
+
+            log = stack.enter_context(closing(TrafficLog(args.record)))
+            settings = replace(settings, traffic_log=log)
+            logger.info("Every prompt and reply is recorded in %s.", printable(str(args.record)))
         with closing(_open_models(args)) as served:
             from skipstone.server.app import create_app
             from skipstone.server.runner import HttpServer

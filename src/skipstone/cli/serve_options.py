@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.cli.options import byte_size, positive_int, token_count
@@ -74,6 +75,12 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="starts the series of seeds for requests that have none",
+    )
+    add(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="append every prompt and reply to this file, for `skipstone train` (default: none)",
     )
     add("--max-num-seqs", type=positive_int, metavar="N", help="the most sequences in a batch")
     add(

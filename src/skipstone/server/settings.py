@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from skipstone.datafiles.traffic import TrafficLog
     from skipstone.server.export import Exporter
 
 MAX_BODY_BYTES = 8 * 2**20  # About two million tokens of English.
@@ -23,4 +24,5 @@ class Settings:
     receive_timeout_s: float = 60.0  # For all of the headers, and for each piece of a body.
     send_timeout_s: float = 300.0  # For a reader to make room, once the socket's buffer is full.
     seed: int | None = None  # Starts the series of seeds for requests that have none.
+    traffic_log: "TrafficLog | None" = None
     exporter: "Exporter | None" = None  # Saves the hidden states of requests.

@@ -26,6 +26,8 @@ class Tally:
         self._last_seen: dict[tuple[int, int], float] = {}
         self._choices = sum(request.params.n for request in requests)
         self._unfinished = self._choices
+        self._log = exchange.state.settings.traffic_log
+        self._replies: dict[tuple[int, int], list[int]] = {}  # Kept only for the log.
 
     @property
     def done(self) -> bool:
@@ -41,6 +43,11 @@ class Tally:
         count = len(delta.token_ids) if usage is None else max(0, usage.completion_tokens - seen)
         self._generated[position] += count
         self._metrics.counters["generation_tokens"] += count
+        if self._log:
+            reply = self._replies.setdefault(choice, [])
+            reply += delta.token_ids
+            if reply and delta.finish_reason is not None:
+                self._log.add(self._model.name, self._requests[position].prompt, reply)
         if delta.finish_reason is not None:
             self._unfinished -= 1
             self._metrics.finished[delta.finish_reason] += 1

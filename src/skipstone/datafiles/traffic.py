@@ -1,0 +1,81 @@
+"""The traffic log: a line of JSON for each finished reply, for `skipstone train` to learn from."""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from skipstone.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+VERSION_KEY, FORMAT_VERSION = "skipstone_traffic_version", 1
+_OPENING = f'{{"{VERSION_KEY}":'.encode()
+_MOST_WAITING = 4096  # Lines. A disk that falls further behind loses some, and stalls no reply.
+_BLOCK_BYTES = 2**16
+
+
+class TrafficLog:
+    """Appends to `path`, on a thread of its own. Any thread may call it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._failing = path, False
+        try:
+            # Only its owner may read it: token ids are as private as the text that they spell.
+            self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            if not _OPENING.startswith(os.pread(self._fd, len(_OPENING), 0)):
+                os.close(self._fd)
+                raise ConfigError(f"{path} exists and is not a traffic log. Name a new file.")
+            self._drop_torn_line()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot record in {path} ({error.strerror}). Name a file that can be written."
+            ) from error
+        self._room = threading.Semaphore(_MOST_WAITING)
+        self._writer = ThreadPoolExecutor(1, "skipstone-record")
+
+    def add(self, model: str, prompt: Sequence[int], reply: Sequence[int]) -> None:
+        if self._room.acquire(blocking=False):
+            self._writer.submit(self._write, model, prompt, reply)
+        else:
+            self._warn("the disk is too slow")
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        os.close(self._fd)
+
+    def _write(self, model: str, prompt: Sequence[int], reply: Sequence[int]) -> None:
+        ids = {"input_ids": list(prompt), "output_ids": list(reply)}
+        record = {VERSION_KEY: FORMAT_VERSION, "model": model, **ids}
+        line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        try:
+            while line:
+                line = line[os.write(self._fd, line) :]
+            self._failing = False
+        except OSError as error:
+            self._warn(error.strerror)
+            with contextlib.suppress(OSError):
+                self._drop_torn_line()
+        finally:
+            self._room.release()
+
+    def _drop_torn_line(self) -> None:
+        """What a crash or a full disk leaves would spoil the next line too."""
+        end = size = os.fstat(self._fd).st_size
+        while end:
+            start = max(0, end - _BLOCK_BYTES)
+            kept = os.pread(self._fd, end - start, start).rfind(b"\n") + 1
+            end = start + kept
+            if kept:
+                break
+        if end < size:
+            os.ftruncate(self._fd, end)
+
+    def _warn(self, reason: str | None) -> None:
+        if not self._failing:
+            logger.warning("Some replies are not being recorded in %s: %s.", self._path, reason)
+        self._failing = True
