@@ -105,7 +105,7 @@ SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --s
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
 LOG_LEVELS = "info{debug,info,warning,error,critical}"
 SERVER_FLAGS = (
-    f"--host=127.0.0.1 --port=8000 --log-level={LOG_LEVELS} --seed --max-num-seqs "
+    f"--host=127.0.0.1 --port=8000 --log-level={LOG_LEVELS} --seed --record --max-num-seqs "
     "--max-num-batched-tokens --served-model-name --allowed-models --model-timeout=300 --api-key "
     "--allowed-origins --enable-cors --allowed-hosts --max-body-bytes=8388608 --max-queue=4096 "
     "--chat-template --default-chat-template-kwargs --reasoning=auto{on,off,auto} "
@@ -133,6 +133,9 @@ COMMANDS = {
     "--reasoning=auto{on,off,auto} --thinking-token-budget",
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat "
     "--json-schema --regex --choice --grammar",
+    "train": "MODEL --out --prompts --field --regenerate --states --layers --max-tokens=384 "
+    "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
+    "--quantization=q8{q8,none} --measure=True --no-measure=True",
     "info": "--json --threads",
     "bench": "",
     "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --prompts --schemas --groups "

@@ -1,0 +1,189 @@
+"""`skipstone train`: learn a drafter from the user's own traffic."""
+
+import argparse
+import dataclasses
+import logging
+import math
+import os
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from skipstone.cli.options import add_threads_argument, byte_size, positive_int
+from skipstone.cli.terminal import printable
+from skipstone.errors import ConfigError
+from skipstone.train.options import Options
+
+_USEFUL_LENGTH = 1.3  # About what the drafter's own passes cost.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the model to draft for, as for `serve`")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the drafter; a run that was stopped there goes on",
+    )
+    data = parser.add_argument_group("data")
+    data.add_argument(
+        "--prompts",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="prompts, conversations with replies, or a log of `serve --record`; may be repeated",
+    )
+    data.add_argument("--field", metavar="NAME", help="the key or column that holds the prompt")
+    data.add_argument(
+        "--regenerate", action="store_true", help="have the model write replies that the file has"
+    )
+    data.add_argument(
+        "--states", type=Path, metavar="DIR", help="hidden states that were exported already"
+    )
+    data.add_argument(
+        "--layers",
+        type=int,
+        nargs="+",
+        metavar="ID",
+        help="the layers that the drafter reads (default: 2, N/2 and N-3 of the model's N)",
+    )
+    data.add_argument(
+        "--max-tokens",
+        type=positive_int,
+        default=Options.max_tokens,
+        metavar="N",
+        help="the most tokens in a reply that the model writes (default: %(default)s)",
+    )
+    data.add_argument(
+        "--temperature",
+        type=_temperature,
+        default=Options.temperature,
+        metavar="T",
+        help="for those replies, and for the timing (default: 0, which is greedy)",
+    )
+    budget = parser.add_argument_group("budget")
+    budget.add_argument(
+        "--minutes",
+        type=_positive_number,
+        default=Options.minutes,
+        metavar="M",
+        help="for the whole run, over all of its starts (default: %(default)g)",
+    )
+    budget.add_argument(
+        "--epochs",
+        type=_positive_number,
+        default=Options.epochs,
+        metavar="N",
+        help="stop sooner, after this many passes over the data (default: %(default)g)",
+    )
+    budget.add_argument(
+        "--disk-budget",
+        type=byte_size,
+        default=Options.disk_budget,
+        metavar="SIZE",
+        help="for the collected states (default: 10GB)",
+    )
+    rest = parser.add_argument_group("training")
+    rest.add_argument("--init", metavar="DRAFTER", help="go on from an earlier EAGLE-3 head")
+    rest.add_argument("--device", help="torch's name for it (default: a GPU if there is one)")
+    add_threads_argument(rest)
+    rest.add_argument(
+        "--quantization",
+        choices=("q8", "none"),
+        default=Options.quantization,
+        help="as the model will be served (default: q8)",
+    )
+    rest.add_argument(
+        "--measure",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time the drafter at the end, which needs an idle machine (default: on)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.prompts and args.states is None:
+        raise ConfigError("There is nothing to learn from. Give --prompts FILE or --states DIR.")
+    if find_spec("torch") is None:
+        raise ConfigError("Training needs PyTorch. Run: pip install 'skipstone[train]'")
+    # A thread that spins for its partner wastes the core that the partner may be waiting for.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    from skipstone.progress import terminal_progress
+    from skipstone.train.pipeline import train
+
+    fields = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    options, log, handler = Options(**fields), logging.getLogger("skipstone"), _Warnings()
+    log.addHandler(handler)
+    try:
+        with terminal_progress() as progress:
+            report = train(options, progress)
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on.", file=sys.stderr)
+        raise
+    finally:
+        log.removeHandler(handler)
+    print(printable("\n".join(_summary(report, options))))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since the progress bars put their own stream in its place.
+        print("warning:", printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def _summary(report: dict[str, Any], options: Options) -> list[str]:
+    data, training, last = report["data"], report["training"], report["curve"][-1]
+    files = ", ".join(str(options.out / name) for name in ("report.json", report["plot"]) if name)
+    lines = [
+        f"Data        {data['examples']:,} replies of {data['reply_tokens']:,} tokens in all, "
+        f"{data['bytes'] / 1e9:.1f} GB, in {data['seconds'] / 60:.1f} min",
+        f"Training    {training['epochs']:.1f} epochs in {training['seconds'] / 60:.1f} min, "
+        f"{training['dtype']} on {training['device']}",
+        f"Acceptance  {last['length']:.2f} tokens a pass on {data['held_out_examples']} held-out "
+        f"prompts; {last['by_depth'][0]:.0%} of first guesses are right",
+    ]
+    if speed := report["speed"]:
+        off, lookup, drafter = (speed["tokens_per_s"][key] for key in ("off", "lookup", "drafter"))
+        lines.append(
+            f"Speed       {drafter:,.0f} tokens/s: {drafter / off:.2f} times no speculation, "
+            f"{drafter / lookup:.2f} times lookup alone"
+        )
+    else:
+        lines.append("Speed       not measured")
+    lines += [f"Report      {files}", ""]
+
+    serve = ["skipstone", "serve", options.model]
+    serve += ["--quantization", "none"] if options.quantization == "none" else []
+    command = "  " + shlex.join([*serve, "--speculate", str(options.out.absolute())])
+    if not (speed["helps"] if speed else last["length"] >= _USEFUL_LENGTH):
+        verdict = "is no faster than serving without it" if speed else "is unlikely to help"
+        return [
+            *lines,
+            f"This drafter {verdict}. Give it more prompts, or more --minutes and --epochs.",
+            "To serve it anyway:",
+            command,
+        ]
+    return [*lines, "Serve it with:", command]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _positive_number(text: str) -> float:
+    if not 0 < _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def _temperature(text: str) -> float:
+    if not (_number(text) == 0 or 0.01 <= _number(text) <= 100):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither 0 nor a number from 0.01 to 100")
+    return float(text)

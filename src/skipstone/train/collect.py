@@ -1,0 +1,150 @@
+"""Runs the target over seeds in large batches, and keeps what a head learns from.
+
+It drives the back end itself, because the passes that write a reply also give its states and its
+distributions. Asking the engine for the reply and then for its states would run each token twice.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule, Span
+from skipstone.backends.state import StateId
+from skipstone.errors import OutOfMemoryError
+from skipstone.train.examples import TOP, Example
+from skipstone.train.seeds import Seed, shared_prefix
+
+_SEQUENCES, _ROWS = 64, 256  # In a pass.
+
+Top = Sequence[tuple[int, float]]
+
+
+@dataclass
+class _Sequence:
+    seed: Seed
+    tokens: list[int]
+    limit: int  # The most tokens that it may come to.
+    state: StateId
+    computed: int
+    states: list[Floats]
+    tops: list[Top] = field(default_factory=list)
+
+
+class Collector:
+    def __init__(
+        self,
+        backend: Backend,
+        taps: Sequence[int],
+        eos_token_ids: frozenset[int],
+        *,
+        max_tokens: int,
+        temperature: float,
+    ) -> None:
+        self._backend, self._taps, self._eos_token_ids = backend, taps, eos_token_ids
+        self._max_tokens, self._temperature = max_tokens, temperature
+        self._running: list[_Sequence] = []
+        # The prefix cache spares the work on a shared opening, but keeps no states. These do.
+        self._opening: list[int] = []
+        self._opening_states: Floats | None = None
+
+    def limit(self, seed: Seed) -> int:
+        wanted = len(seed.token_ids) + (0 if seed.answered else self._max_tokens)
+        return min(wanted, self._backend.max_model_len)
+
+    def run(
+        self, seeds: Sequence[Seed], may_start: Callable[[list[int]], bool]
+    ) -> Iterator[tuple[Seed, Example]]:
+        """`may_start` gets the limits of the sequences that would then be running."""
+        waiting = list(reversed(seeds))
+        while True:
+            while waiting and self._has_seat():
+                if not may_start([self.limit(waiting[-1]), *(s.limit for s in self._running)]):
+                    break
+                if not self._start(waiting[-1]):
+                    break
+                waiting.pop()
+            if not self._running:
+                return
+            self._step()
+            for sequence in [s for s in self._running if s.computed == len(s.tokens) - 1]:
+                if self._is_finished(sequence):
+                    self._running.remove(sequence)
+                    self._backend.state.free(sequence.state)
+                    states = np.concatenate(sequence.states)
+                    yield sequence.seed, make_example(sequence.tokens, states, sequence.tops)
+
+    def _has_seat(self) -> bool:
+        rows = sum(len(s.tokens) - s.computed for s in self._running)
+        return len(self._running) < _SEQUENCES and rows < _ROWS
+
+    def _start(self, seed: Seed) -> bool:
+        store, limit = self._backend.state, self.limit(seed)
+        shared = min(shared_prefix(seed.token_ids, self._opening), seed.reply_start - 1)
+        state, cached = store.create(seed.token_ids[:shared])
+        if limit <= seed.reply_start or not store.reserve(state, limit):
+            store.free(state)
+            if self._running:
+                return False
+            raise OutOfMemoryError(
+                f"The KV cache has no room for a prompt of {seed.reply_start:,} tokens and its "
+                "reply. Free some memory, or leave the longest prompts out."
+            )
+        states = [] if self._opening_states is None else [self._opening_states[:cached].copy()]
+        self._running.append(_Sequence(seed, seed.token_ids[:limit], limit, state, cached, states))
+        return True
+
+    def _step(self) -> None:
+        backend, room, plan = self._backend, _ROWS, []
+        for sequence in self._running:
+            seed, start = sequence.seed, sequence.computed
+            stop = min(len(sequence.tokens) - seed.answered, start + room)
+            if stop > start:
+                # The prompt's last row is needed only to sample the reply's first token.
+                outputs = max(0, stop - max(start, seed.reply_start - (not seed.answered)))
+                span = Span(sequence.state, start, sequence.tokens[start:stop], outputs)
+                plan.append((sequence, span))
+                room -= stop - start
+        result = backend.forward([span for _, span in plan], self._taps)
+        states = np.stack([result.taps[tap] for tap in self._taps], axis=1)
+        logits = backend.head(result.hidden) if len(result.hidden) else result.hidden
+        tops = likeliest(backend, logits)
+
+        row = output = 0
+        draws, writers = [], []
+        for sequence, span in plan:
+            seed = sequence.seed
+            sequence.states.append(states[row : row + len(span.tokens)].copy())
+            sequence.computed += len(span.tokens)
+            backend.state.commit(sequence.state, sequence.tokens, sequence.computed)
+            if sequence.computed > seed.reply_start:
+                sequence.tops += tops[output : output + span.outputs]
+            if span.start < seed.reply_start <= sequence.computed:
+                self._opening = seed.token_ids[: seed.reply_start]
+                self._opening_states = np.concatenate(sequence.states)
+            if span.outputs and not seed.answered:
+                rule = SamplingRule(temperature=self._temperature, seed=int(seed.key[:15], 16))
+                draws.append(Draw(output, rule, sequence.tokens, seed.reply_start))
+                writers.append(sequence)
+            row, output = row + len(span.tokens), output + span.outputs
+        if draws:
+            for sequence, token in zip(writers, backend.sampler.sample(logits, draws), strict=True):
+                sequence.tokens.append(token)
+
+    def _is_finished(self, sequence: _Sequence) -> bool:
+        replied = len(sequence.tokens) > len(sequence.seed.token_ids)
+        if replied and sequence.tokens[-1] in self._eos_token_ids:
+            return True
+        return len(sequence.tokens) == sequence.limit
+
+
+def likeliest(backend: Backend, logits: Floats) -> list[Top]:
+    if not (rows := len(logits)):
+        return []
+    return [s.top for s in backend.sampler.score(logits, range(rows), [0] * rows, [TOP] * rows)]
+
+
+def make_example(tokens: Sequence[int], states: Floats, tops: Sequence[Top]) -> Example:
+    pairs = np.array(tops, np.float64).reshape(len(tops), TOP, 2)
+    ids, logprobs = pairs[..., 0].astype(np.int32), pairs[..., 1].astype(np.float32)
+    return Example(np.array(tokens, np.int32), states, ids, logprobs)

@@ -1,0 +1,78 @@
+"""The first stage: turn seeds into examples, until they, the time or the disk run out."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import chain, takewhile
+
+from skipstone.train.clock import Stopwatch
+from skipstone.train.collect import Collector
+from skipstone.train.examples import most_bytes
+from skipstone.train.exported import convert
+from skipstone.train.folder import RunFolder
+from skipstone.train.options import Options
+from skipstone.train.seeds import Seed
+from skipstone.train.target import Target
+from skipstone.types import Progress
+
+_log = logging.getLogger("skipstone")
+
+DATA_SHARE = 0.6  # Of the time budget, at most.
+_HELD_OUT, _HELD_OUT_SHARE = 48, 0.1  # Whichever is fewer.
+_SPARE_DISK_BYTES = 10**9
+
+
+def gather(
+    run: RunFolder, target: Target, seeds: Sequence[Seed], options: Options, progress: Progress
+) -> None:
+    ledger, budget_s = run.ledger, DATA_SHARE * 60 * options.minutes
+    # The order of the keys is a shuffle, so a run that stops early has a fair sample.
+    unique = sorted({seed.key: seed for seed in seeds}.values(), key=lambda seed: seed.key)
+    unique.sort(key=lambda seed: seed.states_file is None)  # Those cost least.
+    todo = [s for s in unique if s.key not in run.train.rows and s.key not in run.held_out.rows]
+    wanted = max(1, min(_HELD_OUT, round(_HELD_OUT_SHARE * len(unique))))
+    held_out = {seed.key for seed in todo[: max(0, wanted - len(run.held_out.rows))]}
+    if not todo or ledger.data_s >= budget_s:
+        return
+
+    def used_bytes() -> int:
+        return run.train.nbytes + run.held_out.nbytes
+
+    free_bytes = max(0, shutil.disk_usage(run.path).free - _SPARE_DISK_BYTES)
+    budget_bytes = min(options.disk_budget, used_bytes() + free_bytes)
+    with (
+        closing(target.load(options.threads)) as backend,
+        Stopwatch(ledger.data_s, ledger.data_cpu_s) as clock,
+    ):
+
+        def may_start(limits: list[int]) -> bool:
+            sizes = (most_bytes(n, len(ledger.layers), target.hidden_size) for n in limits)
+            return clock.seconds() < budget_s and used_bytes() + sum(sizes) <= budget_bytes
+
+        collector = Collector(
+            backend,
+            ledger.layers,
+            target.eos_token_ids,
+            max_tokens=options.max_tokens,
+            temperature=options.temperature,
+        )
+        exported = takewhile(
+            lambda seed: may_start([len(seed.token_ids)]), (s for s in todo if s.states_file)
+        )
+        made = chain(
+            ((seed, convert(backend, seed)) for seed in exported),
+            collector.run([seed for seed in todo if not seed.states_file], may_start),
+        )
+        left = len(todo)
+        for seed, example in made:
+            (run.held_out if seed.key in held_out else run.train).add(seed.key, example)
+            ledger.data_s, ledger.data_cpu_s = clock.seconds(), clock.cpu_seconds()
+            run.save_ledger()
+            left -= 1
+            shares = (1 - left / len(unique), ledger.data_s / budget_s, used_bytes() / budget_bytes)
+            progress("Collecting", min(999, int(1000 * max(shares))), 1000)
+    progress("Collecting", 1000, 1000)
+    if left:
+        limit = "--minutes" if ledger.data_s >= budget_s else "--disk-budget, and the disk's room,"
+        _log.warning("%s let %d of the %d prompts be used.", limit, len(unique) - left, len(unique))

@@ -1,0 +1,82 @@
+"""What a head learns from: one file for each conversation, read when a step needs it."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save
+
+from skipstone.train.atomic import write_whole
+
+_log = logging.getLogger("skipstone")
+
+TOP = 16  # How many of the target's likeliest tokens are kept for a position.
+_HEADER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Example:
+    """The target has run every token but the last."""
+
+    token_ids: NDArray[np.int32]
+    hidden_states: NDArray[Any]  # bf16, [tokens - 1, taps, hidden].
+    # Both [tokens - 1 - reply_start, TOP], best first: what follows each token of the reply.
+    top_ids: NDArray[np.int32]
+    top_logprobs: NDArray[np.float32]
+
+    @property
+    def reply_start(self) -> int:
+        return len(self.hidden_states) - len(self.top_ids)
+
+
+def key_of(token_ids: Sequence[int]) -> str:
+    """Named for its content, an example is made once however the input is reordered or grows."""
+    return hashlib.sha256(np.asarray(token_ids, "<i4").tobytes()).hexdigest()[:24]
+
+
+def most_bytes(tokens: int, taps: int, hidden: int) -> int:
+    return _HEADER_BYTES + tokens * (4 + 2 * taps * hidden + 8 * TOP)
+
+
+class Examples:
+    """A folder of them."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self.rows: dict[str, int] = {}  # By key: the positions that there are to learn from.
+        self.nbytes = 0
+        for file in sorted(folder.glob("*.safetensors")):
+            try:
+                with safe_open(file, framework="numpy") as tensors:
+                    self.rows[file.stem] = tensors.get_slice("top_ids").get_shape()[0]
+                self.nbytes += file.stat().st_size
+            except SafetensorError:
+                _log.warning("%s is damaged, so it is dropped.", file)
+                file.unlink()
+
+    def add(self, key: str, example: Example) -> None:
+        states = example.hidden_states.astype(ml_dtypes.bfloat16, copy=False)
+        content = save(vars(example) | {"hidden_states": states})
+        write_whole(self._file(key), content)
+        self.rows[key] = len(example.top_ids)
+        self.nbytes += len(content)
+
+    def read(self, key: str) -> Example:
+        return Example(**load_file(self._file(key)))
+
+    def part(self, key: str, name: str) -> NDArray[Any]:
+        """One field, without the cost of the states."""
+        with safe_open(self._file(key), framework="numpy") as tensors:
+            tensor: NDArray[Any] = tensors.get_tensor(name)
+        return tensor
+
+    def _file(self, key: str) -> Path:
+        return self._folder / f"{key}.safetensors"

@@ -1,0 +1,93 @@
+"""A run's folder: the drafter at the top, and under `training/` all that resuming needs."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from skipstone.errors import ConfigError
+from skipstone.train.atomic import PARTIAL, write_whole
+from skipstone.train.examples import Examples
+from skipstone.train.target import Target
+
+# Covers run.json, the examples and the trainer's checkpoint.
+FORMAT_VERSION = 1
+_AFRESH = "Choose another --out."
+
+
+@dataclass(kw_only=True)
+class Ledger:
+    """run.json"""
+
+    version: int = FORMAT_VERSION
+    model: str
+    fingerprint: str
+    layers: list[int] = field(default_factory=list)  # The taps. Empty until the first example.
+    data_s: float = 0.0
+    data_cpu_s: float = 0.0
+
+
+class RunFolder:
+    def __init__(self, path: Path, target: Target) -> None:
+        self.path, self._work = path, path / "training"
+        self.checkpoint = self._work / "checkpoint.safetensors"
+        self.ledger = Ledger(model=target.name, fingerprint=target.checkpoint.fingerprint)
+        if (file := self._work / "run.json").exists():
+            self.ledger = _read_ledger(file, self.ledger)
+        self.save_ledger()
+        for leftover in self._work.rglob(f"*{PARTIAL}"):
+            leftover.unlink()
+        self.train = Examples(self._work / "examples")
+        self.held_out = Examples(self._work / "held-out")
+
+    def save_ledger(self) -> None:
+        write_whole(self._work / "run.json", msgspec.json.format(msgspec.json.encode(self.ledger)))
+
+
+@contextmanager
+def open_run(path: Path, target: Target) -> Iterator[RunFolder]:
+    """Make or resume a run, which no other process may then open."""
+    work = path / "training"
+    lock = FileLock(work / "lock", timeout=0)
+    try:
+        if not (work / "run.json").exists() and any(path.glob("config.json")):
+            raise ConfigError(
+                f"{path} holds a model or a drafter, which would be overwritten. {_AFRESH} To go "
+                "on from a drafter, name it with --init."
+            )
+        # The examples spell out what users asked.
+        work.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(f"Another run is using {path}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write in {path} ({error.strerror}). {_AFRESH}") from error
+    try:
+        yield RunFolder(path, target)
+    finally:
+        lock.release()
+
+
+def _read_ledger(file: Path, fresh: Ledger) -> Ledger:
+    try:
+        fields = json.loads(file.read_bytes())
+        if (version := fields["version"]) != FORMAT_VERSION:
+            raise ConfigError(
+                f"{file} is of version {version!r:.20}, and this Skipstone reads version "
+                f"{FORMAT_VERSION}. {_AFRESH}"
+            )
+        ledger = msgspec.convert(fields, Ledger)
+    except ConfigError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{file} is damaged ({error}). {_AFRESH}") from error
+    if ledger.fingerprint != fresh.fingerprint:
+        raise ConfigError(
+            f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r}. "
+            f"{_AFRESH}"
+        )
+    return ledger

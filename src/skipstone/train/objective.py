@@ -1,0 +1,56 @@
+"""What training lowers, and the acceptance that it is meant to raise."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from skipstone.train.batch import Batch
+from skipstone.train.head import Head
+
+DRAFT_TOKENS = 5  # The length of the drafts that acceptance is measured with.
+# A draft counts only if it is the very token that the target picks, so the head learns a sharpened
+# distribution. A one-hot one would waste what the runners-up teach.
+_TEMPERATURE = 0.7
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    length: float  # Tokens for each pass of the target: the accepted guesses, and one of its own.
+    by_depth: list[float]  # The share of guesses that are right, given that those before were.
+
+
+def loss(
+    head: Head, batch: Batch, depth: int, dtype: torch.dtype, noise: torch.Generator | None
+) -> Tensor:
+    """The cross-entropy from the target's distribution, averaged over every guess made."""
+    columns = torch.searchsorted(head.token_ids, batch.top_ids).clamp_(max=len(head.token_ids) - 1)
+    known = head.token_ids[columns] == batch.top_ids
+    shares = (batch.top_logprobs / _TEMPERATURE).softmax(-1) * known
+    terms = [
+        (step.logits.log_softmax(-1).gather(1, columns[step.rows]) * shares[step.rows]).sum(1)
+        for step in head.unroll(batch, depth, dtype, noise)
+    ]
+    return -torch.cat(terms).mean()
+
+
+@torch.no_grad()
+def acceptance(head: Head, batches: Iterable[Batch], dtype: torch.dtype) -> Acceptance:
+    """Replay greedy decoding, in which a draft starts only where the one before it ended.
+
+    A mean over all positions would be higher, since most of those lie inside easy runs.
+    """
+    runs, tokens = [], 0
+    for batch in batches:
+        accepted = torch.zeros_like(batch.slots)
+        for step in head.unroll(batch, DRAFT_TOKENS, dtype):
+            accepted[step.origins] += step.right
+        counts, ahead, row = accepted.tolist(), batch.ahead.tolist(), 0
+        while row < len(counts):
+            runs.append(counts[row])
+            row += 1 + min(counts[row], ahead[row])
+        tokens += len(counts)
+    reached = [sum(run >= depth for run in runs) for depth in range(DRAFT_TOKENS + 1)]
+    by_depth = [reached[depth + 1] / max(1, reached[depth]) for depth in range(DRAFT_TOKENS)]
+    return Acceptance(tokens / len(runs), by_depth)

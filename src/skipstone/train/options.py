@@ -1,0 +1,28 @@
+"""What a run is asked to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from skipstone.types import Quantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str
+    out: Path
+    prompts: Sequence[Path] = ()
+    field: str | None = None
+    regenerate: bool = False
+    states: Path | None = None
+    layers: Sequence[int] | None = None
+    init: str | None = None
+    minutes: float = 60
+    epochs: float = 12
+    disk_budget: int = 10 * 10**9
+    max_tokens: int = 384
+    temperature: float = 0.0
+    quantization: Quantization = "q8"
+    threads: int | None = None
+    device: str | None = None
+    measure: bool = True

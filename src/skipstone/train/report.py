@@ -1,0 +1,103 @@
+"""The last stage: time the drafter, and say whether it is worth serving."""
+
+import contextlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from skipstone.bench.report import Report, Subject, new_report
+from skipstone.bench.speculation import Settings, bench_speculation
+from skipstone.bench.tasks import Task
+from skipstone.train.atomic import write_whole
+from skipstone.train.folder import RunFolder
+from skipstone.train.objective import DRAFT_TOKENS
+from skipstone.train.options import Options
+from skipstone.train.plot import plot_curve
+from skipstone.train.trainer import Trainer
+from skipstone.types import Progress
+
+_METHOD = (
+    f"Acceptance length is the tokens for each pass of the target, with drafts of {DRAFT_TOKENS}, "
+    "in a replay of greedy decoding over the held-out replies.",
+    "Speed is that of one stream on held-out prompts, as `bench speculation` measures it.",
+    "Seconds leave out the time that the process was suspended.",
+)
+_GROUP = "held out"
+_TIMED_PROMPTS, _TIMED_TOKENS = 8, 192
+_LEAST_GAIN = 1.05  # Less than this is within the noise of so short a timing.
+
+
+def conclude(run: RunFolder, trainer: Trainer, options: Options, progress: Progress) -> Report:
+    course, file = trainer.course, run.path / "report.json"
+    plot = run.path / "acceptance.svg"
+    report = new_report(
+        "train",
+        _METHOD,
+        model=options.model,
+        data={
+            "examples": len(run.train.rows),
+            "held_out_examples": len(run.held_out.rows),
+            "reply_tokens": sum(run.train.rows.values()),
+            "bytes": run.train.nbytes + run.held_out.nbytes,
+            "seconds": run.ledger.data_s,
+            "cpu_seconds": run.ledger.data_cpu_s,
+        },
+        training={
+            "device": str(trainer.head.device),
+            "dtype": str(trainer.dtype).removeprefix("torch."),
+            "steps": course.steps,
+            "epochs": trainer.epochs,
+            "seconds": course.seconds,
+            "cpu_seconds": course.cpu_seconds,
+            "draft_vocab_size": len(trainer.head.token_ids),
+        },
+        curve=[asdict(point) for point in course.curve],
+        plot=plot.name if plot_curve(course.curve, plot) else None,
+    )
+    report["speed"] = _earlier_speed(file, report)
+    _write(file, report)
+    if options.measure and not report["speed"]:
+        report["speed"] = _measure(run, options, progress)
+        _write(file, report)
+    return report
+
+
+def _write(file: Path, report: Report) -> None:
+    write_whole(file, json.dumps(report, indent=2).encode() + b"\n")
+
+
+def _earlier_speed(file: Path, report: Report) -> Any:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        earlier = json.loads(file.read_bytes())
+        if all(earlier[key] == report[key] for key in ("training", "hardware")):
+            return earlier["speed"]
+    return None
+
+
+def _measure(run: RunFolder, options: Options, progress: Progress) -> dict[str, Any] | None:
+    examples = (run.held_out.read(key) for key in sorted(run.held_out.rows))
+    tasks = [Task(e.token_ids[: e.reply_start].tolist()) for e in examples]
+    drafter = str(run.path.absolute())
+    settings = Settings(
+        speculate=("auto", drafter),
+        peer_commands=(),
+        streams=(1,),
+        prompts=_TIMED_PROMPTS,
+        max_tokens=min(_TIMED_TOKENS, options.max_tokens),
+        temperature=options.temperature,
+        keep_history=False,
+    )
+    subject = Subject(options.model, options.quantization, options.threads)
+    # Replies that loop would flatter lookup and the drafter alike, so they count only if all do.
+    rows = bench_speculation(subject, {_GROUP: tasks}, settings, progress)["rows"]
+    if not rows:
+        return None
+    sides = rows[0]["sides"]
+    names = {"off": "off", "lookup": "auto", "drafter": drafter}
+    rates = {name: sides[side]["tokens_per_s"] for name, side in names.items()}
+    return {
+        "prompts": rows[0]["prompts"],
+        "tokens_per_s": rates,
+        "helps": rates["drafter"] >= _LEAST_GAIN * max(rates["off"], rates["lookup"]),
+    }

@@ -1,0 +1,23 @@
+"""Writes a head as a drafter, in the format of speculators."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from skipstone.train.atomic import write_whole
+from skipstone.train.head import Head
+
+
+def save_drafter(head: Head, folder: Path) -> None:
+    """The target's embedding is left out: readers take it from the target."""
+    tensors = {f"{name}.weight": w.detach().bfloat16() for name, w in head.weights.items()}
+    token_ids, vocab_size = head.token_ids.cpu(), len(head.embedding)
+    if len(token_ids) < vocab_size:
+        tensors["d2t"] = token_ids - torch.arange(len(token_ids))
+        tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    # A run never changes its config, so the pair is consistent at every moment.
+    write_whole(folder / "model.safetensors", save(stored, {"format": "pt"}))
+    write_whole(folder / "config.json", json.dumps(head.config, indent=2).encode() + b"\n")

@@ -1,0 +1,198 @@
+"""The head that training starts from: a new one fitted to the traffic, or an earlier drafter."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skipstone import __version__
+from skipstone.errors import ModelError
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.config import Config
+from skipstone.models.drafter import VERSION, VERSION_KEY, DrafterPlan
+from skipstone.models.graph import Linear
+from skipstone.train.batch import collate
+from skipstone.train.examples import Examples
+from skipstone.train.head import ATTENTION, LAYER, MLP, Head
+from skipstone.train.target import Target
+
+# Every draft reads the whole output matrix, so it keeps only the tokens that make up this share of
+# the traffic.
+_COVERAGE, _MOST_TOKENS = 0.992, 16_384
+_HEAD_DIM, _ATTENTION_WIDTH, _MLP_WIDTH = 64, 2 / 3, 1.6  # The widths are in hidden sizes.
+_SELF_HEADS = 0.4  # The share of heads that start out attending to their own position.
+_LOGIT_SCALE = 1.0  # The spread of the first logits.
+
+
+def new_head(target: Target, taps: list[int], examples: Examples, device: torch.device) -> Head:
+    hidden, generator = target.hidden_size, torch.Generator().manual_seed(0)
+    # transformers wants the heads to divide the hidden size, whatever their own width.
+    most = max(2, round(_ATTENTION_WIDTH * hidden / _HEAD_DIM))
+    heads = max(count for count in range(1, most + 1) if hidden % count == 0)
+    width, inner = heads * _HEAD_DIM, 64 * max(1, round(_MLP_WIDTH * hidden / 64))
+
+    def random(rows: int, columns: int) -> Tensor:
+        return torch.randn(rows, columns, generator=generator) / math.sqrt(columns)
+
+    q, k = random(width, 2 * hidden), random(width, 2 * hidden)
+    # The newest token reaches the state only by attention to its own position, which heads with
+    # equal queries and keys pay from the start.
+    alike = _HEAD_DIM * max(1, round(_SELF_HEADS * heads))
+    k[:alike] = q[:alike]
+    counts = _token_counts(examples, target.vocab_size)
+    token_ids = _vocabulary(counts)
+    embedding = target_embedding(target)
+    weights = {
+        "fc": random(hidden, len(taps) * hidden),
+        f"{LAYER}.input_layernorm": _leveller(embedding[token_ids]),
+        f"{LAYER}.hidden_norm": torch.ones(hidden),
+        f"{ATTENTION}.q_proj": q,
+        f"{ATTENTION}.k_proj": k,
+        f"{ATTENTION}.v_proj": random(width, 2 * hidden),
+        f"{ATTENTION}.o_proj": random(hidden, width),
+        f"{LAYER}.post_attention_layernorm": torch.ones(hidden),
+        f"{MLP}.gate_proj": random(inner, hidden),
+        f"{MLP}.up_proj": random(inner, hidden),
+        f"{MLP}.down_proj": torch.zeros(hidden, inner),
+        "norm": torch.ones(hidden),
+        "lm_head": _centred(_output_rows(target, token_ids), counts[token_ids]),
+    }
+    sample = collate([examples.read(key) for key in list(examples.rows)[:16]], torch.device("cpu"))
+    for index, states in enumerate(sample.states.unbind(1)):
+        weights[f"fc_norm.{index}"] = _leveller(states)
+    config = _config(target, taps, heads, inner) | {"draft_vocab_size": len(token_ids)}
+    return Head(config, weights, token_ids, embedding, device)
+
+
+def check_trainable(earlier: DrafterPlan) -> None:
+    names = [tensor.name for tensor in earlier.plan.tensors()]
+    if not earlier.taps or len(earlier.plan.attends) > 1 or any(".bias" in name for name in names):
+        raise ModelError(
+            f"Training can go on only from an EAGLE-3 head of one layer without biases, which "
+            f"{earlier.checkpoint.folder} is not. Leave --init out."
+        )
+
+
+def earlier_head(
+    earlier: DrafterPlan, target: Target, examples: Examples, device: torch.device
+) -> Head:
+    """Its vocabulary grows by what the new traffic needs."""
+    weights = {
+        tensor.name.removesuffix(".weight"): _read(earlier.checkpoint, tensor.name)
+        for tensor in earlier.plan.tensors()
+    }
+    known = torch.from_numpy(earlier.token_ids).long()
+    wanted = _vocabulary(_token_counts(examples, target.vocab_size))
+    added = wanted[~torch.isin(wanted, known)]
+    if len(added):
+        # A head's output rows are close to an affine map of the target's, which extends to more.
+        rows = _output_rows(target, torch.cat([known, added])).double()
+        old, new = torch.nn.functional.pad(rows, (0, 1), value=1).tensor_split([len(known)])
+        gram = old.T @ old
+        gram.diagonal().add_(1e-6 * gram.diagonal().mean())
+        mapping = torch.linalg.solve(gram, old.T @ weights["lm_head"].double())
+        weights["lm_head"] = torch.cat([weights["lm_head"], (new @ mapping).float()])
+    token_ids, order = torch.cat([known, added]).sort()
+    weights["lm_head"] = weights["lm_head"][order]
+    config = earlier.checkpoint.config | _provenance(target, list(earlier.taps))
+    config["draft_vocab_size"] = len(token_ids)
+    return Head(config, weights, token_ids, target_embedding(target), device)
+
+
+def target_embedding(target: Target) -> Tensor:
+    return _read(target.checkpoint, target.plan.embedding.name)
+
+
+def _read(checkpoint: Checkpoint, name: str) -> Tensor:
+    return torch.from_numpy(checkpoint.tensor(name).astype(np.float32))
+
+
+def _token_counts(examples: Examples, vocab_size: int) -> Tensor:
+    """How often the target would be expected to write each token."""
+    counts = np.zeros(vocab_size)
+    for key in examples.rows:
+        shares = np.exp(examples.part(key, "top_logprobs"))
+        np.add.at(counts, examples.part(key, "top_ids"), shares)
+    return torch.from_numpy(counts)
+
+
+def _vocabulary(counts: Tensor) -> Tensor:
+    ranked, order = counts.sort(descending=True, stable=True)
+    needed = int((ranked.cumsum(0) < _COVERAGE * ranked.sum()).sum()) + 1
+    return order[: min(-(-needed // 128) * 128, _MOST_TOKENS)].sort().values
+
+
+def _leveller(samples: Tensor) -> Tensor:
+    """Gains that give every channel the same power after the norm.
+
+    A few channels of a model's states are hundreds of times the rest, and would drown them.
+    """
+    power = (
+        torch.nn.functional.normalize(samples.float(), dim=1).square().mean(0) * samples.shape[1]
+    )
+    return (power + 0.01 * power.median() + 1e-12).rsqrt()
+
+
+def _output_rows(target: Target, token_ids: Tensor) -> Tensor:
+    logits = target.graph.logits
+    assert isinstance(logits, Linear)
+    return _read(target.checkpoint, logits.projection.weight.name)[token_ids]
+
+
+def _centred(rows: Tensor, counts: Tensor) -> Tensor:
+    """The target's output rows, less the large part that they share and that softmax ignores.
+
+    They keep what the target knows of which tokens are alike, so rare ones need few examples.
+    """
+    shares = (counts + 1).sqrt()[:, None]
+    shares /= shares.sum()
+    centred = rows - (shares * rows).sum(0)
+    return (centred * _LOGIT_SCALE / (shares * centred.square()).sum().sqrt()).float()
+
+
+def _config(target: Target, taps: list[int], heads: int, inner: int) -> dict[str, Any]:
+    return _provenance(target, taps) | {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_version": "0.9.0",
+        "target_hidden_size": target.hidden_size,
+        "embed_requires_grad": False,
+        "fc_norm": True,
+        "norm_before_fc": False,
+        "norm_before_residual": True,
+        "norm_output": False,
+        "transformer_layer_config": {
+            "model_type": "llama",
+            "vocab_size": target.vocab_size,
+            "hidden_size": target.hidden_size,
+            "intermediate_size": inner,
+            "num_hidden_layers": 1,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "head_dim": _HEAD_DIM,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-6,
+            "max_position_embeddings": target.plan.context,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+            "tie_word_embeddings": False,
+        },
+    }
+
+
+def _provenance(target: Target, taps: list[int]) -> dict[str, Any]:
+    return {
+        VERSION_KEY: VERSION,
+        "skipstone_version": __version__,
+        "eagle_aux_hidden_state_layer_ids": taps,
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 4}],
+            "verifier": {
+                "name_or_path": target.name,
+                "architectures": Config(target.checkpoint.config).items("architectures", str),
+            },
+        },
+    }

@@ -1,0 +1,40 @@
+"""The model that a head learns to draft for."""
+
+from pathlib import Path
+
+from skipstone.backends.native import NativeBackend, load_backend
+from skipstone.chat.prompt import Chat
+from skipstone.chat.template import ChatTemplate
+from skipstone.engine.params import GenerationDefaults
+from skipstone.models.architectures import describe
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.hub import resolve_model
+from skipstone.models.plan import make_plan
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress, Quantization
+
+
+class Target:
+    """Opening one reads no weights."""
+
+    def __init__(self, name: str | Path, quantization: Quantization, progress: Progress) -> None:
+        self.name, self.quantization, self._progress = str(name), quantization, progress
+        folder = resolve_model(name, progress, check=describe)
+        self.checkpoint = Checkpoint(folder)
+        self.tokenizer = Tokenizer.load(folder)
+        self.chat = Chat(ChatTemplate.load(folder), self.tokenizer)
+        self.eos_token_ids = GenerationDefaults.from_config(
+            self.checkpoint.generation_config, self.tokenizer.eos_token_id
+        ).eos_token_ids
+        self.graph = describe(self.checkpoint.config)
+        self.plan = make_plan(self.graph)
+        self.vocab_size, self.hidden_size = self.plan.embedding.shape
+        self.num_layers = self.plan.output.id
+
+    def load(self, threads: int | None) -> NativeBackend:
+        return load_backend(
+            self.checkpoint,
+            quantization=self.quantization,
+            threads=threads,
+            progress=self._progress,
+        )

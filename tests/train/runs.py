@@ -1,0 +1,39 @@
+"""Small runs on the tiny model."""
+
+import json
+import random
+
+from safetensors.numpy import load_file
+
+from skipstone.train.options import Options
+from skipstone.train.pipeline import train
+from tests.tiny import WORDS
+
+SMALL = {"max_tokens": 24, "epochs": 1, "threads": 1, "device": "cpu", "measure": False}
+
+
+def silent(_stage, _done, _total):
+    pass
+
+
+def questions(count, seed=0):
+    rng = random.Random(seed)
+    return [f"Hello{''.join(rng.choices(WORDS[:5], k=3))} {number}" for number in range(count)]
+
+
+def write_lines(file, records):
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
+
+
+def write_prompts(file, count):
+    return write_lines(file, [{"question": text} for text in questions(count)])
+
+
+def run(model, out, *prompts, **options):
+    return train(Options(model=str(model), out=out, prompts=prompts, **SMALL | options), silent)
+
+
+def examples(out, kind="*"):
+    """By file: those to train on, those held out, or both."""
+    return {file: load_file(file) for file in sorted(out.glob(f"training/{kind}/*.safetensors"))}
