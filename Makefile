@@ -1,6 +1,7 @@
 # Everything is installed in .venv and built in build/. CONTRIBUTING.md describes the targets.
 
 PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 export MODEL
 
 BIN := .venv/bin
@@ -66,7 +67,9 @@ clean:
 	@touch $@
 
 # The build tools stay in .venv, so that a change to one C++ file recompiles only that file.
+# An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE no start would save any.
 .venv/installed: .venv/group-build CMakeLists.txt $(CORE)
 	@echo "Installing Skipstone and compiling its core. The first time takes a minute or two."
 	$(PIP) --quiet --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q src
 	@touch $@

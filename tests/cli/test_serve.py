@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 import signal
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from skipstone.cli.options import DEFAULT_MODEL
 from skipstone.errors import ConfigError
 from skipstone.server import listener
 
@@ -105,3 +107,24 @@ def test_a_malformed_host_is_one_line(cli, tmp_path):
     status, _, err = cli("serve", tmp_path / "absent", "--host", "a..b")
     assert (status, err.count("\n")) == (1, 1)
     assert "--host" in err
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ([], [DEFAULT_MODEL]),
+        (["MODEL=my folder", "ARGS=--port 1"], ["my folder", "--port", "1"]),
+        (["MODEL="], []),
+    ],
+)
+def test_make_serves_the_default_model_whatever_is_cached(
+    pytestconfig, tmp_path, variables, expected
+):
+    program = tmp_path / "skipstone"
+    program.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    program.chmod(0o755)
+    command = ["make", "--silent", "--old-file=install", "serve", f"BIN={tmp_path}", *variables]
+    # A `make test` above this one would hand its own variables down.
+    env = {"PATH": os.environ["PATH"]}
+    printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=env, text=True)
+    assert printed.splitlines() == ["serve", *expected]
