@@ -31,6 +31,21 @@ def reply_to(server, data):
         return sock.makefile("rb").read()
 
 
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http2_is_declined_and_loses_no_body(serve_fake, chunked):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+    body = json.dumps(HELLO).encode()
+    framed = b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+    if chunked:
+        framed = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    line = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+    sent = (line + offer + framed) * 2 + line + b"Connection: close\r\n" + framed
+    server = serve_fake()
+    assert reply_to(server, sent).count(b'"text_completion"') == 3
+    headers = {"Connection": "Upgrade", "Upgrade": "h2c"}  # It sends its body apart from these.
+    assert server.http.post(COMPLETIONS, json=HELLO, headers=headers).status_code == 200
+
+
 def test_a_key_is_needed_on_every_route_but_health(serve_fake):
     server = serve_fake(Settings(api_keys=["secret"]))
     for route in ROUTES:

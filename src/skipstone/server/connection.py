@@ -1,8 +1,9 @@
-"""Bounds on one connection that the application cannot see to: its headers, and its reader."""
+"""What the application cannot see to on a connection: its headers, upgrades, and its reader."""
 
 import asyncio
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skipstone.server.errors import ApiError
@@ -18,6 +19,7 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0  # Since the headers ended or the body grew, so trailers count too.
         self._headers_due: asyncio.TimerHandle | None = None
         self._reader_due: asyncio.TimerHandle | None = None
+        self._plain_head = b""  # Of a request that offers an upgrade, without that offer.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -32,7 +34,13 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except HttpParserError:
+            self._refuse(
+                400, "The request is not valid HTTP/1.1. If it used https://, use http://."
+            )
         if self.transport.is_closing():
             return
         if self._header_bytes > MAX_HEADER_BYTES:
@@ -42,6 +50,12 @@ class Connection(HttpToolsProtocol):
             self._await_headers()
 
     def on_headers_complete(self) -> None:
+        kept = [header for header in self.headers if header[0] != b"upgrade"]
+        if self.parser.should_upgrade() and len(kept) < len(self.headers):
+            version = self.parser.get_http_version().encode()
+            line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+            self._plain_head = b"\r\n".join([line, *map(b": ".join, kept), b"\r\n"])
+            return
         _cancel(self._headers_due)
         self._header_bytes, self._headers_due = 0, None
         super().on_headers_complete()
@@ -50,8 +64,9 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0
         super().on_body(body)
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "The request is not valid HTTP/1.1. If it used https://, use http://.")
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -60,6 +75,19 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         _cancel(self._reader_due)
         super().resume_writing()
+
+    def _parse(self, data: bytes) -> None:
+        """Java's client offers HTTP/2 with every request, and expects to be answered without it.
+
+        The parser skips the body of such a request, so it reads it again with the offer left out.
+        """
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except HttpParserUpgrade as stop:
+                data, self._plain_head = self._plain_head + data[stop.args[0] :], b""
+                self.parser = HttpRequestParser(self)
 
     def _await_headers(self) -> None:
         wait_s = self._settings.receive_timeout_s
