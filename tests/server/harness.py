@@ -116,7 +116,7 @@ class Server:
         response = self.http.post(path, json={**body, "stream": True})
         assert response.status_code == 200, response.text
         assert response.headers["content-type"].startswith("text/event-stream")
-        *lines, done = [line for line in response.text.splitlines() if line]
+        *lines, done = [line for line in response.text.splitlines() if line[:1] not in ("", ":")]
         assert done == "data: [DONE]"
         assert all(line.startswith("data: ") for line in lines)
         return [strict_json(line.removeprefix("data: ")) for line in lines]

@@ -26,7 +26,7 @@ def respond(server, stream, **fields):
 
 def events_of(server, **body):
     text = server.http.post(RESPONSES, json={**body, "stream": True}).text
-    frames = [frame.split("\n") for frame in text.split("\n\n") if frame]
+    frames = [frame.split("\n") for frame in text.split("\n\n") if frame[:1] not in ("", ":")]
     events = [strict_json(data.removeprefix("data: ")) for _, data in frames]
     assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
     assert [event["sequence_number"] for event in events] == list(range(len(events)))

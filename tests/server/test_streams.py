@@ -2,6 +2,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from skipstone.server.settings import Settings
 from tests.server.fakes import says
 from tests.server.harness import APPLE, CHAT, COMPLETIONS, force, user
 
@@ -80,3 +81,20 @@ def test_no_character_of_a_reply_can_break_an_event(serve_fake):
     text = "\n\ndata: [DONE]\r\n\x85\u2028\x1c\x00"
     events = serve_fake(script=says(text)).events(COMPLETIONS, prompt="x", max_tokens=99)
     assert "".join(event["choices"][0]["text"] for event in events) == text
+
+
+def test_a_silent_stream_gets_comments(serve_fake):
+    server = serve_fake(Settings(heartbeat_s=0.01), script=says("ok"))
+    server.backend.hold()
+    with server.http.stream("POST", COMPLETIONS, json={"prompt": "x", "stream": True}) as response:
+        lines = filter(None, response.iter_lines())
+        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        server.backend.release()
+        assert list(lines)[-1] == "data: [DONE]"
+
+
+def test_the_openai_package_skips_those_comments(serve_fake):
+    server = serve_fake(Settings(heartbeat_s=0), script=says("ok"))
+    assert server.ask(messages=user("Hi"), stream=True).text == "ok"
+    with server.openai.responses.stream(model="fake", input="Hi") as events:
+        assert events.get_final_response().output_text == "ok"

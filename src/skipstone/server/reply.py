@@ -46,6 +46,7 @@ class BaseReply(Response, ABC):
         self.__requests = requests
         self.__stream = stream
         self.__failed = False
+        self.__silent = True  # Since the heartbeat last looked.
 
     @abstractmethod
     def frames(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
@@ -89,14 +90,27 @@ class BaseReply(Response, ABC):
     async def __send_stream(self, events: AsyncIterator[Event], send: Send) -> None:
         await send(wire.stream_start())
         last, send = b"", self.exchange.send
+        heartbeat = asyncio.create_task(self.__beat())
         try:
             async for data in self.frames(events):
+                self.__silent = False
                 await send({"type": "http.response.body", "body": data, "more_body": True})
         except Exception as error:  # The status has gone out, so the failure is an event.
             if not isinstance(error, SkipstoneError):
                 logger.exception("A stream failed.")
             self.__failed, last = True, self.failure(ApiError.of(error))
+        finally:
+            heartbeat.cancel()
         await send({"type": "http.response.body", "body": last})
+
+    async def __beat(self) -> None:
+        """A queue, a long prompt or a long tool call outlasts the read timeout of most proxies."""
+        beat = {"type": "http.response.body", "body": wire.HEARTBEAT, "more_body": True}
+        while True:
+            self.__silent = True
+            await asyncio.sleep(self.exchange.state.settings.heartbeat_s)
+            if self.__silent:
+                await self.exchange.send(beat)
 
 
 def _admit(exchange: Exchange, requests: Sequence[Request]) -> Sequence[Request]:

@@ -8,6 +8,7 @@ from starlette.responses import Response
 Json: TypeAlias = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
+HEARTBEAT = b": keep-alive\n\n"  # A comment, which readers of events skip.
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
