@@ -92,3 +92,11 @@ def test_every_sampling_field_reaches_the_engine(serve_fake, route):
     (request,) = seen
     assert request.params == SamplingParams(**sent)
     assert (request.priority, request.cache_salt) == (-3, "s")
+
+
+def test_a_seed_of_minus_one_is_no_seed(serve_fake):
+    server = serve_fake()
+    seen = submitted_to(server.model)
+    server.ask("Hi", seed=-1)
+    server.ask("Hi", seed=-2)
+    assert [request.params.seed for request in seen] == [None, -2]

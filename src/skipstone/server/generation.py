@@ -106,6 +106,8 @@ class GenerationBody(ConstrainedBody, kw_only=True, dict=True):
             given.update(beam_width=width, best_of=None)
         elif self.best_of == 1:  # OpenAI's default, which clients send beside any `n`.
             given["best_of"] = None
+        if self.seed == -1:  # Clients of vLLM and llama.cpp ask for a random one so.
+            given["seed"] = None
         given |= overrides
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
