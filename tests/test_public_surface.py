@@ -127,7 +127,8 @@ IDLE_SWITCHES = (
 )
 COMMANDS = {
     "": "--version",
-    "serve": f"{ENGINE_FLAGS} {SERVER_FLAGS} {PEER_FLAGS} "
+    # Its default quantization follows --dtype.
+    "serve": f"{ENGINE_FLAGS.replace('=q8', '')} {SERVER_FLAGS} {PEER_FLAGS} "
     + " ".join(f"--{name} --no-{name}" for name in IDLE_SWITCHES.split()),
     "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
     "--reasoning=auto{on,off,auto} --thinking-token-budget",

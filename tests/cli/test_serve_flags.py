@@ -93,6 +93,14 @@ def test_a_speculative_config_names_the_drafter(start, config, speculate):
     assert start(f"o/m --speculative-config '{config}'").options["speculate"] == speculate
 
 
+@pytest.mark.parametrize(
+    ("flags", "served"),
+    [("", "q8"), ("--dtype float32 --quantization q8", "q8"), ("--quantization none", "none")],
+)
+def test_a_quantization_that_is_typed_wins_over_the_dtype(start, flags, served):
+    assert start(f"o/m {flags}").options["quantization"] == served
+
+
 def test_a_revision_is_loaded_under_the_plain_name(start):
     seen = start("--model o/m --revision v2")
     assert (seen.loads, seen.served.default) == (["o/m@v2"], "o/m")

@@ -31,7 +31,8 @@ _IDLE_SWITCHES = (
     "--worker-use-ray",
 )
 _IDLE_VALUES = ("--attn-implementation", "--block-size", "--gpu-memory-utilization", "--swap-space")
-_DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
+_FULL = ("float32", "float")
+_DTYPES = ("auto", "bfloat16", "float16", "half", *_FULL)
 _BLOCK_TOKENS = 256  # transformers' default.
 
 
@@ -69,6 +70,7 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="another spelling of --speculate",
     )
+    parser.set_defaults(quantization=None)  # So that one that was typed can win over --dtype.
     hidden = argparse.SUPPRESS
     for flag in _IDLE_SWITCHES:
         add(flag, action=argparse.BooleanOptionalAction, default=hidden, help=hidden)
@@ -79,9 +81,8 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
 def translate(args: argparse.Namespace) -> None:
     """Set Skipstone's own arguments from the peers'."""
     _translate_model(args)
-    if args.dtype in ("float32", "float"):
-        args.quantization = "none"
-    elif args.dtype not in (None, "auto") and args.quantization != "none":
+    args.quantization = args.quantization or ("none" if args.dtype in _FULL else "q8")
+    if args.dtype not in (None, "auto") and args.quantization != "none":
         logger.info(
             "Serving %s, not %s. --quantization none keeps the checkpoint's own precision.",
             args.quantization,
