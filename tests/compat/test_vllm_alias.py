@@ -71,6 +71,33 @@ def test_the_alias_is_opt_in_and_may_be_installed_twice(modules):
         from vllm import PoolingParams  # noqa: F401
 
 
+def test_a_script_can_take_its_engine_arguments_from_its_command_line(modules):
+    install_alias()
+    from vllm import AsyncEngineArgs
+    from vllm.utils import FlexibleArgumentParser, random_uuid
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.add_argument("--own-flag")
+    parser.set_defaults(model="o/m")
+    assert AsyncEngineArgs.from_cli_args(parser.parse_args([])) == AsyncEngineArgs("o/m")
+    line = (
+        "--model=o/a_b --max_model_len 64 --no-enable-prefix-caching --enforce_eager -tp 1 "
+        '--swap-space 0.5 --quantization none --speculative-config {"a":1} --own_flag c_d'
+    )
+    args = parser.parse_args(line.split())
+    assert args.own_flag == "c_d"
+    assert AsyncEngineArgs.from_cli_args(args) == AsyncEngineArgs(
+        "o/a_b",
+        max_model_len=64,
+        enable_prefix_caching=False,
+        enforce_eager=True,
+        swap_space=0.5,
+        quantization="none",
+        speculative_config={"a": 1},
+    )
+    assert random_uuid() != random_uuid()
+
+
 def test_the_alias_never_replaces_a_vllm_that_is_in_use(modules):
     real = modules["vllm"] = types.ModuleType("vllm")
     with pytest.raises(skipstone.ConfigError, match="before any import"):

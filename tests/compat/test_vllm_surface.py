@@ -95,6 +95,7 @@ MEMBERS = {
 MEMBERS["AsyncLLM"] = MEMBERS["AsyncLLMEngine"]
 
 OTHERS = {"LoRARequest", "RequestOutputKind", "TextPrompt", "TokensPrompt", "install_alias"}
+OTHERS |= {"FlexibleArgumentParser", "random_uuid"}
 
 
 def test_the_names():

@@ -23,6 +23,7 @@ from skipstone.compat.vllm._params import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from skipstone.compat.vllm._utils import FlexibleArgumentParser, random_uuid
 
 __all__ = [
     "LLM",
@@ -34,6 +35,7 @@ __all__ = [
     "BeamSearchSequence",
     "CompletionOutput",
     "EngineArgs",
+    "FlexibleArgumentParser",
     "GuidedDecodingParams",
     "LLMEngine",
     "LoRARequest",
@@ -45,4 +47,5 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "install_alias",
+    "random_uuid",
 ]

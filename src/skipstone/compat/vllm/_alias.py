@@ -29,6 +29,8 @@ _HOMES = {
     "vllm.sampling_params": "BeamSearchParams GuidedDecodingParams RequestOutputKind "
     "SamplingParams StructuredOutputsParams",
     "vllm.sequence": "Logprob",
+    "vllm.utils": "FlexibleArgumentParser random_uuid",
+    "vllm.utils.argparse_utils": "FlexibleArgumentParser",
     "vllm.v1": "",
     "vllm.v1.engine": "",
     "vllm.v1.engine.async_llm": "AsyncLLM",

@@ -1,10 +1,12 @@
 """vLLM's engine arguments, and the model that they ask for."""
 
+import argparse
+import json
 import logging
 import os
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, get_args
 
 from skipstone.compat.vllm._refusals import Arguments
 from skipstone.errors import ConfigError
@@ -37,6 +39,14 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "task": ("generate", "auto"),
     "runner": ("generate", "auto"),
     "cpu_offload_gb": (0,),
+}
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
+# How a flag is read, by its field's type. Any other is text.
+_READERS: dict[object, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: {"type": int},
+    float: {"type": float},
+    dict[str, Any]: {"type": json.loads},
 }
 
 
@@ -83,6 +93,25 @@ class EngineArgs(Arguments):
     engine_use_ray: bool = False
     disable_log_requests: bool = False
     disable_log_stats: bool = False
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Give the parser a flag for each field. `--model` may come from its `set_defaults`."""
+        for field in fields(cls):
+            kind, *_ = get_args(field.type) or [field.type]
+            parser.add_argument(
+                f"--{field.name.replace('_', '-')}",
+                *_SHORT_FLAGS.get(field.name, ()),
+                **({} if field.default is MISSING else {"default": field.default}),
+                **_READERS.get(kind, {}),
+            )
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """The script's own flags are left alone."""
+        names = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
 
 
 @dataclass(slots=True)
