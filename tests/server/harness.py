@@ -31,7 +31,7 @@ def user(content):
 def submitted_to(model):
     """A list that gains each request that the model is given."""
     seen, submit = [], model.submit
-    model.submit = lambda request, **options: seen.append(request) or submit(request, **options)
+    model.submit = lambda *args, **options: seen.append(args[0]) or submit(*args, **options)
     return seen
 
 
