@@ -36,6 +36,21 @@ def test_a_suffix_is_appended_outside_the_counts_when_the_model_cannot_fill_in(s
     assert (answers[0].usage.prompt_tokens, answers[0].usage.completion_tokens) == (3, 12)
 
 
+def test_a_small_request_cannot_ask_for_a_reply_of_gigabytes(serve_fake):
+    server = serve_fake(max_model_len=2**17)
+    body = {"prompt": "a" * 2000, "n": 128, "max_tokens": 0}
+    assert server.refusal(COMPLETIONS, body | {"suffix": "z" * 70_000})["param"] == "suffix"
+    for scored in ({"echo": True, "logprobs": 20}, {"prompt_logprobs": 20}):
+        assert "5,376,000 log-prob" in server.refusal(COMPLETIONS, body | scored)["message"]
+
+
+@pytest.mark.parametrize("field", ["prompt", "suffix"])
+def test_a_huge_text_is_refused_before_its_end_is_tokenised(coder, field):
+    error = coder.refusal(COMPLETIONS, {"prompt": "a", field: "word " * 20_000})
+    assert error["code"] == "context_length_exceeded"
+    assert "more than" in error["message"]
+
+
 def test_a_stream_ends_with_the_suffix_and_then_an_empty_chunk(serve_fake):
     *_, suffix, closing = serve_fake(script=says("ok")).events(COMPLETIONS, prompt="a", suffix="!")
     ends = [(c["choices"][0]["text"], c["choices"][0]["finish_reason"]) for c in (suffix, closing)]

@@ -24,6 +24,9 @@ from skipstone.types import Delta, SamplingParams
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only.
 MAX_PROMPTS = 4096
+# A reply repeats these for every choice at no cost in passes, so nothing else would bound its size.
+MAX_SUFFIX_CHARS = 2**16
+MAX_PROMPT_LOGPROBS = 2**22
 
 _TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}
 _PROMPT_KINDS = [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]
@@ -58,7 +61,7 @@ async def create_completion(http: HttpRequest) -> Response:
 
 
 def _prepare(model: LoadedModel, body: CompletionBody) -> Reply:
-    tokenizer, infill = model.tokenizer, _infill(model.tokenizer, body)
+    tokenizer, infill = model.tokenizer, _infill(model, body)
     params = _sampling_params(body, infill)
     guide = body.guide(tokenizer)
     requests, prompts = [], []
@@ -75,13 +78,21 @@ def _prepare(model: LoadedModel, body: CompletionBody) -> Reply:
             echo = str(given) if as_sent else tokenizer.decode(request.prompt) + healed
         requests.append(request)
         prompts.append(_Prompt(request.prompt, echo, healed, "" if infill else body.suffix))
+    _check_prompt_logprobs(params, prompts)
     return Reply(model, body, requests, _Renderer(tokenizer, body, prompts))
 
 
-def _infill(tokenizer: Tokenizer, body: CompletionBody) -> Infill | None:
+def _infill(model: LoadedModel, body: CompletionBody) -> Infill | None:
     if not body.suffix:
         return None
-    infill = Infill.of(tokenizer, body.suffix, add_special_tokens=body.add_special_tokens)
+    model.tokenizer.check(body.suffix, model.max_model_len)
+    infill = Infill.of(model.tokenizer, body.suffix, add_special_tokens=body.add_special_tokens)
+    if not infill and len(body.suffix) > MAX_SUFFIX_CHARS:
+        raise RequestError(
+            f"This model only appends a `suffix`, which may have {MAX_SUFFIX_CHARS:,} characters. "
+            "Append a longer one in the client.",
+            "suffix",
+        )
     if infill and body.echo:
         raise RequestError(
             "This model fills in before a `suffix`, which `echo` cannot show. Send only one.",
@@ -100,6 +111,18 @@ def _sampling_params(body: CompletionBody, infill: Infill | None) -> SamplingPar
     if infill and not params.ignore_eos:
         params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_ids])
     return params
+
+
+def _check_prompt_logprobs(params: SamplingParams, prompts: Sequence["_Prompt"]) -> None:
+    if params.prompt_logprobs is None:
+        return
+    count = sum(len(prompt.ids) for prompt in prompts) * params.n * (params.prompt_logprobs + 1)
+    if count > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"The reply would list {count:,} log-probabilities of prompt tokens, and the most is "
+            f"{MAX_PROMPT_LOGPROBS:,}. Ask for fewer prompts, choices or alternatives.",
+            "prompt",
+        )
 
 
 def _encode(
