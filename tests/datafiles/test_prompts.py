@@ -147,3 +147,16 @@ def test_a_named_field_wins(read):
 def test_a_fault_is_named_with_its_line(read, name, content, message):
     with pytest.raises(DataFileError, match=message):
         read(name, content)
+
+
+def test_a_table_saved_by_columns_is_not_taken_for_one_conversation(read):
+    with pytest.raises(DataFileError, match="line 1: this list could be several prompts"):
+        read("columns.json", json.dumps({"id": [0, 1, 2], "prompt": TEXTS}))
+    assert [prompt.text for prompt in read("a.json", json.dumps({"prompts": TEXTS}))] == TEXTS
+    (prompt,) = read("b.json", json.dumps({"turns": TEXTS}))
+    assert [prompt.text, *prompt.follow_ups] == TEXTS
+
+
+def test_merged_data_sets_read_the_same_as_a_table(read):
+    rows = [{"messages": None, "prompt": text} for text in TEXTS]
+    assert read("a.csv", table(rows=rows)) == read("a.jsonl", jsonl(rows))

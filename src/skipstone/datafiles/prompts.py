@@ -55,7 +55,20 @@ def read_prompts(file: str | Path, field: str | None = None) -> list[Prompt]:
             raise DataFileError.at(file, line, str(error)) from None
     if not prompts:
         raise DataFileError(f"{file} holds no prompts. Put one on each line.")
+    if len(prompts) == 1 and _may_be_a_column(prompts[0]):
+        raise DataFileError.at(
+            file,
+            prompts[0].line,
+            "this list could be several prompts, or the turns of one. Call its field `prompts` or "
+            "`turns`, and leave the other lists out.",
+        )
     return prompts
+
+
+def _may_be_a_column(prompt: Prompt) -> bool:
+    """A table that is saved column by column is one record, and would lose all rows but one."""
+    names = set(map(plain_name, prompt.record))
+    return bool(prompt.follow_ups and names) and names.isdisjoint(_LIST_FIELDS)
 
 
 def _prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
@@ -93,8 +106,9 @@ def _value(record: dict[str, Any], names: tuple[str, ...]) -> Any:
             f"this record has {', '.join(map(repr, list(record)[:12])) or 'no fields'}, but none "
             f"of these: {', '.join(names)}. Name the field to read."
         )
-    # Data sets that were merged fill the fields that a record lacks with null.
-    name = next((name for name in present if fields[name] is not None), present[0])
+    # Data sets that were merged fill the fields that a record lacks with null, or an empty cell.
+    lacking = {name: (None, "") if name in _LIST_FIELDS else (None,) for name in present}
+    name = next((name for name in present if fields[name] not in lacking[name]), present[0])
     value = fields[name]
     if name in _LIST_FIELDS and isinstance(value, str) and value.startswith(("[{", '["', "['")):
         try:
