@@ -118,7 +118,7 @@ def _token_ids(head: Checkpoint, count: int, vocabulary: int) -> NDArray[np.intp
         return ids
     offsets = head.integers("d2t")
     if offsets.shape == ids.shape:
-        ids = ids + offsets
+        ids += offsets
         if ids.min() >= 0 and ids.max() < vocabulary and len(set(ids.tolist())) == count:
             return ids
     raise ModelError(
