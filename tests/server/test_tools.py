@@ -156,13 +156,15 @@ def test_a_tool_reaches_a_real_model_whose_template_ignores_it(smol):
 
 
 def test_a_real_model_goes_round_a_tool_loop(smol, stream):
-    fields = {"tools": TOOLS, "temperature": 0, "max_tokens": 40}
+    ports = PORT | {"properties": {"port": {"enum": ["Hull", "Leith"]}}}
+    tools = [TOOLS[0], {"type": "function", "function": TIDE | {"parameters": ports}}]
+    fields = {"tools": tools, "temperature": 0, "max_tokens": 40}
     messages = user("When is high tide in Hull?")
     named = {"type": "function", "function": {"name": "get_tide"}}
     (choice,) = complete(smol, stream, messages, tool_choice=named, **fields).choices
     (call,) = choice.message.tool_calls
     assert call.function.name == "get_tide"
-    assert json.loads(call.function.arguments).keys() == {"port"}
+    assert json.loads(call.function.arguments) == {"port": "Hull"}
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "14:32"}]
     (choice,) = complete(smol, stream, messages, tool_choice="none", **fields).choices
     assert "14:32" in choice.message.content

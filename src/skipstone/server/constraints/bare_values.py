@@ -67,7 +67,9 @@ class _Writer:
             for option in schema["anyOf"]:
                 yield from self._options(_merged(schema, "anyOf", option))
         else:
-            yield from _by_type(schema)
+            for option in _by_type(schema):
+                self._lark.spend(len(str(option)) // 8)
+                yield option
 
     def _target(self, reference: str) -> Any:
         root, *steps = reference.split("/")
@@ -83,6 +85,7 @@ class _Writer:
             return self._lark.json(schema)
         definitions = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
         whole = json.dumps(schema | definitions)
+        self._lark.spend(len(whole) // 8)
         # Any other reference would lead elsewhere, now that this part is a root.
         known = sum(whole.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS)
         if known != whole.count('"$ref": "'):

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from skipstone.errors import RequestError
-from skipstone.grammar.schema import refuse
+from skipstone.grammar.schema import MAX_BYTES, refuse, too_large
 from skipstone.server.constraints.fields import Guide
 from skipstone.server.constraints.lark import ANY, Lark, either, quoted, regex, without
 from skipstone.server.shape import check_shape
@@ -88,6 +88,8 @@ def _read(given: Any) -> _Any:
         if isinstance(given, str):
             check_shape(given.encode())
             given = msgspec.json.decode(given)
+        if len(msgspec.json.encode(given)) > MAX_BYTES:
+            raise too_large()
         document = msgspec.convert(given, _Document)
     except msgspec.DecodeError as error:
         raise refuse(f"The structural tag cannot be enforced. {str(error)[:300]}.") from None
