@@ -1,8 +1,16 @@
 from html.parser import HTMLParser
 
+import jsonschema
+import pytest
+
 from skipstone.server.app import ROUTES
 from skipstone.server.openapi import describe
 from skipstone.server.openapi_page import render
+from tests.server.fakes import says
+from tests.server.harness import CHAT, COMPLETIONS, user
+from tests.server.test_accounting import FORM
+from tests.server.test_tool_choice import SET, tool
+from tests.server.test_tools import THINKER, TOOLS, TWO_CALLS
 
 
 class Page(HTMLParser):
@@ -29,6 +37,46 @@ def test_every_route_is_described_and_its_example_works(serve_fake):
             if body := operation.get("requestBody"):
                 example = body["content"]["application/json"]["example"]
                 assert server.http.post(path, json=example).status_code == 200, path
+
+
+def sealed(schema):
+    """The same, but a field that it does not list is a fault."""
+    if isinstance(schema, list):
+        return list(map(sealed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: sealed(value) for key, value in schema.items()}
+    return copy | {"additionalProperties": False} if "properties" in schema else copy
+
+
+EVERYTHING = {"return_token_ids": True, "prompt_logprobs": 1, "trace": 1, "max_tokens": 200}
+CALLING = {"messages": user("Hi"), "tools": [*TOOLS, tool("pick", SET)], "logprobs": True}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}),
+        (COMPLETIONS, {"prompt": "Hi", "guided_grammar": FORM, "logprobs": 1, **EVERYTHING}),
+        (CHAT, {**CALLING, "top_logprobs": 1, **EVERYTHING}),
+        (f"{CHAT}/render", {"messages": user("Hi")}),
+        ("/v1/responses", {"input": "Hi", "trace": 1}),
+        ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
+        ("/detokenize", {"tokens": [72]}),
+        ("/reset", {}),
+        ("/v1/models", None),
+        ("/health", None),
+    ],
+)
+def test_a_reply_has_the_shape_that_is_described(serve_fake, path, body):
+    server = serve_fake(
+        max_model_len=2048, template=THINKER, script=says(f"Hm.</think>{TWO_CALLS}")
+    )
+    document, method = describe(ROUTES), "get" if body is None else "post"
+    content = document["paths"][path][method]["responses"]["200"]["content"]
+    schema = content["application/json"]["schema"] | {"components": document["components"]}
+    reply = server.http.request(method, path, json=body).json()
+    jsonschema.validate(reply, schema if path == "/v1/responses" else sealed(schema))
 
 
 def test_the_page_shows_every_field_and_loads_nothing(serve_fake):

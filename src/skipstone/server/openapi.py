@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from skipstone import __version__
+from skipstone.server.openapi_replies import reply_schema, shared_schemas
 from skipstone.server.routing import Endpoint
 from skipstone.server.wire import Json
 
@@ -14,9 +15,9 @@ _ABOUT = (
     "In a request, null means unset and unknown fields are skipped. Every response has an "
     "`x-request-id`, which is the request's own if it sent one. A failure is OpenAI's `error` "
     "object, with its message again as `detail`. If the server has an API key, every route but "
-    "`/health` needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
+    "`/health` and `/` needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
 )
-_TEXT, _OPTIONAL_TEXT = {"type": "string"}, {"type": ["string", "null"]}
+_TEXT = {"type": "string"}
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -28,8 +29,7 @@ def describe(routes: Sequence[Endpoint]) -> Json:
     references, schemas = msgspec.json.schema_components(bodies, ref_template=_SCHEMAS + "{name}")
     for schema in schemas.values():
         schema.pop("description", None)  # A body's docstring is for those who maintain it.
-    error = _object(message=_TEXT, type=_TEXT, param=_OPTIONAL_TEXT, code=_OPTIONAL_TEXT)
-    schemas["Failure"] = _object(error=error, detail=_TEXT)
+    schemas |= shared_schemas()
     paths: Json = {}
     for route in routes:
         operation = _operation(route)
@@ -50,7 +50,8 @@ def describe(routes: Sequence[Endpoint]) -> Json:
 def _operation(route: Endpoint) -> Json:
     summary, _, details = (inspect.getdoc(route.endpoint) or "").partition("\n\n")
     is_json = route.media_type == "application/json"
-    replies: Json = {route.media_type: {"schema": {"type": "object"} if is_json else _TEXT}}
+    schema = reply_schema(route.path_format) if is_json else _TEXT
+    replies: Json = {route.media_type: {"schema": schema}}
     if route.streams:
         replies["text/event-stream"] = {}
     failure = {"application/json": {"schema": {"$ref": f"{_SCHEMAS}Failure"}}}
@@ -68,7 +69,3 @@ def _operation(route: Endpoint) -> Json:
             "default": {"description": "A failure.", "content": failure},
         },
     }
-
-
-def _object(**fields: Json) -> Json:
-    return {"type": "object", "properties": fields, "required": list(fields)}

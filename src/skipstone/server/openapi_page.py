@@ -9,10 +9,12 @@ from skipstone.server.wire import Json
 
 _STYLE = """
 :root { color-scheme: light dark }
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 74rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 3rem; font-family: ui-monospace, monospace; font-size: 1.15rem }
 table { border-collapse: collapse; width: 100% }
 th, td { border-bottom: 1px solid #8884; padding: .3rem .6rem; text-align: left }
+code { overflow-wrap: anywhere }
+td:first-child { width: 30% }
 pre { background: #8882; padding: .8rem; overflow-x: auto }
 """
 
@@ -59,7 +61,8 @@ def _section(name: str, operation: Json, schemas: Json) -> Iterator[str]:
 
 def _fields(reference: Json, schemas: Json, prefix: str = "") -> Iterator[tuple[str, ...]]:
     body = schemas[reference["$ref"].rpartition("/")[2]]
-    for name, field in body["properties"].items():
+    for name in sorted(body["properties"], key=lambda name: (name not in body["required"], name)):
+        field = body["properties"][name]
         default = "" if field.get("default") is None else json.dumps(field["default"])
         shown = "required" if name in body["required"] else default
         yield tuple(
