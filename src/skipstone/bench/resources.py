@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from skipstone.bench.model import ModelFacts, prepare_model
 from skipstone.bench.report import BenchError, Report, Subject, new_report
 from skipstone.bench.servers import Server, run_server, skipstone_command
+from skipstone.bench.streams import stream_completions
 from skipstone.bench.workloads import Load, run_load
 from skipstone.chat.template import ChatTemplate
 from skipstone.types import Progress
@@ -23,12 +24,13 @@ _METHOD = (
     "The memory budget is 1.15 times the packed weights, plus the KV pages that the requests "
     "filled, plus 250 MB.",
     "Growth is measured with a small KV cache, which the prefix cache soon fills, and compares "
-    "the end of the run with its middle.",
+    "the end of the run with its middle. Each request has a new prompt and a new JSON schema.",
 )
 _STARTS = 3
 _POLL_S = 0.02
 _HUGE_PROMPT_BYTES = 2_000_000
 _LOGPROB_TOKENS = 8000
+_GROWTH_STREAMS = 8
 
 T = TypeVar("T")
 
@@ -135,19 +137,32 @@ def _logprobs(trial: Trial) -> list[Figure]:
     return [Figure("logprobs", title, peak, "bytes", trial.memory_budget(tokens))]
 
 
-def _growth(trial: Trial) -> list[Figure]:
+def _novel_request(trial: Trial, number: int) -> dict[str, Any]:
+    # The keys are optional, so that the first is the model's choice and needs a mask.
+    properties = {
+        f"a{number}": {"type": "string", "pattern": f"^[a-z]+{number}$"},
+        f"b{number}": {"type": "integer", "maximum": number},
+    }
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
     # Each prompt is just over a page, so each leaves something in the prefix cache.
-    load = Load(8, trial.facts.page_size + 4, 2)
+    prompt = trial.facts.words.prompt(trial.facts.page_size + 4)
+    return {"prompt": prompt, "max_tokens": 4, "structured_outputs": {"json": schema}}
+
+
+def _growth(trial: Trial) -> list[Figure]:
     kv_tokens = 32 * trial.facts.page_size
     context = min(kv_tokens, trial.facts.max_model_len)
     resident = []
     with trial.serve(
         "--kv-cache-tokens", str(kv_tokens), "--max-model-len", str(context)
     ) as server:
-        for _ in range(max(2, math.ceil(trial.requests / load.streams))):
-            trial.send(server, load)
+        for first in range(0, max(trial.requests, 2 * _GROWTH_STREAMS), _GROWTH_STREAMS):
+            bodies = [_novel_request(trial, first + at) for at in range(_GROWTH_STREAMS)]
+            for reply in stream_completions(server.address, bodies):
+                if not (reply.chunks and reply.chunks[0][1].startswith("{")):
+                    raise BenchError("The server did not hold a reply to its schema.")
             resident.append(server.process.memory_info().rss)
-    title = f"Memory after {len(resident) * load.streams:,} short requests"
+    title = f"Memory after {len(resident) * _GROWTH_STREAMS:,} short requests"
     growth = resident[-1] - resident[len(resident) // 2 - 1]
     return [
         Figure("settled", title, resident[-1], "bytes", trial.memory_budget(kv_tokens)),
