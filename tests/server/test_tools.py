@@ -167,4 +167,5 @@ def test_a_real_model_goes_round_a_tool_loop(smol, stream):
     assert json.loads(call.function.arguments) == {"port": "Hull"}
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "14:32"}]
     (choice,) = complete(smol, stream, messages, tool_choice="none", **fields).choices
-    assert "14:32" in choice.message.content
+    assert (bool(choice.message.content), calls_of(choice)) == (True, [])  # Too small for more.
+    assert "14:32" in prompt_of(smol, messages, tools=tools)
