@@ -244,6 +244,7 @@ def test_the_commands_and_their_flags():
 
 def test_the_routes():
     assert {route.path: route.methods for route in ROUTES} == {
+        "/": {"GET", "HEAD"},
         "/detokenize": {"POST"},
         "/docs": {"GET", "HEAD"},
         "/openapi.json": {"GET", "HEAD"},

@@ -12,6 +12,7 @@ from skipstone.server.routes import (
     docs,
     health,
     models,
+    playground,
     render,
     responses,
     tokenize,
@@ -29,6 +30,7 @@ ROUTES = [
     *tokenize.ROUTES,
     *health.ROUTES,
     *docs.ROUTES,
+    *playground.ROUTES,
 ]
 
 

@@ -92,7 +92,7 @@ class _KeyGuard(_Guard):
         self._digests = [_digest(key.encode()) for key in settings.api_keys]
 
     def refusal(self, scope: Scope) -> ApiError | None:
-        if scope["path"] == "/health":
+        if scope["path"] in ("/health", "/"):  # The playground is static, and asks for the key.
             return None
         offered = (_credential(header(scope, b"authorization")), header(scope, b"x-api-key"))
         # Digests have one length and all pairs are compared, so the time tells nothing of a key.

@@ -1,0 +1,47 @@
+"""`/`: a page for trying the model, and for seeing where each of its tokens came from."""
+
+import asyncio
+import base64
+import hashlib
+from functools import cache
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from skipstone.server.routing import Endpoint
+
+_SCRIPTS = ("examples.js", "api.js", "tokens.js", "figures.js", "form.js")
+# Trusted types make the browser refuse any text as markup, whatever the scripts come to do.
+_POLICY = (
+    "default-src 'none'; script-src {script}; style-src {style}; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+
+
+async def playground(http: Request) -> Response:
+    """Show the playground. The page needs no API key, and asks for one if the server does."""
+    page, policy = await asyncio.to_thread(_assemble)
+    headers = {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"}
+    return HTMLResponse(page, headers=headers)
+
+
+@cache
+def _assemble() -> tuple[str, str]:
+    """One document, so that the policy can name its only script and style by their digests."""
+    from importlib.resources import files
+
+    def read(*names: str) -> str:
+        folder = files("skipstone.server") / "playground"
+        return "\n".join((folder / name).read_text("utf-8") for name in names)
+
+    page, digests = read("index.html"), {}
+    for tag, text in {"style": read("style.css"), "script": read(*_SCRIPTS)}.items():
+        page = page.replace(f"</{tag}>", f"{text}</{tag}>", 1)
+        digests[tag] = (
+            f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+        )
+    return page, _POLICY.format(**digests)
+
+
+ROUTES = [Endpoint("GET", "/", playground, media_type="text/html")]
