@@ -31,7 +31,7 @@ class ResponseFormat(Body):
     json_schema: JsonSchemaFormat | None = None
     schema: Annotated[_Schema | None, doc("The schema, where it is not nested.")] = None
     structures: Annotated[list[Any] | None, doc("A structural tag's, in its older form.")] = None
-    triggers: Annotated[list[Any] | None, doc("The texts that start those.")] = None
+    triggers: Annotated[list[Any] | None, doc("What starts each of `structures`.")] = None
     format: Annotated[dict[str, Any] | None, doc("A structural tag, in its newer form.")] = None
 
     def asked(self, field: str) -> Iterator[tuple[str, str, Any]]:
@@ -63,7 +63,7 @@ class StructuredOutputs(Body, forbid_unknown_fields=True):
 
 class ConstrainedBody(Body, kw_only=True):
     response_format: Annotated[ResponseFormat | None, doc("The form of the reply.")] = None
-    structured_outputs: Annotated[StructuredOutputs | None, doc("The same, as in vLLM.")] = None
+    structured_outputs: Annotated[StructuredOutputs | None, doc("The form, as in vLLM.")] = None
     guided_json: Annotated[_Schema | None, doc("As `structured_outputs.json`.")] = None
     guided_regex: Annotated[str | None, doc("As `structured_outputs.regex`.")] = None
     guided_choice: Annotated[list[str] | None, doc("As `structured_outputs.choice`.")] = None
