@@ -110,6 +110,8 @@ REFUSED = [
     ({"json": {"const": "\ud800"}}, "JSON cannot"),
     ({"json": {"pattern": "(a{1000}){1000}"}}, "repeats"),
     ({"regex": "((a{100}){100}){100}"}, "repeats"),
+    ({"json": {"name": "fruit", "strict": True, "schema": FRUIT}}, "under `schema`"),
+    ({"json": {"name": "pick", "parameters": FRUIT}}, "under `parameters`"),
     ({"regex": "(a"}, "unclosed group"),
     ({"regex": 5}, "must be text"),
     ({"regex": "a", "trigger": ""}, "trigger"),
@@ -191,7 +193,21 @@ def test_compiled_grammars_are_reused_and_bounded(monkeypatch):
     assert made.count(favourite.document()) == 2
     monkeypatch.setattr(compiler, "CACHED_BYTES", 300)
     cache.compile(source_of(Constraint(regex="new")))
-    assert 0 < sum(map(len, cache._cache)) <= 300
+    assert 0 < cache._cached_bytes() <= 300
+
+
+def test_a_compiled_grammar_is_shared_only_within_a_salt(monkeypatch):
+    made, build = [], Compiler._build
+    monkeypatch.setattr(Compiler, "_build", lambda self, d: made.append(d) or build(self, d))
+    for salt, builds in [("a", 1), ("a", 1), ("b", 2), (None, 3), ("b", 3)]:
+        run(constraint=Constraint(regex="salted"), cache_salt=salt)
+        assert len(made) == builds
+
+
+def test_a_prompt_that_gets_no_reply_is_not_healed():
+    prompt, options = PIECES.encode("Go a"), {"constraint": Constraint(regex="b+"), "heal": True}
+    assert driver().run(prompt, **options, max_tokens=1).prompt_token_ids == tuple(prompt[:-1])
+    assert driver().run(prompt, **options, max_tokens=0).prompt_token_ids == tuple(prompt)
 
 
 def test_streams_go_on_while_a_constraint_compiles(monkeypatch):

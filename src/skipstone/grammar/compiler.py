@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from llguidance import LLInterpreter, LLMatcher, LLParserLimits
 
@@ -38,6 +39,11 @@ class Compiled:
     healed: bytes
 
 
+class _Key(NamedTuple):
+    salt: str | None
+    document: str
+
+
 @dataclass
 class _Cached:
     matcher: LLMatcher  # It never reads a token: replies take copies.
@@ -52,7 +58,7 @@ class Compiler:
     ) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = grammar_tokenizer(tokenizer, vocab_size, eos_token_ids)
-        self._cache: OrderedDict[str, _Cached] = OrderedDict()  # Least recently used first.
+        self._cache: OrderedDict[_Key, _Cached] = OrderedDict()  # Least recently used first.
         self._lock = threading.Lock()
 
     def prepare(self, request: Request) -> Request:
@@ -60,26 +66,29 @@ class Compiler:
         constraint = request.params.constraint
         assert constraint is not None
         source = source_of(constraint)
-        grammar = self.compile(source)
+        grammar = self.compile(source, salt=request.cache_salt)
         at_once = not (constraint.trigger or (request.markup and request.markup.thinking))
-        if request.heal and at_once and (last := self._last_text(request)):
+        # With no reply, nothing would give the prompt its last token back.
+        heal = request.heal and at_once and request.params.max_tokens
+        if heal and (last := self._last_text(request)):
             # The grammar begins with the last token's text. Unless it then forces that very token
             # again, a longer one could take its place, and the model gets to choose.
-            healing = self.compile(source, last)
+            healing = self.compile(source, last, request.cache_salt)
             if list(healing.start().open().forced[:1]) != [request.prompt[-1]]:
                 return replace(request, prompt=request.prompt[:-1], grammar=healing)
         return replace(request, grammar=grammar)
 
-    def compile(self, source: Source, prefix: str = "") -> Compiled:
-        document = source.document(prefix)
+    def compile(self, source: Source, prefix: str = "", salt: str | None = None) -> Compiled:
+        """Only callers with the same `salt` share the result, whose speed tells that it was used."""
+        key = _Key(salt, document := source.document(prefix))
         # Even for an interpreter, which compiles under the GIL: refusals stall nobody this way.
-        matcher = self._matcher(document)
+        matcher = self._matcher(key)
         parser: Parser
         if source.interpreted:
             inner = LLInterpreter(self._vocabulary, document, log_level=0, limits=_LIMITS)
             parser = Interpreter(inner, self._tokenizer.token_bytes)
         else:
-            parser = Matcher(matcher, partial(self._forget, document))
+            parser = Matcher(matcher, partial(self._forget, key))
         parser.copy().open()  # A grammar that forces text without end fails here, and not later.
         return Compiled(parser.copy, self._vocabulary.eos_token, prefix.encode())
 
@@ -87,7 +96,7 @@ class Compiler:
         """A function that gives how far a text fits, in characters; or None if it is all valid."""
         source = source_of(constraint)
         self.compile(source)
-        matcher, speller = self._matcher(source.document()), Speller(self._tokenizer)
+        matcher, speller = self._matcher(_Key(None, source.document())), Speller(self._tokenizer)
 
         def read(text: str) -> int | None:
             tokens = speller.spell(text.encode(errors="surrogatepass"))
@@ -108,23 +117,26 @@ class Compiler:
         except UnicodeDecodeError:
             return ""
 
-    def _matcher(self, document: str) -> LLMatcher:
+    def _matcher(self, key: _Key) -> LLMatcher:
         with self._lock:
-            if (cached := self._cache.pop(document, None)) and cached.uses < USES:
+            if (cached := self._cache.pop(key, None)) and cached.uses < USES:
                 cached.uses += 1
-                self._cache[document] = cached
+                self._cache[key] = cached
                 return cached.matcher
-        matcher = self._build(document)
+        matcher = self._build(key.document)
         with self._lock:
-            self._cache[document] = _Cached(matcher)
-            while len(self._cache) > CACHED_GRAMMARS or sum(map(len, self._cache)) > CACHED_BYTES:
+            self._cache[key] = _Cached(matcher)
+            while len(self._cache) > CACHED_GRAMMARS or self._cached_bytes() > CACHED_BYTES:
                 self._cache.popitem(last=False)
         return matcher
 
-    def _forget(self, document: str) -> None:
+    def _cached_bytes(self) -> int:
+        return sum(len(key.document) for key in self._cache)
+
+    def _forget(self, key: _Key) -> None:
         """A lexer that has hit a limit stays failed, for every copy."""
         with self._lock:
-            self._cache.pop(document, None)
+            self._cache.pop(key, None)
 
     def _build(self, document: str) -> LLMatcher:
         large = len(document) > _TRUSTED_BYTES or (

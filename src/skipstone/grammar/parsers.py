@@ -12,6 +12,7 @@ from skipstone.backends.protocol import TokenMask
 from skipstone.engine.masks import has
 from skipstone.engine.parser import Move
 from skipstone.errors import RequestError
+from skipstone.grammar.lengths import MAX_FORCED, too_long
 
 _CLEAN_ENDS = ("NoExtension", "EndOfSentence")
 
@@ -47,6 +48,8 @@ class Matcher:
 
     def open(self) -> Move:
         inner = self._inner
+        if not inner.is_stopped() and len(inner.compute_ff_bytes()) > MAX_FORCED:
+            raise too_long()
         forced = [] if inner.is_stopped() else inner.compute_ff_tokens()
         if forced or not inner.is_stopped():  # Reading no token still notices the end.
             inner.consume_tokens(forced)
@@ -124,6 +127,8 @@ class Interpreter:
         sizes = self._sizes[: len(self._sizes) - backtrack]
         self.unsettled -= sum(self._sizes[len(sizes) :])
         new = tuple(len(self._token_bytes(each)) for each in added)
+        if sum(new) > MAX_FORCED:
+            raise too_long()
         self._sizes, self.unsettled = sizes + new, self.unsettled + sum(new)
         self._look()
         captures, self._captures = self._captures, []

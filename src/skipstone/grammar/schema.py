@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from skipstone.errors import RequestError
-from skipstone.grammar.repeats import check_repeats
+from skipstone.grammar.lengths import check_schema
 
 MAX_BYTES = 512 * 1024
 MAX_DEPTH = 64
+# Where APIs keep a schema, in a response format or a tool; and what else those objects hold.
+_HOLDERS = ("schema", "json_schema", "parameters", "input_schema")
+_LABELS = ("name", "description", "strict")
 
 
 def refuse(message: str) -> RequestError:
@@ -38,8 +42,24 @@ def plain_schema(given: Any) -> dict[str, Any]:
         )
     copier = _Copier()
     schema: dict[str, Any] = copier.copy(given, 1)
+    _check_unwrapped(schema)
     _check_references(schema, copier.references)
     return schema
+
+
+def check_length(schema: dict[str, Any]) -> int:
+    """Gives a length that each value of a plain schema reaches, unless that is too long."""
+    return check_schema(schema, partial(_resolve, schema))
+
+
+def _check_unwrapped(schema: dict[str, Any]) -> None:
+    """Unknown keywords mean nothing, so a schema still in its wrapper would allow any value."""
+    for holder in _HOLDERS:
+        if isinstance(schema.get(holder), dict) and schema.keys() <= {holder, *_LABELS}:
+            raise refuse(
+                f"This holds a schema under `{holder}`, and itself allows any value. Give the "
+                "inner schema."
+            )
 
 
 def _check_references(schema: dict[str, Any], references: set[str]) -> None:
@@ -102,8 +122,6 @@ class _Copier:
         if isinstance(value, Mapping):
             if isinstance(reference := value.get("$ref"), str):
                 self.references.add(reference)
-            if isinstance(pattern := value.get("pattern"), str):
-                check_repeats(pattern[:MAX_BYTES])
             return {
                 self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()
             }

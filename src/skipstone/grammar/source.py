@@ -9,15 +9,15 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from skipstone.engine.params import MAX_STOP_CHARS
-from skipstone.grammar.repeats import check_repeats
-from skipstone.grammar.schema import MAX_BYTES, plain_schema, refuse, too_large
+from skipstone.grammar.lengths import LARK_LITERAL, check_lark, check_regex
+from skipstone.grammar.schema import MAX_BYTES, check_length, plain_schema, refuse, too_large
 from skipstone.types import Constraint
 
 _KINDS = ("json", "regex", "choice", "grammar")
 # Strings, comments and regexes are matched first, so that nothing inside them counts.
 _LARK_PART = re.compile(
-    r"""
-    "(?:\\.|[^"\\\n])*+" | (?://|\#)[^\n]* | /(?P<regex>(?:\\.|[^/\\])++)/
+    LARK_LITERAL
+    + r"""
     | \btemperature\s*=\s*(?P<temperature>[\d.]+(?:[eE][-+]?\d+)?)
     | (?P<attribute>[\[,]\s*(?:stop|suffix|max_tokens|capture|stop_capture)\b)
     """,
@@ -94,14 +94,16 @@ def json_schema(given: Any, space: str | None = None) -> dict[str, Any]:
     # With one way to write the punctuation, it is forced, and no reply can lose itself in spaces.
     options: dict[str, Any] = {"item_separator": ", ", "key_separator": ": "}
     if space is not None:
-        check_repeats(_text("whitespace_pattern", space))
+        check_regex(_text("whitespace_pattern", space))
         options = {"whitespace_pattern": space} if space else {}
+    schema = plain_schema(given)
+    check_length(schema)
     # These replace any that the schema brings, which could switch keywords off.
-    return plain_schema(given) | {"x-guidance": options | {"whitespace_flexible": False}}
+    return schema | {"x-guidance": options | {"whitespace_flexible": False}}
 
 
 def _regex(pattern: str) -> str:
-    check_repeats(pattern)
+    check_regex(pattern)
     # As in JSON Schema, and as people expect of a date or a price, \d is an ASCII digit.
     return f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""'
 
@@ -127,11 +129,11 @@ def _lark(text: str) -> tuple[str, bool]:
                 "The grammar has no `start` rule, as Lark would, and is not valid GBNF: "
                 f"{str(error)[:300]}"
             ) from None
+    check_lark(text, check_length)
     interpreted = False
 
     def visit(part: re.Match[str]) -> str:
         nonlocal interpreted
-        check_repeats(part["regex"] or "")
         interpreted |= bool(part["temperature"] or part["attribute"])
         zero = part["temperature"] and not part["temperature"].strip("0.")
         return f"temperature={_GREEDY}" if zero else part[0]

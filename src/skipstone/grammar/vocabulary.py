@@ -5,6 +5,7 @@ from functools import lru_cache
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from skipstone.engine.spelling import Speller
+from skipstone.grammar.lengths import MAX_FORCED
 from skipstone.text.tokenizer import Tokenizer
 
 _REMEMBERED_BYTES = 256
@@ -25,7 +26,9 @@ class _Vocabulary:
         self._recall = lru_cache(4096)(self._spell)
 
     def __call__(self, data: bytes) -> list[int]:
-        return (self._recall if len(data) <= _REMEMBERED_BYTES else self._spell)(data)
+        if len(data) <= _REMEMBERED_BYTES:
+            return self._recall(data)
+        return self._spell(data[: 2 * MAX_FORCED])  # Enough for a parser to refuse the run.
 
 
 def grammar_tokenizer(

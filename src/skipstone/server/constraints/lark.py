@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from skipstone.grammar.repeats import check_repeats
+from skipstone.grammar.lengths import check_regex
 from skipstone.grammar.schema import MAX_BYTES, too_large
 from skipstone.grammar.source import json_schema
 from skipstone.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ def quoted(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    check_repeats(pattern)
+    check_regex(pattern)
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 

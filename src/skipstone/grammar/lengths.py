@@ -1,0 +1,187 @@
+"""Refuses a constraint of which some part demands more text than a reply should hold.
+
+llguidance spells out all the text that a grammar forces, however long, before it returns, and the
+engine waits for it. Forced text begins every completion, so a part forces no more than its
+shortest text. Where that is hard to tell these measures come out low, and the parsers refuse the
+run when a reply meets it.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeAlias
+
+from skipstone.errors import RequestError
+
+MAX_FORCED = 100_000
+_DEEPEST = 100  # References and parts that are followed at once, well within Python's stack.
+
+# A piece of text of that length, a repeat of the last piece, or punctuation.
+_Part: TypeAlias = tuple[Literal["text", "times", "(", "|", ")"], int]
+_COUNT = r"\{\s*(?P<count>\d*)[\d\s,]*+\}"
+_REGEX_PART = re.compile(
+    rf"\\[pPxuU]\{{\w*\}}|\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?[\w<-]*+[:>]|{_COUNT}\??|[*+?]\??|.",
+    re.DOTALL,
+)
+LARK_LITERAL = r'(?P<string>"(?:\\.|[^"\\\n])*+")|(?://|\#)[^\n]*|/(?P<regex>(?:\\.|[^/\\])++)/'
+_LARK_PART = re.compile(
+    rf"(?:{LARK_LITERAL})[imslux]*|(?P<json>%json\s*)|{_COUNT}|~\s*(?P<tilde>\d+)(?:\.\.\d+)?"
+    r"|^[ \t]*+[?!]?(?P<defined>[\w-]++)(?=[ \t]*[:\[])|(?P<name>[\w-]+)|\S",
+    re.DOTALL | re.MULTILINE,
+)
+_MARKS: dict[str, _Part] = {
+    "(": ("(", 0),
+    "|": ("|", 0),
+    ")": (")", 0),
+    "?": ("times", 0),
+    "*": ("times", 0),
+    "+": ("times", 1),
+}
+_LARK_MARKS = {"[": "(", "]": ")?"} | {mark: mark for mark in _MARKS}
+
+
+def too_long() -> RequestError:
+    return RequestError(
+        f"The constraint demands more than {MAX_FORCED:,} characters of one part of the reply. "
+        "Lower its repeats and minimums, or shorten its fixed texts.",
+        "constraint",
+    )
+
+
+def check_regex(pattern: str) -> int:
+    """Gives the length of its shortest text."""
+
+    def part(found: re.Match[str]) -> _Part:
+        if found["count"] is not None:
+            return _times(found["count"])
+        return _MARKS.get(found[0][0], ("text", 1))
+
+    return _shortest(map(part, _REGEX_PART.finditer(pattern)))
+
+
+def check_lark(text: str, check_json: Callable[[dict[str, Any]], int]) -> None:
+    rules = _definitions(text, check_json)
+    known: dict[str, int] = {}
+
+    def measure(name: str, depth: int) -> int:
+        if name not in known and name in rules and depth < _DEEPEST:
+            known[name] = 0  # For a rule that holds itself.
+            known[name] = _shortest(
+                ("text", measure(part, depth + 1)) if isinstance(part, str) else part
+                for part in rules[name]
+            )
+        return known.get(name, 0)
+
+    for name in rules:
+        measure(name, 0)
+
+
+def check_schema(schema: dict[str, Any], resolve: Callable[[str], Any]) -> int:
+    """Gives a length that each of its values reaches."""
+    known: dict[int, int] = {}
+
+    def measure(node: Any, depth: int) -> int:
+        if isinstance(node, dict) and id(node) not in known and depth < _DEEPEST:
+            known[id(node)] = 0
+            known[id(node)] = _bounded(
+                max(_demands(node, resolve, lambda child: measure(child, depth + 1)), default=1)
+            )
+        return known.get(id(node), 1)
+
+    return measure(schema, 0)
+
+
+def _demands(
+    node: dict[str, Any], resolve: Callable[[str], Any], measure: Callable[[Any], int]
+) -> Iterator[int]:
+    """Lengths that a value of this schema must reach."""
+
+    def get(key: str, kind: type) -> Any:
+        return value if isinstance(value := node.get(key), kind) else kind()
+
+    if reference := get("$ref", str):
+        yield measure(resolve(reference))
+    yield from map(measure, get("allOf", list))
+    for key in ("anyOf", "oneOf"):
+        yield min(map(measure, get(key, list)), default=0)
+    values = [node["const"]] if "const" in node else get("enum", list)
+    yield min((_bounded(len(str(value))) for value in values), default=0)
+    yield max(get("minLength", int), check_regex(get("pattern", str)))
+    first = [measure(item) for item in get("prefixItems", list) or get("items", list)]
+    count, later = get("minItems", int), measure(node.get("items"))
+    yield sum(first[: max(0, count)]) + max(0, count - len(first)) * later
+    sizes = {key: len(str(key)) + measure(child) for key, child in get("properties", dict).items()}
+    extra = measure(node.get("additionalProperties"))
+    for child in get("patternProperties", dict).values():
+        measure(child)
+    yield sum(sizes.get(key, len(key) + extra) for key in get("required", list) if type(key) is str)
+
+
+def _definitions(
+    text: str, check_json: Callable[[dict[str, Any]], int]
+) -> dict[str, list[_Part | str]]:
+    """The parts of each rule and terminal, with references as names."""
+    rules: dict[str, list[_Part | str]] = defaultdict(list)
+    parts: list[_Part | str] = []
+    at, heading = 0, False
+    while found := _LARK_PART.search(text, at):
+        at = found.end()
+        if found["defined"]:
+            parts, heading = rules[found["defined"]], True
+            parts += [_MARKS["|"]] if parts else []  # A nested grammar may use the name again.
+        elif heading:
+            check_regex(found["regex"] or "")
+            heading = found[0] != ":"
+        elif found["json"]:
+            try:
+                schema, at = json.JSONDecoder().raw_decode(text, at)
+            except (ValueError, RecursionError):
+                break  # llguidance will say what is wrong.
+            parts.append(("text", check_json(schema) if isinstance(schema, dict) else 1))
+        elif found["string"]:
+            parts.append(("text", len(found["string"]) - 2))
+        elif found["regex"]:
+            parts.append(("text", check_regex(found["regex"])))
+        elif found["count"] is not None or found["tilde"]:
+            parts.append(_times(found["count"] or found["tilde"] or ""))
+        elif found["name"]:
+            parts.append(found["name"])
+        else:
+            parts += [_MARKS[mark] for mark in _LARK_MARKS.get(found[0], "")]
+    return dict(rules)
+
+
+def _times(digits: str) -> _Part:
+    return "times", int(digits[:12] or 0)
+
+
+def _shortest(parts: Iterable[_Part]) -> int:
+    # For each open group: its finished alternatives, and the pieces of the one being read.
+    groups: list[tuple[list[int], list[int]]] = [([], [])]
+
+    def close() -> int:
+        alternatives, pieces = groups.pop()
+        return min([*alternatives, _bounded(sum(pieces))])
+
+    for kind, value in parts:
+        alternatives, pieces = groups[-1]
+        if kind == "text":
+            pieces.append(value)
+        elif kind == "times" and pieces:
+            pieces[-1] = _bounded(pieces[-1] * value)
+        elif kind == "|":
+            alternatives.append(_bounded(sum(pieces)))
+            pieces.clear()
+        elif kind == "(":
+            groups.append(([], []))
+        elif kind == ")" and len(groups) > 1:
+            length = close()
+            groups[-1][1].append(length)
+    return close()
+
+
+def _bounded(length: int) -> int:
+    if length > MAX_FORCED:
+        raise too_long()
+    return length
