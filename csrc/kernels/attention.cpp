@@ -152,7 +152,10 @@ void attend_block(const AttentionBlock& b) {
     }
     const int padded = round_up(b.lengths[row + Rows - 1], kLanes);
     _Pragma("GCC unroll 1") for (int r = 0; r < Rows; ++r) {
-      for (int i = 0; b.starts && i < b.starts[row + r]; ++i) scores[r][i] = -kInfinity;
+      for (int i = 0; b.starts && i < b.starts[row + r]; ++i) {
+        scores[r][i] = -kInfinity;
+        value_scales[i] = 0;  // exp2 never reaches 0, and a stale scale may be huge or NaN.
+      }
       float* stats = b.partials + (row + r) * kv::partial_floats(b.dim) + b.dim;
       scales[r] = softmax(scores[r], b.lengths[row + r], padded, b.query_scales[row + r],
                           value_scales, weights[r], stats);

@@ -54,7 +54,8 @@ struct AttentionBlock {
   const uint8_t* const* chunks;  // This block's 8, then the next 8 to prefetch. Any valid chunk
                                  // stands in for a page past the end.
   float* partials;               // [rows][kv::partial_floats(dim)]
-  const int* starts = nullptr;   // The first that each row sees, below its length. Null for 0.
+  const int* starts = nullptr;   // The first that each row sees, below its length; ascending.
+                                 // Null for 0.
 };
 
 // clang-format off

@@ -47,18 +47,20 @@ void check_row(const Floats& qkv, const Floats& out, int position, int window, i
   }
 }
 
-// Runs one sequence in passes of `chunk` rows, on pages in reverse order.
+// Runs one sequence from position `from`, in passes of `chunk` rows, on pages in reverse order.
+// They begin full of `stale` bytes.
 Floats attend(const Kernels& kernels, const Attention& attention, const Floats& qkv, int chunk,
-              int threads) {
+              int threads, int from = 0, uint8_t stale = 0) {
   Runtime runtime(kernels, threads);
   KVCache cache(ceil_div(kLength, kv::kPageTokens), 2, kHeads, kDim);
+  std::fill_n(cache.chunk(0, 0, 0), cache.pages * KVCache::page_bytes(2, kHeads, kDim), stale);
   std::vector<int> pages;
   for (int page = cache.pages - 1; page >= 0; --page) pages.push_back(page);
   Rope rope(kFrequencies, kRopeFactor);
   const Buffer in{kWidth, kWidth, Pages(chunk * kWidth * sizeof(float))};
   const Buffer out{kKeys, kKeys, Pages(chunk * kKeys * sizeof(float))};
   Floats result;
-  for (int start = 0; start < kLength; start += chunk) {
+  for (int start = from; start < kLength; start += chunk) {
     const int rows = std::min(chunk, kLength - start);
     const Batch batch{.tokens = std::vector<int>(rows),
                       .spans = {{.start = start, .length = rows, .outputs = rows, .pages = pages}}};
@@ -91,6 +93,20 @@ KERNEL_TEST(paged_attention_sees_its_window_however_the_work_is_cut) {
     }
     CHECK(attend(kernels, attention, qkv, 1, 1) == out);
     CHECK(attend(kernels, attention, qkv, 45, 3) == out);
+  }
+}
+
+KERNEL_TEST(what_a_page_held_before_the_first_position_changes_nothing) {
+  const Floats qkv = random_floats(kLength * kWidth);
+  const Attention attention{.query_heads = kHeads * kGroup,
+                            .scale = kScale,
+                            .key_column = kKeys,
+                            .value_column = kValues,
+                            .first = 1};
+  const Floats clean = attend(kernels, attention, qkv, 45, 1, 1);
+  for (uint8_t stale : {0x7E, 0xFF}) {  // As floats, a huge number and NaN.
+    describe("stale bytes %x", stale);
+    CHECK(attend(kernels, attention, qkv, 45, 1, 1, stale) == clean);
   }
 }
 
