@@ -10,7 +10,7 @@ import pytest
 
 from skipstone import LLM, Constraint, Steps
 from skipstone.types import Markup, Thinking
-from tests.grammar.pieces import PIECES, driver
+from tests.grammar.pieces import PIECES, PROMPT, driver
 
 SCHEMA = {
     "type": "object",
@@ -117,6 +117,26 @@ def test_a_crowded_engine_gives_the_answers_of_one_token_a_pass(seed):
         assert fast.usage.output_tokens == slow.usage.output_tokens
         if fast.choices[0].logprobs is not None:
             assert [replace(choice, trace=None) for choice in fast.choices] == list(slow.choices)
+
+
+DEAD_END = Constraint(grammar='start: /[xy]/ /[bc]/ ("a" dead | "c")\ndead: dead')
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"), [("xbc", (), "xbc"), ("xba", "b", "x"), ("xba", (), None)]
+)
+def test_a_dead_end_in_a_draft_fails_only_a_reply_that_gets_there(text, stop, expected):
+    for drafter in (None, lambda tokens: list(b"ba") if tokens[-1] == ord("x") else []):
+        engine = driver(text, drafter=drafter)
+        request_id = engine.add(PROMPT, constraint=DEAD_END, stop=stop)
+        engine.finish()
+        assert (None if engine.failures else engine.result(request_id).text) == expected
+
+
+def test_choices_share_the_trace_of_their_prompt():
+    first, second = driver().run(PROMPT, n=2, trace=0, max_tokens=1).choices
+    assert [line.token_id for line in second.trace] == [*PROMPT, *second.token_ids]
+    assert first.trace[0] is second.trace[0]
 
 
 @pytest.mark.parametrize("seed", range(10))

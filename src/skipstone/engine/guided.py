@@ -34,11 +34,15 @@ class Slot:
     sampled: bool = True  # False where nobody needs the row's logits.
     mask: TokenMask | None = None
     mask_s: float | None = None  # None until the mask is computed.
+    fault: RequestError | None = None  # Why it has no mask. That matters only if it is reached.
 
     def compute_mask(self) -> None:
         if self.course and self.mask_s is None:
             started = time.perf_counter()
-            self.mask = self.course.mask()
+            try:
+                self.mask = self.course.mask()
+            except RequestError as error:
+                self.fault = error
             self.mask_s = time.perf_counter() - started
 
 
@@ -81,6 +85,8 @@ class GuidedReply(Reply):
         self._fresh: list[Entry] = []  # Taken in this step.
         self._since = job.submitted_at
         self._ahead_s = 0.0  # Spent on vetting drafts, since the last token was drawn.
+        # Where the grammar got stuck. A stop string among the tokens before that ends it well.
+        self._fault: RequestError | None = None
         self.call: StepContext | None = None  # Set while the reply waits for its callback.
         self.slots: list[Slot] = []  # One more than `forced` and `draft` have tokens.
         self._apply(self.course.open())
@@ -163,7 +169,11 @@ class GuidedReply(Reply):
             pick = picks[row]
             assert pick is not None
             guessed = row < len(ahead) and ahead[row] == pick[0]
-            self._take(slots[row], *pick, "drafted" if guessed else "generated", waited_s)
+            try:
+                self._take(slots[row], *pick, "drafted" if guessed else "generated", waited_s)
+            except RequestError as error:
+                self._fault = error
+                break
             waited_s = 0.0
             self._proceed()
         drawn = (entry for entry in self._fresh if entry.origin in ("generated", "drafted"))
@@ -194,7 +204,7 @@ class GuidedReply(Reply):
             entry.latency_ms = (now - self._since) * 1000 / len(self._fresh)
         if self._fresh:
             self._fresh, self._since = [], now
-        transcript, ending = self._transcript, self._ended()
+        transcript, ending = self._transcript, None if self._fault else self._ended()
         final = len(transcript.text) - self.course.unsettled
         if self._steps:
             final = min(final, self._steps.held_from())
@@ -207,6 +217,8 @@ class GuidedReply(Reply):
             deltas.append(self._show(entry, ending if last else None))
             if deltas[-1].finish_reason:
                 return deltas
+        if self._fault:
+            raise self._fault
         if ending:
             deltas.append(self._annotated(self.close(ending), None, ending))
         else:
@@ -242,6 +254,8 @@ class GuidedReply(Reply):
     def _take(
         self, slot: Slot, token: int, logprob: TokenLogprob | None, origin: Origin, waited_s: float
     ) -> None:
+        if slot.fault:
+            raise slot.fault
         if slot.course:
             self._transcript.add(token, origin, chosen=True)
         entry = self._take_next()
@@ -350,7 +364,10 @@ class GuidedReply(Reply):
         job, transcript, tracer = self.job, self._transcript, self._tracer
         lines: list[TokenTrace] = []
         if tracer and not transcript.shown:
-            lines = tracer.prompt(job.request.prompt, job.cached_tokens, job.prompt_logprobs)
+            job.prompt_trace = job.prompt_trace or tracer.prompt(
+                job.request.prompt, job.cached_tokens, job.prompt_logprobs
+            )
+            lines += job.prompt_trace
         passed: list[tuple[Entry, Origin]] = []
         while self._dropped and self._dropped[0][0] <= transcript.shown:
             passed.append((self._dropped.pop(0)[1], "backtracked"))

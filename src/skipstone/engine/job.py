@@ -15,7 +15,15 @@ from skipstone.engine.tally import Tally
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.stops import StopMatcher
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Delta, FinishReason, Request, SamplingParams, TokenLogprob, Usage
+from skipstone.types import (
+    Delta,
+    FinishReason,
+    Request,
+    SamplingParams,
+    TokenLogprob,
+    TokenTrace,
+    Usage,
+)
 
 
 class Offer(NamedTuple):
@@ -62,6 +70,7 @@ class Job:
         self.top = max((wish for wish in wishes if wish is not None), default=None)
         self.paused = False
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
+        self.prompt_trace: Sequence[TokenTrace] = ()  # Made once, for all the choices.
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.tally = Tally()
