@@ -66,6 +66,8 @@ BAD_CONFIGS = [
     ({"hidden_size": "96"}, "hidden_size must be a positive integer, but is '96'"),
     ({"num_hidden_layers": 0}, "num_hidden_layers must be a positive integer"),
     ({"num_hidden_layers": True}, "num_hidden_layers must be a positive integer"),
+    ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 4096"),
+    ({"num_hidden_layers": 4096}, "has no tensor model.layers.3."),
     ({"num_hidden_layers": 4}, "has no tensor model.layers.3."),
     ({"vocab_size": 300}, "[301, 96], but config.json implies [300, 96]"),
     ({"num_key_value_heads": 4}, "num_key_value_heads must divide the 6 attention heads"),
