@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from skipstone.cli import options
+from skipstone.datafiles.text import read_text
 from skipstone.errors import RequestError
 from skipstone.types import Constraint
 
@@ -57,9 +58,9 @@ def run(args: argparse.Namespace) -> None:
 def _constraint_from(args: argparse.Namespace) -> Constraint | None:
     if (schema := args.json_schema) is not None:
         inline = schema.lstrip().startswith("{")
-        constraint = Constraint(json=schema if inline else _read_file("--json-schema", schema))
+        constraint = Constraint(json=schema if inline else read_text(Path(schema)))
     elif args.grammar is not None:
-        constraint = Constraint(grammar=_read_file("--grammar", args.grammar))
+        constraint = Constraint(grammar=read_text(Path(args.grammar)))
     elif args.regex is not None or args.choice:
         constraint = Constraint(regex=args.regex, choice=args.choice)
     else:
@@ -68,16 +69,6 @@ def _constraint_from(args: argparse.Namespace) -> Constraint | None:
 
     source_of(constraint)  # A slip of the hand should not wait for the model to load.
     return constraint
-
-
-def _read_file(flag: str, name: str) -> str:
-    try:
-        return Path(name).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise RequestError(
-            f"Cannot read {name[:200]!r} for {flag}: {reason}. Name a text file."
-        ) from None
 
 
 def _read_stdin() -> str:
