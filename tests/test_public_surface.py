@@ -47,7 +47,8 @@ CONSTRUCTORS = {
     "Delta": "(*, index, text, token_ids, logprobs=None, prompt_logprobs=None, "
     "finish_reason=None, stop_reason=None, usage=None, captures=(), trace=None)",
     "TokenLogprob": "(token_id, logprob, rank, top=())",
-    "Usage": "(*, prompt_tokens, cached_tokens, completion_tokens, queue_s, prefill_s, decode_s, "
+    "Usage": "(*, prompt_tokens=0, cached_tokens=0, completion_tokens=0, "
+    "queue_s=0.0, prefill_s=0.0, decode_s=0.0, "
     "forward_passes=0, cached_output_tokens=0, ff_tokens=None, draft_tokens=0, "
     "accepted_tokens=0, round_trips=0, "
     "total_latency_ms=0.0, ttft_ms=0.0, ttfm_ms=0.0, mask_times_ms=(), mask_overheads_ms=())",

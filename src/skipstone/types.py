@@ -193,12 +193,12 @@ class TokenTrace:
 class Usage:
     """What a whole request cost, over all of its choices. Add two for the cost of both."""
 
-    prompt_tokens: int  # Includes the cached ones.
-    cached_tokens: int
-    completion_tokens: int
-    queue_s: float  # From submission to the request's first pass.
-    prefill_s: float  # From there to its first token.
-    decode_s: float  # From its first token to its last.
+    prompt_tokens: int = 0  # Includes the cached ones.
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    queue_s: float = 0.0  # From submission to the request's first pass.
+    prefill_s: float = 0.0  # From there to its first token.
+    decode_s: float = 0.0  # From its first token to its last.
     # Each token that was made, kept or not, is in one of these three.
     forward_passes: int = 0
     cached_output_tokens: int = 0  # Sampled without a pass of their own, thanks to a draft.

@@ -179,8 +179,7 @@ def _speed(
     pairs = list(zip(runs["fast_forward"], runs["one_pass_each"], strict=True))
     if any(fast.text != slow.text for fast, slow in pairs):
         raise BenchError("Fast-forward changed a reply, so its speed means nothing. Report this.")
-    usages = [run.usage for run in runs["fast_forward"] if run.usage]
-    usage = sum(usages[1:], usages[0])
+    usage = sum((run.usage for run in runs["fast_forward"] if run.usage), Usage())
     return {
         "replies": len(cases),
         "sides": {side: _summary(cases, timed) for side, timed in runs.items()},
