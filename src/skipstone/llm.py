@@ -35,8 +35,8 @@ class _Batch:
 class LLM:
     """A model, loaded and ready. Calls from any threads and tasks are batched together.
 
-    Each method takes a `SamplingParams`, its fields as keywords, or both; the keywords win. Each
-    also takes `cache_salt` and `priority`, and the chat methods take `chat_template_kwargs`.
+    Methods that generate take a `SamplingParams`, its fields as keywords, or both; the keywords
+    win. They also take `cache_salt` and `priority`, and for chats `chat_template_kwargs`.
     """
 
     def __init__(

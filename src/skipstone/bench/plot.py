@@ -14,7 +14,7 @@ def check_plot(file: Path) -> None:
     if file.suffix.lower() not in _SUFFIXES:
         raise BenchError(f"Cannot plot to {file}. End its name with {', '.join(_SUFFIXES)}.")
     if find_spec("matplotlib") is None:
-        raise BenchError("A plot needs matplotlib. Run: pip install 'skipstone[plot]'")
+        raise BenchError("A plot needs matplotlib. In Skipstone's folder: pip install '.[plot]'")
 
 
 def plot_serve(report: Report, file: Path) -> None:

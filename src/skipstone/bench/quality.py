@@ -212,7 +212,8 @@ def _open_reference(
         return reference.NAME, reference.open_transformers(checkpoint.folder, threads)
     if "none" in formats:
         raise BenchError(
-            "Without torch, `none` is itself the reference. Install skipstone[torch] to measure it."
+            "Without torch, `none` is itself the reference. To measure it, run in "
+            "Skipstone's folder: pip install '.[torch]'"
         )
     unquantized = replace(subject, quantization="none")
     return "Skipstone, --quantization none", _open_format(checkpoint, unquantized, progress)

@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.prompts and args.states is None:
         raise ConfigError("There is nothing to learn from. Give --prompts FILE or --states DIR.")
     if find_spec("torch") is None:
-        raise ConfigError("Training needs PyTorch. Run: pip install 'skipstone[train]'")
+        raise ConfigError("Training needs PyTorch. In Skipstone's folder: pip install '.[train]'")
     # A thread that spins for its partner wastes the core that the partner may be waiting for.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from skipstone.progress import terminal_progress

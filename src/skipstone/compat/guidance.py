@@ -32,7 +32,7 @@ except ModuleNotFoundError as error:
     if error.name != "guidance":
         raise
     raise ModuleNotFoundError(
-        "This module needs guidance. Install it with `pip install 'skipstone[guidance]'`.",
+        "This module needs guidance. In Skipstone's folder: pip install '.[guidance]'",
         name="guidance",
     ) from None
 

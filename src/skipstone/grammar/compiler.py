@@ -79,7 +79,7 @@ class Compiler:
         return replace(request, grammar=grammar)
 
     def compile(self, source: Source, prefix: str = "", salt: str | None = None) -> Compiled:
-        """Only callers with the same `salt` share the result, whose speed tells that it was used."""
+        """Only callers with one `salt` share the result, whose speed tells that it was used."""
         key = _Key(salt, document := source.document(prefix))
         # Even for an interpreter, which compiles under the GIL: refusals stall nobody this way.
         matcher = self._matcher(key)

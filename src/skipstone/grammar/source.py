@@ -129,7 +129,7 @@ def _lark(text: str) -> tuple[str, bool]:
                 "The grammar has no `start` rule, as Lark would, and is not valid GBNF: "
                 f"{str(error)[:300]}"
             ) from None
-    check_lark(text, check_length)
+    check_lark(text, lambda schema: check_length(plain_schema(schema)))
     interpreted = False
 
     def visit(part: re.Match[str]) -> str:
