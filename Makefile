@@ -23,7 +23,7 @@ serve: install
 install: .venv/installed
 
 test: install .venv/group-test test-core
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-full: install .venv/group-test test-core test-emulated test-address test-thread
 	$(BIN)/pytest -m "slow or not slow" --timeout 1800 $(ARGS)

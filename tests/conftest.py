@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from skipstone.models.hub import resolve_model
@@ -10,6 +12,13 @@ def _temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SKIPSTONE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _log_level():
+    """A command that runs in this process sets the level, which must not reach the next test."""
+    yield
+    logging.getLogger("skipstone").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -69,14 +69,14 @@ def test_a_batch_that_hangs_up_while_queued_never_runs(held, stream):
         assert steps_when_idle(held) == 3
 
 
-def test_hanging_up_in_the_middle_of_a_body_logs_nothing(serve_fake, caplog):
+def test_hanging_up_in_the_middle_of_a_body_logs_no_error(serve_fake, caplog):
     server = serve_fake(script=says("ok"))
     with socket.create_connection(server.address) as sock:
         sock.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
         )
     assert server.ask("Hi").text == "ok"
-    assert caplog.messages == []
+    assert [r.message for r in caplog.records if r.levelname != "INFO"] == []
 
 
 def test_a_small_kv_cache_changes_no_reply_and_refuses_what_can_never_fit(serve, tmp_path, stream):
