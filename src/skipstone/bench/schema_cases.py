@@ -51,17 +51,25 @@ def read_cases(file: Path, prefix: str = "") -> list[Case]:
     cases = []
     for line, record in read_records(file, ("schema",), lambda _: False):
         try:
-            instances = [
-                (bool(test["valid"]), json.dumps(test["data"], ensure_ascii=False))
-                for test in record.get("tests", ())
-            ]
-            cases.append(Case(str(record.get("id", line)), record["schema"], instances))
-        except (AttributeError, KeyError, TypeError):
-            hint = 'write each record as {"schema": ..., "tests": [{"valid": ..., "data": ...}]}.'
+            cases.append(_case(record, line))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            hint = 'write a record as {"schema": {...}, "tests": [{"valid": true, "data": ...}]}.'
             raise DataFileError.at(file, line, hint) from None
-    if not (cases := [case for case in cases if case.id.startswith(prefix)]):
-        raise DataFileError(f"{file} has no schema whose id starts with {prefix!r}.")
-    return cases
+    if not (chosen := [case for case in cases if case.id.startswith(prefix)]):
+        which = f" whose id starts with {prefix!r}" if cases else ""
+        raise DataFileError(f"{file} has no schema{which}.")
+    return chosen
+
+
+def _case(record: Any, line: int) -> Case:
+    schema, tests = record["schema"], record.get("tests") or ()
+    if isinstance(schema, str):  # As tables hold it.
+        schema = json.loads(schema)
+    # The text "false" would count as valid.
+    if not isinstance(schema, dict | bool) or any(t["valid"] not in (True, False) for t in tests):
+        raise TypeError
+    instances = [(bool(t["valid"]), json.dumps(t["data"], ensure_ascii=False)) for t in tests]
+    return Case(str(record.get("id", line)), schema, instances)
 
 
 def why_rejected(text: str, accepted_chars: int) -> str:

@@ -8,9 +8,8 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.report import BenchError
+from skipstone.bench.schema_cases import read_cases
 from skipstone.datafiles.prompts import Message, Prompt
-from skipstone.datafiles.records import read_records
 
 COPY, SCHEMA, SCHEMA_WITH_VALUES = "copy", "schema", "schema+values"
 _SMALL_SHARE = 0.05  # A category with less of the file than this joins the group "chat".
@@ -63,15 +62,11 @@ def copies(prompts: Sequence[Prompt]) -> list[Task]:
 def schemas(file: Path) -> dict[str, list[Task]]:
     """Each record's `schema`: alone, and with the values of the first valid one of its `tests`."""
     groups = defaultdict(list)
-    for line, record in read_records(file, ("schema",), lambda _: False):
-        schema = record.get("schema") if isinstance(record, dict) else None
-        if not isinstance(schema, dict):
-            raise BenchError(f"{file} has no `schema` object at line {line}. Add one.")
+    for case in read_cases(file):
+        schema = case.schema
         ask = f"Answer in JSON that follows this schema:\n{json.dumps(schema)}"
         groups[SCHEMA].append(Task(_asking(f"{ask}\nMake up an example."), schema=schema))
-        tests = record.get("tests")
-        tests = [test for test in tests if isinstance(test, dict)] if type(tests) is list else []
-        if valid := [test.get("data") for test in tests if test.get("valid")]:
+        if valid := [json.loads(text) for is_valid, text in case.instances if is_valid]:
             facts = " ".join(
                 f"The {name} is {value}." for name, value in _leaves("value", valid[0])
             )
