@@ -100,6 +100,7 @@ REFUSED = [
     ({"json": {"type": "string", "format": "tide"}}, "format: tide"),
     ({"json": {"$ref": "#"}}, "only to itself"),
     ({"json": {"$defs": {"a": LOOP}, "properties": {"x": LOOP}}}, "only to itself"),
+    ({"json": {"anyOf": [{}, {"$ref": "#/anyOf/1"}]}}, "only to itself"),
     ({"json": closed(x={"$ref": "#"})}, "without end"),
     ({"json": {"$ref": "other.json"}}, "other.json"),
     ({"json": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
@@ -158,11 +159,14 @@ for fields in (
     {"choice": ["a" * 1000] * 10**6},
     {"json": {"$ref": "#/$defs/d0", "$defs": links}},
     {"grammar": "start: r0\\n" + rules + 'r25000: "a"'},
+    {"grammar": 'start: "' + '\\\\"' * 100_000},
+    {"grammar": "start: /" + "\\\\/" * 100_000},
+    {"regex": "a{" + "1" * 400_000},
 ):
     try:
         run(constraint=Constraint(**fields))
     except RequestError as error:
-        print(error)
+        print(repr(error))
 """
 
 
@@ -172,6 +176,7 @@ def test_huge_and_deep_constraints_are_refused_under_caps_on_memory_and_time(pyt
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     expected = ["64 deep"] * 2 + ["512 KiB"] * 3 + ["stack to compile"] * 2
+    expected += ["The constraint"] * 3  # Unclosed, so a scan that starts over takes minutes.
     for words, line in zip(expected, done.stdout.splitlines(), strict=True):
         assert words in line
 

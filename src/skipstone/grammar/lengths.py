@@ -19,12 +19,13 @@ _DEEPEST = 100  # References and parts that are followed at once, well within Py
 
 # A piece of text of that length, a repeat of the last piece, or punctuation.
 _Part: TypeAlias = tuple[Literal["text", "times", "(", "|", ")"], int]
-_COUNT = r"\{\s*(?P<count>\d*)[\d\s,]*+\}"
+# These patterns never read a text twice, even one left unclosed: matching holds the GIL.
+_COUNT = r"\{\s*+(?P<count>\d*+)[\d\s,]*+\}"
 _REGEX_PART = re.compile(
     rf"\\[pPxuU]\{{\w*\}}|\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?[\w<-]*+[:>]|{_COUNT}\??|[*+?]\??|.",
     re.DOTALL,
 )
-LARK_LITERAL = r'(?P<string>"(?:\\.|[^"\\\n])*+")|(?://|\#)[^\n]*|/(?P<regex>(?:\\.|[^/\\])++)/'
+LARK_LITERAL = r'"(?P<string>(?:\\.|[^"\\\n])*+)"?|(?://|\#)[^\n]*|/(?P<regex>(?:\\.|[^/\\])++)/?'
 _LARK_PART = re.compile(
     rf"(?:{LARK_LITERAL})[imslux]*|(?P<json>%json\s*)|{_COUNT}|~\s*(?P<tilde>\d+)(?:\.\.\d+)?"
     r"|^[ \t]*+[?!]?(?P<defined>[\w-]++)(?=[ \t]*[:\[])|(?P<name>[\w-]+)|\S",
@@ -139,8 +140,8 @@ def _definitions(
             except (ValueError, RecursionError):
                 break  # llguidance will say what is wrong.
             parts.append(("text", check_json(schema) if isinstance(schema, dict) else 1))
-        elif found["string"]:
-            parts.append(("text", len(found["string"]) - 2))
+        elif found["string"] is not None:
+            parts.append(("text", len(found["string"])))
         elif found["regex"]:
             parts.append(("text", check_regex(found["regex"])))
         elif found["count"] is not None or found["tilde"]:

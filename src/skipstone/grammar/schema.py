@@ -82,10 +82,11 @@ def _resolve(schema: dict[str, Any], reference: str) -> Any:
     root, *steps = unquote(reference).split("/")
     target: Any = schema if root == "#" else None
     for step in steps:
-        if isinstance(target, list):
-            target = {str(at): item for at, item in enumerate(target)}
         key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
+        if isinstance(target, list) and key.isdecimal() and len(key) < 10:
+            target = target[int(key)] if int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
     return target
 
 
