@@ -24,7 +24,7 @@ class Limits:
     # would keep a request that arrives meanwhile waiting for longer.
     max_rows: int = 128
     min_rows: int = 8  # What the oldest of those gets, whatever it costs.
-    step_ms: float = 100.0  # The time to aim for while replies are streaming.
+    step_ms: float = 80.0  # The time to aim for while replies are streaming.
 
     def __post_init__(self) -> None:
         if min(self.max_running, self.max_rows, self.min_rows) < 1 or not self.step_ms > 0:

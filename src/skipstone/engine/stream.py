@@ -152,6 +152,11 @@ def bind(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
         caller.bind(loop)
 
 
+def has_news(stream: Stream) -> bool:
+    """Whether reading it would not wait."""
+    return not stream._mailbox.items.empty()
+
+
 def fold(prompt_token_ids: Sequence[int], deltas: Iterable[Delta]) -> Completion:
     """Join all the deltas of a finished request."""
     by_index: dict[int, list[Delta]] = {}

@@ -9,11 +9,16 @@ from functools import partial
 from queue import SimpleQueue
 
 from skipstone.engine.core import Engine
-from skipstone.engine.handle import EngineStats, Failure, Listener
+from skipstone.engine.handle import EngineStats, Event, Failure, Listener
 from skipstone.errors import EngineError
-from skipstone.types import Request
+from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)
+
+# Writing to a socket, and the reader that it wakes, take a core from the pass: 5% of a small
+# model's step at 16 streams. So in a batch this large, quick steps share one delivery.
+_CROWD = 8
+_DELIVERY_S = 0.025
 
 
 class EngineThread:
@@ -26,6 +31,8 @@ class EngineThread:
         self._inbox: SimpleQueue[tuple[Request, float] | Callable[[], None] | None] = SimpleQueue()
         self._in_inbox: set[str] = set()
         self._stats = engine.stats()
+        self._held: list[Event] = []
+        self._delivered_at = 0.0
         self._ended: str | None = None  # Why no more requests are taken.
         # A daemon, or the interpreter would wait for it before running the hook that closes it.
         self._thread = threading.Thread(target=self._main, name="skipstone-engine", daemon=True)
@@ -69,19 +76,35 @@ class EngineThread:
             self._thread.join()
 
     def _resume(self, request_id: str, index: int, injected: bytes) -> None:
-        if events := self._engine.resume(request_id, index, injected):
+        self._held += self._engine.resume(request_id, index, injected)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        if self._held:
+            events, self._held, self._delivered_at = self._held, [], time.perf_counter()
             self._listener(events)
+
+    def _can_wait(self, events: list[Event], before: EngineStats) -> bool:
+        """Only tokens from the middle of replies do."""
+        return (
+            before.running >= _CROWD
+            and time.perf_counter() - self._delivered_at < _DELIVERY_S
+            and self._stats.prompt_tokens == before.prompt_tokens
+            and all(isinstance(item, Delta) and not item.finish_reason for _, item in events)
+        )
 
     def _main(self) -> None:
         engine = self._engine
         try:
             while self._read_inbox():
                 plan = engine.plan()
-                self._stats = engine.stats()  # A pass may be long, and people watch meanwhile.
+                # A pass may be long, and people watch meanwhile.
+                before = self._stats = engine.stats()
                 events = engine.run(plan)
                 self._stats = engine.stats()
-                if events:
-                    self._listener(events)
+                self._held += events
+                if not self._can_wait(events, before):
+                    self._deliver()
         except BaseException as error:
             self._ended = f"The engine has died ({error!r}). Restart it."
             logger.exception("The engine has died.")
@@ -90,13 +113,14 @@ class EngineThread:
             stranded = {*engine.request_ids, *self._in_inbox.copy()}
             self._in_inbox.clear()
             self._stats = replace(self._stats, running=0, waiting=0)
-            self._listener([(request_id, failure) for request_id in stranded])
+            self._listener([*self._held, *((request_id, failure) for request_id in stranded)])
             engine.close()
 
     def _read_inbox(self) -> bool:
         """Apply what has arrived, sleeping while there is no work. False once closed."""
         engine = self._engine
         while self._ended is None and (engine.idle or not self._inbox.empty()):
+            self._deliver()
             match self._inbox.get():
                 case (request, submitted_at):
                     try:

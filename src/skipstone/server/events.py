@@ -3,16 +3,27 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from skipstone.engine.handle import ProbeRows
-from skipstone.engine.stream import Stream
+from skipstone.engine.stream import Stream, has_news
 from skipstone.loaded import LoadedModel
 from skipstone.types import Delta, Request
 
 Event: TypeAlias = tuple[int, Delta]  # With the position of its request among the reply's.
 
 _BACKLOG = 256  # Unread deltas of each choice, beyond those that the socket has taken.
+
+
+@dataclass(frozen=True)
+class Events:
+    _source: AsyncIterator[Event]
+    ready: Callable[[], bool]  # True only if the next one can be had without waiting.
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        return self._source
 
 
 @asynccontextmanager
@@ -23,7 +34,7 @@ async def submitted(
     *,
     throttled: bool,
     probed: list[ProbeRows] | None = None,
-) -> AsyncIterator[AsyncIterator[Event]]:
+) -> AsyncIterator[Events]:
     """Run the requests. However the block ends, whatever is unfinished is cancelled.
 
     `watch` sees each event just before the reader does. If `throttled`, a request whose reader lags
@@ -36,14 +47,15 @@ async def submitted(
 
     with ExitStack() as stack:
         if len(requests) == 1:  # The usual case needs no task and no queue.
-            yield _single(stack.enter_context(submit(requests[0])), watch)
+            stream = stack.enter_context(submit(requests[0]))
+            yield Events(_single(stream, watch), partial(has_news, stream))
             return
         queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue(len(requests))
         for position, request in enumerate(requests):
             stream = stack.enter_context(submit(request))
             stack.callback(asyncio.create_task(_pump(position, stream, queue)).cancel)
             await asyncio.sleep(0)  # Submitting checks every token, and a batch may be large.
-        yield _drain(queue, len(requests), watch)
+        yield Events(_drain(queue, len(requests), watch), lambda: False)
 
 
 async def _single(

@@ -19,7 +19,7 @@ from skipstone.server import wire
 from skipstone.server.accounting import token_usage
 from skipstone.server.chunks import Fold, usage_json
 from skipstone.server.errors import ApiError
-from skipstone.server.events import Event, submitted
+from skipstone.server.events import Event, Events, submitted
 from skipstone.server.exchange import Exchange, while_connected
 from skipstone.server.export import Export, exporting
 from skipstone.server.generation import GenerationBody
@@ -28,6 +28,8 @@ from skipstone.server.wire import Json
 from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)
+
+_WRITE_BYTES = 16 * 1024
 
 
 class BaseReply(Response, ABC):
@@ -74,7 +76,7 @@ class BaseReply(Response, ABC):
                 if self.__stream:
                     await while_connected(self.__send_stream(events, send), receive)
                 else:
-                    whole = await while_connected(self.whole(events), receive)
+                    whole = await while_connected(self.whole(aiter(events)), receive)
                     await wire.JsonResponse(whole)(scope, receive, send)
                 if self.export:
                     self.export.delivered = not self.__failed
@@ -87,21 +89,36 @@ class BaseReply(Response, ABC):
         finally:
             self.tally.close(self.__failed)
 
-    async def __send_stream(self, events: AsyncIterator[Event], send: Send) -> None:
+    async def __send_stream(self, events: Events, send: Send) -> None:
         await send(wire.stream_start())
-        last, send = b"", self.exchange.send
+        unsent, send = bytearray(), self.exchange.send
+
+        async def flush() -> None:
+            if unsent:
+                body, self.__silent = bytes(unsent), False
+                unsent.clear()
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async def flushing() -> AsyncIterator[Event]:
+            """Deltas that arrive together, as an accepted draft's do, leave in one write."""
+            await flush()
+            async for event in events:
+                yield event
+                if not events.ready() or len(unsent) >= _WRITE_BYTES:
+                    await flush()
+
         heartbeat = asyncio.create_task(self.__beat())
         try:
-            async for data in self.frames(events):
-                self.__silent = False
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+            async for data in self.frames(flushing()):
+                unsent += data
         except Exception as error:  # The status has gone out, so the failure is an event.
             if not isinstance(error, SkipstoneError):
                 logger.exception("A stream failed.")
-            self.__failed, last = True, self.failure(ApiError.of(error))
+            self.__failed = True
+            unsent += self.failure(ApiError.of(error))
         finally:
             heartbeat.cancel()
-        await send({"type": "http.response.body", "body": last})
+        await send({"type": "http.response.body", "body": bytes(unsent)})
 
     async def __beat(self) -> None:
         """A queue, a long prompt or a long tool call outlasts the read timeout of most proxies."""
