@@ -13,13 +13,7 @@ from skipstone.bench import limits, workloads
 from skipstone.bench.limits import Limits, ModelCost, measure_limits
 from skipstone.bench.model import Words, prepare_model
 from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
-from skipstone.bench.servers import (
-    PORT_MARK,
-    Address,
-    run_server,
-    skipstone_command,
-    split_command,
-)
+from skipstone.bench.servers import Address, run_server, skipstone_command, split_server_command
 from skipstone.bench.workloads import Load, Workload
 from skipstone.types import Progress
 
@@ -50,11 +44,7 @@ def bench_compare(
     progress: Progress,
 ) -> Report:
     peer = None if peer_url is None else Address.from_url("The peer", peer_url)
-    if peer_command is not None and PORT_MARK not in "".join(split_command(peer_command)):
-        raise BenchError(
-            f"The peer's command must hold {PORT_MARK}, which stands for the port to listen on, "
-            f"as in `llama-server --model model.gguf --port {PORT_MARK}`."
-        )
+    peer_words = None if peer_command is None else split_server_command(peer_command)
     facts = prepare_model(subject, progress)
     for workload in chosen:
         if (needed := workload.load.prompt_tokens + workload.load.new_tokens) > facts.max_model_len:
@@ -65,8 +55,8 @@ def bench_compare(
 
     machine = measure_limits(subject.threads, _LIMIT_ROUNDS)
     with ExitStack() as stack:
-        if peer_command is not None:
-            peer = stack.enter_context(run_server("The peer", split_command(peer_command))).address
+        if peer_words:
+            peer = stack.enter_context(run_server("The peer", peer_words)).address
         ours = stack.enter_context(run_server("Skipstone", skipstone_command(subject))).address
         servers = {"skipstone": ours} if peer is None else {"skipstone": ours, "peer": peer}
         client_s, other_s, began_at = time.process_time(), _other_cpu_s(), time.perf_counter()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
 from skipstone.bench.schema_cases import PROMPT_CHARS, Case, why_rejected, why_unfinished
-from skipstone.bench.servers import PORT_MARK, Address, run_server, split_command
+from skipstone.bench.servers import Address, run_server, split_server_command
 from skipstone.engine.stream import Stream
 from skipstone.errors import EngineError, RequestError
 from skipstone.loaded import LoadedModel, load_model
@@ -52,8 +52,7 @@ def bench_schemas(
     progress: Progress,
 ) -> Report:
     peer = None if peer_url is None else Address.from_url("The peer", peer_url)
-    if peer_command is not None and PORT_MARK not in "".join(split_command(peer_command)):
-        raise BenchError(f"The peer's command must hold {PORT_MARK}, for the port to listen on.")
+    peer_words = None if peer_command is None else split_server_command(peer_command)
     if (peer or peer_command) and "speed" not in checks:
         raise BenchError("A peer takes part only in the speed check. Add it to --checks.")
     with ExitStack() as stack:
@@ -66,9 +65,8 @@ def bench_schemas(
         if "replies" in checks:
             results["replies"] = _replies(model, usable, max_tokens, progress)
         if "speed" in checks and usable:
-            if peer_command is not None:
-                command = split_command(peer_command)
-                peer = stack.enter_context(run_server("The peer", command)).address
+            if peer_words:
+                peer = stack.enter_context(run_server("The peer", peer_words)).address
             results["speed"] = _speed(model, usable, max_tokens, peer, progress)
     return new_report(
         "schemas",

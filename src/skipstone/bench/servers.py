@@ -101,6 +101,17 @@ def split_command(command: str) -> list[str]:
     return words
 
 
+def split_server_command(command: str) -> list[str]:
+    """As `split_command`, for a peer that `run_server` will start."""
+    words = split_command(command)
+    if not any(PORT_MARK in word for word in words):
+        raise BenchError(
+            f"The peer's command must hold {PORT_MARK}, which stands for the port to listen on, "
+            f"as in `llama-server --model model.gguf --port {PORT_MARK}`."
+        )
+    return words
+
+
 def skipstone_command(subject: Subject, *options: str) -> list[str]:
     command = [sys.executable, "-m", "skipstone", "serve", "--host", _LOOPBACK, "--port", PORT_MARK]
     command += ["--quantization", subject.quantization, "--speculate", "off", *options]

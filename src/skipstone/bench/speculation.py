@@ -13,11 +13,10 @@ from skipstone.bench import tasks
 from skipstone.bench.model import prepare_model
 from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
 from skipstone.bench.servers import (
-    PORT_MARK,
     Address,
     run_server,
     skipstone_command,
-    split_command,
+    split_server_command,
 )
 from skipstone.bench.streams import stream_completions
 from skipstone.bench.tasks import Task
@@ -155,10 +154,7 @@ def bench_speculation(
         for side in (_OFF, *settings.speculate)
     }
     peers = {f"peer {n}": command for n, command in enumerate(settings.peer_commands, 1)}
-    for side, line in peers.items():
-        commands[side] = split_command(line)
-        if PORT_MARK not in line:
-            raise BenchError(f"A peer's command must hold {PORT_MARK}, for the port to listen on.")
+    commands |= {side: split_server_command(line) for side, line in peers.items()}
     facts = prepare_model(subject, progress)
     chat = Chat(ChatTemplate.load(facts.folder), Tokenizer.load(facts.folder))
 
