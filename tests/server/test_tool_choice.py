@@ -157,6 +157,25 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_or_reported(serve_fake, st
     assert "any arguments" in reply.warnings[0]
 
 
+def test_a_keyword_that_cannot_be_enforced_frees_no_other(serve_fake):
+    schema = having(**SET["properties"], day={"type": "string", "format": "date"})
+    text = CALL_FORMATS["hermes"].write(Call("pick", {"ids": [4], "day": "next Monday"}))
+    server = serve_fake(script=says(text), max_model_len=2048)
+    reply = complete(server, False, tools=[tool("pick", schema)])
+    assert reply.warnings == ["Calls of 'pick' are not held to `uniqueItems`."]
+    ((_, arguments),) = calls_of(reply.choices[0])
+    jsonschema.validate(json.loads(arguments), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm47"])
+def test_bare_text_never_reads_as_a_number_that_is_not_listed(speaking, name):
+    schema = having(limit={"anyOf": [{"type": "string", "maxLength": 1}, {"const": 0}]})
+    server = speaking(name, CALL_FORMATS[name].write(Call("cap", {"limit": 7})))
+    (choice,) = complete(server, False, tools=[tool("cap", schema)]).choices
+    ((_, arguments),) = calls_of(choice)
+    jsonschema.validate(json.loads(arguments), schema)
+
+
 @pytest.mark.parametrize("name", ["qwen3_xml", "gemma4"])
 def test_a_keyword_that_bare_text_cannot_be_held_to_is_named(serve_fake, name):
     server = serve_fake(max_model_len=2048)

@@ -36,7 +36,7 @@ class Source(NamedTuple):
         """What llguidance compiles: the grammar, after a literal `prefix`."""
         if not prefix:
             return f'{{"grammars": [{self.text}]}}'
-        outer = json.dumps({"lark_grammar": f"start: {_literal(prefix)} @reply"})
+        outer = json.dumps({"lark_grammar": f"start: {quoted(prefix)} @reply"})
         return f'{{"grammars": [{outer}, {{"name": "reply", {self.text[1:]}]}}'
 
 
@@ -85,7 +85,8 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _literal(text: str) -> str:
+def quoted(text: str) -> str:
+    """As a literal of Lark's."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
@@ -113,7 +114,7 @@ def _choice(options: object) -> str:
         raise refuse("`choice` must be a list of at least one text.")
     left, literals = MAX_BYTES, []
     for option in options:
-        literals.append(_literal(_text("choice", option)))
+        literals.append(quoted(_text("choice", option)))
         if (left := left - len(literals[-1])) < 0:
             raise too_large()
     # One terminal, since a parser's row has room for only some thousands of alternatives.

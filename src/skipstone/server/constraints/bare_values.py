@@ -11,7 +11,8 @@ from skipstone.chat.formats.gemma_calls import Gemma4
 from skipstone.chat.formats.tagged_calls import Glm47, TaggedFormat
 from skipstone.errors import RequestError
 from skipstone.grammar.schema import refuse
-from skipstone.server.constraints.lark import ANY, Lark, either, quoted, regex, without
+from skipstone.grammar.source import quoted
+from skipstone.server.constraints.lark import ANY, Lark, either, regex, without
 from skipstone.server.wire import Json
 
 _TYPES = {
@@ -191,7 +192,7 @@ class TaggedWriter(_Writer):
         if any(o.get("type") == "string" for o in options) and not _binds(schema):
             return lark.until(without(marker), closing)  # However it is typed, it fits.
         # The parser reads text as JSON if it can, where the schema has a type for that.
-        taken = "".join(_FIRST_BYTES.get(option.get("type", ""), "") for option in options)
+        taken = "".join(_FIRST_BYTES.get(_type_of(option), "") for option in options)
         plain = f" & ~/(?s:\\s*[{taken}].*)/" if taken else ""
         texts, others = [], []
         for option in options:
@@ -205,6 +206,12 @@ class TaggedWriter(_Writer):
             else:
                 others.append(f"{self._json(option)} {lark.text(closing)}")
         return either([lark.until(either(texts), closing), *others] if texts else others)
+
+
+def _type_of(option: Json) -> str:
+    if "const" in option:
+        return next(name for name, kinds in _TYPES.items() if type(option["const"]) in kinds)
+    return str(option["type"])
 
 
 def _binds(schema: Any) -> bool:

@@ -13,12 +13,12 @@ from skipstone.chat.formats.tagged_calls import TaggedFormat
 from skipstone.chat.parser import ReplyShape
 from skipstone.errors import RequestError
 from skipstone.grammar.schema import plain_schema, refuse
-from skipstone.grammar.source import source_of
+from skipstone.grammar.source import quoted, source_of
 from skipstone.loaded import LoadedModel
 from skipstone.server.constraints.bare_values import GemmaWriter, TaggedWriter
 from skipstone.server.constraints.fields import Guide
-from skipstone.server.constraints.lark import ANY, Lark, either, quoted
-from skipstone.server.constraints.schemas import closed, loosened
+from skipstone.server.constraints.lark import ANY, Lark, either
+from skipstone.server.constraints.schemas import SOMETIMES_REFUSED, closed, loosened
 from skipstone.server.wire import Json
 from skipstone.types import Constraint
 
@@ -71,6 +71,11 @@ def _enforceable(
         )
     rest, dropped = loosened(schema)
     if dropped and not _fault(model, form, rest):
+        spared: list[str] = []  # A set in one argument is no reason to free a date in another.
+        for keyword in sorted(SOMETIMES_REFUSED.intersection(dropped)):
+            tighter, fewer = loosened(schema, [*spared, keyword])
+            if not _fault(model, form, tighter):
+                rest, dropped, spared = tighter, fewer, [*spared, keyword]
         keywords = ", ".join(f"`{keyword}`" for keyword in dropped)
         return rest, [f"Calls of {name!r} are not held to {keywords}."]
     return {"type": "object"}, [f"Calls of {name!r} may have any arguments. {fault}"]

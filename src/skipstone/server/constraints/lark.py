@@ -9,14 +9,10 @@ from llguidance import regex_to_lark
 
 from skipstone.grammar.lengths import check_regex
 from skipstone.grammar.schema import MAX_BYTES, too_large
-from skipstone.grammar.source import json_schema
+from skipstone.grammar.source import json_schema, quoted
 from skipstone.text.tokenizer import Tokenizer
 
 ANY = "/(?s:.*)/"
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:

@@ -1,6 +1,6 @@
 """Changes to a JSON Schema that the server makes on a request's behalf."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from skipstone.server.wire import Json
@@ -9,10 +9,10 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 # With one of these, an object's keys may be listed elsewhere than in its own `properties`.
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
-# Those that are refused always, or in some of their uses.
-_DOUBTFUL = frozenset(
-    {"not", "if", "then", "else", "format", "uniqueItems", "propertyNames", "$dynamicRef"}
-    | {"contains", "minContains", "maxContains", "minProperties", "maxProperties"}
+SOMETIMES_REFUSED = frozenset({"format", "oneOf", "minProperties", "maxProperties"})
+_DOUBTFUL = SOMETIMES_REFUSED.union(
+    {"not", "if", "then", "else", "uniqueItems", "propertyNames", "$dynamicRef"}
+    | {"contains", "minContains", "maxContains"}
     | {"dependencies", "dependentRequired", "dependentSchemas"}
     | {"unevaluatedItems", "unevaluatedProperties"}
 )
@@ -44,15 +44,16 @@ def closed(schema: Json) -> Json:
     return schema | {"additionalProperties": False} if complete else schema
 
 
-def loosened(schema: Json) -> tuple[Json, list[str]]:
-    """The schema without the keywords that may be refused, and the names of those that it had."""
+def loosened(schema: Json, spared: Collection[str] = ()) -> tuple[Json, list[str]]:
+    """The schema without the keywords that may be refused, and the names of those that it lost."""
+    doubtful = _DOUBTFUL.difference(spared)
     dropped: set[str] = set()
 
     def loosen(part: Json) -> Json:
-        dropped.update(part.keys() & (_DOUBTFUL | {"oneOf"}))
-        kept = {key: value for key, value in part.items() if key not in _DOUBTFUL}
-        if "oneOf" in kept:
-            kept.setdefault("anyOf", kept.pop("oneOf"))
+        dropped.update(lost := part.keys() & doubtful)
+        kept = {key: value for key, value in part.items() if key not in lost}
+        if "oneOf" in lost:
+            kept.setdefault("anyOf", part["oneOf"])
         return kept
 
     return rewritten(schema, loosen), sorted(dropped)

@@ -6,8 +6,9 @@ import msgspec
 
 from skipstone.errors import RequestError
 from skipstone.grammar.schema import MAX_BYTES, refuse, too_large
+from skipstone.grammar.source import quoted
 from skipstone.server.constraints.fields import Guide
-from skipstone.server.constraints.lark import ANY, Lark, either, quoted, regex, without
+from skipstone.server.constraints.lark import ANY, Lark, either, regex, without
 from skipstone.server.shape import check_shape
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint
