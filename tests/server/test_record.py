@@ -34,6 +34,13 @@ def test_each_finished_reply_is_a_line_that_only_the_owner_reads(tiny_model, tmp
     assert file.stat().st_mode & 0o077 == 0
 
 
+def test_a_file_that_was_made_beforehand_becomes_private(tmp_path):
+    (file := tmp_path / "log").touch()
+    file.chmod(0o664)
+    TrafficLog(file).close()
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("torn_bytes", [3, 200_000])
 def test_a_log_goes_on_after_the_last_whole_line(tmp_path, torn_bytes):
     file = tmp_path / "log"

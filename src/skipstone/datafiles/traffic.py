@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import stat
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,12 +26,12 @@ class TrafficLog:
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False
         try:
-            # Only its owner may read it: token ids are as private as the text that they spell.
             self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
             if not _OPENING.startswith(os.pread(self._fd, len(_OPENING), 0)):
                 os.close(self._fd)
                 raise ConfigError(f"{path} exists and is not a traffic log. Name a new file.")
             self._drop_torn_line()
+            self._make_private()
         except OSError as error:
             raise ConfigError(
                 f"Cannot record in {path} ({error.strerror}). Name a file that can be written."
@@ -62,6 +63,15 @@ class TrafficLog:
                 self._drop_torn_line()
         finally:
             self._room.release()
+
+    def _make_private(self) -> None:
+        """Token ids spell out the text, and `touch` or a rotation leaves a file open to all."""
+        mode = os.fstat(self._fd).st_mode
+        if stat.S_ISREG(mode) and mode & 0o077:
+            try:
+                os.fchmod(self._fd, mode & 0o700)
+            except OSError as error:
+                logger.warning("Other users may read %s: %s.", self._path, error.strerror)
 
     def _drop_torn_line(self) -> None:
         """What a crash or a full disk leaves would spoil the next line too."""
