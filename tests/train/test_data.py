@@ -88,6 +88,19 @@ def test_a_traffic_log_gives_the_examples_of_its_prompts(tiny_model, trained, tm
         run(tiny_model, tmp_path / "out", tmp_path / "others")
 
 
+def test_a_prompt_that_is_held_out_is_not_also_learnt(tiny_model, tmp_path):
+    def prompts_of(kind):
+        return {tuple(split(example)[0]) for example in examples(tmp_path / "out", kind).values()}
+
+    with closing(TrafficLog(tmp_path / "log")) as log:
+        for prompt in range(5, 15):
+            for reply in range(5, 8):
+                log.add("m", [prompt, 20], [reply, 21, 22])
+    run(tiny_model, tmp_path / "out", tmp_path / "log")
+    assert (len(prompts_of("examples")), len(prompts_of("held-out"))) == (9, 1)
+    assert prompts_of("examples").isdisjoint(prompts_of("held-out"))
+
+
 @pytest.mark.parametrize("writer", ["speculators", "serve"])
 def test_exported_states_give_the_examples_of_their_prompts(
     llm, tiny_model, trained, tmp_path, writer

@@ -87,6 +87,13 @@ def test_a_finished_run_goes_further_when_given_more(tiny_model, trained, prompt
     assert after["curve"][: len(before["curve"])] == before["curve"]
 
 
+def test_a_finished_run_learns_prompts_that_are_added(tiny_model, trained, tmp_path, caplog):
+    out = shutil.copytree(trained, tmp_path / "out")
+    after = run(tiny_model, out, write_prompts(tmp_path / "more.jsonl", 80), epochs=4)
+    assert after["training"]["steps"] > report_of(trained)["training"]["steps"]
+    assert "new since training began" in caplog.text
+
+
 def test_the_time_budget_ends_both_stages(tiny_model, tmp_path, monkeypatch, caplog):
     def a_second_a_look(clock):
         clock._seconds += 1

@@ -76,7 +76,7 @@ def test_a_stopped_run_resumes_to_the_same_drafter(
         assert (out / file).read_bytes() == (trained / file).read_bytes()
 
 
-def test_a_timing_is_repeated_only_if_it_was_cut_short(
+def test_a_timing_is_repeated_only_if_it_was_cut_short_or_would_differ(
     tiny_model, prompts, trained, tmp_path, monkeypatch
 ):
     out, outcomes = shutil.copytree(trained, tmp_path / "out"), [{"helps": True}, None]
@@ -91,6 +91,9 @@ def test_a_timing_is_repeated_only_if_it_was_cut_short(
         run(tiny_model, out, prompts, epochs=4, measure=True)
     for _ in range(2):
         assert run(tiny_model, out, prompts, epochs=4, measure=True)["speed"] == {"helps": True}
+    outcomes.append({"helps": False})
+    sampled = run(tiny_model, out, prompts, epochs=4, measure=True, temperature=0.7)
+    assert sampled["speed"] == {"helps": False}
 
 
 def test_a_damaged_example_is_made_again(tiny_model, prompts, trained, tmp_path):
@@ -117,6 +120,23 @@ def test_a_run_that_cannot_be_read_is_refused(
     (out / "training" / name).write_text(content)
     with pytest.raises(ConfigError, match=message):
         run(tiny_model, out, prompts)
+
+
+def test_a_folder_of_the_users_own_is_left_alone(tiny_model, prompts, tmp_path):
+    for name in ("model.safetensors", "training/notes.partial"):
+        out = tmp_path / name.replace("/", "-")
+        (out / name).parent.mkdir(parents=True)
+        (out / name).write_text("mine")
+        with pytest.raises(ConfigError, match="Choose another --out"):
+            run(tiny_model, out, prompts)
+        assert (out / name).read_text() == "mine"
+
+
+def test_only_the_owner_reads_the_examples(tiny_model, prompts, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "out")
+    (out / "training").chmod(0o755)
+    run(tiny_model, out, prompts, epochs=4)
+    assert [(each / "training").stat().st_mode & 0o077 for each in (trained, out)] == [0, 0]
 
 
 def test_two_runs_cannot_share_a_folder(tiny_model, prompts, trained):

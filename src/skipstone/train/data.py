@@ -2,13 +2,14 @@
 
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain, takewhile
 
 from skipstone.train.clock import Stopwatch
 from skipstone.train.collect import Collector
-from skipstone.train.examples import most_bytes
+from skipstone.train.examples import key_of, most_bytes
 from skipstone.train.exported import convert
 from skipstone.train.folder import RunFolder
 from skipstone.train.options import Options
@@ -31,8 +32,8 @@ def gather(
     unique = sorted({seed.key: seed for seed in seeds}.values(), key=lambda seed: seed.key)
     unique.sort(key=lambda seed: seed.states_file is None)  # Those cost least.
     todo = [s for s in unique if s.key not in run.train.rows and s.key not in run.held_out.rows]
-    wanted = max(1, min(_HELD_OUT, round(_HELD_OUT_SHARE * len(unique))))
-    held_out = {seed.key for seed in todo[: max(0, wanted - len(run.held_out.rows))]}
+    held_out = _to_hold_out(run, unique)
+    todo.sort(key=lambda seed: seed.key not in held_out)  # Before any budget can run out.
     if not todo or ledger.data_s >= budget_s:
         return
 
@@ -76,3 +77,19 @@ def gather(
     if left:
         limit = "--minutes" if ledger.data_s >= budget_s else "--disk-budget, and the disk's room,"
         _log.warning("%s let %d of the %d prompts be used.", limit, len(unique) - left, len(unique))
+
+
+def _to_hold_out(run: RunFolder, seeds: Sequence[Seed]) -> set[str]:
+    """Traffic repeats its prompts, and one that was also learnt would flatter the report."""
+    by_prompt = defaultdict(list)
+    for seed in seeds:
+        by_prompt[key_of(seed.token_ids[: seed.reply_start])].append(seed.key)
+    groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[seed.key] for seed in seeds]
+    chosen = set(run.held_out.rows)
+    chosen.update(*[keys for keys in groups if not chosen.isdisjoint(keys)])
+    wanted = max(1, min(_HELD_OUT, round(_HELD_OUT_SHARE * len(seeds))))
+    # The rarest prompts cost training least, and the commonest is always left to it.
+    for keys in sorted(groups, key=len)[:-1]:
+        if len(chosen) < wanted and run.train.rows.keys().isdisjoint(keys):
+            chosen.update(keys)
+    return chosen

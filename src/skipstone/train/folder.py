@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,13 +54,12 @@ def open_run(path: Path, target: Target) -> Iterator[RunFolder]:
     work = path / "training"
     lock = FileLock(work / "lock", timeout=0)
     try:
-        if not (work / "run.json").exists() and any(path.glob("config.json")):
-            raise ConfigError(
-                f"{path} holds a model or a drafter, which would be overwritten. {_AFRESH} To go "
-                "on from a drafter, name it with --init."
-            )
-        # The examples spell out what users asked.
-        work.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (work / "run.json").exists():
+            _require_unused(path, work)
+        work.mkdir(parents=True, exist_ok=True)
+        # The examples spell out what users asked, and a copy of the folder loses its mode.
+        with suppress(PermissionError):  # Some file systems have no modes.
+            work.chmod(0o700)
         lock.acquire()
     except Timeout:
         raise ConfigError(f"Another run is using {path}. Wait for it, or stop it.") from None
@@ -70,6 +69,17 @@ def open_run(path: Path, target: Target) -> Iterator[RunFolder]:
         yield RunFolder(path, target)
     finally:
         lock.release()
+
+
+def _require_unused(path: Path, work: Path) -> None:
+    if any((path / name).exists() for name in ("config.json", "model.safetensors")):
+        raise ConfigError(
+            f"{path} holds a model or a drafter, which would be overwritten. {_AFRESH} To go on "
+            "from a drafter, name it with --init."
+        )
+    # All that a run can leave before its first run.json.
+    if {file.name for file in work.glob("*")} - {"lock", f"run.json{PARTIAL}"}:
+        raise ConfigError(f"{work} holds files that are not those of a run. {_AFRESH}")
 
 
 def _read_ledger(file: Path, fresh: Ledger) -> Ledger:
@@ -87,7 +97,7 @@ def _read_ledger(file: Path, fresh: Ledger) -> Ledger:
         raise ConfigError(f"{file} is damaged ({error}). {_AFRESH}") from error
     if ledger.fingerprint != fresh.fingerprint:
         raise ConfigError(
-            f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r}. "
-            f"{_AFRESH}"
+            f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r} "
+            f"as its files then were. A copy with new file times counts as other. {_AFRESH}"
         )
     return ledger

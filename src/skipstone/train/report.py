@@ -25,6 +25,7 @@ _METHOD = (
 )
 _GROUP = "held out"
 _TIMED_PROMPTS, _TIMED_TOKENS = 8, 192
+_TIMED_WITH = ("quantization", "threads", "max_tokens", "temperature")
 _LEAST_GAIN = 1.05  # Less than this is within the noise of so short a timing.
 
 
@@ -35,6 +36,7 @@ def conclude(run: RunFolder, trainer: Trainer, options: Options, progress: Progr
         "train",
         _METHOD,
         model=options.model,
+        **{name: getattr(options, name) for name in _TIMED_WITH},
         data={
             "examples": len(run.train.rows),
             "held_out_examples": len(run.held_out.rows),
@@ -70,7 +72,7 @@ def _write(file: Path, report: Report) -> None:
 def _earlier_speed(file: Path, report: Report) -> Any:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads(file.read_bytes())
-        if all(earlier[key] == report[key] for key in ("training", "hardware")):
+        if all(earlier[key] == report[key] for key in ("training", "hardware", *_TIMED_WITH)):
             return earlier["speed"]
     return None
 

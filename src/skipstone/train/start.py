@@ -59,7 +59,8 @@ def new_head(target: Target, taps: list[int], examples: Examples, device: torch.
         "norm": torch.ones(hidden),
         "lm_head": _centred(_output_rows(target, token_ids), counts[token_ids]),
     }
-    sample = collate([examples.read(key) for key in list(examples.rows)[:16]], torch.device("cpu"))
+    keys = sorted(examples.rows)  # And not as they were collected, where the shortest come first.
+    sample = collate([examples.read(key) for key in keys[:16]], torch.device("cpu"))
     for index, states in enumerate(sample.states.unbind(1)):
         weights[f"fc_norm.{index}"] = _leveller(states)
     config = _config(target, taps, heads, inner) | {"draft_vocab_size": len(token_ids)}
@@ -112,7 +113,7 @@ def _read(checkpoint: Checkpoint, name: str) -> Tensor:
 def _token_counts(examples: Examples, vocab_size: int) -> Tensor:
     """How often the target would be expected to write each token."""
     counts = np.zeros(vocab_size)
-    for key in examples.rows:
+    for key in sorted(examples.rows):
         shares = np.exp(examples.part(key, "top_logprobs"))
         np.add.at(counts, examples.part(key, "top_ids"), shares)
     return torch.from_numpy(counts)

@@ -1,6 +1,7 @@
 """The second stage: steps of training, paced by the time left and saved as they go."""
 
 import json
+import logging
 import random
 import signal
 import threading
@@ -27,6 +28,8 @@ from skipstone.train.save import save_drafter
 from skipstone.train.start import target_embedding
 from skipstone.train.target import Target
 from skipstone.types import Progress
+
+_log = logging.getLogger("skipstone")
 
 _STEP_ROWS, _STEP_SLOTS = 1536, 8192  # A step takes examples until it has this many of either.
 _LEAST_STEPS = 16  # In a pass over the data, so that little data still gets many updates.
@@ -57,6 +60,7 @@ class Course:
     steps: int = 0
     epoch: int = 0
     cursor: int = 0  # Among the examples, in this epoch's order.
+    examples: int = 0  # In an epoch.
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     curve: list[Point] = field(default_factory=list)
@@ -69,6 +73,17 @@ class Trainer:
         self._optimizer = Muon(head.weights, self.dtype)
         self._keys = sorted(key for key, rows in run.train.rows.items() if rows)
         self._step_rows = min(_STEP_ROWS, sum(run.train.rows.values()) // _LEAST_STEPS + 1)
+        if 0 < course.examples < len(self._keys):
+            _log.warning(
+                "%d examples are new since training began, and the drafter's vocabulary does not "
+                "grow. To fit it to them too, delete %s and run this again.",
+                len(self._keys) - course.examples,
+                run.checkpoint,
+            )
+            # Or a run that had finished its epochs would never look at them.
+            seen = course.epoch * course.examples + course.cursor
+            course.epoch, course.cursor = divmod(seen, len(self._keys))
+        course.examples = len(self._keys)
 
     @classmethod
     def begin(cls, run: RunFolder, head: Head, continued: bool) -> "Trainer":
