@@ -139,6 +139,12 @@ def test_only_the_owner_reads_the_examples(tiny_model, prompts, trained, tmp_pat
     assert [(each / "training").stat().st_mode & 0o077 for each in (trained, out)] == [0, 0]
 
 
+def test_a_run_goes_on_with_a_new_copy_of_its_model(tiny_model, prompts, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "out")
+    copy = shutil.copytree(tiny_model, tmp_path / "model", copy_function=shutil.copyfile)
+    assert run(copy, out, prompts, epochs=5)["training"]["epochs"] == 5
+
+
 def test_two_runs_cannot_share_a_folder(tiny_model, prompts, trained):
     with FileLock(trained / "training/lock"), pytest.raises(ConfigError, match="Another run"):
         run(tiny_model, trained, prompts)

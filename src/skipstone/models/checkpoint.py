@@ -48,10 +48,18 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the configuration or the weights do, without reading them all."""
+        return self._digest(times=True)
+
+    @cached_property
+    def content_fingerprint(self) -> str:
+        """The same for a copy or a new download. It may miss an edit to a few tensors."""
+        return self._digest(times=False)
+
+    def _digest(self, times: bool) -> str:
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         for file in self._files:
             stat = file.stat()
-            digest.update(repr((file.name, stat.st_size, stat.st_mtime_ns)).encode())
+            digest.update(repr((file.name, stat.st_size, times and stat.st_mtime_ns)).encode())
             # A fine-tune has its base's size, and archives and images may fix every file's time.
             with file.open("rb", buffering=0) as stream:
                 for index in range(_SAMPLES):

@@ -35,7 +35,7 @@ class RunFolder:
     def __init__(self, path: Path, target: Target) -> None:
         self.path, self._work = path, path / "training"
         self.checkpoint = self._work / "checkpoint.safetensors"
-        self.ledger = Ledger(model=target.name, fingerprint=target.checkpoint.fingerprint)
+        self.ledger = Ledger(model=target.name, fingerprint=target.checkpoint.content_fingerprint)
         if (file := self._work / "run.json").exists():
             self.ledger = _read_ledger(file, self.ledger)
         self.save_ledger()
@@ -97,7 +97,7 @@ def _read_ledger(file: Path, fresh: Ledger) -> Ledger:
         raise ConfigError(f"{file} is damaged ({error}). {_AFRESH}") from error
     if ledger.fingerprint != fresh.fingerprint:
         raise ConfigError(
-            f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r} "
-            f"as its files then were. A copy with new file times counts as other. {_AFRESH}"
+            f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r}. "
+            f"{_AFRESH}"
         )
     return ledger
