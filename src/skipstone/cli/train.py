@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import logging
 import math
-import os
 import shlex
 import sys
 from importlib.util import find_spec
@@ -110,8 +109,6 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("There is nothing to learn from. Give --prompts FILE or --states DIR.")
     if find_spec("torch") is None:
         raise ConfigError("Training needs PyTorch. In Skipstone's folder: pip install '.[train]'")
-    # A thread that spins for its partner wastes the core that the partner may be waiting for.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from skipstone.progress import terminal_progress
     from skipstone.train.pipeline import train
 

@@ -1,8 +1,13 @@
 """Where torch trains, and in which type."""
 
+import ctypes
+import sys
+
 import torch
 
 from skipstone.errors import ConfigError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -16,6 +21,13 @@ def choose_device(name: str | None) -> torch.device:
         reason = str(error).partition("\n")[0][:120]
         raise ConfigError(f"torch cannot use {name!r} ({reason}). Try --device cpu.") from None
     return device
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each step's large tensors back, and the next step then faults every page in."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def working_dtype(device: torch.device) -> torch.dtype:

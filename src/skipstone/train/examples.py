@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,12 @@ class Examples:
 
     def read(self, key: str) -> Example:
         return Example(**load_file(self._file(key)))
+
+    def read_ahead(self, keys: Sequence[str]) -> None:
+        """Have the system fetch these from the disk while a step runs."""
+        for key in keys if hasattr(os, "posix_fadvise") else ():
+            with self._file(key).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def part(self, key: str, name: str) -> NDArray[Any]:
         """One field, without the cost of the states."""

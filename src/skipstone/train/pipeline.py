@@ -11,7 +11,7 @@ from skipstone.models.checkpoint import Checkpoint
 from skipstone.models.drafter import DrafterPlan, check_drafter_config, plan_drafter
 from skipstone.models.hub import resolve_model
 from skipstone.train.data import gather
-from skipstone.train.device import choose_device
+from skipstone.train.device import choose_device, keep_freed_memory
 from skipstone.train.exported import read_exported
 from skipstone.train.folder import RunFolder, open_run
 from skipstone.train.options import Options
@@ -48,6 +48,7 @@ def train(options: Options, progress: Progress) -> Report:
         else:
             head = new_head(target, run.ledger.layers, run.train, device)
             trainer = Trainer.begin(run, head, False)
+        keep_freed_memory()
         total_s = 60 * options.minutes
         left_s = (1 - _MEASURING_SHARE) * total_s - run.ledger.data_s
         trainer.train(max(left_s, _LEAST_TRAINING_SHARE * total_s), options.epochs, progress)

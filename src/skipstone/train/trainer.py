@@ -159,6 +159,7 @@ class Trainer:
             )
         )
         course.cursor += len(batch.lengths)
+        self._run.train.read_ahead(order[course.cursor :][: 2 * len(batch.lengths)])
         if course.cursor >= len(order):
             course.epoch, course.cursor = course.epoch + 1, 0
         return batch
