@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from skipstone import LLM
@@ -39,6 +40,9 @@ def test_one_command_trains_a_drafter_that_is_accepted_and_changes_no_answer(
     assert "Training: 100%" in stderr
     served = ["skipstone", "serve", str(tame_model), "--speculate", str(out)]
     assert shlex.split(stdout.splitlines()[-1]) == served
+
+    with safe_open(out / "model.safetensors", "numpy") as drafter:
+        assert drafter.get_slice("embed_tokens.weight").get_shape() == [301, 96]  # For speculators.
 
     report = report_of(out)
     lengths = [point["length"] for point in report["curve"]]

@@ -11,8 +11,10 @@ from skipstone.train.head import Head
 
 
 def save_drafter(head: Head, folder: Path) -> None:
-    """The target's embedding is left out: readers take it from the target."""
-    tensors = {f"{name}.weight": w.detach().bfloat16() for name, w in head.weights.items()}
+    # The format lets the embedding be left out. But speculators then takes the target's only if
+    # the memory that it set aside happens to hold a NaN, and otherwise drafts from rubbish.
+    weights = head.weights | {"embed_tokens": head.embedding}
+    tensors = {f"{name}.weight": weight.detach().bfloat16() for name, weight in weights.items()}
     token_ids, vocab_size = head.token_ids.cpu(), len(head.embedding)
     if len(token_ids) < vocab_size:
         tensors["d2t"] = token_ids - torch.arange(len(token_ids))
