@@ -60,8 +60,8 @@ def test_beside_a_stream_steps_stay_near_the_budget_as_the_context_grows():
     while len(prompt.tokens) == 3000:
         rows = bench.step()
         assert rows[stream] == 1
-        assert bench.seconds <= 0.1
-        assert bench.seconds > 0.09 or len(prompt.tokens) > 3000
+        assert bench.seconds <= 0.08
+        assert bench.seconds > 0.07 or len(prompt.tokens) > 3000
         chunks.append(rows[prompt])
     assert chunks[0] > 2 * chunks[-2]
 

@@ -33,5 +33,6 @@ def test_guidance_programs_run_in_process(python, smol_135m):
 
 
 def test_constraints_work_on_the_llguidance_that_guidance_pins(python):
-    assert "1.5.0" in python("-c", "import llguidance; print(llguidance.get_version())")
+    version = "from importlib.metadata import version; print(version('llguidance'))"
+    assert python("-c", version) == "1.5.0\n"
     python("-m", "pytest", "-q", "tests/grammar", "--ignore", "tests/grammar/test_guide.py")
