@@ -1,4 +1,6 @@
 import logging
+import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +21,13 @@ def _log_level():
     """A command that runs in this process sets the level, which must not reach the next test."""
     yield
     logging.getLogger("skipstone").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_seeds(monkeypatch):
+    """Requests without a seed still differ from each other, but in the same way on every run."""
+    series = SimpleNamespace(randbits=random.Random(0).getrandbits)
+    monkeypatch.setattr("skipstone.engine.params.secrets", series)
 
 
 @pytest.fixture(scope="session")

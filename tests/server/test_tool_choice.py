@@ -171,7 +171,8 @@ def test_a_keyword_that_cannot_be_enforced_frees_no_other(serve_fake):
 def test_bare_text_never_reads_as_a_number_that_is_not_listed(speaking, name):
     schema = having(limit={"anyOf": [{"type": "string", "maxLength": 1}, {"const": 0}]})
     server = speaking(name, CALL_FORMATS[name].write(Call("cap", {"limit": 7})))
-    (choice,) = complete(server, False, tools=[tool("cap", schema)]).choices
+    fields = {"tools": [tool("cap", schema)], "parallel_tool_calls": False}
+    (choice,) = complete(server, False, **fields).choices
     ((_, arguments),) = calls_of(choice)
     jsonschema.validate(json.loads(arguments), schema)
 
