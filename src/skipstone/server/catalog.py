@@ -11,9 +11,6 @@ from skipstone.models.hub import cached_models, resolve_model
 from skipstone.progress import terminal_progress
 from skipstone.types import Progress, Quantization
 
-_WORKING_BYTES = 200_000_000  # Activations, logits and the tokenizer.
-_MOST_KV_BYTES = 4 * 2**30
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -62,15 +59,19 @@ class Catalog:
 
     def least_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
-        return _WORKING_BYTES + sum(self._weight_and_kv_bytes(folder))
+        from skipstone.backends.native.memory import WORKING_BYTES
+
+        return WORKING_BYTES + sum(self._weight_and_kv_bytes(folder))
 
     def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
         """`spare_bytes` is what other models leave beyond `least_bytes`, if there are any."""
         options = {}
         if spare_bytes is not None and not (self.kv_cache_bytes or self.kv_cache_tokens):
+            from skipstone.backends.native.memory import DEFAULT_KV_BYTES
+
             # The usual default would count on memory that their caches are yet to fill.
             least = self._weight_and_kv_bytes(folder)[1]
-            options["kv_cache_bytes"] = max(least, min(least + spare_bytes // 4, _MOST_KV_BYTES))
+            options["kv_cache_bytes"] = max(least, min(least + spare_bytes // 4, DEFAULT_KV_BYTES))
         with terminal_progress() as shown:
             return self.loader(folder, progress=_both(progress, shown), **options)
 
@@ -78,8 +79,7 @@ class Catalog:
         return cached_models() if self.whole_cache else {}
 
     def _weight_and_kv_bytes(self, folder: Path) -> tuple[int, int]:
-        from skipstone import _core
-        from skipstone.backends.native.memory import kv_shape
+        from skipstone.backends.native.memory import page_bytes_of, pages_for
         from skipstone.models.architectures import describe
         from skipstone.models.checkpoint import Checkpoint
         from skipstone.models.plan import make_plan
@@ -88,7 +88,7 @@ class Catalog:
         checkpoint = Checkpoint(folder)
         plan = make_plan(describe(checkpoint.config, self.max_model_len))
         tokens = self.kv_cache_tokens or self.max_model_len or plan.context
-        kv_bytes = -(-tokens // _core.PAGE_TOKENS) * _core.KVCache.page_bytes(*kv_shape(plan))
+        kv_bytes = pages_for(tokens) * page_bytes_of(plan)
         return Layout(checkpoint, plan, self.quantization).nbytes, self.kv_cache_bytes or kv_bytes
 
 

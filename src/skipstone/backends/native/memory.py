@@ -10,10 +10,10 @@ from skipstone.models.plan import Plan
 _log = logging.getLogger("skipstone")
 
 # Set aside for activations, logits and the server.
-_WORKING_BYTES = 200_000_000
+WORKING_BYTES = 200_000_000
 # By default the cache takes half of the spare memory, up to this. It takes more only to hold one
 # sequence of the full length.
-_DEFAULT_KV_BYTES = 4 * 2**30
+DEFAULT_KV_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ def kv_shape(plan: Plan) -> tuple[int, int, int]:
     return len(plan.attends), heads.kv, heads.dim
 
 
+def page_bytes_of(plan: Plan) -> int:
+    return _core.KVCache.page_bytes(*kv_shape(plan))
+
+
 def size_kv_cache(
     plan: Plan,
     weight_bytes: int,
@@ -49,22 +53,22 @@ def size_kv_cache(
             f"max_model_len is {max_model_len:,}, but this model was made for at most "
             f"{plan.context:,} tokens. Lower it, or leave it out."
         )
-    page_bytes = _core.KVCache.page_bytes(*kv_shape(plan)) + drafter_page_bytes
-    spare = (available_bytes - weight_bytes - _WORKING_BYTES) // page_bytes
+    page_bytes = page_bytes_of(plan) + drafter_page_bytes
+    spare = (available_bytes - weight_bytes - WORKING_BYTES) // page_bytes
     if spare < 1:
         raise OutOfMemoryError(
-            f"This model needs at least {_mb(weight_bytes + _WORKING_BYTES + page_bytes)}, but "
+            f"This model needs at least {_mb(weight_bytes + WORKING_BYTES + page_bytes)}, but "
             f"only {_mb(available_bytes)} of memory is available. Free some, raise the container's "
             "limit, or choose a smaller model or the q8 format."
         )
     length = max_model_len or plan.context
-    needed = _pages_for(length)
+    needed = pages_for(length)
     if kv_cache_tokens:
-        pages = _pages_for(kv_cache_tokens)
+        pages = pages_for(kv_cache_tokens)
     elif kv_cache_bytes:
         pages = kv_cache_bytes // page_bytes
     else:
-        usual = min(spare // 2, _DEFAULT_KV_BYTES // page_bytes)
+        usual = min(spare // 2, DEFAULT_KV_BYTES // page_bytes)
         pages = max(1, usual, needed if max_model_len else min(needed, spare * 4 // 5))
     tokens = pages * _core.PAGE_TOKENS
     if pages > spare:
@@ -87,7 +91,7 @@ def size_kv_cache(
     return KVSize(pages, min(length, tokens))
 
 
-def _pages_for(tokens: int) -> int:
+def pages_for(tokens: int) -> int:
     return -(-tokens // _core.PAGE_TOKENS)
 
 
