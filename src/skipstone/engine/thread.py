@@ -15,8 +15,8 @@ from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)
 
-# Writing to a socket, and the reader that it wakes, take a core from the pass: 5% of a small
-# model's step at 16 streams. So in a batch this large, quick steps share one delivery.
+# Writing to a socket, and the reader that it wakes, take a core from the pass. So in a batch this
+# large, quick steps share one delivery.
 _CROWD = 8
 _DELIVERY_S = 0.04
 
