@@ -29,35 +29,45 @@ Linear::Linear(const LinearWeights& weights)
   if (w_.type == DType::kQ8) rotation_ = rotation_table(depth_);
 }
 
-void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
-                   ptrdiff_t y_stride) const {
-  if (rows == 0) return;
-  const Kernels& kernels = runtime.kernels;
-  const bool rounded = w_.type == DType::kQ8;
-  const size_t row_floats = rounded ? q8::token_bytes(depth_) / 4 : depth_;
-  float* prepared = runtime.staging.reserve<float>(rows * (row_floats + 1));
-  float* scales = prepared + rows * row_floats;
+size_t Linear::prepared_floats() const {
+  return w_.type == DType::kQ8 ? q8::token_bytes(depth_) / 4 : depth_;
+}
 
+float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
+                      float* prepared) const {
+  const bool rounded = w_.type == DType::kQ8;
   const RowTransform transform{w_.inputs, depth_, w_.norm_eps, w_.gain,
                                rounded ? rotation_.data() : nullptr};
-  runtime.run(ceil_div(rows, kRowsToPrepare), 2 * depth_, [&](int task, float* scratch) {
-    for (int r = task * kRowsToPrepare; r < least((task + 1) * kRowsToPrepare, rows); ++r) {
-      float* out = prepared + r * row_floats;
-      kernels.transform_row(transform, x + r * x_stride, scratch + depth_, rounded ? scratch : out);
-      if (rounded)
-        scales[r] = kernels.round_token(scratch, depth_, reinterpret_cast<uint8_t*>(out));
-    }
-  });
+  kernels.transform_row(transform, x, scratch + depth_, rounded ? scratch : prepared);
+  return rounded ? kernels.round_token(scratch, depth_, reinterpret_cast<uint8_t*>(prepared)) : 1;
+}
 
+void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
+                      int first_row, int rows, float* y, ptrdiff_t y_stride) const {
   const Product product{
       w_.type, w_.packed,   w_.scales, w_.bias, depth_, reinterpret_cast<const uint8_t*>(prepared),
       scales,  w_.epilogue, y,         y_stride};
-  const auto multiply = rounded ? kernels.multiply_q8 : kernels.multiply_floats;
+  const auto kernel = w_.type == DType::kQ8 ? kernels.multiply_q8 : kernels.multiply_floats;
+  kernel(product, tile, first_row, rows);
+}
+
+void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
+                   ptrdiff_t y_stride) const {
+  if (rows == 0) return;
+  const size_t row_floats = prepared_floats();
+  float* prepared = runtime.staging.reserve<float>(rows * (row_floats + 1));
+  float* scales = prepared + rows * row_floats;
+  runtime.run(ceil_div(rows, kRowsToPrepare), scratch_floats(), [&](int task, float* scratch) {
+    for (int r = task * kRowsToPrepare; r < least((task + 1) * kRowsToPrepare, rows); ++r) {
+      scales[r] = prepare(runtime.kernels, x + r * x_stride, scratch, prepared + r * row_floats);
+    }
+  });
+
   // Tasks run through the tiles for one band of rows, which so stays in cache.
-  const int tiles = w_.channels / kTile, bands = ceil_div(rows, kBandRows);
+  const int tiles = this->tiles(), bands = ceil_div(rows, kBandRows);
   runtime.pool.run(bands * tiles, [&](int task, int) {
-    const int band = task / tiles, first = rows * band / bands;
-    multiply(product, task % tiles, first, rows * (band + 1) / bands - first);
+    const int band = task / tiles, first = rows * band / bands, end = rows * (band + 1) / bands;
+    multiply(runtime.kernels, prepared, scales, task % tiles, first, end - first, y, y_stride);
   });
 }
 

@@ -36,6 +36,16 @@ class Linear {
   void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
              ptrdiff_t y_stride) const;
 
+  // The two halves of `apply`, each on one thread, for ops that share out the work themselves.
+  int tiles() const { return w_.channels / kTile; }
+  size_t prepared_floats() const;
+  size_t scratch_floats() const { return 2 * depth_; }
+  // Norms, rotates and rounds one row into `prepared`, and returns its scale.
+  float prepare(const Kernels& kernels, const float* x, float* scratch, float* prepared) const;
+  // One tile, for at most `kBandRows` of the prepared rows.
+  void multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
+                int first_row, int rows, float* y, ptrdiff_t y_stride) const;
+
  private:
   LinearWeights w_;
   int depth_;
