@@ -25,7 +25,8 @@ ERRORS = {
 }
 
 CONSTRUCTORS = {
-    "LLM": "(model, *, quantization='q8', threads=None, max_model_len=None, kv_cache_bytes=None, "
+    "LLM": "(model, *, backend='auto', device='cpu', trust_remote_code=False, "
+    "quantization=None, threads=None, max_model_len=None, kv_cache_bytes=None, "
     "kv_cache_tokens=None, prefix_cache=True, speculate='auto', progress=True)",
     "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
@@ -98,8 +99,13 @@ CLIENT = {
     "with_retries": "(function)",
 }
 
+BACKEND_FLAGS = (
+    "--backend=auto{auto,native,torch} --device=cpu{cpu,cuda,mps,auto} --trust-remote-code "
+    "--no-trust-remote-code"
+)
 ENGINE_FLAGS = (
-    "MODEL --threads --quantization=q8{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
+    f"{BACKEND_FLAGS} "
+    "MODEL --threads --quantization{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
     "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto"
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
@@ -115,7 +121,7 @@ SERVER_FLAGS = (
 )
 PEER_FLAGS = (
     f"--uvicorn-log-level={LOG_LEVELS} --default-seed --cb-max-batch-tokens --chat-template-kwargs "
-    "--model --revision --tokenizer --device{auto,cpu} --tensor-parallel-size{1} -tp{1} "
+    "--model --revision --tokenizer --tensor-parallel-size{1} -tp{1} "
     "--pipeline-parallel-size{1} -pp{1} --dtype{auto,bfloat16,float16,half,float32,float} "
     "--kv-cache-memory-bytes --cb-num-blocks --cb-block-size --cb-max-memory-percent "
     "--speculative-config --attn-implementation --block-size --gpu-memory-utilization --swap-space"
@@ -123,13 +129,12 @@ PEER_FLAGS = (
 IDLE_SWITCHES = (
     "compile continuous-batching cb-use-cuda-graph disable-log-requests disable-log-stats "
     "enable-auto-tool-choice enable-chunked-prefill enable-log-requests enforce-eager "
-    "enable-prompt-tokens-details enable-tokenizer-info-endpoint engine-use-ray trust-remote-code "
+    "enable-prompt-tokens-details enable-tokenizer-info-endpoint engine-use-ray "
     "worker-use-ray"
 )
 COMMANDS = {
     "": "--version",
-    # Its default quantization follows --dtype.
-    "serve": f"{ENGINE_FLAGS.replace('=q8', '')} {SERVER_FLAGS} {PEER_FLAGS} "
+    "serve": f"{ENGINE_FLAGS} {SERVER_FLAGS} {PEER_FLAGS} "
     + " ".join(f"--{name} --no-{name}" for name in IDLE_SWITCHES.split()),
     "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
     "--reasoning=auto{on,off,auto} --thinking-token-budget",

@@ -15,6 +15,7 @@ from skipstone.engine.params import check_token_ids
 from skipstone.engine.stream import Stream, bind
 from skipstone.errors import ConfigError, RequestError
 from skipstone.export.states import choose_layers, joined, probing
+from skipstone.load_options import BackendName, Device
 from skipstone.loaded import load_model
 from skipstone.progress import terminal_progress
 from skipstone.types import Completion, Progress, Quantization, Request, SamplingParams
@@ -43,7 +44,10 @@ class LLM:
         self,
         model: str | Path,
         *,
-        quantization: Quantization = "q8",
+        backend: BackendName = "auto",
+        device: Device = "cpu",
+        trust_remote_code: bool = False,
+        quantization: Quantization | None = None,
         threads: int | None = None,
         max_model_len: int | None = None,
         kv_cache_bytes: int | None = None,
@@ -54,6 +58,9 @@ class LLM:
     ) -> None:
         """Load `model`, a Hub name or a folder.
 
+        `backend` "auto" is the native back end where it can run the model, and otherwise PyTorch.
+        `trust_remote_code` lets PyTorch run the Python files that come with the model.
+        `quantization` is by default q8 on the native back end; PyTorch has none.
         `speculate` is "auto", "off", or a drafter's Hub name or folder. It changes only the speed.
         `progress` shows downloading and packing: on the terminal, not at all, or to a function.
         """
@@ -63,6 +70,9 @@ class LLM:
             report = stack.enter_context(terminal_progress()) if progress is True else progress
             self._model = load_model(
                 model,
+                backend=backend,
+                device=device,
+                trust_remote_code=trust_remote_code,
                 quantization=quantization,
                 threads=threads,
                 max_model_len=max_model_len,

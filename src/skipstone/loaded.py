@@ -17,8 +17,9 @@ from skipstone.engine.scheduler import Limits
 from skipstone.engine.stream import Router, Stream
 from skipstone.engine.thread import EngineThread
 from skipstone.errors import ConfigError
+from skipstone.load_options import LoadOptions
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Progress, Quantization, Request
+from skipstone.types import Progress, Request
 
 if TYPE_CHECKING:
     from skipstone.grammar.compiler import Compiler
@@ -130,20 +131,9 @@ class LoadedModel:
 
 
 def load_model(
-    model: str | Path,
-    *,
-    quantization: Quantization = "q8",
-    threads: int | None = None,
-    max_model_len: int | None = None,
-    kv_cache_bytes: int | None = None,
-    kv_cache_tokens: int | None = None,
-    max_num_seqs: int | None = None,
-    max_num_batched_tokens: int | None = None,
-    prefix_cache: bool = True,
-    speculate: str | Path = "auto",
-    progress: Progress | None = None,
+    model: str | Path, *, progress: Progress | None = None, **fields: Any
 ) -> LoadedModel:
-    """Load a model, by Hub name or folder, on the native back end."""
+    """Load a model, by Hub name or folder. `fields` are those of `LoadOptions`."""
     # Imported here, so that a model on another back end needs none of them.
     from skipstone.backends.native import load_backend
     from skipstone.models.architectures import describe
@@ -154,23 +144,10 @@ def load_model(
 
     if not isinstance(model, str | Path):
         raise ConfigError(f"`model` must be a Hub name or a folder, not {model!r}.")
-    if quantization not in ("q8", "none"):
-        raise ConfigError(f'`quantization` must be "q8" or "none", not {quantization!r}.')
-    if not isinstance(speculate, str | Path):
-        raise ConfigError(f'`speculate` must be "auto", "off" or a drafter, not {speculate!r}.')
-    sizes = {
-        "threads": threads,
-        "max_model_len": max_model_len,
-        "kv_cache_bytes": kv_cache_bytes,
-        "kv_cache_tokens": kv_cache_tokens,
-    }
-    caps = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
-    for name, size in (sizes | caps).items():
-        if size is not None and (type(size) is not int or size < 1):
-            raise ConfigError(f"`{name}` must be a positive integer or left out, not {size!r}.")
-    if kv_cache_bytes and kv_cache_tokens:
-        raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
-
+    options = LoadOptions(**fields)
+    if options.needs_torch:
+        raise ConfigError("This version has no PyTorch back end. Leave out `backend` and `device`.")
+    speculate = options.speculate
     drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)
     folder = resolve_model(model, progress, check=describe)
     checkpoint = Checkpoint(folder)
@@ -182,11 +159,14 @@ def load_model(
         check_tokens(drafter, tokenizer)
     backend = load_backend(
         checkpoint,
-        quantization=quantization,
-        prefix_cache=prefix_cache,
+        quantization=options.native_quantization,
+        threads=options.threads,
+        max_model_len=options.max_model_len,
+        kv_cache_bytes=options.kv_cache_bytes,
+        kv_cache_tokens=options.kv_cache_tokens,
+        prefix_cache=options.prefix_cache,
         drafter=drafter,
         progress=progress,
-        **sizes,
     )
     return LoadedModel(
         str(model),
@@ -195,8 +175,8 @@ def load_model(
         template=template,
         generation_config=checkpoint.generation_config,
         limits=Limits(
-            max_running=max_num_seqs or Limits.max_running,
-            max_rows=max_num_batched_tokens or Limits.max_rows,
+            max_running=options.max_num_seqs or Limits.max_running,
+            max_rows=options.max_num_batched_tokens or Limits.max_rows,
         ),
         drafter=None if speculate == "off" else Speculator(backend),
     )

@@ -73,7 +73,8 @@ def test_engine_flags_reach_the_loader_and_its_error_stays_text(cli, monkeypatch
     flags = "--threads 3 --quantization none --max-model-len 99 --no-enable-prefix-caching"
     cli("chat", *flags.split(), "a/b", "--kv-cache-bytes", "2KiB")
     cli("chat", "--kv-cache-tokens", 64)
-    usual = {"quantization": "q8", "prefix_cache": True, "speculate": "auto"}
+    usual = {"backend": "auto", "device": "cpu", "trust_remote_code": False}
+    usual |= {"prefix_cache": True, "speculate": "auto"}
     changed = {"threads": 3, "quantization": "none", "max_model_len": 99, "prefix_cache": False}
     assert calls == [
         (DEFAULT_MODEL, usual),

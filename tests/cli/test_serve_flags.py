@@ -95,7 +95,7 @@ def test_a_speculative_config_names_the_drafter(start, config, speculate):
 
 @pytest.mark.parametrize(
     ("flags", "served"),
-    [("", "q8"), ("--dtype float32 --quantization q8", "q8"), ("--quantization none", "none")],
+    [("", None), ("--dtype float32 --quantization q8", "q8"), ("--quantization none", "none")],
 )
 def test_a_quantization_that_is_typed_wins_over_the_dtype(start, flags, served):
     assert start(f"o/m {flags}").options["quantization"] == served
@@ -109,7 +109,7 @@ def test_a_revision_is_loaded_under_the_plain_name(start):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("o/m --device cuda", "--device"),
+        ("o/m --device tpu", "--device"),
         ("o/m --tensor-parallel-size 2", "--tensor-parallel-size"),
         ("o/m --quantization awq", "--quantization"),
         ("o/m --enable-lora", "--enable-lora"),

@@ -234,8 +234,10 @@ def test_the_models_settings_apply_only_without_sampling_params(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({}, {"quantization": "q8", "prefix_cache": True}),
-        ({"dtype": torch.bfloat16}, {"quantization": "q8"}),
+        ({}, {"quantization": None, "prefix_cache": True}),
+        ({"dtype": torch.bfloat16}, {"quantization": None}),
+        ({"backend": "torch", "device": "mps"}, {"backend": "torch", "device": "mps"}),
+        ({"trust_remote_code": True}, {"trust_remote_code": True}),
         ({"dtype": "float32"}, {"quantization": "none"}),
         ({"dtype": "half", "quantization": "none"}, {"quantization": "none"}),
         ({"enable_prefix_caching": False}, {"prefix_cache": False}),

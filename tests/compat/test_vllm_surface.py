@@ -18,14 +18,15 @@ FIELDS = {
     "EngineArgs": "model tokenizer=None revision=None dtype=auto quantization=None "
     "max_model_len=None max_num_seqs=None max_num_batched_tokens=None "
     "kv_cache_memory_bytes=None enable_prefix_caching=None "
-    "speculative_config=None generation_config=auto seed=0 tensor_parallel_size=1 "
+    "speculative_config=None generation_config=auto seed=0 "
+    "backend=auto device=auto trust_remote_code=False tensor_parallel_size=1 "
     "pipeline_parallel_size=1 data_parallel_size=1 "
     "distributed_executor_backend=None enable_lora=False "
     "enable_chunked_prefill=None enable_log_requests=False "
     "skip_tokenizer_init=False "
     "tokenizer_mode=auto load_format=auto kv_cache_dtype=auto "
-    "device=auto task=auto runner=auto cpu_offload_gb=0 "
-    "trust_remote_code=False gpu_memory_utilization=0.9 swap_space=4 "
+    "task=auto runner=auto cpu_offload_gb=0 "
+    "gpu_memory_utilization=0.9 swap_space=4 "
     "enforce_eager=False worker_use_ray=False engine_use_ray=False "
     "disable_log_requests=False disable_log_stats=False",
     "Logprob": "logprob rank=None decoded_token=None",

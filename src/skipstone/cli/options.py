@@ -2,11 +2,14 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING, Any
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, get_args
+
+from skipstone.load_options import BackendName, Device, LoadOptions
+from skipstone.types import Quantization, SamplingParams
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
-    from skipstone.types import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -48,6 +51,27 @@ def add_threads_argument(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def add_backend_arguments(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--backend",
+        choices=get_args(BackendName),
+        default="auto",
+        help="auto is native where it can run the model, and otherwise PyTorch (default: auto)",
+    )
+    parser.add_argument(
+        "--device",
+        choices=get_args(Device),
+        default="cpu",
+        help="where PyTorch runs the model; auto is a GPU if it has one (default: cpu)",
+    )
+    parser.add_argument(
+        "--trust-remote-code",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="let PyTorch run the Python files that come with a model (default: off)",
+    )
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL) -> None:
     parser.add_argument(
         "model",
@@ -56,13 +80,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_
         help=f"a name on the Hugging Face Hub, or a folder (default: {default})",
     )
     group = parser.add_argument_group("engine")
+    add_backend_arguments(group)
     add_threads_argument(group)
     group.add_argument(
         "--quantization",
         type=lambda name: "q8" if name == "bnb-8bit" else name,  # transformers' name for 8 bits.
-        choices=("q8", "none"),
-        default="q8",
-        help="8-bit weights, or the checkpoint's own precision (default: q8)",
+        choices=get_args(Quantization),
+        help="8-bit weights, or the checkpoint's own precision (default: q8; none on PyTorch)",
     )
     group.add_argument(
         "--max-model-len",
@@ -82,6 +106,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_
     )
     group.add_argument(
         "--enable-prefix-caching",
+        dest="prefix_cache",
         action=argparse.BooleanOptionalAction,
         default=True,
         help="reuse the work on prompts that start alike (default: on)",
@@ -96,15 +121,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `load_model` that `add_model_arguments` has flags for."""
+    """The fields of `LoadOptions` that the command has flags for, as `load_model` takes them."""
     return {
-        "quantization": args.quantization,
-        "threads": args.threads,
-        "max_model_len": args.max_model_len,
-        "kv_cache_bytes": args.kv_cache_bytes,
-        "kv_cache_tokens": args.kv_cache_tokens,
-        "prefix_cache": args.enable_prefix_caching,
-        "speculate": args.speculate,
+        each.name: getattr(args, each.name) for each in fields(LoadOptions) if each.name in args
     }
 
 
@@ -143,9 +162,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int | No
     )
 
 
-def sampling_params_from(args: argparse.Namespace) -> "SamplingParams":
-    from skipstone.types import SamplingParams
-
+def sampling_params_from(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(
         max_tokens=args.max_tokens,
         temperature=args.temperature,

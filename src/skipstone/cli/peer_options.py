@@ -27,7 +27,6 @@ _IDLE_SWITCHES = (
     "--enable-tokenizer-info-endpoint",
     "--enforce-eager",
     "--engine-use-ray",
-    "--trust-remote-code",
     "--worker-use-ray",
 )
 _IDLE_VALUES = ("--attn-implementation", "--block-size", "--gpu-memory-utilization", "--swap-space")
@@ -51,7 +50,6 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add("--revision", help="the same as MODEL@REVISION")
     add("--tokenizer", metavar="MODEL", help="only the model's own")
-    add("--device", choices=("auto", "cpu"), help="always the CPU")
     add("--dtype", choices=_DTYPES, help="float32 is --quantization none; others change nothing")
     add("--tensor-parallel-size", "-tp", choices=("1",), help="one engine uses every thread")
     add("--pipeline-parallel-size", "-pp", choices=("1",), help="likewise")
@@ -70,7 +68,6 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="another spelling of --speculate",
     )
-    parser.set_defaults(quantization=None)  # So that one that was typed can win over --dtype.
     hidden = argparse.SUPPRESS
     for flag in _IDLE_SWITCHES:
         add(flag, action=argparse.BooleanOptionalAction, default=hidden, help=hidden)
@@ -81,11 +78,11 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
 def translate(args: argparse.Namespace) -> None:
     """Set Skipstone's own arguments from the peers'."""
     _translate_model(args)
-    args.quantization = args.quantization or ("none" if args.dtype in _FULL else "q8")
-    if args.dtype not in (None, "auto") and args.quantization != "none":
+    args.quantization = args.quantization or ("none" if args.dtype in _FULL else None)
+    if args.dtype not in (None, "auto") and args.quantization != "none" and args.backend != "torch":
         logger.info(
             "Serving %s, not %s. --quantization none keeps the checkpoint's own precision.",
-            args.quantization,
+            args.quantization or "q8",
             args.dtype,
         )
     _translate_cache(args)

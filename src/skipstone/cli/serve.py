@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from skipstone.cli import export_options, options, peer_options, serve_options
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
+from skipstone.load_options import LoadOptions
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
@@ -99,9 +100,6 @@ def _loader(args: argparse.Namespace) -> Loader:
 
     chat = serve_options.chat_settings(args)
     chosen = options.engine_options(args)
-    chosen.update(
-        max_num_seqs=args.max_num_seqs, max_num_batched_tokens=args.max_num_batched_tokens
-    )
 
     def load(source: str | Path, **overrides: Any) -> "LoadedModel":
         model = load_model(source, **chosen | overrides)
@@ -125,10 +123,7 @@ def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
         allowed=args.allowed_models or (),
         whole_cache=not args.allowed_models,
         loader=load,
-        quantization=args.quantization,
-        max_model_len=args.max_model_len,
-        kv_cache_bytes=args.kv_cache_bytes,
-        kv_cache_tokens=args.kv_cache_tokens,
+        options=LoadOptions(**options.engine_options(args) | {"speculate": "auto"}),
     )
     if catalog.allowed:
         return catalog

@@ -1,15 +1,16 @@
 """The models that may be loaded on demand, and how. Its methods read the disk, so they block."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from skipstone.errors import SkipstoneError
+from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
 from skipstone.models.files import read_config
 from skipstone.models.hub import cached_models, resolve_model
 from skipstone.progress import terminal_progress
-from skipstone.types import Progress, Quantization
+from skipstone.types import Progress
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,8 @@ class Catalog:
 
     allowed: Sequence[str]  # Hub names and folders. The first is the default.
     whole_cache: bool = False  # Whether every model in the Hugging Face cache is allowed too.
-    # `load_model`, with the operator's options. Those below repeat the ones that take memory.
-    loader: Callable[..., LoadedModel]
-    quantization: Quantization = "q8"
-    max_model_len: int | None = None
-    kv_cache_bytes: int | None = None
-    kv_cache_tokens: int | None = None
+    loader: Callable[..., LoadedModel]  # `load_model`, with the operator's options.
+    options: LoadOptions = field(default_factory=LoadOptions)  # The same, to size models with.
 
     @property
     def default(self) -> str:
@@ -66,7 +63,8 @@ class Catalog:
     def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
         """`spare_bytes` is what other models leave beyond `least_bytes`, if there are any."""
         options = {}
-        if spare_bytes is not None and not (self.kv_cache_bytes or self.kv_cache_tokens):
+        sized = self.options.kv_cache_bytes or self.options.kv_cache_tokens
+        if spare_bytes is not None and not sized:
             from skipstone.backends.native.memory import DEFAULT_KV_BYTES
 
             # The usual default would count on memory that their caches are yet to fill.
@@ -85,11 +83,11 @@ class Catalog:
         from skipstone.models.plan import make_plan
         from skipstone.quantize.layout import Layout
 
-        checkpoint = Checkpoint(folder)
-        plan = make_plan(describe(checkpoint.config, self.max_model_len))
-        tokens = self.kv_cache_tokens or self.max_model_len or plan.context
-        kv_bytes = pages_for(tokens) * page_bytes_of(plan)
-        return Layout(checkpoint, plan, self.quantization).nbytes, self.kv_cache_bytes or kv_bytes
+        checkpoint, options = Checkpoint(folder), self.options
+        plan = make_plan(describe(checkpoint.config, options.max_model_len))
+        tokens = options.kv_cache_tokens or options.max_model_len or plan.context
+        kv_bytes = options.kv_cache_bytes or pages_for(tokens) * page_bytes_of(plan)
+        return Layout(checkpoint, plan, options.native_quantization).nbytes, kv_bytes
 
 
 def _is_supported(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 from skipstone.compat.vllm._refusals import Arguments
 from skipstone.errors import ConfigError
+from skipstone.load_options import BackendName, Device
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.progress import terminal_progress
 from skipstone.speculate.peers import from_speculative_config
@@ -21,7 +22,7 @@ _HALF = ("bfloat16", "float16", "half")
 _FULL = ("float32", "float")
 # The values that ask for what Skipstone does. The first is the one to suggest.
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "quantization": (None, "q8", "none"),
+    "quantization": (None, *get_args(Quantization)),
     "generation_config": ("auto", "vllm"),
     "enable_prefix_caching": (True, False, None),
     "tensor_parallel_size": (1,),
@@ -35,7 +36,6 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "tokenizer_mode": ("auto", "hf"),
     "load_format": ("auto", "safetensors"),
     "kv_cache_dtype": ("auto",),
-    "device": ("cpu", "auto"),
     "task": ("generate", "auto"),
     "runner": ("generate", "auto"),
     "cpu_offload_gb": (0,),
@@ -66,6 +66,9 @@ class EngineArgs(Arguments):
     speculative_config: dict[str, Any] | None = None
     generation_config: str = "auto"
     seed: int | None = 0  # Seeds the requests that have none. None makes every run differ.
+    backend: BackendName = "auto"  # Skipstone's own.
+    device: Device = "auto"
+    trust_remote_code: bool = False
 
     # Only the values in `_CHOICES` can be honoured.
     tensor_parallel_size: int = 1
@@ -79,13 +82,11 @@ class EngineArgs(Arguments):
     tokenizer_mode: str = "auto"
     load_format: str = "auto"
     kv_cache_dtype: str = "auto"
-    device: str = "auto"
     task: str = "auto"
     runner: str = "auto"
     cpu_offload_gb: float = 0
 
     # These permit, limit or turn off things that Skipstone never does.
-    trust_remote_code: bool = False
     gpu_memory_utilization: float = 0.9
     swap_space: float = 4
     enforce_eager: bool = False
@@ -141,6 +142,9 @@ def load(args: EngineArgs) -> LoadedModel:
     with terminal_progress() as progress:
         return load_model(
             model_name(args),
+            backend=args.backend,
+            device=args.device,
+            trust_remote_code=args.trust_remote_code,
             quantization=quantization,
             # vLLM's -1 asks for as much as fits.
             max_model_len=None if args.max_model_len == -1 else args.max_model_len,
@@ -164,17 +168,17 @@ def _place(name: object) -> Path:
     return Path(os.path.realpath(str(name)))
 
 
-def _quantization(args: EngineArgs) -> Quantization:
+def _quantization(args: EngineArgs) -> Quantization | None:
     dtype = str(args.dtype).removeprefix("torch.")
     if dtype not in ("auto", *_HALF, *_FULL):
         raise ConfigError(
             f'Skipstone cannot honour `dtype={args.dtype!r}`. Use "auto", or "float32" for the '
             "checkpoint's own precision."
         )
-    if args.quantization is None and dtype in _HALF:
+    if args.quantization is None and dtype in _HALF and args.backend != "torch":
         logger.warning(
             'dtype="%s" is served in Skipstone\'s default format, q8, with 8-bit weights. '
             'For the checkpoint\'s own precision, pass quantization="none".',
             dtype,
         )
-    return args.quantization or ("none" if dtype in _FULL else "q8")
+    return args.quantization or ("none" if dtype in _FULL else None)

@@ -1,0 +1,87 @@
+"""How to load a model: one set of plain values, shared by `LLM`, the commands and the shims."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal, TypeAlias, get_args
+
+from skipstone.errors import ConfigError
+from skipstone.types import Quantization
+
+BackendName: TypeAlias = Literal["auto", "native", "torch"]
+Device: TypeAlias = Literal["cpu", "cuda", "mps", "auto"]
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "backend": get_args(BackendName),
+    "device": get_args(Device),
+    "quantization": (*get_args(Quantization), None),
+}
+# The options that only the native back end has, each with the values that ask for nothing.
+_NATIVE_ONLY: dict[str, tuple[object, ...]] = {
+    "quantization": (None, "none"),
+    "speculate": ("auto", "off"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """Checked when made. A command fills each field from the flag of the same name."""
+
+    backend: BackendName = "auto"
+    device: Device = "cpu"  # "auto" is a GPU, if there is one and PyTorch runs the model.
+    trust_remote_code: bool = False
+    quantization: Quantization | None = None  # The back end's own: q8, or on PyTorch none.
+    threads: int | None = None
+    max_model_len: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    prefix_cache: bool = True
+    speculate: str | Path = "auto"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                offered = " or ".join(f'"{choice}"' for choice in choices if choice)
+                raise ConfigError(f"`{name}` must be {offered}, not {value!r}.")
+        for name in (field.name for field in fields(self) if field.type == int | None):
+            if (size := getattr(self, name)) is not None and (type(size) is not int or size < 1):
+                raise ConfigError(f"`{name}` must be a positive integer or left out, not {size!r}.")
+        if type(self.trust_remote_code) is not bool:  # The string "false" is true.
+            raise ConfigError(
+                f"`trust_remote_code` must be True or False, not {self.trust_remote_code!r}."
+            )
+        if not isinstance(self.speculate, str | Path):
+            raise ConfigError(
+                f'`speculate` must be "auto", "off" or a drafter, not {self.speculate!r}.'
+            )
+        if self.kv_cache_bytes and self.kv_cache_tokens:
+            raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
+        if self.backend == "native" and self.on_gpu:
+            raise ConfigError(
+                f"The native back end runs on the CPU, not on {self.device}. Leave out `device` "
+                "or `backend`."
+            )
+        if self.needs_torch:
+            self.check_for_torch()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device in ("cuda", "mps")
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.backend == "torch" or self.on_gpu
+
+    @property
+    def native_quantization(self) -> Quantization:
+        return self.quantization or "q8"
+
+    def check_for_torch(self, why: str = "") -> None:
+        """Refuse what only the native back end can do. `why` says why it does not run the model."""
+        for name, idle in _NATIVE_ONLY.items():
+            if (value := getattr(self, name)) not in idle:
+                raise ConfigError(
+                    f"`{name}` is {str(value)!r}, which only the native back end has, and this "
+                    f"model would run on PyTorch. Leave `{name}` out. {why}".rstrip()
+                )
