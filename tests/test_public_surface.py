@@ -155,8 +155,8 @@ COMMANDS = {
     "bench machine": "--json --threads --rounds=5",
     "bench compare": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
     "--workloads=prompt-512,prompt-4096,decode,streams-16,decode-4096 --rounds=3",
-    "bench quality": f"{BENCH_FLAGS} --text --quantization=q8 --peer-command --tokens=1024 "
-    "--context=512",
+    "bench quality": f"{BENCH_FLAGS} --text --quantization --quantized --peer-command --tokens=1024 "
+    "--context=512 --reference=native{native,transformers} --reference-dir",
     "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
     "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,speed",
     "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --idle-seconds=60 "

@@ -82,6 +82,7 @@ def test_compare_runs_every_workload_without_a_peer(run, smol_135m):
     [
         (["compare", "--workloads", "decode-4096"], "needs a context of 4161"),
         (["compare", "--peer-command", "server --port 80"], "must hold {port}"),
+        (["quality", "--text", "a", "--quantization", "none"], "--reference transformers"),
         (["quality", "--text", "a", "--context", "1024"], "--context must be from 4 to 512"),
     ],
 )
@@ -93,19 +94,25 @@ def test_a_run_that_cannot_work_is_refused(tiny_model, capsys, arguments, messag
 def test_quality_ranks_the_formats_and_a_peer(run, tiny_model, text):
     peer = shlex.join([sys.executable, str(HERE / "mock_perplexity.py")])
     options = ["--tokens", 256, "--context", 128, "--quantization", "none,q8"]
+    options += ["--reference", "transformers"]
     report, table = run("quality", tiny_model, "--text", text, *options, "--peer-command", peer)
     none, q8, uniform = report["results"]
-    assert report["reference"].startswith("transformers")
+    assert report["reference"] == "transformers"
+    assert none["weight_bytes"] > q8["weight_bytes"] >= q8["step_bytes"] > 0
     assert none["positions"] == q8["positions"] == uniform["positions"] == 126
     assert 0 < none["kl"] < q8["kl"] < 0.1 < uniform["clipped_kl"]
     assert r"[red]\x1b.txt" in table
 
 
-def test_without_torch_the_unquantized_model_is_the_reference(run, tiny_model, text, monkeypatch):
-    monkeypatch.setattr(quality, "find_spec", lambda _: None)
-    report, table = run("quality", tiny_model, "--text", text, "--context", 128)
-    assert "Reference: Skipstone, --quantization none" in table
-    assert 0 < report["results"][0]["kl"] < 0.1
+def test_a_kept_reference_is_used_again(run, tiny_model, text, tmp_path, monkeypatch):
+    options = ["--text", text, "--context", 128, "--reference-dir", tmp_path / "kept"]
+    first, table = run("quality", tiny_model, *options)
+    assert "Reference: native" in table
+    assert 0 < first["results"][0]["kl"] < 0.1
+    run("quality", tiny_model, *options, "--tokens", 128)
+    assert len(list((tmp_path / "kept").iterdir())) == 2
+    monkeypatch.delattr(quality, "_open_reference")
+    assert run("quality", tiny_model, *options)[0]["results"] == first["results"]
 
 
 @pytest.mark.parametrize(

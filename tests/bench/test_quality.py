@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from tokenizers import processors
 
-from skipstone.bench.quality import Text, score, score_peer
 from skipstone.bench.report import BenchError
+from skipstone.bench.scoring import Text, score, score_peer
 from skipstone.bench.texts import read_text, read_windows
 from skipstone.text.tokenizer import Tokenizer
 from tests.tiny import tiny_tokenizer
@@ -54,6 +54,12 @@ def test_a_peer_and_skipstone_give_one_model_the_same_score(text):
 def test_a_peer_that_scores_other_positions_is_caught(text):
     with pytest.raises(BenchError, match="scored other positions"):
         score_peer(text, [*PEER, "--shift", "1"])
+
+
+def test_a_reference_that_was_cut_short_is_refused(text):
+    text.file.write_bytes(text.file.read_bytes()[:-100])
+    with pytest.raises(BenchError, match="is damaged"):
+        score(text, bigram_model(1))
 
 
 def test_a_peer_that_fails_is_quoted(text):

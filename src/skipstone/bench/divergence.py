@@ -12,6 +12,7 @@ reference log-probability is -16 or less. That shifts the result slightly, so a 
 beside the peer's is worked out in the same way.
 """
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -70,13 +71,25 @@ def write_reference(
             stream.write(_encode(block).tobytes())
 
 
+def stored_perplexity(file: Path, vocab_size: int, targets: NDArray[np.int32]) -> float:
+    """Of the tokens that follow the scored positions, by the reference in this file."""
+    layout = _row_layout(vocab_size)
+    rows = np.memmap(file, layout, "r", file.stat().st_size - len(targets) * layout.itemsize)
+    codes = rows["codes"][np.arange(len(targets)), targets]
+    return math.exp(-np.mean(rows["floor"][:, 0] + rows["scale"][:, 0] * codes, dtype=float))
+
+
+def _row_layout(vocab_size: int) -> np.dtype[Any]:
+    padded = vocab_size + vocab_size % 2
+    return np.dtype([("scale", "f4", (1,)), ("floor", "f4", (1,)), ("codes", "u2", (padded,))])
+
+
 def _encode(logprobs: Doubles) -> NDArray[Any]:
     count, vocab = logprobs.shape
     top = logprobs.max(axis=-1, keepdims=True)
     floor = np.maximum(logprobs.min(axis=-1, keepdims=True), top - _RANGE_NATS)
     scale = (top - floor) / _TOP_CODE
-    layout = [("scale", "f4", (1,)), ("floor", "f4", (1,)), ("codes", "u2", (vocab + vocab % 2,))]
-    rows = np.zeros(count, layout)
+    rows = np.zeros(count, _row_layout(vocab))
     rows["scale"], rows["floor"] = scale, floor
     rows["codes"][:, :vocab] = np.rint(np.maximum(logprobs - floor, 0) / np.where(scale, scale, 1))
     return rows

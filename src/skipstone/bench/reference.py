@@ -11,8 +11,6 @@ import transformers
 
 from skipstone.backends.protocol import Floats
 
-NAME = f"transformers {transformers.__version__}, float32"
-
 
 @contextmanager
 def open_transformers(folder: Path, threads: int) -> Iterator[Callable[[list[int], int], Floats]]:

@@ -3,10 +3,12 @@
 import os
 import platform
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import psutil
@@ -59,6 +61,17 @@ def spread(values: Sequence[float]) -> dict[str, Any]:
         "max": max(values),
         "rounds": list(values),
     }
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A file to write, which gets the name of `file` only once it is whole."""
+    partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _version() -> str | None:

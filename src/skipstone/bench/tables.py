@@ -66,12 +66,17 @@ def _compare(report: Report) -> Drawn:
 
 
 def _quality(report: Report) -> Drawn:
-    table = _table("Text", "Engine", "Positions", "KL", "Clipped KL", "Top-1", names=2)
+    headers = ("Text", "Engine", "MB", "Read a step", "Positions", "KL", "Clipped KL", "Top-1")
+    table = _table(*headers, names=2)
     for text in dict.fromkeys(row["text"] for row in report["results"]):
         for index, row in enumerate(row for row in report["results"] if row["text"] == text):
             table.add_row(
                 "" if index else text,
                 row["engine"],
+                *(
+                    f"{row[k] / 1e6:,.1f}" if row[k] else "-"
+                    for k in ("weight_bytes", "step_bytes")
+                ),
                 f"{row['positions']:,}",
                 "-" if row["kl"] is None else f"{row['kl']:.3g}",
                 f"{row['clipped_kl']:.5f} ± {row['clipped_kl_standard_error']:.5f}",
@@ -79,7 +84,7 @@ def _quality(report: Report) -> Drawn:
             )
     return [
         f"{report['model']}, in windows of {report['context']:,} tokens",
-        f"Reference: {report['reference']}",
+        f"Reference: {report['reference']}, in float32",
         *(f"Peer: {peer}" for peer in report["peers"]),
     ], table
 

@@ -54,12 +54,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="text files, each scored apart",
     )
     _add_names(quality, "--quantization", _FORMATS, "the formats to score", default="q8")
+    quality.set_defaults(quantization=None)  # So that folders or peers can be scored alone.
+    quality.add_argument(
+        "--quantized",
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="score this folder from `skipstone quantize`; may be repeated",
+    )
+    quality.add_argument(
+        "--reference",
+        choices=("native", "transformers"),
+        default="native",
+        help="what runs the float32 model: --quantization none, or torch (default: native)",
+    )
+    quality.add_argument(
+        "--reference-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the reference's logits here, and use those that an earlier run kept",
+    )
     quality.add_argument(
         "--peer-command",
         action="append",
         default=[],
         metavar="COMMAND",
-        help="also score this, as in 'llama-perplexity --model model.gguf'; may be repeated",
+        help="score this, as in 'llama-perplexity --model model.gguf'; may be repeated",
     )
     _add_count(quality, "--tokens", 1024, "the most tokens to read of each text")
     _add_count(quality, "--context", 512, "tokens in a window, whose second half is scored")
@@ -164,17 +184,14 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 
         return bench_machine(args.threads, args.rounds)
     if args.benchmark == "quality":
-        from skipstone.bench.quality import bench_quality
+        from skipstone.bench.quality import Exam, bench_quality
 
-        return bench_quality(
-            Subject(args.model, threads=args.threads),
-            args.text,
-            formats=args.quantization,
-            tokens=args.tokens,
-            context=args.context,
-            peer_commands=args.peer_command,
-            progress=progress,
-        )
+        formats = args.quantization or ([] if args.quantized or args.peer_command else ["q8"])
+        subjects = [Subject(args.model, name, args.threads) for name in formats]
+        subjects += [Subject(folder, threads=args.threads) for folder in args.quantized]
+        exam = Exam(args.text, args.tokens, args.context, args.reference, args.reference_dir)
+        model = Subject(args.model, threads=args.threads)
+        return bench_quality(model, exam, subjects, args.peer_command, progress)
     subject = Subject(args.model, args.quantization, args.threads)
     if args.benchmark == "overhead":
         from skipstone.bench.overhead import bench_overhead
