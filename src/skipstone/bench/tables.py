@@ -230,7 +230,31 @@ def _schemas(report: Report) -> Drawn:
     return heading + [f"Peer: {report['peer']}"] * bool(report["peer"]), table
 
 
+def _soak(report: Report) -> Drawn:
+    table = _table("Check", "Found", "")
+    spell = {bool: lambda yes: "yes" if yes else "no", int: "{:,}".format, float: "{:+.1%}".format}
+    for check in report["checks"]:
+        verdict = "passed" if check["passed"] else "FAILED"
+        table.add_row(check["title"], spell[type(check["value"])](check["value"]), verdict)
+    replies, engine = report["replies"], report["engine"]
+    heading = [
+        f"{report['model']}, {report['quantization']}, {_engine(report)}",
+        f"In {report['seconds']:,.0f} s: {sum(replies.values()):,} replies compared, "
+        f"{report['hang_ups']:,} hang-ups and {report['bad_requests']:,} bad requests",
+        ", ".join(f"{feature} {count:,}" for feature, count in replies.items()),
+        f"{engine['num_preemptions']:,} preemptions, {engine['prefix_cache_hits']:,} cached tokens "
+        f"and {engine['spec_decode_num_accepted_tokens']:,} drafted tokens kept",
+    ]
+    if load := report["overload"]:
+        heading.append(
+            "Overload: {offered_per_s:,.1f} requests a second against {capacity_per_s:,.1f}; "
+            "idle again after {recovery_s:.1f} s".format_map(load)
+        )
+    return heading, table
+
+
 _DRAW = {
+    "soak": _soak,
     "speculation": _speculation,
     "schemas": _schemas,
     "overhead": _overhead,

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from skipstone.cli import bench_schemas, bench_serve, bench_speculation
+from skipstone.cli import bench_schemas, bench_serve, bench_soak, bench_speculation
 from skipstone.cli.options import DEFAULT_MODEL, add_threads_argument, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.progress import terminal_progress
@@ -108,6 +108,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_peer(schemas)
     _add_names(schemas, "--checks", bench_schemas.CHECKS, "what to measure")
 
+    soak = benchmark("soak", "Mix every feature for a long time; look for wrong replies and leaks.")
+    _add_format(soak)
+    bench_soak.add_arguments(soak)
+
     summary = "Load any OpenAI-compatible server from a prompt file, and measure its latencies."
     bench_serve.add_arguments(benchmarks.add_parser("serve", help=summary, description=summary))
 
@@ -168,6 +172,8 @@ def run(args: argparse.Namespace) -> None:
         print_report(report, printable)
     if args.benchmark == "serve":
         bench_serve.conclude(args, report)
+    if args.benchmark == "soak":
+        bench_soak.conclude(report)
 
 
 def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
@@ -175,6 +181,8 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 
     if args.benchmark == "serve":
         return bench_serve.measure(args, progress)
+    if args.benchmark == "soak":
+        return bench_soak.measure(args, progress)
     if args.benchmark == "speculation":
         return bench_speculation.measure(args, progress)
     if args.benchmark == "schemas":

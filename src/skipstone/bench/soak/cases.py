@@ -1,0 +1,174 @@
+"""The soak's requests. Each has a seed, so it has one right reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MOST_SEQUENCES = 4  # Of one case.
+
+_THINGS = ("harbour", "lighthouse", "ferry", "tide", "anchor", "café", "島", "fox 🦊", "storm")
+_ASKS = ("Describe a {} in {} words.", "Why is the {} {} miles away?", "Sell me a {} for ${}.")
+# Long enough to fill pages, so that requests share them.
+_PREFIXES = tuple(
+    f"You keep the log of the {place}. Answer briefly and in plain words, name the day's weather "
+    "if it matters, and never invent a ship that did not call."
+    for place in ("north pier", "north lock", "old customs house")
+)
+_GRAMMAR = 'start: "Log: " ITEM (", " ITEM)~1..3 "."\nITEM: /[a-z]{2,8}/ | /[0-9]{1,3}/'
+
+
+@dataclass(frozen=True)
+class Case:
+    feature: str
+    route: str
+    body: Json
+
+
+def new_case(feature: str, rng: Random) -> Case:
+    route, fields = FEATURES[feature](rng)
+    sampling = rng.choice(
+        [
+            {"temperature": 0},
+            {"temperature": 0.8, "top_p": 0.9},
+            {"temperature": 1.2, "top_k": 40, "repetition_penalty": 1.1},
+            {"temperature": 1, "min_p": 0.05, "presence_penalty": 0.5},
+        ]
+    )
+    usual = {
+        "seed": rng.getrandbits(32),
+        "max_tokens": rng.randint(1, 40),
+        "return_token_ids": route != RESPONSES,
+        # An export reads its whole prompt again, which would leave the prefix cache unused.
+        "kv_transfer_params": {"export_hidden_states": False},
+    }
+    return Case(feature, route, usual | sampling | fields)
+
+
+def varied(case: Case, rng: Random) -> Case:
+    """The same request, in ways that must not change its reply."""
+    fields = {
+        "stream": rng.random() < 0.5,
+        "stream_options": rng.choice([None, {"include_usage": True}]),
+        "cache_salt": rng.choice([None, None, None, "tenant", f"once-{rng.getrandbits(32)}"]),
+        "priority": rng.choice([0, 0, 0, -1, 1]),
+        "fast_forward": rng.random() < 0.8,
+    }
+    return replace(case, body=case.body | fields)
+
+
+def plain(case: Case) -> Case:
+    """The same request, with a pass for every token."""
+    return replace(case, body=case.body | {"fast_forward": False})
+
+
+def bad_request(rng: Random) -> tuple[str, bytes, int]:
+    """A route, a body, and the status that it must get."""
+    return rng.choice(
+        [
+            (COMPLETIONS, b'{"prompt": "cut sho', 400),
+            (COMPLETIONS, rng.randbytes(200), 400),
+            (COMPLETIONS, b'{"prompt": [1, 999999999]}', 400),
+            (COMPLETIONS, b'{"prompt": "a", "temperature": NaN}', 400),
+            (COMPLETIONS, b'{"prompt": "a", "top_p": 7, "stream": true}', 400),
+            (COMPLETIONS, b'{"prompt": "a", "n": 100}', 400),
+            (COMPLETIONS, b'{"prompt": "%b"}' % (b"tide 7 " * rng.randint(2000, 12000)), 400),
+            (COMPLETIONS, b'{"prompt": "a", "structured_outputs": {"regex": "(["}}', 400),
+            (COMPLETIONS, b'{"prompt": "a", "guided_json": {"$ref": "#"}}', 400),
+            (COMPLETIONS, b'{"prompt": "a", "model": "m%d"}' % rng.getrandbits(32), 404),
+            (CHAT, b'{"messages": []}', 400),
+            (CHAT, b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400),
+            (CHAT, b"[" * 5000, 400),
+            (RESPONSES, b'{"input": "a", "previous_response_id": "resp_1"}', 400),
+            (f"/v1/nothing-{rng.getrandbits(32)}", b"{}", 404),
+        ]
+    )
+
+
+def _question(rng: Random) -> str:
+    return rng.choice(_ASKS).format(rng.choice(_THINGS), rng.randint(2, 999))
+
+
+def _chat(rng: Random, **fields: Any) -> tuple[str, Json]:
+    return CHAT, {"messages": [{"role": "user", "content": _question(rng)}], **fields}
+
+
+def _completion(rng: Random, **fields: Any) -> tuple[str, Json]:
+    return COMPLETIONS, {"prompt": _question(rng), **fields}
+
+
+def _either(rng: Random, **fields: Any) -> tuple[str, Json]:
+    return rng.choice([_chat, _completion])(rng, **fields)
+
+
+def _schema(rng: Random) -> Json:
+    """A new one each time, so that a cache of compiled schemas without a bound would show."""
+    properties = {
+        "port": {"enum": ["Dover", "Oban", "Ålesund"]},
+        f"berth_{rng.randint(0, 99999)}": {"type": "integer", "minimum": 0, "maximum": 99},
+        "open": {"type": "boolean"},
+    }
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+def _tools(rng: Random) -> tuple[str, Json]:
+    tool = {"type": "function", "function": {"name": "get_tide", "parameters": _schema(rng)}}
+    choice = rng.choice(["required", "required", "auto"])
+    return _chat(rng, tools=[tool], tool_choice=choice, parallel_tool_calls=False, max_tokens=64)
+
+
+def _grammar(rng: Random) -> tuple[str, Json]:
+    forms = [{"grammar": _GRAMMAR}, {"regex": r"(🦊|語|tide ){2,6}\."}, {"choice": list(_THINGS)}]
+    return _either(rng, structured_outputs=rng.choice(forms))
+
+
+def _logprobs(rng: Random) -> tuple[str, Json]:
+    if rng.random() < 0.5:
+        return _chat(rng, logprobs=True, top_logprobs=3, prompt_logprobs=rng.choice([None, 1]))
+    return _completion(rng, logprobs=2, echo=rng.random() < 0.5)
+
+
+def _responses(rng: Random) -> tuple[str, Json]:
+    form = {"type": "json_schema", "name": "berth", "schema": _schema(rng)}
+    more = rng.choice([{}, {"top_logprobs": 2}, {"text": {"format": form}}])
+    return RESPONSES, {"instructions": rng.choice(_PREFIXES), "input": _question(rng), **more}
+
+
+def _repeating(rng: Random) -> tuple[str, Json]:
+    """Lookup guesses this well."""
+    return COMPLETIONS, {"prompt": f"{_question(rng)} " * 4, "temperature": 0, "max_tokens": 40}
+
+
+def _shared_prefix(rng: Random) -> tuple[str, Json]:
+    route, fields = _chat(rng)
+    fields["messages"].insert(0, {"role": "system", "content": rng.choice(_PREFIXES)})
+    return route, fields
+
+
+def _hidden_states(rng: Random) -> tuple[str, Json]:
+    options = {"export_hidden_states": True, "include_output_tokens": rng.random() < 0.5}
+    return _either(rng, kv_transfer_params=options, max_tokens=rng.randint(1, 8))
+
+
+FEATURES: dict[str, Callable[[Random], tuple[str, Json]]] = {
+    "chat": _chat,
+    "completions": _completion,
+    "responses": _responses,
+    "batched prompts": lambda rng: _completion(rng, prompt=[_question(rng), _question(rng)], n=2),
+    "n": lambda rng: _either(rng, n=rng.randint(2, 3), best_of=rng.choice([None, MOST_SEQUENCES])),
+    "beams": lambda rng: _either(rng, use_beam_search=True, n=2, best_of=3, temperature=0),
+    "logprobs": _logprobs,
+    "stops": lambda rng: _either(rng, stop=["e t", ", ", "is"], min_tokens=1, bad_words=["the"]),
+    "schemas": lambda rng: _either(
+        rng, structured_outputs={"json": _schema(rng)}, n=rng.randint(1, 2), max_tokens=40
+    ),
+    "grammars": _grammar,
+    "tools": _tools,
+    "repeating text": _repeating,
+    "shared prefixes": _shared_prefix,
+    "hidden states": _hidden_states,
+}

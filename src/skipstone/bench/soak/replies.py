@@ -1,0 +1,139 @@
+"""Sending the soak's requests, and reducing each reply to what must never vary."""
+
+import asyncio
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from skipstone.bench.servers import Address
+from skipstone.bench.soak.cases import RESPONSES, Case, Json
+
+_TIMEOUT_S = 600  # It only turns a hang into a finding.
+_NAMES = frozenset({"id", "call_id", "index"})  # Random, or only a stream has them.
+_COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+_KEPT = ("choices", "output", "status", "prompt_token_ids", "prompt_logprobs", "error")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`status` is 0 if no whole reply came, and 500 if a stream ended with an error."""
+
+    status: int
+    content: Any
+
+
+class Caller:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._http = httpx.AsyncClient(
+            base_url=f"http://{address.host}:{address.port}",
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
+            timeout=None,
+            trust_env=False,
+            verify=False,  # There is no TLS, and loading the certificates is slow.
+        )
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def ask(self, case: Case) -> Answer:
+        return await self.post(case.route, json.dumps(case.body).encode())
+
+    async def post(self, route: str, body: bytes) -> Answer:
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                response = await self._http.post(route, content=body)
+            if response.status_code == 429 and "retry-after" not in response.headers:
+                return Answer(0, "a 429 without Retry-After")
+            if response.headers.get("content-type", "").startswith("text/event-stream"):
+                reply = _folded(route, response.text)
+                return Answer(500 if reply.get("error") else 200, _essence(reply))
+            return Answer(response.status_code, _essence(response.json()))
+        except (httpx.HTTPError, OSError, ValueError, LookupError, TypeError) as error:
+            return Answer(0, repr(error))
+
+    async def hang_up(self, case: Case, *, share_sent: float, after_s: float) -> None:
+        """Send some or all of a request, and leave without reading."""
+        body, address = json.dumps(case.body), self._address
+        head = f"POST {case.route} HTTP/1.1\r\nHost: {address.host}\r\nContent-Length: {len(body)}"
+        request = f"{head}\r\n\r\n{body}".encode()
+        try:
+            _, writer = await asyncio.open_connection(address.host, address.port)
+        except OSError:
+            return  # The requests that wait for replies will report it.
+        writer.write(request[: round(share_sent * len(request))])
+        await asyncio.sleep(after_s)
+        writer.transport.abort()
+
+    async def metrics(self) -> dict[str, float]:
+        """Each metric without its prefix, summed over its labels. Empty if the server has gone."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        try:
+            text = (await self._http.get("/metrics", timeout=_TIMEOUT_S)).raise_for_status().text
+        except httpx.HTTPError:
+            return {}
+        totals: dict[str, float] = {}
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                name = sample.name.partition(":")[2]
+                totals[name] = totals.get(name, 0) + sample.value
+        return totals
+
+
+def _folded(route: str, text: str) -> Json:
+    """A stream as the whole reply that it stands for. It shares no code with the server's fold."""
+    data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
+    if route == RESPONSES:
+        events = [json.loads(line) for line in data]
+        reply: Json = events[-1]["response"]
+        deltas = [each["delta"] for each in events if each["type"] == "response.output_text.delta"]
+        messages = [item for item in reply["output"] if item["type"] == "message"]
+        if "".join(deltas) != "".join(p["text"] for item in messages for p in item["content"]):
+            raise ValueError("the stream's deltas do not add up to its text")
+        return reply
+    if data.pop() != "[DONE]":
+        raise ValueError("the stream ended without [DONE]")
+    reply = {}
+    choices: dict[int, Json] = {}
+    for chunk in map(json.loads, data):
+        for choice in chunk.pop("choices", ()):
+            if "delta" in choice:
+                choice["message"] = choice.pop("delta")
+            index = choice.pop("index")
+            choices[index] = _joined(choices.get(index), choice)
+        reply |= {key: value for key, value in chunk.items() if value is not None}
+    return reply | {"choices": [choices[index] for index in sorted(choices)]}
+
+
+def _joined(before: Any, after: Any) -> Any:
+    if before is None or after is None:
+        return after if before is None else before
+    if isinstance(before, dict):
+        return {key: _joined(before.get(key), after.get(key)) for key in before | after}
+    return before + after
+
+
+def _essence(reply: Json) -> Any:
+    kept = {key: reply.get(key) for key in _KEPT}
+    kept["usage"] = {key: (reply.get("usage") or {}).get(key) for key in _COUNTS}
+    if exported := reply.get("kv_transfer_params"):
+        file = Path(exported["hidden_states_path"])
+        kept["hidden_states"] = hashlib.sha256(file.read_bytes()).hexdigest()
+        file.unlink()
+        Path(f"{file}.lock").unlink()
+    return _pruned(kept)
+
+
+def _pruned(value: Any) -> Any:
+    """Without names, or the empty fields that streams and whole replies spell differently."""
+    if isinstance(value, list):
+        return [_pruned(item) for item in value]
+    if isinstance(value, dict):
+        fields = ((key, _pruned(item)) for key, item in value.items() if key not in _NAMES)
+        return {key: item for key, item in fields if item not in (None, "", [], {})}
+    return value
