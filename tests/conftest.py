@@ -1,10 +1,12 @@
 import logging
 import random
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
 from skipstone.models.hub import resolve_model
+from tests.families.catalog import FAMILIES, write_family
 from tests.tiny import write_tiny_model
 
 
@@ -34,6 +36,12 @@ def _repeatable_seeds(monkeypatch):
 def tiny_model(tmp_path_factory):
     """The folder of the default tiny model. Tests share it, so copy it before changing it."""
     return write_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Gives the folder of a family's tiny model, by its name in FAMILIES. Tests share it too."""
+    return cache(lambda name: write_family(FAMILIES[name], tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

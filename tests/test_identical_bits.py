@@ -5,6 +5,7 @@ Each test changes something that must not matter, and compares tokens and log-pr
 """
 
 import contextlib
+import functools
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from skipstone.backends.native import load_backend
 from skipstone.models.checkpoint import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
 from tests.engine.driver import Driver, answer
+from tests.families.catalog import FAMILIES
 
 SEEDS = range(3)
 
@@ -47,11 +49,11 @@ class Subject:
         self.checkpoint = Checkpoint(folder)
         self.tokenizer = Tokenizer.load(folder)
         self.quantization = quantization
-        self.expected = {}
+        self.expected = functools.cache(self._alone)
+
+    def _alone(self, seed):
         with self.engine(threads=1, prefix_cache=False) as driver:
-            for seed in SEEDS:
-                runs = [driver.run(prompt, **options) for prompt, options in traffic(seed)]
-                self.expected[seed] = [answer(run) for run in runs]
+            return [answer(driver.run(prompt, **options)) for prompt, options in traffic(seed)]
 
     @contextlib.contextmanager
     def engine(self, isa=None, max_rows=512, drafter=None, **options):
@@ -74,17 +76,39 @@ class Subject:
             driver.step(rng.randint(0, stagger))
         driver.finish()
         results = [driver.result(ids[index]) for index in sorted(ids)]
-        assert [answer(result) for result in results] == self.expected[seed]
+        assert [answer(result) for result in results] == self.expected(seed)
         return results
 
+    def drafter(self, seed, rng):
+        """Guesses a few tokens of a seed's answers rightly, and then a few wrongly."""
+        truths = [
+            [*done.prompt_token_ids, *choice.token_ids]
+            for done in self.expected(seed)
+            for choice in done.choices
+        ]
 
-@pytest.fixture(scope="module", params=["q8", "none"])
-def subject(request, tiny_model):
-    return Subject(tiny_model, request.param)
+        def guess(tokens):
+            truth = next(truth for truth in truths if truth[: len(tokens)] == tokens)
+            return truth[len(tokens) :][: rng.randint(0, 6)] + list(rng.randbytes(3))
+
+        return guess
+
+
+SUBJECTS = [
+    pytest.param((name, form), id=f"{name}-{form}", marks=[pytest.mark.slow] * (name != "llama"))
+    for name in FAMILIES
+    for form in ("q8", "none")
+]
+
+
+@pytest.fixture(scope="module", params=SUBJECTS)
+def subject(request, family_model):
+    name, quantization = request.param
+    return Subject(family_model(name), quantization)
 
 
 def test_the_reference_has_bits_to_lose(subject):
-    choices = [choice for done in subject.expected[0] for choice in done.choices]
+    choices = [choice for done in subject.expected(0) for choice in done.choices]
     logprobs = [entry.logprob for choice in choices for entry in choice.logprobs]
     assert len(set(logprobs)) > len(logprobs) / 2
     assert len({token for choice in choices for token in choice.token_ids}) > 50
@@ -134,17 +158,6 @@ def test_on_every_instruction_set(subject, isa, seed):
 
 
 def test_with_drafts_that_are_kept_and_drafts_that_are_not(subject):
-    rng = random.Random(0)
-    truths = [
-        [*done.prompt_token_ids, *choice.token_ids]
-        for done in subject.expected[0]
-        for choice in done.choices
-    ]
-
-    def drafter(tokens):
-        truth = next(truth for truth in truths if truth[: len(tokens)] == tokens)
-        return truth[len(tokens) :][: rng.randint(0, 6)] + list(rng.randbytes(3))
-
-    with subject.engine(drafter=drafter) as driver:
+    with subject.engine(drafter=subject.drafter(0, random.Random(0))) as driver:
         subject.check(driver, 0)
         assert driver.engine.stats().steps < 35  # Its longest reply has about twice that many.

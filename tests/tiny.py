@@ -56,6 +56,11 @@ def write_tiny_model(folder, *, dtype="bf16", shards=1, seed=0, **config_overrid
     )
     weights = {name: w.astype(DTYPES[dtype]) for name, w in tiny_weights(config, seed).items()}
     _write_weights(folder, weights, shards)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
     tiny_tokenizer().save(str(folder / "tokenizer.json"))
     _write_json(
         folder / "tokenizer_config.json",
@@ -68,7 +73,6 @@ def write_tiny_model(folder, *, dtype="bf16", shards=1, seed=0, **config_overrid
             "chat_template": CHAT_TEMPLATE,
         },
     )
-    return folder
 
 
 def tiny_weights(config, seed=0):

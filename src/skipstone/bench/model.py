@@ -51,8 +51,7 @@ def find_model(name: str, progress: Progress) -> Checkpoint:
 
 def check_loadable(checkpoint: Checkpoint) -> None:
     """Refuse what the engine would, before transformers spends minutes on it."""
-    for tensor in make_plan(describe(checkpoint.config)).tensors():
-        checkpoint.require(tensor.name, tensor.shape)
+    checkpoint.require_all(make_plan(describe(checkpoint.config)).tensors())
 
 
 def open_backend(checkpoint: Checkpoint, subject: Subject, progress: Progress) -> NativeBackend:

@@ -7,18 +7,25 @@ from skipstone.errors import ModelError
 from skipstone.models.config import Config
 from skipstone.models.graph import Graph
 from skipstone.models.llama import llama
+from skipstone.models.multimodal import is_multimodal, text_config
+from skipstone.models.qwen2 import qwen2
+from skipstone.models.qwen3 import qwen3
 
-_ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {"llama": llama}
+_ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+}
 
 
 def describe(config: Mapping[str, Any], max_model_len: int | None = None) -> Graph:
-    """The graph of a model, from its config.json alone."""
-    settings = Config(config)
+    """The graph of a model, or of a multimodal one's text part, from its config.json alone."""
+    settings = Config(text_config(config), "text_config." if is_multimodal(config) else "")
     kind = settings.text("model_type")
     if kind not in _ARCHITECTURES:
         raise ModelError(
-            f"The architecture {kind!r} is not supported. Choose a model whose config.json has the "
-            f"model_type {' or '.join(map(repr, _ARCHITECTURES))}, such as "
+            f"The architecture {kind!r} is not supported. Choose a model whose config.json has one "
+            f"of the model_types {', '.join(_ARCHITECTURES)}, such as "
             "HuggingFaceTB/SmolLM2-360M-Instruct."
         )
     return _ARCHITECTURES[kind](settings, max_model_len)

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from skipstone.errors import ModelError
 from skipstone.models.files import DOWNLOAD_AGAIN, read_config, read_json, weight_files
+from skipstone.models.graph import Tensor
+from skipstone.models.multimodal import is_multimodal, text_config, text_name
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 DType: TypeAlias = Literal["bf16", "f16", "f32"]
 
 _DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+_NUMPY = {"BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8"}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -28,6 +33,7 @@ class _Entry(NamedTuple):
     file: Path
     dtype: str
     shape: tuple[int, ...]
+    start: int  # Of its bytes in the file.
 
 
 class Checkpoint:
@@ -40,10 +46,12 @@ class Checkpoint:
         self._files = weight_files(self.folder)
         self._entries: dict[str, _Entry] = {}
         for file in self._files:
-            with _open(file) as weights:
-                for name in weights.keys():  # noqa: SIM118 (not a mapping)
-                    part = weights.get_slice(name)
-                    self._entries[name] = _Entry(file, part.get_dtype(), tuple(part.get_shape()))
+            self._entries |= _read_entries(file)
+        if is_multimodal(self.config):
+            self._entries = {text_name(name): entry for name, entry in self._entries.items()}
+            # The wrapper may tie the two though its text part does not.
+            if self.config.get("tie_word_embeddings") and self.has(_EMBEDDING):
+                self._entries.setdefault(_HEAD, self._entries[_EMBEDDING])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -81,24 +89,45 @@ class Checkpoint:
                 "the model again."
             )
 
-    def dtype(self, name: str) -> DType:
-        entry = self._entry(name)
+    def require_all(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self.require(tensor.source.name, tensor.source.shape)
+
+    def dtype(self, tensor: str | Tensor) -> DType:
+        """The type of its values as they are read."""
+        if isinstance(tensor, Tensor):
+            stored = self.dtype(tensor.source.name)
+            return "f32" if tensor.source.offset else stored
+        entry = self._entry(tensor)
         if entry.dtype not in _DTYPES:
             raise ModelError(
-                f"The tensor {name} in {entry.file} is stored as {entry.dtype}. Use the model's "
+                f"The tensor {tensor} in {entry.file} is stored as {entry.dtype}. Use the model's "
                 "original bf16, f16 or f32 checkpoint: Skipstone quantizes it by itself."
             )
         return _DTYPES[entry.dtype]
 
+    def read(self, tensor: Tensor, part: slice = slice(None)) -> "NDArray[Any]":
+        """The values of a tensor or a view, or of a run of its rows. Only here are views made."""
+        view = tensor.source
+        self.require(view.name, view.shape)
+        shape = view.shape if view.index is None else view.shape[1:]
+        rows = (range(shape[0]) if view.rows is None else view.rows)[part]
+        if isinstance(rows, range) and rows.step == 1:
+            first, count, order = rows.start, len(rows), None
+        else:
+            first = min(rows, default=0)
+            count, order = max(rows, default=-1) + 1 - first, [row - first for row in rows]
+        skipped = ((view.index or 0) * shape[0] + first) * math.prod(shape[1:])
+        values = _read_values(self._entry(view.name), skipped, (count, *shape[1:]))
+        if order is not None:
+            values = values[order]
+        return values.astype("float32") + view.offset if view.offset else values
+
     def tensor(self, name: str) -> "NDArray[Any]":
-        """A copy of the tensor, in its stored type."""
-        if self.dtype(name) == "bf16":
-            import ml_dtypes  # noqa: F401 (teaches NumPy the type)
-        # The file is mapped while it is open. Opening it for each tensor keeps the pages already
-        # read out of resident memory, so that loading never holds the whole checkpoint.
-        with _open(self._entry(name).file) as weights:
-            tensor: NDArray[Any] = weights.get_tensor(name)
-        return tensor
+        """A copy of a stored tensor, in its stored type."""
+        self.dtype(name)
+        entry = self._entry(name)
+        return _read_values(entry, 0, entry.shape)
 
     def integers(self, name: str) -> "NDArray[Any]":
         entry = self._entry(name)
@@ -107,9 +136,7 @@ class Checkpoint:
                 f"The tensor {name} in {entry.file} is stored as {entry.dtype}, not as integers. "
                 f"{DOWNLOAD_AGAIN}"
             )
-        with _open(entry.file) as weights:
-            tensor: NDArray[Any] = weights.get_tensor(name)
-        return tensor
+        return _read_values(entry, 0, entry.shape)
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
@@ -121,19 +148,44 @@ class Checkpoint:
     def _read_generation_config(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
         settings = read_json(file) if file.exists() else {}
-        for key in _TOKEN_KEYS:
-            if settings.get(key) is None and self.config.get(key) is not None:
-                settings[key] = self.config[key]
+        for config in (self.config, text_config(self.config)):
+            for key in _TOKEN_KEYS:
+                if settings.get(key) is None and config.get(key) is not None:
+                    settings[key] = config[key]
         return settings
 
 
+def _read_entries(file: Path) -> dict[str, _Entry]:
+    # safetensors checks the header against the file, but does not tell where a tensor lies. It
+    # also reports every failure to open as a missing file, so the system is asked first.
+    with _explained(file), file.open("rb") as stream, safe_open(file, framework="numpy"):
+        length = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(length))
+    return {
+        name: _Entry(file, one["dtype"], tuple(one["shape"]), 8 + length + one["data_offsets"][0])
+        for name, one in header.items()
+        if name != "__metadata__"
+    }
+
+
+def _read_values(entry: _Entry, skipped: int, shape: tuple[int, ...]) -> "NDArray[Any]":
+    """Read, not mapped: mapped pages would count as resident memory beside their copy."""
+    import numpy as np
+
+    if entry.dtype == "BF16":
+        import ml_dtypes  # noqa: F401 (teaches NumPy the type)
+    values = np.empty(shape, _NUMPY[entry.dtype])
+    with _explained(entry.file), entry.file.open("rb") as stream:
+        stream.seek(entry.start + skipped * values.itemsize)
+        if stream.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
+            raise SafetensorError("it ends before its last tensor does")
+    return values
+
+
 @contextmanager
-def _open(file: Path) -> Iterator[Any]:
+def _explained(file: Path) -> Iterator[None]:
     try:
-        # safetensors reports every failure to open as a missing file, so ask the system first.
-        file.open("rb").close()
-        with safe_open(file, framework="numpy") as weights:
-            yield weights
+        yield
     except SafetensorError as error:
         with file.open("rb") as stream:
             if stream.read(23) == b"version https://git-lfs":

@@ -21,10 +21,20 @@ class Config:
     def __bool__(self) -> bool:
         return bool(self._values)
 
+    def with_defaults(self, **defaults: object) -> "Config":
+        """For the keys that are left out. One that is null stays so, as it does in transformers."""
+        return Config({**defaults, **self._values}, self._path)
+
     def size(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default)
         if type(value) is not int or not 0 < value < 2**31:
             raise self.error(key, "must be a positive integer")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not 0 <= value < 2**31:
+            raise self.error(key, "must be an integer that is not negative")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

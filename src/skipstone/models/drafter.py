@@ -49,7 +49,7 @@ def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> 
     if SPECULATOR_KEY in drafter.config:
         return _plan_head(drafter, target, target_plan)
     plan = make_plan(describe(drafter.config))
-    _require_tensors(drafter, plan)
+    drafter.require_all(plan.tensors())
     # Models of one family pad their vocabularies differently.
     shared = min(plan.head.out.width, target_plan.head.out.width)
     return DrafterPlan(drafter, plan, target_plan, (), np.arange(shared))
@@ -83,7 +83,7 @@ def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Draft
 
     borrows = not head.has(EMBEDDING) and width == hidden
     plan = make_plan(eagle3(config, len(taps), embedding if borrows else None))
-    _require_tensors(head, plan)
+    head.require_all(plan.tensors())
     # A name proves nothing, since models are moved and fine-tuned. But a head that froze a copy of
     # its verifier's embedding can be tested.
     name = verifier.text("name_or_path", "")
@@ -92,11 +92,6 @@ def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Draft
         raise mismatch(head, f"its verifier is {name!r}, whose embedding is not this model's")
     token_ids = _token_ids(head, plan.head.out.width, vocabulary)
     return DrafterPlan(head, plan, target_plan, tuple(taps), token_ids)
-
-
-def _require_tensors(checkpoint: Checkpoint, plan: Plan) -> None:
-    for tensor in plan.tensors():
-        checkpoint.require(tensor.name, tensor.shape)
 
 
 def _is_named(model: Checkpoint, name: str) -> bool:

@@ -3,25 +3,78 @@
 A graph says nothing of threads, pages or weight formats. Values compare by identity.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from skipstone.models.rope import Frequencies
 
 
 @dataclass(frozen=True)
+class View:
+    """How a tensor is made from a stored one: take the index, then the rows, then add."""
+
+    name: str
+    shape: tuple[int, ...]
+    index: int | None = None  # Along the first axis.
+    rows: Sequence[int] | None = None
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
 class Tensor:
-    """A tensor of the checkpoint, and the shape that it must have."""
+    """A tensor of the checkpoint or a view of one, and the shape that it must have.
+
+    `Checkpoint.read` gives its values. A view has a name of its own, which is no checkpoint's.
+    """
 
     name: str
     shape: tuple[int, ...]
     borrowed: bool = False  # It is the target's, and the checkpoint is a drafter's.
+    view: View | None = None
+
+    @property
+    def source(self) -> View:
+        return self.view or View(self.name, self.shape)
+
+    def at(self, index: int) -> "Tensor":
+        """One of a stack, such as one expert's matrix."""
+        assert self.view is None
+        return self._viewed(f"[{index}]", self.shape[1:], replace(self.source, index=index))
+
+    def take(self, rows: Iterable[int]) -> "Tensor":
+        """These rows, in this order."""
+        known = range(self.shape[0]) if self.source.rows is None else self.source.rows
+        taken: Sequence[int]
+        if isinstance(rows, range) and rows.step == 1:
+            taken, label = known[rows.start : rows.stop], f"[{rows.start}:{rows.stop}]"
+        else:
+            taken = tuple(known[row] for row in rows)
+            label = f"[#{zlib.crc32(repr(taken).encode()):08x}]"
+        return self._viewed(label, (len(taken), *self.shape[1:]), replace(self.source, rows=taken))
+
+    def plus(self, offset: float) -> "Tensor":
+        """Summed in float32."""
+        view = replace(self.source, offset=self.source.offset + offset)
+        return self._viewed(f"{offset:+g}", self.shape, view) if offset else self
+
+    def _viewed(self, label: str, shape: tuple[int, ...], view: View) -> "Tensor":
+        return replace(self, name=self.name + label, shape=shape, view=view)
 
 
 @dataclass(frozen=True)
 class Projection:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+
+    def take(self, outputs: Sequence[int]) -> "Projection":
+        return Projection(self.weight.take(outputs), self.bias and self.bias.take(outputs))
+
+    def split(self, *widths: int) -> list["Projection"]:
+        """The projections that a checkpoint stores as one, each after the other."""
+        ends = [sum(widths[:count]) for count in range(len(widths) + 1)]
+        return [self.take(range(*bounds)) for bounds in pairwise(ends)]
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ class Product:
         return self.projections[0].weight.name
 
     @property
+    def gated(self) -> bool:
+        """Its projections are a gate and what the gate multiplies."""
+        return self.epilogue.startswith("gated")
+
+    @property
     def multiply_adds(self) -> int:
         return self.source.width * sum(p.weight.shape[0] for p in self.projections)
 

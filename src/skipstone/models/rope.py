@@ -12,6 +12,7 @@ from skipstone.models.config import Config
 
 _EXACT = Context(prec=25)
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_SHARE = "partial_rotary_factor"
 _WIDEST_HEAD = 4096  # Far above any model's. A mistyped width would otherwise compute for hours.
 
 
@@ -23,7 +24,7 @@ class Frequencies:
 
 
 def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Frequencies:
-    """Only LongRoPE depends on `max_model_len`."""
+    """For heads that are `dim` wide. Only LongRoPE depends on `max_model_len`."""
     if dim > _WIDEST_HEAD:
         raise config.error("head_dim", f"must be at most {_WIDEST_HEAD}")
     # Older files keep the base at the top level, and the rest under rope_scaling.
@@ -37,6 +38,11 @@ def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Fre
     log_base = _log(holder.number("rope_theta", 10_000))
     if log_base <= 0:
         raise holder.error("rope_theta", "must be over 1")
+    holder = next((one for one in holders if _SHARE in one), config)
+    share = holder.number(_SHARE, 1)
+    dim = int(dim * share)
+    if share > 1 or dim % 2 or not dim:
+        raise holder.error(_SHARE, "must select an even number of a head's dimensions")
     plain = [float(_EXACT.exp(Decimal(-log_base * i / dim))) for i in range(0, dim, 2)]
     context = config.size("max_position_embeddings", 2048)
     key = "original_max_position_embeddings"

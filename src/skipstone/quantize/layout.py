@@ -60,13 +60,13 @@ class Layout:
         # Last, because theirs are the only sizes that need not be whole vectors.
         for table in plan.tables:
             rows, columns = table.shape
-            self.slots[table.name] = Slot((rows, columns * _BYTES[checkpoint.dtype(table.name)]))
+            self.slots[table.name] = Slot((rows, columns * _BYTES[checkpoint.dtype(table)]))
         self.nbytes = sum(slot.nbytes for slot in self.slots.values())
 
     def stored(self, product: Product) -> Stored:
         if self.quantization == "q8":
             return "q8"
-        dtypes = {self.checkpoint.dtype(p.weight.name) for p in product.projections}
+        dtypes = {self.checkpoint.dtype(p.weight) for p in product.projections}
         return dtypes.pop() if len(dtypes) == 1 else "f32"
 
     def parts(self, product: Product) -> dict[str, Slot]:
@@ -91,7 +91,7 @@ def key(product: Product, part: str) -> str:
 def strips_of(product: Product, index: int) -> tuple[int, int]:
     """The first strip of a product's `index`th projection, and the step to each next one."""
     index %= len(product.projections)
-    if product.epilogue == "gated_silu":
+    if product.gated:
         return index, 2
     return sum(-(-p.weight.shape[0] // LANES) for p in product.projections[:index]), 1
 

@@ -39,8 +39,8 @@ def pack(
 
 class _Matrix:
     def __init__(self, checkpoint: Checkpoint, tensor: Tensor, widen: bool = False) -> None:
-        values = checkpoint.tensor(tensor.name)
-        self.type = _core.DType["f32" if widen else checkpoint.dtype(tensor.name)]
+        values = checkpoint.read(tensor)
+        self.type = _core.DType["f32" if widen else checkpoint.dtype(tensor)]
         self.bytes = (values.astype(np.float32, copy=False) if widen else values).view(np.uint8)
         power = np.zeros(tensor.shape[1])
         _core.add_power(self.bytes, self.type, power)
@@ -48,7 +48,7 @@ class _Matrix:
 
 
 def _vector(checkpoint: Checkpoint, tensor: Tensor) -> Doubles:
-    return _finite(checkpoint.tensor(tensor.name).astype(np.float64), tensor)
+    return _finite(checkpoint.read(tensor).astype(np.float64), tensor)
 
 
 def _finite(values: Doubles, tensor: Tensor) -> Doubles:

@@ -36,8 +36,7 @@ def load_backend(
 ) -> NativeBackend:
     """Everything that can be refused is checked before any weight is packed."""
     plan = make_plan(describe(checkpoint.config, max_model_len))
-    for tensor in plan.tensors():
-        checkpoint.require(tensor.name, tensor.shape)
+    checkpoint.require_all(plan.tensors())
     layout = Layout(checkpoint, plan, quantization)
     draft = drafter and plan_drafter(drafter, checkpoint, plan)
     draft_layout = draft and Layout(draft.checkpoint, draft.plan, quantization, checkpoint)

@@ -55,7 +55,7 @@ def build_program(
             case Lookup(table, out):
                 rows = arrays[table.name]
                 owner = layout.lender if table.borrowed else layout.checkpoint
-                program.embed(rows, _core.DType[owner.dtype(table.name)], buffer(out))
+                program.embed(rows, _core.DType[owner.dtype(table)], buffer(out))
             case Feed(out):
                 program.feed(buffer(out))
             case Copy(source, out, column):

@@ -1,0 +1,18 @@
+"""Qwen3: Llama with a norm on each head's query and key."""
+
+from skipstone.models.config import Config
+from skipstone.models.decoder import Decoder
+from skipstone.models.graph import Graph
+from skipstone.models.qwen2 import qwen_windows
+
+
+def qwen3(config: Config, max_model_len: int | None) -> Graph:
+    config = config.with_defaults(head_dim=128, max_position_embeddings=32_768)
+    d = Decoder(config, max_model_len, head_norms=True)
+    states = [x := d.embed()]
+    for index, window in enumerate(qwen_windows(d)):
+        layer = f"model.layers.{index}"
+        x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, window=window)
+        x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+        states.append(x)
+    return d.graph(states)
