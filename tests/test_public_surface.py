@@ -151,7 +151,7 @@ COMMANDS = {
     "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=5",
     "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=3",
     "bench soak": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --seconds=1800 "
-    "--speculate=auto --seed=0",
+    "--speculate=auto --seed",
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
     "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",
     "bench machine": "--json --threads --rounds=5",

@@ -118,11 +118,11 @@ class Soak:
         began = time.monotonic()
 
         async def client() -> int:
-            for done in count(1):
+            done = 0
+            while not done or time.monotonic() - began < seconds:
                 got = await self._server.ask(cases.varied(case, self._rng))
                 self.findings.judge(case, got, expected)
-                if time.monotonic() - began >= seconds:
-                    break
+                done += 1
             return done
 
         done = await asyncio.gather(*(client() for _ in range(2 * MAX_SEQUENCES)))
