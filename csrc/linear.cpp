@@ -26,16 +26,16 @@ std::vector<float> rotation_table(int depth) {
 
 Linear::Linear(const LinearWeights& weights)
     : w_(weights), depth_(round_up(weights.inputs, kTile)) {
-  if (w_.type == DType::kQ8) rotation_ = rotation_table(depth_);
+  if (is_rounded(w_.type)) rotation_ = rotation_table(depth_);
 }
 
 size_t Linear::prepared_floats() const {
-  return w_.type == DType::kQ8 ? q8::token_bytes(depth_) / 4 : depth_;
+  return is_rounded(w_.type) ? q8::token_bytes(depth_) / 4 : depth_;
 }
 
 float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
                       float* prepared) const {
-  const bool rounded = w_.type == DType::kQ8;
+  const bool rounded = is_rounded(w_.type);
   const RowTransform transform{w_.inputs, depth_, w_.norm_eps, w_.gain,
                                rounded ? rotation_.data() : nullptr};
   kernels.transform_row(transform, x, scratch + depth_, rounded ? scratch : prepared);
@@ -47,7 +47,7 @@ void Linear::multiply(const Kernels& kernels, const float* prepared, const float
   const Product product{
       w_.type, w_.packed,   w_.scales, w_.bias, depth_, reinterpret_cast<const uint8_t*>(prepared),
       scales,  w_.epilogue, y,         y_stride};
-  const auto kernel = w_.type == DType::kQ8 ? kernels.multiply_q8 : kernels.multiply_floats;
+  const auto kernel = is_rounded(w_.type) ? kernels.multiply_q8 : kernels.multiply_floats;
   kernel(product, tile, first_row, rows);
 }
 

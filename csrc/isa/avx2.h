@@ -103,6 +103,27 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), narrow_to_int16(a));
 }
 
+SKIPSTONE_INLINE I operator+(I a, I b) {
+  return {_mm256_add_epi32(a.lo, b.lo), _mm256_add_epi32(a.hi, b.hi)};
+}
+SKIPSTONE_INLINE I operator&(I a, I b) {
+  return {_mm256_and_si256(a.lo, b.lo), _mm256_and_si256(a.hi, b.hi)};
+}
+template <int Bits>
+SKIPSTONE_INLINE I shift_right(I a) {
+  return {_mm256_srli_epi32(a.lo, Bits), _mm256_srli_epi32(a.hi, Bits)};
+}
+SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+  const __m256i twice =
+      _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
+  return {_mm256_shuffle_epi8(twice, indexes.lo), _mm256_shuffle_epi8(twice, indexes.hi)};
+}
+SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
+  const auto* halves = static_cast<const __m128i*>(p);
+  return {_mm256_cvtepi8_epi16(_mm_loadu_si128(halves)),
+          _mm256_cvtepi8_epi16(_mm_loadu_si128(halves + 1))};
+}
+
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
   return {vpmaddwd(sum.lo, a.lo, b.lo), vpmaddwd(sum.hi, a.hi, b.hi)};
 }

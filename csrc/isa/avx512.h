@@ -67,6 +67,20 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(a.v));
 }
 
+SKIPSTONE_INLINE I operator+(I a, I b) { return {_mm512_add_epi32(a.v, b.v)}; }
+SKIPSTONE_INLINE I operator&(I a, I b) { return {_mm512_and_si512(a.v, b.v)}; }
+template <int Bits>
+SKIPSTONE_INLINE I shift_right(I a) {
+  return {_mm512_srli_epi32(a.v, Bits)};
+}
+SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+  const __m128i once = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(once), indexes.v)};
+}
+SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
+  return {_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(p)))};
+}
+
 SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
   total->v = _mm512_add_epi32(total->v, _mm512_madd_epi16(a.v, b.v));
 }

@@ -113,6 +113,32 @@ SKIPSTONE_INLINE void store_saturated(void* p, I a) {
 SKIPSTONE_INLINE void store_int8(void* p, I a) { store_saturated<int8_t, INT8_MAX>(p, a); }
 SKIPSTONE_INLINE void store_int16(void* p, I a) { store_saturated<int16_t, INT16_MAX>(p, a); }
 
+SKIPSTONE_INLINE I operator+(I a, I b) {  // It wraps.
+  return lanewise<I>([&](int i) { return static_cast<int32_t>(uint32_t{0} + a.v[i] + b.v[i]); });
+}
+SKIPSTONE_INLINE I operator&(I a, I b) {
+  return lanewise<I>([&](int i) { return a.v[i] & b.v[i]; });
+}
+// Zeros come in from the left.
+template <int Bits>
+SKIPSTONE_INLINE I shift_right(I a) {
+  return lanewise<I>(
+      [&](int i) { return static_cast<int32_t>(static_cast<uint32_t>(a.v[i]) >> Bits); });
+}
+// Replaces each byte, which must be under 16, with that one of the table's.
+SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+  uint8_t bytes[kVectorBytes];
+  std::memcpy(bytes, indexes.v, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load_int(bytes);
+}
+// 32 int8, widened to int16.
+SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
+  int16_t wide[2 * kLanes];
+  for (int i = 0; i < 2 * kLanes; ++i) wide[i] = static_cast<const int8_t*>(p)[i];
+  return load_int(wide);
+}
+
 // Adds to each lane of `sum` the products of the narrow numbers in that lane of `a` and `b`.
 template <typename A, typename B>
 SKIPSTONE_INLINE I dot(I sum, I a, I b) {

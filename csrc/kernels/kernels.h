@@ -34,7 +34,7 @@ enum class Epilogue {
 // y = x W^T + bias, for some rows of x.
 struct Product {
   DType type;
-  const uint8_t* weights;  // For kQ8 see q8.h; otherwise [strips][depth][16].
+  const uint8_t* weights;  // See q8.h and narrow.h; floats are [strips][depth][16].
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;

@@ -33,7 +33,7 @@ inline const float* row_of(const Rows& rows, int index) {
 
 // `bytes` is a matrix of `type` viewed as bytes, since not every NumPy has bfloat16.
 inline Matrix matrix_of(const Array<const uint8_t, 2>& bytes, DType type) {
-  require(type != DType::kQ8 && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
+  require(!is_rounded(type) && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
   return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
           static_cast<int>(bytes.shape(1) / size_of(type))};
 }

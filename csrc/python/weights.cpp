@@ -19,9 +19,8 @@ StripPlaces places_in(const Array<uint8_t, 2>& packed, const Matrix& w, DType st
   require(first >= 0 && step > 0 &&
               places.of(ceil_div(w.rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
           "the strips do not fit");
-  require(
-      packed.shape(1) == static_cast<size_t>(round_up(w.columns, kTile)) * kLanes * size_of(stored),
-      "a strip has the wrong size");
+  require(packed.shape(1) == static_cast<size_t>(strip_bytes(stored, round_up(w.columns, kTile))),
+          "a strip has the wrong size");
   return places;
 }
 
@@ -32,7 +31,9 @@ void bind_weights(nb::module_& m) {
       .value("f32", DType::kF32)
       .value("bf16", DType::kBF16)
       .value("f16", DType::kF16)
-      .value("q8", DType::kQ8);
+      .value("q8", DType::kQ8)
+      .value("q6", DType::kQ6)
+      .value("q4", DType::kQ4);
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::kStore)
       .value("add", Epilogue::kAdd)
@@ -86,9 +87,11 @@ void bind_weights(nb::module_& m) {
              std::optional<float> norm_eps, Epilogue epilogue) {
             require(inputs > 0 && inputs <= q8::kMaxDepth, "the depth is out of range");
             const size_t depth = round_up(inputs, kTile), channels = packed.shape(0) * kLanes;
-            require(channels % kTile == 0 && packed.shape(1) == depth * kLanes * size_of(type),
+            require(channels % kTile == 0 &&
+                        packed.shape(1) == static_cast<size_t>(strip_bytes(type, depth)),
                     "the weights are not whole tiles");
-            require(scales.has_value() == (type == DType::kQ8), "q8, and q8 alone, has scales");
+            require(scales.has_value() == is_rounded(type),
+                    "integer codes, and they alone, have scales");
             new (self) Linear({type, inputs, static_cast<int>(channels), packed.data(),
                                floats_of(scales, channels), floats_of(bias, channels),
                                floats_of(gain, depth), norm_eps.value_or(-1.0f), epilogue});

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/narrow.h"
 #include "tests/products.h"
 
 namespace skipstone::test {
@@ -31,11 +32,19 @@ struct Weights {
   Array<int8_t> codes;
   Floats scales;
   Array<uint8_t> packed;
+  DType type = DType::kQ8;
 
   Weights(int channels, int depth) : depth(depth), codes(channels * depth), scales(channels, 1) {}
 
   const uint8_t* pack() {
-    packed.resize(codes.size());
+    packed.resize(codes.size() * bits_of(type) / 8);
+    if (type != DType::kQ8) {
+      for (size_t c = 0; c < scales.size(); ++c) {
+        narrow::write_codes(type, &codes[c * depth], depth, c % 16,
+                            &packed[c / 16 * strip_bytes(type, depth)]);
+      }
+      return packed.data();
+    }
     for (size_t i = 0; i < codes.size(); ++i) {
       const size_t channel = i / depth, k = i % depth;
       packed[channel / 16 * 16 * depth + k / 4 * 64 + channel % 16 * 4 + k % 4] = codes[i] + 128;
@@ -66,7 +75,7 @@ struct Tokens {
   }
 
   Product times(Weights& w) const {
-    return {.type = DType::kQ8,
+    return {.type = w.type,
             .weights = w.pack(),
             .weight_scales = w.scales.data(),
             .depth = depth,
@@ -212,6 +221,33 @@ KERNEL_TEST(multiply_q8_matches_the_integer_sums) {
     Weights w = round_weights(kernels, random_floats(tiles * kTile * depth), depth);
     const Floats x = random_floats((rows + random_below(3)) * depth, rows % 2 ? 0.2 : 100);
     check_integer_sums(kernels, w, Tokens(kernels, x, depth), rows);
+  }
+}
+
+KERNEL_TEST(narrow_codes_read_back_and_match_the_integer_sums) {
+  for (DType type : {DType::kQ6, DType::kQ4}) {
+    for (int rows : kRowCounts) {
+      const int depth = kTile * (1 + random_below(3));
+      describe("%d bits, %d rows, depth %d", bits_of(type), rows, depth);
+      Weights w(kTile * (1 + random_below(2)), depth);
+      w.type = type;
+      for (size_t i = 0; i < w.codes.size(); ++i) {
+        // The last two channels hold the extremes.
+        const size_t from_end = (w.codes.size() - 1 - i) / depth;
+        const int n = 1 << bits_of(type),
+                  index = from_end < 2 ? from_end * (n - 1) : random_below(n);
+        w.codes[i] = type == DType::kQ4 ? narrow::kQ4Levels[index] : index - narrow::kQ6Offset;
+      }
+      const Floats x = rows == 13 ? awkward_rows(depth) : random_floats(rows * depth);
+      check_integer_sums(kernels, w, Tokens(kernels, x, depth), rows);
+
+      Array<int8_t> read(w.codes.size());
+      for (size_t c = 0; c < w.scales.size(); ++c) {
+        narrow::read_codes(type, &w.packed[c / 16 * strip_bytes(type, depth)], depth, c % 16,
+                           &read[c * depth]);
+      }
+      CHECK(read == w.codes);
+    }
   }
 }
 

@@ -21,6 +21,8 @@ class DType(Enum):
     bf16 = 1
     f16 = 2
     q8 = 3
+    q6 = 4
+    q4 = 5
 
 class Epilogue(Enum):
     store = 0

@@ -1,0 +1,31 @@
+// The q4 and q6 formats: q8 codes that take fewer bits to store. The scales, the tokens and the
+// integer sums are those of q8.h, and no code is over 64 in size, so its bounds always hold.
+//
+// A rotated row is close to Gaussian, so one scale serves all of it. A q4 code picks one of the 16
+// levels that round a Gaussian best (Lloyd and Max). A q6 code is any integer from -32 to 31.
+//
+// The 4 vectors of a strip that meet one group of a token are stored in 2 or 3:
+//   q4  Stored vector j has the levels' indexes for vector 2j in its low nibbles, and for vector
+//       2j + 1 in its high ones.
+//   q6  Stored vector j has vector j's codes + 32 in the low 6 bits of its bytes. Its top 2 bits
+//       are bits 2j and 2j + 1 of vector 3's.
+#pragma once
+
+#include "kernels/q8.h"
+
+namespace skipstone::narrow {
+
+// One standard deviation is about 23.4.
+inline constexpr int8_t kQ4Levels[16] = {-64, -48, -38, -29, -22, -15, -9, -3,
+                                         3,   9,   15,  22,  29,  38,  48, 64};
+inline constexpr int kQ6Offset = 32;
+
+// The bytes of a strip that hold one group's weights.
+SKIPSTONE_INLINE constexpr int group_bytes(DType type) { return strip_bytes(type, q8::kGroup); }
+
+// Writes the `depth` codes of the channel in `lane` of a q4, q6 or q8 strip. Each must be a code
+// that the type has.
+void write_codes(DType type, const int8_t* codes, int depth, int lane, uint8_t* strip);
+void read_codes(DType type, const uint8_t* strip, int depth, int lane, int8_t* codes);
+
+}  // namespace skipstone::narrow
