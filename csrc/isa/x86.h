@@ -4,11 +4,11 @@
 
 #ifdef SKIPSTONE_EMULATE
 #include "tests/emulate.h"
+#define SKIPSTONE_UNROLL _Pragma("GCC unroll 1")  // Unrolled, it would take minutes to compile.
 #else
 #include <immintrin.h>
-#endif
-
 #define SKIPSTONE_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace skipstone::SKIPSTONE_ISA {
 
