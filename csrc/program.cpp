@@ -84,6 +84,23 @@ void Program::linear(const Linear& layer, int in, int out, double* power) {
   });
 }
 
+void Program::mix(const Experts& experts, int in, int scores, int out,
+                  std::vector<double*> powers) {
+  buffer(in, experts.gate_up().inputs());
+  buffer(scores, experts.count());
+  require(buffer(out, 1).width <= experts.down(0).outputs(),
+          "a buffer is too wide for its experts");
+  Experts::Witness witness;
+  if (!powers.empty()) {
+    witness = [powers, &experts](int product, const float* row) {
+      add_power({DType::kF32, row, 1, experts.product(product).inputs()}, powers[product]);
+    };
+  }
+  ops_.push_back([=, this, &experts](Batch& batch, const Taps&) {
+    experts.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], witness);
+  });
+}
+
 void Program::check(const Attention& a, int rope, int qkv) const {
   require(a.layer >= 0 && a.layer < cache_.layers, "the cache has no such layer");
   require(a.query_heads > 0 && a.query_heads % cache_.heads == 0, "the heads do not divide");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "pack.h"
 
@@ -33,6 +34,8 @@ class Program {
   void normalize(std::span<const float> gain, float eps, int groups, int column, int in, int out);
   // With `power`, it also gathers statistics of its input; see `add_power`.
   void linear(const Linear& layer, int in, int out, double* power);
+  // `powers` is empty, or has one for `gate_up` and then one for each expert's `down`.
+  void mix(const Experts& experts, int in, int scores, int out, std::vector<double*> powers);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
   void tap(int id, int buffer);

@@ -43,6 +43,18 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
   return results;
 }
 
+void mix(Program& program, const Experts& experts, int in, int scores, int out,
+         const std::vector<Array<double>>& powers) {
+  require(powers.empty() || std::ssize(powers) == 1 + experts.count(), "a product has no power");
+  std::vector<double*> sums;
+  for (const auto& power : powers) {
+    const size_t width = experts.product(static_cast<int>(sums.size())).inputs();
+    require(power.size() == width, "a vector has the wrong length");
+    sums.push_back(power.data());
+  }
+  program.mix(experts, in, scores, out, std::move(sums));
+}
+
 }  // namespace
 
 void bind_program(nb::module_& m) {
@@ -65,6 +77,10 @@ void bind_program(nb::module_& m) {
            nb::arg("query_heads"), nb::arg("scale"), nb::arg("key_column"), nb::arg("value_column"),
            nb::arg("window") = 0, nb::arg("first") = 0);
 
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>());
+
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("add_buffer", &Program::add_buffer)
@@ -86,6 +102,8 @@ void bind_program(nb::module_& m) {
           },
           nb::arg("layer"), nb::arg("source"), nb::arg("out"), array("power").none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("mix", &mix, nb::arg("experts"), nb::arg("source"), nb::arg("scores"), nb::arg("out"),
+           array("powers"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("feed", &Program::feed)
       .def("copy", &Program::copy)
       .def(

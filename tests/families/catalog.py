@@ -29,11 +29,30 @@ class Family:
 
 
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+# A dense layer between two sparse ones, whose experts are no whole number of tiles.
+EXPERTS = {
+    "num_hidden_layers": 3,
+    "mlp_only_layers": [1],
+    "num_experts": 9,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 40,
+    "head_dim": 24,
+    "norm_topk_prob": True,
+}
+
+
+def sharpen_routers(model):
+    """Rounding swaps experts whose scores nearly tie. Those at the cut should weigh little."""
+    for name, weight in model.named_parameters():
+        if name.endswith("mlp.gate.weight"):
+            weight *= 2
+
 
 FAMILIES = {
     "llama": Family("llama"),
     "qwen2": Family("qwen2", QWEN_WINDOW),
     "qwen3": Family("qwen3", {"head_dim": 24, "tie_word_embeddings": True, **QWEN_WINDOW}),
+    "qwen3_moe": Family("qwen3_moe", EXPERTS, tune=sharpen_routers),
 }
 
 # As in tests/tiny.py: attention is sharp, so that a wrong rotation or window shows in the logits.

@@ -10,11 +10,13 @@ from skipstone.models.llama import llama
 from skipstone.models.multimodal import is_multimodal, text_config
 from skipstone.models.qwen2 import qwen2
 from skipstone.models.qwen3 import qwen3
+from skipstone.models.qwen3_moe import qwen3_moe
 
 _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
     "llama": llama,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
 }
 
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -25,6 +26,8 @@ DType: TypeAlias = Literal["bf16", "f16", "f32"]
 _DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 _NUMPY = {"BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8"}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_MOST_STACKED = 2**17
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -47,6 +50,7 @@ class Checkpoint:
         self._entries: dict[str, _Entry] = {}
         for file in self._files:
             self._entries |= _read_entries(file)
+        self._entries |= dict(_unstacked_experts(self._entries))
         if is_multimodal(self.config):
             self._entries = {text_name(name): entry for name, entry in self._entries.items()}
             # The wrapper may tie the two though its text part does not.
@@ -166,6 +170,23 @@ def _read_entries(file: Path) -> dict[str, _Entry]:
         for name, one in header.items()
         if name != "__metadata__"
     }
+
+
+def _unstacked_experts(entries: dict[str, _Entry]) -> Iterator[tuple[str, _Entry]]:
+    """Experts that are stored as stacks, under the names that they have when stored apart."""
+    for name, stack in entries.items():
+        owner, _, last = name.rpartition(".")
+        parts = _STACKS.get(last) if owner.endswith(".experts") else None
+        if not parts or len(stack.shape) != 3 or 0 in stack.shape or stack.dtype not in _DTYPES:
+            continue
+        count, rows, columns = stack.shape
+        if rows % len(parts) or count > _MOST_STACKED:
+            continue
+        shape = (rows // len(parts), columns)
+        size = math.prod(shape) * (4 if stack.dtype == "F32" else 2)
+        for place, (expert, part) in enumerate(product(range(count), parts)):
+            entry = _Entry(stack.file, stack.dtype, shape, stack.start + place * size)
+            yield f"{owner}.{expert}.{part}.weight", entry
 
 
 def _read_values(entry: _Entry, skipped: int, shape: tuple[int, ...]) -> "NDArray[Any]":

@@ -166,6 +166,26 @@ class Attention(Value):
 
 
 @dataclass(frozen=True)
+class Expert:
+    """Wdown (SiLU(Wgate x) * Wup x)"""
+
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+@dataclass(eq=False, repr=False)
+class Mixture(Value):
+    """Sums the `chosen` experts that score highest, each weighed by the softmax of the scores."""
+
+    x: Value
+    scores: Value
+    experts: Sequence[Expert]
+    chosen: int
+    renormalize: bool  # The softmax is over the chosen experts alone.
+
+
+@dataclass(frozen=True)
 class Graph:
     # The residual stream as it enters each layer, and then as it leaves the last.
     states: Sequence[Value]

@@ -1,7 +1,7 @@
 """Flattens a graph into the fused steps that the native core runs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from skipstone.models import graph as g
@@ -52,6 +52,8 @@ class Product:
     projections: tuple[g.Projection, ...]
     epilogue: Epilogue
     out: Buffer
+    exact: bool = False  # It stays in floats, whatever the format.
+    share: tuple[int, int] = (1, 1)  # An expert's is used so many times in so many, on average.
 
     @property
     def name(self) -> str:
@@ -59,12 +61,29 @@ class Product:
 
     @property
     def gated(self) -> bool:
-        """Its projections are a gate and what the gate multiplies."""
+        """Its projections are pairs of a gate and what the gate multiplies."""
         return self.epilogue.startswith("gated")
 
     @property
     def multiply_adds(self) -> int:
-        return self.source.width * sum(p.weight.shape[0] for p in self.projections)
+        """For one token."""
+        return self.used(self.source.width * sum(p.weight.shape[0] for p in self.projections))
+
+    def used(self, amount: int) -> int:
+        """The part of its bytes or its work that falls to one token."""
+        return amount * self.share[0] // self.share[1]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Adds to `out` a mixture of experts, whose products run only as a part of this step."""
+
+    scores: Buffer
+    gate_up: Product  # All the experts, so that they share one rounding of each token.
+    downs: tuple[Product, ...]
+    chosen: int
+    renormalize: bool
+    out: Buffer
 
 
 @dataclass(frozen=True)
@@ -85,7 +104,7 @@ class Tap:
     source: Buffer
 
 
-Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Attend | Tap
+Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Tap
 
 
 @dataclass(frozen=True)
@@ -103,8 +122,13 @@ class Plan:
 
     @property
     def products(self) -> list[Product]:
-        steps = (*self.intake, *self.steps, self.head)
-        return [step for step in steps if isinstance(step, Product)]
+        products = []
+        for step in (*self.intake, *self.steps, self.head):
+            if isinstance(step, Product):
+                products.append(step)
+            elif isinstance(step, Mix):
+                products += (step.gate_up, *step.downs)
+        return products
 
     @property
     def multiply_adds(self) -> int:
@@ -184,7 +208,23 @@ class _Planner:
         source = self.compute(norm.x if norm else x)
         return Product(source, norm, tuple(part.projection for part in parts), epilogue, out)
 
-    def _step_for(self, value: g.Value) -> Lookup | Feed | Copy | Normalize | Product | Attend:
+    def _mix(self, x: g.Value, mixture: g.Mixture) -> Mix:
+        n, experts = mixture.x, mixture.experts
+        if not isinstance(mixture.scores, g.Linear):
+            raise NotImplementedError("the experts' scores must come from a product")
+        # Rounding the router would send some tokens to other experts.
+        router = self.product("store", Buffer("scores", len(experts)), mixture.scores)
+        self.steps.append(replace(router, exact=True))
+        out, share = self.compute(x), (mixture.chosen, len(experts))
+        inner = Buffer("expert", experts[0].up.weight.shape[0])
+        pairs = (g.Linear(n, part) for expert in experts for part in (expert.gate, expert.up))
+        gate_up = replace(self.product("gated_silu", inner, *pairs), share=share)
+        downs = tuple(Product(inner, None, (e.down,), "store", out, share=share) for e in experts)
+        return Mix(router.out, gate_up, downs, mixture.chosen, mixture.renormalize, out)
+
+    def _step_for(
+        self, value: g.Value
+    ) -> Lookup | Feed | Copy | Normalize | Product | Mix | Attend:
         match value:
             case g.Embed(table):
                 return Lookup(table, Buffer("residual", table.shape[1]))
@@ -204,6 +244,8 @@ class _Planner:
                 return Normalize(source, value, Buffer("normed", source.width))
             case g.Linear():
                 return self.product("store", Buffer("product", _width(value)), value)
+            case g.Add(x, g.Mixture() as mixture):
+                return self._mix(x, mixture)
             case g.Add(x, g.Linear() as update):
                 # The update first, since it may pass through the buffer in which x will be.
                 self.compute(update.x.x if isinstance(update.x, g.RmsNorm) else update.x)

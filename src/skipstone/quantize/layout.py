@@ -63,8 +63,18 @@ class Layout:
             self.slots[table.name] = Slot((rows, columns * _BYTES[checkpoint.dtype(table)]))
         self.nbytes = sum(slot.nbytes for slot in self.slots.values())
 
+    @property
+    def bytes_per_step(self) -> int:
+        """What one token reads: no table, and of the experts only those that it chooses."""
+        unread = sum(self.slots[table.name].nbytes for table in self.plan.tables)
+        for product in self.plan.products:
+            if product.share != (1, 1):
+                whole = self.slots[key(product, "packed")].nbytes
+                unread += whole - product.used(whole)
+        return self.nbytes - unread
+
     def stored(self, product: Product) -> Stored:
-        if self.quantization == "q8":
+        if self.quantization == "q8" and not product.exact:
             return "q8"
         dtypes = {self.checkpoint.dtype(p.weight) for p in product.projections}
         return dtypes.pop() if len(dtypes) == 1 else "f32"
@@ -91,8 +101,9 @@ def key(product: Product, part: str) -> str:
 def strips_of(product: Product, index: int) -> tuple[int, int]:
     """The first strip of a product's `index`th projection, and the step to each next one."""
     index %= len(product.projections)
-    if product.gated:
-        return index, 2
+    if product.gated:  # Each pair has whole tiles of its own.
+        pair = padded(2 * product.projections[0].weight.shape[0]) // LANES
+        return index // 2 * pair + index % 2, 2
     return sum(-(-p.weight.shape[0] // LANES) for p in product.projections[:index]), 1
 
 

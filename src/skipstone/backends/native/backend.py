@@ -71,7 +71,7 @@ class NativeBackend:
             self.weight_bytes += self.drafter.weight_bytes
             self.kv_bytes_per_token += self.drafter.page_bytes // _core.PAGE_TOKENS
         self.cost = Cost(
-            layout.nbytes - sum(layout.slots[table.name].nbytes for table in plan.tables),
+            layout.bytes_per_step,
             sum(product.multiply_adds for product in plan.products[:-1]),
             plan.head.multiply_adds,
             sum(2 * attend.out.width for attend in plan.attends),

@@ -25,6 +25,9 @@ SEQUENCES, LENGTH = 24, 64
 # The first position has a few huge activations, and every later one attends to it. So it counts as
 # this many positions.
 _FIRST_WEIGHT = 5
+# An expert may see few tokens or none, and a few rows would pass for a pattern. So it starts as if
+# it had seen this many at the first position, with the same power in every channel.
+_EXPERT_PRIOR = 4.0
 _SIZE = KVSize(SEQUENCES * LENGTH // _core.PAGE_TOKENS, LENGTH)
 
 
@@ -66,7 +69,12 @@ def calibrate_head(
 
 
 def _no_powers(plan: Plan) -> dict[str, Doubles]:
-    return {product.name: np.zeros(product.source.width) for product in plan.products}
+    return {
+        product.name: np.full(
+            product.source.width, 0.0 if product.share == (1, 1) else _EXPERT_PRIOR
+        )
+        for product in plan.products
+    }
 
 
 def _write(backend: NativeBackend, progress: Progress) -> Iterator[tuple[list[Span], Floats]]:

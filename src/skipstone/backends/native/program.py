@@ -6,7 +6,18 @@ from functools import cache
 
 import skipstone._core as _core
 from skipstone.models.graph import RmsNorm
-from skipstone.models.plan import Attend, Buffer, Copy, Feed, Lookup, Normalize, Product, Step, Tap
+from skipstone.models.plan import (
+    Attend,
+    Buffer,
+    Copy,
+    Feed,
+    Lookup,
+    Mix,
+    Normalize,
+    Product,
+    Step,
+    Tap,
+)
 from skipstone.models.rope import Frequencies
 from skipstone.quantize.layout import Arrays, Layout, key, strips_of
 from skipstone.quantize.smooth import Doubles
@@ -65,6 +76,11 @@ def build_program(
             case Product():
                 layer = build_linear(layout, arrays, step)
                 program.linear(layer, buffer(step.source), buffer(step.out), powers.get(step.name))
+            case Mix(scores, gate_up, downs, chosen, renormalize, out):
+                stack, *layers = (build_linear(layout, arrays, p) for p in (gate_up, *downs))
+                experts = _core.Experts(stack, layers, chosen, renormalize)
+                seen = [powers[p.name] for p in (gate_up, *downs)] if gate_up.name in powers else []
+                program.mix(experts, buffer(gate_up.source), buffer(scores), buffer(out), seen)
             case Attend(index, heads, frequencies, qkv, out, (query_norm, key_norm)):
                 keys, values = (strips_of(qkv, part)[0] * _core.LANES for part in (1, 2))
                 if query_norm:
