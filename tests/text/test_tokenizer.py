@@ -155,7 +155,7 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content):
     saved(tmp_path, sentencepiece("llama"))
     path = tmp_path / name
     path.unlink() if content is None else path.write_bytes(content)
-    with pytest.raises(ModelError, match=f"{name}.*Download the model again"):
+    with pytest.raises(ModelError, match=f"{name}.*[Dd]ownload the model again"):
         Tokenizer.load(tmp_path)
 
 

@@ -12,11 +12,14 @@ from typing import Any, Self
 import tokenizers
 
 from skipstone.errors import ModelError, RequestError
+from skipstone.models.files import read_json
 
 _REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Tokenising takes about 150 bytes of scratch memory for each character.
 _LONG_CHARS = 2**16
+# Past this, the scratch is given back, or each thread that tokenises would keep its own for good.
+_TRIM_CHARS = 2**13
 
 
 class OverlongError(RequestError):
@@ -57,7 +60,8 @@ class Tokenizer:
             core = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
-        return cls(core, _read_config(path.with_name("tokenizer_config.json")))
+        config = path.with_name("tokenizer_config.json")
+        return cls(core, read_json(config) if config.exists() else {})
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
@@ -169,7 +173,7 @@ class Tokenizer:
 def _encode(core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     # Only the batch calls release the GIL, and a long text takes seconds.
     ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    if len(text) > _LONG_CHARS:
+    if len(text) > _TRIM_CHARS:
         _return_freed_memory()
     return ids
 
@@ -201,15 +205,3 @@ def _byte_alphabet() -> dict[str, int]:
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     hidden = [byte for byte in range(256) if byte not in visible]
     return {chr(b): b for b in visible} | {chr(0x100 + at): b for at, b in enumerate(hidden)}
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
-    if not isinstance(config, dict):
-        raise ModelError(f"{path} does not hold a JSON object. {_REMEDY}")
-    return config
