@@ -19,7 +19,7 @@ from skipstone.engine.thread import EngineThread
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Progress, Request
+from skipstone.types import Progress, Request, SamplingParams
 
 if TYPE_CHECKING:
     from skipstone.grammar.compiler import Compiler
@@ -63,7 +63,10 @@ class LoadedModel:
         engine = Engine(
             backend, tokenizer, self.defaults.eos_token_ids, limits=limits, drafter=drafter
         )
-        self._router = Router(partial(EngineThread, engine))
+        # It takes the first seat, and asks for the least that uses the layers and the head.
+        least = SamplingParams(max_tokens=min(1, self.max_model_len - 1), seed=0)
+        canary = self.check(Request(id="", prompt=[0], params=least, priority=-(2**63)))
+        self._router = Router(partial(EngineThread, engine, canary=canary))
         self.handle = self._router.handle
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
@@ -118,13 +121,17 @@ class LoadedModel:
         *,
         backlog: int | None = None,
         notify: Callable[[], None] | None = None,
+        checked: bool = False,
     ) -> Stream:
         """Check and queue a request. The answers to its probe are appended to `probed`.
 
         With `backlog` deltas unread, the request gives up its seats and pages until half are read.
         The engine's thread calls `notify` after each delta or failure, so it must not block.
+        `checked` says that `check` gave this request.
         """
-        return self._router.open(self.check(request), probed, backlog, notify)
+        return self._router.open(
+            request if checked else self.check(request), probed, backlog, notify
+        )
 
     def close(self) -> None:
         self.handle.close()

@@ -110,7 +110,7 @@ def test_a_generation_config_sets_what_the_request_leaves_open(serve_fake):
     config = {"max_new_tokens": 20, "top_k": 5, "repetition_penalty": 1.5, "temperature": 0.3}
     config |= {"transformers_version": "5", "use_cache": True, "typical_p": 1.0, "top_p": None}
     params = params_of(serve_fake(), config, top_k=9)
-    assert (params.max_tokens, params.top_k, params.top_p) == (20, 9, None)
+    assert (params.max_tokens, params.top_k, params.top_p) == (20, 9, 1.0)
     assert (params.repetition_penalty, params.temperature) == (1.5, 0.3)
 
 
@@ -150,7 +150,7 @@ def test_a_generation_config_that_cannot_be_honoured_is_refused(serve_fake, conf
 
 def test_a_frequency_penalty_is_not_turned_into_a_repetition_penalty(serve_fake):
     params = params_of(serve_fake(), {}, frequency_penalty=0.5)
-    assert (params.frequency_penalty, params.repetition_penalty) == (0.5, None)
+    assert (params.frequency_penalty, params.repetition_penalty) == (0.5, 1.0)
 
 
 def test_a_bad_word_is_never_generated(serve_fake):

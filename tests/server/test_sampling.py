@@ -1,5 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -90,13 +90,25 @@ def test_every_sampling_field_reaches_the_engine(serve_fake, route):
     own = chat if route == "chat" else {"prompt": "Hi"}
     server.ask_all(**(sent | own), priority=-3, cache_salt="s")
     (request,) = seen
-    assert request.params == SamplingParams(**sent)
+    assert (
+        request.params == server.model.check(replace(request, params=SamplingParams(**sent))).params
+    )
     assert (request.priority, request.cache_salt) == (-3, "s")
 
 
 def test_a_seed_of_minus_one_is_no_seed(serve_fake):
     server = serve_fake()
     seen = submitted_to(server.model)
-    server.ask("Hi", seed=-1)
-    server.ask("Hi", seed=-2)
-    assert [request.params.seed for request in seen] == [None, -2]
+    for seed in (-1, -1, -2, -2):
+        server.ask("Hi", seed=seed)
+    first, second, *given = (request.params.seed for request in seen)
+    assert first != second
+    assert given == [2**64 - 2] * 2
+
+
+def test_a_request_is_checked_once(serve_fake, monkeypatch):
+    server = serve_fake()
+    checked, check = [], server.model.check
+    monkeypatch.setattr(server.model, "check", lambda one: checked.append(one) or check(one))
+    server.ask("Hi")
+    assert len(checked) == 1

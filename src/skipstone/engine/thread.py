@@ -1,13 +1,16 @@
 """An engine on a thread of its own."""
 
 import logging
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
+from skipstone.engine import watchdog
 from skipstone.engine.core import Engine
 from skipstone.engine.handle import EngineStats, Event, Failure, Listener
 from skipstone.errors import EngineError
@@ -19,13 +22,21 @@ logger = logging.getLogger(__name__)
 # large, quick steps share one delivery.
 _CROWD = 8
 _DELIVERY_S = 0.04
+_CANARY = "canary"  # No request has this id, since the router numbers them all.
 
 
 class EngineThread:
-    """An `EngineHandle`. It takes no lock, since the garbage collector may call it anywhere."""
+    """An `EngineHandle`. It takes no lock, since the garbage collector may call it anywhere.
 
-    def __init__(self, engine: Engine, listener: Listener) -> None:
+    `canary` is a checked request that any working engine can answer. It runs after a request has
+    failed, and if it fails too, the fault is the engine's, which then ends.
+    """
+
+    def __init__(self, engine: Engine, listener: Listener, canary: Request | None = None) -> None:
         self._engine = engine
+        self._canary = canary and replace(canary, id=_CANARY)
+        self._turns = 0  # Of the step loop and of the inbox.
+        self._asleep = False
         self._listener = listener
         # A request and its time, a call to make between steps, or None to wake the thread.
         self._inbox: SimpleQueue[tuple[Request, float] | Callable[[], None] | None] = SimpleQueue()
@@ -37,6 +48,8 @@ class EngineThread:
         # A daemon, or the interpreter would wait for it before running the hook that closes it.
         self._thread = threading.Thread(target=self._main, name="skipstone-engine", daemon=True)
         self._thread.start()
+        self._watchdog = threading.Thread(target=self._watch, name="skipstone-watch", daemon=True)
+        self._watchdog.start()
 
     @property
     def alive(self) -> bool:
@@ -72,8 +85,36 @@ class EngineThread:
     def close(self) -> None:
         self._ended = self._ended or "The engine has been closed. Load the model again to use it."
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() not in (self._thread, self._watchdog):
+            self._watchdog.join()  # It ends with the engine's thread, or gives that up.
+
+    def _watch(self) -> None:
+        inside = getattr(self._engine.backend, "pulse", None)
+        ticks = watchdog.PATIENCE_TICKS if inside else watchdog.BLIND_PATIENCE_TICKS
+
+        def pulse() -> tuple[int, int] | None:
+            return None if self._asleep else (self._turns, inside() if inside else 0)
+
+        if watchdog.stalls(self._thread, pulse, ticks):
+            seconds = ticks * watchdog.TICK_S
+            self._ended = f"The engine has hung: a step stood still for {seconds:g} s. Restart it."
+            frame = sys._current_frames().get(self._thread.ident or 0)
+            logger.error("%s It is at:\n%s", self._ended, "".join(traceback.format_stack(frame)))
+            self._fail_all([])
+
+    def _fail_all(self, last_events: list[Event]) -> None:
+        failure = Failure(self._ended or "")
+        stranded = {*self._engine.request_ids, *self._in_inbox.copy()}
+        self._in_inbox.clear()
+        self._stats = replace(self._stats, running=0, waiting=0)
+        self._listener([*last_events, *((request_id, failure) for request_id in stranded)])
+
+    def _test_after_failures(self, events: list[Event]) -> None:
+        failed = {request_id: item for request_id, item in events if isinstance(item, Failure)}
+        if failure := failed.get(_CANARY):
+            raise EngineError(f"it fails on any request, as on this one: {failure.message}")
+        if failed and self._canary and _CANARY not in self._engine.request_ids:
+            self._engine.add(self._canary)
 
     def _resume(self, request_id: str, index: int, injected: bytes) -> None:
         self._held += self._engine.resume(request_id, index, injected)
@@ -102,18 +143,16 @@ class EngineThread:
                 before = self._stats = engine.stats()
                 events = engine.run(plan)
                 self._stats = engine.stats()
+                self._turns += 1
                 self._held += events
+                self._test_after_failures(events)
                 if not self._can_wait(events, before):
                     self._deliver()
         except BaseException as error:
             self._ended = f"The engine has died ({error!r}). Restart it."
             logger.exception("The engine has died.")
         finally:
-            failure = Failure(self._ended or "")
-            stranded = {*engine.request_ids, *self._in_inbox.copy()}
-            self._in_inbox.clear()
-            self._stats = replace(self._stats, running=0, waiting=0)
-            self._listener([*self._held, *((request_id, failure) for request_id in stranded)])
+            self._fail_all(self._held)
             engine.close()
 
     def _read_inbox(self) -> bool:
@@ -121,7 +160,10 @@ class EngineThread:
         engine = self._engine
         while self._ended is None and (engine.idle or not self._inbox.empty()):
             self._deliver()
-            match self._inbox.get():
+            self._asleep = True
+            item = self._inbox.get()
+            self._asleep, self._turns = False, self._turns + 1
+            match item:
                 case (request, submitted_at):
                     try:
                         engine.add(request, submitted_at)

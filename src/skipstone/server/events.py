@@ -35,7 +35,7 @@ async def submitted(
     throttled: bool,
     probed: list[ProbeRows] | None = None,
 ) -> AsyncIterator[Events]:
-    """Run the requests. However the block ends, whatever is unfinished is cancelled.
+    """Run checked requests. However the block ends, whatever is unfinished is cancelled.
 
     `watch` sees each event just before the reader does. If `throttled`, a request whose reader lags
     gives up its place in the engine until the reader catches up.
@@ -43,7 +43,7 @@ async def submitted(
 
     def submit(request: Request) -> Stream:
         backlog = _BACKLOG * request.params.n if throttled else None
-        return model.submit(request, probed, backlog=backlog)
+        return model.submit(request, probed, backlog=backlog, checked=True)
 
     with ExitStack() as stack:
         if len(requests) == 1:  # The usual case needs no task and no queue.
@@ -54,7 +54,7 @@ async def submitted(
         for position, request in enumerate(requests):
             stream = stack.enter_context(submit(request))
             stack.callback(asyncio.create_task(_pump(position, stream, queue)).cancel)
-            await asyncio.sleep(0)  # Submitting checks every token, and a batch may be large.
+            await asyncio.sleep(0)  # A batch may be large.
         yield Events(_drain(queue, len(requests), watch), lambda: False)
 
 

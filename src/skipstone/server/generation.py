@@ -98,6 +98,11 @@ class GenerationBody(ConstrainedBody, kw_only=True, dict=True):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
+    @property
+    def seeded(self) -> bool:
+        """Clients of vLLM and llama.cpp ask for a random seed with -1."""
+        return self.seed not in (None, -1)
+
     def sampling_params(self, **overrides: Any) -> SamplingParams:
         """`overrides` are the fields that a route spells, or defaults, in its own way."""
         given = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
@@ -106,7 +111,7 @@ class GenerationBody(ConstrainedBody, kw_only=True, dict=True):
             given.update(beam_width=width, best_of=None)
         elif self.best_of == 1:  # OpenAI's default, which clients send beside any `n`.
             given["best_of"] = None
-        if self.seed == -1:  # Clients of vLLM and llama.cpp ask for a random one so.
+        if not self.seeded:
             given["seed"] = None
         given |= overrides
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})
@@ -144,7 +149,7 @@ class GenerationBody(ConstrainedBody, kw_only=True, dict=True):
             heal=heal,
         )
         try:
-            checked = model.check(request)
+            return model.check(request)
         except RequestError as error:
             # Agents trim their history when they see this code.
             overlong = error.param == "prompt" and len(request.prompt) >= model.max_model_len
@@ -153,8 +158,6 @@ class GenerationBody(ConstrainedBody, kw_only=True, dict=True):
             param = spelling.get(error.param or "", error.param)
             message = str(error).replace(f"`{error.param}`", f"`{param}`")
             raise ApiError(400, message, param=param, code=code) from None
-        # Its other fields stay open, as the server may yet give it a seed.
-        return replace(request, prompt=checked.prompt, grammar=checked.grammar)
 
     def truncated(
         self, prompt: Sequence[int], model: LoadedModel, max_tokens: int | None, beside: int = 0

@@ -42,11 +42,14 @@ class BaseReply(Response, ABC):
     tally: Tally
     export: Export | None = None
 
-    def __init__(self, model: LoadedModel, requests: Sequence[Request], stream: bool) -> None:
+    def __init__(
+        self, model: LoadedModel, body: GenerationBody, requests: Sequence[Request]
+    ) -> None:
         super().__init__()
         self.__model = model
         self.__requests = requests
-        self.__stream = stream
+        self.__stream = body.stream
+        self.__seeded = body.seeded
         self.__failed = False
         self.__silent = True  # Since the heartbeat last looked.
 
@@ -64,7 +67,7 @@ class BaseReply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.exchange = Exchange.of(scope)
-        requests = _admit(self.exchange, self.__requests)
+        requests = _admit(self.exchange, self.__requests, self.__seeded)
         self.tally = Tally(self.exchange, self.__model, requests)
         probed = None
         if self.export:
@@ -130,7 +133,7 @@ class BaseReply(Response, ABC):
                 await self.exchange.send(beat)
 
 
-def _admit(exchange: Exchange, requests: Sequence[Request]) -> Sequence[Request]:
+def _admit(exchange: Exchange, requests: Sequence[Request], seeded: bool) -> Sequence[Request]:
     state, sequences = (
         exchange.state,
         sum(each.params.beam_width or width(each) for each in requests),
@@ -142,12 +145,10 @@ def _admit(exchange: Exchange, requests: Sequence[Request]) -> Sequence[Request]
             "n",
         )
     exchange.take(state.sequences, sequences - 1)  # Reading the body took the first.
-    if (seeds := state.seeds) is None:
+    if seeded or (seeds := state.seeds) is None:
         return requests
     return [
         replace(request, params=replace(request.params, seed=seeds.getrandbits(64)))
-        if request.params.seed is None
-        else request
         for request in requests
     ]
 
@@ -183,7 +184,7 @@ class Reply(BaseReply):
         renderer: Renderer,
         warnings: Sequence[str] = (),
     ) -> None:
-        super().__init__(model, requests, body.stream)
+        super().__init__(model, body, requests)
         self._name = model.name
         self._exporting = partial(exporting, model, body, requests)
         self._include_usage = body.include_usage

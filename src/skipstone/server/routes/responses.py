@@ -144,7 +144,7 @@ class _Reply(BaseReply):
         warnings: tuple[str, ...],
         id_: str,
     ) -> None:
-        super().__init__(model, [request], body.stream)
+        super().__init__(model, body, [request])
         self._tokenizer = model.tokenizer
         self._prompt = prompt
         self._include_reasoning = body.include_reasoning

@@ -1,0 +1,27 @@
+"""Telling a step that hangs from one that is only long."""
+
+import threading
+from collections.abc import Callable, Hashable
+
+TICK_S = 5.0
+# No single op of the native core takes minutes, even while its weights come from a slow disk.
+PATIENCE_TICKS = 24
+# Other back ends show nothing until a pass ends, and their first may compile kernels.
+BLIND_PATIENCE_TICKS = 360
+
+
+def stalls(thread: threading.Thread, pulse: Callable[[], Hashable], patience_ticks: int) -> bool:
+    """Wait until `thread` ends (False), or `pulse` has stood still for that many ticks (True).
+
+    `pulse` gives None while the thread has no work. Ticks are counted, and no clock is read, so
+    however long the process is suspended, that is one tick.
+    """
+    last: Hashable = None
+    still = 0
+    while still < patience_ticks:
+        thread.join(TICK_S)
+        if not thread.is_alive():
+            return False
+        now = pulse()
+        last, still = now, still + 1 if now is not None and now == last else 0
+    return True
