@@ -1,5 +1,6 @@
 """A model that is ready for requests. `LLM` and the server are two faces of it."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -23,6 +24,8 @@ from skipstone.types import Progress, Request, SamplingParams
 
 if TYPE_CHECKING:
     from skipstone.grammar.compiler import Compiler
+
+_log = logging.getLogger("skipstone")
 
 _FACTS = (
     "threads",
@@ -141,9 +144,9 @@ def load_model(
     model: str | Path, *, progress: Progress | None = None, **fields: Any
 ) -> LoadedModel:
     """Load a model, by Hub name or folder. `fields` are those of `LoadOptions`."""
-    # Imported here, so that a model on another back end needs none of them.
-    from skipstone.backends.native import load_backend
-    from skipstone.models.architectures import describe
+    # Imported here, so that a `LoadedModel` over any other back end needs none of them.
+    from skipstone.backends import native
+    from skipstone.backends.choice import check_config, choose_backend
     from skipstone.models.checkpoint import Checkpoint
     from skipstone.models.hub import resolve_model
     from skipstone.speculate.loading import check_tokens, find_drafter
@@ -152,29 +155,39 @@ def load_model(
     if not isinstance(model, str | Path):
         raise ConfigError(f"`model` must be a Hub name or a folder, not {model!r}.")
     options = LoadOptions(**fields)
-    if options.needs_torch:
-        raise ConfigError("This version has no PyTorch back end. Leave out `backend` and `device`.")
     speculate = options.speculate
     drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)
-    folder = resolve_model(model, progress, check=describe)
+    folder = resolve_model(model, progress, check=partial(check_config, options=options))
     checkpoint = Checkpoint(folder)
+    check_config(checkpoint.config, options)
     # These fail fast, so they come before the weights, which may take minutes to pack.
     tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)
     if drafter:
         check_tokens(drafter, tokenizer)
-    backend = load_backend(
-        checkpoint,
-        quantization=options.native_quantization,
-        threads=options.threads,
-        max_model_len=options.max_model_len,
-        kv_cache_bytes=options.kv_cache_bytes,
-        kv_cache_tokens=options.kv_cache_tokens,
-        prefix_cache=options.prefix_cache,
-        drafter=drafter,
-        progress=progress,
-    )
+    choice = choose_backend(checkpoint.config, options)
+    backend: Backend
+    if choice.backend == "torch":
+        from skipstone.backends import torch
+
+        if choice.why:
+            _log.warning("Using the PyTorch back end. %s", choice.why)
+        backend = on_torch = torch.load_backend(checkpoint, options, progress)
+        if not on_torch.batched:  # Each wrong guess would cost a pass over the whole text.
+            speculate = "off"
+    else:
+        backend = native.load_backend(
+            checkpoint,
+            quantization=options.native_quantization,
+            threads=options.threads,
+            max_model_len=options.max_model_len,
+            kv_cache_bytes=options.kv_cache_bytes,
+            kv_cache_tokens=options.kv_cache_tokens,
+            prefix_cache=options.prefix_cache,
+            drafter=drafter,
+            progress=progress,
+        )
     return LoadedModel(
         str(model),
         backend,

@@ -2,7 +2,7 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,17 @@ def download_model(
     except Exception as error:
         raise _explain(error, repo, revision, cache) from error
     return folder
+
+
+def download_code(repo: str, commit: str, cache: Path, last: Collection[str]) -> None:
+    """Fetch a repository's Python files. Having the `last` modules proves that all have arrived."""
+    try:
+        listing = HfApi().list_repo_tree(repo, revision=commit)
+        names = [entry.path for entry in listing if entry.path.endswith(".py")]
+        for name in sorted(names, key=lambda name: name.removesuffix(".py") in last):
+            _fetch(repo, commit, name, cache, lambda _: None)
+    except Exception as error:
+        raise _explain(error, repo, commit, cache) from error
 
 
 def _fetch_all(

@@ -83,6 +83,10 @@ def weight_files(folder: Path) -> list[Path]:
     return shards
 
 
+def stored_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in weight_files(folder))
+
+
 def missing_file_error(model: str, wanted: str, present: Collection[str]) -> ModelError:
     """Explain that a model lacks a file, with the remedy that its other files suggest."""
     suffixes = {PurePosixPath(name).suffix for name in present}

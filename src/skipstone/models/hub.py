@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,19 @@ def resolve_model(
     return download_model(repo, revision, hub_cache(), progress, check)
 
 
+def fetch_code(folder: Path, config: Mapping[str, Any]) -> None:
+    """Add a model's Python files to its download. Only for a model that the operator trusts."""
+    classes = config.get("auto_map")
+    # As "module.Class", or "owner/name--module.Class", which transformers fetches by itself.
+    named = [name for name in classes.values() if name] if isinstance(classes, dict) else []
+    modules = [name.split(".")[0] for name in named if isinstance(name, str) and "--" not in name]
+    root = folder.parent.parent
+    if root.parent == hub_cache() and not all((folder / f"{m}.py").is_file() for m in modules):
+        from skipstone.models.download import download_code
+
+        download_code(_repo_of(root), folder.name, root.parent, last=modules)
+
+
 def hub_cache() -> Path:
     """Where huggingface_hub keeps its downloads, by the same variables in the same order."""
     env = os.environ.get
@@ -68,7 +81,7 @@ def cached_models() -> dict[str, Path]:
     """
     found: dict[str, Path] = {}
     for root in sorted(hub_cache().glob("models--*")):
-        repo = root.name.removeprefix("models--").replace("--", "/")
+        repo = _repo_of(root)
         refs = sorted(ref.relative_to(root / "refs").as_posix() for ref in root.glob("refs/**/*"))
         commits = sorted(snapshot.name for snapshot in root.glob("snapshots/*"))
         whole = {name for name in commits if _is_complete(root / "snapshots" / name)}
@@ -78,6 +91,10 @@ def cached_models() -> dict[str, Path]:
                 if folder is not None and folder.name in whole:
                     found[name] = root / "snapshots" / folder.name
     return found
+
+
+def _repo_of(root: Path) -> str:
+    return root.name.removeprefix("models--").replace("--", "/")
 
 
 def _cached_snapshot(repo: str, revision: str) -> Path | None:

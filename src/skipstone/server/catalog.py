@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from skipstone.backends.choice import check_config, choose_backend, seems_runnable
 from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
-from skipstone.models.files import read_config
+from skipstone.models.files import read_config, stored_bytes
 from skipstone.models.hub import cached_models, resolve_model
 from skipstone.progress import terminal_progress
 from skipstone.types import Progress
@@ -35,7 +37,7 @@ class Catalog:
     def names(self) -> list[str]:
         """The cache may hold any kind of model, so only those that can run are offered."""
         by_folder = {folder: name for name, folder in reversed(self._cached().items())}
-        cached = sorted(name for folder, name in by_folder.items() if _is_supported(folder))
+        cached = sorted(name for folder, name in by_folder.items() if self._can_run(folder))
         return list(dict.fromkeys([*self.allowed, *cached]))
 
     def find(self, name: str) -> Entry | None:
@@ -49,10 +51,9 @@ class Catalog:
         return None
 
     def fetch(self, entry: Entry, progress: Progress) -> Path:
-        from skipstone.models.architectures import describe
-
+        check = partial(check_config, options=self.options)
         with terminal_progress() as shown:
-            return resolve_model(entry.source, _both(progress, shown), check=describe)
+            return resolve_model(entry.source, _both(progress, shown), check=check)
 
     def least_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
@@ -64,6 +65,8 @@ class Catalog:
         """`spare_bytes` is what other models leave beyond `least_bytes`, if there are any."""
         options = {}
         sized = self.options.kv_cache_bytes or self.options.kv_cache_tokens
+        # On PyTorch, only the load shows what a given context takes.
+        sized = sized or (self.options.max_model_len and self._on_torch(folder))
         if spare_bytes is not None and not sized:
             from skipstone.backends.native.memory import DEFAULT_KV_BYTES
 
@@ -76,6 +79,15 @@ class Catalog:
     def _cached(self) -> dict[str, Path]:
         return cached_models() if self.whole_cache else {}
 
+    def _can_run(self, folder: Path) -> bool:
+        try:
+            return seems_runnable(read_config(folder), self.options)
+        except SkipstoneError:
+            return False
+
+    def _on_torch(self, folder: Path) -> bool:
+        return choose_backend(read_config(folder), self.options).backend == "torch"
+
     def _weight_and_kv_bytes(self, folder: Path) -> tuple[int, int]:
         from skipstone.backends.native.memory import page_bytes_of, pages_for
         from skipstone.models.architectures import describe
@@ -83,21 +95,14 @@ class Catalog:
         from skipstone.models.plan import make_plan
         from skipstone.quantize.layout import Layout
 
+        if self._on_torch(folder):  # An estimate: on a CPU, 16-bit weights may be widened.
+            stored = stored_bytes(folder)
+            return 2 * stored, self.options.kv_cache_bytes or stored
         checkpoint, options = Checkpoint(folder), self.options
         plan = make_plan(describe(checkpoint.config, options.max_model_len))
         tokens = options.kv_cache_tokens or options.max_model_len or plan.context
         kv_bytes = options.kv_cache_bytes or pages_for(tokens) * page_bytes_of(plan)
         return Layout(checkpoint, plan, options.native_quantization).nbytes, kv_bytes
-
-
-def _is_supported(folder: Path) -> bool:
-    from skipstone.models.architectures import describe
-
-    try:
-        describe(read_config(folder))
-    except SkipstoneError:
-        return False
-    return True
 
 
 def _both(first: Progress, second: Progress) -> Progress:

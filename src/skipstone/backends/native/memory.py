@@ -47,13 +47,33 @@ def size_kv_cache(
     kv_cache_tokens: int | None = None,
     drafter_page_bytes: int = 0,
 ) -> KVSize:
+    return fit_kv_cache(
+        plan.context,
+        page_bytes_of(plan) + drafter_page_bytes,
+        weight_bytes,
+        available_bytes,
+        max_model_len=max_model_len,
+        kv_cache_bytes=kv_cache_bytes,
+        kv_cache_tokens=kv_cache_tokens,
+    )
+
+
+def fit_kv_cache(
+    context: int,
+    page_bytes: int,
+    weight_bytes: int,
+    available_bytes: int,
+    *,
+    max_model_len: int | None,
+    kv_cache_bytes: int | None,
+    kv_cache_tokens: int | None,
+) -> KVSize:
     """Honour what was asked for or raise; fit what was left open to the memory available."""
-    if max_model_len and max_model_len > plan.context:
+    if max_model_len and max_model_len > context:
         raise ConfigError(
             f"max_model_len is {max_model_len:,}, but this model was made for at most "
-            f"{plan.context:,} tokens. Lower it, or leave it out."
+            f"{context:,} tokens. Lower it, or leave it out."
         )
-    page_bytes = page_bytes_of(plan) + drafter_page_bytes
     spare = (available_bytes - weight_bytes - WORKING_BYTES) // page_bytes
     if spare < 1:
         raise OutOfMemoryError(
@@ -61,7 +81,7 @@ def size_kv_cache(
             f"only {_mb(available_bytes)} of memory is available. Free some, raise the container's "
             "limit, or choose a smaller model or the q8 format."
         )
-    length = max_model_len or plan.context
+    length = max_model_len or context
     needed = pages_for(length)
     if kv_cache_tokens:
         pages = pages_for(kv_cache_tokens)

@@ -1,0 +1,138 @@
+"""From a checkpoint to a model of transformers, with no pickle read and no code run unasked."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import logging as transformers_logging
+
+from skipstone.errors import ConfigError, ModelError, OutOfMemoryError, SkipstoneError
+from skipstone.load_options import Device
+from skipstone.machine import available_memory_bytes
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.files import DOWNLOAD_AGAIN, stored_bytes
+from skipstone.models.hub import fetch_code
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
+_OPEN_CONTEXT = 2048  # For a model that names no limit, as ALiBi and recurrent ones may not.
+
+
+def check_architecture(config: Mapping[str, Any], trust_remote_code: bool) -> None:
+    kind, code = config.get("model_type"), config.get("auto_map")
+    built_in = isinstance(kind, str) and kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if config.get("is_encoder_decoder") or not (built_in or "AutoModelForCausalLM" in str(code)):
+        raise ModelError(
+            f"The architecture {kind!r} is not a causal language model in transformers "
+            f"{transformers.__version__}. Choose another model, or upgrade transformers."
+        )
+    if not (built_in or trust_remote_code):
+        raise ModelError(
+            f"The architecture {kind!r} needs the Python files that come with the model. If you "
+            "trust them to run on this machine, start with --trust-remote-code "
+            "(`trust_remote_code=True` in Python)."
+        )
+
+
+def open_device(name: Device) -> torch.device:
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        return torch.device(next((kind for kind in found if found[kind]), "cpu"))
+    if not found.get(name, True):
+        raise ConfigError(
+            f"torch {torch.__version__} finds no {name} device. Install a build of torch for it, "
+            "or leave `device` out."
+        )
+    return torch.device(name)
+
+
+def free_bytes(device: torch.device) -> int:
+    # An Apple GPU shares the machine's memory.
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory_bytes()
+
+
+def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> Any:
+    """The model on its device, with its own plain attention, which later checks compare with."""
+    check_architecture(checkpoint.config, trust_remote_code)
+    size, free = stored_bytes(checkpoint.folder), free_bytes(device)
+    if size > free:
+        raise OutOfMemoryError(
+            f"This model's weights take {size / 1e6:,.0f} MB, but only {free / 1e6:,.0f} MB of "
+            "memory is available. Free some, or choose a smaller model."
+        )
+    # A model that is too large to widen at once is read as stored, and widened layer by layer.
+    wide = device.type == "cpu" and 3 * size < free
+    if trust_remote_code:
+        fetch_code(checkpoint.folder, checkpoint.config)
+    with explained(f"transformers cannot load {checkpoint.folder}"):
+        network, found = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            dtype=torch.float32 if wide else "auto",
+            trust_remote_code=trust_remote_code,
+            local_files_only=not trust_remote_code,
+            use_safetensors=True,
+            weights_only=True,
+            # Both are named, since config.json could otherwise ask for kernels from the Hub.
+            attn_implementation="eager",
+            experts_implementation="eager",
+            ignore_mismatched_sizes=True,  # To name the tensor, below.
+            output_loading_info=True,
+        )
+        # transformers fills these with random numbers.
+        for name in sorted(found["missing_keys"]):
+            raise ModelError(
+                f"The checkpoint in {checkpoint.folder} has no tensor {name}. {DOWNLOAD_AGAIN}"
+            )
+        for name, *_ in sorted(found["mismatched_keys"]):
+            raise ModelError(
+                f"The tensor {name} in {checkpoint.folder} does not have the shape that "
+                "config.json implies. Undo any edit to config.json, or download the model again."
+            )
+        return network.to(device).eval().requires_grad_(False)
+
+
+def context_of(config: Any, max_model_len: int | None) -> int:
+    """The most positions that the model can take."""
+    limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
+    context = next((n for n in limits if type(n) is int and n > 0), max_model_len or _OPEN_CONTEXT)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *rope.values()):  # Some have one set for each kind of layer.
+        # Past this length LongRoPE changes the angles of every position in the pass, so cached
+        # keys and batch mates would turn wrong.
+        if isinstance(settings, Mapping) and settings.get("rope_type") == "longrope":
+            context = min(context, settings["original_max_position_embeddings"])
+    return int(context)
+
+
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Keep transformers quiet, and make one line of whatever it or a model's code raises."""
+    level, bars = (
+        transformers_logging.get_verbosity(),
+        transformers_logging.is_progress_bar_enabled(),
+    )
+    transformers_logging.set_verbosity(transformers_logging.CRITICAL)
+    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    except SkipstoneError:
+        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise OutOfMemoryError(
+            f"{failure}: memory ran out. Free some, or choose a smaller model or KV cache."
+        ) from error
+    except Exception as error:
+        raise ModelError(
+            f"{failure} ({one_line(error)}). Check that the model runs in transformers "
+            f"{transformers.__version__} itself, or choose another."
+        ) from error
+    finally:
+        transformers_logging.set_verbosity(level)
+        if bars:
+            transformers_logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"

@@ -1,0 +1,89 @@
+"""On a CPU, a model's linear layers run on the core's float kernels.
+
+PyTorch offers float32, which reads twice the bytes of a 16-bit checkpoint for every token, or
+bfloat16, which rounds every activation and is slow without instructions for it. The core reads
+16-bit weights and sums in float32, so it has the accuracy of the one and the traffic of the other.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+import skipstone._core as _core
+from skipstone.quantize.layout import padded
+
+_MAX_INPUTS = 1 << 17
+_NARROW = {"bf16": torch.bfloat16, "f16": torch.float16}
+
+
+class CoreLinear(nn.Module):
+    def __init__(self, runtime: _core.Runtime, weight: Tensor, bias: Tensor | None) -> None:
+        """`weight` is [outputs, inputs]."""
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.bias = None if bias is None else bias.detach().float()
+        self._runtime = runtime
+        self._type, stored = _narrowest(weight)
+        channels, depth = padded(self.out_features), padded(self.in_features)
+        shape = (channels // _core.LANES, depth * _core.LANES * stored.element_size())
+        self.packed = torch.zeros(shape, dtype=torch.uint8).numpy()  # torch aligns to cache lines.
+        rows = stored.contiguous().view(torch.uint8).numpy()
+        _core.pack_floats(runtime, rows, self._type, 0, 1, self.packed)
+        self._apply_to = self._layer(self.bias).apply
+
+    def forward(self, x: Tensor) -> Tensor:
+        # In NumPy, whose small calls cost a fraction of torch's.
+        array = x.numpy()
+        rows = np.ascontiguousarray(array.reshape(-1, self.in_features), np.float32)
+        y = self._apply_to(self._runtime, rows, self.out_features)
+        return torch.from_numpy(np.ascontiguousarray(y).reshape(*array.shape[:-1], y.shape[1]))
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's matrix themselves."""
+        identity = np.eye(self.in_features, dtype=np.float32)
+        return torch.from_numpy(
+            self._layer(None).apply(self._runtime, identity, self.out_features)
+        ).T
+
+    def _layer(self, bias: Tensor | None) -> _core.Linear:
+        spare = padded(self.out_features) - self.out_features
+        return _core.Linear(
+            self.packed,
+            None,
+            None if bias is None else np.pad(bias.numpy(), (0, spare)),
+            None,
+            type=self._type,
+            inputs=self.in_features,
+            norm_eps=None,
+            epilogue=_core.Epilogue.store,
+        )
+
+
+def move_products(network: Any, runtime: _core.Runtime) -> None:
+    """Replace the plain linear layers one at a time, each freeing its matrix. Widen the rest."""
+    for parent in [module for module in network.modules() if any(module.children())]:
+        for name in list(parent._modules):
+            layer = parent._modules[name]
+            if type(layer) in (nn.Linear, Conv1D):  # A subclass may do more than multiply.
+                weight = layer.weight.detach()
+                weight = weight.T if type(layer) is Conv1D else weight
+                if weight.numel() and weight.shape[1] <= _MAX_INPUTS:
+                    setattr(parent, name, CoreLinear(runtime, weight, layer.bias))
+    network.float()
+
+
+def packed_bytes(network: Any) -> int:
+    return sum(each.packed.nbytes for each in network.modules() if isinstance(each, CoreLinear))
+
+
+def _narrowest(weight: Tensor) -> tuple[_core.DType, Tensor]:
+    """The smallest type that holds every weight exactly."""
+    for name, dtype in _NARROW.items():
+        if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in weight.split(256)):
+            return _core.DType[name], weight.to(dtype)
+    return _core.DType["f32"], weight.float()
