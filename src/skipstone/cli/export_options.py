@@ -18,8 +18,8 @@ _FOLDER_KEY = "kv_connector_extra_config.shared_storage_path"
 _BUDGET_BYTES = 10 * 10**9
 
 
-def add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("hidden-state export").add_argument
+def add_folder_arguments(group: "argparse._ArgumentGroup") -> None:
+    add = group.add_argument
     add("--hidden-states-dir", metavar="DIR", help="save each request's hidden states here")
     add(
         "--hidden-states-layers",
@@ -27,6 +27,12 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="I,J",
         help="the layers whose input is saved; N is the output (default: 2,N/2,N-3,N)",
     )
+
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("hidden-state export")
+    add_folder_arguments(group)
+    add = group.add_argument
     add(
         "--hidden-states-budget",
         type=byte_size,

@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="answer the prompt as a user's message instead"
     )
+    add_constraint_arguments(parser)
+    options.add_sampling_arguments(parser, max_tokens=256)
+    options.add_model_arguments(parser)
+
+
+def add_constraint_arguments(parser: argparse.ArgumentParser) -> None:
     forms = parser.add_argument_group("constraint, if any").add_mutually_exclusive_group()
     forms.add_argument(
         "--json-schema",
@@ -31,15 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--choice", action="append", metavar="TEXT", help="reply with one of these; repeat it"
     )
     forms.add_argument("--grammar", metavar="FILE", help="follow this Lark or GBNF grammar")
-    options.add_sampling_arguments(parser, max_tokens=256)
-    options.add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from skipstone.cli.printing import describe, print_reply
 
     text = _read_stdin() if args.prompt == "-" else args.prompt
-    params = replace(options.sampling_params_from(args), constraint=_constraint_from(args))
+    params = replace(options.sampling_params_from(args), constraint=constraint_from(args))
     with closing(options.load_model_from(args)) as model:
         show = partial(print_reply, model, params=params, verbatim=not sys.stdout.isatty())
         if not args.chat:
@@ -55,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
         raise KeyboardInterrupt
 
 
-def _constraint_from(args: argparse.Namespace) -> Constraint | None:
+def constraint_from(args: argparse.Namespace) -> Constraint | None:
     if (schema := args.json_schema) is not None:
         inline = schema.lstrip().startswith("{")
         constraint = Constraint(json=schema if inline else read_text(Path(schema)))

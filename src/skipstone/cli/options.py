@@ -79,6 +79,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_
         metavar="MODEL",
         help=f"a name on the Hugging Face Hub, or a folder (default: {default})",
     )
+    add_engine_arguments(parser)
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
     add_backend_arguments(group)
     add_threads_argument(group)

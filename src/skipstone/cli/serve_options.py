@@ -134,6 +134,10 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most sequences running or waiting (default: %(default)s)",
     )
 
+    add_chat_arguments(parser)
+
+
+def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("chat").add_argument
     add("--chat-template", metavar="JINJA", help="a file or a text, in place of the model's own")
     add(

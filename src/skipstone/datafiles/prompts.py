@@ -1,12 +1,13 @@
 """Prompts and conversations, from the layouts that data sets and people use."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skipstone.datafiles.records import plain_name, read_records
+from skipstone.datafiles.lines import Unreadable, is_json_lines, read_json_lines
+from skipstone.datafiles.records import Record, plain_name, read_records
 from skipstone.datafiles.text import DataFileError
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns", "input_ids")
@@ -44,25 +45,45 @@ class _BadRecordError(ValueError):
 
 def read_prompts(file: str | Path, field: str | None = None) -> list[Prompt]:
     """Every prompt of a JSONL, JSON, CSV or text file. `field` names the key or column to read."""
-    file, names = Path(file), FIELDS if field is None else (plain_name(field),)
-    prompts = []
-    for line, record in read_records(file, names, _is_one_prompt):
-        try:
-            if field is not None and not isinstance(record, dict):
-                raise _BadRecordError(f"this record has no fields, so none is {field!r}.")
-            prompts.append(_prompt(line, record, names))
-        except _BadRecordError as error:
-            raise DataFileError.at(file, line, str(error)) from None
+    file, prompts = Path(file), []
+    for line, record in _whole_file(file, field):
+        if isinstance(prompt := parse_prompt(line, record, field), Unreadable):
+            raise DataFileError.at(file, line, prompt.problem)
+        prompts.append(prompt)
     if not prompts:
         raise DataFileError(f"{file} holds no prompts. Put one on each line.")
-    if len(prompts) == 1 and _may_be_a_column(prompts[0]):
+    return prompts
+
+
+def each_record(file: Path, field: str | None = None) -> Iterable[Record]:
+    """The records for `parse_prompt`. JSONL is streamed, and its broken lines are `Unreadable`."""
+    return read_json_lines(file) if is_json_lines(file) else _whole_file(file, field)
+
+
+def parse_prompt(line: int, record: Any, field: str | None = None) -> Prompt | Unreadable:
+    if field is not None and not isinstance(record, dict):
+        return Unreadable(f"this record has no fields, so none is {field!r}.")
+    try:
+        return _prompt(line, record, _names(field))
+    except _BadRecordError as error:
+        return Unreadable(str(error))
+
+
+def _names(field: str | None) -> tuple[str, ...]:
+    return FIELDS if field is None else (plain_name(field),)
+
+
+def _whole_file(file: Path, field: str | None) -> list[Record]:
+    records = read_records(file, _names(field), _is_one_prompt)
+    only = parse_prompt(*records[0], field) if len(records) == 1 else None
+    if isinstance(only, Prompt) and _may_be_a_column(only):
         raise DataFileError.at(
             file,
-            prompts[0].line,
+            only.line,
             "this list could be several prompts, or the turns of one. Call its field `prompts` or "
             "`turns`, and leave the other lists out.",
         )
-    return prompts
+    return records
 
 
 def _may_be_a_column(prompt: Prompt) -> bool:

@@ -19,12 +19,16 @@ _STREAM_HEADERS = (
 _LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
-def event(value: Json) -> bytes:
+def json_line(value: Json) -> bytes:
     data = msgspec.json.encode(value)
     if not data.isascii():
         for character, escape in _LINE_ENDS:
             data = data.replace(character, escape)
-    return b"data: %b\n\n" % data
+    return data + b"\n"
+
+
+def event(value: Json) -> bytes:
+    return b"data: %b\n" % json_line(value)
 
 
 def stream_start() -> Json:
