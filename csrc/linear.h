@@ -28,9 +28,7 @@ class Linear {
 
   int inputs() const { return w_.inputs; }
   // How many floats of each row of `y` it writes: a multiple of 32.
-  int outputs() const {
-    return w_.epilogue == Epilogue::kGatedSilu ? w_.channels / 2 : w_.channels;
-  }
+  int outputs() const { return is_gated(w_.epilogue) ? w_.channels / 2 : w_.channels; }
   bool accumulates() const { return w_.epilogue == Epilogue::kAdd; }
 
   void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,

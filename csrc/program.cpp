@@ -26,11 +26,15 @@ const Buffer& Program::buffer(int index, int64_t least_width) const {
   return buffers_[index];
 }
 
-void Program::embed(const Matrix& table, int out) {
+void Program::embed(const Matrix& table, int out, float scale) {
   buffer(out, table.columns);
   vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
-    for (int r = 0; r < batch.rows(); ++r) table.read_row(batch.tokens[r], buffers_[out].row(r));
+    for (int r = 0; r < batch.rows(); ++r) {
+      float* y = buffers_[out].row(r);
+      table.read_row(batch.tokens[r], y);
+      for (int i = 0; scale != 1 && i < table.columns; ++i) y[i] *= scale;
+    }
   });
 }
 
@@ -55,7 +59,7 @@ void Program::copy(int in, int out, int out_column) {
 }
 
 void Program::normalize(std::span<const float> gain, float eps, int groups, int column, int in,
-                        int out) {
+                        int out, bool adds) {
   const int width = static_cast<int>(gain.size()), depth = round_up(width, kTile);
   require(width > 0 && eps >= 0 && groups > 0 && column >= 0, "a norm's numbers are out of range");
   for (int index : {in, out}) buffer(index, column + int64_t{groups} * width);
@@ -66,7 +70,11 @@ void Program::normalize(std::span<const float> gain, float eps, int groups, int 
     runtime_.run(batch.rows(), depth, [&](int r, float* normed) {
       for (int at = column; at < column + groups * width; at += width) {
         runtime_.kernels.transform_row(transform, buffers_[in].row(r) + at, nullptr, normed);
-        std::copy_n(normed, width, buffers_[out].row(r) + at);
+        float* y = buffers_[out].row(r) + at;
+        if (adds)
+          std::transform(normed, normed + width, y, y, std::plus{});
+        else
+          std::copy_n(normed, width, y);
       }
     });
   });

@@ -26,12 +26,14 @@ class Program {
   int add_buffer(int width);
   int add_rope(Rope rope);
 
-  void embed(const Matrix& table, int out);
+  void embed(const Matrix& table, int out, float scale = 1);
   // Fills a buffer from the pass's next input.
   void feed(int out);
   void copy(int in, int out, int out_column);
   // RMS norm of each of `groups` runs of columns from `column` on, into the same columns of `out`.
-  void normalize(std::span<const float> gain, float eps, int groups, int column, int in, int out);
+  // With `adds`, it adds to what they hold.
+  void normalize(std::span<const float> gain, float eps, int groups, int column, int in, int out,
+                 bool adds = false);
   // With `power`, it also gathers statistics of its input; see `add_power`.
   void linear(const Linear& layer, int in, int out, double* power);
   // `powers` is empty, or has one for `gate_up` and then one for each expert's `down`.

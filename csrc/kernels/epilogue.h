@@ -10,6 +10,13 @@ SKIPSTONE_INLINE F silu(F x) {
   return x / (splat(1.0f) + exp2(min(x * splat(-kLog2E), splat(80.0f))));
 }
 
+// x (1 + tanh(u)) / 2 is x / (1 + exp(-2u)), where u = sqrt(2 / pi) (x + 0.044715 x^3).
+SKIPSTONE_INLINE F gelu(F x) {
+  constexpr float kLinear = -1.5957691216f * kLog2E, kCubic = 0.044715f * kLinear;
+  const F exponent = x * fma(x * x, splat(kCubic), splat(kLinear));
+  return x / (splat(1.0f) + exp2(min(exponent, splat(80.0f))));
+}
+
 // `v` holds the row's four strips.
 SKIPSTONE_INLINE void finish_row(const Product& p, int tile, int row, F* v) {
   if (p.bias) {
@@ -17,10 +24,11 @@ SKIPSTONE_INLINE void finish_row(const Product& p, int tile, int row, F* v) {
       v[c] = v[c] + load(p.bias + tile * kTile + c * kLanes);
     }
   }
-  if (p.epilogue == Epilogue::kGatedSilu) {
+  if (is_gated(p.epilogue)) {
     float* y = p.y + row * p.y_stride + tile * (kTile / 2);
-    store(y, silu(v[0]) * v[1]);
-    store(y + kLanes, silu(v[2]) * v[3]);
+    const bool is_silu = p.epilogue == Epilogue::kGatedSilu;
+    store(y, (is_silu ? silu(v[0]) : gelu(v[0])) * v[1]);
+    store(y + kLanes, (is_silu ? silu(v[2]) : gelu(v[2])) * v[3]);
     return;
   }
   float* y = p.y + row * p.y_stride + tile * kTile;

@@ -29,7 +29,12 @@ enum class Epilogue {
   kStore,
   kAdd,
   kGatedSilu,  // Strips alternate between gate and up, and a tile gives 32 outputs.
+  kGatedGelu,  // The same, with GELU in its tanh form.
 };
+
+SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
+  return epilogue == Epilogue::kGatedSilu || epilogue == Epilogue::kGatedGelu;
+}
 
 // y = x W^T + bias, for some rows of x.
 struct Product {

@@ -88,10 +88,11 @@ void bind_program(nb::module_& m) {
                           float factor) { return self.add_rope({std::move(frequencies), factor}); })
       .def(
           "embed",
-          [](Program& self, Array<const uint8_t, 2> table, DType type, int out) {
-            self.embed(matrix_of(table, type), out);
+          [](Program& self, Array<const uint8_t, 2> table, DType type, int out, float scale) {
+            self.embed(matrix_of(table, type), out, scale);
           },
-          array("table"), nb::arg("type"), nb::arg("out"), nb::keep_alive<1, 2>())
+          array("table"), nb::arg("type"), nb::arg("out"), nb::arg("scale") = 1.0f,
+          nb::keep_alive<1, 2>())
       .def(
           "linear",
           [](Program& self, const Linear& layer, int in, int out,
@@ -109,9 +110,11 @@ void bind_program(nb::module_& m) {
       .def(
           "normalize",
           [](Program& self, Array<const float> gain, float eps, int groups, int column, int in,
-             int out) { self.normalize({gain.data(), gain.size()}, eps, groups, column, in, out); },
+             int out, bool adds) {
+            self.normalize({gain.data(), gain.size()}, eps, groups, column, in, out, adds);
+          },
           nb::arg("gain"), nb::arg("eps"), nb::arg("groups"), nb::arg("column"), nb::arg("source"),
-          nb::arg("out"))
+          nb::arg("out"), nb::arg("adds") = false)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
       .def("tap", &Program::tap)

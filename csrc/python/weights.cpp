@@ -37,7 +37,8 @@ void bind_weights(nb::module_& m) {
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::kStore)
       .value("add", Epilogue::kAdd)
-      .value("gated_silu", Epilogue::kGatedSilu);
+      .value("gated_silu", Epilogue::kGatedSilu)
+      .value("gated_gelu", Epilogue::kGatedGelu);
 
   m.def(
       "pack_floats",

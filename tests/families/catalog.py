@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tests.families.chatglm import republish_as_chatglm
 from tests.tiny import CONFIG, write_tokenizer
 
 SIZES = {
@@ -25,6 +26,8 @@ class Family:
     # For a model that also reads images: its model_type, and its settings beside `text_config`.
     wrapper: tuple[str, dict] | None = None
     tune: Callable | None = None  # Changes the model after its weights are drawn.
+    # Given transformers' folder and an empty one, writes the model in a format that it cannot.
+    republish: Callable | None = None
     q8_kl: float = 0.01  # The most that q8 may diverge.
 
 
@@ -40,6 +43,47 @@ EXPERTS = {
     "norm_topk_prob": True,
 }
 
+ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+GLM = {"head_dim": 24, "rope_theta": 20_000.0}
+# As in Phi-4-mini. The tests' sequences are longer than the trained length.
+PHI = {
+    "sliding_window": WINDOW,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 128,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0] * 6,
+        "long_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5],
+    },
+}
+GEMMA = {
+    "head_dim": 40,
+    "query_pre_attn_scalar": 28,
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "rope_theta": 50_000.0,
+    "rope_local_base_freq": 500.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+    "llama_4_scaling_beta": 0.1,
+}
+MINISTRAL3 = {"head_dim": 24, "max_position_embeddings": 2048, "rope_parameters": YARN}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+SIGLIP = {"vision_config": VISION, "mm_tokens_per_image": 4}
+PIXTRAL = {"vision_config": {"model_type": "pixtral", **VISION}}
+
 
 def sharpen_routers(model):
     """Rounding swaps experts whose scores nearly tie. Those at the cut should weigh little."""
@@ -50,6 +94,17 @@ def sharpen_routers(model):
 
 FAMILIES = {
     "llama": Family("llama"),
+    "mistral": Family("mistral", {"sliding_window": WINDOW, "head_dim": 24}),
+    "ministral": Family(
+        "ministral", {"sliding_window": WINDOW, "head_dim": 16, "layer_types": ALTERNATING}
+    ),
+    "mistral3": Family("ministral3", MINISTRAL3, wrapper=("mistral3", PIXTRAL)),
+    "glm": Family("glm", GLM),
+    "glm4": Family("glm4", GLM),
+    "chatglm": Family("glm", GLM, republish=republish_as_chatglm),
+    "phi3": Family("phi3", PHI),
+    "gemma3_text": Family("gemma3_text", GEMMA),
+    "gemma3": Family("gemma3_text", GEMMA, wrapper=("gemma3", SIGLIP)),
     "qwen2": Family("qwen2", QWEN_WINDOW),
     "qwen3": Family("qwen3", {"head_dim": 24, "tie_word_embeddings": True, **QWEN_WINDOW}),
     "qwen3_moe": Family("qwen3_moe", EXPERTS, tune=sharpen_routers),
@@ -76,7 +131,9 @@ def write_family(family, folder):
             _draw(name.split("."), weight)
         if family.tune:
             family.tune(model)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.to(torch.bfloat16).save_pretrained(_own_folder(family, folder))
+    if family.republish:
+        family.republish(_own_folder(family, folder), folder)
     write_tokenizer(folder)
     return folder
 
@@ -84,7 +141,11 @@ def write_family(family, folder):
 def reference_model(family, folder):
     import torch
 
-    return _auto_class(family).from_pretrained(folder, dtype=torch.float32)
+    return _auto_class(family).from_pretrained(_own_folder(family, folder), dtype=torch.float32)
+
+
+def _own_folder(family, folder):
+    return folder / "transformers" if family.republish else folder
 
 
 def _auto_class(family):

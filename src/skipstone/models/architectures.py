@@ -4,16 +4,29 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from skipstone.errors import ModelError
+from skipstone.models.chatglm import chatglm
 from skipstone.models.config import Config
+from skipstone.models.gemma3 import gemma3
+from skipstone.models.glm import glm, glm4
 from skipstone.models.graph import Graph
 from skipstone.models.llama import llama
+from skipstone.models.mistral import ministral3, mistral
 from skipstone.models.multimodal import is_multimodal, text_config
+from skipstone.models.phi3 import phi3
 from skipstone.models.qwen2 import qwen2
 from skipstone.models.qwen3 import qwen3
 from skipstone.models.qwen3_moe import qwen3_moe
 
 _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
+    "chatglm": chatglm,
+    "gemma3_text": gemma3,
+    "glm": glm,
+    "glm4": glm4,
     "llama": llama,
+    "ministral": mistral,
+    "ministral3": ministral3,
+    "mistral": mistral,
+    "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,

@@ -25,6 +25,10 @@ class Config:
         """For the keys that are left out. One that is null stays so, as it does in transformers."""
         return Config({**defaults, **self._values}, self._path)
 
+    def replaced(self, **values: object) -> "Config":
+        """A value may be another section, whose errors then still name its own keys."""
+        return Config({**self._values, **values}, self._path)
+
     def size(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default)
         if type(value) is not int or not 0 < value < 2**31:
@@ -74,6 +78,8 @@ class Config:
 
     def section(self, key: str) -> "Config":
         value = self._get(key, {})
+        if isinstance(value, Config):
+            return value
         if not isinstance(value, dict):
             raise self.error(key, "must be an object")
         return Config(value, f"{self._path}{key}.")

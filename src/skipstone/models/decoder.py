@@ -7,6 +7,7 @@ from skipstone.models.config import Config
 from skipstone.models.graph import (
     Attention,
     Embed,
+    Gelu,
     Graph,
     Heads,
     Linear,
@@ -31,6 +32,7 @@ class Decoder:
         *,
         head_norms: bool = False,
         norm_offset: float = 0.0,  # Added to every norm's weight.
+        gelu: bool = False,
     ) -> None:
         self.config = config
         self.hidden = config.size("hidden_size")
@@ -42,6 +44,7 @@ class Decoder:
         self.eps = config.number("rms_norm_eps", 1e-6)
         self._head_norms = head_norms
         self._norm_offset = norm_offset
+        self._gelu = gelu
 
     @cached_property
     def inner(self) -> int:
@@ -51,8 +54,8 @@ class Decoder:
     def embedding(self) -> Tensor:
         return Tensor("model.embed_tokens.weight", (self.config.size("vocab_size"), self.hidden))
 
-    def embed(self) -> Value:
-        return Embed(self.embedding)
+    def embed(self, scale: float = 1.0) -> Value:
+        return Embed(self.embedding, scale)
 
     def norm(self, x: Value, name: str, width: int | None = None) -> Value:
         weight = Tensor(f"{name}.weight", (width or self.hidden,))
@@ -80,6 +83,7 @@ class Decoder:
         inputs: int | None = None,
         window: int = 0,
         first: int = 0,
+        scale: float | None = None,
     ) -> Value:
         """Wo Attention(RoPE(Wq n), RoPE(Wk n), Wv n). What is left out is as in Llama."""
         name, heads, rope = f"{layer}.self_attn", self.heads, rope or self.rope
@@ -90,7 +94,7 @@ class Decoder:
         if self._head_norms:
             q = self.norm(q, f"{name}.q_norm", heads.dim)
             k = self.norm(k, f"{name}.k_norm", heads.dim)
-        attended = Attention(Rope(q, rope), Rope(k, rope), v, heads, window, first)
+        attended = Attention(Rope(q, rope), Rope(k, rope), v, heads, window, first, scale)
         out = out or projection(f"{name}.o_proj", heads.queries * heads.dim, self.hidden, biased)
         return Linear(attended, out)
 
@@ -108,6 +112,8 @@ class Decoder:
         return linear(self.act(gate) * up, down, self.inner, self.hidden)
 
     def act(self, x: Value) -> Value:
+        if self._gelu:
+            return Gelu(x)
         if self.config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise self.config.error("hidden_act", "must be silu")
         return Silu(x)

@@ -23,6 +23,7 @@ def download_model(
     cache: Path,
     progress: Progress | None,
     check: Callable[[dict[str, Any]], object] | None,
+    whole: bool,
 ) -> Path:
     """Fetch whatever the cache lacks, and return the snapshot's folder."""
     try:
@@ -42,7 +43,8 @@ def download_model(
         raise _explain(error, repo, revision, cache) from error
 
     config = files.read_config(folder)
-    if files.TOKENIZER not in sizes and files.SPECULATOR_KEY not in config:
+    tokenizer = [name for name in files.tokenizer_names(config) if name in sizes][:1]
+    if not tokenizer and files.SPECULATOR_KEY not in config:
         raise files.missing_file_error(repo, files.TOKENIZER, sizes)
     if check is not None:
         check(config)
@@ -52,9 +54,9 @@ def download_model(
     try:
         shards = [weights]
         if weights == files.INDEX:
-            shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None))
+            shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None), whole)
         # Weights come last, so that having them all proves that the download was finished.
-        names = [*(name for name in (files.TOKENIZER, *files.EXTRAS) if name in sizes), *shards]
+        names = [*tokenizer, *(name for name in files.EXTRAS if name in sizes), *shards]
         absent = {name: sizes.get(name, 0) for name in names if not (folder / name).is_file()}
         _fetch_all(repo, commit, absent, cache, progress or (lambda *_: None))
     except SkipstoneError:

@@ -1,16 +1,18 @@
 """Which files make up a checkpoint, and what to tell the user when one is absent or damaged."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from skipstone.errors import ModelError
+from skipstone.models.multimodal import is_multimodal, reads_images
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+TIKTOKEN = "tokenizer.model"  # What ChatGLM has in its place. Other models' is SentencePiece's.
 # A model may lack these, but behaves wrongly if it has one and it is left behind.
 EXTRAS = (
     "generation_config.json",
@@ -56,8 +58,16 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def shard_names(index: Path) -> list[str]:
-    """The files that an index of shards lists, relative to its folder."""
+def tokenizer_names(config: Mapping[str, Any]) -> list[str]:
+    """The files that a model's tokenizer can be read from, the best first."""
+    return [TOKENIZER, TIKTOKEN] if config.get("model_type") == "chatglm" else [TOKENIZER]
+
+
+def shard_names(index: Path, whole: bool = False) -> list[str]:
+    """The files that an index of shards lists, relative to its folder.
+
+    Unless the `whole` model is wanted, those that only serve to read images are left out.
+    """
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} lists no tensors under weight_map. {DOWNLOAD_AGAIN}")
@@ -67,16 +77,19 @@ def shard_names(index: Path) -> list[str]:
                 f"{index} lists the shard {name!r}, which is not a file inside the model's "
                 f"folder. {DOWNLOAD_AGAIN}"
             )
+    config = index.with_name(CONFIG)
+    if not whole and config.is_file() and is_multimodal(read_json(config)):
+        weight_map = {name: file for name, file in weight_map.items() if not reads_images(name)}
     return sorted(set(weight_map.values()))
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, whole: bool = False) -> list[Path]:
     """The folder's weights files, all present. A single file wins over an index."""
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():
         raise missing_file_error(str(folder), WEIGHTS, _names(folder))
-    shards = [folder / name for name in shard_names(folder / INDEX)]
+    shards = [folder / name for name in shard_names(folder / INDEX, whole)]
     for shard in shards:
         if not shard.is_file():
             raise ModelError(f"{shard} is missing, though {INDEX} lists it. {DOWNLOAD_AGAIN}")

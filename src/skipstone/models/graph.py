@@ -109,6 +109,7 @@ class Multiply(Value):
 @dataclass(eq=False, repr=False)
 class Embed(Value):
     table: Tensor
+    scale: float = 1.0
 
 
 @dataclass(eq=False, repr=False)
@@ -146,6 +147,13 @@ class Silu(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Gelu(Value):
+    """In its tanh form."""
+
+    x: Value
+
+
+@dataclass(eq=False, repr=False)
 class Rope(Value):
     """Turns dimension i of each head with dimension i + n, by the position times frequency i."""
 
@@ -163,6 +171,7 @@ class Attention(Value):
     heads: Heads
     window: int = 0  # The most positions that one sees, itself included. 0 is no limit.
     first: int = 0  # Positions before this are empty.
+    scale: float | None = None  # Of the scores, if it is not 1 / sqrt(dim).
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,13 @@ def resolve_model(
     name_or_path: str | os.PathLike[str],
     progress: Progress | None = None,
     check: Callable[[dict[str, Any]], object] | None = None,
+    whole: bool = False,
 ) -> Path:
     """The folder of a model, given as a path or as `owner/name` with an optional `@revision`.
 
     A model that is whole in the cache is used as it is, with no look at the network. Otherwise
-    `check` sees its configuration, and may raise, before any weights are downloaded.
+    `check` sees its configuration, and may raise, before any weights are downloaded. Of a
+    multimodal model only the text part is needed, unless the `whole` is asked for.
     """
     name = os.fspath(name_or_path)
     if not name:
@@ -45,12 +47,12 @@ def resolve_model(
 
     repo, revision = match["repo"], match["revision"] or "main"
     folder = _cached_snapshot(repo, revision)
-    if folder is not None and _is_complete(folder, or_speculator=True):
+    if folder is not None and _is_complete(folder, or_speculator=True, whole=whole):
         return folder
     # Importing the Hub's client takes longer than all the rest of a warm start.
     from skipstone.models.download import download_model
 
-    return download_model(repo, revision, hub_cache(), progress, check)
+    return download_model(repo, revision, hub_cache(), progress, check, whole)
 
 
 def fetch_code(folder: Path, config: Mapping[str, Any]) -> None:
@@ -107,12 +109,13 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
         return None
 
 
-def _is_complete(folder: Path, or_speculator: bool = False) -> bool:
+def _is_complete(folder: Path, or_speculator: bool = False, whole: bool = False) -> bool:
     # A file appears in a snapshot only once it is whole, and `download_model` fetches the weights
     # last. Other programs fetch in any order, but leave a listing of what the repository holds.
     try:
-        files.weight_files(folder)
-        if or_speculator and files.SPECULATOR_KEY in files.read_json(folder / files.CONFIG):
+        files.weight_files(folder, whole)
+        config = files.read_json(folder / files.CONFIG)
+        if or_speculator and files.SPECULATOR_KEY in config:
             return True
     except (ModelError, OSError):
         return False
@@ -121,4 +124,5 @@ def _is_complete(folder: Path, or_speculator: bool = False) -> bool:
         extras = [name for name in files.EXTRAS if name in listed]
     except (ModelError, KeyError, TypeError):
         extras = []
-    return all((folder / name).is_file() for name in (files.CONFIG, files.TOKENIZER, *extras))
+    has_tokenizer = any((folder / name).is_file() for name in files.tokenizer_names(config))
+    return has_tokenizer and all((folder / name).is_file() for name in extras)

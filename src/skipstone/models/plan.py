@@ -1,5 +1,6 @@
 """Flattens a graph into the fused steps that the native core runs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -7,7 +8,7 @@ from typing import Literal, TypeAlias
 from skipstone.models import graph as g
 from skipstone.models.rope import Frequencies
 
-Epilogue: TypeAlias = Literal["store", "add", "gated_silu"]
+Epilogue: TypeAlias = Literal["store", "add", "gated_silu", "gated_gelu"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Buffer:
 class Lookup:
     table: g.Tensor
     out: Buffer
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Normalize:
     source: Buffer
     norm: g.RmsNorm
     out: Buffer
+    epilogue: Literal["store", "add"] = "store"
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class Attend:
     head_norms: tuple[g.RmsNorm | None, g.RmsNorm | None]  # Of the queries and of the keys.
     window: int
     first: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -227,7 +231,7 @@ class _Planner:
     ) -> Lookup | Feed | Copy | Normalize | Product | Mix | Attend:
         match value:
             case g.Embed(table):
-                return Lookup(table, Buffer("residual", table.shape[1]))
+                return Lookup(table, Buffer("residual", table.shape[1]), value.scale)
             case g.Input(width):
                 self._inputs += 1
                 return Feed(Buffer(f"input {self._inputs}", width))
@@ -244,15 +248,21 @@ class _Planner:
                 return Normalize(source, value, Buffer("normed", source.width))
             case g.Linear():
                 return self.product("store", Buffer("product", _width(value)), value)
+            case g.Add(x, g.RmsNorm() as update):
+                source = self.compute(update.x)
+                return Normalize(source, update, self.compute(x), "add")
             case g.Add(x, g.Mixture() as mixture):
                 return self._mix(x, mixture)
             case g.Add(x, g.Linear() as update):
                 # The update first, since it may pass through the buffer in which x will be.
                 self.compute(update.x.x if isinstance(update.x, g.RmsNorm) else update.x)
                 return self.product("add", self.compute(x), update)
-            case g.Multiply(g.Silu(g.Linear() as gate), g.Linear() as up):
+            case g.Multiply(
+                g.Silu(g.Linear() as gate) | g.Gelu(g.Linear() as gate), g.Linear() as up
+            ):
                 out = Buffer("gated", up.projection.weight.shape[0])
-                return self.product("gated_silu", out, gate, up)
+                gelu = isinstance(value.left, g.Gelu)
+                return self.product("gated_gelu" if gelu else "gated_silu", out, gate, up)
             case g.Attention(
                 g.Rope(queries, rope), g.Rope(keys, same), g.Linear() as v, heads, window, first
             ) if rope == same:
@@ -262,9 +272,8 @@ class _Planner:
                 self.steps.append(qkv)
                 self._layers += 1
                 out = Buffer("attended", heads.queries * heads.dim)
-                return Attend(
-                    self._layers - 1, heads, rope, qkv, out, (q_norm, k_norm), window, first
-                )
+                norms, scale = (q_norm, k_norm), value.scale or 1 / math.sqrt(heads.dim)
+                return Attend(self._layers - 1, heads, rope, qkv, out, norms, window, first, scale)
         raise NotImplementedError(f"no native op computes this {type(value).__name__}")
 
 

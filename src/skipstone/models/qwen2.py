@@ -6,7 +6,8 @@ from skipstone.models.graph import Graph
 
 
 def qwen2(config: Config, max_model_len: int | None) -> Graph:
-    d = Decoder(config.with_defaults(max_position_embeddings=32_768), max_model_len)
+    config = config.with_defaults(sliding_window=4096, max_position_embeddings=32_768)
+    d = Decoder(config, max_model_len)
     states = [x := d.embed()]
     for index, window in enumerate(qwen_windows(d)):
         layer = f"model.layers.{index}"

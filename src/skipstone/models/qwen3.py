@@ -7,7 +7,7 @@ from skipstone.models.qwen2 import qwen_windows
 
 
 def qwen3(config: Config, max_model_len: int | None) -> Graph:
-    config = config.with_defaults(head_dim=128, max_position_embeddings=32_768)
+    config = config.with_defaults(head_dim=128, sliding_window=4096, max_position_embeddings=32_768)
     d = Decoder(config, max_model_len, head_norms=True)
     states = [x := d.embed()]
     for index, window in enumerate(qwen_windows(d)):

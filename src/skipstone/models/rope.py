@@ -31,6 +31,8 @@ def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Fre
     rope = config.section("rope_scaling") or config.section("rope_parameters")
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = rope.text(kind_key, "default")
+    if kind in ("su", "yarn") and "long_factor" in rope:  # Its names in early Phi-3 files.
+        kind = "longrope"
     if kind not in _KINDS:
         raise rope.error(kind_key, f"must be one of {', '.join(_KINDS)}")
     holders = (rope, config, config.section("rope_parameters"))

@@ -1,6 +1,5 @@
 """Writes a plan, with its packed weights, into the native core's list of ops."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -57,22 +56,25 @@ def build_program(
     def rope(frequencies: Frequencies) -> int:
         return program.add_rope(frequencies.per_position, frequencies.factor)
 
-    def normalize(norm: RmsNorm, groups: int, column: int, source: Buffer, out: Buffer) -> None:
+    def normalize(
+        norm: RmsNorm, groups: int, column: int, source: Buffer, out: Buffer, adds: bool = False
+    ) -> None:
         gain = arrays[norm.weight.name][: norm.weight.shape[0]]
-        program.normalize(gain, norm.eps, groups, column, buffer(source), buffer(out))
+        program.normalize(gain, norm.eps, groups, column, buffer(source), buffer(out), adds)
 
     for step in steps:
         match step:
             case Lookup(table, out):
                 rows = arrays[table.name]
                 owner = layout.lender if table.borrowed else layout.checkpoint
-                program.embed(rows, _core.DType[owner.dtype(table)], buffer(out))
+                program.embed(rows, _core.DType[owner.dtype(table)], buffer(out), step.scale)
             case Feed(out):
                 program.feed(buffer(out))
             case Copy(source, out, column):
                 program.copy(buffer(source), buffer(out), column)
             case Normalize(source, norm, out):
-                normalize(norm, source.width // norm.weight.shape[0], 0, source, out)
+                groups = source.width // norm.weight.shape[0]
+                normalize(norm, groups, 0, source, out, step.epilogue == "add")
             case Product():
                 layer = build_linear(layout, arrays, step)
                 program.linear(layer, buffer(step.source), buffer(step.out), powers.get(step.name))
@@ -87,14 +89,15 @@ def build_program(
                     normalize(query_norm, heads.queries, 0, qkv.out, qkv.out)
                 if key_norm:
                     normalize(key_norm, heads.kv, keys, qkv.out, qkv.out)
-                scale = 1 / math.sqrt(heads.dim)
                 attention = _core.Attention(
-                    index, heads.queries, scale, keys, values, step.window, step.first
+                    index, heads.queries, step.scale, keys, values, step.window, step.first
                 )
                 program.store_kv(attention, rope(frequencies), buffer(qkv.out))
                 if step is last_attend:  # Nothing reads the rest of this layer for other rows.
-                    later = steps[steps.index(step) :]
-                    sums = {s.out for s in later if isinstance(s, Product) and s.epilogue == "add"}
+                    later = (
+                        s for s in steps[steps.index(step) :] if isinstance(s, Product | Normalize)
+                    )
+                    sums = {s.out for s in later if s.epilogue == "add"}
                     program.keep_outputs([buffer(kept) for kept in (qkv.out, *sums)])
                 program.attend(attention, rope(frequencies), buffer(qkv.out), buffer(out))
             case Tap(index, source):

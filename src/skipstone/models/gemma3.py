@@ -1,0 +1,57 @@
+"""Gemma 3: most layers see a short window, with a RoPE of their own, and every update is normed."""
+
+import math
+
+from skipstone.models.config import Config
+from skipstone.models.decoder import FULL, SLIDING, Decoder
+from skipstone.models.graph import Graph
+from skipstone.models.rope import read_frequencies
+
+# The published multimodal configs list only what differs from these.
+_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+def gemma3(config: Config, max_model_len: int | None) -> Graph:
+    config = config.with_defaults(**_DEFAULTS)
+    _check(config)
+    far = _with_rope(config, FULL, config.number("rope_theta", 1e6))
+    near = _with_rope(config, SLIDING, config.number("rope_local_base_freq", 1e4))
+    d = Decoder(far, max_model_len, head_norms=True, norm_offset=1, gelu=True)
+    near_rope = read_frequencies(near.replaced(rope_scaling=None), d.heads.dim, max_model_len)
+    scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
+    period = config.size("sliding_window_pattern", 6)
+
+    states = [x := d.embed(scale=math.sqrt(d.hidden))]
+    for index, window in enumerate(d.windows([(i + 1) % period > 0 for i in range(d.layers)])):
+        layer, rope = f"model.layers.{index}", near_rope if window else d.rope
+        n = d.norm(x, f"{layer}.input_layernorm")
+        update = d.attention(n, layer, rope=rope, window=window, scale=scale)
+        x = x + d.norm(update, f"{layer}.post_attention_layernorm")
+        update = d.mlp(d.norm(x, f"{layer}.pre_feedforward_layernorm"), layer)
+        x = x + d.norm(update, f"{layer}.post_feedforward_layernorm")
+        states.append(x)
+    return d.graph(states)
+
+
+def _with_rope(config: Config, kind: str, base: float) -> Config:
+    """Newer files keep the settings of each kind of layer apart, under rope_parameters."""
+    own = config.section("rope_parameters").section(kind).with_defaults(rope_theta=base)
+    return config.replaced(rope_parameters=own, rope_theta=None)
+
+
+def _check(config: Config) -> None:
+    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if key in config:
+            raise config.error(key, "must be null, as it is in Gemma 3")
+    if config.flag("use_bidirectional_attention", False):
+        raise config.error("use_bidirectional_attention", "must be false for a model that writes")
+    if config.text("hidden_activation", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+        raise config.error("hidden_activation", "must be gelu_pytorch_tanh")

@@ -1,0 +1,47 @@
+"""GLM-4: RoPE turns half of each head, in adjacent pairs. `glm4` also norms each update."""
+
+from collections.abc import Sequence
+
+from skipstone.models.config import Config
+from skipstone.models.decoder import Decoder
+from skipstone.models.graph import Graph, Projection
+
+
+def glm(config: Config, max_model_len: int | None, post_norms: bool = False) -> Graph:
+    config = config.with_defaults(
+        num_key_value_heads=2,
+        head_dim=128,
+        partial_rotary_factor=0.5,
+        rms_norm_eps=1.5625e-7,
+        max_position_embeddings=131_072,
+    )
+    d = Decoder(config, max_model_len)
+    states = [x := d.embed()]
+    for index in range(d.layers):
+        layer = f"model.layers.{index}"
+        qkv = unpaired(d, d.qkv(layer, config.flag("attention_bias", True)))
+        update = d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, qkv=qkv)
+        x = x + (d.norm(update, f"{layer}.post_self_attn_layernorm") if post_norms else update)
+        n = d.norm(x, f"{layer}.post_attention_layernorm")
+        update = d.fused_mlp(n, f"{layer}.mlp.gate_up_proj", f"{layer}.mlp.down_proj")
+        x = x + (d.norm(update, f"{layer}.post_mlp_layernorm") if post_norms else update)
+        states.append(x)
+    return d.graph(states)
+
+
+def glm4(config: Config, max_model_len: int | None) -> Graph:
+    return glm(config, max_model_len, post_norms=True)
+
+
+def unpaired(d: Decoder, qkv: Sequence[Projection]) -> list[Projection]:
+    """Moves each pair (2i, 2i + 1) of a query's and a key's dimensions to (i, i + n).
+
+    There `Rope` finds them, and a score is the same in any order that both sides share.
+    """
+    dim, turned = d.heads.dim, 2 * len(d.rope.per_position)
+    order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, dim)]
+    q, k = (
+        part.take([head + at for head in range(0, part.weight.shape[0], dim) for at in order])
+        for part in qkv[:2]
+    )
+    return [q, k, qkv[2]]

@@ -1,0 +1,28 @@
+"""Mistral and Ministral: Llama with a sliding window, in every layer or in those listed."""
+
+from dataclasses import replace
+
+from skipstone.models.config import Config
+from skipstone.models.decoder import Decoder
+from skipstone.models.graph import Graph
+
+
+def mistral(config: Config, max_model_len: int | None) -> Graph:
+    config = config.with_defaults(
+        num_key_value_heads=8, sliding_window=4096, max_position_embeddings=131_072
+    )
+    d = Decoder(config, max_model_len)
+    states = [x := d.embed()]
+    for index, window in enumerate(d.windows(["sliding_window" in config] * d.layers)):
+        layer = f"model.layers.{index}"
+        x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, window=window)
+        x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+        states.append(x)
+    return d.graph(states)
+
+
+def ministral3(config: Config, max_model_len: int | None) -> Graph:
+    """Past its trained length it scales queries by their position. It is served up to there."""
+    graph = mistral(config.with_defaults(head_dim=128, sliding_window=None), max_model_len)
+    rope = config.section("rope_scaling") or config.section("rope_parameters")
+    return replace(graph, context=min(graph.context, rope.size("original_max_position_embeddings")))

@@ -1,0 +1,20 @@
+"""Phi-3, Phi-3.5 and Phi-4: Llama with fused tensors, and sometimes a window or a partial RoPE."""
+
+from skipstone.models.config import Config
+from skipstone.models.decoder import Decoder, projection
+from skipstone.models.graph import Graph
+
+
+def phi3(config: Config, max_model_len: int | None) -> Graph:
+    config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
+    d = Decoder(config, max_model_len)
+    states = [x := d.embed()]
+    for index, window in enumerate(d.windows(["sliding_window" in config] * d.layers)):
+        layer = f"model.layers.{index}"
+        qkv = projection(f"{layer}.self_attn.qkv_proj", d.hidden, sum(d.qkv_widths))
+        n = d.norm(x, f"{layer}.input_layernorm")
+        x = x + d.attention(n, layer, qkv=qkv.split(*d.qkv_widths), window=window)
+        n = d.norm(x, f"{layer}.post_attention_layernorm")
+        x = x + d.fused_mlp(n, f"{layer}.mlp.gate_up_proj", f"{layer}.mlp.down_proj")
+        states.append(x)
+    return d.graph(states)
