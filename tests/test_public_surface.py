@@ -117,7 +117,7 @@ SERVER_FLAGS = (
     "--allowed-origins --enable-cors --allowed-hosts --max-body-bytes=8388608 --max-queue=4096 "
     "--chat-template --default-chat-template-kwargs --reasoning=auto{on,off,auto} "
     "--tool-call-parser --reasoning-parser --hidden-states-dir --hidden-states-layers "
-    "--hidden-states-budget --kv-transfer-config"
+    "--hidden-states-budget --kv-transfer-config --replicas --ray"
 )
 PEER_FLAGS = (
     f"--uvicorn-log-level={LOG_LEVELS} --default-seed --cb-max-batch-tokens --chat-template-kwargs "
@@ -140,6 +140,10 @@ COMMANDS = {
     "--reasoning=auto{on,off,auto} --thinking-token-budget",
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat "
     "--json-schema --regex --choice --grammar",
+    "batch": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} INPUT OUTPUT --field --raw --extra-body --ray "
+    "--max-tokens --json-schema --regex --choice --grammar --hidden-states-dir "
+    "--hidden-states-layers --chat-template --default-chat-template-kwargs --chat-template-kwargs "
+    "--reasoning=auto{on,off,auto} --tool-call-parser --reasoning-parser",
     "train": "MODEL --out --prompts --field --regenerate --states --layers --max-tokens=384 "
     "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
     "--quantization=q8{q8,none} --measure=True --no-measure=True",

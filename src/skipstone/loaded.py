@@ -12,7 +12,7 @@ from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
 from skipstone.engine.drafting import Drafter
-from skipstone.engine.handle import EngineStats, ProbeRows
+from skipstone.engine.handle import EngineHandle, EngineStats, Listener, ProbeRows
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import Limits
 from skipstone.engine.stream import Router, Stream
@@ -135,6 +135,12 @@ class LoadedModel:
         return self._router.open(
             request if checked else self.check(request), probed, backlog, notify
         )
+
+    def hand_over(self, start: Callable[[Listener], EngineHandle]) -> None:
+        """Close the engine, and send later requests to the one that `start` gives."""
+        self.close()
+        self._router = Router(start)
+        self.handle = self._router.handle
 
     def close(self) -> None:
         self.handle.close()

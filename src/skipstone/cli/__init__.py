@@ -21,6 +21,7 @@ COMMANDS = {
     "serve": "Serve a model to OpenAI clients over HTTP.",
     "chat": "Talk to a model in the terminal.",
     "generate": "Continue one prompt and print the text.",
+    "batch": "Answer a file of prompts or requests, and go on after a kill.",
     "train": "Train a drafter on your own prompts, so that the model answers them faster.",
     "info": "Show the CPU, the kernels chosen, the threads and the cache.",
     "bench": "Measure the machine's limits, speed beside a peer, and quality.",

@@ -4,14 +4,15 @@ import argparse
 import gc
 import json
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli import export_options, options, peer_options, serve_options
+from skipstone.cli import cluster_options, export_options, options, peer_options, serve_options
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
     options.add_model_arguments(parser, default="load models on demand")
     serve_options.add_server_arguments(parser)
+    cluster_options.add_replica_arguments(parser)
     export_options.add_export_arguments(parser)
     peer_options.add_peer_arguments(parser)
 
@@ -41,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
     export_options.translate(args)
     peer_options.translate(args)
+    if on_ray := bool(args.replicas or args.ray):
+        cluster_options.check(args)
     # Start-up makes many objects and little garbage, so collecting as usual only slows it.
     usual = gc.get_threshold()
     gc.set_threshold(200_000)
@@ -66,14 +70,38 @@ def run(args: argparse.Namespace) -> None:
 
             if settings.exporter and served.resident:
                 settings.exporter.source(served.resident)  # Refuses layers that the model lacks.
+            engines = ""
+            if on_ray and served.resident:
+                engines = stack.enter_context(_replicas(args, served.resident, sock))
             server = HttpServer(create_app(served, settings), settings)
             # What exists now lives for good. Without this, each full collection would walk it all
             # and stall every stream.
             gc.freeze()
             gc.set_threshold(*usual)
             listener.listen(sock)
-            print(_banner(served, listener.url_of(sock), bool(settings.api_keys)), flush=True)
+            banner = _banner(served, listener.url_of(sock), bool(settings.api_keys), engines)
+            print(banner, flush=True)
             server.run([sock])
+
+
+@contextmanager
+def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socket) -> Iterator[str]:
+    """Hand `model` over to replicas, and say how many. Loading it here has checked and sized it."""
+    from skipstone.cluster.session import ray_session
+
+    least, most = args.replicas or (None, None)
+    chosen = options.engine_options(args)
+    model.close()
+    logger.info("Starting the replicas on Ray.")
+    with ray_session(args.ray or "local", args.model, model, chosen, most) as recipe:
+        from skipstone.cluster.deploy import deployed
+
+        most = recipe.share.engines
+        least = least or most
+        # No other live server has this address.
+        name = "-".join(map(str, ("skipstone", socket.gethostname(), *sock.getsockname()[:2])))
+        with deployed(model, recipe, name=name, least=least, max_queue=args.max_queue):
+            yield f"{most}" if least == most else f"{least} to {most}"
 
 
 def _open_models(args: argparse.Namespace) -> "ServedModels":
@@ -134,7 +162,7 @@ def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
     return replace(catalog, allowed=[cached[0] if cached and default not in cached else default])
 
 
-def _banner(served: "ServedModels", url: str, needs_key: bool) -> str:
+def _banner(served: "ServedModels", url: str, needs_key: bool, replicas: str) -> str:
     model = served.resident
     if model and model.template is None:
         route, body = "completions", json.dumps({"prompt": "The capital of France is"})
@@ -148,6 +176,8 @@ def _banner(served: "ServedModels", url: str, needs_key: bool) -> str:
             f"Quantization {facts['quantization']}, {facts['isa']} kernels, "
             f"threads {facts['threads']}, context {model.max_model_len:,} tokens."
         )
+    if replicas:
+        about = f"Replicas {replicas}. {about}"
     key = ' -H "Authorization: Bearer $SKIPSTONE_API_KEY"' if needs_key else ""
     return (
         f"Serving {printable(served.default)} at {url}/v1\n{about} Ctrl-C stops it.\n\n"

@@ -1,0 +1,64 @@
+"""All that decides a job's answers. Only the same job may go on from another's rows."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from skipstone.chat.settings import ChatSettings
+from skipstone.errors import ModelError
+
+# Raise it when a key of a row or of the journal's header is removed or changes its meaning.
+FORMAT_VERSION = 1
+VERSION_KEY = "skipstone_batch_version"
+
+_MODEL_FILES = re.compile(
+    r".*\.(safetensors|gguf|bin)|chat_template\..*|(generation_|tokenizer_)?config\.json"
+    r"|tokenizer\.(json|model)"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Threads, cache sizes and speculation are not here, since they change no answer."""
+
+    input_sha256: str
+    model_name: str
+    model_sha256: str
+    engine: dict[str, Any]  # The weights' format, the kernels' family and the context's length.
+    field: str | None
+    raw: bool
+    seed: int
+    defaults: dict[str, Any]  # Fields for the requests that lack them.
+    chat: ChatSettings
+    hidden_states_dir: str | None
+    hidden_states_layers: list[int] | None
+
+    @cached_property
+    def header(self) -> dict[str, Any]:
+        """As it reads back from JSON."""
+        fields: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return {VERSION_KEY: FORMAT_VERSION, **fields}
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.header).encode()).hexdigest()[:16]
+
+    def row_id(self, number: int) -> str:
+        return f"batch_req_{self.digest}_{number}"
+
+
+def hash_model(folder: Path) -> str:
+    """Of the contents, so that a job can go on where the model has been downloaded again."""
+    total = hashlib.sha256()
+    try:
+        for file in sorted(folder.iterdir()):
+            if _MODEL_FILES.fullmatch(file.name) and file.is_file():
+                with file.open("rb") as stream:
+                    total.update(hashlib.file_digest(stream, "sha256").digest())
+    except OSError as error:
+        raise ModelError(f"Cannot read the model in {folder}: {error.strerror}.") from error
+    return total.hexdigest()

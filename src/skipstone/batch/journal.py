@@ -1,0 +1,211 @@
+"""A job's answers on disk: appended to OUTPUT.partial as they come, and at last put in order.
+
+OUTPUT appears only when it is whole. Every row's id names its job, so the files of any other job
+or program are recognised, and left as they are.
+"""
+
+import fcntl
+import json
+import os
+from array import array
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, Job
+from skipstone.errors import SkipstoneError
+
+_MISSING = -1
+_ROW_START = b'{"id":"batch_req_'
+_HEADER_START = b'{"%b":' % VERSION_KEY.encode()
+# How a refusal names the header's keys.
+_MEANINGS = {
+    "input_sha256": "another input",
+    "model_name": "another model",
+    "model_sha256": "other model files",
+    "engine": "another back end, quantization or context length",
+    "defaults": "other sampling flags, constraint or --extra-body",
+    "chat": "other chat flags",
+}
+
+
+class JournalError(SkipstoneError):
+    """A job's files cannot be used or written."""
+
+
+class _Entry(msgspec.Struct):
+    id: str
+    line: int
+    error: dict[str, Any] | None
+
+
+def partial_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial")
+
+
+def check_place(output: Path) -> None:
+    """What can be refused before the job is known, and so before a model is downloaded."""
+    with _explained(output):
+        if output.exists() and not output.is_file():
+            raise JournalError(f"{output} is not a file. Name a new file for the output.")
+        if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
+            raise JournalError(f"Cannot write in {output.parent}. Make it, or name another OUTPUT.")
+        for file, start in ((output, _ROW_START), (partial_of(output), _HEADER_START)):
+            if os.path.lexists(file):
+                with file.open("rb") as stream:
+                    if not start.startswith(stream.read(len(start))):
+                        raise _foreign(file, "is not from a batch job")
+
+
+class Journal:
+    """Make it with `open_journal`. It takes 8 bytes of memory a row."""
+
+    def __init__(self, output: Path, file: BinaryIO, job: Job, count: int) -> None:
+        self.done = self.failed = 0
+        self.first_failure = ""
+        self._output, self._file, self._job = output, file, job
+        self._offsets = array("q", [_MISSING]) * count
+        self._end = 0
+
+    def is_done(self, number: int) -> bool:
+        return self._offsets[number] != _MISSING
+
+    def add(self, line: bytes) -> None:
+        """A row that is already here is dropped, as a worker that was lost may have sent it."""
+        parsed = self._parse(line)
+        assert parsed is not None
+        if not self.is_done(parsed[0]):
+            with _explained(self._output):
+                self._file.write(line)
+                self._file.flush()
+            self._note(*parsed, len(line))
+
+    def finish(self) -> None:
+        """Write OUTPUT, in the input's order."""
+        if self.done < len(self._offsets):
+            raise JournalError("Some rows got no answer. Run the same command again to go on.")
+        draft = self._output.with_name(f".{self._job.digest}-{self._output.name[-100:]}")
+        with _explained(self._output):
+            try:
+                with draft.open("wb") as stream:
+                    for offset in self._offsets:
+                        self._file.seek(offset)
+                        stream.write(self._file.readline())
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                for _ in self._earlier_output():  # Something else may have taken the name by now.
+                    pass
+                draft.replace(self._output)
+            finally:
+                draft.unlink(missing_ok=True)
+            partial_of(self._output).unlink()
+
+    def recover(self) -> None:
+        """Take in what earlier runs left. Whatever follows a damaged line is answered again."""
+        file, header = self._file, json.dumps(self._job.header).encode() + b"\n"
+        file.seek(0)
+        if (first := file.readline()).endswith(b"\n"):
+            self._check_header(first)
+            self._end = len(first)
+            while (parsed := self._parse(line := file.readline())) and not self.is_done(parsed[0]):
+                self._note(*parsed, len(line))
+        file.seek(self._end)
+        file.truncate()
+        if not self._end:
+            self._end = file.write(header)
+            file.flush()
+        for line in self._earlier_output():
+            self.add(line)
+
+    def _earlier_output(self) -> Iterator[bytes]:
+        if not self._output.exists():
+            return
+        with self._output.open("rb") as stream:
+            opening = b'{"id":"%b' % self._job.row_id(0).removesuffix("0").encode()
+            for line in stream:
+                if self._parse(line):
+                    yield line
+                elif line.endswith(b"\n") or not opening.startswith(line[: len(opening)]):
+                    why = "has rows of another input, model or settings, or has been edited"
+                    raise _foreign(self._output, why)
+
+    def _check_header(self, line: bytes) -> None:
+        file, ours = partial_of(self._output), self._job.header
+        try:
+            theirs = dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            raise _foreign(file, "is damaged") from None
+        if theirs.get(VERSION_KEY) != FORMAT_VERSION:
+            raise _foreign(file, "is from another version of Skipstone")
+        # The order of a schema's keys is the order of a reply's, so it counts.
+        for key in (key for key in ours if json.dumps(theirs.get(key)) != json.dumps(ours[key])):
+            meaning = _MEANINGS.get(key, f"another --{key.replace('_', '-')}")
+            was = "" if key.endswith("sha256") else f" ({json.dumps(theirs.get(key)):.200})"
+            raise JournalError(
+                f"{file} was started with {meaning}{was}. Run the job as it was, or delete that "
+                "file to start again."
+            )
+
+    def _parse(self, line: bytes) -> tuple[int, _Entry] | None:
+        """A whole row of this job, and its number."""
+        try:
+            entry = msgspec.json.decode(line, type=_Entry)
+            number = int(entry.id.rpartition("_")[2])
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return None
+        ours = 0 <= number < len(self._offsets) and entry.id == self._job.row_id(number)
+        return (number, entry) if ours and line.endswith(b"\n") else None
+
+    def _note(self, number: int, entry: _Entry, size_bytes: int) -> None:
+        self._offsets[number] = self._end
+        self._end += size_bytes
+        self.done += 1
+        if entry.error is not None:
+            self.failed += 1
+            self.first_failure = (
+                self.first_failure or f"line {entry.line}: {entry.error.get('message')}"
+            )
+
+
+@contextmanager
+def open_journal(output: Path, job: Job, count: int) -> Iterator[Journal]:
+    check_place(output)
+    partial = partial_of(output)
+    with ExitStack() as stack:
+        with _explained(output):
+            file = partial.open("a+b")
+        stack.callback(_close, file, output)
+        with _explained(output):
+            try:  # The lock dies with its process.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise JournalError(f"Another job is writing {output}. Wait for it.") from None
+            is_new = not os.fstat(file.fileno()).st_size
+            journal = Journal(output, file, job, count)
+            if is_new:  # A job that answers nothing must not stand in the way of a corrected one.
+                stack.callback(lambda: journal.done or partial.unlink(missing_ok=True))
+            journal.recover()
+        yield journal
+
+
+def _close(file: BinaryIO, output: Path) -> None:
+    with _explained(output):  # After a failed write, closing tries it again.
+        file.close()
+
+
+@contextmanager
+def _explained(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JournalError(
+            f"Cannot write {output}: {error.strerror}. Mend that, and run the same command again "
+            "to go on."
+        ) from error
+
+
+def _foreign(file: Path, why: str) -> JournalError:
+    return JournalError(f"{file} exists, and {why}. Name another OUTPUT, or delete that file.")

@@ -1,0 +1,136 @@
+"""A job's input as rows, a window at a time, ordered so that neighbours share prefixes."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from skipstone.datafiles.lines import Unreadable
+from skipstone.datafiles.prompts import Prompt, each_record, parse_prompt
+from skipstone.datafiles.records import plain_name
+from skipstone.datafiles.text import DataFileError
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+_PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+_ID_FIELDS = ("custom_id", "id", "question_id")
+# What is held and sorted at once.
+WINDOW_ROWS = 50_000
+WINDOW_CHARS = 32 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """A request, or else the `problem` that kept its record from being one."""
+
+    number: int  # From 0.
+    line: int
+    custom_id: str
+    url: str = ""
+    body: dict[str, Any] = field(default_factory=dict)
+    is_plain: bool = True  # False if the file has the request itself, and not just a prompt.
+    follow_ups: tuple[str, ...] = ()  # The user's later turns, each for after the model's answer.
+    problem: str | None = None
+
+    def order(self) -> str:
+        """Rows that are close in this order tend to start with the same tokens."""
+        first = ("cache_salt", "tools", "instructions", *_PROMPT_FIELDS.values())
+        # Sorted keys put a message's content before its role, however the file orders them.
+        return json.dumps([self.url, *map(self.body.get, first), self.body], sort_keys=True)
+
+
+class Input:
+    """A file that has been looked through once, and must not change while the job runs."""
+
+    def __init__(self, file: Path, prompt_field: str | None = None) -> None:
+        if file.exists() and not file.is_file():
+            raise DataFileError(f"{file} is not a file. A job reads its input twice, so save it.")
+        self._file, self._field = file, prompt_field
+        try:
+            self._stamp = self._current_stamp()
+            with file.open("rb") as stream:
+                self.sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+        except OSError as error:
+            raise DataFileError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+        self.count, usable, first = 0, False, None
+        for row in self._rows(raw=False):
+            self.count += 1
+            usable |= row.problem is None
+            first = first or row
+        if first is None:
+            raise DataFileError(f"{file} holds no prompts. Put one on each line.")
+        if not usable:
+            raise DataFileError.at(file, first.line, f"{first.problem} No row is usable.")
+
+    def windows(self, is_done: Callable[[int], bool], *, raw: bool) -> Iterator[list[Row]]:
+        """The rows that are left. With `raw`, a text is continued and not answered."""
+        window: list[tuple[str, Row]] = []
+        chars = 0
+        for row in self._rows(raw=raw):
+            if row.number >= self.count or is_done(row.number):
+                continue
+            window.append((key := row.order(), row))
+            chars += len(key)
+            if len(window) >= WINDOW_ROWS or chars >= WINDOW_CHARS:
+                yield self._sorted(window)
+                window, chars = [], 0
+        if rows := self._sorted(window):
+            yield rows
+
+    def _sorted(self, window: list[tuple[str, Row]]) -> list[Row]:
+        if not self._file.exists() or self._current_stamp() != self._stamp:
+            raise DataFileError(f"{self._file} changed while the job ran. Restore it to go on.")
+        return [row for _, row in sorted(window, key=lambda pair: pair[0])]
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = self._file.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _rows(self, *, raw: bool) -> Iterator[Row]:
+        for number, (line, record) in enumerate(each_record(self._file, self._field)):
+            fields = record if isinstance(record, dict) else {}
+            fields = {plain_name(name): value for name, value in fields.items()}
+            content: dict[str, Any]
+            if isinstance(record, Unreadable):
+                content = {"problem": record.problem}
+            elif self._field is None and _is_request(fields):
+                content = _request(fields)
+            elif isinstance(prompt := parse_prompt(line, record, self._field), Unreadable):
+                content = {"problem": prompt.problem}
+            else:
+                content = _asking(prompt, fields.get("tools"), raw)
+            yield Row(number=number, line=line, custom_id=_custom_id(fields, number), **content)
+
+
+def _is_request(fields: dict[str, Any]) -> bool:
+    return isinstance(fields.get("body"), dict) or {"method", "url"} <= fields.keys()
+
+
+def _request(fields: dict[str, Any]) -> dict[str, Any]:
+    """One of OpenAI's batch requests."""
+    if not isinstance(body := fields.get("body"), dict):
+        return {"problem": "`body` must be an object that holds the request's fields."}
+    implied = next((url for url, name in _PROMPT_FIELDS.items() if name in body), CHAT)
+    url = fields.get("url") or implied
+    if str(fields.get("method") or "POST").upper() != "POST":
+        return {"problem": "`method` must be POST."}
+    if not isinstance(url, str) or url not in _PROMPT_FIELDS:
+        return {"problem": f"`url` is {url!r:.80}. Use one of {', '.join(_PROMPT_FIELDS)}."}
+    return {"url": url, "body": body, "is_plain": False}
+
+
+def _asking(prompt: Prompt, tools: object, raw: bool) -> dict[str, Any]:
+    if prompt.token_ids or (raw and prompt.text is not None):
+        if prompt.follow_ups:
+            return {
+                "problem": "several turns need a chat template. Give one text, or a chat model."
+            }
+        return {"url": COMPLETIONS, "body": {"prompt": prompt.token_ids or prompt.text}}
+    body = {"messages": prompt.question()} | ({"tools": tools} if isinstance(tools, list) else {})
+    return {"url": CHAT, "body": body, "follow_ups": prompt.follow_ups}
+
+
+def _custom_id(fields: dict[str, Any], number: int) -> str:
+    given = (fields[name] for name in _ID_FIELDS if fields.get(name) not in (None, ""))
+    return str(next(given, number)).encode(errors="backslashreplace").decode()

@@ -1,0 +1,55 @@
+"""A job's hidden states: the server's files, under speculators' names, `hs_ROW.safetensors`."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from skipstone.batch.job import Job
+from skipstone.errors import ConfigError
+from skipstone.export.file import ExportError
+from skipstone.export.folder import ExportFolder
+from skipstone.server.export import Exporter
+
+_NO_BUDGET_BYTES = 2**62
+
+
+class States:
+    """The server writes into a folder of the job's own, so a kill leaves no stray file outside."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.hidden_states_dir is not None
+        self.folder = Path(job.hidden_states_dir)
+        self._staging = self.folder / f".batch-{job.digest}"
+        self._layers = job.hidden_states_layers
+
+    @contextmanager
+    def claimed(self, *, resuming: bool) -> Iterator[None]:
+        """For as long as the job runs. The staging folder marks the files as this job's."""
+        marks = set(self.folder.glob(".batch-*"))
+        has_files = any(self.folder.glob("hs_*.safetensors"))
+        if has_files and (marks - {self._staging} or not (marks or resuming)):
+            raise ConfigError(
+                f"{self.folder} holds the hidden states of another job. Name another folder with "
+                "--hidden-states-dir."
+            )
+        ExportFolder(self._staging, _NO_BUDGET_BYTES)
+        yield
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def exporter(self) -> Exporter:
+        if not self._staging.is_dir():
+            raise ConfigError(
+                f"A worker does not see the job's {self.folder}. Give --hidden-states-dir a folder "
+                "that all nodes share."
+            )
+        return Exporter(ExportFolder(self._staging, _NO_BUDGET_BYTES), self._layers)
+
+    def keep(self, staged: str, number: int) -> str:
+        kept = self.folder / f"hs_{number}.safetensors"
+        try:
+            Path(staged).replace(kept)
+            Path(f"{staged}.lock").unlink()
+        except OSError as error:
+            raise ExportError(f"Cannot save {kept}: {error.strerror}. Check the folder.") from error
+        return str(kept)

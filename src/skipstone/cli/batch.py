@@ -1,0 +1,144 @@
+"""`skipstone batch`: the rows go to OUTPUT, and the progress to stderr."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from skipstone.cli import cluster_options, export_options, generate, options, serve_options
+from skipstone.cli.terminal import printable
+from skipstone.errors import ConfigError, RequestError
+
+if TYPE_CHECKING:
+    from skipstone.batch.job import Job
+    from skipstone.batch.rows import Input, Row
+    from skipstone.loaded import LoadedModel
+
+_SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
+_DECISIVE_FACTS = ("backend", "device", "quantization", "kv_cache_dtype")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL INPUT OUTPUT [options]"
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    add("input", type=Path, metavar="INPUT", help="a file of prompts, or of OpenAI batch requests")
+    add("output", type=Path, metavar="OUTPUT", help="the JSONL file of replies, in INPUT's order")
+    add("--field", metavar="NAME", help="the key or column that holds the prompt")
+    add("--raw", action="store_true", help="continue each text, and do not answer it as a message")
+    add(
+        "--extra-body",
+        type=serve_options.json_object,
+        metavar="JSON",
+        help="fields of the HTTP API, for every row that lacks them",
+    )
+    generate.add_constraint_arguments(parser)
+    options.add_sampling_arguments(parser, max_tokens=None)
+    export_options.add_folder_arguments(parser.add_argument_group("hidden-state export"))
+    serve_options.add_chat_arguments(parser)
+    options.add_engine_arguments(parser)
+    cluster_options.add_ray_argument(parser.add_argument_group("Ray"))
+
+
+def run(args: argparse.Namespace) -> None:
+    from skipstone.batch.journal import check_place, open_journal
+    from skipstone.batch.rows import Input
+    from skipstone.batch.states import States
+    from skipstone.progress import terminal_progress
+
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    # What can be refused comes first: a mistake should not cost a download.
+    if args.hidden_states_layers and not args.hidden_states_dir:
+        raise ConfigError("Exporting needs a folder. Give --hidden-states-dir.")
+    if args.ray:
+        cluster_options.check(args)
+    output = Path(args.output).resolve()  # Writing through a link leaves it a link.
+    check_place(output)
+    source, settings = Input(args.input, args.field), _settings(args)
+    with closing(options.load_model_from(args)) as model:
+        job = _job(args, source, model, settings)
+        with open_journal(output, job, source.count) as journal, ExitStack() as stack:
+            if journal.done:
+                print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
+            if job.hidden_states_dir:
+                stack.enter_context(States(job).claimed(resuming=journal.done > 0))
+            with terminal_progress() as progress:
+
+                def keep(line: bytes) -> None:
+                    journal.add(line)
+                    progress("Answering", journal.done, source.count)
+
+                if journal.done < source.count:
+                    _answer(args, model, job, source.windows(journal.is_done, raw=job.raw), keep)
+            journal.finish()
+    summary = f"Wrote {source.count:,} rows to {args.output}."
+    if journal.failed:
+        summary += f" {journal.failed:,} failed, as on {journal.first_failure}"
+    if journal.failed == source.count:
+        raise RequestError(summary)
+    print(printable(summary), file=sys.stderr)
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    defaults = {name: getattr(args, name) for name in _SAMPLING if getattr(args, name) is not None}
+    if constraint := generate.constraint_from(args):
+        form = {kind: value for kind, value in asdict(constraint).items() if value is not None}
+        defaults["structured_outputs"] = form
+    folder = args.hidden_states_dir
+    return {
+        "field": args.field,
+        "seed": args.seed or 0,
+        "defaults": defaults | (args.extra_body or {}),
+        "chat": serve_options.chat_settings(args),
+        "hidden_states_dir": str(Path(folder).expanduser().absolute()) if folder else None,
+        "hidden_states_layers": args.hidden_states_layers,
+    }
+
+
+def _job(
+    args: argparse.Namespace, source: "Input", model: "LoadedModel", settings: dict[str, Any]
+) -> "Job":
+    from skipstone.batch.job import Job, hash_model
+    from skipstone.export.states import choose_layers
+    from skipstone.models.hub import resolve_model
+
+    if args.hidden_states_dir:
+        choose_layers(args.hidden_states_layers, model.facts["num_layers"])
+    model.chat.configure(settings["chat"])
+    engine = {name: model.facts[name] for name in _DECISIVE_FACTS if name in model.facts}
+    return Job(
+        input_sha256=source.sha256,
+        model_name=model.name,
+        model_sha256=hash_model(resolve_model(args.model)),
+        engine=engine | {"max_model_len": model.max_model_len},
+        raw=args.raw or model.template is None,
+        **settings,
+    )
+
+
+def _answer(
+    args: argparse.Namespace,
+    model: "LoadedModel",
+    job: "Job",
+    windows: Iterable[list["Row"]],
+    keep: Callable[[bytes], None],
+) -> None:
+    if args.ray:
+        from skipstone.cluster.session import ray_session
+
+        model.close()
+        with ray_session(args.ray, args.model, model, options.engine_options(args)) as recipe:
+            from skipstone.cluster.data import answer_on_ray
+
+            answer_on_ray(recipe, job, windows, keep)
+        return
+    import asyncio
+
+    from skipstone.batch.answers import Answerer
+
+    answerer = Answerer(model, job)
+    asyncio.run(answerer.answer_all((row for window in windows for row in window), keep))

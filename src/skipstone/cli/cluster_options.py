@@ -1,0 +1,54 @@
+"""The flags that take `serve` and `batch` past one engine."""
+
+import argparse
+import re
+from importlib.util import find_spec
+
+from skipstone.errors import ConfigError
+
+
+def add_ray_argument(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument(
+        "--ray",
+        type=_address,
+        metavar="ADDRESS",
+        help="run on this Ray cluster: HOST:PORT, auto for the one that this machine is in, or "
+        "local to start one",
+    )
+
+
+def add_replica_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("replicas")
+    group.add_argument(
+        "--replicas",
+        type=_counts,
+        metavar="N|MIN-MAX",
+        help="engines on Ray Serve; a range follows the load (default with --ray: one a node)",
+    )
+    add_ray_argument(group)
+
+
+def check(args: argparse.Namespace) -> None:
+    """Refuse, before any model loads, what cannot run on Ray."""
+    if args.model is None or getattr(args, "allowed_models", None):
+        raise ConfigError("Replicas serve one model. Name it as MODEL, without --allowed-models.")
+    if args.device not in (None, "cpu"):
+        raise ConfigError("Engines on Ray run on CPUs. Leave --device out.")
+    if find_spec("ray") is None:
+        raise ConfigError("This needs Ray. Install it with: pip install '.[ray]'")
+
+
+def _counts(text: str) -> tuple[int, int]:
+    if found := re.fullmatch(r"([1-9]\d{0,3})(?:-([1-9]\d{0,3}))?", text, re.ASCII):
+        least, most = int(found[1]), int(found[2] or found[1])
+        if least <= most:
+            return least, most
+    raise argparse.ArgumentTypeError(f"{text!r} is not a count above 0, or a range such as 2-8")
+
+
+def _address(text: str) -> str:
+    if text in ("auto", "local") or re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", text):
+        return text
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not auto, local, or the HOST:PORT that `ray start --head` printed"
+    )

@@ -1,0 +1,102 @@
+"""How many engines run on a cluster, and what each gets of its machine's cores and memory."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skipstone.backends.native.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.errors import ConfigError, OutOfMemoryError
+from skipstone.loaded import LoadedModel, load_model
+from skipstone.machine import default_threads
+from skipstone.models.hub import resolve_model
+
+
+@dataclass(frozen=True)
+class Node:
+    host: str
+    cpus: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share:
+    engines: int
+    cpus: int  # What Ray reserves for each.
+    memory_bytes: int  # What each can count on, on the machine where that is least.
+    neighbours: Mapping[str, int]  # By host, the most engines that Ray can put there.
+
+
+def share_out(nodes: Sequence[Node], engines: int | None, threads: int | None) -> Share:
+    """With no count, there is an engine a node, or as many as fit if `threads` is given."""
+
+    def room(cpus: int) -> int:
+        return sum(node.cpus // cpus for node in nodes)
+
+    nodes = [node for node in nodes if node.cpus]
+    engines = engines or max(1, room(threads) if threads else len(nodes))
+    if room(threads or 1) < engines:
+        raise ConfigError(
+            f"The Ray cluster has {room(1)} CPUs, with room for {room(threads or 1)} engines of "
+            f"{threads or 1} threads and not for {engines}. Add nodes, or ask for fewer."
+        )
+    widest = max(node.cpus for node in nodes)
+    cpus = threads or max(cpus for cpus in range(1, widest + 1) if room(cpus) >= engines)
+    places: Counter[str] = Counter()
+    for node in nodes:
+        places[node.host] += node.cpus // cpus
+    neighbours = {host: min(count, engines) for host, count in places.items() if count}
+    # Nodes on one machine each report all of its memory.
+    slices = (node.memory_bytes // neighbours[node.host] for node in nodes if node.cpus >= cpus)
+    return Share(engines=engines, cpus=cpus, memory_bytes=min(slices), neighbours=neighbours)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Plain data from which any node loads the same engine."""
+
+    source: str
+    options: Mapping[str, Any]  # For `load_model`, with the sizes fixed so that all engines agree.
+    share: Share
+    kv_tokens: int  # What each one's cache holds.
+
+    def load(self) -> LoadedModel:
+        # Ray's CPUs are hardware threads, and an engine wants one thread a core.
+        cores = default_threads() // self.share.neighbours.get(socket.gethostname(), 1)
+        threads = self.options.get("threads") or max(1, min(self.share.cpus, cores))
+        return load_model(self.source, **{**self.options, "threads": threads})
+
+
+def make_recipe(name: str, model: LoadedModel, options: Mapping[str, Any], share: Share) -> Recipe:
+    """`model` is what `name` and `options` gave on this machine."""
+    stats = model.stats()
+    kv_tokens = (stats.pages_used + stats.pages_cached + stats.pages_free) * stats.page_size
+    token_bytes = max(1, model.facts.get("kv_bytes_per_token", 0))
+    spare_bytes = share.memory_bytes - model.facts.get("weight_bytes", 0) - WORKING_BYTES
+    if not (options.get("kv_cache_bytes") or options.get("kv_cache_tokens")):
+        usual = min(spare_bytes // 2, DEFAULT_KV_BYTES) // token_bytes
+        kv_tokens = max(usual, model.max_model_len)
+        options = {**options, "kv_cache_tokens": kv_tokens}
+    if kv_tokens * token_bytes > spare_bytes:
+        raise OutOfMemoryError(
+            f"Each engine has {share.memory_bytes / 1e6:,.0f} MB of its machine, which leaves room "
+            f"for {max(0, spare_bytes // token_bytes):,} tokens of KV cache and not for "
+            f"{kv_tokens:,}. Run fewer engines, or lower --max-model-len or the cache's size."
+        )
+    fixed = {"max_model_len": model.max_model_len}
+    if os.path.isdir(drafter := str(options.get("speculate"))) and drafter not in ("auto", "off"):  # noqa: PTH112
+        fixed |= {"speculate": str(Path(drafter).absolute())}
+    return Recipe(
+        source=_pinned(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
+    )
+
+
+def _pinned(name: str) -> str:
+    """A name that means the same files on a node with another working folder or an older cache."""
+    folder = resolve_model(name)
+    if folder == Path(os.path.expanduser(name)).absolute():  # noqa: PTH111
+        return str(folder)
+    return f"{name.partition('@')[0]}@{folder.name}"

@@ -1,0 +1,121 @@
+"""Joining a Ray cluster, or starting a private one that ends with this process."""
+
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from skipstone.cluster.recipe import Node, Recipe, make_recipe, share_out
+from skipstone.errors import ConfigError
+from skipstone.loaded import LoadedModel
+from skipstone.machine import available_memory_bytes, default_threads
+
+_OBJECT_STORE_BYTES = 256 * 2**20  # Only rows and tokens pass through it.
+_CONNECT_TIMEOUT_S = 10
+
+
+def private_environment() -> dict[str, str]:
+    """For every process of a Ray that stays on this machine."""
+    return {
+        # Despite its name, this keeps Ray on loopback on any system. Without it, Ray finds its own
+        # address by opening a socket towards a public DNS server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Each Serve replica opens one port on every interface, whatever its node's address is.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Start a head node inside this.
+
+    Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one
+    remaining job is to ask cloud metadata addresses where it runs. No option prevents that.
+    """
+    with patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+@contextmanager
+def ray_session(
+    address: str,
+    name: str,
+    model: LoadedModel,
+    options: Mapping[str, Any],
+    engines: int | None = None,
+) -> Iterator[Recipe]:
+    """Connect, and give the recipe for up to `engines` copies of `model`.
+
+    `name` and `options` are what it was loaded with.
+    """
+    threads = options.get("threads")
+    if address == "local":
+        os.environ.update(private_environment())
+    elif address != "auto":
+        _reach(address)
+    import ray
+
+    try:
+        if address == "local":
+            _start(max(default_threads(), (engines or 1) * (threads or 1)))
+        else:
+            _join(address)
+        yield make_recipe(name, model, options, share_out(_nodes(), engines, threads))
+    finally:
+        ray.shutdown()
+
+
+def _start(cpus: int) -> None:
+    import ray
+
+    with without_dashboard():
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=0,
+            resources={"TPU": 0},  # Ray would ask a metadata address about any that it found.
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            _memory=available_memory_bytes(),
+        )
+
+
+def _reach(address: str) -> None:
+    """Ray would go on trying a wrong address for many minutes."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    try:
+        socket.create_connection((host, int(port)), _CONNECT_TIMEOUT_S).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise ConfigError(
+            f"Nothing answers at {address} ({error}). Give --ray the address that `ray start "
+            "--head` printed."
+        ) from None
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise ConfigError(
+            f"Cannot join the Ray cluster at {address}: {error} Run this on one of its nodes, "
+            "with the same versions of Ray and Python, and its token if it has one."
+        ) from None
+
+
+def _nodes() -> list[Node]:
+    import ray
+
+    alive = [
+        (node["NodeManagerHostname"], node["Resources"]) for node in ray.nodes() if node["Alive"]
+    ]
+    return [Node(host, int(has.get("CPU", 0)), int(has.get("memory", 0))) for host, has in alive]
