@@ -11,7 +11,7 @@ from tests.tiny import CONFIG, tiny_weights, write_tiny_model
 
 def refusal(model, cache, kind=ModelError, **options):
     with pytest.raises(kind) as caught:
-        LLM(model, progress=False, **options)
+        LLM(model, backend="native", progress=False, **options)
     assert not [*cache.glob("*.safetensors"), *cache.glob("*.partial")]
     return str(caught.value)
 

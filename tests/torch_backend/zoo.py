@@ -58,8 +58,8 @@ def write_model(folder, kind, tokenizer_from, dtype=torch.float32, **settings):
             elif "A_log" not in name:
                 weight.normal_(0, 0.2)
     network.to(dtype).save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(tokenizer_from / name, folder)
+    shutil.copy(tokenizer_from / "tokenizer.json", folder)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return folder
 
 

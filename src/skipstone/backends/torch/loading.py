@@ -56,6 +56,11 @@ def free_bytes(device: torch.device) -> int:
 def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> Any:
     """The model on its device, with its own plain attention, which later checks compare with."""
     check_architecture(checkpoint.config, trust_remote_code)
+    if "transformers_weights" in checkpoint.config:  # It may name a pickle.
+        raise ModelError(
+            f"The config.json in {checkpoint.folder} names weights of its own choice. Remove its "
+            "key transformers_weights."
+        )
     size, free = stored_bytes(checkpoint.folder), free_bytes(device)
     if size > free:
         raise OutOfMemoryError(
