@@ -1,6 +1,8 @@
 // What one engine computes with: its kernels, its threads and their scratch memory.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <mutex>
 #include <vector>
 
@@ -18,10 +20,14 @@ class Runtime {
   // Held for the length of each call from outside, so that callers on two threads take turns.
   class Turn {
    public:
-    explicit Turn(Runtime& runtime) : lock_(runtime.mutex_) {}
+    explicit Turn(Runtime& runtime) : lock_(runtime.mutex_), busy_s_(runtime.busy_s) {}
+    ~Turn() { busy_s_ = busy_s_ + std::chrono::duration<double>(Clock::now() - start_).count(); }
 
    private:
+    using Clock = std::chrono::steady_clock;
     std::lock_guard<std::mutex> lock_;
+    std::atomic<double>& busy_s_;
+    Clock::time_point start_ = Clock::now();
     DefaultFloatMode mode_;
   };
 
@@ -34,7 +40,8 @@ class Runtime {
 
   const Kernels& kernels;
   Pool pool;
-  Pages staging;  // Carries data between the phases of one op.
+  Pages staging;                  // Carries data between the phases of one op.
+  std::atomic<double> busy_s{0};  // The length of all turns so far.
 
  private:
   std::vector<Pages> scratch_;

@@ -29,6 +29,7 @@ NB_MODULE(_core, m) {
            })
       .def_prop_ro("isa", [](const Runtime& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
+      .def_prop_ro("busy_s", [](const Runtime& self) { return self.busy_s.load(); })
       .def("measure_read_rate", &measure_read_rate, unlocked)
       .def(
           "measure_mac_rate",

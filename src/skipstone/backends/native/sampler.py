@@ -9,15 +9,15 @@ from skipstone.types import TokenLogprob
 
 class NativeSampler:
     def __init__(self, runtime: _core.Runtime) -> None:
-        self._runtime = runtime
+        self.runtime = runtime
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
-        return _core.sample(self._runtime, logits, draws)
+        return _core.sample(self.runtime, logits, draws)
 
     def score(
         self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
     ) -> list[TokenLogprob]:
-        scores = _core.score(self._runtime, logits, list(zip(rows, tokens, top, strict=True)))
+        scores = _core.score(self.runtime, logits, list(zip(rows, tokens, top, strict=True)))
         return [
             TokenLogprob(token, logprob, rank, tuple(likeliest))
             for token, (logprob, rank, likeliest) in zip(tokens, scores, strict=True)
