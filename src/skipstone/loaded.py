@@ -163,7 +163,8 @@ def load_model(
     options = LoadOptions(**fields)
     speculate = options.speculate
     drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)
-    folder = resolve_model(model, progress, check=partial(check_config, options=options))
+    check = partial(check_config, options=options)
+    folder = resolve_model(model, progress, check, whole=options.needs_torch)
     checkpoint = Checkpoint(folder)
     check_config(checkpoint.config, options)
     # These fail fast, so they come before the weights, which may take minutes to pack.

@@ -241,3 +241,17 @@ def test_the_cache_is_where_the_client_puts_it(monkeypatch, first):
     script = "from huggingface_hub import constants; print(constants.HF_HUB_CACHE)"
     expected = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert str(hub_cache()) == expected.strip()
+
+
+@pytest.mark.parametrize("kind", ["chatglm", "llama"])
+def test_only_chatglm_may_have_a_tokenizer_model_instead(hub, kind):
+    hub.files["tokenizer.model"] = hub.files.pop("tokenizer.json")
+    hub.files["config.json"] = json.dumps({"model_type": kind}).encode()
+    if kind == "llama":
+        with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+            resolve_model(REPO)
+        return
+    assert (resolve_model(REPO) / "tokenizer.model").is_file()
+    hub.requests.clear()
+    resolve_model(REPO)
+    assert hub.requests == []

@@ -53,7 +53,6 @@ def exact(tiny_model, prompts, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", HEADS)
-@torch.no_grad()
 def test_unrolled_logits_are_the_cores(tiny_model, trained, exact, tmp_path, case):
     first = trained
     if HEADS[case] is not None:
@@ -62,8 +61,25 @@ def test_unrolled_logits_are_the_cores(tiny_model, trained, exact, tmp_path, cas
     head = open_head(tiny_model, first, exact)
     save_drafter(head, tmp_path)
     assert len(head.token_ids) > 120  # A smaller vocabulary has grown to fit the traffic.
+    check_unrolled(tiny_model, head, exact, tmp_path)
 
-    chosen = [exact.read(key) for key, rows in exact.rows.items() if rows > 10][:3]
+
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("chatglm", marks=pytest.mark.slow)])
+def test_a_target_with_a_scaled_or_renamed_embedding_trains(
+    family_model, prompts, tmp_path, family
+):
+    model, out = family_model(family), tmp_path / "drafter"
+    run(model, out, prompts, quantization="none")
+    examples = Examples(out / "training/examples")
+    check_unrolled(model, open_head(model, out, examples), examples, out)
+    # A head without an embedding borrows the target's, as it is stored.
+    bare = write_head(tmp_path / "bare", vocabulary=301, eagle_aux_hidden_state_layer_ids=[2, 1, 0])
+    check_unrolled(model, open_head(model, bare, examples), examples, bare)
+
+
+@torch.no_grad()
+def check_unrolled(model, head, examples, folder):
+    chosen = [examples.read(key) for key, rows in examples.rows.items() if rows > 10][:3]
     batch = collate(chosen, CPU)
     net = _Pass(head, batch, torch.float32, None)
     origins = (batch.ahead >= 2).nonzero()[::5, 0]
@@ -72,7 +88,7 @@ def test_unrolled_logits_are_the_cores(tiny_model, trained, exact, tmp_path, cas
         state, logits = net.layer(state, origins, step)
         ours.append(logits)
     starts = zip(batch.owners[origins], batch.positions[batch.slots[origins]], strict=True)
-    with open_backend(tiny_model, tmp_path, "none") as backend:
+    with open_backend(model, folder, "none") as backend:
         theirs = np.array(
             [draft_logits(backend, chosen[i].token_ids.tolist(), int(p)) for i, p in starts]
         )

@@ -28,6 +28,9 @@ class ChatTemplate:
         config_path = folder / "tokenizer_config.json"
         config = _read_object(config_path)
         sources = _sources_in_files(folder) or _sources_in_config(config, config_path)
+        if not sources:  # A multimodal model may keep it only where its processor looks.
+            path = folder / "chat_template.json"
+            sources = _sources_in_config(_read_object(path), path)
         if not sources:
             return None
         if "added_tokens_decoder" not in config:  # The older layout names its tokens apart.

@@ -91,7 +91,7 @@ def _tokenizer(checkpoint: Checkpoint, vocab_size: int, chat_template: Any) -> A
         source = template.source or ""
         if source in CHAT_TEMPLATE_CACHE or "<|im_start|>" not in source:
             chat_template = template.source
-    vocabulary = (checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8")
+    vocabulary = own.to_json()
     # Some configs name a BOS that the tokenizer never adds, and guidance would add it.
     bos = next((token for token in own.encode("")[:1] if token != end), None)
     return GuidanceTokenizer(

@@ -53,7 +53,9 @@ class Catalog:
     def fetch(self, entry: Entry, progress: Progress) -> Path:
         check = partial(check_config, options=self.options)
         with terminal_progress() as shown:
-            return resolve_model(entry.source, _both(progress, shown), check=check)
+            return resolve_model(
+                entry.source, _both(progress, shown), check, whole=self.options.needs_torch
+            )
 
     def least_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""

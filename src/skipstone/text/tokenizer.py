@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,9 @@ from typing import Any, Self
 import tokenizers
 
 from skipstone.errors import ModelError, RequestError
-from skipstone.models.files import read_json
+from skipstone.models.files import TIKTOKEN, read_json
+from skipstone.text.alphabet import byte_alphabet
+from skipstone.text.tiktoken import TOKENIZER_CLASS, from_tiktoken
 
 _REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -51,17 +52,28 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         path = Path(folder) / "tokenizer.json"
-        if not path.is_file():
+        settings = path.with_name("tokenizer_config.json")
+        config = read_json(settings) if settings.exists() else {}
+        ranked = not path.is_file() and config.get("tokenizer_class") == TOKENIZER_CLASS
+        if ranked:
+            path = path.with_name(TIKTOKEN)
+        elif not path.is_file():
             raise ModelError(
                 f"{path} is missing. Download the model again; if it has only a tokenizer.model, "
                 "load that with transformers' AutoTokenizer and call save_pretrained."
             )
         try:
-            core = tokenizers.Tokenizer.from_file(str(path))
+            core = (
+                from_tiktoken(path, config) if ranked else tokenizers.Tokenizer.from_file(str(path))
+            )
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
-        config = path.with_name("tokenizer_config.json")
-        return cls(core, read_json(config) if config.exists() else {})
+        return cls(core, config)
+
+    def to_json(self) -> str:
+        """In the format of tokenizer.json."""
+        text: str = self._core.to_str()
+        return text
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
@@ -111,7 +123,7 @@ class Tokenizer:
 
     def renamed(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
         """An encoder that knows some added tokens only by their aliases. It copies the tables."""
-        saved = json.loads(self._core.to_str())
+        saved = json.loads(self.to_json())
         for token in saved["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
         if saved["model"].get("type") == "Unigram":  # It would find them among its own pieces.
@@ -151,7 +163,7 @@ class Tokenizer:
         if piece is None:
             return b""
         if "ByteLevel" in self._decoders:
-            alphabet = _byte_alphabet()
+            alphabet = byte_alphabet()
             if token_id in self.added_tokens or not all(char in alphabet for char in piece):
                 return piece.encode()
             return bytes(alphabet[char] for char in piece)
@@ -197,11 +209,3 @@ def _decoder_types(core: tokenizers.Tokenizer) -> set[str]:
         types.add(decoder["type"])
         pending += decoder.get("decoders", [])
     return types
-
-
-@cache
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a visible byte as itself, and the others in order from U+0100."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(b): b for b in visible} | {chr(0x100 + at): b for at, b in enumerate(hidden)}

@@ -1,0 +1,11 @@
+"""How byte-level BPE writes bytes as characters."""
+
+from functools import cache
+
+
+@cache
+def byte_alphabet() -> dict[str, int]:
+    """A visible byte is spelt as itself, and the others in order from U+0100."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(0x100 + at): b for at, b in enumerate(hidden)}
