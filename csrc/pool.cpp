@@ -66,6 +66,7 @@ int Pool::Run::take(bool from_front) {
 }
 
 void Pool::run_erased(int tasks, const void* body, Call call) {
+  pulse_.store(pulse() + 1, std::memory_order_relaxed);
   if (tasks <= 1 || threads() == 1) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;

@@ -19,6 +19,8 @@ class Pool {
   ~Pool();
 
   int threads() const { return static_cast<int>(runs_.size()); }
+  // How often `run` has been called. Any thread may ask, to see that work goes on.
+  uint64_t pulse() const { return pulse_.load(std::memory_order_relaxed); }
 
   // Calls `body(task, thread)` for each task below `tasks`, and returns when all are done. `body`
   // must not throw, and only one thread at a time may call this.
@@ -48,6 +50,7 @@ class Pool {
   // Written before the runs are, and read only by a thread that holds one of their tasks.
   const void* body_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<uint64_t> pulse_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> epoch_{0};
   std::atomic<int> sleepers_{0};

@@ -50,5 +50,6 @@ void bind_weights(nb::module_& m);
 void bind_program(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);
+void bind_faults(nb::module_& m);
 
 }  // namespace skipstone::python

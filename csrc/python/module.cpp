@@ -30,6 +30,7 @@ NB_MODULE(_core, m) {
       .def_prop_ro("isa", [](const Runtime& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
       .def_prop_ro("busy_s", [](const Runtime& self) { return self.busy_s.load(); })
+      .def_prop_ro("pulse", [](const Runtime& self) { return self.pool.pulse(); })
       .def("measure_read_rate", &measure_read_rate, unlocked)
       .def(
           "measure_mac_rate",
@@ -43,4 +44,5 @@ NB_MODULE(_core, m) {
   python::bind_program(m);
   python::bind_sampler(m);
   python::bind_lookup(m);
+  python::bind_faults(m);
 }

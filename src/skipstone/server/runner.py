@@ -1,8 +1,10 @@
 """Running the application on uvicorn, until a signal stops it."""
 
 import asyncio
+import faulthandler
 import logging
 import signal
+import socket
 import threading
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+import skipstone._core as _core
 from skipstone.server.connection import Connection
 from skipstone.server.settings import Settings
 
@@ -38,6 +41,13 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._stopping = asyncio.Event()
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """The process is the server's from here on, so a crash may say where it happened."""
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
+        _core.explain_bus_errors()
+        super().run(sockets)
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second to look for a signal. This one sleeps."""

@@ -8,6 +8,7 @@ import numpy as np
 
 import skipstone._core as _core
 from skipstone.backends.native.drafter import NativeDrafter
+from skipstone.backends.native.mapped import MappedFiles
 from skipstone.backends.native.memory import KVSize, kv_shape
 from skipstone.backends.native.program import build_linear, build_program
 from skipstone.backends.native.sampler import NativeSampler
@@ -57,6 +58,7 @@ class NativeBackend:
             ) from error
         copiers += (holder.copy_page for holder in (kv, self.drafter) if holder)
         self._runtime = runtime
+        self._files = MappedFiles(arrays)
         self._program = build_program(runtime, kv, layout, arrays, powers or {}, plan.steps)
         self._head = build_linear(layout, arrays, plan.head)
         self.num_layers, self.hidden_size = plan.output.id, plan.output.source.width
@@ -78,6 +80,7 @@ class NativeBackend:
         )
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
+        self._files.check()
         if self.drafter is None:
             return self._forward(spans, taps)
         result = self._forward(spans, [*taps, *self.drafter.taps])
@@ -103,9 +106,14 @@ class NativeBackend:
     def head(self, hidden: Floats) -> Floats:
         return self._head.apply(self._runtime, hidden, self.vocab_size)
 
+    def pulse(self) -> int:
+        """A number that moves with every op. Any thread may ask, also during a pass."""
+        runtime: _core.Runtime | None = vars(self).get("_runtime")
+        return runtime.pulse if runtime else 0
+
     def close(self) -> None:
         # The core's objects free their threads and memory with the last reference to them.
-        for name in ("_program", "_head", "_runtime", "sampler"):
+        for name in ("_program", "_head", "_runtime", "_files", "sampler"):
             vars(self).pop(name, None)
         self.drafter = None
         self.state = PagedStore(0, _core.PAGE_TOKENS, lambda _source, _target: None)
