@@ -110,6 +110,10 @@ ENGINE_FLAGS = (
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
+QUALITY_FLAGS = (
+    "--quantization --quantized --text --tokens=1024 --context=512 "
+    "--reference=native{native,transformers} --reference-dir"
+)
 LOG_LEVELS = "info{debug,info,warning,error,critical}"
 SERVER_FLAGS = (
     f"--host=127.0.0.1 --port=8000 --log-level={LOG_LEVELS} --seed --record --max-num-seqs "
@@ -159,10 +163,10 @@ COMMANDS = {
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
     "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",
     "bench machine": "--json --threads --rounds=5",
-    "bench compare": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
-    "--workloads=prompt-512,prompt-4096,decode,streams-16,decode-4096 --rounds=3",
-    "bench quality": f"{BENCH_FLAGS} --text --quantization --quantized --peer-command --tokens=1024 "
-    "--context=512 --reference=native{native,transformers} --reference-dir",
+    "bench compare": f"{BENCH_FLAGS} {QUALITY_FLAGS} --workloads --rounds=3 --peer-model "
+    "--llama-cpp --ik-llama-cpp --openvino --flash-attention=on,off --peer-url --peer-command "
+    "--output --again --measure=True --no-measure=True --plot",
+    "bench quality": f"{BENCH_FLAGS} {QUALITY_FLAGS} --peer-command",
     "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
     "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,speed",
     "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --idle-seconds=60 "

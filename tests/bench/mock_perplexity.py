@@ -14,6 +14,8 @@ parser.add_argument("--shift", type=int, default=0)
 parser.add_argument("--kl-divergence", action="store_true", required=True)
 parser.add_argument("--kl-divergence-base", type=Path, required=True)
 parser.add_argument("--ctx-size", type=int, required=True)
+for flag in ("--model", "--flash-attn", "--threads", "--threads-batch", "--n-gpu-layers"):
+    parser.add_argument(flag)
 args = parser.parse_args()
 
 with args.kl_divergence_base.open("rb") as stream:

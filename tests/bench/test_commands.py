@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from skipstone.bench import limits, quality, resources, workloads
+from skipstone.bench import limits, quality, resources
 from skipstone.bench.tables import print_report
-from skipstone.cli import bench, main
+from skipstone.cli import bench, bench_compare, main
 from skipstone.cli.terminal import printable
-from tests.tiny import write_tiny_model
 
 HERE = Path(__file__).parent
 
@@ -44,7 +43,6 @@ def text(tmp_path, monkeypatch):
 
 
 def test_the_help_lists_what_exists():
-    assert tuple(workload.name for workload in workloads.WORKLOADS) == bench.WORKLOADS
     assert tuple(resources.CHECKS) == bench.CHECKS
 
 
@@ -56,31 +54,20 @@ def test_machine_reports_every_rate(run):
     assert f"{rates['read_bytes_per_s'] / 1e9:,.1f}" in table
 
 
-def test_compare_starts_both_servers(run, tmp_path):
-    model = write_tiny_model(tmp_path, max_position_embeddings=1024)
-    peer = shlex.join([sys.executable, str(HERE / "mock_peer.py"), "{port}"])
-    options = ["--rounds", 1, "--workloads", "prompt-512", "--peer-command", peer]
-    report, table = run("compare", model, *options)
-    [row] = report["workloads"]
-    ours, theirs = row["skipstone_tokens_per_s"]["median"], row["peer_tokens_per_s"]["median"]
-    assert row["ratio"]["rounds"] == [ours / theirs]
-    assert row["share_of_limit"] == ours / row["limit_tokens_per_s"]
-    assert f"{ours / theirs:.2f}" in table
-    assert f"other programs {report['other_cpu_share']:.0%}" in table
-
-
 @pytest.mark.slow
-def test_compare_runs_every_workload_without_a_peer(run, smol_135m):
-    report, table = run("compare", smol_135m, "--rounds", 1)
-    assert tuple(row["name"] for row in report["workloads"]) == bench.WORKLOADS
-    assert [row["ratio"] for row in report["workloads"]] == [None] * 5
+def test_compare_runs_every_workload_without_a_peer(run, smol_135m, tmp_path):
+    options = ["--rounds", 1, "--quantization", "q8", "--output", tmp_path / "results.json"]
+    report, table = run("compare", smol_135m, *options)
+    [model] = report["models"]
+    assert len(model["speeds"]) == 5
+    assert {row["workload"] for row in model["checks"]} == set(bench_compare.CHECKS)
     assert "Ratio" not in table
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compare", "--workloads", "decode-4096"], "needs a context of 4161"),
+        (["compare", "--workloads", "decode-4096"], "needs a context of 4129"),
         (["compare", "--peer-command", "server --port 80"], "must hold {port}"),
         (["quality", "--text", "a", "--quantization", "none"], "--reference transformers"),
         (["quality", "--text", "a", "--context", "1024"], "--context must be from 4 to 512"),

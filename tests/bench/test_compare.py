@@ -1,175 +1,243 @@
+"""A bare `skipstone bench`, beside mock peers whose rates are known."""
+
+import json
 import shlex
 import sys
-import threading
 from pathlib import Path
+from xml.etree import ElementTree
 
-import psutil
 import pytest
 
-from skipstone.bench.compare import interleave, summarize
-from skipstone.bench.limits import Bound, Limits, ModelCost, decode_bound, prompt_bound
-from skipstone.bench.model import Words
-from skipstone.bench.report import BenchError
-from skipstone.bench.servers import Address, run_server, split_command
-from skipstone.bench.streams import TimedReply
-from skipstone.bench.workloads import Load, Workload, arrivals, decode_rate, rate, run_load
-from skipstone.text.tokenizer import Tokenizer
-from tests.bench.mock_peer import MockPeer
+from skipstone.bench import limits, peers, steps, workloads
+from skipstone.bench.report import new_report
+from skipstone.bench.results import Results
+from skipstone.cli import bench, bench_compare, main
+from tests.tiny import write_tiny_model
 
-MOCK_PEER = str(Path(__file__).with_name("mock_peer.py"))
-LIMITS = Limits(2, "avx2", 1000.0, {"int8": 400.0, "int16": 100.0})
-COST = ModelCost(
-    weight_bytes_per_step=900,
-    kv_bytes_per_token=10,
-    layer_macs_per_token=30,
-    head_macs_per_token=10,
-    attention_macs_per_pair=1,
-    product_kind="int8",
-    attention_kind="int16",
-)
+HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
-def words(tiny_model):
-    return Words(Tokenizer.load(tiny_model))
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"), max_position_embeddings=4224)
 
 
 @pytest.fixture
-def peers():
-    """Two servers that write to one log."""
-    log = []
-    servers = [MockPeer(log=log), MockPeer(log=log)]
-    for server in servers:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield servers
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+def run(model, tmp_path, monkeypatch, capsys):
+    """Gives the model's summary and the tables; or the error, if it should fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(limits, "QUICK_READ_BYTES", 1 << 20)
+    monkeypatch.setattr("skipstone.bench.compare.settle", lambda: None)
+    Path("m-Q8_0.gguf").write_text('{"rate": 100}')
+    Path("m-Q4_0.gguf").write_text('{"rate": 300}')
+    for name, command in {
+        "llama-batched-bench": f'{shlex.quote(str(HERE / "mock_batched_bench.py"))} "$@"',
+        "llama-perplexity": f'{shlex.quote(str(HERE / "mock_perplexity.py"))} "$@"',
+    }.items():
+        Path(name).write_text(f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -S {command}\n")
+        Path(name).chmod(0o755)
+
+    def run(options, fails=False):
+        usual = ["--threads", "1", "--quantization", "q8", "--output", "r.json"]
+        status = main(["bench", str(model), *usual, *options.split()])
+        output = capsys.readouterr()
+        assert status == fails, output.err
+        return output.err if fails else (saved()["models"][0], output.out)
+
+    return run
 
 
-def address(peer):
-    return Address.from_url("The peer", peer.url)
+def saved():
+    return json.loads(Path("r.json").read_text())
 
 
-def test_servers_take_turns_on_fresh_prompts_after_a_warm_up(peers, words):
-    a, b = peers
-    load = Load(1, 200, 40)
-    chosen = [Workload("read", "", load, "prompt"), Workload("write", "", load, "decode")]
-    rates = interleave({"a": address(a), "b": address(b)}, chosen, words, 3, lambda *_: None)
-
-    assert [peer for peer, _ in a.log] == [a, b, a, b, b, a, a, b]
-    bodies = [body for _, body in a.log]
-    assert [len(body["prompt"]) for body in bodies] == [128] * 2 + [200] * 6
-    assert len({tuple(body["prompt"][:16]) for body in bodies}) == 8
-    assert all(body["ignore_eos"] and body["temperature"] == 0 for body in bodies)
-    assert {body["model"] for body in bodies} == {"mock"}
-    assert [len(rates[name][side]) for name in ("read", "write") for side in "ab"] == [3] * 4
+def calls():
+    return Path("calls").read_text().splitlines()
 
 
-def test_each_stream_gets_its_own_whole_reply(peers, words):
-    replies = run_load(address(peers[0]), "mock", Load(16, 10, 5), words)
-    assert [[text for _, text in reply.chunks] for reply in replies] == [[" word"] * 5] * 16
+BOTH = "--llama-cpp . --ik-llama-cpp . --peer-model m-Q8_0.gguf"
+ONE = "--llama-cpp . --flash-attention off --peer-model m-Q8_0.gguf"
+
+
+def test_the_help_lists_what_exists():
+    assert tuple(workload.name for workload in workloads.WORKLOADS) == bench_compare.WORKLOADS
+    assert tuple(check.name for check in steps.CHECKS) == bench_compare.CHECKS
+
+
+@pytest.mark.parametrize("words", ["", "owner/model", "--threads 2", "gpt2 --json"])
+def test_compare_is_the_default(words):
+    assert bench.with_default(words.split()) == ["compare", *words.split()]
+
+
+@pytest.mark.parametrize("word", ["machine", "machin", "qualty", "--help"])
+def test_a_benchmark_or_its_misspelling_is_no_model(word):
+    assert bench.with_default([word]) == [word]
+
+
+def test_sides_take_turns_and_one_far_behind_gets_one_round(run):
+    summary, tables = run(f"{BOTH} m-Q4_0.gguf --workloads streams-16=3")
+    order = [
+        "llama on",
+        "llama off",
+        "ik on",
+        "ik off",
+        "ik off",
+        "llama off",
+        "llama off",
+        "ik off",
+    ]
+    assert calls() == [f"{side} 16 48 16" for side in order]
+    ours = [turn for turn in saved()["entries"] if turn["engine"] == "Skipstone"]
+    assert [saved()["entries"].index(turn) for turn in ours] == [0, 7, 8]
+    [row] = summary["ratios"]
+    assert list(row["peer"].values()) == ["ik_llama.cpp", "Q8_0", "flash attention off"]
+    assert row["ratio"]["rounds"] == [turn["tokens_per_s"] / 110 for turn in ours]
+    assert f"{row['ratio']['median']:.2f}" in tables
+    assert summary["speeds"][0]["share_of_limit"]["rounds"] == [
+        turn["tokens_per_s"] / turn["limit_tokens_per_s"] for turn in ours
+    ]
+
+
+def test_one_run_gives_both_long_rows_and_each_has_its_own_best_setting(run):
+    summary, _ = run("--llama-cpp . --peer-model m-Q8_0.gguf --workloads prompt-4096=1")
+    assert calls() == ["llama on 4096 32 1", "llama off 4096 32 1"]
+    assert [
+        (r["workload"], r["peer"]["setting"], r["peer_tokens_per_s"]) for r in summary["ratios"]
+    ] == [
+        ("prompt-4096", "flash attention on", 2000),
+        ("decode-4096", "flash attention off", 100),
+    ]
+
+
+def test_a_run_that_was_cut_short_goes_on_where_it_stopped(run):
+    Path("m-Q8_0.gguf").write_text('{"rate": 100, "fails_at": 2}')
+    assert "out of memory" in run(f"{ONE} --workloads prompt-512=2", fails=True)
+    before = saved()["entries"]
+    assert len(before) == 2
+    run(f"{ONE} --workloads prompt-512=2")
+    assert (saved()["entries"][:2], len(saved()["entries"]), len(calls())) == (before, 4, 3)
+
+
+def test_timing_one_side_again_keeps_the_other_and_says_so(run):
+    first, tables = run(f"{ONE} --workloads decode=2")
+    assert "different runs" not in tables
+    second, tables = run("--workloads decode=1 --again")
+    assert [len(row["tokens_per_s"]["rounds"]) for row in second["speeds"]] == [2, 1]
+    assert second["speeds"][0] == first["speeds"][1]
+    assert "different runs" in tables
+
+
+def test_the_chart_shows_every_format_and_is_drawn_again_without_timing(run):
+    Path("a.txt").write_text(" ".join(f"{n} and the apple {n * n}," for n in range(100)))
+    options = (
+        f"{ONE} m-Q4_0.gguf --workloads decode=1,quality --text a.txt --context 128 --tokens 256"
+    )
+    summary, tables = run(options)
+    assert [row["format"] for row in summary["quality"]] == ["q8", "Q8_0", "Q4_0"]
+    assert [row["peer"]["format"] for row in summary["ratios"]] == ["Q8_0"]
+    chart = Path("r.svg").read_text()
+    ElementTree.fromstring(chart)
+    assert all(f"<!-- {label} -->" in chart for label in ("q8", "Q8_0", "Q4_0", "llama.cpp"))
+    Path("llama-perplexity").unlink()
+    assert run(options)[0] == summary
+    assert run("--no-measure --plot again.svg")[1] == tables
+    assert (Path("again.svg").read_text(), len(calls())) == (chart, 2)
+
+
+def test_the_checks_give_their_figures(run):
+    summary, tables = run("--workloads rows-8,shares,growth-streams --rounds 1")
+    figures = {row["figure"]: row["value"]["median"] for row in summary["checks"]}
+    assert 0 < figures["python"] < 1
+    assert 0 < figures["sampling"] < 1
+    assert figures["work_ratio"] == pytest.approx(64 / 6)
+    assert figures["growth"] == figures["time_ratio"] / figures["work_ratio"]
+    assert all(row["title"] in tables for row in summary["checks"])
+
+
+def test_a_peers_server_is_compared_with_skipstones(run, capsys, model):
+    peer = shlex.join([sys.executable, str(HERE / "mock_peer.py"), "{port}"])
+    options = ["--workloads", "prompt-512=1", "--peer-command", peer, "--json"]
+    assert main(["bench", "compare", str(model), *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    [row] = report["models"][0]["ratios"]
+    assert row["setting"] == "over HTTP"
+    assert row["ratio"]["rounds"] == [row["tokens_per_s"] / row["peer_tokens_per_s"]]
+    [file] = Path().glob("bench-*.json")
+    assert json.loads(file.read_text()) == report
+
+
+def test_a_small_format_is_set_against_the_fastest_in_each_small_format(tmp_path):
+    rates = {
+        ("Skipstone", "q4"): [2, 5, 9],
+        ("a", "Q4_0"): [2, 1, 3],
+        ("b", "Q4_0"): [1.5],
+        ("b", "Q4_K_M"): [1],
+        ("b", "Q8_0"): [7],
+    }
+    results = Results.continued(tmp_path / "r", new_report("compare", [], isa="", threads=1))
+    same = {"model": "m", "workload": "decode", "setting": "", "run": ""}
+    same |= {"limit_tokens_per_s": 10, "limited_by": "memory"}
+    results.add(
+        same | {"engine": engine, "format": name, "small": "4" in name, "tokens_per_s": rate}
+        for (engine, name), each in rates.items()
+        for rate in each
+    )
+    rows = Results.read(tmp_path / "r").report["models"][0]["ratios"]
+    assert [(row["peer"]["engine"], row["ratio"]["rounds"]) for row in rows] == [
+        ("a", [1, 5, 3]),
+        ("b", [2]),
+    ]
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("name", "expected"),
     [
-        ({"usage": {"completion_tokens": 2}}, "counts 50 and 2"),
-        ({"usage": {"prompt_tokens": 32}}, "counts 32 and 5"),
-        ({"usage": {"prompt_tokens_details": {"cached_tokens": 32}}}, "from a cache"),
-        ({"raw_reply": b'data: {"choices": [{"text": "a"}]}\n\n'}, "stream with usage"),
-        ({"raw_reply": b'data: {"error": "out of slots"}\n\n'}, "out of slots"),
-        ({"raw_reply": b"data: <html>\n\n"}, "not OpenAI's"),
-        ({"raw_reply": b"too long", "status": 400}, "status 400: too long"),
+        ("SmolLM2-1.7B-Q4_K_M.gguf", ("Q4_K_M", True)),
+        ("Qwen3-0.6B.q8_0.gguf", ("Q8_0", False)),
+        ("a-IQ4_XS.gguf", ("IQ4_XS", True)),
+        ("a-bf16.gguf", ("BF16", False)),
+        ("a-int4", ("INT4", True)),
     ],
 )
-def test_a_server_that_did_other_work_than_asked_gets_no_figure(peers, words, fault, message):
-    vars(peers[0]).update(fault)
-    with pytest.raises(BenchError, match=message):
-        run_load(address(peers[0]), "mock", Load(1, 50, 5), words)
-
-
-def test_prompt_time_and_decode_time_are_kept_apart(words):
-    chunks = [(14.0, words.forced_text), (14.5, words.forced_text * 3), (15.0, words.forced_text)]
-    replies = [TimedReply(10.0, chunks, {"completion_tokens": 5})]
-    load = Load(1, 100, 5)
-    assert rate("", Workload("", "", load, "prompt"), replies, words) == 25
-    assert rate("", Workload("", "", load, "decode"), replies, words) == 4
-
-
-def test_chunks_of_unknown_text_share_the_tokens_equally():
-    reply = TimedReply(0, [(1, "a"), (2, "b")], {"completion_tokens": 6})
-    assert arrivals(reply, "word") == [(1, 3), (2, 3)]
-
-
-def test_streams_count_only_while_all_are_decoding():
-    # Each runs at 100 tokens a second while it is alone, and at 2 beside the other.
-    early = [(t, 1) for t in (0.98, 0.99, 1.0, 1.5, 2.0, 2.5, 3.0)]
-    late = [(t, 1) for t in (1.01, 1.51, 2.01, 2.51, 3.01, 3.02, 3.03)]
-    assert decode_rate("", [early, late]) == pytest.approx(4)
-
-
-def test_streams_that_were_served_in_turn_get_no_figure():
-    with pytest.raises(BenchError, match="never had 2 streams"):
-        decode_rate("", [[(0, 1), (1, 1)], [(2, 1), (3, 1)]])
-
-
-def test_the_tighter_bound_sets_the_limit():
-    # 900 + 100 bytes take 1 s; the 40 + 10 multiply-adds only 0.2 s.
-    assert decode_bound(COST, LIMITS, 1, 10) == Bound(1.0, "memory")
-    # 900 + 1,000 bytes take 1.9 s; 4,000 and 100 multiply-adds take 10 s and 1 s.
-    assert decode_bound(COST, LIMITS, 100, 1) == Bound(100 / 11, "compute")
-    # 99 rows of the layers and one of the head take 7.45 s; 4,950 causal pairs take 49.5 s.
-    assert prompt_bound(COST, LIMITS, 99) == Bound(pytest.approx(99 / 56.95), "compute")
-
-
-def test_ratios_are_taken_within_rounds():
-    workload = Workload("decode", "", Load(1, 6, 8), "decode")
-    row = summarize(workload, {"skipstone": [0.2, 0.5, 0.9], "peer": [0.2, 0.1, 0.3]}, COST, LIMITS)
-    assert [row["ratio"][key] for key in ("min", "median", "max")] == pytest.approx([1, 3, 5])
-    assert row["share_of_limit"] == 0.5
-
-
-def test_a_started_server_and_its_children_end_with_the_block():
-    wrapper = f"{shlex.join([sys.executable, MOCK_PEER])} {{port}} & wait"
-    family = []
-
-    def fail_while_it_runs():
-        with run_server("The peer", ["sh", "-c", wrapper]) as server:
-            family.extend([server.process, *server.process.children()])
-            raise KeyError(server.address.model_id())
-
-    with pytest.raises(KeyError, match="mock"):
-        fail_while_it_runs()
-    assert len(family) == 2
-    _, alive = psutil.wait_procs(family, timeout=2)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def test_a_command_is_never_run_by_a_shell_and_its_failure_is_quoted(tmp_path):
-    program = shlex.join([sys.executable, "-c", "import sys; sys.exit(str(sys.argv[1:]))"])
-    words = split_command(f"{program} $HOME ; touch {tmp_path}/made")
-    with pytest.raises(BenchError, match=r"status 1 .* \['\$HOME', ';', 'touch'"):
-        run_server("The peer", words).__enter__()
-    assert not (tmp_path / "made").exists()
+def test_a_format_is_read_from_the_name(name, expected):
+    assert peers.format_of(Path(name)) == expected
 
 
 @pytest.mark.parametrize(
-    ("command", "message"), [("", "empty"), ("a 'b", "quotes"), ("./no-such-peer", "its path")]
+    ("options", "message"),
+    [
+        ("--llama-cpp .", "Give both"),
+        ("--llama-cpp none --peer-model m-Q8_0.gguf", "no program llama-batched-bench"),
+        ("--llama-cpp . --peer-model x-Q8_0.gguf", "There is no x-Q8_0.gguf"),
+        ("--llama-cpp . --peer-model calls", "does not say its format"),
+        ("--workloads growth-prompt", "needs a context of 8001"),
+        ("--workloads quality", "--text"),
+        ("--text none.txt", "Cannot read"),
+        ("--no-measure", "Cannot read r.json"),
+        ("--plot a.doc", "Cannot plot"),
+        ("--output none/r.json", "Cannot write"),
+    ],
 )
-def test_a_command_that_cannot_run_is_explained(command, message):
-    with pytest.raises(BenchError, match=message):
-        run_server("The peer", split_command(command)).__enter__()
+def test_a_run_that_cannot_work_is_refused_before_any_turn(run, options, message):
+    assert message in run(options, fails=True)
+    assert not Path("r.json").exists()
 
 
-@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/"])
-def test_a_url_may_be_the_root_or_the_base_of_the_api(suffix):
-    assert Address.from_url("", f"http://127.0.0.1:81{suffix}") == Address("", "127.0.0.1", 81)
+def test_a_peer_that_skips_the_work_gets_no_figure(run):
+    Path("m-Q8_0.gguf").write_text("{}")
+    assert "gave no rate" in run(f"{ONE} --workloads decode=1", fails=True)
 
 
 @pytest.mark.parametrize(
-    "url", ["", "127.0.0.1:81", "file:///x", "http://127.0.0.1:x", "http://127.0.0.1/a\r\nb"]
+    ("change", "message"),
+    [
+        ({"threads": 64}, "was measured on"),
+        ({"format_version": 2}, "another benchmark or version"),
+        ({"entries": [{}]}, "does not hold"),
+    ],
 )
-def test_a_malformed_url_is_refused(url):
-    with pytest.raises(BenchError, match="not a server's URL"):
-        Address.from_url("", url)
+def test_results_of_another_kind_are_left_alone(run, change, message):
+    run("--workloads rows-8=1")
+    Path("r.json").write_text(text := json.dumps(saved() | change))
+    assert message in run("--workloads decode", fails=True)
+    assert Path("r.json").read_text() == text

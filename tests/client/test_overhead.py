@@ -8,7 +8,7 @@ from skipstone.cli import main
 
 
 def test_the_sides_take_turns_and_the_warm_up_does_not_count(monkeypatch):
-    monkeypatch.setattr(overhead, "_SETTLE_S", 0)
+    monkeypatch.setattr(overhead, "settle", lambda: None)
     order = []
 
     def side(name, *rates):

@@ -1,150 +1,165 @@
-"""Skipstone's server beside a peer's, through HTTP, in one interleaved run."""
+"""Skipstone beside its peers: whose turn is next, and what a turn records."""
 
+import hashlib
+import secrets
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import psutil
 
-from skipstone.bench import limits, workloads
-from skipstone.bench.limits import Limits, ModelCost, measure_limits
-from skipstone.bench.model import Words, prepare_model
-from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
-from skipstone.bench.servers import Address, run_server, skipstone_command, split_server_command
-from skipstone.bench.workloads import Load, Workload
+from skipstone.bench import limits, peers, quality, steps, workloads
+from skipstone.bench.limits import Limits
+from skipstone.bench.report import Subject, settle
+from skipstone.bench.results import Entry, Results, median_rate, rivalry
+from skipstone.bench.sides import Name, Own, Side
+from skipstone.bench.workloads import WORKLOADS, Load
 from skipstone.types import Progress
 
-_METHOD = (
-    "After a warm-up, the servers take turns on each workload, and the one to go first changes "
-    "every round. A ratio is taken within each round; figures are medians, with the rounds' range. "
-    "Skipstone's speculation is off.",
+METHOD = (
+    "The sides take turns on each workload, in an order that is reversed every round. A ratio is "
+    "taken within each round, against the peer with the best median; figures are medians, with "
+    "the rounds' range. A peer under 85% of the fastest gets no more rounds. Skipstone runs its "
+    "whole engine, with speculation off and no help from the prefix cache.",
     *workloads.METHOD,
+    peers.METHOD,
     "The limit is the tighter of two bounds: the weights, keys and values to read at the memory's "
-    "rate, and the multiply-adds of the matrix products and of attention at their types' rates.",
-    limits.METHOD,
+    "rate, and the multiply-adds of the matrix products and of attention at their types' rates. "
+    "Those rates are the better of the engine's own probes just before and just after each turn.",
+    steps.METHOD,
+    *quality.METHOD,
 )
-_LIMIT_ROUNDS = 2
-# Long enough for the workers of the server that ran last to stop spinning.
-_SETTLE_S = 0.2
-
-# By workload and then by server, the tokens a second of each round.
-Rates = dict[str, dict[str, list[float]]]
+_FAR_BEHIND = 0.85
+_SMALL_FORMATS_RUN = ("decode", "rows-8", "shares")  # They exist for single streams.
 
 
-def bench_compare(
-    subject: Subject,
-    chosen: Sequence[Workload],
-    *,
-    rounds: int,
-    peer_url: str | None = None,
-    peer_command: str | None = None,
-    progress: Progress,
-) -> Report:
-    peer = None if peer_url is None else Address.from_url("The peer", peer_url)
-    peer_words = None if peer_command is None else split_server_command(peer_command)
-    facts = prepare_model(subject, progress)
-    for workload in chosen:
-        if (needed := workload.load.prompt_tokens + workload.load.new_tokens) > facts.max_model_len:
-            raise BenchError(
-                f"The workload {workload.name} needs a context of {needed} tokens, and the model "
-                f"has {facts.max_model_len}. Pick others with --workloads."
-            )
+@dataclass
+class Comparison:
+    """One run on one model. It takes only the turns that `results` lacks, unless `again`."""
 
-    machine = measure_limits(subject.threads, _LIMIT_ROUNDS)
-    with ExitStack() as stack:
-        if peer_words:
-            peer = stack.enter_context(run_server("The peer", peer_words)).address
-        ours = stack.enter_context(run_server("Skipstone", skipstone_command(subject))).address
-        servers = {"skipstone": ours} if peer is None else {"skipstone": ours, "peer": peer}
-        client_s, other_s, began_at = time.process_time(), _other_cpu_s(), time.perf_counter()
-        rates = interleave(servers, chosen, facts.words, rounds, progress)
-        wall_s = time.perf_counter() - began_at
-        client_share = (time.process_time() - client_s) / wall_s
-        other_share = max(0.0, _other_cpu_s() - other_s) / wall_s
-    machine = machine.best(measure_limits(subject.threads, _LIMIT_ROUNDS))
+    model: Subject
+    sides: Sequence[Side]
+    results: Results
+    progress: Progress
+    again: bool = False
+    own_processes: bool = True  # Whether every side is this process or a child of it.
+    _run: str = field(default_factory=lambda: secrets.token_hex(4))
+    _opened: list[Side] = field(default_factory=list)
+    _stack: ExitStack = field(default_factory=ExitStack)
 
-    return new_report(
-        "compare",
-        _METHOD,
-        model=subject.model,
-        quantization=subject.quantization,
-        peer=peer_url or peer_command,
-        rounds=rounds,
-        limits=asdict(machine),
-        cost=asdict(facts.cost),
-        client_cpu_share=client_share,
-        # A peer that this process did not start cannot be told from other programs.
-        other_cpu_share=other_share if peer_url is None else None,
-        workloads=[summarize(w, rates[w.name], facts.cost, machine) for w in chosen],
-    )
+    def measure(self, rounds: Mapping[str, int], exam: quality.Exam | None) -> None:
+        """`rounds` names the workloads and checks to run."""
+        with self._stack:
+            for load in dict.fromkeys(w.load for w in WORKLOADS if w.name in rounds):
+                self._race(load, rounds)
+            for check in steps.CHECKS:
+                if check.name in rounds:
+                    self._check(check, rounds[check.name])
+            if exam:
+                self._score(exam)
 
+    def _race(self, load: Load, rounds: Mapping[str, int]) -> None:
+        shared = [workload for workload in WORKLOADS if workload.load == load]
+        first, wanted = shared[0], max(rounds.get(workload.name, 0) for workload in shared)
+        sides = [side for side in self.sides if not side.small or first.name in _SMALL_FORMATS_RUN]
+        for index in range(wanted):
+            due = [
+                side
+                for side in sides[:: -1 if index % 2 else 1]
+                if len(self._turns(first.name, side.name)) <= index
+                and not all(self._far_behind(side, w.name, sides) for w in shared)
+            ]
+            self._open(due)
+            for done, side in enumerate(due):
+                self.progress(f"{first.title}, round {index + 1}", done, len(due))
+                self._take_turn(side, shared)
+                self.progress(f"{first.title}, round {index + 1}", done + 1, len(due))
 
-def interleave(
-    servers: Mapping[str, Address],
-    chosen: Sequence[Workload],
-    words: Words,
-    rounds: int,
-    progress: Progress,
-) -> Rates:
-    """A machine's speed drifts, so runs that are compared stand next to each other in time."""
-    loads = list(dict.fromkeys(workload.load for workload in chosen))
-    model_ids = {side: address.model_id() for side, address in servers.items()}
-    for side, address in servers.items():
-        for load in loads:
-            warm_up = Load(load.streams, min(load.prompt_tokens, 128), min(load.new_tokens, 8))
-            workloads.run_load(address, model_ids[side], warm_up, words)
+    def _take_turn(self, side: Side, shared: Sequence[workloads.Workload]) -> None:
+        before = self._probe() if isinstance(side, Own) else None
+        settle()
+        other_s, began_at = _other_cpu_s(), time.perf_counter()
+        rates = side.run(shared[0].load)
+        seconds = time.perf_counter() - began_at
+        other = max(0.0, _other_cpu_s() - other_s) / seconds if self.own_processes else None
+        machine = before and before.best(self._probe())
+        entries = []
+        for workload in shared:
+            figures = {"tokens_per_s": rates[workload.phase], "other_cpu_share": other}
+            entry = self._entry(workload.name, side, seconds=seconds, **figures)
+            if machine and isinstance(side, Own):
+                bound = limits.bound(side.cost, machine, workload.load, workload.phase)
+                entry |= {"limit_tokens_per_s": bound.tokens_per_s, "limited_by": bound.by}
+                entry["limits"] = asdict(machine)
+            entries.append(entry)
+        self._record(entries, side.name)
 
-    sides = list(servers)
-    runs = [
-        (load, side)
-        for index in range(rounds)
-        for load in loads
-        for side in (sides[::-1] if index % 2 else sides)
-    ]
-    rates: Rates = {workload.name: defaultdict(list) for workload in chosen}
-    for done, (load, side) in enumerate(runs):
-        progress("Measuring", done, len(runs))
-        time.sleep(_SETTLE_S)
-        replies = workloads.run_load(servers[side], model_ids[side], load, words)
-        for workload in chosen:
-            if workload.load == load:
-                rate = workloads.rate(servers[side].label, workload, replies, words)
-                rates[workload.name][side].append(rate)
-    progress("Measuring", len(runs), len(runs))
-    return rates
+    def _far_behind(self, side: Side, workload: str, sides: Sequence[Side]) -> bool:
+        if isinstance(side, Own) or not (turns := self._turns(workload, side.name)):
+            return False
+        others = [self._turns(workload, each.name) for each in sides if not isinstance(each, Own)]
+        rivals = [each for each in others if each and rivalry(each[0]) == rivalry(turns[0])]
+        return median_rate(turns) < _FAR_BEHIND * max(map(median_rate, rivals))
 
+    def _check(self, check: steps.Check, rounds: int) -> None:
+        for side in self.sides:
+            if isinstance(side, Own) and (not side.small or check.name in _SMALL_FORMATS_RUN):
+                for index in range(len(self._turns(check.name, side.name)), rounds):
+                    self._open([side])
+                    self.progress(f"{check.name}, {side.name}", index, rounds)
+                    values = check.measure(side, self._probe())
+                    figures = dict(zip(check.figures, values, strict=True))
+                    self._record([self._entry(check.name, side, **figures)], side.name)
+                    self.progress(f"{check.name}, {side.name}", index + 1, rounds)
 
-def summarize(
-    workload: Workload, rates: Mapping[str, Sequence[float]], cost: ModelCost, machine: Limits
-) -> dict[str, Any]:
-    load, ours, theirs = workload.load, rates["skipstone"], rates.get("peer")
-    if workload.phase == "prompt":
-        bound = limits.prompt_bound(cost, machine, load.prompt_tokens)
-    else:
-        mean_context = load.prompt_tokens + load.new_tokens / 2
-        bound = limits.decode_bound(cost, machine, load.streams, mean_context)
-    return {
-        "name": workload.name,
-        "title": workload.title,
-        **asdict(load),
-        "skipstone_tokens_per_s": spread(ours),
-        "peer_tokens_per_s": spread(theirs) if theirs else None,
-        "ratio": spread([a / b for a, b in zip(ours, theirs, strict=True)]) if theirs else None,
-        "limit_tokens_per_s": bound.tokens_per_s,
-        "limited_by": bound.by,
-        "share_of_limit": spread(ours)["median"] / bound.tokens_per_s,
-    }
+    def _score(self, exam: quality.Exam) -> None:
+        """A format is scored once, in the first of its settings."""
+        sides = {side.name._replace(setting=""): side for side in reversed(self.sides)}
+        for_peers = any(isinstance(side, peers.Llama) for side in self.sides)
+        with quality.open_texts(self.model, exam, for_peers, self.progress) as texts:
+            tokens = repr([text.windows.tolist() for text in texts]).encode()
+            digest = hashlib.sha256(tokens).hexdigest()[:12]
+            for name, side in reversed(sides.items()):
+                if any(score["exam"] == digest for score in self._turns("quality", name)):
+                    continue
+                if isinstance(side, peers.OpenVino):
+                    self._open([side])
+                entry = self._entry("quality", side, exam=digest) | name._asdict()
+                if scores := side.score(texts, self.progress):
+                    stale = self.results.of(self.model.model, "quality", name)
+                    self.results.add([score | entry for score in scores], stale)
+
+    def _open(self, sides: Sequence[Side]) -> None:
+        for side in sides:
+            if side not in self._opened:
+                side.open(self._stack, self.progress)
+                self._opened.append(side)
+
+    def _probe(self) -> Limits:
+        return limits.measure_limits(self.model.threads, 1, limits.QUICK_READ_BYTES)
+
+    def _turns(self, workload: str, name: Name) -> list[Entry]:
+        turns = self.results.of(self.model.model, workload, name)
+        return [turn for turn in turns if turn["run"] == self._run or not self.again]
+
+    def _entry(self, workload: str, side: Side, **figures: Any) -> Entry:
+        facts = {"model": self.model.model, "workload": workload, **side.name._asdict()}
+        return {**facts, "small": side.small, "run": self._run, **figures}
+
+    def _record(self, entries: Sequence[Entry], name: Name) -> None:
+        """With `again`, a side's earlier turns go only once a new one stands in their place."""
+        earlier = [t for e in entries for t in self.results.of(e["model"], e["workload"], name)]
+        self.results.add(entries, [t for t in earlier if self.again and t["run"] != self._run])
 
 
 def _other_cpu_s() -> float:
-    """CPU time that went neither to this process nor to its servers, and so disturbed them."""
+    """CPU time that went neither to this process nor to its children, and so disturbed them."""
     times = psutil.cpu_times()
     busy_s = times.user + times.nice + times.system + getattr(times, "steal", 0.0)
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.Error):
             own = process.cpu_times()
-            busy_s -= own.user + own.system
+            busy_s -= own.user + own.system + own.children_user + own.children_system
     return busy_s

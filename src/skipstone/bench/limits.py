@@ -1,15 +1,19 @@
 """The machine's measured limits, and the token rates that they allow a model."""
 
 from dataclasses import dataclass
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from skipstone import machine
 from skipstone.backends.native.runtime import open_runtime
 from skipstone.bench.report import Report, new_report
 
+if TYPE_CHECKING:
+    from skipstone.bench.workloads import Load
+
 _MAC_KINDS: Final = ("int8", "int16", "float32")
 # Several times any CPU's last cache, so that the reads come from memory.
 _READ_BYTES = 1 << 30
+QUICK_READ_BYTES = 1 << 29  # For probes between turns.
 
 METHOD = (
     "The machine's rates are the best of several rounds of the engine's own read and multiply-add "
@@ -49,8 +53,25 @@ class ModelCost:
 
 @dataclass(frozen=True)
 class Bound:
-    tokens_per_s: float
-    by: str  # "memory" or "compute", whichever is the tighter.
+    """The least time for some tokens, by each of the machine's limits."""
+
+    tokens: int
+    memory_s: float
+    compute_s: float
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens / max(self.memory_s, self.compute_s)
+
+    @property
+    def by(self) -> str:
+        return "memory" if self.memory_s > self.compute_s else "compute"
+
+
+def bound(cost: ModelCost, limits: Limits, load: "Load", phase: str) -> Bound:
+    if phase == "prompt":
+        return prompt_bound(cost, limits, load.prompt_tokens)
+    return decode_bound(cost, limits, load.streams, load.prompt_tokens + load.new_tokens / 2)
 
 
 def prompt_bound(cost: ModelCost, limits: Limits, tokens: int) -> Bound:
@@ -91,12 +112,12 @@ def _bound(
         product_macs / limits.macs_per_s[cost.product_kind]
         + pairs * cost.attention_macs_per_pair / limits.macs_per_s[cost.attention_kind]
     )
-    return Bound(tokens / max(memory_s, compute_s), "memory" if memory_s > compute_s else "compute")
+    return Bound(tokens, memory_s, compute_s)
 
 
-def measure_limits(threads: int | None, rounds: int) -> Limits:
+def measure_limits(threads: int | None, rounds: int, read_bytes: int | None = None) -> Limits:
     runtime = open_runtime(threads)
-    read_bytes = min(_READ_BYTES, machine.available_memory_bytes() // 2)
+    read_bytes = min(read_bytes or _READ_BYTES, machine.available_memory_bytes() // 2)
     read_rate = 0.0
     mac_rates: dict[str, float] = dict.fromkeys(_MAC_KINDS, 0.0)
     for _ in range(rounds):

@@ -42,7 +42,6 @@ class ModelFacts:
     max_model_len: int
     weight_bytes: int
     page_size: int
-    cost: ModelCost
 
 
 def find_model(name: str, progress: Progress) -> Checkpoint:
@@ -54,9 +53,31 @@ def check_loadable(checkpoint: Checkpoint) -> None:
     checkpoint.require_all(make_plan(describe(checkpoint.config)).tensors())
 
 
-def open_backend(checkpoint: Checkpoint, subject: Subject, progress: Progress) -> NativeBackend:
+def context_of(checkpoint: Checkpoint) -> int:
+    return make_plan(describe(checkpoint.config)).context
+
+
+def open_backend(
+    checkpoint: Checkpoint, subject: Subject, progress: Progress, *, prefix_cache: bool = True
+) -> NativeBackend:
     return load_backend(
-        checkpoint, quantization=subject.quantization, threads=subject.threads, progress=progress
+        checkpoint,
+        quantization=subject.quantization,
+        threads=subject.threads,
+        prefix_cache=prefix_cache,
+        progress=progress,
+    )
+
+
+def cost_of(backend: NativeBackend) -> ModelCost:
+    return ModelCost(
+        weight_bytes_per_step=backend.cost.weight_bytes_per_step,
+        kv_bytes_per_token=backend.kv_bytes_per_token,
+        layer_macs_per_token=backend.cost.layer_macs_per_token,
+        head_macs_per_token=backend.cost.head_macs_per_token,
+        attention_macs_per_pair=backend.cost.attention_macs_per_pair,
+        product_kind="float32" if backend.quantization == "none" else "int8",
+        attention_kind="int16",
     )
 
 
@@ -73,15 +94,6 @@ def prepare_model(subject: Subject, progress: Progress) -> ModelFacts:
             max_model_len=backend.max_model_len,
             weight_bytes=backend.weight_bytes,
             page_size=backend.state.stats().page_size,
-            cost=ModelCost(
-                weight_bytes_per_step=backend.cost.weight_bytes_per_step,
-                kv_bytes_per_token=backend.kv_bytes_per_token,
-                layer_macs_per_token=backend.cost.layer_macs_per_token,
-                head_macs_per_token=backend.cost.head_macs_per_token,
-                attention_macs_per_pair=backend.cost.attention_macs_per_pair,
-                product_kind="float32" if subject.quantization == "none" else "int8",
-                attention_kind="int16",
-            ),
         )
     finally:
         backend.close()

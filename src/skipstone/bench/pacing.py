@@ -11,7 +11,7 @@ from typing import NamedTuple
 import httpx
 
 from skipstone.bench.model import Words, prepare_model
-from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
+from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
 from skipstone.bench.servers import Address, run_server, skipstone_command
 from skipstone.bench.workloads import Load, run_load
 from skipstone.types import Progress
@@ -21,7 +21,6 @@ GAP_BUDGET_S = 0.15
 LEAST_SHARE = 0.7
 
 _STREAM_PROMPT_TOKENS = 16
-_SETTLE_S = 0.2
 _METHOD = (
     "Each round sends a new prompt of random words to /v1/completions twice: alone, and while "
     "another reply streams. Their order changes every round. A prompt's rate is its tokens over "
@@ -53,7 +52,7 @@ def bench_pacing(subject: Subject, *, rounds: int, progress: Progress) -> Report
         client.read(min(PROMPT_TOKENS, 128))  # A warm-up.
         for done in range(2 * rounds):
             progress("Measuring", done, 2 * rounds)
-            time.sleep(_SETTLE_S)
+            settle()
             if done % 4 in (0, 3):
                 alone.append(_rate(client.read(PROMPT_TOKENS)))
                 continue

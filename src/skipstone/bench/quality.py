@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,22 +47,21 @@ class Exam:
 def bench_quality(
     model: Subject,
     exam: Exam,
-    subjects: Sequence[Subject],
+    subjects: Mapping[str, Subject],
     peer_commands: Sequence[str],
     progress: Progress,
 ) -> Report:
     """One model at a time is in memory, and each is loaded once."""
     peers = [split_command(command) for command in peer_commands]
-    if exam.reference == "native" and replace(model, quantization="none") in subjects:
+    if exam.reference == "native" and replace(model, quantization="none") in subjects.values():
         raise BenchError(
             "`none` is itself the reference. To measure it, add --reference transformers."
         )
-    for subject in subjects:  # A mistyped folder must not cost a reference.
+    for subject in subjects.values():  # A mistyped folder must not cost a reference.
         find_model(subject.model, progress)
     results = []
     with open_texts(model, exam, bool(peers), progress) as texts:
-        for subject in subjects:
-            name = subject.quantization if subject.model == model.model else subject.model
+        for name, subject in subjects.items():
             results += score_format(f"Skipstone {name}", subject, texts, progress)
         for words in peers:
             results += score_program(_peer_name(words), words, texts, progress)
@@ -104,7 +103,7 @@ def open_texts(
                 )
         if missing := [text for text in texts if not text.file.exists()]:
             with _open_reference(checkpoint, model, exam.reference, progress) as predict:
-                for text in _each(missing, "Running the reference", progress):
+                for text in each(missing, "Running the reference", progress):
                     text.record_reference(predict)
         yield texts
 
@@ -123,7 +122,7 @@ def score_format(
         }
         return [
             facts | score(text, partial(_predict, backend))
-            for text in _each(texts, f"Scoring {name}", progress)
+            for text in each(texts, f"Scoring {name}", progress)
         ]
 
 
@@ -133,10 +132,10 @@ def score_program(
     file = _model_file(words)
     size = file.stat().st_size if file and file.is_file() else None
     facts = {"engine": name, "weight_bytes": size, "step_bytes": None}
-    return [facts | score_peer(text, words) for text in _each(texts, f"Scoring {name}", progress)]
+    return [facts | score_peer(text, words) for text in each(texts, f"Scoring {name}", progress)]
 
 
-def _each(texts: Sequence[Text], stage: str, progress: Progress) -> Iterator[Text]:
+def each(texts: Sequence[Text], stage: str, progress: Progress) -> Iterator[Text]:
     for done, text in enumerate(texts):
         progress(stage, done, len(texts))
         yield text

@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ def new_report(benchmark: str, method: Sequence[str], **results: Any) -> Report:
         "method": list(method),
         **results,
     }
+
+
+def settle() -> None:
+    """Wait between two turns, until the workers of the side that ran last have stopped spinning."""
+    time.sleep(0.1)
 
 
 def spread(values: Sequence[float]) -> dict[str, Any]:

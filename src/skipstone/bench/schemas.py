@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
+from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
 from skipstone.bench.schema_cases import PROMPT_CHARS, Case, why_rejected, why_unfinished
 from skipstone.bench.servers import Address, run_server, split_server_command
 from skipstone.engine.stream import Stream
@@ -29,8 +29,6 @@ _METHODS = {
     "Unhidden time is all that the engine's thread spends on the grammar or waits for masks.",
 }
 _BATCH = 32
-# Long enough for the workers of the side that ran last to stop spinning.
-_SETTLE_S = 0.05
 
 
 class _Timed(NamedTuple):
@@ -171,7 +169,7 @@ def _speed(
     for done, case in enumerate(cases):
         progress("Timing", done, len(cases))
         for side in list(sides)[:: -1 if done % 2 else 1]:
-            time.sleep(_SETTLE_S)
+            settle()
             runs[side].append(sides[side](case))
     progress("Timing", len(cases), len(cases))
     pairs = list(zip(runs["fast_forward"], runs["one_pass_each"], strict=True))

@@ -165,6 +165,17 @@ def run_program(
             _stop(process)
 
 
+def output_of(label: str, words: Sequence[str]) -> str:
+    """Run a program to its end, which must be a good one."""
+    with run_program(label, words) as (process, log):
+        if status := process.wait():
+            raise BenchError(
+                f"{label} ended with status {status}. Its last output: {last_lines(log)}"
+            )
+        log.seek(0)
+        return log.read().decode(errors="replace")
+
+
 def last_lines(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
     return "\n".join(log.read().decode(errors="replace").strip().splitlines()[-5:]) or "(none)"

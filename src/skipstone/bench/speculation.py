@@ -11,7 +11,7 @@ from typing import Any
 
 from skipstone.bench import tasks
 from skipstone.bench.model import prepare_model
-from skipstone.bench.report import BenchError, Report, Subject, new_report, spread
+from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
 from skipstone.bench.servers import (
     Address,
     run_server,
@@ -40,7 +40,6 @@ _METHOD = (
 )
 _OFF = "off"
 _LOOPS, _NOT_COPIES = "loops", "did not copy"
-_SETTLE_S = 0.1  # For the workers of the server that ran last to stop spinning.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +124,7 @@ class _Bench:
             "fast_forward": side != _OFF,
         }
         bodies = [{**body, "prompt": self._encode(task), **_format(task)} for task in batch]
-        time.sleep(_SETTLE_S)
+        settle()
         replies = stream_completions(address, bodies)
         if not all("completion_tokens" in reply.usage for reply in replies):
             raise BenchError(f"{address.label} sent no token counts. It must stream with usage.")

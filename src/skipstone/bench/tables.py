@@ -1,23 +1,25 @@
 """Reports as tables, for people. A table shows nothing that the report's JSON lacks."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 
+from skipstone.bench.compare_tables import draw_model
 from skipstone.bench.report import Report
 
 # The lines that say what was measured, and the figures.
-Drawn = tuple[list[str], Table]
+Drawn = tuple[list[str], RenderableType]
 
 
 def print_report(report: Report, clean: Callable[[str], str]) -> None:
     """`clean` makes a name or a command that the user gave safe to print."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = max(console.width, 100)
+        console.width = max(console.width, 150 if report["benchmark"] == "compare" else 100)
     heading, table = _DRAW[report["benchmark"]](_cleaned(report, clean))
     hardware = report["hardware"]
     console.print(f"{hardware['cpu']}, {hardware['logical_cpus']} logical CPUs", style="bold")
@@ -38,31 +40,7 @@ def _machine(report: Report) -> Drawn:
 
 
 def _compare(report: Report) -> Drawn:
-    limits, peer = report["limits"], report["peer"]
-    beside = ("Peer", "Ratio (range)") if peer else ("Range",)
-    table = _table("Tokens a second", "Skipstone", *beside, "Limit", "Share")
-    for row in report["workloads"]:
-        ours, theirs, ratio = row["skipstone_tokens_per_s"], row["peer_tokens_per_s"], row["ratio"]
-        if peer:
-            cells = [
-                f"{theirs['median']:,.1f}",
-                f"{ratio['median']:.2f} ({ratio['min']:.2f}-{ratio['max']:.2f})",
-            ]
-        else:
-            cells = [f"{ours['min']:,.1f}-{ours['max']:,.1f}"]
-        limit = f"{row['limit_tokens_per_s']:,.0f} {row['limited_by']:<7}"
-        share = f"{row['share_of_limit']:.0%}"
-        table.add_row(row["title"], f"{ours['median']:,.1f}", *cells, limit, share)
-    load = f"The client used {report['client_cpu_share']:.1%} of a core"
-    if report["other_cpu_share"] is not None:
-        load += f", and other programs {report['other_cpu_share']:.0%}"
-    macs = ", ".join(f"{rate / 1e9:,.0f} {kind}" for kind, rate in limits["macs_per_s"].items())
-    return [
-        f"{report['model']}, {report['quantization']}, {_engine(limits)}",
-        *([f"Peer: {peer}"] if peer else []),
-        f"Billions a second: {limits['read_bytes_per_s'] / 1e9:.1f} bytes; multiply-adds {macs}",
-        f"Rounds: {report['rounds']}. {load}.",
-    ], table
+    return [_engine(report)], Group(*chain.from_iterable(map(draw_model, report["models"])))
 
 
 def _quality(report: Report) -> Drawn:

@@ -9,10 +9,10 @@ from skipstone.bench.servers import Address
 from skipstone.bench.streams import TimedReply, stream_completions
 
 METHOD = (
-    "Requests are streamed from /v1/completions, greedy and with ignore_eos. Prompts are token "
-    "ids of random words, new for every request, so no prefix cache helps. A logit bias makes the "
-    "reply one word repeated, so every token shows in the stream as soon as it is made. Token "
-    "counts are checked against each reply's usage.",
+    "Requests are streamed, greedy and with ignore_eos; a server gets them at /v1/completions, and "
+    "its usage is checked. Prompts are token ids of random words, new for every request, so no "
+    "prefix cache helps. A logit bias makes the reply one word repeated, so every token shows in "
+    "the stream as soon as it is made.",
     "A prompt's rate is its tokens over the time from sending it to the first token. Decoding "
     "rates leave that time out; with several streams, they are the sum over the time in which all "
     "are decoding.",
@@ -27,6 +27,10 @@ class Load:
     prompt_tokens: int
     new_tokens: int
 
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,15 +40,18 @@ class Workload:
     phase: str  # "prompt" or "decode".
 
 
-_LONG = Load(1, 4096, 65)
+_LONG = Load(1, 4096, 33)
 WORKLOADS = (
+    Workload("decode", "One stream", Load(1, 16, 65), "decode"),
     Workload("prompt-512", "Prompt of 512", Load(1, 512, 1), "prompt"),
+    Workload("streams-16", "16 streams", Load(16, 16, 49), "decode"),
     Workload("prompt-4096", "Prompt of 4,096", _LONG, "prompt"),
-    Workload("decode", "One stream", Load(1, 16, 129), "decode"),
-    Workload("streams-16", "16 streams", Load(16, 16, 97), "decode"),
     Workload("decode-4096", "One stream at 4,096", _LONG, "decode"),
+    Workload("streams-8", "8 streams", Load(8, 16, 49), "decode"),
 )
 
+# Tokens a second, by phase. A load of one new token has no "decode".
+Rates = dict[str, float]
 # The times at which a stream's tokens arrived, each with how many arrived then.
 Arrivals = list[tuple[float, float]]
 
@@ -79,12 +86,12 @@ def run_load(address: Address, model_id: str, load: Load, words: Words) -> list[
     return replies
 
 
-def rate(label: str, workload: Workload, replies: Sequence[TimedReply], words: Words) -> float:
-    """The workload's tokens a second."""
-    if workload.phase == "prompt":
-        [reply] = replies
-        return workload.load.prompt_tokens / (reply.chunks[0][0] - reply.sent_at)
-    return decode_rate(label, [arrivals(reply, words.forced_text) for reply in replies])
+def rates(label: str, load: Load, sent_at: float, streams: Sequence[Arrivals]) -> Rates:
+    read_s = max(stream[0][0] for stream in streams) - sent_at
+    found = {"prompt": load.streams * load.prompt_tokens / read_s}
+    if load.new_tokens > 1:
+        found["decode"] = decode_rate(label, streams)
+    return found
 
 
 def arrivals(reply: TimedReply, word: str) -> Arrivals:

@@ -24,7 +24,7 @@ COMMANDS = {
     "batch": "Answer a file of prompts or requests, and go on after a kill.",
     "train": "Train a drafter on your own prompts, so that the model answers them faster.",
     "info": "Show the CPU, the kernels chosen, the threads and the cache.",
-    "bench": "Measure the machine's limits, speed beside a peer, and quality.",
+    "bench": "Measure speed and quality beside peers, or run one of the other benchmarks.",
 }
 
 # What a shell reports for a program that these signals ended.
@@ -70,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         parser = build_parser(argv[:1])
+        if argv and argv[0] == "bench":
+            argv = ["bench", *import_module(f"{__name__}.bench").with_default(argv[1:])]
         args = parser.parse_args(_with_hyphens(argv))
         if args.command is None:
             parser.print_help()
