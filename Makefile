@@ -14,7 +14,7 @@ CORE := $(shell find csrc -path csrc/tests -prune -o -print)
 build = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
   -DSKIPSTONE_TESTS=ON $(CONFIGURE) && $(BIN)/cmake --build build/$(1) --target $(2)
 
-.PHONY: serve install lint format clean bench-kernels
+.PHONY: serve install dist fuzz lint format clean bench-kernels
 .PHONY: test test-full test-core test-emulated test-address test-thread
 
 serve: install
@@ -40,6 +40,14 @@ bench-kernels: .venv/group-build
 	$(call build,core,bench_kernels)
 	build/core/csrc/tests/bench_kernels $(ARGS)
 
+fuzz: install .venv/group-test
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# The wheel is built from the source package, which shows that that is whole.
+dist: .venv/group-dist
+	rm -rf dist
+	$(BIN)/python -m build
+
 lint: install .venv/group-test .venv/group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -53,7 +61,7 @@ format: .venv/group-lint
 	find csrc -name '*.cpp' -o -name '*.h' | xargs $(BIN)/clang-format -i
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
 
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
