@@ -35,12 +35,20 @@ function(add_kernels isa header)
 endfunction()
 
 add_kernels(portable portable.h)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+# The compiler knows its target even where CMake does not, as under Rosetta. dispatch.cpp asks the same.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("int main() { return __x86_64__; }" for_x86)
+check_cxx_source_compiles("int main() { return __aarch64__; }" for_arm)
+if(for_x86)
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 avx2.h ${avx2_flags})
+  add_kernels(avxvnni avx2.h ${avx2_flags} -mavxvnni -DSKIPSTONE_VNNI)
   add_kernels(avx512 avx512.h ${avx512_flags})
   add_kernels(avx512vnni avx512.h ${avx512_flags} -mavx512vnni -DSKIPSTONE_VNNI)
+elseif(for_arm)
+  # GCC would move a loop's loads to its top, where they push a tile's sums out of the registers.
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(SKIPSTONE_TESTS)

@@ -15,7 +15,7 @@ build = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUI
   -DSKIPSTONE_TESTS=ON $(CONFIGURE) && $(BIN)/cmake --build build/$(1) --target $(2)
 
 .PHONY: serve install dist fuzz lint format clean bench-kernels
-.PHONY: test test-full test-core test-emulated test-address test-thread
+.PHONY: test test-full test-core test-emulated test-address test-thread test-arm
 
 serve: install
 	@exec $(BIN)/skipstone serve $${MODEL:+"$$MODEL"} $(ARGS)
@@ -25,16 +25,33 @@ install: .venv/installed
 test: install .venv/group-test test-core
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-full: install .venv/group-test test-core test-emulated test-address test-thread
+test-full: install .venv/group-test test-core test-emulated test-address test-thread test-arm
 	$(BIN)/pytest -m "slow or not slow" --timeout 1800 $(ARGS)
 
 # The C++ tests, built four ways, each in a folder of its own.
+test-core: CONFIGURE =
 test-emulated: CONFIGURE = -DSKIPSTONE_EMULATE=ON
 test-address: CONFIGURE = -DSKIPSTONE_SANITIZE=address,undefined,float-cast-overflow
 test-thread: CONFIGURE = -DSKIPSTONE_SANITIZE=thread
 test-core test-emulated test-address test-thread: test-%: .venv/group-build
 	$(call build,$*,test_core)
-	build/$*/csrc/tests/test_core
+	build/$*/csrc/tests/test_core "" build/$*/digests
+
+# From x86: the same tests for Arm under emulation, whose bits must equal those of this CPU. The
+# Cortex-A76 has the dot-product instructions and no later ones; the A53 lacks them.
+ARM := aarch64-linux-gnu
+test-arm: CONFIGURE = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+  -DCMAKE_CXX_COMPILER=$(ARM)-g++
+test-arm: test-core
+	$(call build,arm,test_core)
+	qemu-aarch64 -cpu cortex-a76 build/arm/csrc/tests/test_core "" build/arm/digests > build/arm/log; \
+	  status=$$?; cat build/arm/log; exit $$status
+	grep -qx 'Instruction sets tested: portable neon' build/arm/log
+	diff build/core/digests build/arm/digests
+	qemu-aarch64 -cpu cortex-a53 build/arm/csrc/tests/test_core tiny_model > build/arm/log
+	grep -x 'Instruction sets tested: portable' build/arm/log
+	$(BIN)/python csrc/tests/machine_code.py $(ARM)-objdump build/arm/CMakeFiles/neon.dir/csrc/kernels/*.o
+	$(BIN)/python csrc/tests/machine_code.py objdump build/core/CMakeFiles/avxvnni.dir/csrc/kernels/*.o
 
 bench-kernels: .venv/group-build
 	$(call build,core,bench_kernels)

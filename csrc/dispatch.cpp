@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "platform.h"
+
 namespace skipstone {
 
 #define SKIPSTONE_TABLE(isa)     \
@@ -11,8 +13,11 @@ namespace skipstone {
 SKIPSTONE_TABLE(portable)
 #ifdef __x86_64__
 SKIPSTONE_TABLE(avx2)
+SKIPSTONE_TABLE(avxvnni)
 SKIPSTONE_TABLE(avx512)
 SKIPSTONE_TABLE(avx512vnni)
+#elif defined(__aarch64__)
+SKIPSTONE_TABLE(neon)
 #endif
 
 namespace {
@@ -30,10 +35,13 @@ std::vector<Candidate> candidates() {
   // Every CPU with AVX2 and FMA has F16C too, which some compilers cannot ask about.
   std::string missing = SKIPSTONE_NEEDS("avx2") + SKIPSTONE_NEEDS("fma");
   all.push_back({&avx2::kKernels, missing});
+  all.push_back({&avxvnni::kKernels, missing + (has_byte_dot() ? "" : " avx_vnni")});
   missing += SKIPSTONE_NEEDS("avx512f") + SKIPSTONE_NEEDS("avx512bw") +
              SKIPSTONE_NEEDS("avx512dq") + SKIPSTONE_NEEDS("avx512vl");
   all.push_back({&avx512::kKernels, missing});
   all.push_back({&avx512vnni::kKernels, missing + SKIPSTONE_NEEDS("avx512vnni")});
+#elif defined(__aarch64__)
+  all.push_back({&neon::kKernels, has_byte_dot() ? "" : " dotprod"});
 #endif
   return all;
 }

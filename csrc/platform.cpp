@@ -5,8 +5,13 @@
 #include <new>
 #include <utility>
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace skipstone {
@@ -34,13 +39,33 @@ Pages::~Pages() {
   if (data_) munmap(data_, size_);
 }
 
+bool has_byte_dot() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  const bool has_subleaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1;
+  return has_subleaf && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  // macOS 11 does not know the name, and runs only on chips that have the feature.
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) != 0 || present;
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+
 #if defined(__x86_64__)
 void relax() { _mm_pause(); }
 DefaultFloatMode::DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
 DefaultFloatMode::~DefaultFloatMode() { _mm_setcsr(static_cast<unsigned>(saved_)); }
 #elif defined(__aarch64__)
-void relax() { asm volatile("yield"); }
-DefaultFloatMode::DefaultFloatMode() { asm volatile("mrs %0, fpcr; msr fpcr, xzr" : "=r"(saved_)); }
+void relax() { asm volatile("isb"); }  // On most cores `yield` takes no time at all.
+DefaultFloatMode::DefaultFloatMode() {
+  // Two lines, since Apple's assembler reads a semicolon as the start of a comment.
+  asm volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_));
+}
 DefaultFloatMode::~DefaultFloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
 #else
 void relax() {}

@@ -33,6 +33,9 @@ class Pages {
   size_t size_ = 0;
 };
 
+// Whether the CPU has AVX-VNNI, or Arm's dot-product instructions. Not every compiler can ask.
+bool has_byte_dot();
+
 // Tells the CPU that this thread is spinning.
 void relax();
 

@@ -1,13 +1,14 @@
-// The 16-lane vector types on AVX2, as two registers each. portable.h defines each operation.
+// The 16-lane vector types on AVX2, with or without AVX-VNNI, as two registers each.
+// portable.h defines each operation.
 #pragma once
 
 #include "isa/x86.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 
-inline constexpr bool kHasByteDot = false;
 inline constexpr int kTileRows = 5;
-inline constexpr int kAccumulators = 5;
+// With VNNI a tile's weights are all in registers at once, and a wider one has no room for them.
+inline constexpr int kAccumulators = kHasByteDot ? 3 : 5;
 
 struct F {
   __m256 lo, hi;
@@ -109,6 +110,9 @@ SKIPSTONE_INLINE I operator+(I a, I b) {
 SKIPSTONE_INLINE I operator&(I a, I b) {
   return {_mm256_and_si256(a.lo, b.lo), _mm256_and_si256(a.hi, b.hi)};
 }
+SKIPSTONE_INLINE I add_bytes(I a, I b) {
+  return {_mm256_add_epi8(a.lo, b.lo), _mm256_add_epi8(a.hi, b.hi)};
+}
 template <int Bits>
 SKIPSTONE_INLINE I shift_right(I a) {
   return {_mm256_srli_epi32(a.lo, Bits), _mm256_srli_epi32(a.hi, Bits)};
@@ -124,15 +128,24 @@ SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
           _mm256_cvtepi8_epi16(_mm_loadu_si128(halves + 1))};
 }
 
-SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
-  return {vpmaddwd(sum.lo, a.lo, b.lo), vpmaddwd(sum.hi, a.hi, b.hi)};
-}
 SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
   total->lo = _mm256_add_epi32(total->lo, _mm256_madd_epi16(a.lo, b.lo));
   total->hi = _mm256_add_epi32(total->hi, _mm256_madd_epi16(a.hi, b.hi));
 }
+#ifdef SKIPSTONE_VNNI
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
+  return {vpdpwssd(sum.lo, a.lo, b.lo), vpdpwssd(sum.hi, a.hi, b.hi)};
+}
+SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
+  return {vpdpbusd(sum.lo, u8.lo, s8.lo), vpdpbusd(sum.hi, u8.hi, s8.hi)};
+}
+#else
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
+  return {vpmaddwd(sum.lo, a.lo, b.lo), vpmaddwd(sum.hi, a.hi, b.hi)};
+}
 SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
   return {vpmaddubsw(sum.lo, u8.lo, s8.lo), vpmaddubsw(sum.hi, u8.hi, s8.hi)};
 }
+#endif
 
 }  // namespace skipstone::SKIPSTONE_ISA

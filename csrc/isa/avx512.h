@@ -5,11 +5,6 @@
 
 namespace skipstone::SKIPSTONE_ISA {
 
-#ifdef SKIPSTONE_VNNI
-inline constexpr bool kHasByteDot = true;
-#else
-inline constexpr bool kHasByteDot = false;
-#endif
 inline constexpr int kTileRows = 6;
 inline constexpr int kAccumulators = 24;
 
@@ -69,6 +64,7 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
 
 SKIPSTONE_INLINE I operator+(I a, I b) { return {_mm512_add_epi32(a.v, b.v)}; }
 SKIPSTONE_INLINE I operator&(I a, I b) { return {_mm512_and_si512(a.v, b.v)}; }
+SKIPSTONE_INLINE I add_bytes(I a, I b) { return {_mm512_add_epi8(a.v, b.v)}; }
 template <int Bits>
 SKIPSTONE_INLINE I shift_right(I a) {
   return {_mm512_srli_epi32(a.v, Bits)};

@@ -14,7 +14,9 @@ namespace skipstone::SKIPSTONE_ISA {
 // Whether `dot_bytes` sums four products into each 32-bit lane. If not, it sums two into each
 // 16-bit half, wrapping, and the kernel widens them in time; see q8.h.
 inline constexpr bool kHasByteDot = true;
-// A register tile has at most this many rows, and this many vectors of sums in all.
+// The bytes of `dot_bytes`'s first factor are codes plus this: unsigned for 128, and signed for 0.
+inline constexpr int kByteOffset = 128;
+// A register tile has at most this many rows. It is widened only up to this many vectors of sums.
 inline constexpr int kTileRows = 1;
 inline constexpr int kAccumulators = 1;
 
@@ -118,6 +120,13 @@ SKIPSTONE_INLINE I operator+(I a, I b) {  // It wraps.
 }
 SKIPSTONE_INLINE I operator&(I a, I b) {
   return lanewise<I>([&](int i) { return a.v[i] & b.v[i]; });
+}
+SKIPSTONE_INLINE I add_bytes(I a, I b) {  // Each byte wraps by itself.
+  uint8_t x[kVectorBytes], y[kVectorBytes];
+  std::memcpy(x, a.v, sizeof x);
+  std::memcpy(y, b.v, sizeof y);
+  for (int i = 0; i < kVectorBytes; ++i) x[i] += y[i];
+  return load_int(x);
 }
 // Zeros come in from the left.
 template <int Bits>

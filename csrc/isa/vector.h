@@ -43,8 +43,8 @@ SKIPSTONE_INLINE F load_as_float(const void* p) {
   if constexpr (Type == DType::kF16) return load_f16(p);
 }
 
-// The 4 bytes at `p`, in every lane.
-SKIPSTONE_INLINE I splat_word(const void* p) {
+// The 4 bytes at `p`, in every lane. A set may give it a type of its own, which is also an `I`.
+SKIPSTONE_INLINE auto splat_word(const void* p) {
   int32_t word;
   __builtin_memcpy(&word, p, sizeof word);
   return splat_int(word);

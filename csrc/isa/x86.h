@@ -10,7 +10,21 @@
 #define SKIPSTONE_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// Each VNNI instruction has two encodings, and assemblers take AVX-512's unless they are told.
+#ifdef __AVX512F__
+#define SKIPSTONE_ENCODING ""
+#else
+#define SKIPSTONE_ENCODING "%{vex%} "
+#endif
+
 namespace skipstone::SKIPSTONE_ISA {
+
+#ifdef SKIPSTONE_VNNI
+inline constexpr bool kHasByteDot = true;
+#else
+inline constexpr bool kHasByteDot = false;
+#endif
+inline constexpr int kByteOffset = 128;
 
 // The integer multiply-adds, on a register of either width. They are assembly because the optimiser
 // otherwise regroups the sums and copies them between element types, until a tile no longer fits in
@@ -32,12 +46,12 @@ SKIPSTONE_INLINE Register vpmaddubsw(Register sum, Register u8, Register s8) {
 }
 template <typename Register>
 SKIPSTONE_INLINE Register vpdpwssd(Register sum, Register a, Register b) {
-  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile(SKIPSTONE_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 template <typename Register>
 SKIPSTONE_INLINE Register vpdpbusd(Register sum, Register u8, Register s8) {
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u8), "v"(s8));
+  asm volatile(SKIPSTONE_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u8), "v"(s8));
   return sum;
 }
 

@@ -1,4 +1,4 @@
-// Loads a strip's vectors, in any of the integer formats, as q8 stores them; see narrow.h.
+// Loads a strip's vectors, in any of the integer formats, as `dot_bytes` takes them; see narrow.h.
 #pragma once
 
 #include "isa/vector.h"
@@ -15,22 +15,23 @@ template <DType Type>
 SKIPSTONE_INLINE I load_codes(const uint8_t* group, int step) {
   const auto stored = [group](int j) { return load_int(group + j * kVectorBytes); };
   if constexpr (Type == DType::kQ8) {
-    return stored(step);
+    if constexpr (kByteOffset == q8::kWeightOffset) return stored(step);
+    return add_bytes(stored(step), splat_byte(q8::kWeightOffset - kByteOffset));
   } else if constexpr (Type == DType::kQ4) {
     alignas(16) static constexpr struct Table {
       uint8_t of[16];
       constexpr Table() : of() {
-        for (int i = 0; i < 16; ++i) of[i] = narrow::kQ4Levels[i] + q8::kWeightOffset;
+        for (int i = 0; i < 16; ++i) of[i] = narrow::kQ4Levels[i] + kByteOffset;
       }
     } kTable;
     const I pair = stored(step / 2);
     return look_up(kTable.of, (step % 2 ? shift_right<4>(pair) : pair) & splat_byte(15));
   } else {
-    const I offset = splat_byte(q8::kWeightOffset - narrow::kQ6Offset);  // No byte carries.
-    if (step < 3) return (stored(step) & splat_byte(63)) + offset;
+    const I offset = splat_byte(static_cast<uint8_t>(kByteOffset - narrow::kQ6Offset));
+    if (step < 3) return add_bytes(stored(step) & splat_byte(63), offset);
     const I top = splat_byte(0xC0);
     const I low = shift_right<2>(stored(0) & top) + (stored(1) & top);
-    return shift_right<2>(shift_right<2>(low) + (stored(2) & top)) + offset;
+    return add_bytes(shift_right<2>(shift_right<2>(low) + (stored(2) & top)), offset);
   }
 }
 

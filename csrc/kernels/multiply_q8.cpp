@@ -18,9 +18,10 @@ struct Operands {
   ptrdiff_t depth, strip_bytes, x_bytes;
 };
 
-// From byte `at` of a strip to where its stream will be shortly, which may be in the next tile.
-SKIPSTONE_INLINE ptrdiff_t shortly_ahead(ptrdiff_t at, ptrdiff_t strip_bytes) {
-  return kPrefetchBytes + (at + kPrefetchBytes < strip_bytes ? 0 : (kTileStrips - 1) * strip_bytes);
+// From byte `at` of a strip to where its stream will be shortly, when that many `streams` run side
+// by side. It may be in the next tile.
+SKIPSTONE_INLINE ptrdiff_t shortly_ahead(ptrdiff_t at, ptrdiff_t strip_bytes, int streams) {
+  return kPrefetchBytes + (at + kPrefetchBytes < strip_bytes ? 0 : (streams - 1) * strip_bytes);
 }
 
 // For 16-bit lanes. A group must be widened into a second set of sums, and there are no registers
@@ -34,7 +35,7 @@ void sum_by_groups(Operands o, int rows, Sums* out) {
   const uint8_t* groups = o.x;
   for (ptrdiff_t at = 0; at < o.strip_bytes;
        at += narrow::group_bytes(Type), groups += sizeof(q8::Group)) {
-    const ptrdiff_t ahead = shortly_ahead(at, o.strip_bytes);
+    const ptrdiff_t ahead = shortly_ahead(at, o.strip_bytes, kTileStrips);
     SKIPSTONE_UNROLL for (int strip = 0; strip < kTileStrips; strip += kWide) {
       I weights[kWide][kSteps];
       for_each_cell<kWide, kSteps>([&](int c, int step) {
@@ -81,7 +82,7 @@ void sum_in_registers(Operands o, int pass, int passes, Sums* out) {
           weights[c] = load_codes<Type>(start + at, step);
           if (step >= kLines) continue;
           if constexpr (OnlyPass)
-            prefetch<1>(start, at + step * kVectorBytes + shortly_ahead(at, o.strip_bytes));
+            prefetch<1>(start, at + step * kVectorBytes + shortly_ahead(at, o.strip_bytes, kWide));
           else
             prefetch<2>(start, next + step * pace);
         }

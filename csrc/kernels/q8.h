@@ -30,7 +30,7 @@ inline constexpr int kTokenPair = 128, kTokenLength = 179, kWeightLength = 183;
 inline constexpr int kMaxDepth = 1 << 17;
 
 // A token as the 16-bit kernels read it is a row of these. The others read its bare codes, and then
-// one int32 that holds -128 * (their sum).
+// one int32 that holds -128 * (their sum), or 0 where the weights lose their offset as they load.
 struct Group {
   int8_t codes[kGroup];
   int16_t offsets[2];  // -128 * (each half's sum), modulo 2^16, which cancels the weights' offset.

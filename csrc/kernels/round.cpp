@@ -66,7 +66,7 @@ float round_token(const float* x, int depth, uint8_t* out) {
   if constexpr (kHasByteDot) {
     uint32_t lanes[kLanes], offset = 0;
     store_int(lanes, round_to_int(total));
-    for (uint32_t sum : lanes) offset -= sum * q8::kWeightOffset;
+    for (uint32_t sum : lanes) offset -= sum * kByteOffset;
     __builtin_memcpy(out + depth, &offset, sizeof offset);
   }
   return scale;

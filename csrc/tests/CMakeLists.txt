@@ -1,4 +1,4 @@
-option(SKIPSTONE_EMULATE "Emulate the AVX-512 kernels even where this CPU can run them" OFF)
+option(SKIPSTONE_EMULATE "Emulate the AVX-512 and AVX-VNNI kernels even where this CPU can run them" OFF)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
 add_executable(test_core main.cpp ${test_sources})
@@ -9,25 +9,36 @@ target_link_libraries(test_core PRIVATE core)
 add_executable(bench_kernels EXCLUDE_FROM_ALL bench_kernels.cpp)
 target_link_libraries(bench_kernels PRIVATE core)
 
-# SIMDe builds AVX-512 out of AVX2, for a CPU that has only that.
+if(CMAKE_CROSSCOMPILING)
+  # So that an emulator needs none of the target's libraries.
+  target_link_options(test_core PRIVATE -static)
+endif()
+if(CMAKE_CROSSCOMPILING OR NOT for_x86)
+  return()
+endif()
+
+# SIMDe builds AVX-512 and VNNI out of AVX2, for a CPU that has only that.
 include(CheckCXXSourceRuns)
-foreach(feature avx2 avx512bw avx512vnni)
+foreach(feature avx2 avxvnni avx512bw avx512vnni)
   check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"${feature}\"); }" has_${feature})
 endforeach()
 find_path(simde_folder simde/x86/avx512.h)
 
-function(emulate isa)
-  add_kernels(emulated_${isa} avx512.h ${avx2_flags} -O1 -Wno-psabi -DSKIPSTONE_EMULATE ${ARGN})
+function(emulate isa header)
+  add_kernels(emulated_${isa} ${header} ${avx2_flags} -O1 -Wno-psabi -DSKIPSTONE_EMULATE ${ARGN})
   target_include_directories(emulated_${isa} SYSTEM PRIVATE ${simde_folder})
   target_compile_definitions(test_core PRIVATE SKIPSTONE_EMULATED_${isa})
 endfunction()
 
 if(has_avx2 AND simde_folder)
+  if(SKIPSTONE_EMULATE OR NOT has_avxvnni)
+    emulate(avxvnni avx2.h -DSKIPSTONE_VNNI)
+  endif()
   if(SKIPSTONE_EMULATE OR NOT has_avx512bw)
-    emulate(avx512)
+    emulate(avx512 avx512.h)
   endif()
   if(SKIPSTONE_EMULATE OR NOT has_avx512vnni)
-    emulate(avx512vnni -DSKIPSTONE_VNNI)
+    emulate(avx512vnni avx512.h -DSKIPSTONE_VNNI)
   endif()
 elseif(SKIPSTONE_EMULATE)
   message(WARNING "No kernels are emulated: that takes SIMDe (libsimde-dev) and a CPU with AVX2.")

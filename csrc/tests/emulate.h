@@ -1,5 +1,5 @@
-// AVX-512 for a CPU that lacks it: SIMDe's intrinsics, those that SIMDe 0.7 is missing, and
-// stand-ins for the assembly in isa/x86.h. Compiled with AVX2, FMA and F16C.
+// AVX-512 and VNNI for a CPU that lacks them: SIMDe's intrinsics, those that SIMDe 0.7 is missing,
+// and stand-ins for the assembly in isa/x86.h. Compiled with AVX2, FMA and F16C.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -52,23 +52,26 @@ SKIPSTONE_INLINE simde__m512 wide_shuffle_f32x4(simde__m512 a, simde__m512 b, in
 #define _mm512_cvtph_ps wide_cvtph_ps
 #define _mm512_shuffle_f32x4 wide_shuffle_f32x4
 
-using Register = simde__m512i;
-
-SKIPSTONE_INLINE Register vpmaddwd(Register sum, Register a, Register b) {
-  return simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b));
-}
-SKIPSTONE_INLINE Register vpmaddubsw(Register sum, Register u8, Register s8) {
-  return simde_mm512_add_epi16(sum, simde_mm512_maddubs_epi16(u8, s8));
-}
-SKIPSTONE_INLINE Register vpdpwssd(Register sum, Register a, Register b) {
-  return vpmaddwd(sum, a, b);
-}
-// The even and the odd bytes go apart, so that no pair of products can saturate.
-SKIPSTONE_INLINE Register vpdpbusd(Register sum, Register u8, Register s8) {
-  const Register even = simde_mm512_set1_epi16(0x00FF), one = simde_mm512_set1_epi16(1);
-  sum = vpmaddwd(sum, simde_mm512_maddubs_epi16(simde_mm512_and_si512(even, u8), s8), one);
-  return vpmaddwd(sum, simde_mm512_maddubs_epi16(simde_mm512_andnot_si512(even, u8), s8), one);
-}
-SKIPSTONE_INLINE Register held(Register value) { return value; }
+// The assembly, for a register of each width.
+#define SKIPSTONE_STAND_INS(Register, mm, si)                                          \
+  SKIPSTONE_INLINE Register vpmaddwd(Register sum, Register a, Register b) {           \
+    return mm##_add_epi32(sum, mm##_madd_epi16(a, b));                                 \
+  }                                                                                    \
+  SKIPSTONE_INLINE Register vpmaddubsw(Register sum, Register u8, Register s8) {       \
+    return mm##_add_epi16(sum, mm##_maddubs_epi16(u8, s8));                            \
+  }                                                                                    \
+  SKIPSTONE_INLINE Register vpdpwssd(Register sum, Register a, Register b) {           \
+    return vpmaddwd(sum, a, b);                                                        \
+  }                                                                                    \
+  /* The even and the odd bytes go apart, so that no pair of products can saturate. */ \
+  SKIPSTONE_INLINE Register vpdpbusd(Register sum, Register u8, Register s8) {         \
+    const Register even = mm##_set1_epi16(0x00FF), one = mm##_set1_epi16(1);           \
+    sum = vpmaddwd(sum, mm##_maddubs_epi16(mm##_and_##si(even, u8), s8), one);         \
+    return vpmaddwd(sum, mm##_maddubs_epi16(mm##_andnot_##si(even, u8), s8), one);     \
+  }                                                                                    \
+  SKIPSTONE_INLINE Register held(Register value) { return value; }
+SKIPSTONE_STAND_INS(simde__m256i, simde_mm256, si256)
+SKIPSTONE_STAND_INS(simde__m512i, simde_mm512, si512)
+#undef SKIPSTONE_STAND_INS
 
 }  // namespace skipstone::SKIPSTONE_ISA

@@ -1,15 +1,22 @@
-// Runs the tests whose names contain the first argument, or all of them.
+// Runs the tests whose names contain the first argument, or all of them. A second argument names a
+// file for a digest of each test's bits, which a build for another CPU must repeat.
 #include <cmath>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
+#include <fstream>
+#include <map>
 #include <random>
 #include <string>
 
 #include "dispatch.h"
+#include "exact_math.h"
 #include "tests/harness.h"
 
 namespace skipstone {
+namespace emulated_avxvnni {
+extern const Kernels kKernels;
+}
 namespace emulated_avx512 {
 extern const Kernels kKernels;
 }
@@ -49,6 +56,9 @@ size_t records_seen;
 
 std::vector<const Kernels*> sets_to_test() {
   std::vector<const Kernels*> sets = supported_kernels();
+#ifdef SKIPSTONE_EMULATED_avxvnni
+  sets.push_back(&emulated_avxvnni::kKernels);
+#endif
 #ifdef SKIPSTONE_EMULATED_avx512
   sets.push_back(&emulated_avx512::kKernels);
 #endif
@@ -72,7 +82,17 @@ bool passes(const Test& test, const Kernels& set) {
   }
 }
 
-int run(const char* filter) {
+// FNV-1a.
+uint64_t digest(const std::vector<std::string>& records) {
+  uint64_t hash = 0xCBF29CE484222325;
+  for (const std::string& bits : records) {
+    for (unsigned char byte : bits) hash = (hash ^ byte) * 0x100000001B3;
+  }
+  return hash;
+}
+
+int run(const char* filter, const char* digests_path) {
+  std::map<std::string, uint64_t> digests;
   const std::vector<const Kernels*> sets = sets_to_test();
   int ran = 0, failed = 0;
   for (const Test& test : all_tests()) {
@@ -82,8 +102,13 @@ int run(const char* filter) {
     for (const Kernels* set : sets) {
       if (test.on_every_set || set == sets.front()) passed &= passes(test, *set);
     }
+    if (!recorded.empty()) digests[test.name] = digest(recorded);
     ++ran;
     failed += !passed;
+  }
+  if (digests_path) {
+    std::ofstream file(digests_path);
+    for (const auto& [name, hash] : digests) file << name << ' ' << std::hex << hash << '\n';
   }
   std::string names;
   for (const Kernels* set : sets) names += std::string(" ") + set->name;
@@ -133,10 +158,10 @@ void record(const void* data, size_t bytes) {
 
 int random_below(int n) { return static_cast<int>(generator() % n); }
 
-// By Box and Muller, since std::normal_distribution differs between standard libraries.
+// By Box and Muller, and without libm, so that every system draws the same numbers.
 double random_normal() {
   const double u = ((generator() >> 12) + 0.5) * 0x1p-52, v = (generator() >> 12) * 0x1p-52;
-  return std::sqrt(-2 * std::log(u)) * std::cos(2 * M_PI * v);
+  return std::sqrt(-2 * exact::log(u)) * exact::sincos(2 * std::numbers::pi * v).cos;
 }
 
 Floats random_floats(size_t n, double spread) {
@@ -147,4 +172,6 @@ Floats random_floats(size_t n, double spread) {
 
 }  // namespace skipstone::test
 
-int main(int argc, char** argv) { return skipstone::test::run(argc > 1 ? argv[1] : ""); }
+int main(int argc, char** argv) {
+  return skipstone::test::run(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : nullptr);
+}

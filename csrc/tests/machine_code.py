@@ -1,0 +1,63 @@
+"""Checks the machine code of kernels that this CPU may be unable to run.
+
+    python3 machine_code.py OBJDUMP OBJECT...
+
+It fails if the inner loop of a NEON integer product spills a vector, which means that its register
+tile is too large, or if AVX-VNNI code has an instruction in AVX-512's encoding.
+"""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_MULTIPLY = re.compile(r"\b(sdot|smlal2?|vpdpbusd|vpdpwssd)\b")
+_BRANCH = re.compile(r"(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*?\b([0-9a-f]+) <")
+# These loops store nothing. Operands may lie on the stack, but those are read a word at a time.
+_SPILL = re.compile(r"st\w+\s+(?:q\d|\{v)|ld\w+\s+q\d.*\[(?:sp|x29)\b")
+_EVEX = "62"  # The first byte. Arm's instructions are listed as whole words.
+
+
+class Instruction(NamedTuple):
+    address: int
+    code: str
+    text: str
+
+
+def functions(objdump: str, file: str) -> Iterator[tuple[str, list[Instruction]]]:
+    command = [objdump, "--disassemble", "--demangle", "--insn-width=16", file]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for name, body in re.findall(r"^[0-9a-f]+ <(.*)>:\n((?:.+\n)+)", listing, re.MULTILINE):
+        rows = re.findall(r"^ *([0-9a-f]+):\t(\w+)[^\t]*\t(.*)", body, re.MULTILINE)
+        yield name, [Instruction(int(at, 16), code, text) for at, code, text in rows]
+
+
+def product_loops(body: list[Instruction]) -> Iterator[list[str]]:
+    """The loops that multiply and hold no other that does."""
+    end = -1
+    for last in body:
+        branch = _BRANCH.match(last.text)
+        start = int(branch[1], 16) if branch else last.address
+        if end < start < last.address:
+            loop = [one.text for one in body if start <= one.address <= last.address]
+            if any(map(_MULTIPLY.search, loop)):
+                end = last.address
+                yield loop
+
+
+def main(objdump: str, *files: str) -> int:
+    loops, faults = 0, []
+    for file in files:
+        for name, body in functions(objdump, file):
+            faults += (f"{name}: AVX-512 in {one.text}" for one in body if one.code == _EVEX)
+            for loop in product_loops(body):
+                loops += 1
+                if spills := sum(bool(_SPILL.match(text)) for text in loop):
+                    faults.append(f"{name}: {spills} of {len(loop)} instructions spill")
+    print(*faults, f"inner loops: {loops} read, {len(faults)} faults", sep="\n")
+    return bool(faults or not loops)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
