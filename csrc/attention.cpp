@@ -35,7 +35,7 @@ std::vector<Piece> cut_pieces(const Batch& batch, const Attention& attention) {
 // Copies a head out of a row, padded with zeros.
 void read_head(const float* row, int head, const KVCache& cache, float* out) {
   std::copy_n(row + head * cache.head_dim, cache.head_dim, out);
-  std::fill(out + cache.head_dim, out + cache.dim, 0.0f);
+  std::fill(out + cache.head_dim, out + cache.shape.dim, 0.0f);
 }
 
 // Some blocks of one piece under one KV head. If they are not all its blocks, there is just one,
@@ -48,17 +48,18 @@ struct Task {
 
 }  // namespace
 
-size_t KVCache::page_bytes(int layers, int heads, int head_dim) {
-  return static_cast<size_t>(layers) * heads * kv::chunk_bytes(round_up(head_dim, kLanes));
+size_t KVCache::page_bytes(int layers, int heads, int head_dim, int code_bytes) {
+  return static_cast<size_t>(layers) * heads *
+         kv::Shape{round_up(head_dim, kLanes), code_bytes}.chunk_bytes();
 }
 
-KVCache::KVCache(int pages, int layers, int heads, int head_dim)
+KVCache::KVCache(int pages, int layers, int heads, int head_dim, int code_bytes)
     : pages(pages),
       layers(layers),
       heads(heads),
       head_dim(head_dim),
-      dim(round_up(head_dim, kLanes)),
-      page_bytes_(page_bytes(layers, heads, head_dim)),
+      shape{round_up(head_dim, kLanes), code_bytes},
+      page_bytes_(page_bytes(layers, heads, head_dim, code_bytes)),
       memory_(pages * page_bytes_ + kv::kOverreadBytes) {}
 
 void KVCache::copy_page(int from, int to) {
@@ -96,16 +97,17 @@ void Attention::store(Runtime& runtime, const Batch& batch, const Rope& rope, co
                       KVCache& cache) const {
   const std::vector<Piece> pieces = cut_pieces(batch, *this);
   const int tasks = static_cast<int>(pieces.size()) * cache.heads;
-  runtime.run(tasks, 2 * cache.dim, [&](int task, float* key) {
+  runtime.run(tasks, 2 * cache.shape.dim, [&](int task, float* key) {
     const Piece& piece = pieces[task / cache.heads];
     const int head = task % cache.heads;
-    float* value = key + cache.dim;
+    float* value = key + cache.shape.dim;
     uint8_t* chunk = cache.chunk(piece.span->pages[piece.position / kv::kPageTokens], layer, head);
     for (int i = 0; i < piece.length; ++i) {
       read_head(qkv.row(piece.row + i) + key_column, head, cache, key);
       read_head(qkv.row(piece.row + i) + value_column, head, cache, value);
       rope.turn(piece.row + i, key);
-      runtime.kernels.store_kv(key, value, cache.dim, piece.position % kv::kPageTokens + i, chunk);
+      runtime.kernels.store_kv(key, value, cache.shape, piece.position % kv::kPageTokens + i,
+                               chunk);
     }
   });
 }
@@ -113,7 +115,8 @@ void Attention::store(Runtime& runtime, const Batch& batch, const Rope& rope, co
 void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
                        const KVCache& cache, const Buffer& out) const {
   const Kernels& kernels = runtime.kernels;
-  const int dim = cache.dim, group = query_heads / cache.heads, partial = kv::partial_floats(dim);
+  const int dim = cache.shape.dim, group = query_heads / cache.heads,
+            partial = kv::partial_floats(dim);
   const std::vector<Piece> pieces = cut_pieces(batch, *this);
 
   // A few rows with a long past are too few tasks to share evenly, so there each block is one.
@@ -168,7 +171,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
     for (int r = 0; r < rows; ++r) {
       read_head(qkv.row(piece.row + r / group), task.head * group + r % group, cache, head);
       rope.turn(piece.row + r / group, head);
-      scales[r] = kernels.round_head(head, dim, queries + r * dim) * (scale * kLog2E);
+      scales[r] = kernels.round_query(head, cache.shape, queries + r * dim) * (scale * kLog2E);
     }
     for (int block = task.first_block; block < task.end_block; ++block) {
       const uint8_t* chunks[2 * kv::kBlockPages];
@@ -185,7 +188,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
       }
       const bool opening = block == task.first_block;
       kernels.attend_block(
-          {dim, rows, queries, scales, lengths, chunks, opening ? totals : later, starts});
+          {cache.shape, rows, queries, scales, lengths, chunks, opening ? totals : later, starts});
       if (!opening) kernels.merge_partials(later, rows, dim, totals);
     }
     if (task.staged < 0) write_out(task, totals);

@@ -12,17 +12,17 @@ namespace skipstone {
 // Pages of kv::kPageTokens positions. A page holds all layers, so that it is one run of memory.
 class KVCache {
  public:
-  KVCache(int pages, int layers, int heads, int head_dim);
-  static size_t page_bytes(int layers, int heads, int head_dim);
+  KVCache(int pages, int layers, int heads, int head_dim, int code_bytes = 2);
+  static size_t page_bytes(int layers, int heads, int head_dim, int code_bytes = 2);
 
   uint8_t* chunk(int page, int layer, int head) const {
     return memory_.data() + page * page_bytes_ +
-           static_cast<size_t>(layer * heads + head) * kv::chunk_bytes(dim);
+           static_cast<size_t>(layer * heads + head) * shape.chunk_bytes();
   }
   void copy_page(int from, int to);
 
   const int pages, layers, heads, head_dim;
-  const int dim;  // `head_dim`, padded to whole vectors.
+  const kv::Shape shape;  // Its `dim` is `head_dim`, padded to whole vectors.
 
  private:
   size_t page_bytes_;

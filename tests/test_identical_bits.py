@@ -45,10 +45,10 @@ def traffic(seed):
 
 
 class Subject:
-    def __init__(self, folder, quantization):
+    def __init__(self, folder, quantization, kv_cache_dtype="auto"):
         self.checkpoint = Checkpoint(folder)
         self.tokenizer = Tokenizer.load(folder)
-        self.quantization = quantization
+        self.formats = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
         self.expected = functools.cache(self._alone)
 
     def _alone(self, seed):
@@ -61,7 +61,7 @@ class Subject:
         with pytest.MonkeyPatch.context() as patch:
             if isa:
                 patch.setenv("SKIPSTONE_ISA", isa)
-            backend = load_backend(self.checkpoint, quantization=self.quantization, **options)
+            backend = load_backend(self.checkpoint, **self.formats, **options)
         with contextlib.closing(backend):
             assert isa in (None, backend.isa)
             yield Driver(backend, self.tokenizer, eos=(), drafter=drafter, max_rows=max_rows)
@@ -99,12 +99,13 @@ SUBJECTS = [
     for name in FAMILIES
     for form in ("q8", "none")
 ]
+SUBJECTS.append(pytest.param(("llama", "q8", "int8"), id="llama-q8-int8-cache"))
 
 
 @pytest.fixture(scope="module", params=SUBJECTS)
 def subject(request, family_model):
-    name, quantization = request.param
-    return Subject(family_model(name), quantization)
+    name, *formats = request.param
+    return Subject(family_model(name), *formats)
 
 
 def test_the_reference_has_bits_to_lose(subject):

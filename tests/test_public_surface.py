@@ -27,7 +27,8 @@ ERRORS = {
 CONSTRUCTORS = {
     "LLM": "(model, *, backend='auto', device='cpu', trust_remote_code=False, "
     "quantization=None, threads=None, max_model_len=None, kv_cache_bytes=None, "
-    "kv_cache_tokens=None, prefix_cache=True, speculate='auto', progress=True)",
+    "kv_cache_tokens=None, kv_cache_dtype='auto', "
+    "prefix_cache=True, speculate='auto', progress=True)",
     "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
@@ -106,6 +107,7 @@ BACKEND_FLAGS = (
 ENGINE_FLAGS = (
     f"{BACKEND_FLAGS} "
     "MODEL --threads --quantization{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
+    "--kv-cache-dtype=auto{auto,int8} "
     "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto"
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"

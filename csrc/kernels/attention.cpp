@@ -13,15 +13,17 @@ namespace {
 
 constexpr int kPagePairs = kv::kPageTokens / 2;
 constexpr int kQueryStride = kv::kMaxDim + 2 * kLanes;
-constexpr int kRunBytes = kPagePairs * kVectorBytes;  // 16 dims of one page's values.
+// The bytes in which a vector of 16 pairs is stored.
+template <typename Code>
+constexpr int kStored = 2 * kLanes * sizeof(Code);
 
 // sums[r][c] += the products of a pair of int16 from row r of `a` with the vector `at(c)`.
-template <bool Prefetch, int Rows, int Wide, typename Address>
+template <typename Code, bool Prefetch, int Rows, int Wide, typename Address>
 SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride, Address at,
                                  ptrdiff_t ahead) {
   I stored[Wide];
   SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
-    stored[c] = load_int(at(c));
+    stored[c] = sizeof(Code) == 1 ? load_int8_as_int16(at(c)) : load_int(at(c));
     if constexpr (Prefetch) prefetch<2>(at(c), ahead);
   }
   for_each_cell<Rows, Wide>([&](int r, int c) {
@@ -35,11 +37,11 @@ SKIPSTONE_INLINE F scales_of(const AttentionBlock& b, int offset, int run) {
 }
 
 // Scores, still without the queries' scales.
-template <int Rows, bool Prefetch>
+template <typename Code, int Rows, bool Prefetch>
 __attribute__((noinline)) void score(const AttentionBlock& b, int row,
                                      float (*scores)[kv::kBlockTokens]) {
   constexpr int kWide = tile_width(Rows);
-  const int dim = b.dim, runs = ceil_div(b.lengths[row + Rows - 1], kLanes);
+  const int dim = b.shape.dim, runs = ceil_div(b.lengths[row + Rows - 1], kLanes);
   // A stride that is known here saves the inner loop a register for each row.
   alignas(64) int16_t queries[Rows][kQueryStride];
   for (int r = 0; r < Rows; ++r) {
@@ -50,25 +52,25 @@ __attribute__((noinline)) void score(const AttentionBlock& b, int row,
   for (int run = 0; run < runs; run += kWide) {
     const uint8_t* keys[kWide];
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
-      keys[c] = b.chunks[(run + c) / 2] + (run + c) % 2 * (dim / 2) * kVectorBytes;
+      keys[c] = b.chunks[(run + c) / 2] + (run + c) % 2 * (dim / 2) * kStored<Code>;
       if constexpr (Prefetch) {
         const uint8_t* next =
             b.chunks[kv::kBlockPages + (run + c) / 2] + (run + c) % 2 * kVectorBytes;
-        prefetch<2>(next, kv::key_scales_offset(dim));
-        prefetch<2>(next, kv::value_scales_offset(dim));
+        prefetch<2>(next, b.shape.key_scales_offset());
+        prefetch<2>(next, b.shape.value_scales_offset());
       }
     }
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
     for (ptrdiff_t pair = 0; pair < dim / 2; pair += 2) {
       for_each_cell<1, 2>([&](int, int j) {
-        const auto at = [&](int c) { return keys[c] + (pair + j) * kVectorBytes; };
-        accumulate<Prefetch>(sums, queries[0] + 2 * (pair + j), kQueryStride, at,
-                             kv::values_offset(dim));
+        const auto at = [&](int c) { return keys[c] + (pair + j) * kStored<Code>; };
+        accumulate<Code, Prefetch>(sums, queries[0] + 2 * (pair + j), kQueryStride, at,
+                                   b.shape.values_offset());
       });
     }
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
-      const F scales = scales_of(b, kv::key_scales_offset(dim), run + c);
+      const F scales = scales_of(b, b.shape.key_scales_offset(), run + c);
       SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
         store(scores[r] + (run + c) * kLanes, to_float(sums[r][c]) * scales);
       }
@@ -107,24 +109,26 @@ SKIPSTONE_INLINE float softmax(float* scores, int length, int padded, float quer
   return scale;
 }
 
-template <int Rows, bool Prefetch>
+template <typename Code, int Rows, bool Prefetch>
 __attribute__((noinline)) void sum_values(const AttentionBlock& b, int row, const int16_t* weights,
                                           const float* scales) {
   constexpr int kWide = tile_width(Rows);
-  const int dim = b.dim, runs = dim / kLanes;
+  constexpr int kRun = kPagePairs * kStored<Code>;  // 16 dims of one page's values.
+  const int dim = b.shape.dim, runs = dim / kLanes;
   const size_t pairs = round_up(b.lengths[row + Rows - 1], kLanes) / 2;
   for (int run = 0; run < runs; run += kWide) {
-    const ptrdiff_t offset = kv::values_offset(dim) + run * kRunBytes;
+    const ptrdiff_t offset = b.shape.values_offset() + run * kRun;
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
     // One flat loop: the optimiser would copy every sum on each turn of a nested one.
     for (size_t pair = 0; pair < pairs; pair += 2) {
       const uint8_t* const* chunk = b.chunks + pair / kPagePairs;
-      const uint8_t* values = *chunk + offset + pair % kPagePairs * kVectorBytes;
-      const ptrdiff_t to_next_keys = chunk[kv::kBlockPages] - *chunk - kv::values_offset(dim);
+      const uint8_t* values = *chunk + offset + pair % kPagePairs * kStored<Code>;
+      const ptrdiff_t to_next_keys = chunk[kv::kBlockPages] - *chunk - b.shape.values_offset();
       for_each_cell<1, 2>([&](int, int j) {
-        const auto at = [&](int c) { return values + c * kRunBytes + j * kVectorBytes; };
-        accumulate<Prefetch>(sums, weights + 2 * (pair + j), kv::kBlockTokens, at, to_next_keys);
+        const auto at = [&](int c) { return values + c * kRun + j * kStored<Code>; };
+        accumulate<Code, Prefetch>(sums, weights + 2 * (pair + j), kv::kBlockTokens, at,
+                                   to_next_keys);
       });
     }
     for_each_cell<Rows, kWide>([&](int r, int c) {
@@ -135,20 +139,19 @@ __attribute__((noinline)) void sum_values(const AttentionBlock& b, int row, cons
   }
 }
 
-}  // namespace
-
-void attend_block(const AttentionBlock& b) {
+template <typename Code>
+void attend(const AttentionBlock& b) {
   alignas(64) float scores[kTileRows][kv::kBlockTokens], value_scales[kv::kBlockTokens];
   alignas(64) int16_t weights[kTileRows][kv::kBlockTokens];
   float scales[kTileRows];
   for_each_row_tile(b.rows, [&]<int Rows>(int row, int tile) {
     if (tile == 0) {
-      score<Rows, true>(b, row, scores);
+      score<Code, Rows, true>(b, row, scores);
       for (int run = 0; run * kLanes < b.lengths[b.rows - 1]; ++run) {
-        store(value_scales + run * kLanes, scales_of(b, kv::value_scales_offset(b.dim), run));
+        store(value_scales + run * kLanes, scales_of(b, b.shape.value_scales_offset(), run));
       }
     } else {
-      score<Rows, false>(b, row, scores);
+      score<Code, Rows, false>(b, row, scores);
     }
     const int padded = round_up(b.lengths[row + Rows - 1], kLanes);
     _Pragma("GCC unroll 1") for (int r = 0; r < Rows; ++r) {
@@ -156,15 +159,21 @@ void attend_block(const AttentionBlock& b) {
         scores[r][i] = -kInfinity;
         value_scales[i] = 0;  // exp2 never reaches 0, and a stale scale may be huge or NaN.
       }
-      float* stats = b.partials + (row + r) * kv::partial_floats(b.dim) + b.dim;
+      float* stats = b.partials + (row + r) * kv::partial_floats(b.shape.dim) + b.shape.dim;
       scales[r] = softmax(scores[r], b.lengths[row + r], padded, b.query_scales[row + r],
                           value_scales, weights[r], stats);
     }
     if (tile == 0)
-      sum_values<Rows, true>(b, row, weights[0], scales);
+      sum_values<Code, Rows, true>(b, row, weights[0], scales);
     else
-      sum_values<Rows, false>(b, row, weights[0], scales);
+      sum_values<Code, Rows, false>(b, row, weights[0], scales);
   });
+}
+
+}  // namespace
+
+void attend_block(const AttentionBlock& b) {
+  (b.shape.code_bytes == 1 ? attend<int8_t> : attend<int16_t>)(b);
 }
 
 void merge_partials(const float* later, int rows, int dim, float* totals) {

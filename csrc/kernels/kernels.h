@@ -52,7 +52,8 @@ struct Product {
 
 // Some queries of one KV head, against one block of its positions.
 struct AttentionBlock {
-  int dim, rows;
+  kv::Shape shape;
+  int rows;
   const int16_t* queries;        // [rows][dim]
   const float* query_scales;     // They include the softmax's factor, in base 2.
   const int* lengths;            // Each row sees the block's positions below this; ascending.
@@ -73,9 +74,9 @@ struct AttentionBlock {
   /* One tile of a product, for at most `kBandRows` rows. */                                       \
   X(void, multiply_q8, (const Product&, int tile, int first_row, int rows))                        \
   X(void, multiply_floats, (const Product&, int tile, int first_row, int rows))                        \
-  /* Rounds a query or key to int16, and returns its scale. */                                     \
-  X(float, round_head, (const float* x, int dim, int16_t* codes))                                  \
-  X(void, store_kv, (const float* key, const float* value, int dim, int slot, uint8_t* chunk))     \
+  /* Rounds a query to int16, to meet keys of that shape, and returns its scale. */                \
+  X(float, round_query, (const float* x, kv::Shape, int16_t* codes))                               \
+  X(void, store_kv, (const float* key, const float* value, kv::Shape, int slot, uint8_t* chunk))   \
   X(void, attend_block, (const AttentionBlock&))                                                   \
   /* Merges the partial results of a block into those of all the blocks before it. */              \
   X(void, merge_partials, (const float* later, int rows, int dim, float* totals))                  \

@@ -1,4 +1,4 @@
-// How keys and values are stored: int16 codes, with one scale for each token and head.
+// How keys and values are stored: int16 or int8 codes, with one scale for each token and head.
 //
 // A chunk is one head's share of one page in one layer. With `dim` padded to a multiple of 16:
 //   keys    [2 runs of 16 tokens][dim / 2][16 tokens][2 dims]
@@ -9,6 +9,9 @@
 // Overflow: queries and keys are scaled to a Euclidean length of 32,000, so by Cauchy-Schwarz a
 // score is near 2^30 at most. A block's attention weights are scaled to sum to 32,000 and values
 // to 32,000 at most, which gives the same bound. Both leave room for rounding.
+//
+// int8 codes have the same layout in half the bytes, and widen as they load. A key's few large
+// dimensions would set a coarse scale for the rest, so there keys and queries are rotated first.
 #pragma once
 
 #include "common.h"
@@ -24,14 +27,20 @@ inline constexpr int kMaxDim = 512;
 inline constexpr int kBlockTokens = 256;
 inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
 
-SKIPSTONE_INLINE constexpr int values_offset(int dim) { return dim * kPageTokens * 2; }
-SKIPSTONE_INLINE constexpr int key_scales_offset(int dim) { return 2 * values_offset(dim); }
-SKIPSTONE_INLINE constexpr int value_scales_offset(int dim) {
-  return key_scales_offset(dim) + kPageTokens * 4;
-}
-SKIPSTONE_INLINE constexpr int chunk_bytes(int dim) {
-  return value_scales_offset(dim) + kPageTokens * 4;
-}
+// The sizes in a chunk.
+struct Shape {
+  int dim;
+  int code_bytes = 2;
+
+  SKIPSTONE_INLINE constexpr int values_offset() const { return dim * kPageTokens * code_bytes; }
+  SKIPSTONE_INLINE constexpr int key_scales_offset() const { return 2 * values_offset(); }
+  SKIPSTONE_INLINE constexpr int value_scales_offset() const {
+    return key_scales_offset() + kPageTokens * 4;
+  }
+  SKIPSTONE_INLINE constexpr int chunk_bytes() const {
+    return value_scales_offset() + kPageTokens * 4;
+  }
+};
 
 // When `dim` does not fill a register tile, the kernel reads up to this far past a chunk, and
 // discards what it finds.

@@ -1,7 +1,6 @@
 // Norm, smoothing and rotation of one row. Weights and tokens go through the same orthogonal
 // rotation, which leaves their product alone and spreads outliers over the whole row.
-#include "isa/vector.h"
-#include "kernels/kernels.h"
+#include "kernels/hadamard.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
@@ -18,39 +17,17 @@ float inverse_rms(const float* x, const RowTransform& t) {
   return 1.0f / __builtin_sqrtf(total / static_cast<float>(t.width) + t.norm_eps);
 }
 
-// Lanes a and b, `Distance` apart, become a + b and a - b.
-template <int Distance>
-SKIPSTONE_INLINE F butterfly(F v) {
-  alignas(64) static constexpr struct Signs {
-    float of[kLanes];
-    constexpr Signs() : of() {
-      for (int i = 0; i < kLanes; ++i) of[i] = i & Distance ? -1.0f : 1.0f;
-    }
-  } kSigns;
-  return fma(v, load(kSigns.of), exchange<Distance>(v));
-}
-
 void hadamard(float* x, int depth) {
   for (float* p = x; p < x + depth; p += kTile) {
     F v[4];
-    SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) {
-      v[j] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(p + j * kLanes)))));
-    }
+    SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) { v[j] = hadamard_of_lanes(load(p + j * kLanes)); }
     const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
     store(p, a + c);
     store(p + kLanes, b + d);
     store(p + 2 * kLanes, a - c);
     store(p + 3 * kLanes, b - d);
   }
-  for (int distance = kTile; distance < hadamard_width(depth); distance *= 2) {
-    for (float* block = x; block < x + depth; block += 2 * distance) {
-      for (float* p = block; p < block + distance; p += kLanes) {
-        const F a = load(p), b = load(p + distance);
-        store(p, a + b);
-        store(p + distance, a - b);
-      }
-    }
-  }
+  join_hadamards(x, depth, kTile);
 }
 
 // out[block i] = sum over j of table[i][j] * x[block j], left to right.

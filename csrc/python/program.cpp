@@ -60,11 +60,12 @@ void mix(Program& program, const Experts& experts, int in, int scores, int out,
 void bind_program(nb::module_& m) {
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__",
-           [](KVCache* self, int pages, int layers, int heads, int head_dim) {
+           [](KVCache* self, int pages, int layers, int heads, int head_dim, int code_bytes) {
+             require(code_bytes == 1 || code_bytes == 2, "a code has 1 or 2 bytes");
              require(
                  pages > 0 && layers > 0 && heads > 0 && head_dim > 0 && head_dim <= kv::kMaxDim,
                  "the cache's shape is out of range");
-             new (self) KVCache(pages, layers, heads, head_dim);
+             new (self) KVCache(pages, layers, heads, head_dim, code_bytes);
            })
       .def_static("page_bytes", &KVCache::page_bytes)
       .def("copy_page", [](KVCache& self, int from, int to) {

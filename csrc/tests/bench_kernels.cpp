@@ -16,14 +16,14 @@ namespace {
 constexpr int kDepth = 960, kHeadDim = 64;
 constexpr size_t kMemoryBytes = 256 << 20;  // Far more than a cache holds.
 
-// Calls a second, in the best of five spells, since other programs only ever slow one down.
+// Calls a second, in the best of many short spells, since other programs only ever slow one down.
 double rate_of(const auto& body) {
   using Clock = std::chrono::steady_clock;
   double best = 0;
-  for (int spell = 0; spell < 5; ++spell) {
+  for (int spell = 0; spell < 60; ++spell) {
     const auto start = Clock::now();
     double calls = 0, seconds = 0;
-    for (; seconds < 0.02; ++calls) {
+    for (; seconds < 0.001; ++calls) {
       body();
       seconds = std::chrono::duration<double>(Clock::now() - start).count();
     }
@@ -51,8 +51,9 @@ class Bench {
 
   // One row streams its weights from memory; a whole band is bound by arithmetic.
   void product(const std::string& name, DType type) {
-    const bool rounded = type == DType::kQ8;
-    const int tile_bytes = kTile * kDepth * size_of(type), tiles = kMemoryBytes / tile_bytes;
+    const bool rounded = is_rounded(type);
+    const int tile_bytes = kTileStrips * strip_bytes(type, kDepth),
+              tiles = kMemoryBytes / tile_bytes;
     const Pages tokens(kBandRows * q8::token_bytes(kDepth));
     const int stride = tiles * kTile + kLanes;
     std::vector<float> scales(tiles * kTile, 1), y(kBandRows * stride);
@@ -70,34 +71,33 @@ class Bench {
                     .y_stride = stride};
     const auto multiply = rounded ? kernels_.multiply_q8 : kernels_.multiply_floats;
     const auto tiles_a_second = [&](int rows) {
-      int next = 0;
       return 8 * rate_of([&] {
-               for (int i = 0; i < 8; ++i) multiply(p, next++ % tiles, 0, rows);
+               for (int i = 0; i < 8; ++i) multiply(p, next_++ % tiles, 0, rows);
              });
     };
     report(name + ", 1 row", tiles_a_second(1) * tile_bytes, "B/s", read_limit_);
     const double limit = measure_multiply_rate(runtime_, rounded ? 1 : 4);
-    for (int rows : {16, kBandRows}) {
+    for (int rows : {8, 16, kBandRows}) {
       report(name + ", " + std::to_string(rows) + " rows",
              tiles_a_second(rows) * rows * kTile * kDepth, "MAC/s", limit);
     }
   }
 
   // Three query heads share a KV head. One token streams its past; a page of them reuses it.
-  void attention() {
-    constexpr int kRows = 3 * kv::kPageTokens, kChunk = kv::chunk_bytes(kHeadDim);
-    constexpr int kBlocks = kMemoryBytes / (kChunk * kv::kBlockPages) - 2;
+  void attention(const std::string& name, kv::Shape shape) {
+    constexpr int kRows = 3 * kv::kPageTokens;
+    const int chunk_bytes = shape.chunk_bytes();
+    const int all_blocks = kMemoryBytes / (chunk_bytes * kv::kBlockPages) - 2;
     std::vector<int16_t> queries(kRows * kHeadDim, 1);
     std::vector<float> scales(kRows, 1e-6f), partials(kRows * kv::partial_floats(kHeadDim));
     const std::vector<int> lengths(kRows, kv::kBlockTokens);
     const auto blocks_a_second = [&](int rows, int blocks) {
-      int next = 0;
       return 8 * rate_of([&] {
                for (int i = 0; i < 8; ++i) {
                  const uint8_t* chunks[2 * kv::kBlockPages];
-                 int page = next++ % blocks * kv::kBlockPages;
-                 for (const uint8_t*& chunk : chunks) chunk = memory_.data() + page++ * kChunk;
-                 kernels_.attend_block({.dim = kHeadDim,
+                 int page = next_++ % blocks * kv::kBlockPages;
+                 for (const uint8_t*& chunk : chunks) chunk = memory_.data() + page++ * chunk_bytes;
+                 kernels_.attend_block({.shape = shape,
                                         .rows = rows,
                                         .queries = queries.data(),
                                         .query_scales = scales.data(),
@@ -107,11 +107,10 @@ class Bench {
                }
              });
     };
-    report("attend_block, 3 rows", blocks_a_second(3, kBlocks) * kChunk * kv::kBlockPages, "B/s",
+    report(name + ", 3 rows", blocks_a_second(3, all_blocks) * chunk_bytes * kv::kBlockPages, "B/s",
            read_limit_);
-    report("attend_block, 96 rows",
-           blocks_a_second(kRows, 4) * kRows * kv::kBlockTokens * 2 * kHeadDim, "MAC/s",
-           measure_multiply_rate(runtime_, 2));
+    report(name + ", 96 rows", blocks_a_second(kRows, 4) * kRows * kv::kBlockTokens * 2 * kHeadDim,
+           "MAC/s", measure_multiply_rate(runtime_, 2));
   }
 
   // No probe bounds these, so they have a rate alone.
@@ -135,7 +134,7 @@ class Bench {
     over_floats("round_weights", kDepth,
                 [&](auto row) { kernels_.round_weights(row, kDepth, pages.data<int8_t>()); });
     over_floats("store_kv", 2 * kHeadDim, [&](auto row) {
-      kernels_.store_kv(row, row + kHeadDim, kHeadDim, 0, pages.data());
+      kernels_.store_kv(row, row + kHeadDim, {kHeadDim}, 0, pages.data());
     });
     over_floats("largest", n, [&](auto row) { kernels_.largest(row, n); });
     over_floats("exponentiate", n, [&](auto row) { kernels_.exponentiate(row, n, 6, 1, out); });
@@ -148,6 +147,7 @@ class Bench {
   Pages memory_{kMemoryBytes};
   std::vector<float> floats_;
   double read_limit_;
+  int next_ = 0;  // It goes on from one timing to the next, so that none starts on cached memory.
 };
 
 }  // namespace
@@ -161,8 +161,11 @@ int main(int argc, char** argv) {
     std::puts(kernels->name);
     Bench bench(*kernels);
     bench.product("multiply_q8", DType::kQ8);
+    bench.product("multiply_q8 in q6", DType::kQ6);
+    bench.product("multiply_q8 in q4", DType::kQ4);
     bench.product("multiply_floats in bf16", DType::kBF16);
-    bench.attention();
+    bench.attention("attend_block", {kHeadDim});
+    bench.attention("attend_block in int8", {kHeadDim, 1});
     bench.rows();
     ++timed;
   }

@@ -32,10 +32,10 @@ class Sequence {
            uint8_t stale = 0xFF)
       : kernels_(kernels), dim_(keys[0].size()), keys_(keys), values_(values) {
     pages_.assign(ceil_div(keys.size(), kv::kPageTokens),
-                  Array<uint8_t>(kv::chunk_bytes(dim_) + kv::kOverreadBytes, stale));
+                  Array<uint8_t>(kv::Shape{dim_}.chunk_bytes() + kv::kOverreadBytes, stale));
     // Backwards, so that a store that spills into the next slot shows.
     for (int t = keys.size() - 1; t >= 0; --t) {
-      kernels.store_kv(keys[t].data(), values[t].data(), dim_, t % kv::kPageTokens,
+      kernels.store_kv(keys[t].data(), values[t].data(), {dim_}, t % kv::kPageTokens,
                        pages_[t / kv::kPageTokens].data());
     }
   }
@@ -46,7 +46,7 @@ class Sequence {
     Array<int16_t> codes(rows * dim_);
     Floats scales, totals(rows * partial), later(rows * partial), out;
     for (int r = 0; r < rows; ++r) {
-      const float scale = kernels_.round_head(queries[r].data(), dim_, &codes[r * dim_]);
+      const float scale = kernels_.round_query(queries[r].data(), {dim_}, &codes[r * dim_]);
       scales.push_back(scale * static_cast<float>(M_LOG2E / std::sqrt(dim_)));
     }
     for (int start = 0; start < seen[0]; start += kv::kBlockTokens) {
@@ -56,7 +56,7 @@ class Sequence {
       for (size_t i = 0; i < 2 * kv::kBlockPages; ++i) {
         chunks.push_back(pages_[std::min(start / kv::kPageTokens + i, pages_.size() - 1)].data());
       }
-      kernels_.attend_block({.dim = dim_,
+      kernels_.attend_block({.shape = {dim_},
                              .rows = rows,
                              .queries = codes.data(),
                              .query_scales = scales.data(),
@@ -115,7 +115,7 @@ std::vector<int> ragged_lengths(int rows, int length) {
   return seen;
 }
 
-KERNEL_TEST(round_head_gives_the_nearest_codes_at_the_full_length) {
+KERNEL_TEST(round_query_gives_the_nearest_codes_at_the_full_length) {
   for (int dim : {16, 48, 64, kv::kMaxDim}) {
     std::vector<Floats> heads{Floats(dim, -3), Floats(dim), Floats(dim)};
     heads[1].back() = -7;
@@ -123,7 +123,7 @@ KERNEL_TEST(round_head_gives_the_nearest_codes_at_the_full_length) {
     for (const Floats& x : heads) {
       describe("dim %d, length %g", dim, std::sqrt(dot(x, x)));
       Array<int16_t> codes(dim);
-      const float scale = kernels.round_head(x.data(), dim, codes.data());
+      const float scale = kernels.round_query(x.data(), {dim}, codes.data());
       same_on_every_set(codes);
       same_on_every_set(scale);
       CHECK(std::isnormal(scale));

@@ -25,7 +25,8 @@ std::vector<double> turned(const Floats& qkv, int position, int column) {
   return out;
 }
 
-void check_row(const Floats& qkv, const Floats& out, int position, int window, int first) {
+void check_row(const Floats& qkv, const Floats& out, int position, int window, int first,
+               double tolerance) {
   for (int head = 0; head < kHeads * kGroup; ++head) {
     const std::vector<double> query = turned(qkv, position, head * kDim);
     std::vector<double> sums(kDim);
@@ -42,7 +43,7 @@ void check_row(const Floats& qkv, const Floats& out, int position, int window, i
       }
     }
     for (int i = 0; i < kDim; ++i) {
-      CHECK_NEAR(out[position * kKeys + head * kDim + i], sums[i] / total, 2e-3);
+      CHECK_NEAR(out[position * kKeys + head * kDim + i], sums[i] / total, tolerance);
     }
   }
 }
@@ -50,10 +51,11 @@ void check_row(const Floats& qkv, const Floats& out, int position, int window, i
 // Runs one sequence from position `from`, in passes of `chunk` rows, on pages in reverse order.
 // They begin full of `stale` bytes.
 Floats attend(const Kernels& kernels, const Attention& attention, const Floats& qkv, int chunk,
-              int threads, int from = 0, uint8_t stale = 0) {
+              int threads, int code_bytes, int from = 0, uint8_t stale = 0) {
   Runtime runtime(kernels, threads);
-  KVCache cache(ceil_div(kLength, kv::kPageTokens), 2, kHeads, kDim);
-  std::fill_n(cache.chunk(0, 0, 0), cache.pages * KVCache::page_bytes(2, kHeads, kDim), stale);
+  KVCache cache(ceil_div(kLength, kv::kPageTokens), 2, kHeads, kDim, code_bytes);
+  std::fill_n(cache.chunk(0, 0, 0), cache.pages * KVCache::page_bytes(2, kHeads, kDim, code_bytes),
+              stale);
   std::vector<int> pages;
   for (int page = cache.pages - 1; page >= 0; --page) pages.push_back(page);
   Rope rope(kFrequencies, kRopeFactor);
@@ -73,7 +75,7 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
   return result;
 }
 
-KERNEL_TEST(paged_attention_sees_its_window_however_the_work_is_cut) {
+void check_windows(const Kernels& kernels, int code_bytes, double tolerance) {
   const Floats qkv = random_floats(kLength * kWidth);
   const std::pair<int, int> views[] = {{0, 0},   {1, 0}, {20, 0}, {256, 0},
                                        {300, 1}, {0, 1}, {0, 270}};
@@ -86,15 +88,21 @@ KERNEL_TEST(paged_attention_sees_its_window_however_the_work_is_cut) {
                               .value_column = kValues,
                               .window = window,
                               .first = first};
-    const Floats out = attend(kernels, attention, qkv, kLength, 1);
+    const Floats out = attend(kernels, attention, qkv, kLength, 1, code_bytes);
     same_on_every_set(out);
     for (int position : {0, 1, 2, 19, 20, 255, 256, 269, 270, 271, 274, 275, 300, 511, 554, 555}) {
-      check_row(qkv, out, position, window, first);
+      check_row(qkv, out, position, window, first, tolerance);
     }
-    CHECK(attend(kernels, attention, qkv, 1, 1) == out);
-    CHECK(attend(kernels, attention, qkv, 45, 3) == out);
+    CHECK(attend(kernels, attention, qkv, 1, 1, code_bytes) == out);
+    CHECK(attend(kernels, attention, qkv, 45, 3, code_bytes) == out);
   }
 }
+
+KERNEL_TEST(paged_attention_sees_its_window_however_the_work_is_cut) {
+  check_windows(kernels, 2, 2e-3);
+}
+
+KERNEL_TEST(so_does_paged_attention_on_int8) { check_windows(kernels, 1, 4e-2); }
 
 KERNEL_TEST(what_a_page_held_before_the_first_position_changes_nothing) {
   const Floats qkv = random_floats(kLength * kWidth);
@@ -103,10 +111,12 @@ KERNEL_TEST(what_a_page_held_before_the_first_position_changes_nothing) {
                             .key_column = kKeys,
                             .value_column = kValues,
                             .first = 1};
-  const Floats clean = attend(kernels, attention, qkv, 45, 1, 1);
-  for (uint8_t stale : {0x7E, 0xFF}) {  // As floats, a huge number and NaN.
-    describe("stale bytes %x", stale);
-    CHECK(attend(kernels, attention, qkv, 45, 1, 1, stale) == clean);
+  for (int code_bytes : {2, 1}) {
+    const Floats clean = attend(kernels, attention, qkv, 45, 1, code_bytes, 1);
+    for (uint8_t stale : {0x7E, 0xFF}) {  // As floats, a huge number and NaN.
+      describe("codes of %d bytes, stale bytes %x", code_bytes, stale);
+      CHECK(attend(kernels, attention, qkv, 45, 1, code_bytes, 1, stale) == clean);
+    }
   }
 }
 

@@ -18,7 +18,14 @@ from skipstone.export.states import choose_layers, joined, probing
 from skipstone.load_options import BackendName, Device
 from skipstone.loaded import load_model
 from skipstone.progress import terminal_progress
-from skipstone.types import Completion, Progress, Quantization, Request, SamplingParams
+from skipstone.types import (
+    Completion,
+    KVCacheDtype,
+    Progress,
+    Quantization,
+    Request,
+    SamplingParams,
+)
 
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -52,6 +59,7 @@ class LLM:
         max_model_len: int | None = None,
         kv_cache_bytes: int | None = None,
         kv_cache_tokens: int | None = None,
+        kv_cache_dtype: KVCacheDtype = "auto",
         prefix_cache: bool = True,
         speculate: str | Path = "auto",
         progress: bool | Progress = True,
@@ -78,6 +86,7 @@ class LLM:
                 max_model_len=max_model_len,
                 kv_cache_bytes=kv_cache_bytes,
                 kv_cache_tokens=kv_cache_tokens,
+                kv_cache_dtype=kv_cache_dtype,
                 prefix_cache=prefix_cache,
                 speculate=speculate,
                 progress=report or None,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from skipstone.errors import ConfigError
-from skipstone.types import Quantization
+from skipstone.types import KVCacheDtype, Quantization
 
 BackendName: TypeAlias = Literal["auto", "native", "torch"]
 Device: TypeAlias = Literal["cpu", "cuda", "mps", "auto"]
@@ -13,11 +13,13 @@ Device: TypeAlias = Literal["cpu", "cuda", "mps", "auto"]
 _CHOICES: dict[str, tuple[object, ...]] = {
     "backend": get_args(BackendName),
     "device": get_args(Device),
+    "kv_cache_dtype": get_args(KVCacheDtype),
     "quantization": (*get_args(Quantization), None),
 }
 # The options that only the native back end has, each with the values that ask for nothing.
 _NATIVE_ONLY: dict[str, tuple[object, ...]] = {
     "quantization": (None, "none"),
+    "kv_cache_dtype": ("auto",),
     "speculate": ("auto", "off"),
 }
 
@@ -34,6 +36,7 @@ class LoadOptions:
     max_model_len: int | None = None
     kv_cache_bytes: int | None = None
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     prefix_cache: bool = True

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 Quantization: TypeAlias = Literal["q8", "none"]
+KVCacheDtype: TypeAlias = Literal["auto", "int8"]
 FinishReason: TypeAlias = Literal["stop", "length"]
 Origin: TypeAlias = Literal[
     "input", "cached", "generated", "drafted", "forced", "injected", "backtracked"

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any, get_args
 
 from skipstone.load_options import BackendName, Device, LoadOptions
-from skipstone.types import Quantization, SamplingParams
+from skipstone.types import KVCacheDtype, Quantization, SamplingParams
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
@@ -107,6 +107,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
     budget.add_argument(
         "--kv-cache-tokens", type=positive_int, metavar="N", help="the same budget, in tokens"
+    )
+    group.add_argument(
+        "--kv-cache-dtype",
+        choices=get_args(KVCacheDtype),
+        default="auto",
+        help="int8 fits twice the tokens, at a small cost in accuracy (default: auto, 16 bits)",
     )
     group.add_argument(
         "--enable-prefix-caching",

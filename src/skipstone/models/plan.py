@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from skipstone.models import graph as g
 from skipstone.models.rope import Frequencies
+from skipstone.types import KVCacheDtype
 
 Epilogue: TypeAlias = Literal["store", "add", "gated_silu", "gated_gelu"]
 
@@ -117,6 +118,7 @@ class Plan:
     head: Product
     context: int
     intake: tuple[Step, ...] = ()  # A program of its own, which ends in tap 0.
+    kv_cache_dtype: KVCacheDtype = "auto"
 
     @property
     def output(self) -> Tap:
@@ -168,7 +170,7 @@ class Plan:
                 yield from filter(None, (projection.weight, projection.bias))
 
 
-def make_plan(graph: g.Graph) -> Plan:
+def make_plan(graph: g.Graph, kv_cache_dtype: KVCacheDtype = "auto") -> Plan:
     planner = _Planner()
     for index, state in enumerate(graph.states):
         source = planner.compute(state)
@@ -181,7 +183,7 @@ def make_plan(graph: g.Graph) -> Plan:
     if graph.intake:
         source = intake.compute(graph.intake)
         intake.steps.append(Tap(0, source))
-    return Plan(tuple(planner.steps), head, graph.context, tuple(intake.steps))
+    return Plan(tuple(planner.steps), head, graph.context, tuple(intake.steps), kv_cache_dtype)
 
 
 class _Planner:

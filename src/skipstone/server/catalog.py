@@ -101,7 +101,7 @@ class Catalog:
             stored = stored_bytes(folder)
             return 2 * stored, self.options.kv_cache_bytes or stored
         checkpoint, options = Checkpoint(folder), self.options
-        plan = make_plan(describe(checkpoint.config, options.max_model_len))
+        plan = make_plan(describe(checkpoint.config, options.max_model_len), options.kv_cache_dtype)
         tokens = options.kv_cache_tokens or options.max_model_len or plan.context
         kv_bytes = options.kv_cache_bytes or pages_for(tokens) * page_bytes_of(plan)
         return Layout(checkpoint, plan, options.native_quantization).nbytes, kv_bytes

@@ -17,7 +17,7 @@ from skipstone.quantize.cache import PackedFile
 from skipstone.quantize.layout import Arrays, Layout
 from skipstone.quantize.pack import pack
 from skipstone.quantize.smooth import Doubles
-from skipstone.types import Progress, Quantization
+from skipstone.types import KVCacheDtype, Progress, Quantization
 
 __all__ = ["NativeBackend", "load_backend"]
 
@@ -30,12 +30,13 @@ def load_backend(
     max_model_len: int | None = None,
     kv_cache_bytes: int | None = None,
     kv_cache_tokens: int | None = None,
+    kv_cache_dtype: KVCacheDtype = "auto",
     prefix_cache: bool = True,
     drafter: Checkpoint | None = None,
     progress: Progress | None = None,
 ) -> NativeBackend:
     """Everything that can be refused is checked before any weight is packed."""
-    plan = make_plan(describe(checkpoint.config, max_model_len))
+    plan = make_plan(describe(checkpoint.config, max_model_len), kv_cache_dtype)
     checkpoint.require_all(plan.tensors())
     layout = Layout(checkpoint, plan, quantization)
     draft = drafter and plan_drafter(drafter, checkpoint, plan)

@@ -67,6 +67,7 @@ class NativeBackend:
         self.max_model_len = size.max_model_len
         self.threads, self.isa = runtime.threads, runtime.isa
         self.quantization = layout.quantization
+        self.kv_cache_dtype = plan.kv_cache_dtype
         self.weight_bytes = layout.nbytes
         self.kv_bytes_per_token = _core.KVCache.page_bytes(*shape) // _core.PAGE_TOKENS
         if self.drafter:

@@ -22,15 +22,15 @@ class KVSize:
     max_model_len: int  # One sequence this long fits in the pages.
 
 
-def kv_shape(plan: Plan) -> tuple[int, int, int]:
-    """Layers, KV heads and the width of a head."""
+def kv_shape(plan: Plan) -> tuple[int, int, int, int]:
+    """Layers, KV heads, the width of a head and the bytes of one of its numbers."""
     heads = plan.attends[0].heads
     if heads.dim > _core.MAX_HEAD_DIM:
         raise ModelError(
             f"This model's attention heads are {heads.dim} wide, and the most supported is "
             f"{_core.MAX_HEAD_DIM}. Choose another model."
         )
-    return len(plan.attends), heads.kv, heads.dim
+    return len(plan.attends), heads.kv, heads.dim, 1 if plan.kv_cache_dtype == "int8" else 2
 
 
 def page_bytes_of(plan: Plan) -> int:

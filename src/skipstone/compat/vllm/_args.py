@@ -35,7 +35,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "skip_tokenizer_init": (False,),
     "tokenizer_mode": ("auto", "hf"),
     "load_format": ("auto", "safetensors"),
-    "kv_cache_dtype": ("auto",),
+    "kv_cache_dtype": ("auto", "int8"),
     "task": ("generate", "auto"),
     "runner": ("generate", "auto"),
     "cpu_offload_gb": (0,),
@@ -149,6 +149,7 @@ def load(args: EngineArgs) -> LoadedModel:
             # vLLM's -1 asks for as much as fits.
             max_model_len=None if args.max_model_len == -1 else args.max_model_len,
             kv_cache_bytes=args.kv_cache_memory_bytes,
+            kv_cache_dtype=args.kv_cache_dtype,
             max_num_seqs=args.max_num_seqs,
             max_num_batched_tokens=args.max_num_batched_tokens,
             prefix_cache=args.enable_prefix_caching is not False,
