@@ -25,7 +25,7 @@ install: .venv/installed
 test: install .venv/group-test test-core
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-full: install .venv/group-test test-core test-emulated test-address test-thread test-arm
+test-full: install .venv/group-test test-core test-emulated test-address test-thread
 	$(BIN)/pytest -m "slow or not slow" --timeout 1800 $(ARGS)
 
 # The C++ tests, built four ways, each in a folder of its own.

@@ -18,6 +18,12 @@ uint32_t buckets_for(size_t tokens) {
   return std::bit_ceil(static_cast<uint32_t>(std::clamp<size_t>(tokens, 2048, 1 << 17)));
 }
 
+// Xcode 14's standard library has no std::ranges::find.
+auto find_token(auto& candidates, int token) {
+  return std::find_if(candidates.begin(), candidates.end(),
+                      [token](const auto& c) { return c.token == token; });
+}
+
 }  // namespace
 
 History::History(uint32_t capacity, const Clues& weights, float learning_rate)
@@ -33,7 +39,7 @@ Lookup::Lookup(History& history, uint64_t owner, std::vector<int> prompt)
 }
 
 Lookup::Candidate& Lookup::candidate(int token) {
-  const auto found = std::ranges::find(candidates_, token, &Candidate::token);
+  const auto found = find_token(candidates_, token);
   return found == candidates_.end() ? candidates_.emplace_back(Candidate{token}) : *found;
 }
 
@@ -109,7 +115,7 @@ void Lookup::learn(int token) {
 void Lookup::advance(int token, Trail& trail) {
   const Candidate* best = likeliest();
   trail.record += kRecordRate * ((best && best->token == token ? 1.0f : 0.0f) - trail.record);
-  const auto c = std::ranges::find(candidates_, token, &Candidate::token);
+  const auto c = find_token(candidates_, token);
   const bool known = c != candidates_.end();
   if (known && c->clues[kInStep] > 0) {
     trail = {trail.cursor + 1, trail.copied + 1, 0, trail.record};

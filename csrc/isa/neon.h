@@ -172,13 +172,18 @@ SKIPSTONE_INLINE void add_pairs(int32x4_t& low, int32x4_t& high, int32x4_t x_low
                                 float pair) {
   const int16x8_t p = vreinterpretq_s16_s32(x_low), q = vreinterpretq_s16_s32(x_high);
   const int16x8_t firsts = vuzp1q_s16(p, q), seconds = vuzp2q_s16(p, q);
+#ifdef __clang__
+  const float32x2_t lanes = vdup_n_f32(pair);  // Clang takes no scalar for the constraint "x".
+#else
+  const float lanes = pair;
+#endif
   // Assembly, since the optimiser would broadcast the pair and copy out each register's upper half.
   asm("smlal %0.4s, %2.4h, %4.h[0]\n\t"
       "smlal2 %1.4s, %2.8h, %4.h[0]\n\t"
       "smlal %0.4s, %3.4h, %4.h[1]\n\t"
       "smlal2 %1.4s, %3.8h, %4.h[1]"
       : "+&w"(low), "+&w"(high)
-      : "w"(firsts), "w"(seconds), "x"(pair));
+      : "w"(firsts), "w"(seconds), "x"(lanes));
 }
 SKIPSTONE_INLINE I dot_int16(I sum, I x, Splat y) {
   add_pairs(sum.a, sum.b, x.a, x.b, y.word);
