@@ -10,17 +10,6 @@ namespace {
 
 double square(double x) { return x * x; }
 
-// Eight running sums, so that the compiler can use vectors without reordering anything.
-double sum_of_squares(const float* x, int n) {
-  double sums[8] = {};
-  int i = 0;
-  for (; i + 8 <= n; i += 8) {
-    for (int j = 0; j < 8; ++j) sums[j] += square(x[i + j]);
-  }
-  for (; i < n; ++i) sums[0] += square(x[i]);
-  return std::accumulate(sums, sums + 8, 0.0);
-}
-
 template <typename Word>
 void transpose_strip(const Matrix& w, int strip, Word* out) {
   const auto* in =
@@ -31,6 +20,17 @@ void transpose_strip(const Matrix& w, int strip, Word* out) {
 }
 
 }  // namespace
+
+// Eight running sums, so that the compiler can use vectors without reordering anything.
+double sum_of_squares(const float* x, int n) {
+  double sums[8] = {};
+  int i = 0;
+  for (; i + 8 <= n; i += 8) {
+    for (int j = 0; j < 8; ++j) sums[j] += square(x[i + j]);
+  }
+  for (; i < n; ++i) sums[0] += square(x[i]);
+  return std::accumulate(sums, sums + 8, 0.0);
+}
 
 void Matrix::read_row(int row, float* out) const {
   const size_t start = static_cast<size_t>(row) * columns;

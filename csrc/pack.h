@@ -14,6 +14,9 @@ struct Matrix {
   void read_row(int row, float* out) const;
 };
 
+// In one order on every machine.
+double sum_of_squares(const float* x, int n);
+
 // Where a matrix's strips go among those of a fused matrix: `first`, then every `step`th.
 struct StripPlaces {
   int first, step;

@@ -38,6 +38,16 @@ void Program::embed(const Matrix& table, int out, float scale) {
   });
 }
 
+void Program::embed(const PackedTable& table, int out, float scale) {
+  buffer(out, table.restorer.columns());
+  vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    runtime_.run(batch.rows(), table.scratch_floats(), [&](int r, float* scratch) {
+      table.read_row(runtime_.kernels, batch.tokens[r], scale, scratch, buffers_[out].row(r));
+    });
+  });
+}
+
 void Program::feed(int out) {
   require(!narrowed_, "an input has all rows");
   const size_t input = input_widths_.size(), width = buffer(out, 1).width;
@@ -80,29 +90,31 @@ void Program::normalize(std::span<const float> gain, float eps, int groups, int 
   });
 }
 
-void Program::linear(const Linear& layer, int in, int out, double* power) {
+void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
+  require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
   buffer(in, layer.inputs());
   require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
     const Buffer &x = buffers_[in], &y = buffers_[out];
-    for (int r = 0; power && r < batch.rows(); ++r) {
-      add_power({DType::kF32, x.row(r), 1, layer.inputs()}, power);
-    }
+    for (int r = 0; observer && r < batch.rows(); ++r) observer->see(x.row(r));
     layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride);
   });
 }
 
 void Program::mix(const Experts& experts, int in, int scores, int out,
-                  std::vector<double*> powers) {
+                  std::vector<Observer*> observers) {
   buffer(in, experts.gate_up().inputs());
   buffer(scores, experts.count());
   require(buffer(out, 1).width <= experts.down(0).outputs(),
           "a buffer is too wide for its experts");
   Experts::Witness witness;
-  if (!powers.empty()) {
-    witness = [powers, &experts](int product, const float* row) {
-      add_power({DType::kF32, row, 1, experts.product(product).inputs()}, powers[product]);
-    };
+  if (!observers.empty()) {
+    require(std::ssize(observers) == 1 + experts.count(), "a product has no observer");
+    for (int i = 0; i <= experts.count(); ++i) {
+      require(observers[i] && observers[i]->width == experts.product(i).inputs(),
+              "an observer has the wrong width");
+    }
+    witness = [observers](int product, const float* row) { observers[product]->see(row); };
   }
   ops_.push_back([=, this, &experts](Batch& batch, const Taps&) {
     experts.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], witness);

@@ -10,7 +10,8 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
-#include "pack.h"
+#include "observer.h"
+#include "rounded.h"
 
 namespace skipstone {
 
@@ -27,6 +28,7 @@ class Program {
   int add_rope(Rope rope);
 
   void embed(const Matrix& table, int out, float scale = 1);
+  void embed(const PackedTable& table, int out, float scale);
   // Fills a buffer from the pass's next input.
   void feed(int out);
   void copy(int in, int out, int out_column);
@@ -34,10 +36,10 @@ class Program {
   // With `adds`, it adds to what they hold.
   void normalize(std::span<const float> gain, float eps, int groups, int column, int in, int out,
                  bool adds = false);
-  // With `power`, it also gathers statistics of its input; see `add_power`.
-  void linear(const Linear& layer, int in, int out, double* power);
-  // `powers` is empty, or has one for `gate_up` and then one for each expert's `down`.
-  void mix(const Experts& experts, int in, int scores, int out, std::vector<double*> powers);
+  // An `observer` is shown each row of its input.
+  void linear(const Linear& layer, int in, int out, Observer* observer);
+  // `observers` is empty, or has one for `gate_up` and then one for each expert's `down`.
+  void mix(const Experts& experts, int in, int scores, int out, std::vector<Observer*> observers);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
   void tap(int id, int buffer);

@@ -99,6 +99,9 @@ SUBJECTS = [
     for name in FAMILIES
     for form in ("q8", "none")
 ]
+# A q4 model has q6 products too.
+SUBJECTS.append(pytest.param(("llama", "q4", "auto"), id="llama-q4"))
+SUBJECTS.append(pytest.param(("llama", "q6", "auto"), id="llama-q6", marks=pytest.mark.slow))
 SUBJECTS.append(pytest.param(("llama", "q8", "int8"), id="llama-q8-int8-cache"))
 
 

@@ -106,8 +106,8 @@ BACKEND_FLAGS = (
 )
 ENGINE_FLAGS = (
     f"{BACKEND_FLAGS} "
-    "MODEL --threads --quantization{q8,none} --max-model-len --kv-cache-bytes --kv-cache-tokens "
-    "--kv-cache-dtype=auto{auto,int8} "
+    "MODEL --threads --quantization{q4,q6,q8,none} --max-model-len --kv-cache-bytes "
+    "--kv-cache-tokens --kv-cache-dtype=auto{auto,int8} "
     "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto"
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
@@ -152,15 +152,16 @@ COMMANDS = {
     "--reasoning=auto{on,off,auto} --tool-call-parser --reasoning-parser",
     "train": "MODEL --out --prompts --field --regenerate --states --layers --max-tokens=384 "
     "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
-    "--quantization=q8{q8,none} --measure=True --no-measure=True",
+    "--quantization=q8{q4,q6,q8,none} --measure=True --no-measure=True",
+    "quantize": "MODEL OUTPUT --quantization=q4{q4,q6,q8} --text --threads",
     "info": "--json --threads",
     "bench": "",
-    "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --prompts --schemas --groups "
-    "--streams=1,4,16 --per-row=4 --max-tokens=128 --temperature --keep-history "
+    "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --prompts "
+    "--schemas --groups --streams=1,4,16 --per-row=4 --max-tokens=128 --temperature --keep-history "
     "--speculate --peer-command",
-    "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=5",
-    "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --rounds=3",
-    "bench soak": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --seconds=1800 "
+    "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=5",
+    "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=3",
+    "bench soak": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --seconds=1800 "
     "--speculate=auto --seed",
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
     "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",
@@ -169,9 +170,9 @@ COMMANDS = {
     "--llama-cpp --ik-llama-cpp --openvino --flash-attention=on,off --peer-url --peer-command "
     "--output --again --measure=True --no-measure=True --plot",
     "bench quality": f"{BENCH_FLAGS} {QUALITY_FLAGS} --peer-command",
-    "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --peer-url --peer-command "
+    "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-url --peer-command "
     "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,speed",
-    "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q8,none}} --idle-seconds=60 "
+    "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --idle-seconds=60 "
     "--checks=start,memory,idle,health,logprobs,growth --requests=2000",
 }
 

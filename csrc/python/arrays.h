@@ -38,6 +38,19 @@ inline Matrix matrix_of(const Array<const uint8_t, 2>& bytes, DType type) {
           static_cast<int>(bytes.shape(1) / size_of(type))};
 }
 
+// Checks that every strip of a matrix lands inside `packed`, which is [strips, bytes of a strip].
+template <typename Byte>
+StripPlaces places_in(const Array<Byte, 2>& packed, int rows, int columns, DType stored, int first,
+                      int step) {
+  const StripPlaces places{first, step};
+  require(first >= 0 && step > 0 &&
+              places.of(ceil_div(rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
+          "the strips do not fit");
+  require(packed.shape(1) == static_cast<size_t>(strip_bytes(stored, round_up(columns, kTile))),
+          "a strip has the wrong size");
+  return places;
+}
+
 // An uninitialised array, with rows `stride` floats apart and aligned to a vector.
 inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
   constexpr std::align_val_t kAlignment{kVectorBytes};
@@ -47,6 +60,7 @@ inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
 }
 
 void bind_weights(nb::module_& m);
+void bind_rounding(nb::module_& m);
 void bind_program(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);

@@ -41,6 +41,7 @@ NB_MODULE(_core, m) {
           unlocked);
 
   python::bind_weights(m);
+  python::bind_rounding(m);
   python::bind_program(m);
   python::bind_sampler(m);
   python::bind_lookup(m);

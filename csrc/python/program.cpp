@@ -43,16 +43,14 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
   return results;
 }
 
-void mix(Program& program, const Experts& experts, int in, int scores, int out,
-         const std::vector<Array<double>>& powers) {
-  require(powers.empty() || std::ssize(powers) == 1 + experts.count(), "a product has no power");
-  std::vector<double*> sums;
-  for (const auto& power : powers) {
-    const size_t width = experts.product(static_cast<int>(sums.size())).inputs();
-    require(power.size() == width, "a vector has the wrong length");
-    sums.push_back(power.data());
-  }
-  program.mix(experts, in, scores, out, std::move(sums));
+// The scales and the gain are cut to the table's own rows and columns.
+void embed_packed(Program& program, Array<const uint8_t, 2> packed, DType type,
+                  Array<const float> scales, Array<const float> gain, int out, float scale) {
+  const int rows = static_cast<int>(scales.size()), columns = static_cast<int>(gain.size());
+  require(is_rounded(type) && rows > 0 && columns > 0, "that is no packed table");
+  places_in(packed, rows, columns, type, 0, 1);
+  program.embed(PackedTable{type, packed.data(), scales.data(), rows, {gain.data(), columns}}, out,
+                scale);
 }
 
 }  // namespace
@@ -94,18 +92,13 @@ void bind_program(nb::module_& m) {
           },
           array("table"), nb::arg("type"), nb::arg("out"), nb::arg("scale") = 1.0f,
           nb::keep_alive<1, 2>())
-      .def(
-          "linear",
-          [](Program& self, const Linear& layer, int in, int out,
-             std::optional<Array<double>> power) {
-            require(!power || power->size() == static_cast<size_t>(layer.inputs()),
-                    "a vector has the wrong length");
-            self.linear(layer, in, out, power ? power->data() : nullptr);
-          },
-          nb::arg("layer"), nb::arg("source"), nb::arg("out"), array("power").none(),
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
-      .def("mix", &mix, nb::arg("experts"), nb::arg("source"), nb::arg("scores"), nb::arg("out"),
-           array("powers"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+      .def("embed_packed", &embed_packed, array("packed"), nb::arg("type"), array("scales"),
+           array("gain"), nb::arg("out"), nb::arg("scale"), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+      .def("linear", &Program::linear, nb::arg("layer"), nb::arg("source"), nb::arg("out"),
+           nb::arg("observer").none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("mix", &Program::mix, nb::arg("experts"), nb::arg("source"), nb::arg("scores"),
+           nb::arg("out"), nb::arg("observers"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("feed", &Program::feed)
       .def("copy", &Program::copy)
       .def(

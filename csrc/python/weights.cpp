@@ -12,18 +12,6 @@ const float* floats_of(const OptionalFloats& array, size_t size) {
   return array ? array->data() : nullptr;
 }
 
-// Checks that every strip of `w` lands inside `packed`, which is [strips, bytes of a strip].
-StripPlaces places_in(const Array<uint8_t, 2>& packed, const Matrix& w, DType stored, int first,
-                      int step) {
-  const StripPlaces places{first, step};
-  require(first >= 0 && step > 0 &&
-              places.of(ceil_div(w.rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
-          "the strips do not fit");
-  require(packed.shape(1) == static_cast<size_t>(strip_bytes(stored, round_up(w.columns, kTile))),
-          "a strip has the wrong size");
-  return places;
-}
-
 }  // namespace
 
 void bind_weights(nb::module_& m) {
@@ -45,7 +33,7 @@ void bind_weights(nb::module_& m) {
       [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, int first, int step,
          Array<uint8_t, 2> packed) {
         const Matrix w = matrix_of(bytes, type);
-        const StripPlaces places = places_in(packed, w, type, first, step);
+        const StripPlaces places = places_in(packed, w.rows, w.columns, type, first, step);
         const nb::gil_scoped_release unlocked;
         const Runtime::Turn turn(runtime);
         pack_floats(runtime, w, places, packed.data());
@@ -58,7 +46,7 @@ void bind_weights(nb::module_& m) {
       [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, Array<const float> factors,
          int first, int step, Array<uint8_t, 2> packed, Array<float> scales) {
         const Matrix w = matrix_of(bytes, type);
-        const StripPlaces places = places_in(packed, w, DType::kQ8, first, step);
+        const StripPlaces places = places_in(packed, w.rows, w.columns, DType::kQ8, first, step);
         const size_t depth = round_up(w.columns, kTile), channels = packed.shape(0) * kLanes;
         require(factors.size() == depth && scales.size() == channels,
                 "a vector has the wrong length");

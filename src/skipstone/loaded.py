@@ -177,6 +177,11 @@ def load_model(
     choice = choose_backend(checkpoint.config, options)
     backend: Backend
     if choice.backend == "torch":
+        if checkpoint.quantized:
+            raise ConfigError(
+                f"{folder} is quantized, and only the native back end runs such a folder. Leave "
+                "out `backend` and `device`, or name the model that it was made from."
+            )
         from skipstone.backends import torch
 
         if choice.why:
@@ -187,7 +192,7 @@ def load_model(
     else:
         backend = native.load_backend(
             checkpoint,
-            quantization=options.native_quantization,
+            quantization=options.quantization,
             threads=options.threads,
             max_model_len=options.max_model_len,
             kv_cache_bytes=options.kv_cache_bytes,

@@ -15,6 +15,7 @@ from skipstone import _core
 from skipstone.backends.protocol import Span
 from tests.families.catalog import FAMILIES, Family, reference_model
 from tests.native.harness import load, log_softmax, mean_kl, native_logits, new_state, random_tokens
+from tests.quantize.conftest import quantize
 from tests.test_identical_bits import Subject
 
 # Past every window and the 256 positions of attention's first block, and ending inside a page.
@@ -102,6 +103,13 @@ def sections(config):
 def test_q8_stays_close(case):
     logits = native_logits(case.folder, TOKENS, "q8", threads=1)
     assert 0 < mean_kl(case.logits, logits) < case.family.q8_kl
+
+
+def test_q4_stays_near_and_its_folder_gives_the_same_bits(case, tmp_path):
+    assert quantize(case.folder, tmp_path / "q4") == 0
+    logits = native_logits(tmp_path / "q4", TOKENS, None, threads=1)
+    assert np.array_equal(logits, native_logits(case.folder, TOKENS, "q4", threads=1))
+    assert 0 < mean_kl(case.logits, logits) < 0.3
 
 
 def test_it_keeps_its_bits_when_everything_changes_at_once(case):

@@ -189,7 +189,7 @@ def test_a_folder_that_cannot_exist_is_explained(model, monkeypatch, folder):
         load(model)
 
 
-@pytest.mark.parametrize("quantization", ["q8", "none"])
+@pytest.mark.parametrize("quantization", ["q4", "q8", "none"])
 def test_every_instruction_set_and_thread_count_packs_the_same_bytes(
     model, cache, monkeypatch, quantization
 ):

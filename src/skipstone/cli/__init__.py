@@ -23,6 +23,7 @@ COMMANDS = {
     "generate": "Continue one prompt and print the text.",
     "batch": "Answer a file of prompts or requests, and go on after a kill.",
     "train": "Train a drafter on your own prompts, so that the model answers them faster.",
+    "quantize": "Write a smaller copy of a model, which decodes faster.",
     "info": "Show the CPU, the kernels chosen, the threads and the cache.",
     "bench": "Measure speed and quality beside peers, or run one of the other benchmarks.",
 }

@@ -75,12 +75,13 @@ def add_formats(parser: argparse.ArgumentParser, usual: str) -> None:
 def subjects(args: argparse.Namespace, usual: Sequence[str]) -> dict[str, "Subject"]:
     """What `add_formats` asks for, by name."""
     from skipstone.bench.report import BenchError, Subject
+    from skipstone.models.quantized import Manifest
 
     chosen = {name: Subject(args.model, name, args.threads) for name in args.quantization or usual}
     for folder in args.quantized:
         if (name := Path(folder).resolve().name) in chosen:
             raise BenchError(f"Two formats would be called {name}. Rename {folder}.")
-        chosen[name] = Subject(folder, threads=args.threads)
+        chosen[name] = Subject(folder, Manifest(Path(folder)).quantization, args.threads)
     return chosen
 
 

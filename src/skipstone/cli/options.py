@@ -90,7 +90,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantization",
         type=lambda name: "q8" if name == "bnb-8bit" else name,  # transformers' name for 8 bits.
         choices=get_args(Quantization),
-        help="8-bit weights, or the checkpoint's own precision (default: q8; none on PyTorch)",
+        help="about how many bits a weight takes, or none for the checkpoint's own precision "
+        "(default: q8, or a quantized folder's format; none on PyTorch)",
     )
     group.add_argument(
         "--max-model-len",

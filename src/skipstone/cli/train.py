@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_threads_argument(rest)
     rest.add_argument(
         "--quantization",
-        choices=("q8", "none"),
+        choices=("q4", "q6", "q8", "none"),
         default=Options.quantization,
         help="as the model will be served (default: q8)",
     )
@@ -154,7 +154,7 @@ def _summary(report: dict[str, Any], options: Options) -> list[str]:
     lines += [f"Report      {files}", ""]
 
     serve = ["skipstone", "serve", options.model]
-    serve += ["--quantization", "none"] if options.quantization == "none" else []
+    serve += [] if options.quantization == "q8" else ["--quantization", options.quantization]
     command = "  " + shlex.join([*serve, "--speculate", str(options.out.absolute())])
     if not (speed["helps"] if speed else last["length"] >= _USEFUL_LENGTH):
         verdict = "is no faster than serving without it" if speed else "is unlikely to help"

@@ -54,7 +54,7 @@ class Skipstone(Model):  # type: ignore[misc]
         enable_backtrack: bool = True,
         enable_ff_tokens: bool = True,
         enable_monitoring: bool = True,
-        quantization: Quantization = "q8",
+        quantization: Quantization | None = None,
         threads: int | None = None,
         max_model_len: int | None = None,
     ) -> None:

@@ -14,9 +14,18 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from safetensors import SafetensorError, safe_open
 
 from skipstone.errors import ModelError
-from skipstone.models.files import DOWNLOAD_AGAIN, read_config, read_json, weight_files
+from skipstone.models.files import (
+    DOWNLOAD_AGAIN,
+    QUANTIZE_AGAIN,
+    QUANTIZED_WEIGHTS,
+    is_quantized,
+    read_config,
+    read_json,
+    weight_files,
+)
 from skipstone.models.graph import Tensor
 from skipstone.models.multimodal import is_multimodal, text_config, text_name
+from skipstone.models.quantized import Manifest, RoundedMatrices, stored_name
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -24,7 +33,7 @@ if TYPE_CHECKING:
 DType: TypeAlias = Literal["bf16", "f16", "f32"]
 
 _DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
-_NUMPY = {"BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8"}
+_NUMPY = {"BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8", "U8": "u1"}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _MOST_STACKED = 2**17
@@ -46,10 +55,14 @@ class Checkpoint:
         self.folder = Path(folder)
         self.config = read_config(self.folder)
         self.generation_config = self._read_generation_config()
+        # First, since a newer version may hold its weights in another way.
+        manifest = Manifest(self.folder) if is_quantized(self.folder) else None
         self._files = weight_files(self.folder)
         self._entries: dict[str, _Entry] = {}
         for file in self._files:
             self._entries |= _read_entries(file)
+        self.quantization = manifest.quantization if manifest else None
+        self.quantized = _rounded_matrices(manifest, self._entries) if manifest else None
         self._entries |= dict(_unstacked_experts(self._entries))
         if is_multimodal(self.config):
             self._entries = {text_name(name): entry for name, entry in self._entries.items()}
@@ -95,10 +108,22 @@ class Checkpoint:
 
     def require_all(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            self.require(tensor.source.name, tensor.source.shape)
+            if stored := self._holding(tensor):
+                stored.require(stored_name(tensor), tensor.shape)
+            else:
+                self.require(tensor.source.name, tensor.source.shape)
+
+    def _holding(self, tensor: str | Tensor) -> RoundedMatrices | None:
+        """Those of a quantized model, if this is one of them."""
+        if self.quantized is None:
+            return None
+        name = tensor if isinstance(tensor, str) else stored_name(tensor)
+        return self.quantized if self.quantized.codes(name) else None
 
     def dtype(self, tensor: str | Tensor) -> DType:
         """The type of its values as they are read."""
+        if self._holding(tensor):
+            return "f32"
         if isinstance(tensor, Tensor):
             stored = self.dtype(tensor.source.name)
             return "f32" if tensor.source.offset else stored
@@ -112,6 +137,8 @@ class Checkpoint:
 
     def read(self, tensor: Tensor, part: slice = slice(None)) -> "NDArray[Any]":
         """The values of a tensor or a view, or of a run of its rows. Only here are views made."""
+        if stored := self._holding(tensor):
+            return stored.restore(stored_name(tensor), part)
         view = tensor.source
         self.require(view.name, view.shape)
         shape = view.shape if view.index is None else view.shape[1:]
@@ -128,7 +155,9 @@ class Checkpoint:
         return values.astype("float32") + view.offset if view.offset else values
 
     def tensor(self, name: str) -> "NDArray[Any]":
-        """A copy of a stored tensor, in its stored type."""
+        """A copy of a stored tensor, in its stored type. Codes come back as float32."""
+        if stored := self._holding(name):
+            return stored.restore(name)
         self.dtype(name)
         entry = self._entry(name)
         return _read_values(entry, 0, entry.shape)
@@ -172,6 +201,13 @@ def _read_entries(file: Path) -> dict[str, _Entry]:
     }
 
 
+def _rounded_matrices(manifest: Manifest, entries: dict[str, _Entry]) -> RoundedMatrices:
+    held = {name: (entry.dtype, entry.shape) for name, entry in entries.items()}
+    return RoundedMatrices(
+        manifest, held, lambda name: _read_values(entries[name], 0, entries[name].shape)
+    )
+
+
 def _unstacked_experts(entries: dict[str, _Entry]) -> Iterator[tuple[str, _Entry]]:
     """Experts that are stored as stacks, under the names that they have when stored apart."""
     for name, stack in entries.items():
@@ -213,6 +249,10 @@ def _explained(file: Path) -> Iterator[None]:
                 raise ModelError(
                     f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
                 ) from error
+        if file.name == QUANTIZED_WEIGHTS:
+            raise ModelError(
+                f"{file} is truncated or damaged ({error}). {QUANTIZE_AGAIN}"
+            ) from error
         raise ModelError(
             f"{file} is truncated or damaged ({error}). Delete {file.resolve()} and download "
             "the model again."

@@ -31,7 +31,8 @@ def download_model(
         HfApi().model_info(repo, revision=revision, timeout=60)
         listing = HfApi().list_repo_tree(repo, revision=revision)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
-        weights = files.WEIGHTS if files.WEIGHTS in sizes else files.INDEX
+        single = (files.QUANTIZED_WEIGHTS, files.WEIGHTS)
+        weights = next((name for name in single if name in sizes), files.INDEX)
         if weights not in sizes:
             raise files.missing_file_error(repo, files.WEIGHTS, sizes)
         if files.CONFIG not in sizes:
@@ -56,7 +57,8 @@ def download_model(
         if weights == files.INDEX:
             shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None), whole)
         # Weights come last, so that having them all proves that the download was finished.
-        names = [*tokenizer, *(name for name in files.EXTRAS if name in sizes), *shards]
+        extras = (name for name in (*files.EXTRAS, files.MANIFEST) if name in sizes)
+        names = [*tokenizer, *extras, *shards]
         absent = {name: sizes.get(name, 0) for name in names if not (folder / name).is_file()}
         _fetch_all(repo, commit, absent, cache, progress or (lambda *_: None))
     except SkipstoneError:

@@ -11,6 +11,8 @@ from skipstone.models.multimodal import is_multimodal, reads_images
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# What `skipstone quantize` writes in their place.
+MANIFEST, QUANTIZED_WEIGHTS = "quantized.json", "quantized.safetensors"
 TOKENIZER = "tokenizer.json"
 TIKTOKEN = "tokenizer.model"  # What ChatGLM has in its place. Other models' is SentencePiece's.
 # A model may lack these, but behaves wrongly if it has one and it is left behind.
@@ -25,15 +27,17 @@ EXTRAS = (
 SPECULATOR_KEY = "speculators_model_type"
 
 DOWNLOAD_AGAIN = "Download the model again."
+QUANTIZE_AGAIN = "Copy the folder again, or run `skipstone quantize` again."
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path, remedy: str | None = None) -> dict[str, Any]:
     """The JSON object in a file."""
-    remedy = f"Repair it, or delete {file.resolve()} and download the model again."
+    absent = remedy or DOWNLOAD_AGAIN
+    remedy = remedy or f"Repair it, or delete {file.resolve()} and download the model again."
     try:
         value = json.loads(file.read_bytes())
     except OSError as error:
-        raise ModelError(f"Cannot read {file}: {error.strerror}. {DOWNLOAD_AGAIN}") from error
+        raise ModelError(f"Cannot read {file}: {error.strerror}. {absent}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{file} is not valid JSON ({error}). {remedy}") from error
     if not isinstance(value, dict):
@@ -83,8 +87,16 @@ def shard_names(index: Path, whole: bool = False) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
+def is_quantized(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / QUANTIZED_WEIGHTS).is_file()
+
+
 def weight_files(folder: Path, whole: bool = False) -> list[Path]:
     """The folder's weights files, all present. A single file wins over an index."""
+    if is_quantized(folder):
+        if not (folder / QUANTIZED_WEIGHTS).is_file():
+            raise ModelError(f"{folder} has no {QUANTIZED_WEIGHTS}. {QUANTIZE_AGAIN}")
+        return [folder / QUANTIZED_WEIGHTS]
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():

@@ -1,19 +1,23 @@
 """Turns a checkpoint's tensors into the arrays of a layout, one product at a time."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.errors import ModelError
 from skipstone.models.checkpoint import Checkpoint
 from skipstone.models.graph import Tensor
 from skipstone.models.plan import Product
+from skipstone.models.quantized import Rounded, stored_name
 from skipstone.quantize.layout import Arrays, Layout, channels_of, key, padded, strips_of
 from skipstone.quantize.smooth import Doubles, balance, signs
+from skipstone.quantize.tensors import finite, read_norm, read_vector
 from skipstone.types import Progress
+
+# Gives the plain rows of each of a product's projections.
+Rounding: TypeAlias = Callable[[Product], Iterable[Rounded]]
 
 
 def pack(
@@ -22,17 +26,31 @@ def pack(
     input_powers: Mapping[str, Doubles],
     progress: Progress,
     stage: str,
+    rounding: Rounding | None = None,
 ) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Yield the layout's arrays in order. A q8 product with no input power is only rotated."""
-    products = layout.plan.products
+    """Yield the layout's arrays in order. A q8 product with no input power is only rotated.
+
+    Plain rows come from `rounding`, or else from the checkpoint, which is then a quantized one.
+    """
+    if layout.checkpoint.quantized:
+        layout.checkpoint.quantized.manifest.verify()
+    products = layout.products
     for done, product in enumerate(products):
         progress(stage, done, len(products))
-        parts = _pack_product(runtime, layout, product, input_powers.get(product.name))
+        parts = {part: np.zeros(s.shape, s.dtype) for part, s in layout.parts(product).items()}
+        if product.name in layout.codes:
+            matrices = rounding(product) if rounding else _stored_rows(layout, product)
+            _pack_rows(runtime, layout, product, matrices, parts)
+        else:
+            _pack_tensors(runtime, layout, product, input_powers.get(product.name), parts)
+        for index, bias in enumerate(projection.bias for projection in product.projections):
+            if bias:
+                parts["bias"][channels_of(product, index)] = read_vector(layout.checkpoint, bias)
         yield from ((key(product, part), array) for part, array in parts.items())
     for norm in layout.plan.norms:
-        gain = _vector(layout.checkpoint, norm.weight).astype(np.float32)
+        gain = read_vector(layout.checkpoint, norm.weight).astype(np.float32)
         yield norm.weight.name, np.pad(gain, (0, padded(len(gain)) - len(gain)))
-    for table in layout.plan.tables:
+    for table in layout.tables:
         yield table.name, _Matrix(layout.checkpoint, table).bytes
     progress(stage, len(products), len(products))
 
@@ -44,29 +62,49 @@ class _Matrix:
         self.bytes = (values.astype(np.float32, copy=False) if widen else values).view(np.uint8)
         power = np.zeros(tensor.shape[1])
         _core.add_power(self.bytes, self.type, power)
-        self.column_power = _finite(power, tensor)
+        self.column_power = finite(power, tensor)
 
 
-def _vector(checkpoint: Checkpoint, tensor: Tensor) -> Doubles:
-    return _finite(checkpoint.read(tensor).astype(np.float64), tensor)
+def _stored_rows(layout: Layout, product: Product) -> Iterator[Rounded]:
+    stored = layout.checkpoint.quantized
+    assert stored
+    first = None
+    for projection in product.projections:
+        matrix = stored.read(name := stored_name(projection.weight))
+        first = first or (matrix.type, matrix.gain.tobytes())
+        if (matrix.type, matrix.gain.tobytes()) != first:
+            raise stored.manifest.damaged(f"{name} and {product.name} differ in type or gain")
+        yield matrix
 
 
-def _finite(values: Doubles, tensor: Tensor) -> Doubles:
-    if not np.isfinite(values).all():
-        raise ModelError(
-            f"The tensor {tensor.name} holds NaN or infinity. Download the model again, or export "
-            "it again in bf16 or f32."
-        )
-    return values
+def _pack_rows(
+    runtime: _core.Runtime,
+    layout: Layout,
+    product: Product,
+    matrices: Iterable[Rounded],
+    parts: Arrays,
+) -> None:
+    width = product.source.width
+    for index, (kind, codes, scales, gain) in enumerate(matrices):
+        first, step = strips_of(product, index)
+        _core.pack_rounded(runtime, codes, _core.DType[kind], first, step, parts["packed"])
+        parts["scales"][channels_of(product, index)] = scales
+        if index == 0:
+            parts["gain"][:width] = gain * read_norm(layout.checkpoint, product)
+            if product is layout.table:
+                parts["table_gain"][:width] = gain
 
 
-def _pack_product(
-    runtime: _core.Runtime, layout: Layout, product: Product, input_power: Doubles | None
-) -> Arrays:
+def _pack_tensors(
+    runtime: _core.Runtime,
+    layout: Layout,
+    product: Product,
+    input_power: Doubles | None,
+    parts: Arrays,
+) -> None:
     checkpoint, stored, width = layout.checkpoint, layout.stored(product), product.source.width
-    parts = {part: np.zeros(s.shape, s.dtype) for part, s in layout.parts(product).items()}
     matrices = [_Matrix(checkpoint, p.weight, stored == "f32") for p in product.projections]
-    norm = _vector(checkpoint, product.norm.weight) if product.norm else np.ones(width)
+    norm = read_norm(checkpoint, product)
     if stored == "q8":
         _round(runtime, product, matrices, norm, input_power, parts)
     else:
@@ -75,10 +113,6 @@ def _pack_product(
             _core.pack_floats(runtime, matrix.bytes, matrix.type, *strips, parts["packed"])
         if product.norm:
             parts["gain"][:width] = norm
-    for index, projection in enumerate(product.projections):
-        if projection.bias:
-            parts["bias"][channels_of(product, index)] = _vector(checkpoint, projection.bias)
-    return parts
 
 
 def _round(

@@ -25,6 +25,17 @@ def balance(input_power: Doubles, weight_power: Doubles) -> Doubles:
     return np.sqrt(np.sqrt(_floored(weight_power) / _floored(input_power)))
 
 
+def balance_compensated(input_power: Doubles, weight_power: Doubles) -> Doubles:
+    """The same for weights whose errors are compensated, and dwarf those of the tokens.
+
+    Compensation already spares the loud inputs, so the gain mostly evens out the weights. The
+    exponents, 3/8 and 1/16, were found by measuring errors on text unlike calibration's.
+    """
+    weights = np.sqrt(np.sqrt(_floored(weight_power)))
+    inputs = np.sqrt(np.sqrt(np.sqrt(np.sqrt(_floored(input_power)))))
+    return weights * np.sqrt(weights) / inputs
+
+
 def signs(width: int) -> Doubles:
     """Fixed, patternless signs, so that the rotation cannot gather a smooth row into a spike."""
     hashed = np.arange(1, width + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)

@@ -16,7 +16,6 @@ from skipstone.backends.pages import PagedStore
 from skipstone.backends.protocol import Floats, Pass, Span
 from skipstone.errors import OutOfMemoryError
 from skipstone.quantize.layout import Arrays, Layout
-from skipstone.quantize.smooth import Doubles
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class NativeBackend:
         size: KVSize,
         *,
         prefix_cache: bool = True,
-        powers: Mapping[str, Doubles] | None = None,
+        observers: Mapping[str, _core.Observer] | None = None,
         drafter: Callable[..., NativeDrafter] | None = None,
     ) -> None:
         plan, shape = layout.plan, kv_shape(layout.plan)
@@ -59,7 +58,7 @@ class NativeBackend:
         copiers += (holder.copy_page for holder in (kv, self.drafter) if holder)
         self._runtime = runtime
         self._files = MappedFiles(arrays)
-        self._program = build_program(runtime, kv, layout, arrays, powers or {}, plan.steps)
+        self._program = build_program(runtime, kv, layout, arrays, observers or {}, plan.steps)
         self._head = build_linear(layout, arrays, plan.head)
         self.num_layers, self.hidden_size = plan.output.id, plan.output.source.width
         self.sampler = NativeSampler(runtime)

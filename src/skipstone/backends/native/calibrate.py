@@ -4,20 +4,23 @@ So no data ships with Skipstone, and as the seed is fixed and the core is exact,
 the same bytes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import partial
-
-import numpy as np
 
 import skipstone._core as _core
 from skipstone.backends.native.backend import NativeBackend
 from skipstone.backends.native.drafter import NativeHead, borrowed
-from skipstone.backends.native.memory import KVSize
+from skipstone.backends.native.memory import KVSize, pages_for
 from skipstone.backends.protocol import Draw, Floats, SamplingRule, Span
 from skipstone.models.drafter import DrafterPlan
 from skipstone.models.plan import Plan
+from skipstone.quantize import samples as sampling
 from skipstone.quantize.layout import Arrays, Layout
-from skipstone.quantize.pack import pack
+from skipstone.quantize.pack import Rounding, pack
+from skipstone.quantize.recording import Recording
+from skipstone.quantize.rounding import round_product
+from skipstone.quantize.scratch import scratch_file, spilled
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import Progress
 
@@ -28,6 +31,7 @@ _FIRST_WEIGHT = 5
 # An expert may see few tokens or none, and a few rows would pass for a pattern. So it starts as if
 # it had seen this many at the first position, with the same power in every channel.
 _EXPERT_PRIOR = 4.0
+_SPILL_EVERY = 8  # Positions.
 _SIZE = KVSize(SEQUENCES * LENGTH // _core.PAGE_TOKENS, LENGTH)
 
 
@@ -35,14 +39,14 @@ def calibrate(runtime: _core.Runtime, layout: Layout, progress: Progress) -> dic
     """The model writes in q8 without smoothing, which is close enough and needs no more memory."""
     plan = layout.plan
     arrays = dict(pack(runtime, layout, {}, progress, "Reading"))
-    powers = _no_powers(plan)
-    backend = NativeBackend(runtime, layout, arrays, _SIZE, prefix_cache=False, powers=powers)
+    observers = _observers(plan)
+    backend = NativeBackend(runtime, layout, arrays, _SIZE, prefix_cache=False, observers=observers)
     for position, (_, hidden) in enumerate(_write(backend, progress)):
-        _core.add_power(hidden.view(np.uint8), _core.DType.f32, powers[plan.head.name])
+        observers[plan.head.name].see(hidden)
         if position == 0:
-            for power in powers.values():
-                power *= _FIRST_WEIGHT
-    return powers
+            for observer in observers.values():
+                observer.power[:] *= _FIRST_WEIGHT
+    return {name: observer.power for name, observer in observers.items()}
 
 
 def calibrate_head(
@@ -54,9 +58,9 @@ def calibrate_head(
     progress: Progress,
 ) -> dict[str, Doubles]:
     """The target writes, and the head reads its states as it would to draft."""
-    arrays = dict(pack(runtime, layout, {}, progress, "Reading")) | borrowed(head, target_arrays)
-    powers = _no_powers(head.plan)
-    drafter = partial(NativeHead, runtime, head, layout, arrays, powers=powers)
+    arrays = dict(pack(runtime, layout, {}, progress, "Reading")) | borrowed(layout, target_arrays)
+    observers = _observers(head.plan)
+    drafter = partial(NativeHead, runtime, head, layout, arrays, observers=observers)
     backend = NativeBackend(
         runtime, target, target_arrays, _SIZE, prefix_cache=False, drafter=drafter
     )
@@ -64,35 +68,83 @@ def calibrate_head(
     for spans, _ in _write(backend, progress):
         if spans[0].start >= backend.drafter.first:
             hidden = backend.drafter.read(spans)
-            _core.add_power(hidden.view(np.uint8), _core.DType.f32, powers[head.plan.head.name])
-    return powers
+            observers[head.plan.head.name].see(hidden)
+    return {name: observer.power for name, observer in observers.items()}
 
 
-def _no_powers(plan: Plan) -> dict[str, Doubles]:
-    return {
-        product.name: np.full(
-            product.source.width, 0.0 if product.share == (1, 1) else _EXPERT_PRIOR
-        )
-        for product in plan.products
-    }
+@contextmanager
+def calibrated(
+    runtime: _core.Runtime, layout: Layout, samples: sampling.Samples, progress: Progress
+) -> Iterator[Rounding]:
+    """Record every row that enters each product, and yield the rounding that rests on them."""
+    plan = layout.plan
+    with scratch_file() as file:
+        recording = Recording(file, (p for p in plan.products if p.name in layout.codes))
+        rough = Layout(layout.checkpoint, plan, "q8")
+        observers = recording.observers
+        with closing(scratch_backend(runtime, rough, progress, "Reading", observers)) as backend:
+            texts = [list(opening) for opening in samples.openings]
+            steps = continue_texts(backend, texts, samples.length, 0, progress, "Calibrating")
+            for position, (_, hidden) in enumerate(steps):
+                observers[plan.head.name].see(hidden)
+                if position == 0:
+                    recording.end_first_position()
+                elif position % _SPILL_EVERY == 0:
+                    recording.spill()
+        recording.spill()
+        yield partial(round_product, runtime, layout, recording)
+
+
+def scratch_backend(
+    runtime: _core.Runtime,
+    layout: Layout,
+    progress: Progress,
+    stage: str,
+    observers: Mapping[str, _core.Observer] | None = None,
+) -> NativeBackend:
+    """A model for calibration's sequences, which leaves nothing in the cache."""
+    arrays = spilled(pack(runtime, layout, {}, progress, stage))
+    size = KVSize(sampling.SEQUENCES * pages_for(sampling.LONGEST), sampling.LONGEST)
+    return NativeBackend(runtime, layout, arrays, size, prefix_cache=False, observers=observers)
+
+
+def continue_texts(
+    backend: NativeBackend,
+    texts: list[list[int]],
+    length: int,
+    seed: int,
+    progress: Progress,
+    stage: str,
+) -> Iterator[tuple[list[Span], Floats]]:
+    """Yield each position's spans, and what the model made of them. Short texts grow."""
+    rules = [SamplingRule(temperature=1.0, seed=seed, choice=i) for i in range(len(texts))]
+    states = [backend.state.create()[0] for _ in texts]
+    for state in states:
+        backend.state.reserve(state, length)
+    for position in range(length):
+        progress(stage, position, length)
+        spans = [Span(s, position, [t[position]], 1) for s, t in zip(states, texts, strict=True)]
+        hidden = backend.forward(spans).hidden
+        yield spans, hidden
+        if ended := [i for i, text in enumerate(texts) if len(text) == position + 1]:
+            draws = [Draw(row, rules[i], texts[i], 1) for row, i in enumerate(ended)]
+            tokens = backend.sampler.sample(backend.head(hidden[ended]), draws)
+            for i, token in zip(ended, tokens, strict=True):
+                texts[i].append(token)
+    for state in states:
+        backend.state.free(state)
+    progress(stage, length, length)
+
+
+def _observers(plan: Plan) -> dict[str, _core.Observer]:
+    observers = {product.name: _core.Observer(product.source.width) for product in plan.products}
+    for product in plan.products:
+        if product.share != (1, 1):
+            observers[product.name].power[:] = _EXPERT_PRIOR
+    return observers
 
 
 def _write(backend: NativeBackend, progress: Progress) -> Iterator[tuple[list[Span], Floats]]:
-    """Yield each position's spans, and what the model made of them."""
     # Openings from all over the vocabulary lead into prose, code and other languages.
     texts = [[(2 * i + 1) * backend.vocab_size // (2 * SEQUENCES)] for i in range(SEQUENCES)]
-    rules = [SamplingRule(temperature=1.0, choice=i) for i in range(SEQUENCES)]
-    states = [backend.state.create()[0] for _ in texts]
-    for state in states:
-        backend.state.reserve(state, LENGTH)
-    for position in range(LENGTH):
-        progress("Calibrating", position, LENGTH)
-        spans = [Span(state, position, t[-1:], 1) for state, t in zip(states, texts, strict=True)]
-        hidden = backend.forward(spans).hidden
-        yield spans, hidden
-        draws = [Draw(row, rules[row], text, 1) for row, text in enumerate(texts)]
-        for text, token in zip(
-            texts, backend.sampler.sample(backend.head(hidden), draws), strict=True
-        ):
-            text.append(token)
-    progress("Calibrating", LENGTH, LENGTH)
+    return continue_texts(backend, texts, LENGTH, 0, progress, "Calibrating")

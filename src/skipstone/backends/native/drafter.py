@@ -20,7 +20,6 @@ from skipstone.backends.protocol import Draw, Floats, Span
 from skipstone.backends.state import StateId
 from skipstone.models.drafter import DrafterPlan
 from skipstone.quantize.layout import Arrays, Layout
-from skipstone.quantize.smooth import Doubles
 
 _PAGE = _core.PAGE_TOKENS
 
@@ -31,10 +30,10 @@ def page_bytes(drafter: DrafterPlan) -> int:
     return _core.KVCache.page_bytes(*kv_shape(drafter.plan)) + states
 
 
-def borrowed(drafter: DrafterPlan, target: Arrays) -> dict[str, NDArray[Any]]:
+def borrowed(drafter: Layout, target: Arrays) -> dict[str, NDArray[Any]]:
     """Only these, since the target's other arrays may have the same names as the drafter's."""
-    table = drafter.plan.embedding
-    return {table.name: target[table.name]} if table.borrowed else {}
+    lender = drafter.lender if drafter.plan.embedding.borrowed else None
+    return {name: target[name] for name in lender.table_keys} if lender else {}
 
 
 class NativeDrafter:
@@ -51,7 +50,7 @@ class NativeDrafter:
         *,
         page_count: int,
         pages: Callable[[StateId], list[int]],
-        powers: Mapping[str, Doubles],
+        observers: Mapping[str, _core.Observer],
     ) -> None:
         plan, target = drafter.plan, drafter.target
         self.taps = drafter.taps
@@ -59,7 +58,7 @@ class NativeDrafter:
         self.size = plan.multiply_adds / target.multiply_adds
         self._runtime, self._pages, self._sampler = runtime, pages, NativeSampler(runtime)
         self._kv = _core.KVCache(page_count, *kv_shape(plan))
-        self._program = build_program(runtime, self._kv, layout, arrays, powers, plan.steps)
+        self._program = build_program(runtime, self._kv, layout, arrays, observers, plan.steps)
         self._head = build_linear(layout, arrays, plan.head)
         self._output = [plan.output.id]
         self._valid = np.zeros((page_count, _PAGE), bool)
@@ -148,13 +147,19 @@ class NativeHead(NativeDrafter):
         *,
         page_count: int,
         pages: Callable[[StateId], list[int]],
-        powers: Mapping[str, Doubles],
+        observers: Mapping[str, _core.Observer],
     ) -> None:
         super().__init__(
-            runtime, drafter, layout, arrays, page_count=page_count, pages=pages, powers=powers
+            runtime,
+            drafter,
+            layout,
+            arrays,
+            page_count=page_count,
+            pages=pages,
+            observers=observers,
         )
         plan = drafter.plan
-        self._intake = build_program(runtime, self._kv, layout, arrays, powers, plan.intake)
+        self._intake = build_program(runtime, self._kv, layout, arrays, observers, plan.intake)
         self._states = np.zeros((page_count * _PAGE, plan.head.source.width), np.float32)
 
     def copy_page(self, source: int, target: int) -> None:

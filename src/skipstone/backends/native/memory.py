@@ -79,7 +79,7 @@ def fit_kv_cache(
         raise OutOfMemoryError(
             f"This model needs at least {_mb(weight_bytes + WORKING_BYTES + page_bytes)}, but "
             f"only {_mb(available_bytes)} of memory is available. Free some, raise the container's "
-            "limit, or choose a smaller model or the q8 format."
+            "limit, or choose a smaller model or quantization."
         )
     length = max_model_len or context
     needed = pages_for(length)

@@ -19,7 +19,6 @@ from skipstone.models.plan import (
 )
 from skipstone.models.rope import Frequencies
 from skipstone.quantize.layout import Arrays, Layout, key, strips_of
-from skipstone.quantize.smooth import Doubles
 
 
 def build_linear(layout: Layout, arrays: Arrays, product: Product) -> _core.Linear:
@@ -36,15 +35,25 @@ def build_linear(layout: Layout, arrays: Arrays, product: Product) -> _core.Line
     )
 
 
+def _embed(program: _core.Program, owner: Layout, arrays: Arrays, out: int, scale: float) -> None:
+    table, product = owner.plan.embedding, owner.table
+    if product is None:
+        program.embed(arrays[table.name], _core.DType[owner.checkpoint.dtype(table)], out, scale)
+        return
+    packed, scales, gain = (arrays[name] for name in owner.table_keys)
+    (rows, columns), stored = table.shape, _core.DType[owner.stored(product)]
+    program.embed_packed(packed, stored, scales[:rows], gain[:columns], out, scale)
+
+
 def build_program(
     runtime: _core.Runtime,
     kv: _core.KVCache,
     layout: Layout,
     arrays: Arrays,
-    powers: Mapping[str, Doubles],
+    observers: Mapping[str, _core.Observer],
     steps: Sequence[Step],
 ) -> _core.Program:
-    """Each product named in `powers` adds to it the power of each channel of its input."""
+    """Each product named in `observers` shows that one the rows of its input."""
     program, last_attend = _core.Program(runtime, kv), layout.plan.attends[-1]
 
     @cache
@@ -65,9 +74,8 @@ def build_program(
     for step in steps:
         match step:
             case Lookup(table, out):
-                rows = arrays[table.name]
-                owner = layout.lender if table.borrowed else layout.checkpoint
-                program.embed(rows, _core.DType[owner.dtype(table)], buffer(out), step.scale)
+                owner = layout.lender if table.borrowed and layout.lender else layout
+                _embed(program, owner, arrays, buffer(out), step.scale)
             case Feed(out):
                 program.feed(buffer(out))
             case Copy(source, out, column):
@@ -77,11 +85,17 @@ def build_program(
                 normalize(norm, groups, 0, source, out, step.epilogue == "add")
             case Product():
                 layer = build_linear(layout, arrays, step)
-                program.linear(layer, buffer(step.source), buffer(step.out), powers.get(step.name))
+                program.linear(
+                    layer, buffer(step.source), buffer(step.out), observers.get(step.name)
+                )
             case Mix(scores, gate_up, downs, chosen, renormalize, out):
                 stack, *layers = (build_linear(layout, arrays, p) for p in (gate_up, *downs))
                 experts = _core.Experts(stack, layers, chosen, renormalize)
-                seen = [powers[p.name] for p in (gate_up, *downs)] if gate_up.name in powers else []
+                seen = (
+                    [observers[p.name] for p in (gate_up, *downs)]
+                    if gate_up.name in observers
+                    else []
+                )
                 program.mix(experts, buffer(gate_up.source), buffer(scores), buffer(out), seen)
             case Attend(index, heads, frequencies, qkv, out, (query_norm, key_norm)):
                 keys, values = (strips_of(qkv, part)[0] * _core.LANES for part in (1, 2))

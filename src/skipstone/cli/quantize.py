@@ -1,0 +1,63 @@
+"""`skipstone quantize`"""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+from skipstone.cli.options import add_threads_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
+    )
+    parser.add_argument(
+        "output",
+        nargs="?",
+        type=Path,
+        metavar="OUTPUT",
+        help="a new folder (default: the model's name and the format, in the current folder)",
+    )
+    parser.add_argument(
+        "--quantization",
+        choices=("q4", "q6", "q8"),
+        default="q4",
+        help="about how many bits a weight takes (default: q4)",
+    )
+    parser.add_argument(
+        "--text",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="plain text to calibrate on, like what the model will read and write (default: text "
+        "that the model writes itself)",
+    )
+    add_threads_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from skipstone.backends.native.quantizer import quantize_model
+    from skipstone.progress import terminal_progress
+
+    output = args.output or Path(f"{_short_name(args.model)}-{args.quantization}")
+    with terminal_progress() as progress:
+        made = quantize_model(
+            args.model, output, args.quantization, args.text, args.threads, progress
+        )
+    unseen = "your text that calibration never saw" if args.text else "the model's own new text"
+    print(
+        f"Wrote {output}: {args.quantization}, {made.nbytes / 1e6:,.1f} MB, "
+        f"{made.bits_per_weight:.2f} bits a weight.\n"
+        f"KL divergence from the unquantized model: {made.kl:.3g} nats, with the same likeliest "
+        f"token at {made.top1_agreement:.1%} of {made.positions:,} positions of {unseen}.\n"
+        f"Serve it with: skipstone serve {shlex.quote(str(output.absolute()))}"
+    )
+
+
+def _short_name(model: str) -> str:
+    path = Path(model)
+    name = path.resolve().name if path.name in ("", "..") else path.name
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "model"

@@ -1,0 +1,105 @@
+"""The starts of the sequences that a model is calibrated on. It writes the rest of each itself."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from skipstone.datafiles.text import DataFileError, read_text
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.plan import Plan
+from skipstone.text.tokenizer import Tokenizer
+
+SEQUENCES, LONGEST = 32, 256
+_HELD_OUT_TOKENS = 1024
+_SHORTEST_WINDOW = 8
+_MOST_BYTES = 2_000_000  # Of one file: far more than calibration uses.
+
+# Left to itself a model writes little but English prose. These only point it elsewhere too.
+_OPENINGS = (
+    "The council voted on Tuesday to",
+    "In 1887, the railway reached",
+    '"Where have you been?" she asked.',
+    "Abstract\n\nWe measure",
+    "Question: How many",
+    "Here is how to do it, step by step:\n\n1.",
+    "Let $f(x) =",
+    "import os\nimport sys\n\n\ndef",
+    "class Node:\n    def __init__(self",
+    "#include <vector>\n\nint",
+    "export async function",
+    '{\n  "name": "',
+    "SELECT name, COUNT(*) FROM",
+    "Im vergangenen Winter blieb der See zum ersten Mal seit Jahren",
+    "Le marché du village ouvre chaque samedi, même quand",
+    "El año pasado, los vecinos del barrio decidieron",
+    "La biblioteca della città conserva ancora oggi",
+    "Depois de muitos anos de obras, a ponte",
+    "Зимой в нашем городе почти всегда",
+    "这座城市最有名的是",
+    "この町でいちばん古い店は",
+)
+
+_Item = TypeVar("_Item")
+
+
+class Samples(NamedTuple):
+    length: int  # That each sequence is continued to.
+    openings: list[list[int]]
+    held_out: list[list[int]]  # Of the user's text, if there is any. Calibration never sees them.
+
+
+def choose_samples(checkpoint: Checkpoint, plan: Plan, texts: Sequence[Path] = ()) -> Samples:
+    tokenizer = Tokenizer.load(checkpoint.folder)
+    # Eight tokens for each input of the deepest product are plenty.
+    deepest = max(product.source.width for product in plan.products)
+    length = min(max(64, 8 * deepest // SEQUENCES), LONGEST, plan.context)
+    theirs, held_out = _windows(texts, tokenizer, length) if texts else ([], [])
+    own = [tokenizer.encode(text) for text in _OPENINGS]
+    # What follows the end of a turn is another turn, and the rest start all over the vocabulary.
+    start, vocabulary = tokenizer.encode("")[:1], plan.head.out.width
+    own += [[*start, end] for end in 4 * [tokenizer.eos_token_id] if end is not None]
+    rest = SEQUENCES - len(own)
+    own += [[*start, (2 * i + 1) * vocabulary // (2 * rest)] for i in range(rest)]
+
+    def known(sequences: list[list[int]]) -> list[list[int]]:
+        return [[token for token in tokens if token < vocabulary] or [0] for tokens in sequences]
+
+    openings = theirs + _evenly(own, SEQUENCES - len(theirs))
+    return Samples(length, known(openings), known(held_out))
+
+
+def _windows(
+    texts: Sequence[Path], tokenizer: Tokenizer, length: int
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Windows to calibrate on, and others to measure on. The files take turns to give one."""
+    most_held = _HELD_OUT_TOKENS // length
+    wanted = SEQUENCES + most_held
+    by_file = [_evenly(_cut(file, tokenizer, length), wanted) for file in texts]
+    shares = [0] * len(texts)
+    turns = zip_longest(*([index] * len(windows) for index, windows in enumerate(by_file)))
+    for index in [index for turn in turns for index in turn if index is not None][:wanted]:
+        shares[index] += 1
+    chosen = (w for windows, n in zip(by_file, shares, strict=True) for w in _evenly(windows, n))
+    distinct = list(dict.fromkeys(map(tuple, chosen)))  # A repeat must not be on both sides.
+    if len(distinct) < 2:
+        raise DataFileError(
+            f"The text is too short to calibrate on one part and measure on another. Give more "
+            f"than {2 * length:,} tokens, ideally {wanted * length:,}, or leave out --text."
+        )
+    held = _evenly(distinct, max(1, len(distinct) * most_held // wanted))
+    return [list(w) for w in distinct if w not in held], [list(w) for w in held]
+
+
+def _cut(file: Path, tokenizer: Tokenizer, length: int) -> list[list[int]]:
+    ids = tokenizer.encode(read_text(file, _MOST_BYTES).strip(), add_special_tokens=False)
+    if len(ids) < _SHORTEST_WINDOW:
+        raise DataFileError(f"{file} holds next to no text. Leave it out.")
+    start = tokenizer.encode("")[:1]  # A model that is trained with a BOS token needs one.
+    step = max(1, length - len(start))
+    return [start + ids[at : at + step] for at in range(0, len(ids) - _SHORTEST_WINDOW + 1, step)]
+
+
+def _evenly(items: Sequence[_Item], count: int) -> list[_Item]:
+    count = min(count, len(items))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]

@@ -1,0 +1,44 @@
+"""Room on disk for what quantizing a large model cannot keep in memory."""
+
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skipstone.errors import ConfigError
+from skipstone.quantize.cache import cache_dir
+from skipstone.quantize.layout import Arrays
+
+
+@contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    """It has no name, so nothing is left however the process ends.
+
+    It is in the cache's folder, because the system's temporary one is often memory.
+    """
+    folder = cache_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+    except OSError as error:
+        raise ConfigError(
+            f"Quantizing needs scratch space in {folder}: {error.strerror or error}. Make room "
+            "there, or set SKIPSTONE_CACHE to another folder."
+        ) from error
+
+
+def spilled(arrays: Iterable[tuple[str, NDArray[Any]]]) -> Arrays:
+    """The same arrays, mapped from a file that lasts as long as they do."""
+    places = {}
+    with scratch_file() as file:
+        for name, array in arrays:
+            places[name] = (array.shape, array.dtype, file.tell())
+            file.write(array.data)
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {name: np.ndarray(shape, kind, mapped, at) for name, (shape, kind, at) in places.items()}
