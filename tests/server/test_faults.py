@@ -177,3 +177,9 @@ def test_a_crash_ends_the_process_and_says_where(tiny_model):
         log = process.stderr.read()
     assert "Segmentation fault" in log
     assert "engine/thread.py" in log
+
+
+def test_a_bug_says_that_its_connection_will_close(serve_fake, monkeypatch):
+    monkeypatch.setattr("skipstone.server.routes.completions._prepare", lambda *_: 1 / 0)
+    reply = serve_fake().http.post(COMPLETIONS, json=BODY)
+    assert (reply.status_code, reply.headers["connection"]) == (500, "close")

@@ -59,6 +59,13 @@ async def _failed(request: Request, error: Exception) -> Response:
     return ApiError.of(error).response()
 
 
+async def _crashed(request: Request, error: Exception) -> Response:
+    """uvicorn then drops the connection. Unwarned, the client would lose its next request too."""
+    response = ApiError.of(error).response()
+    response.headers["Connection"] = "close"
+    return response
+
+
 async def _not_routed(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path, headers = request.scope["path"][:200], error.headers or {}
@@ -80,5 +87,5 @@ HANDLERS: Mapping[type[Exception], ExceptionHandler] = {
     SkipstoneError: _failed,
     HTTPException: _not_routed,
     ClientDisconnect: _hung_up,
-    Exception: _failed,  # Starlette raises it again afterwards, so that it is logged.
+    Exception: _crashed,  # Starlette raises it again afterwards, so that it is logged.
 }

@@ -20,6 +20,8 @@ OVERLOAD = 10
 _CLIENTS = (8, 1, 12, 3)
 _WAVE_S = 15
 _CASES_KEPT = 4 * len(FEATURES)
+# The choices of each request in the overload. Light ones would come faster than Python can send.
+_HEAVY = 8
 _EXAMPLES = 5
 _SETTLE_S = 60.0
 
@@ -78,7 +80,7 @@ class Soak:
 
     async def overload(self, seconds: float) -> Json:
         """Measure what the server can serve, offer it ten times that, and see it recover."""
-        body = {"max_tokens": 32, "ignore_eos": True}
+        body = {"n": _HEAVY, "max_tokens": 32, "ignore_eos": True}
         case = cases.new_case("completions", self._rng)
         case = replace(case, feature="overload", body=case.body | body)
         expected = await self._expected(case)
@@ -97,7 +99,8 @@ class Soak:
                 group.create_task(arrive())
                 await asyncio.sleep(began + sent / (OVERLOAD * capacity) - time.monotonic())
                 # However slow the server is, enough must arrive to fill its queue.
-                if (offered_s := time.monotonic() - began) >= seconds and sent >= 2 * MAX_QUEUE:
+                offered_s = time.monotonic() - began
+                if offered_s >= seconds and sent * _HEAVY >= 8 * MAX_QUEUE:
                     break
         await self._count_leaks()
         # It takes every place in the queue, so it is refused if even one was not given back.
@@ -125,7 +128,7 @@ class Soak:
                 done += 1
             return done
 
-        done = await asyncio.gather(*(client() for _ in range(2 * MAX_SEQUENCES)))
+        done = await asyncio.gather(*(client() for _ in range(2 * MAX_SEQUENCES // _HEAVY)))
         return sum(done) / (time.monotonic() - began)
 
     async def _client(self, until: float) -> None:
