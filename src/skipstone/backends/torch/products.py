@@ -42,6 +42,8 @@ class CoreLinear(nn.Module):
         y = self._apply_to(self._runtime, rows, self.out_features)
         return torch.from_numpy(np.ascontiguousarray(y).reshape(*array.shape[:-1], y.shape[1]))
 
+    __call__ = forward  # Nothing hooks these layers, and there are hundreds in a pass.
+
     @cached_property
     def weight(self) -> Tensor:
         """For the few models that read a layer's matrix themselves."""
