@@ -15,6 +15,7 @@ class MockPeer(ThreadingHTTPServer):
         self.status = 200
         self.usage = {}  # Overrides the true counts.
         self.raw_reply = None
+        self.count_tokens = None  # With this, it takes only text, as transformers does.
 
     @property
     def url(self):
@@ -31,15 +32,20 @@ class Handler(BaseHTTPRequestHandler):
         peer = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         peer.log.append((peer, body))
-        self.send_response(peer.status)
+        refused = peer.count_tokens and "ignore_eos" in body
+        self.send_response(422 if refused else peer.status)
         self.end_headers()
+        if refused:
+            self.wfile.write(b'{"detail": "Unexpected fields in the request"}')
+            return
         if peer.raw_reply is not None:
             self.wfile.write(peer.raw_reply)
             return
         for _ in range(body["max_tokens"]):
             self.send_event({"choices": [{"text": " word"}]})
             time.sleep(0.002)
-        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
+        count = peer.count_tokens or len
+        usage = {"prompt_tokens": count(body["prompt"]), "completion_tokens": body["max_tokens"]}
         self.send_event({"choices": [], "usage": usage | peer.usage})
         self.wfile.write(b"data: [DONE]\r\n\r\n")
 

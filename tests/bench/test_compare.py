@@ -166,6 +166,16 @@ def test_a_peers_server_is_compared_with_skipstones(run, capsys, model):
     assert json.loads(file.read_text()) == report
 
 
+@pytest.mark.slow
+def test_the_pytorch_back_end_is_compared_and_cuts_no_peers_rounds(run, capsys, model):
+    peer = shlex.join([sys.executable, str(HERE / "mock_peer.py"), "{port}"])
+    options = ["--workloads", "decode=2", "--peer-command", peer, "--backend", "torch", "--json"]
+    assert main(["bench", "compare", str(model), "--threads", "1", *options]) == 0
+    [row] = json.loads(capsys.readouterr().out)["models"][0]["ratios"]
+    assert (row["format"], len(row["ratio"]["rounds"])) == ("on PyTorch", 2)
+    assert "native" in run("--backend torch", fails=True)  # It asks for q8.
+
+
 def test_a_small_format_is_set_against_the_fastest_in_each_small_format(tmp_path):
     rates = {
         ("Skipstone", "q4"): [2, 5, 9],

@@ -47,6 +47,16 @@ def address(peer):
     return Address.from_url("The peer", peer.url)
 
 
+def test_a_server_that_refuses_ids_gets_text_of_as_many_tokens(peer, words, tiny_model):
+    peer.count_tokens = lambda text: len(Tokenizer.load(tiny_model).encode(text))
+    side = Served(Name("peer", ""), address(peer), words)
+    side.open(None, lambda *_: None)
+    assert set(side.run(Load(1, 200, 4))) == {"prompt", "decode"}
+    body = peer.log[-1][1]
+    assert peer.count_tokens(body["prompt"]) == 200
+    assert not {"ignore_eos", "logit_bias"} & body.keys()
+
+
 def test_a_server_gets_fresh_prompts_after_a_warm_up(peer, words):
     side = Served(Name("peer", ""), address(peer), words)
     side.open(None, lambda *_: None)

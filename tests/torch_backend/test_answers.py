@@ -1,6 +1,7 @@
 """The PyTorch back end against transformers reading each whole text in one call."""
 
 import random
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -111,6 +112,13 @@ def test_what_other_sequences_left_in_the_pages_is_never_read(zoo):
         backend.forward([Span(state, 0, text[:-1], 0) for state, text in pairs])
         last = backend.forward([Span(state, len(text) - 1, text[-1:], 1) for state, text in pairs])
         assert np.isfinite(last.hidden).all()
+
+
+def test_closing_frees_the_weights_and_the_pages(zoo):
+    backend = load_backend(Checkpoint(zoo("gpt2")), LoadOptions(threads=1))
+    held = [weakref.ref(backend._decoder.network.lm_head), weakref.ref(backend._path._attention)]
+    backend.close()
+    assert [each() for each in held] == [None, None]
 
 
 def test_lookup_speculation_saves_passes_and_changes_no_token(zoo):

@@ -14,7 +14,7 @@ from skipstone.bench import limits, peers, quality, steps, workloads
 from skipstone.bench.limits import Limits
 from skipstone.bench.report import Subject, settle
 from skipstone.bench.results import Entry, Results, median_rate, rivalry
-from skipstone.bench.sides import Name, Own, Side
+from skipstone.bench.sides import SKIPSTONE, Name, Own, Side
 from skipstone.bench.workloads import WORKLOADS, Load
 from skipstone.types import Progress
 
@@ -97,9 +97,11 @@ class Comparison:
         self._record(entries, side.name)
 
     def _far_behind(self, side: Side, workload: str, sides: Sequence[Side]) -> bool:
-        if isinstance(side, Own) or not (turns := self._turns(workload, side.name)):
+        if side.name.engine == SKIPSTONE or not (turns := self._turns(workload, side.name)):
             return False
-        others = [self._turns(workload, each.name) for each in sides if not isinstance(each, Own)]
+        others = [
+            self._turns(workload, each.name) for each in sides if each.name.engine != SKIPSTONE
+        ]
         rivals = [each for each in others if each and rivalry(each[0]) == rivalry(turns[0])]
         return median_rate(turns) < _FAR_BEHIND * max(map(median_rate, rivals))
 

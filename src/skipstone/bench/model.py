@@ -26,11 +26,24 @@ class Words:
             raise BenchError("The tokenizer has no Latin words for prompts. Use another model.")
         # Not seeded: a peer that outlives one run would have the next run's prompts in its cache.
         self._random = random.Random()
+        self._tokenizer = tokenizer
         self.forced_id = self._ids[-1]
         self.forced_text = pieces[self.forced_id].decode().strip()
 
     def prompt(self, tokens: int) -> list[int]:
         return self._random.choices(self._ids, k=tokens)
+
+    def text(self, tokens: int) -> str:
+        """A prompt of that many tokens too, for a server that takes no ids."""
+        encode, words = self._tokenizer.encode, []
+        frame = len(encode(""))
+        for token in self.prompt(100 * tokens):
+            word = self._tokenizer.token_bytes(token).decode()
+            if word.startswith(" ") and encode(word, add_special_tokens=False) == [token]:
+                words.append(word)
+                if frame + len(words) == tokens:
+                    return "".join(words)
+        raise BenchError("The tokenizer has too few whole words for prompts. Use another model.")
 
 
 @dataclass(frozen=True)

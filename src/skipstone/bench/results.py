@@ -120,7 +120,7 @@ def _summary(entries: Sequence[Entry]) -> dict[str, Any]:
 
 def _speed(name: Name, turns: Sequence[Entry]) -> dict[str, Any]:
     row: dict[str, Any] = {**name._asdict(), "tokens_per_s": spread(_rates(turns))}
-    if name.engine == SKIPSTONE:
+    if "limit_tokens_per_s" in turns[-1]:  # Only the native back end has one.
         row["share_of_limit"] = spread([t["tokens_per_s"] / t["limit_tokens_per_s"] for t in turns])
         row["limited_by"] = turns[-1]["limited_by"]
     return row

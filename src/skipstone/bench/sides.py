@@ -4,16 +4,19 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
 from skipstone.bench import quality, workloads
 from skipstone.bench.limits import ModelCost
 from skipstone.bench.model import Words, cost_of, find_model, open_backend
-from skipstone.bench.report import Subject
+from skipstone.bench.report import BenchError, Subject
 from skipstone.bench.scoring import Text
 from skipstone.bench.servers import Address, run_server, skipstone_command
+from skipstone.bench.streams import TimedReply
 from skipstone.bench.workloads import Arrivals, Load, Rates
 from skipstone.engine.stream import Stream
+from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Request, SamplingParams
@@ -53,6 +56,7 @@ class Served:
         self.name = name
         self._server = server
         self._words = words
+        self._plain = False
 
     def open(self, stack: ExitStack, progress: Progress) -> None:
         if isinstance(self._server, Address):
@@ -60,10 +64,21 @@ class Served:
         else:
             self._address = stack.enter_context(run_server(self.name.engine, self._server)).address
         self._model_id = self._address.model_id()
-        workloads.run_load(self._address, self._model_id, _WARM_UP, self._words)
+        try:
+            self._send(_WARM_UP)
+        except BenchError as error:
+            if getattr(error.__cause__, "status_code", None) != HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise
+            self._plain = True
+            self._send(_WARM_UP)
+
+    def _send(self, load: Load) -> list[TimedReply]:
+        return workloads.run_load(
+            self._address, self._model_id, load, self._words, plain=self._plain
+        )
 
     def run(self, load: Load) -> Rates:
-        replies = workloads.run_load(self._address, self._model_id, load, self._words)
+        replies = self._send(load)
         streams = [workloads.arrivals(reply, self._words.forced_text) for reply in replies]
         return workloads.rates(self._address.label, load, replies[0].sent_at, streams)
 
@@ -101,6 +116,14 @@ class Own:
 
     def score(self, texts: Sequence[Text], progress: Progress) -> list[dict[str, Any]]:
         return quality.score_format(str(self.name), self.subject, texts, progress)
+
+
+def on_torch(model: str, options: LoadOptions, words: Words) -> Served:
+    """Skipstone's server on the PyTorch back end. It has no limit to be set against."""
+    flags = ["--backend", "torch", "--device", options.device]
+    flags += ["--trust-remote-code"] * options.trust_remote_code
+    command = skipstone_command(Subject(model, "none", options.threads), *flags)
+    return Served(Name(SKIPSTONE, "on PyTorch", "over HTTP"), command, words)
 
 
 def run_in_process(model: LoadedModel, load: Load, words: Words) -> Rates:

@@ -1,5 +1,6 @@
 """The workloads of a comparison, and how one run of each becomes tokens a second."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,8 @@ METHOD = (
     "Requests are streamed, greedy and with ignore_eos; a server gets them at /v1/completions, and "
     "its usage is checked. Prompts are token ids of random words, new for every request, so no "
     "prefix cache helps. A logit bias makes the reply one word repeated, so every token shows in "
-    "the stream as soon as it is made.",
+    "the stream as soon as it is made. A server that refuses such requests, as transformers' does, "
+    "gets the words as text, no bias, and a rare word as its end token.",
     "A prompt's rate is its tokens over the time from sending it to the first token. Decoding "
     "rates leave that time out; with several streams, they are the sum over the time in which all "
     "are decoding.",
@@ -56,16 +58,21 @@ Rates = dict[str, float]
 Arrivals = list[tuple[float, float]]
 
 
-def run_load(address: Address, model_id: str, load: Load, words: Words) -> list[TimedReply]:
-    """Send the load, and make sure that the server did all of its work."""
-    body = {
-        "model": model_id,
-        "max_tokens": load.new_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "logit_bias": {str(words.forced_id): 100},
-    }
-    prompts = [words.prompt(load.prompt_tokens) for _ in range(load.streams)]
+def run_load(
+    address: Address, model_id: str, load: Load, words: Words, *, plain: bool = False
+) -> list[TimedReply]:
+    """Send the load, and make sure that the server did all of its work.
+
+    `plain` requests keep to what `transformers serve` takes.
+    """
+    body = {"model": model_id, "max_tokens": load.new_tokens, "temperature": 0}
+    if plain:
+        body["generation_config"] = json.dumps({"eos_token_id": words.forced_id})
+    else:
+        body |= {"ignore_eos": True, "logit_bias": {str(words.forced_id): 100}}
+    prompts = [
+        (words.text if plain else words.prompt)(load.prompt_tokens) for _ in range(load.streams)
+    ]
     replies = stream_completions(address, [{**body, "prompt": prompt} for prompt in prompts])
     for reply in replies:
         counts = reply.usage.get("prompt_tokens"), reply.usage.get("completion_tokens")

@@ -4,13 +4,15 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from skipstone.cli import bench_options
-from skipstone.cli.options import positive_int
+from skipstone.cli.options import add_backend_arguments, positive_int
 from skipstone.cli.terminal import printable
+from skipstone.load_options import LoadOptions
 from skipstone.types import Progress, Quantization
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     bench_options.add_count(parser, "--rounds", 3, "turns that each side has at each workload")
     bench_options.add_formats(parser, "all but none; q8 alone beside folders or a server")
+    add_backend_arguments(parser)
     bench_options.add_exam(parser, required=False)
 
     peers = parser.add_argument_group("peers")
@@ -83,13 +86,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
+    from skipstone.backends.choice import check_config, choose_backend
     from skipstone.backends.native.runtime import open_runtime
     from skipstone.bench import compare
-    from skipstone.bench.model import Words, context_of, find_model
+    from skipstone.bench.model import Words, context_of
     from skipstone.bench.plot import check_plot
     from skipstone.bench.report import BenchError, Subject, new_report
     from skipstone.bench.results import Results
     from skipstone.bench.texts import read_text
+    from skipstone.models.checkpoint import Checkpoint
+    from skipstone.models.hub import resolve_model
     from skipstone.text.tokenizer import Tokenizer
 
     if args.plot:
@@ -104,10 +110,24 @@ def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     runtime = open_runtime(args.threads)
     fresh = new_report("compare", compare.METHOD, isa=runtime.isa, threads=runtime.threads)
     del runtime
-    checkpoint = find_model(args.model, progress)
-    rounds = _rounds(args, context_of(checkpoint))
+    chosen = {name: getattr(args, name) for name in ("backend", "device", "trust_remote_code")}
+    options = LoadOptions(**chosen, threads=args.threads)
+    checkpoint = Checkpoint(
+        resolve_model(args.model, progress, partial(check_config, options=options))
+    )
+    config, torch = checkpoint.config, None
+    if choose_backend(config, options).backend == "torch":
+        if {*(args.quantization or ())} - {"none"} or args.quantized or args.text:
+            raise BenchError(
+                "Formats and their quality are the native back end's, and this model would run on "
+                "PyTorch. Leave out --quantization, --quantized and --text."
+            )
+        torch = options
+    # Where config.json does not say, the server refuses a workload that is too long.
+    named = config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
+    rounds = _rounds(args, named if torch else context_of(checkpoint))
     words = Words(Tokenizer.load(checkpoint.folder))
-    sides = list(_sides(args, words, fresh["threads"], progress))
+    sides = list(_sides(args, words, fresh["threads"], torch, progress))
     exam = bench_options.exam(args) if args.text and "quality" in rounds else None
     for file in args.text if exam else ():  # Now, and not after an hour of timing.
         read_text(file, 1024)
@@ -154,19 +174,26 @@ def _rounds(args: argparse.Namespace, context: int) -> dict[str, int]:
 
 
 def _sides(
-    args: argparse.Namespace, words: "Words", threads: int, progress: Progress
+    args: argparse.Namespace,
+    words: "Words",
+    threads: int,
+    torch: LoadOptions | None,
+    progress: Progress,
 ) -> Iterator["Side"]:
     from skipstone.bench.model import find_model
     from skipstone.bench.peers import peer_sides
     from skipstone.bench.servers import Address, split_server_command
-    from skipstone.bench.sides import Name, Own, Served
+    from skipstone.bench.sides import Name, Own, Served, on_torch
 
     served = args.peer_url is not None or args.peer_command is not None
     every = [name for name in get_args(Quantization) if name != "none"]
     usual = ["q8"] if served or args.quantized else every
-    for label, subject in bench_options.subjects(args, usual).items():
-        find_model(subject.model, progress)
-        yield Own(label, subject, words, served=served)
+    if torch:
+        yield on_torch(args.model, torch, words)
+    else:
+        for label, subject in bench_options.subjects(args, usual).items():
+            find_model(subject.model, progress)
+            yield Own(label, subject, words, served=served)
     if args.peer_url is not None:
         address = Address.from_url("The peer", args.peer_url)
         yield Served(Name(f"{address.host}:{address.port}", ""), address, words)
