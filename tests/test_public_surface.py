@@ -168,7 +168,7 @@ COMMANDS = {
     "bench machine": "--json --threads --rounds=5",
     "bench compare": f"{BENCH_FLAGS} {QUALITY_FLAGS} --workloads --rounds=3 --peer-model "
     "--llama-cpp --ik-llama-cpp --openvino --flash-attention=on,off --peer-url --peer-command "
-    "--output --again --measure=True --no-measure=True --plot",
+    f"--output --again --measure=True --no-measure=True --plot {BACKEND_FLAGS}",
     "bench quality": f"{BENCH_FLAGS} {QUALITY_FLAGS} --peer-command",
     "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-url --peer-command "
     "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,speed",

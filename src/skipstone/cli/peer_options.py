@@ -79,7 +79,8 @@ def translate(args: argparse.Namespace) -> None:
     """Set Skipstone's own arguments from the peers'."""
     _translate_model(args)
     args.quantization = args.quantization or ("none" if args.dtype in _FULL else None)
-    if args.dtype not in (None, "auto") and args.quantization != "none" and args.backend != "torch":
+    on_torch = args.backend == "torch" or args.device in ("cuda", "mps")
+    if args.dtype not in (None, "auto") and args.quantization != "none" and not on_torch:
         logger.info(
             "Serving %s, not %s. --quantization none keeps the checkpoint's own precision.",
             args.quantization or "q8",

@@ -20,6 +20,7 @@ _PARALLEL_PAIRS = 1 << 16
 
 
 class TorchBackend:
+    backend = "torch"
     quantization = "none"
     drafter = None
 
@@ -38,6 +39,7 @@ class TorchBackend:
         self.vocab_size, self.max_model_len = decoder.vocab_size, max_model_len
         self.num_layers, self.hidden_size = decoder.num_layers, decoder.hidden_size
         self.threads, self.isa = runtime.threads, f"PyTorch {decoder.device.type}"
+        self.device = decoder.device.type
         self.weight_bytes = weight_bytes
         self.kv_bytes_per_token = path.bytes_per_token
         # Experts, for one, are not linear layers, and stay with torch.
