@@ -1,11 +1,19 @@
 // The rows of one pass, and the activations that ops hand to each other.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "platform.h"
 
 namespace skipstone {
+
+// What a pass does with a sequence's recurrent state. It has taken in the positions below `from`,
+// and its journal holds the rest up to the span. The pass moves it to `to`, and journals the rest.
+struct Recurrence {
+  int slot = -1, from = 0, to = 0;
+  std::vector<std::pair<int, int>> snapshots = {};  // Positions at which to copy it, and where to.
+};
 
 // Consecutive positions of one sequence, which are consecutive rows of the pass.
 struct Span {
@@ -13,6 +21,7 @@ struct Span {
   int length;   // How many rows.
   int outputs;  // How many of the last rows the caller wants back.
   std::vector<int> pages;
+  Recurrence recurrence = {};
 };
 
 struct Batch {

@@ -146,6 +146,28 @@ void Program::attend(const Attention& attention, int rope, int qkv, int out) {
   });
 }
 
+void Program::gate(int in, int column, int out) {
+  require(in != out && column >= 0, "a gate needs another place");
+  buffer(in, int64_t{column} + buffer(out, 1).width);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const Buffer &gates = buffers_[in], &y = buffers_[out];
+    runtime_.pool.run(batch.rows(), [&](int r, int) {
+      runtime_.kernels.gate_row(gates.row(r) + column, y.width, y.row(r));
+    });
+  });
+}
+
+void Program::recur(const DeltaLayer& layer, int in, int out) {
+  require(!narrowed_, "a recurrent layer takes in all rows");
+  require(in != out && (!states_ || states_ == &layer.cache()), "a recurrent layer is misplaced");
+  buffer(in, layer.inputs());
+  buffer(out, layer.outputs());
+  states_ = &layer.cache();
+  ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
+    layer.apply(runtime_, batch, buffers_[in], buffers_[out]);
+  });
+}
+
 void Program::tap(int id, int index) {
   require(taps_.insert({id, {buffer(index, 1).width, !narrowed_}}).second, "that tap exists");
   ops_.push_back([=, this](Batch& batch, const Taps& taps) {
@@ -199,6 +221,7 @@ void Program::check(const Batch& batch) const {
     require(int64_t{span.start} + span.length <= std::ssize(span.pages) * kv::kPageTokens,
             "a span runs past its pages");
     for (int page : span.pages) require(page >= 0 && page < cache_.pages, "there is no such page");
+    if (states_) states_->check(span);
     rows += span.length;
   }
   require(rows == batch.rows(), "the spans do not add up to the tokens");

@@ -11,6 +11,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "observer.h"
+#include "recurrent.h"
 #include "rounded.h"
 
 namespace skipstone {
@@ -42,6 +43,9 @@ class Program {
   void mix(const Experts& experts, int in, int scores, int out, std::vector<Observer*> observers);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
+  // Multiplies `out` by the sigmoid of the columns of `in` from `column` on.
+  void gate(int in, int column, int out);
+  void recur(const DeltaLayer& layer, int in, int out);
   void tap(int id, int buffer);
   // From here on, the pass holds only its output rows; of the buffers, only these keep them.
   void keep_outputs(const std::vector<int>& buffers);
@@ -64,6 +68,7 @@ class Program {
 
   Runtime& runtime_;
   KVCache& cache_;
+  const StateCache* states_ = nullptr;  // Null if no op is recurrent.
   std::vector<Buffer> buffers_;
   std::vector<Rope> ropes_;
   std::map<int, Tap> taps_;

@@ -12,6 +12,7 @@ import pytest
 
 from skipstone import _core
 from skipstone.backends.native import load_backend
+from skipstone.backends.recurrent import RecurrentStore
 from skipstone.models.checkpoint import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
 from tests.engine.driver import Driver, answer
@@ -56,8 +57,8 @@ class Subject:
             return [answer(driver.run(prompt, **options)) for prompt, options in traffic(seed)]
 
     @contextlib.contextmanager
-    def engine(self, isa=None, max_rows=512, drafter=None, **options):
-        options = {"max_model_len": 256, "kv_cache_tokens": 8192, **options}
+    def engine(self, isa=None, max_rows=512, drafter=None, network=None, **options):
+        options = {"max_model_len": 256, "kv_cache_tokens": 8192, "drafter": network, **options}
         with pytest.MonkeyPatch.context() as patch:
             if isa:
                 patch.setenv("SKIPSTONE_ISA", isa)
@@ -136,7 +137,8 @@ def test_on_a_cache_hit(subject, seed):
     with subject.engine() as driver:
         subject.check(driver, seed, stagger=3)
         hits = [result.usage.cached_tokens for result in subject.check(driver, seed)]
-    assert any(hit % 32 for hit in hits), "no hit ended inside a page"
+        whole_pages = isinstance(driver.backend.state, RecurrentStore)
+    assert any(hit if whole_pages else hit % 32 for hit in hits), "no hit ended inside a page"
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common.h"
+#include "kernels/delta.h"
 #include "kernels/kv.h"
 #include "kernels/q8.h"
 
@@ -80,6 +81,9 @@ struct AttentionBlock {
   X(void, attend_block, (const AttentionBlock&))                                                   \
   /* Merges the partial results of a block into those of all the blocks before it. */              \
   X(void, merge_partials, (const float* later, int rows, int dim, float* totals))                  \
+  X(void, gated_delta, (const DeltaRun&))                                                          \
+  /* x *= sigmoid(gates). Both are read up to the next whole vector. */                            \
+  X(void, gate_row, (const float* gates, int n, float* x))                                         \
   /* The largest of `x`, ignoring NaN. */                                                          \
   X(float, largest, (const float* x, int n))                                                       \
   /* Writes 2^((x - top) * factor), padded with zeros to a multiple of 16, and returns the sum. */ \

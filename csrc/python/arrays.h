@@ -61,6 +61,7 @@ inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
 
 void bind_weights(nb::module_& m);
 void bind_rounding(nb::module_& m);
+void bind_recurrent(nb::module_& m);
 void bind_program(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);

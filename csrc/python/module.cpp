@@ -42,6 +42,7 @@ NB_MODULE(_core, m) {
 
   python::bind_weights(m);
   python::bind_rounding(m);
+  python::bind_recurrent(m);
   python::bind_program(m);
   python::bind_sampler(m);
   python::bind_lookup(m);

@@ -10,16 +10,23 @@ namespace {
 
 // (tokens, start, outputs, pages)
 using SpanTuple = std::tuple<std::vector<int>, int, int, std::vector<int>>;
+// (slot, from, to, snapshots)
+using RecurrenceTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
 
 std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
                          const std::vector<int>& tap_ids,
-                         const std::vector<Array<const float, 2>>& inputs) {
+                         const std::vector<Array<const float, 2>>& inputs,
+                         const std::vector<RecurrenceTuple>& recurrences) {
   Batch batch;
   size_t output_rows = 0;
   for (auto& [tokens, start, outputs, pages] : spans) {
     batch.tokens.insert(batch.tokens.end(), tokens.begin(), tokens.end());
     batch.spans.push_back({start, static_cast<int>(tokens.size()), outputs, std::move(pages)});
     output_rows += outputs;
+  }
+  for (size_t i = 0; i < std::min(recurrences.size(), spans.size()); ++i) {
+    const auto& [slot, from, to, snapshots] = recurrences[i];
+    batch.spans[i].recurrence = {slot, from, to, snapshots};
   }
   for (const auto& input : inputs) batch.inputs.push_back(input.data());
   program.check(batch);
@@ -111,9 +118,12 @@ void bind_program(nb::module_& m) {
           nb::arg("out"), nb::arg("adds") = false)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
+      .def("gate", &Program::gate)
+      .def("recur", &Program::recur, nb::keep_alive<1, 2>())
       .def("tap", &Program::tap)
       .def("keep_outputs", &Program::keep_outputs)
-      .def("run", &run, nb::arg("spans"), nb::arg("taps"), nb::arg("inputs") = nb::tuple());
+      .def("run", &run, nb::arg("spans"), nb::arg("taps"), nb::arg("inputs") = nb::tuple(),
+           nb::arg("recurrences") = nb::tuple());
 }
 
 }  // namespace skipstone::python

@@ -13,6 +13,7 @@ _Doubles: TypeAlias = NDArray[np.float64]
 
 LANES: int
 MAX_HEAD_DIM: int
+MOST_PENDING: int
 PAGE_TOKENS: int
 TILE: int
 
@@ -128,6 +129,31 @@ class Attention:
         first: int = 0,
     ) -> None: ...
 
+class StateCache:
+    def __init__(
+        self, slots: int, layers: int, heads: int, key_dim: int, value_dim: int, taps: int, /
+    ) -> None: ...
+    @staticmethod
+    def slot_bytes(layers: int, heads: int, key_dim: int, value_dim: int, taps: int, /) -> int: ...
+    def copy(self, runtime: Runtime, source: int, target: int, pending: int, /) -> None: ...
+
+class DeltaLayer:
+    def __init__(
+        self,
+        cache: StateCache,
+        layer: int,
+        key_heads: int,
+        z_column: int,
+        b_column: int,
+        a_column: int,
+        eps: float,
+        filters: _Floats,
+        log_rates: _Floats,
+        step_biases: _Floats,
+        gain: _Floats,
+        /,
+    ) -> None: ...
+
 class Program:
     def __init__(self, runtime: Runtime, cache: KVCache, /) -> None: ...
     def add_buffer(self, width: int, /) -> int: ...
@@ -154,6 +180,8 @@ class Program:
     ) -> None: ...
     def store_kv(self, attention: Attention, rope: int, qkv: int, /) -> None: ...
     def attend(self, attention: Attention, rope: int, qkv: int, out: int, /) -> None: ...
+    def gate(self, source: int, column: int, out: int, /) -> None: ...
+    def recur(self, layer: DeltaLayer, source: int, out: int, /) -> None: ...
     def tap(self, id: int, buffer: int, /) -> None: ...
     def keep_outputs(self, buffers: Sequence[int], /) -> None: ...
     def run(
@@ -161,6 +189,7 @@ class Program:
         spans: Sequence[tuple[Sequence[int], int, int, Sequence[int]]],
         taps: Sequence[int],
         inputs: Sequence[_Floats] = (),
+        recurrences: Sequence[tuple[int, int, int, Sequence[tuple[int, int]]]] = (),
     ) -> list[_Floats]: ...
 
 class History:

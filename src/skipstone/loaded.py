@@ -87,11 +87,12 @@ class LoadedModel:
         return self.handle.stats()
 
     def memory(self) -> tuple[int, int]:
-        """Bytes in the weights and in requests' pages; and in pages that only the cache holds."""
+        """Bytes in the weights and in requests' pages and states; and in the cache's alone."""
         stats = self.stats()
         page_bytes = stats.page_size * self.facts.get("kv_bytes_per_token", 0)
         active = self.facts.get("weight_bytes", 0) + stats.pages_used * page_bytes
-        return active, stats.pages_cached * page_bytes
+        cached = stats.pages_cached * page_bytes
+        return active + stats.state_bytes_used, cached + stats.state_bytes_cached
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **kwargs: Any) -> list[int]:
         return self.chat.encode(messages, **kwargs)
@@ -155,6 +156,7 @@ def load_model(
     from skipstone.backends import native
     from skipstone.backends.choice import check_config, choose_backend
     from skipstone.models.checkpoint import Checkpoint
+    from skipstone.models.drafter import ships_drafter
     from skipstone.models.hub import resolve_model
     from skipstone.speculate.loading import check_tokens, find_drafter
     from skipstone.speculate.speculator import Speculator
@@ -190,6 +192,8 @@ def load_model(
         if not on_torch.batched:  # Each wrong guess would cost a pass over the whole text.
             speculate = "off"
     else:
+        if speculate == "auto" and ships_drafter(checkpoint):
+            drafter = checkpoint
         backend = native.load_backend(
             checkpoint,
             quantization=options.quantization,

@@ -92,6 +92,44 @@ def sharpen_routers(model):
             weight *= 2
 
 
+def _remember(model):
+    """Heads that forget at very different rates, some over hundreds of tokens."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.copy_(weight.new_tensor([-5, -3, -1, 0.5]))
+        elif name.endswith("dt_bias"):
+            weight.normal_(0, 0.5)
+        elif name.endswith("out_proj.weight"):
+            weight *= _GAINS["o_proj"]
+
+
+QWEN3_5 = Family(
+    "qwen3_5_text",
+    {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 40,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 36,
+    },
+    wrapper=(
+        "qwen3_5",
+        {
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 16,
+                "num_heads": 1,
+                "intermediate_size": 8,
+                "out_hidden_size": 8,
+                "num_position_embeddings": 4,
+            }
+        },
+    ),
+    tune=_remember,
+)
+
 FAMILIES = {
     "llama": Family("llama"),
     "mistral": Family("mistral", {"sliding_window": WINDOW, "head_dim": 24}),
@@ -108,6 +146,7 @@ FAMILIES = {
     "qwen2": Family("qwen2", QWEN_WINDOW),
     "qwen3": Family("qwen3", {"head_dim": 24, "tie_word_embeddings": True, **QWEN_WINDOW}),
     "qwen3_moe": Family("qwen3_moe", EXPERTS, tune=sharpen_routers),
+    "qwen3_5": QWEN3_5,
 }
 
 # As in tests/tiny.py: attention is sharp, so that a wrong rotation or window shows in the logits.

@@ -162,10 +162,14 @@ class PagedStore:
 
     def check(self) -> None:
         """Raise AssertionError unless the accounts add up. Slow: for tests."""
+        if broken := [rule for rule, holds in self._rules().items() if not holds]:
+            raise AssertionError(f"no longer true: {'; '.join(broken)}")
+
+    def _rules(self) -> dict[str, bool]:
         held = Counter(page for state in self._states.values() for page in state.pages)
         tree, order = self._tree, {page: rank for rank, page in enumerate(self._idle)}
         listed = {page: (up, key) for up, row in tree.children.items() for key, page in row}
-        rules = {
+        return {
             "each page is used, cached or free": (
                 sorted([*held, *self._idle, *self._free]) == list(range(self.page_count))
             ),
@@ -181,8 +185,6 @@ class PagedStore:
                 if isinstance(up, int)
             ),
         }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise AssertionError(f"no longer true: {'; '.join(broken)}")
 
     def _open(self, pages: list[int], length: int, salt: str | None) -> StateId:
         for page in pages:
@@ -199,7 +201,7 @@ class PagedStore:
             if not self._free and not self._idle:
                 # With nothing idle it has no children, and a sequence as long as the whole pool
                 # must not wait for a spare page.
-                self._tree.remove(page)
+                self._uncache(page)
                 return page
         copy = self._allocate()
         self._copy_page(page, copy)
@@ -211,9 +213,12 @@ class PagedStore:
             page = self._free.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            self._tree.remove(page)
+            self._uncache(page)
         self._holders[page] = 1
         return page
+
+    def _uncache(self, page: int) -> None:
+        self._tree.remove(page)
 
     def _hold(self, page: int) -> None:
         self._holders[page] += 1

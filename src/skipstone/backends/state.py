@@ -15,14 +15,17 @@ class StoreStats:
     pages_cached: int  # Held only by the prefix cache, and given up on demand.
     pages_free: int
     page_size: int  # In tokens.
+    # Recurrent layers' states, which lie outside the pages, in the first two groups.
+    state_bytes_used: int = 0
+    state_bytes_cached: int = 0
 
 
 class StateStore(Protocol):
     """Sequences' state: create, reserve, commit, fork, truncate and free.
 
     A state has a committed length. A pass writes positions beyond it, which stay tentative until
-    `commit`. Attention keeps every position, so it commits by moving a counter; a recurrent layer
-    would apply its update only then.
+    `commit`. Attention keeps every position, so it commits by moving a counter. For recurrent
+    layers, see recurrent.py.
     """
 
     def create(self, tokens: Sequence[int] = (), salt: str | None = None) -> tuple[StateId, int]:

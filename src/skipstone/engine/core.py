@@ -125,6 +125,8 @@ class Engine:
             pages_cached=pages.pages_cached,
             pages_free=pages.pages_free,
             page_size=pages.page_size,
+            state_bytes_used=pages.state_bytes_used,
+            state_bytes_cached=pages.state_bytes_cached,
         )
 
     def plan(self) -> list[tuple[Reply, Span]]:

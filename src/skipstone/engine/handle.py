@@ -74,6 +74,8 @@ class EngineStats(Totals):
     pages_cached: int
     pages_free: int
     page_size: int
+    state_bytes_used: int = 0  # In recurrent layers' states, as is the next.
+    state_bytes_cached: int = 0
 
     @property
     def kv_cache_usage(self) -> float:

@@ -1,5 +1,6 @@
 """A drafter's checkpoint, checked against the model that it is to draft for."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from skipstone.models.eagle3 import EMBEDDING, eagle3, tapped_layers
 from skipstone.models.files import SPECULATOR_KEY
 from skipstone.models.graph import Tensor
 from skipstone.models.plan import Plan, make_plan
+
+_log = logging.getLogger("skipstone")
 
 # In the config.json of the heads that Skipstone trains.
 VERSION_KEY, VERSION = "skipstone_drafter_version", 1
@@ -36,7 +39,11 @@ def check_drafter_config(config: dict[str, Any]) -> None:
         raise ModelError("The drafter was made by a newer Skipstone. Upgrade, or train it again.")
     kind = config.get(SPECULATOR_KEY)
     if kind is None:
-        describe(config)
+        if make_plan(describe(config)).recurs:
+            raise ModelError(
+                "The draft model has recurrent layers, which a drafter cannot have. Choose an "
+                'EAGLE-3 head, or speculate with "auto", which uses the head that a model ships.'
+            )
     elif kind != "eagle3":
         raise ModelError(
             f"The drafter is a speculator of the kind {kind!r:.80}. Choose an 'eagle3' one, or a "
@@ -44,7 +51,24 @@ def check_drafter_config(config: dict[str, Any]) -> None:
         )
 
 
+def ships_drafter(model: Checkpoint) -> bool:
+    """Whether it holds a head of its own, and so can be given as its own drafter."""
+    graph = describe(model.config).drafter
+    if graph is None or not model.has((plan := make_plan(graph)).products[0].name):
+        return False
+    try:
+        model.require_all(plan.tensors())
+    except ModelError as error:
+        _log.warning("Speculating without the model's own prediction head. %s", error)
+        return False
+    return True
+
+
 def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
+    if drafter is target and (graph := describe(target.config).drafter):
+        plan, last = make_plan(graph), target_plan.output.id
+        target.require_all(plan.tensors())
+        return DrafterPlan(target, plan, target_plan, (last,), np.arange(plan.head.out.width))
     check_drafter_config(drafter.config)
     if SPECULATOR_KEY in drafter.config:
         return _plan_head(drafter, target, target_plan)
@@ -65,7 +89,7 @@ def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
 def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
     config = Config(head.config)
     sizes = config.section("transformer_layer_config")
-    embedding, layers = target_plan.embedding, len(target_plan.attends)
+    embedding, layers = target_plan.embedding, target_plan.output.id
     vocabulary, hidden = embedding.shape
     width = sizes.size("hidden_size")
     if (expected := config.size("target_hidden_size", width)) != hidden:

@@ -3,6 +3,7 @@
 A graph says nothing of threads, pages or weight formats. Values compare by identity.
 """
 
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -37,6 +38,10 @@ class Tensor:
     @property
     def source(self) -> View:
         return self.view or View(self.name, self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def at(self, index: int) -> "Tensor":
         """One of a stack, such as one expert's matrix."""
@@ -154,6 +159,11 @@ class Gelu(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Sigmoid(Value):
+    x: Value
+
+
+@dataclass(eq=False, repr=False)
 class Rope(Value):
     """Turns dimension i of each head with dimension i + n, by the position times frequency i."""
 
@@ -172,6 +182,38 @@ class Attention(Value):
     window: int = 0  # The most positions that one sees, itself included. 0 is no limit.
     first: int = 0  # Positions before this are empty.
     scale: float | None = None  # Of the scores, if it is not 1 / sqrt(dim).
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    keys: int
+    values: int  # Each key head serves a run of value heads.
+    key_dim: int
+    value_dim: int
+    taps: int  # Of the convolution.
+
+
+@dataclass(eq=False, repr=False)
+class GatedDelta(Value):
+    """A recurrent layer, in which each value head has a matrix S. For each token:
+
+    q, k, v = SiLU(causal convolution of qkv), with q and k of the lengths key_dim^-1/2 and 1
+    S *= exp(-exp(log_rate) softplus(a + step_bias))
+    S += sigmoid(b) k (v - S^T k)^T
+    y = RmsNorm(S^T q) SiLU(z)
+    """
+
+    inputs: Sequence[Value]  # qkv, z, b and a.
+    heads: DeltaHeads
+    filters: Tensor
+    log_rates: Tensor
+    step_biases: Tensor
+    gain: Tensor
+    eps: float
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.filters, self.log_rates, self.step_biases, self.gain
 
 
 @dataclass(frozen=True)
@@ -202,3 +244,4 @@ class Graph:
     context: int  # The most positions that the model was made for.
     # A drafter's digest of its target's states, computed apart from the rest as the target runs.
     intake: Value | None = None
+    drafter: "Graph | None" = None  # A head that the model's own checkpoint may ship.

@@ -64,6 +64,10 @@ class Product:
         return self.projections[0].weight.name
 
     @property
+    def borrowed(self) -> bool:
+        return self.projections[0].weight.borrowed
+
+    @property
     def gated(self) -> bool:
         """Its projections are pairs of a gate and what the gate multiplies."""
         return self.epilogue.startswith("gated")
@@ -95,7 +99,7 @@ class Attend:
     layer: int
     heads: g.Heads
     frequencies: Frequencies
-    qkv: Product
+    qkv: Product  # A fourth projection is a gate, whose sigmoid multiplies the result.
     out: Buffer
     head_norms: tuple[g.RmsNorm | None, g.RmsNorm | None]  # Of the queries and of the keys.
     window: int
@@ -104,12 +108,20 @@ class Attend:
 
 
 @dataclass(frozen=True)
+class Recur:
+    layer: int  # Among the recurrent ones.
+    delta: g.GatedDelta
+    inputs: Product
+    out: Buffer
+
+
+@dataclass(frozen=True)
 class Tap:
     id: int
     source: Buffer
 
 
-Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Tap
+Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Recur | Tap
 
 
 @dataclass(frozen=True)
@@ -128,9 +140,10 @@ class Plan:
 
     @property
     def products(self) -> list[Product]:
+        """Those that its own checkpoint holds."""
         products = []
         for step in (*self.intake, *self.steps, self.head):
-            if isinstance(step, Product):
+            if isinstance(step, Product) and not step.borrowed:
                 products.append(step)
             elif isinstance(step, Mix):
                 products += (step.gate_up, *step.downs)
@@ -145,6 +158,16 @@ class Plan:
         """Those that are no part of a product."""
         alone = [step.norm for step in (*self.intake, *self.steps) if isinstance(step, Normalize)]
         return alone + [norm for step in self.attends for norm in step.head_norms if norm]
+
+    @property
+    def vectors(self) -> list[g.Tensor]:
+        """The small tensors that are no part of a product. They are held flat, in float32."""
+        recurrent = (tensor for step in self.recurs for tensor in step.delta.tensors)
+        return [*(norm.weight for norm in self.norms), *recurrent]
+
+    @property
+    def recurs(self) -> list[Recur]:
+        return [step for step in self.steps if isinstance(step, Recur)]
 
     @property
     def attends(self) -> list[Attend]:
@@ -162,7 +185,7 @@ class Plan:
     def tensors(self) -> Iterator[g.Tensor]:
         """Everything that the checkpoint must hold."""
         yield from self.tables
-        yield from (norm.weight for norm in self.norms)
+        yield from self.vectors
         for product in self.products:
             if product.norm:
                 yield product.norm.weight
@@ -228,9 +251,27 @@ class _Planner:
         downs = tuple(Product(inner, None, (e.down,), "store", out, share=share) for e in experts)
         return Mix(router.out, gate_up, downs, mixture.chosen, mixture.renormalize, out)
 
+    def _project(self, *parts: g.Linear) -> Product:
+        product = self.product("store", Buffer("qkv", sum(map(_width, parts))), *parts)
+        self.steps.append(product)
+        return product
+
+    def _attend(self, attention: g.Attention, *gate: g.Linear) -> Attend:
+        match attention:
+            case g.Attention(
+                g.Rope(queries, rope), g.Rope(keys, same), g.Linear() as v, heads, window, first
+            ) if rope == same:
+                (q, q_norm), (k, k_norm) = _under_norm(queries), _under_norm(keys)
+                qkv = self._project(q, k, v, *gate)
+                self._layers += 1
+                out = Buffer("attended", heads.queries * heads.dim)
+                norms, scale = (q_norm, k_norm), attention.scale or 1 / math.sqrt(heads.dim)
+                return Attend(self._layers - 1, heads, rope, qkv, out, norms, window, first, scale)
+        raise NotImplementedError("queries and keys must turn alike, and values be a product")
+
     def _step_for(
         self, value: g.Value
-    ) -> Lookup | Feed | Copy | Normalize | Product | Mix | Attend:
+    ) -> Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Recur:
         match value:
             case g.Embed(table):
                 return Lookup(table, Buffer("residual", table.shape[1]), value.scale)
@@ -265,17 +306,15 @@ class _Planner:
                 out = Buffer("gated", up.projection.weight.shape[0])
                 gelu = isinstance(value.left, g.Gelu)
                 return self.product("gated_gelu" if gelu else "gated_silu", out, gate, up)
-            case g.Attention(
-                g.Rope(queries, rope), g.Rope(keys, same), g.Linear() as v, heads, window, first
-            ) if rope == same:
-                (q, q_norm), (k, k_norm) = _under_norm(queries), _under_norm(keys)
-                width = (heads.queries + 2 * heads.kv) * heads.dim
-                qkv = self.product("store", Buffer("qkv", width), q, k, v)
-                self.steps.append(qkv)
-                self._layers += 1
-                out = Buffer("attended", heads.queries * heads.dim)
-                norms, scale = (q_norm, k_norm), value.scale or 1 / math.sqrt(heads.dim)
-                return Attend(self._layers - 1, heads, rope, qkv, out, norms, window, first, scale)
+            case g.Attention():
+                return self._attend(value)
+            case g.Multiply(g.Attention() as attention, g.Sigmoid(g.Linear() as gate)):
+                return self._attend(attention, gate)
+            case g.GatedDelta(
+                [g.Linear() as qkv, g.Linear() as z, g.Linear() as b, g.Linear() as a]
+            ):
+                layer = sum(isinstance(step, Recur) for step in self.steps)
+                return Recur(layer, value, self._project(qkv, z, b, a), Buffer("read", _width(z)))
         raise NotImplementedError(f"no native op computes this {type(value).__name__}")
 
 

@@ -51,6 +51,7 @@ class PackedFile:
         # A Hub download lies in models--owner--name/snapshots/revision.
         name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
         label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
+        label += "-mtp" if layout.plan.head.borrowed else ""  # A head from the same folder.
         place = hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
         self.path = cache_dir() / f"{label}-{place}-{layout.quantization}.safetensors"
 

@@ -90,8 +90,8 @@ class Layout:
             for product in self.products
             for part, slot in self.parts(product).items()
         }
-        for norm in plan.norms:
-            self.slots[norm.weight.name] = Slot((padded(norm.weight.shape[0]),))
+        for vector in plan.vectors:
+            self.slots[vector.name] = Slot((padded(vector.size),))
         # Last, because theirs are the only sizes that need not be whole vectors.
         for table in self.tables:
             rows, columns = table.shape

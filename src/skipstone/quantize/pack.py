@@ -47,9 +47,9 @@ def pack(
             if bias:
                 parts["bias"][channels_of(product, index)] = read_vector(layout.checkpoint, bias)
         yield from ((key(product, part), array) for part, array in parts.items())
-    for norm in layout.plan.norms:
-        gain = read_vector(layout.checkpoint, norm.weight).astype(np.float32)
-        yield norm.weight.name, np.pad(gain, (0, padded(len(gain)) - len(gain)))
+    for vector in layout.plan.vectors:
+        values = read_vector(layout.checkpoint, vector).astype(np.float32).reshape(-1)
+        yield vector.name, np.pad(values, (0, padded(vector.size) - vector.size))
     for table in layout.tables:
         yield table.name, _Matrix(layout.checkpoint, table).bytes
     progress(stage, len(products), len(products))

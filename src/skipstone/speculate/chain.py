@@ -9,8 +9,9 @@ LONGEST = 32
 
 
 class Chain:
-    def __init__(self, reply: Reply, span: Span, lookup: Lookup) -> None:
+    def __init__(self, reply: Reply, span: Span, lookup: Lookup, longest: int = LONGEST) -> None:
         self.reply, self.span, self.lookup = reply, span, lookup
+        self._longest = longest
         self.chance = 1.0  # That all of the draft is right.
         self.bids: list[Bid] = []
         self._ends = [0]  # The draft's length after each bid.
@@ -22,7 +23,7 @@ class Chain:
 
     @property
     def room(self) -> int:
-        return min(self.reply.room, LONGEST - self._ends[-1])
+        return min(self.reply.room, self._longest - self._ends[-1])
 
     def add(self, token: int, chance: float) -> int:
         """Gives how many tokens the draft grew by: none if the reply cannot take this one."""
@@ -56,4 +57,4 @@ class Chain:
 
     def keep(self, least_gain: float) -> None:
         kept = sum(bid.gain >= least_gain for bid in self.bids)
-        self.reply.draft = self.reply.draft[: self._ends[kept]]
+        self.reply.draft = self.reply.draft[: min(self._ends[kept], self._longest)]

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from skipstone.backends.protocol import Backend, Span
+from skipstone.backends.recurrent import RecurrentStore
 from skipstone.engine.job import Reply
-from skipstone.speculate.chain import Chain
+from skipstone.speculate.chain import LONGEST, Chain
 from skipstone.speculate.lookup import Lookup, new_history
 from skipstone.speculate.network import NetworkDrafter
 from skipstone.speculate.policy import Budget, bids_of
@@ -25,6 +26,9 @@ class Speculator:
         self._history = new_history()
         self._lookups: dict[Reply, Lookup] = {}
         self._steps = 0
+        # A recurrent state would have to be replayed to take back more rows than its journal has.
+        store = backend.state
+        self._longest = store.most_pending if isinstance(store, RecurrentStore) else LONGEST
         self._promising: set[Reply] = set()  # Those that had a guess at the last step.
         self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
 
@@ -33,7 +37,7 @@ class Speculator:
         self._steps += 1
         if budget.floor > _HIGH_FLOOR and self._steps % _GLANCE_STEPS and not self._network:
             replies = [(reply, span) for reply, span in replies if reply in self._promising]
-        chains = [Chain(reply, span, self._lookup(reply)) for reply, span in replies]
+        chains = [Chain(reply, span, self._lookup(reply), self._longest) for reply, span in replies]
         spent_s = self._run_network(chains, budget)
         found = [(chain, *chain.look_up(budget.floor)) for chain in chains]
         found = [

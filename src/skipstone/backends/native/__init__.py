@@ -9,8 +9,15 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone.backends.native.backend import NativeBackend
 from skipstone.backends.native.calibrate import LENGTH, calibrate, calibrate_head, calibrated
-from skipstone.backends.native.drafter import NativeDrafter, NativeHead, borrowed, page_bytes
+from skipstone.backends.native.drafter import (
+    NativeDrafter,
+    NativeHead,
+    ShippedHead,
+    borrowed,
+    page_bytes,
+)
 from skipstone.backends.native.memory import size_kv_cache
+from skipstone.backends.native.program import build_linear
 from skipstone.backends.native.runtime import open_runtime
 from skipstone.machine import available_memory_bytes
 from skipstone.models.architectures import describe
@@ -67,7 +74,12 @@ def load_backend(
 
     arrays = load(layout)
     build: Callable[..., NativeDrafter] | None = None
-    if draft and draft_layout and draft.taps:
+    if draft and draft_layout and draft.plan.head.borrowed:
+        # Only rotated: it merely guesses, and measuring it would double the first start's wait.
+        own = {**load(draft_layout, dict), **borrowed(draft_layout, arrays)}
+        head = build_linear(layout, arrays, plan.head)
+        build = partial(ShippedHead, runtime, draft, draft_layout, own, observers={}, head=head)
+    elif draft and draft_layout and draft.taps:
         measure = partial(calibrate_head, runtime, layout, arrays, draft, draft_layout, report)
         own = {**load(draft_layout, measure), **borrowed(draft_layout, arrays)}
         build = partial(NativeHead, runtime, draft, draft_layout, own, observers={})

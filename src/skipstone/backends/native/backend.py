@@ -1,6 +1,7 @@
 """A packed model on the native core."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,13 +10,16 @@ import numpy as np
 import skipstone._core as _core
 from skipstone.backends.native.drafter import NativeDrafter
 from skipstone.backends.native.mapped import MappedFiles
-from skipstone.backends.native.memory import KVSize, kv_shape
+from skipstone.backends.native.memory import KVSize, kv_shape, slot_bytes_of, state_shape
 from skipstone.backends.native.program import build_linear, build_program
 from skipstone.backends.native.sampler import NativeSampler
 from skipstone.backends.pages import PagedStore
 from skipstone.backends.protocol import Floats, Pass, Span
+from skipstone.backends.recurrent import Recurrence, RecurrentStore
 from skipstone.errors import OutOfMemoryError
 from skipstone.quantize.layout import Arrays, Layout
+
+_REPLAY_ROWS = 128  # In one pass.
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,20 @@ class NativeBackend:
         plan, shape = layout.plan, kv_shape(layout.plan)
         self.drafter: NativeDrafter | None = None
         copiers: list[Callable[[int, int], None]] = []
-        self.state = PagedStore(
-            size.pages, _core.PAGE_TOKENS, partial(_copy_page, copiers), prefix_cache
-        )
+        paging = (size.pages, _core.PAGE_TOKENS, partial(_copy_page, copiers), prefix_cache)
         try:
+            states = _core.StateCache(size.slots, *state_shape(plan)) if plan.recurs else None
+            self.state = (
+                RecurrentStore(
+                    *paging,
+                    slot_count=size.slots,
+                    slot_bytes=slot_bytes_of(plan),
+                    most_pending=_core.MOST_PENDING,
+                    copy_slot=partial(states.copy, runtime),
+                )
+                if states
+                else PagedStore(*paging)
+            )
             kv = _core.KVCache(size.pages, *shape)
             if drafter:
                 self.drafter = drafter(page_count=size.pages, pages=self.state.pages)
@@ -58,7 +72,9 @@ class NativeBackend:
         copiers += (holder.copy_page for holder in (kv, self.drafter) if holder)
         self._runtime = runtime
         self._files = MappedFiles(arrays)
-        self._program = build_program(runtime, kv, layout, arrays, observers or {}, plan.steps)
+        self._program = build_program(
+            runtime, kv, layout, arrays, observers or {}, plan.steps, states
+        )
         self._head = build_linear(layout, arrays, plan.head)
         self.num_layers, self.hidden_size = plan.output.id, plan.output.source.width
         self.sampler = NativeSampler(runtime)
@@ -81,6 +97,10 @@ class NativeBackend:
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
         self._files.check()
+        if isinstance(self.state, RecurrentStore):
+            for span in spans:
+                if gap := self.state.missing(span.state, span.start):
+                    self._replay(gap)
         if self.drafter is None:
             return self._forward(spans, taps)
         result = self._forward(spans, [*taps, *self.drafter.taps])
@@ -96,12 +116,22 @@ class NativeBackend:
             for s in spans
         ]
         ids = list({last, *taps})
-        tapped = dict(zip(ids, self._program.run(listed, ids), strict=True))
+        with self._recurrences(spans) as recurrences:
+            tapped = dict(zip(ids, self._program.run(listed, ids, (), recurrences), strict=True))
         if not every_row:
             return Pass(tapped.pop(last), tapped)
         ends = np.cumsum([len(span.tokens) for span in spans])
         rows = [r for s, end in zip(spans, ends, strict=True) for r in range(end - s.outputs, end)]
         return Pass(tapped[last][rows], tapped)
+
+    def _replay(self, gap: Span) -> None:
+        for at in range(0, len(gap.tokens), _REPLAY_ROWS):
+            tokens = gap.tokens[at : at + _REPLAY_ROWS]
+            self._forward([Span(gap.state, gap.start + at, tokens, 0)], ())
+
+    def _recurrences(self, spans: Sequence[Span]) -> AbstractContextManager[Sequence[Recurrence]]:
+        store = self.state
+        return store.running(spans) if isinstance(store, RecurrentStore) else nullcontext(())
 
     def head(self, hidden: Floats) -> Floats:
         return self._head.apply(self._runtime, hidden, self.vocab_size)

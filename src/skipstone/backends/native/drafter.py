@@ -1,4 +1,4 @@
-"""A draft model or an EAGLE-3 head, on its target's threads and under its target's page numbers.
+"""A draft model or a head, on its target's threads and under its target's page numbers.
 
 What it keeps for a position depends only on the tokens up to there, so it is shared, copied and
 dropped with the target's page. It is computed only when a draft needs it: a drafter that is not
@@ -51,6 +51,7 @@ class NativeDrafter:
         page_count: int,
         pages: Callable[[StateId], list[int]],
         observers: Mapping[str, _core.Observer],
+        head: _core.Linear | None = None,  # The target's, if the plan borrows it.
     ) -> None:
         plan, target = drafter.plan, drafter.target
         self.taps = drafter.taps
@@ -59,11 +60,12 @@ class NativeDrafter:
         self._runtime, self._pages, self._sampler = runtime, pages, NativeSampler(runtime)
         self._kv = _core.KVCache(page_count, *kv_shape(plan))
         self._program = build_program(runtime, self._kv, layout, arrays, observers, plan.steps)
-        self._head = build_linear(layout, arrays, plan.head)
+        self._head = head or build_linear(layout, arrays, plan.head)
         self._output = [plan.output.id]
         self._valid = np.zeros((page_count, _PAGE), bool)
         self._token_ids = drafter.token_ids
-        self._columns = {token: column for column, token in enumerate(self._token_ids.tolist())}
+        self._columns = np.full(target.head.out.width, -1)  # Of each token, if it has one.
+        self._columns[self._token_ids] = np.arange(len(self._token_ids))
         self._last_token = plan.embedding.shape[0] - 1
         # The sampler's noise goes by the target's token ids, so the logits are spread out to them.
         self._spread = np.full((0, target.head.out.width), -np.inf, np.float32)
@@ -104,7 +106,7 @@ class NativeDrafter:
                 row[self._token_ids] = values
         tokens = self._sampler.sample(spread, draws)
         # A mask may leave only tokens that the drafter lacks.
-        columns = [self._columns.get(token, -1) for token in tokens]
+        columns = self._columns[tokens].tolist()
         asked = [(draw.row, max(0, column), 0) for draw, column in zip(draws, columns, strict=True)]
         scores = _core.score(self._runtime, logits, asked)
         return [
@@ -148,6 +150,7 @@ class NativeHead(NativeDrafter):
         page_count: int,
         pages: Callable[[StateId], list[int]],
         observers: Mapping[str, _core.Observer],
+        head: _core.Linear | None = None,
     ) -> None:
         super().__init__(
             runtime,
@@ -157,6 +160,7 @@ class NativeHead(NativeDrafter):
             page_count=page_count,
             pages=pages,
             observers=observers,
+            head=head,
         )
         plan = drafter.plan
         self._intake = build_program(runtime, self._kv, layout, arrays, observers, plan.intake)
@@ -185,3 +189,28 @@ class NativeHead(NativeDrafter):
 
     def _inputs(self, spans: Sequence[Span]) -> list[Floats]:
         return [self._states[self._slots(spans, back=1)]]
+
+
+class ShippedHead(NativeHead):
+    """A head from the target's own checkpoint, which shares the target's packed output matrix."""
+
+    def __init__(
+        self,
+        runtime: _core.Runtime,
+        drafter: DrafterPlan,
+        layout: Layout,
+        arrays: Arrays,
+        **rest: Any,
+    ) -> None:
+        super().__init__(runtime, drafter, layout, arrays, **rest)
+        norm = drafter.target.head.norm
+        assert norm is not None
+        gain, self._eps = arrays[norm.weight.name][: norm.weight.size], norm.eps
+        self._inverse_gain = np.divide(1, gain, out=np.zeros_like(gain), where=gain != 0)
+
+    def logits(self, hidden: Floats) -> Floats:
+        # That product has the target's last norm built in, so the norm is undone around it.
+        plain = hidden * self._inverse_gain
+        logits = super().logits(plain)
+        logits *= np.sqrt(np.square(plain).mean(axis=1, keepdims=True) + self._eps)
+        return logits

@@ -14,12 +14,15 @@ WORKING_BYTES = 200_000_000
 # By default the cache takes half of the spare memory, up to this. It takes more only to hold one
 # sequence of the full length.
 DEFAULT_KV_BYTES = 4 * 2**30
+# Recurrent states: one for each sequence that may run by default, and half as many for snapshots.
+MOST_SLOTS = 96
 
 
 @dataclass(frozen=True)
 class KVSize:
     pages: int
     max_model_len: int  # One sequence this long fits in the pages.
+    slots: int = MOST_SLOTS  # Only a model with recurrent layers has any.
 
 
 def kv_shape(plan: Plan) -> tuple[int, int, int, int]:
@@ -35,6 +38,16 @@ def kv_shape(plan: Plan) -> tuple[int, int, int, int]:
 
 def page_bytes_of(plan: Plan) -> int:
     return _core.KVCache.page_bytes(*kv_shape(plan))
+
+
+def state_shape(plan: Plan) -> tuple[int, int, int, int, int]:
+    """Recurrent layers, their heads, the widths of a key and a value, and a convolution's taps."""
+    heads = plan.recurs[0].delta.heads
+    return len(plan.recurs), heads.values, heads.key_dim, heads.value_dim, heads.taps
+
+
+def slot_bytes_of(plan: Plan) -> int:
+    return _core.StateCache.slot_bytes(*state_shape(plan)) if plan.recurs else 0
 
 
 def size_kv_cache(
@@ -55,6 +68,7 @@ def size_kv_cache(
         max_model_len=max_model_len,
         kv_cache_bytes=kv_cache_bytes,
         kv_cache_tokens=kv_cache_tokens,
+        slot_bytes=slot_bytes_of(plan),
     )
 
 
@@ -67,6 +81,7 @@ def fit_kv_cache(
     max_model_len: int | None,
     kv_cache_bytes: int | None,
     kv_cache_tokens: int | None,
+    slot_bytes: int = 0,
 ) -> KVSize:
     """Honour what was asked for or raise; fit what was left open to the memory available."""
     if max_model_len and max_model_len > context:
@@ -74,10 +89,15 @@ def fit_kv_cache(
             f"max_model_len is {max_model_len:,}, but this model was made for at most "
             f"{context:,} tokens. Lower it, or leave it out."
         )
-    spare = (available_bytes - weight_bytes - WORKING_BYTES) // page_bytes
+    left = available_bytes - weight_bytes - WORKING_BYTES
+    asked_bytes = pages_for(kv_cache_tokens or max_model_len or 1) * page_bytes
+    slots = _count_slots(slot_bytes, left, kv_cache_bytes, asked_bytes)
+    state_bytes = slots * slot_bytes
+    spare = (left - state_bytes) // page_bytes
     if spare < 1:
+        least = weight_bytes + WORKING_BYTES + state_bytes + page_bytes
         raise OutOfMemoryError(
-            f"This model needs at least {_mb(weight_bytes + WORKING_BYTES + page_bytes)}, but "
+            f"This model needs at least {_mb(least)}, but "
             f"only {_mb(available_bytes)} of memory is available. Free some, raise the container's "
             "limit, or choose a smaller model or quantization."
         )
@@ -86,7 +106,7 @@ def fit_kv_cache(
     if kv_cache_tokens:
         pages = pages_for(kv_cache_tokens)
     elif kv_cache_bytes:
-        pages = kv_cache_bytes // page_bytes
+        pages = max(0, kv_cache_bytes - state_bytes) // page_bytes
     else:
         usual = min(spare // 2, DEFAULT_KV_BYTES // page_bytes)
         pages = max(1, usual, needed if max_model_len else min(needed, spare * 4 // 5))
@@ -100,7 +120,8 @@ def fit_kv_cache(
     if pages < (needed if max_model_len else 1):
         raise ConfigError(
             f"The KV cache would hold {tokens:,} tokens, too few for one sequence of {length:,}, "
-            f"which takes {_mb(needed * page_bytes)}. Enlarge the cache or lower max_model_len."
+            f"which takes {_mb(needed * page_bytes + state_bytes)}. Enlarge the cache or lower "
+            "max_model_len."
         )
     if tokens < length:
         _log.warning(
@@ -108,7 +129,18 @@ def fit_kv_cache(
             tokens,
             length,
         )
-    return KVSize(pages, min(length, tokens))
+    return KVSize(pages, min(length, tokens), slots)
+
+
+def _count_slots(
+    slot_bytes: int, left_bytes: int, cache_bytes: int | None, asked_bytes: int
+) -> int:
+    """Half of a cache given in bytes, or a quarter of what is left. Asked-for pages go first."""
+    if not slot_bytes:
+        return 0
+    share = cache_bytes // 2 if cache_bytes else min(left_bytes // 4, DEFAULT_KV_BYTES)
+    share = min(share, (cache_bytes or left_bytes) - asked_bytes)
+    return max(1, min(share // slot_bytes, MOST_SLOTS))
 
 
 def pages_for(tokens: int) -> int:

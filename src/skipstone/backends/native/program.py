@@ -14,6 +14,7 @@ from skipstone.models.plan import (
     Mix,
     Normalize,
     Product,
+    Recur,
     Step,
     Tap,
 )
@@ -52,14 +53,16 @@ def build_program(
     arrays: Arrays,
     observers: Mapping[str, _core.Observer],
     steps: Sequence[Step],
+    states: _core.StateCache | None = None,
 ) -> _core.Program:
     """Each product named in `observers` shows that one the rows of its input."""
-    program, last_attend = _core.Program(runtime, kv), layout.plan.attends[-1]
+    program = _core.Program(runtime, kv)
+    remembering = [step for step in layout.plan.steps if isinstance(step, Attend | Recur)]
 
     @cache
     def buffer(spec: Buffer) -> int:
-        # Q, K and V each start on a whole strip, which may leave two gaps.
-        return program.add_buffer(spec.width + (2 * _core.LANES if spec.role == "qkv" else 0))
+        # Each of up to four projections starts on a whole strip, which may leave three gaps.
+        return program.add_buffer(spec.width + (3 * _core.LANES if spec.role == "qkv" else 0))
 
     @cache
     def rope(frequencies: Frequencies) -> int:
@@ -70,6 +73,16 @@ def build_program(
     ) -> None:
         gain = arrays[norm.weight.name][: norm.weight.shape[0]]
         program.normalize(gain, norm.eps, groups, column, buffer(source), buffer(out), adds)
+
+    def start_of(product: Product, index: int) -> int:
+        return strips_of(product, index)[0] * _core.LANES
+
+    def remembered(step: Step, needed: Buffer) -> None:
+        """Once the last layer has stored its state, only the output rows go on."""
+        if step is remembering[-1]:
+            later = (s for s in steps[steps.index(step) :] if isinstance(s, Product | Normalize))
+            sums = {s.out for s in later if s.epilogue == "add"}
+            program.keep_outputs([buffer(kept) for kept in (needed, *sums)])
 
     for step in steps:
         match step:
@@ -98,7 +111,7 @@ def build_program(
                 )
                 program.mix(experts, buffer(gate_up.source), buffer(scores), buffer(out), seen)
             case Attend(index, heads, frequencies, qkv, out, (query_norm, key_norm)):
-                keys, values = (strips_of(qkv, part)[0] * _core.LANES for part in (1, 2))
+                keys, values = start_of(qkv, 1), start_of(qkv, 2)
                 if query_norm:
                     normalize(query_norm, heads.queries, 0, qkv.out, qkv.out)
                 if key_norm:
@@ -107,13 +120,18 @@ def build_program(
                     index, heads.queries, step.scale, keys, values, step.window, step.first
                 )
                 program.store_kv(attention, rope(frequencies), buffer(qkv.out))
-                if step is last_attend:  # Nothing reads the rest of this layer for other rows.
-                    later = (
-                        s for s in steps[steps.index(step) :] if isinstance(s, Product | Normalize)
-                    )
-                    sums = {s.out for s in later if s.epilogue == "add"}
-                    program.keep_outputs([buffer(kept) for kept in (qkv.out, *sums)])
+                remembered(step, qkv.out)
                 program.attend(attention, rope(frequencies), buffer(qkv.out), buffer(out))
+                if len(qkv.projections) > 3:
+                    program.gate(buffer(qkv.out), start_of(qkv, 3), buffer(out))
+            case Recur(index, delta, inputs, out):
+                assert states
+                z, b, a = (start_of(inputs, part) for part in (1, 2, 3))
+                vectors = [arrays[tensor.name][: tensor.size] for tensor in delta.tensors]
+                keys = delta.heads.keys
+                recurrent = _core.DeltaLayer(states, index, keys, z, b, a, delta.eps, *vectors)
+                program.recur(recurrent, buffer(inputs.out), buffer(out))
+                remembered(step, out)
             case Tap(index, source):
                 program.tap(index, buffer(source))
     return program

@@ -1,0 +1,97 @@
+"""Qwen3.5's text part: gated delta layers, with gated attention in every few.
+
+Its checkpoints also ship a multi-token prediction head, which is a drafter.
+"""
+
+from dataclasses import replace
+
+from skipstone.models import graph as g
+from skipstone.models.config import Config
+from skipstone.models.decoder import FULL, Decoder, linear, projection
+
+LINEAR = "linear_attention"
+_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}
+_WIDEST = 4096  # Far above any model's sizes for its gated delta layers.
+
+
+def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
+    config = config.with_defaults(**_DEFAULTS)
+    d = Decoder(config, max_model_len, head_norms=True, norm_offset=1)
+    states = [x := d.embed()]
+    for index, kind in enumerate(_layer_kinds(d)):
+        states.append(x := _layer(d, x, f"model.layers.{index}", kind))
+    model = d.graph(states)
+    return replace(model, drafter=_prediction_head(d, model))
+
+
+def _prediction_head(d: Decoder, model: g.Graph) -> g.Graph:
+    """At position p it reads token p, and the model's last state at p - 1 or its own."""
+    embedded = g.Embed(replace(d.embedding, borrowed=True))
+    token = d.norm(embedded, "mtp.pre_fc_norm_embedding")
+    state = d.norm(g.Input(d.hidden), "mtp.pre_fc_norm_hidden")
+    x = linear(g.Join((token, state)), "mtp.fc", 2 * d.hidden, d.hidden)
+    n = d.norm(_layer(d, x, "mtp.layers.0", FULL, first=1), "mtp.norm")
+    assert isinstance(model.logits, g.Linear)
+    logits = g.Linear(n, g.Projection(replace(model.logits.projection.weight, borrowed=True)))
+    return g.Graph([n], logits, model.context, intake=d.norm(g.Input(d.hidden), "model.norm"))
+
+
+def _layer(d: Decoder, x: g.Value, layer: str, kind: str, first: int = 0) -> g.Value:
+    n = d.norm(x, f"{layer}.input_layernorm")
+    x = x + (_attention(d, n, layer, first) if kind == FULL else _delta(d, n, layer))
+    return x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+
+
+def _attention(d: Decoder, n: g.Value, layer: str, first: int) -> g.Value:
+    """Wo (Attention(q, k, v) * sigmoid(gate)). In Wq, each head's gate follows its query."""
+    name, dim, width = f"{layer}.self_attn", d.heads.dim, d.heads.queries * d.heads.dim
+    biased = d.config.flag("attention_bias", False)
+    both = projection(f"{name}.q_proj", d.hidden, 2 * width, biased)
+    q, gate = (
+        both.take([row for at in range(start, 2 * width, 2 * dim) for row in range(at, at + dim)])
+        for start in (0, dim)
+    )
+    out = projection(f"{name}.o_proj", width, d.hidden, biased)
+    plain = d.attention(n, layer, qkv=[q, *d.qkv(layer, biased)[1:]], out=out, first=first)
+    assert isinstance(plain, g.Linear)
+    return g.Linear(plain.x * g.Sigmoid(g.Linear(n, gate)), out)
+
+
+def _delta(d: Decoder, n: g.Value, layer: str) -> g.Value:
+    name, heads = f"{layer}.linear_attn", _delta_heads(d.config)
+    values = heads.values * heads.value_dim
+    channels = 2 * heads.keys * heads.key_dim + values
+    widths = {"qkv": channels, "z": values, "b": heads.values, "a": heads.values}
+    mixed = g.GatedDelta(
+        [linear(n, f"{name}.in_proj_{part}", d.hidden, width) for part, width in widths.items()],
+        heads,
+        filters=g.Tensor(f"{name}.conv1d.weight", (channels, 1, heads.taps)),
+        log_rates=g.Tensor(f"{name}.A_log", (heads.values,)),
+        step_biases=g.Tensor(f"{name}.dt_bias", (heads.values,)),
+        gain=g.Tensor(f"{name}.norm.weight", (heads.value_dim,)),  # Alone of the norms, without 1.
+        eps=d.eps,
+    )
+    return linear(mixed, f"{name}.out_proj", values, d.hidden)
+
+
+def _delta_heads(config: Config) -> g.DeltaHeads:
+    def size(key: str, default: int) -> int:
+        if (value := config.size(key, default)) > _WIDEST:
+            raise config.error(key, f"must be at most {_WIDEST}")
+        return value
+
+    keys, values = size("linear_num_key_heads", 16), size("linear_num_value_heads", 32)
+    if values % keys:
+        raise config.error("linear_num_key_heads", f"must divide the {values} value heads")
+    key_dim, value_dim = size("linear_key_head_dim", 128), size("linear_value_head_dim", 128)
+    return g.DeltaHeads(keys, values, key_dim, value_dim, size("linear_conv_kernel_dim", 4))
+
+
+def _layer_kinds(d: Decoder) -> list[str]:
+    every = d.config.size("full_attention_interval", 4)
+    usual = [LINEAR if (index + 1) % every else FULL for index in range(d.layers)]
+    kinds = d.config.items("layer_types", str) or usual
+    if len(kinds) != d.layers or set(kinds) - {LINEAR} != {FULL}:
+        rule = f"must list {LINEAR} or, at least once, {FULL} for each of the {d.layers} layers"
+        raise d.config.error("layer_types", rule)
+    return kinds
