@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("skipstone")
 
 _FACTS = (
+    "backend",
+    "device",
     "threads",
     "isa",
     "quantization",
