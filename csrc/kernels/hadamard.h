@@ -22,15 +22,31 @@ SKIPSTONE_INLINE F hadamard_of_lanes(F v) {
   return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
 }
 
+SKIPSTONE_INLINE void store_hadamard_of_four(F v0, F v1, F v2, F v3, float* p, int distance) {
+  const F a = v0 + v1, b = v0 - v1, c = v2 + v3, d = v2 - v3;
+  store(p, a + c);
+  store(p + distance, b + d);
+  store(p + 2 * distance, a - c);
+  store(p + 3 * distance, b - d);
+}
+
 // From transforms of runs of `done` floats to those of runs of `hadamard_width(depth)`.
 SKIPSTONE_INLINE void join_hadamards(float* x, int depth, int done) {
-  for (int distance = done; distance < hadamard_width(depth); distance *= 2) {
-    for (float* block = x; block < x + depth; block += 2 * distance) {
+  const int width = hadamard_width(depth);
+  int distance = done;
+  for (; 4 * distance <= width; distance *= 4) {  // Two rounds for each load and store.
+    for (float* block = x; block < x + depth; block += 4 * distance) {
       for (float* p = block; p < block + distance; p += kLanes) {
-        const F a = load(p), b = load(p + distance);
-        store(p, a + b);
-        store(p + distance, a - b);
+        const auto at = [&](int i) { return load(p + i * distance); };
+        store_hadamard_of_four(at(0), at(1), at(2), at(3), p, distance);
       }
+    }
+  }
+  for (float* block = x; distance < width && block < x + depth; block += 2 * distance) {
+    for (float* p = block; p < block + distance; p += kLanes) {
+      const F a = load(p), b = load(p + distance);
+      store(p, a + b);
+      store(p + distance, a - b);
     }
   }
 }

@@ -17,13 +17,13 @@ SKIPSTONE_INLINE F sum_halves(F v) {
   return v + exchange<1>(v);
 }
 
-// 1 in each lane of a half whose codes break a bound, and 0 elsewhere. All of it is exact.
-SKIPSTONE_INLINE F breaks_bounds(F codes) {
-  // A pair that is too large counts as a half that is too long, so that one sum finds both.
-  constexpr float kEnergy = q8::kTokenLength * q8::kTokenLength;
+constexpr float kEnergy = q8::kTokenLength * q8::kTokenLength;
+
+// Terms whose sum over a half is above `kEnergy` just if its codes break a bound. A pair that is
+// too large counts as a half that is too long, so that one sum finds both. All of it is exact.
+SKIPSTONE_INLINE F energies(F codes) {
   const F excess = max(abs(codes + exchange<1>(codes)) - splat(q8::kTokenPair), splat(0));
-  const F energy = sum_halves(fma(excess, splat(kEnergy), codes * codes));
-  return min(max(energy - splat(kEnergy), splat(0)), splat(1));
+  return fma(excess, splat(kEnergy), codes * codes);
 }
 
 SKIPSTONE_INLINE F nearest(F v) { return (v + splat(kRoundingShift)) - splat(kRoundingShift); }
@@ -44,23 +44,36 @@ float round_token(const float* x, int depth, uint8_t* out) {
   const float scale = scale_by_largest(x, depth);
   const F inverse = splat(1.0f / scale);
   F total = splat(0);
-  for (int i = 0; i < depth; i += q8::kGroup) {
-    const F v = load(x + i) * inverse, halved = breaks_bounds(nearest(v));
-    const F codes = nearest(v * fma(halved, splat(-0.5f), splat(1)));
+  for (int start = 0; start < depth; start += kTile) {
+    // A group's steps are one long chain. So each step is taken for 4 groups, which then overlap.
+    constexpr int kGroups = kTile / q8::kGroup;
+    const auto step = [](auto body) { for_each_cell<1, kGroups>([&](int, int g) { body(g); }); };
+    F v[kGroups], halved[kGroups], codes[kGroups];
+    step([&](int g) { v[g] = load(x + start + g * q8::kGroup) * inverse; });
+    step([&](int g) { codes[g] = nearest(v[g]); });
+    step([&](int g) { halved[g] = energies(codes[g]); });
+    step([&](int g) { halved[g] = sum_halves(halved[g]); });
+    step([&](int g) { halved[g] = min(max(halved[g] - splat(kEnergy), splat(0)), splat(1)); });
+    step([&](int g) { codes[g] = nearest(v[g] * fma(halved[g], splat(-0.5f), splat(1))); });
     if constexpr (kHasByteDot) {
-      const F whole = fma(codes, halved, codes);
-      store_int8(out + i, round_to_int(whole));
-      total = total + whole;
+      step([&](int g) {
+        const F whole = fma(codes[g], halved[g], codes[g]);
+        store_int8(out + start + g * q8::kGroup, round_to_int(whole));
+        total = total + whole;
+      });
     } else {
-      auto* group = reinterpret_cast<q8::Group*>(out) + i / q8::kGroup;
-      store_int8(group->codes, round_to_int(codes));
-      // Lanes 0 and 2 carry the halves' sums, and lanes 4 and 6 their factors.
-      uint32_t lanes[kLanes];
-      store_int(lanes, round_to_int(keep_first(4, sum_halves(codes), halved + splat(1))));
-      for (int half = 0; half < 2; ++half) {
-        group->offsets[half] = static_cast<int16_t>(0u - lanes[2 * half] * q8::kWeightOffset);
-        group->factors[half] = static_cast<int16_t>(lanes[4 + 2 * half]);
-      }
+      auto* groups = reinterpret_cast<q8::Group*>(out) + start / q8::kGroup;
+      step([&](int g) { store_int8(groups[g].codes, round_to_int(codes[g])); });
+      step([&](int g) { codes[g] = sum_halves(codes[g]); });
+      step([&](int g) {
+        // Lanes 0 and 2 carry the halves' sums, and lanes 4 and 6 their factors.
+        uint32_t lanes[kLanes];
+        store_int(lanes, round_to_int(keep_first(4, codes[g], halved[g] + splat(1))));
+        for (int half = 0; half < 2; ++half) {
+          groups[g].offsets[half] = static_cast<int16_t>(0u - lanes[2 * half] * q8::kWeightOffset);
+          groups[g].factors[half] = static_cast<int16_t>(lanes[4 + 2 * half]);
+        }
+      });
     }
   }
   if constexpr (kHasByteDot) {

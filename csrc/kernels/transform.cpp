@@ -21,11 +21,7 @@ void hadamard(float* x, int depth) {
   for (float* p = x; p < x + depth; p += kTile) {
     F v[4];
     SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) { v[j] = hadamard_of_lanes(load(p + j * kLanes)); }
-    const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-    store(p, a + c);
-    store(p + kLanes, b + d);
-    store(p + 2 * kLanes, a - c);
-    store(p + 3 * kLanes, b - d);
+    store_hadamard_of_four(v[0], v[1], v[2], v[3], p, kLanes);
   }
   join_hadamards(x, depth, kTile);
 }
