@@ -4,7 +4,7 @@
 // depend on its neighbours. Positions past a row's length hold stale data; they get a weight of 0.
 //
 // Memory: the first register tile of rows reads the block from memory. While it reads keys it
-// prefetches the values, and while it reads values, the next block's keys.
+// prefetches the next block's keys, and likewise the values.
 #include "isa/vector.h"
 #include "kernels/kernels.h"
 
@@ -17,18 +17,45 @@ constexpr int kQueryStride = kv::kMaxDim + 2 * kLanes;
 template <typename Code>
 constexpr int kStored = 2 * kLanes * sizeof(Code);
 
-// sums[r][c] += the products of a pair of int16 from row r of `a` with the vector `at(c)`.
+// Prefetches the keys or the values of as many pages of the next block as this one has. It takes a
+// little of each page in turn, because a core reads several streams faster than one.
+class Prefetcher {
+ public:
+  Prefetcher(const AttentionBlock& b, int tokens, int offset)
+      : first_(b.chunks + kv::kBlockPages),
+        end_(first_ + ceil_div(tokens, kv::kPageTokens)),
+        page_(first_),
+        offset_(offset) {}
+
+  template <int Bytes>
+  SKIPSTONE_INLINE void advance() {
+    for (int i = 0; i < Bytes; i += kVectorBytes) prefetch<2>(*page_, offset_ + i);
+    if (++page_ < end_) return;
+    page_ = first_;
+    offset_ += Bytes;
+  }
+
+ private:
+  const uint8_t *const *first_, *const *end_, *const *page_;
+  ptrdiff_t offset_;
+};
+
+// sums[r][c] += the products of two pairs of int16 from row r of `a` with the two vectors at
+// `at(c)`.
 template <typename Code, bool Prefetch, int Rows, int Wide, typename Address>
 SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride, Address at,
-                                 ptrdiff_t ahead) {
-  I stored[Wide];
-  SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
-    stored[c] = sizeof(Code) == 1 ? load_int8_as_int16(at(c)) : load_int(at(c));
-    if constexpr (Prefetch) prefetch<2>(at(c), ahead);
+                                 Prefetcher& ahead) {
+  SKIPSTONE_UNROLL for (int j = 0; j < 2; ++j) {
+    I stored[Wide];
+    SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
+      const uint8_t* p = at(c) + j * kStored<Code>;
+      stored[c] = sizeof(Code) == 1 ? load_int8_as_int16(p) : load_int(p);
+      if (Prefetch && c % 2 == j) ahead.advance<2 * kStored<Code>>();
+    }
+    for_each_cell<Rows, Wide>([&](int r, int c) {
+      sums[r][c] = dot_int16(sums[r][c], stored[c], splat_word(a + r * a_stride + 2 * j));
+    });
   }
-  for_each_cell<Rows, Wide>([&](int r, int c) {
-    sums[r][c] = dot_int16(sums[r][c], stored[c], splat_word(a + r * a_stride));
-  });
 }
 
 // The scales, at `offset` in each chunk, of the block's `run`th 16 positions.
@@ -49,6 +76,7 @@ __attribute__((noinline)) void score(const AttentionBlock& b, int row,
       __builtin_memcpy(queries[r] + i, b.queries + (row + r) * dim + i, kLanes * sizeof(int16_t));
     }
   }
+  Prefetcher ahead(b, runs * kLanes, 0);
   for (int run = 0; run < runs; run += kWide) {
     const uint8_t* keys[kWide];
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
@@ -63,11 +91,8 @@ __attribute__((noinline)) void score(const AttentionBlock& b, int row,
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
     for (ptrdiff_t pair = 0; pair < dim / 2; pair += 2) {
-      for_each_cell<1, 2>([&](int, int j) {
-        const auto at = [&](int c) { return keys[c] + (pair + j) * kStored<Code>; };
-        accumulate<Code, Prefetch>(sums, queries[0] + 2 * (pair + j), kQueryStride, at,
-                                   b.shape.values_offset());
-      });
+      const auto at = [&](int c) { return keys[c] + pair * kStored<Code>; };
+      accumulate<Code, Prefetch>(sums, queries[0] + 2 * pair, kQueryStride, at, ahead);
     }
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
       const F scales = scales_of(b, b.shape.key_scales_offset(), run + c);
@@ -116,6 +141,7 @@ __attribute__((noinline)) void sum_values(const AttentionBlock& b, int row, cons
   constexpr int kRun = kPagePairs * kStored<Code>;  // 16 dims of one page's values.
   const int dim = b.shape.dim, runs = dim / kLanes;
   const size_t pairs = round_up(b.lengths[row + Rows - 1], kLanes) / 2;
+  Prefetcher ahead(b, 2 * pairs, b.shape.values_offset());
   for (int run = 0; run < runs; run += kWide) {
     const ptrdiff_t offset = b.shape.values_offset() + run * kRun;
     I sums[Rows][kWide];
@@ -124,12 +150,8 @@ __attribute__((noinline)) void sum_values(const AttentionBlock& b, int row, cons
     for (size_t pair = 0; pair < pairs; pair += 2) {
       const uint8_t* const* chunk = b.chunks + pair / kPagePairs;
       const uint8_t* values = *chunk + offset + pair % kPagePairs * kStored<Code>;
-      const ptrdiff_t to_next_keys = chunk[kv::kBlockPages] - *chunk - b.shape.values_offset();
-      for_each_cell<1, 2>([&](int, int j) {
-        const auto at = [&](int c) { return values + c * kRun + j * kStored<Code>; };
-        accumulate<Code, Prefetch>(sums, weights + 2 * (pair + j), kv::kBlockTokens, at,
-                                   to_next_keys);
-      });
+      const auto at = [&](int c) { return values + c * kRun; };
+      accumulate<Code, Prefetch>(sums, weights + 2 * pair, kv::kBlockTokens, at, ahead);
     }
     for_each_cell<Rows, kWide>([&](int r, int c) {
       if (run + c >= runs) return;  // The tile read past the values; see kv::kOverreadBytes.
