@@ -13,8 +13,9 @@ import logging
 import mmap
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Raise it whenever the same checkpoint would pack to other bytes, or the kernels read them anew.
 FORMAT_VERSION = 1
+_MADV_COLLAPSE = 25
 
 
 def cache_dir() -> Path:
@@ -84,6 +86,7 @@ class PackedFile:
             if not whole or file.read(offset) != self._header:
                 return None
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        _prefer_huge_pages(mapped)
         arrays = {}
         for name, slot in self._layout.slots.items():
             arrays[name] = np.ndarray(slot.shape, slot.dtype, mapped, offset)
@@ -110,6 +113,15 @@ class PackedFile:
             if arrays := self._map():
                 return arrays
         raise OSError("the file changed as it was written")
+
+
+def _prefer_huge_pages(mapped: mmap.mmap) -> None:
+    """Weights stream faster from them. Only newer Linux file systems can; others say no."""
+    if sys.platform == "linux":
+        # The first is for what is read from disk now, and the second for what is already cached.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
+            with suppress(OSError):
+                mapped.madvise(advice)
 
 
 @contextmanager
