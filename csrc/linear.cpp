@@ -7,7 +7,16 @@
 namespace skipstone {
 namespace {
 
-constexpr int kRowsToPrepare = 4;  // In one task.
+// Below this many rows a tile is bound by reading its weights, which each band does again.
+constexpr int kFewestBandRows = 8;
+// With as many tasks as this for each thread, the last to finish keeps the rest waiting little.
+constexpr int kTasksPerThread = 4;
+
+// Many threads on a narrow matrix need more bands than the rows alone would.
+int count_bands(int rows, int tiles, int threads) {
+  const int to_share = least(ceil_div(kTasksPerThread * threads, tiles), rows / kFewestBandRows);
+  return std::max(ceil_div(rows, kBandRows), to_share);
+}
 
 }  // namespace
 
@@ -51,20 +60,23 @@ void Linear::multiply(const Kernels& kernels, const float* prepared, const float
   kernel(product, tile, first_row, rows);
 }
 
+Reads Linear::reads() const {
+  return {w_.packed, static_cast<size_t>(kTileStrips * strip_bytes(w_.type, depth_)), tiles()};
+}
+
 void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
-                   ptrdiff_t y_stride) const {
+                   ptrdiff_t y_stride, const Reads& next) const {
   if (rows == 0) return;
   const size_t row_floats = prepared_floats();
   float* prepared = runtime.staging.reserve<float>(rows * (row_floats + 1));
   float* scales = prepared + rows * row_floats;
-  runtime.run(ceil_div(rows, kRowsToPrepare), scratch_floats(), [&](int task, float* scratch) {
-    for (int r = task * kRowsToPrepare; r < least((task + 1) * kRowsToPrepare, rows); ++r) {
-      scales[r] = prepare(runtime.kernels, x + r * x_stride, scratch, prepared + r * row_floats);
-    }
+  runtime.run(rows, scratch_floats(), [&](int r, float* scratch) {
+    scales[r] = prepare(runtime.kernels, x + r * x_stride, scratch, prepared + r * row_floats);
   });
 
   // Tasks run through the tiles for one band of rows, which so stays in cache.
-  const int tiles = this->tiles(), bands = ceil_div(rows, kBandRows);
+  const int tiles = this->tiles(), bands = count_bands(rows, tiles, runtime.pool.threads());
+  if (bands == 1 && next.tasks) runtime.pool.expect(next);
   runtime.pool.run(bands * tiles, [&](int task, int) {
     const int band = task / tiles, first = rows * band / bands, end = rows * (band + 1) / bands;
     multiply(runtime.kernels, prepared, scales, task % tiles, first, end - first, y, y_stride);

@@ -1,7 +1,9 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
+#include "common.h"
 #include "platform.h"
 
 namespace skipstone {
@@ -11,8 +13,31 @@ namespace {
 // thread wants the core.
 constexpr auto kSpin = std::chrono::microseconds(100);
 
+// It fits the second-level cache of any core, beside what the ops in between use.
+constexpr size_t kMostAhead = 192 << 10;
+constexpr int kLineBytes = 64;
+// How many other threads' runs a worker looks into. With many threads, all looking into all would
+// cost more than a small op does. The caller still looks everywhere, so every task gets done.
+constexpr int kNeighbours = 7;
+
+// Where a thread's run starts. Rounding up gives the odd task to the caller, which starts first.
+uint64_t cut(uint64_t thread, int threads, int tasks) {
+  return (thread * tasks + threads - 1) / threads;
+}
+
+}  // namespace
+
 template <typename Ready>
-bool spin_until(Ready ready) {
+bool Pool::spin_until(int thread, Ahead& ahead, Ready ready) {
+  if (const uintptr_t start = runs_[thread].expected.exchange(0, std::memory_order_relaxed)) {
+    ahead = {start, start + expected_bytes_.load(std::memory_order_relaxed)};
+  }
+  while (ahead.next < ahead.end) {
+    if (ready()) return true;
+    for (int i = 0; i < 8; ++i, ahead.next += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead.next), 0, 2);
+    }
+  }
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
     for (int i = 0; i < 32; ++i) {
@@ -23,7 +48,15 @@ bool spin_until(Ready ready) {
   return false;
 }
 
-}  // namespace
+void Pool::expect(const Reads& reads) {
+  const size_t share = ceil_div(reads.tasks, threads()) * reads.task_bytes;
+  expected_bytes_.store(std::min(share, kMostAhead), std::memory_order_relaxed);
+  for (int thread = 0; thread < threads(); ++thread) {
+    const size_t offset = cut(thread, threads(), reads.tasks) * reads.task_bytes;
+    runs_[thread].expected.store(reinterpret_cast<uintptr_t>(reads.start) + offset,
+                                 std::memory_order_relaxed);
+  }
+}
 
 Pool::Pool(int threads) : runs_(threads) {
   try {
@@ -74,20 +107,19 @@ void Pool::run_erased(int tasks, const void* body, Call call) {
   body_ = body;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  // Rounding up gives the odd task to the caller, which starts first.
-  const auto cut = [&](uint64_t thread) { return (thread * tasks + threads() - 1) / threads(); };
   for (int thread = 0; thread < threads(); ++thread) {
-    runs_[thread].bounds.store(cut(thread) << 32 | cut(thread + 1), std::memory_order_release);
+    const uint64_t bounds = cut(thread, threads(), tasks) << 32 | cut(thread + 1, threads(), tasks);
+    runs_[thread].bounds.store(bounds, std::memory_order_release);
   }
   announce();
   work(0);
   const auto finished = [this] { return unfinished_.load(std::memory_order_acquire) == 0; };
-  while (!spin_until(finished)) std::this_thread::yield();
+  for (Ahead ahead; !spin_until(0, ahead, finished);) std::this_thread::yield();
 }
 
 void Pool::work(int thread) {
   int done = 0;
-  for (int i = 0; i < threads(); ++i) {
+  for (int i = 0, runs = thread ? least(threads(), 1 + kNeighbours) : threads(); i < runs; ++i) {
     Run& run = runs_[(thread + i) % threads()];
     for (int task; (task = run.take(i == 0)) >= 0; ++done) call_(body_, task, thread);
   }
@@ -96,9 +128,10 @@ void Pool::work(int thread) {
 
 void Pool::serve(int thread) {
   const DefaultFloatMode mode;
+  Ahead ahead;
   for (uint64_t seen = 0; !stopping_; work(thread)) {
     const auto announced = [&] { return epoch_ != seen; };
-    if (!spin_until(announced)) {
+    if (!spin_until(thread, ahead, announced)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, announced);

@@ -10,6 +10,13 @@
 
 namespace skipstone {
 
+// Memory that a run's tasks will read: the same number of bytes each, in order.
+struct Reads {
+  const uint8_t* start = nullptr;
+  size_t task_bytes = 0;
+  int tasks = 0;
+};
+
 // Each thread starts on a run of consecutive tasks of its own, so that it reads memory in order and
 // can prefetch. When its run is done it takes tasks from the ends of the others', so a thread that
 // is slow, asleep or descheduled holds up only the task in its hands.
@@ -31,16 +38,27 @@ class Pool {
     });
   }
 
+  // From the end of the next run on, a thread that has to wait fetches the start of its share of
+  // these. So memory stays busy through barriers and the small ops between two products.
+  void expect(const Reads& reads);
+
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
   // The first task that is left in the high half, and the end in the low.
   struct alignas(128) Run {
     std::atomic<uint64_t> bounds{0};
-    int take(bool from_front);  // -1 if none is left.
+    std::atomic<uintptr_t> expected{0};  // Where its thread should fetch from next, or 0.
+    int take(bool from_front);           // -1 if none is left.
+  };
+  // What a waiting thread has yet to fetch.
+  struct Ahead {
+    uintptr_t next = 0, end = 0;
   };
 
   void run_erased(int tasks, const void* body, Call call);
+  template <typename Ready>
+  bool spin_until(int thread, Ahead& ahead, Ready ready);
   void work(int thread);
   void serve(int thread);
   void announce();
@@ -51,6 +69,7 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<uint64_t> pulse_{0};
+  std::atomic<size_t> expected_bytes_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> epoch_{0};
   std::atomic<int> sleepers_{0};

@@ -94,10 +94,13 @@ void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
   require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
   buffer(in, layer.inputs());
   require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
+  reads_.back() = layer.reads();
+  const size_t next = reads_.size();
+  reads_.emplace_back();
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
     const Buffer &x = buffers_[in], &y = buffers_[out];
     for (int r = 0; observer && r < batch.rows(); ++r) observer->see(x.row(r));
-    layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride);
+    layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride, reads_[next]);
   });
 }
 

@@ -73,6 +73,7 @@ class Program {
   std::vector<Rope> ropes_;
   std::map<int, Tap> taps_;
   std::vector<std::function<void(Batch&, const Taps&)>> ops_;
+  std::vector<Reads> reads_{Reads{}};  // Of each linear op in turn, and then nothing.
   std::vector<int> input_widths_;
   int vocabulary_ = 0;  // 0 if no op reads the tokens.
   bool narrowed_ = false;

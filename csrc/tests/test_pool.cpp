@@ -20,12 +20,14 @@ bool wait_for(const auto& condition) {
 }
 
 TEST(pool_runs_each_task_once_and_before_it_returns) {
-  for (int threads : {1, 2, 3, 8}) {
+  for (int threads : {1, 2, 3, 8, 20}) {
     Pool pool(threads);
     for (int round = 0; round < 500; ++round) {
       const int tasks = random_below(round % 10 ? 10 : 300);
       describe("%d threads, %d tasks", threads, tasks);
       std::vector<int> runs(tasks), by_thread(threads);
+      // Fetching ahead must do no harm, even where nothing is mapped.
+      if (round % 3 == 0) pool.expect({nullptr, 4096, tasks});
       pool.run(tasks, [&](int task, int thread) {
         ++runs.at(task);
         ++by_thread.at(thread);
