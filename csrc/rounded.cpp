@@ -42,7 +42,9 @@ float choose_scale(DType type, const float* row, int depth) {
   }
   const auto rms = static_cast<float>(std::sqrt(sum_of_squares(row, depth) / depth));
   // The floor keeps the inverse of an empty row's scale finite.
-  return std::max({rms / codes_in_rms, std::ranges::max(largest) / codes_in_largest, 0x1p-60f});
+  return std::max({rms / codes_in_rms,
+                   *std::max_element(std::begin(largest), std::end(largest)) / codes_in_largest,
+                   0x1p-60f});
 }
 
 }  // namespace

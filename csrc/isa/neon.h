@@ -173,7 +173,7 @@ SKIPSTONE_INLINE void add_pairs(int32x4_t& low, int32x4_t& high, int32x4_t x_low
   const int16x8_t p = vreinterpretq_s16_s32(x_low), q = vreinterpretq_s16_s32(x_high);
   const int16x8_t firsts = vuzp1q_s16(p, q), seconds = vuzp2q_s16(p, q);
 #ifdef __clang__
-  const float32x2_t lanes = vdup_n_f32(pair);  // Clang takes no scalar for the constraint "x".
+  const float32x4_t lanes = vdupq_n_f32(pair);  // Clang 14 takes only a whole register for "x".
 #else
   const float lanes = pair;
 #endif
