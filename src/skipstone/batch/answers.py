@@ -3,10 +3,12 @@
 import asyncio
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterable
 
 import httpx
 import msgspec
+from starlette.types import Receive, Scope, Send
 
 from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, Job
 from skipstone.batch.rows import COMPLETIONS, RESPONSES, Row
@@ -20,6 +22,8 @@ from skipstone.server.constraints.fields import ConstrainedBody
 from skipstone.server.served import ServedModels
 from skipstone.server.settings import Settings
 from skipstone.server.wire import Json
+
+logger = logging.getLogger(__name__)
 
 # Rows in the engine at once: enough that a seat never stays empty.
 AT_ONCE = 128
@@ -40,7 +44,8 @@ class Answerer:
         self._states = States(job) if job.hidden_states_dir else None
         exporter = self._states and self._states.exporter()
         settings = Settings(max_body_bytes=_UNLIMITED, max_queue=_UNLIMITED, exporter=exporter)
-        self._transport = httpx.ASGITransport(create_app(ServedModels(model), settings))
+        self._app = create_app(ServedModels(model), settings)
+        self._transport = httpx.ASGITransport(self._serve)
 
     async def answer_all(
         self, rows: Iterable[Row], keep: Callable[[bytes], None], at_once: int = AT_ONCE
@@ -59,6 +64,12 @@ class Answerer:
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception:  # The app has sent its 500, which is that row's error.
+            logger.exception("A row failed.")
 
     async def _answer(self, row: Row) -> bytes:
         row_id = self._job.row_id(row.number)
@@ -120,7 +131,7 @@ class Answerer:
         # These are no fault of the row, which a later run must answer.
         if status != 200 and not self._model.alive:
             raise EngineError(f"{reply['error']['message']} The same command goes on from here.")
-        if status == _DISK_FULL or (status == 500 and self._states):
+        if status == _DISK_FULL or (status == 500 and self._states and not self._states.writable):
             raise ExportError(f"{reply['error']['message']} The same command goes on from here.")
         if self._states and (saved := reply.get(_EXPORT)):
             saved["hidden_states_path"] = self._states.keep(saved["hidden_states_path"], row.number)

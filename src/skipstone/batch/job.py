@@ -28,7 +28,7 @@ class Job:
     input_sha256: str
     model_name: str
     model_sha256: str
-    engine: dict[str, Any]  # The weights' format, the kernels' family and the context's length.
+    engine: dict[str, Any]  # Such as the back end, the weights' format and the context's length.
     field: str | None
     raw: bool
     seed: int

@@ -26,7 +26,7 @@ _MEANINGS = {
     "input_sha256": "another input",
     "model_name": "another model",
     "model_sha256": "other model files",
-    "engine": "another back end, quantization or context length",
+    "engine": "other engine flags or another context length",
     "defaults": "other sampling flags, constraint or --extra-body",
     "chat": "other chat flags",
 }
@@ -96,8 +96,7 @@ class Journal:
                         stream.write(self._file.readline())
                     stream.flush()
                     os.fsync(stream.fileno())
-                for _ in self._earlier_output():  # Something else may have taken the name by now.
-                    pass
+                self._check_output()  # Something else may have taken the name by now.
                 draft.replace(self._output)
             finally:
                 draft.unlink(missing_ok=True)
@@ -117,8 +116,13 @@ class Journal:
         if not self._end:
             self._end = file.write(header)
             file.flush()
+        self._check_output()
         for line in self._earlier_output():
             self.add(line)
+
+    def _check_output(self) -> None:
+        for _ in self._earlier_output():
+            pass
 
     def _earlier_output(self) -> Iterator[bytes]:
         if not self._output.exists():

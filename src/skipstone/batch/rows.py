@@ -15,6 +15,7 @@ from skipstone.datafiles.text import DataFileError
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
 _ID_FIELDS = ("custom_id", "id", "question_id")
+_MAX_DEPTH = 100  # As on the server. Sorting and pickling a row recurse.
 # What is held and sorted at once.
 WINDOW_ROWS = 50_000
 WINDOW_CHARS = 32 * 2**20
@@ -94,6 +95,8 @@ class Input:
             content: dict[str, Any]
             if isinstance(record, Unreadable):
                 content = {"problem": record.problem}
+            elif _is_too_deep(record):
+                content = {"problem": f"this JSON has over {_MAX_DEPTH} levels. Flatten it."}
             elif self._field is None and _is_request(fields):
                 content = _request(fields)
             elif isinstance(prompt := parse_prompt(line, record, self._field), Unreadable):
@@ -101,6 +104,19 @@ class Input:
             else:
                 content = _asking(prompt, fields.get("tools"), raw)
             yield Row(number=number, line=line, custom_id=_custom_id(fields, number), **content)
+
+
+def _is_too_deep(record: Any) -> bool:
+    level = [record]
+    for _ in range(_MAX_DEPTH):
+        nests = [
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        ]
+        if not (level := [item for nest in nests for item in nest]):
+            return False
+    return True
 
 
 def _is_request(fields: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A job's hidden states: the server's files, under speculators' names, `hs_ROW.safetensors`."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,10 @@ class States:
         ExportFolder(self._staging, _NO_BUDGET_BYTES)
         yield
         shutil.rmtree(self._staging, ignore_errors=True)
+
+    @property
+    def writable(self) -> bool:
+        return os.access(self._staging, os.W_OK)
 
     def exporter(self) -> Exporter:
         if not self._staging.is_dir():

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
-_DECISIVE_FACTS = ("backend", "device", "quantization", "kv_cache_dtype")
+# The load options that change no answer. Any other is part of a job.
+_NEUTRAL = (
+    *("threads", "kv_cache_bytes", "kv_cache_tokens", "prefix_cache", "speculate"),
+    "trust_remote_code",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -109,12 +113,18 @@ def _job(
     if args.hidden_states_dir:
         choose_layers(args.hidden_states_layers, model.facts["num_layers"])
     model.chat.configure(settings["chat"])
-    engine = {name: model.facts[name] for name in _DECISIVE_FACTS if name in model.facts}
+    engine = {k: v for k, v in options.engine_options(args).items() if k not in _NEUTRAL}
+    isa = model.facts["isa"]
+    engine.update(  # What these turned out to be, whether or not they were given.
+        backend=isa if isa.startswith("PyTorch") else "native",
+        quantization=model.facts["quantization"],
+        max_model_len=model.max_model_len,
+    )
     return Job(
         input_sha256=source.sha256,
         model_name=model.name,
         model_sha256=hash_model(resolve_model(args.model)),
-        engine=engine | {"max_model_len": model.max_model_len},
+        engine=engine,
         raw=args.raw or model.template is None,
         **settings,
     )

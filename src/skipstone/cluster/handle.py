@@ -129,7 +129,7 @@ class ClusterHandle:
                 self._heard_at = time.monotonic()
                 fresh = [_delayed(item, lost_s) for item in replay.new(items)]
                 # Before its client can hear of the end and send its next turn.
-                order.ended = any(map(_is_last, fresh))
+                order.ended |= any(map(_is_last, fresh))
                 self._listener([(order.request.id, item) for item in fresh])
                 if order.ended and isinstance(fresh[-1], Failure):
                     response.cancel()
@@ -139,6 +139,7 @@ class ClusterHandle:
             raise
         except RayActorError:
             if not order.ended:
+                response.cancel()  # The replica may be only out of reach.
                 raise
 
     async def _watch(self) -> None:

@@ -86,9 +86,9 @@ def make_recipe(name: str, model: LoadedModel, options: Mapping[str, Any], share
             f"for {max(0, spare_bytes // token_bytes):,} tokens of KV cache and not for "
             f"{kv_tokens:,}. Run fewer engines, or lower --max-model-len or the cache's size."
         )
-    fixed = {"max_model_len": model.max_model_len}
-    if os.path.isdir(drafter := str(options.get("speculate"))) and drafter not in ("auto", "off"):  # noqa: PTH112
-        fixed |= {"speculate": str(Path(drafter).absolute())}
+    fixed: dict[str, Any] = {"max_model_len": model.max_model_len}
+    if (drafter := options.get("speculate", "auto")) not in ("auto", "off"):
+        fixed["speculate"] = _pinned(drafter)
     return Recipe(
         source=_pinned(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
     )

@@ -9,6 +9,9 @@ from skipstone.cluster.order import Order
 
 
 class PrefixRouter(RequestRouter):
+    # Ray's 0.1 s would pass over a replica for being busy, and its cache with it.
+    queue_len_response_deadline_s = 2.0
+
     def initialize_state(self, **options: Any) -> None:
         self._affinity = Affinity[ReplicaID](options["cache_tokens"])
 

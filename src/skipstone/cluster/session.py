@@ -28,17 +28,27 @@ def private_environment() -> dict[str, str]:
         # Each Serve replica opens one port on every interface, whatever its node's address is.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Ray would lower its workers to nice 15, where any busy neighbour starves an engine. This
+        # leaves them at the priority of the command that started them.
+        "RAY_worker_niceness": "0",
+        # With no dashboard, nobody reads these, and they take time from the engines' cores.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
     }
 
 
 @contextmanager
 def without_dashboard() -> Iterator[None]:
-    """Start a head node inside this.
+    """Start nodes inside this. Ray has no option for either of the things that it does.
 
     Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one
-    remaining job is to ask cloud metadata addresses where it runs. No option prevents that.
+    remaining job is to ask cloud metadata addresses where it runs. It also waits for each node's
+    dashboard agent, and gives up after 15 s; the agent of a minimal install is ready much sooner.
     """
-    with patch("ray._private.node.Node.start_api_server"):
+    with (
+        patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+    ):
         yield
 
 
@@ -57,8 +67,10 @@ def ray_session(
     threads = options.get("threads")
     if address == "local":
         os.environ.update(private_environment())
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself.
     elif address != "auto":
         _reach(address)
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # The workers' lines join this process's log.
     import ray
 
     try:
@@ -74,17 +86,23 @@ def ray_session(
 def _start(cpus: int) -> None:
     import ray
 
-    with without_dashboard():
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            num_gpus=0,
-            resources={"TPU": 0},  # Ray would ask a metadata address about any that it found.
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-            _memory=available_memory_bytes(),
-        )
+    try:
+        with without_dashboard():
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=0,
+                resources={"TPU": 0},  # Ray would ask a metadata address about any that it found.
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                _memory=available_memory_bytes(),
+            )
+    except Exception as error:  # Ray raises the base class itself.
+        raise ConfigError(
+            f"Ray did not start: {error} Its logs are in ray/session_latest, in the folder for "
+            "temporary files."
+        ) from error
 
 
 def _reach(address: str) -> None:
