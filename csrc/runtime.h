@@ -21,7 +21,8 @@ class Runtime {
   class Turn {
    public:
     explicit Turn(Runtime& runtime) : lock_(runtime.mutex_), busy_s_(runtime.busy_s) {}
-    ~Turn() { busy_s_ = busy_s_ + std::chrono::duration<double>(Clock::now() - start_).count(); }
+    ~Turn() { busy_s_ = busy_s_ + seconds(); }
+    double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
    private:
     using Clock = std::chrono::steady_clock;
@@ -40,8 +41,9 @@ class Runtime {
 
   const Kernels& kernels;
   Pool pool;
-  Pages staging;                  // Carries data between the phases of one op.
-  std::atomic<double> busy_s{0};  // The length of all turns so far.
+  Pages staging;                      // Carries data between the phases of one op.
+  std::atomic<double> busy_s{0};      // The length of all turns so far.
+  std::atomic<double> sampling_s{0};  // Of those that sampled.
 
  private:
   std::vector<Pages> scratch_;

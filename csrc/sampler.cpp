@@ -111,33 +111,57 @@ uint64_t mix(uint64_t z) {
 }
 
 // E = -log(1 - u) is at least u, so only tokens that pass that cheap test need the logarithm.
-int race(const float* weights, const float* noise, int n, int favourite) {
-  const auto speed = [&](int t) {
-    return static_cast<float>(weights[t] / -exact::log(1.0 - noise[t]));
+// The noise is made a run at a time, since a whole row of it would have to come from memory.
+int race(const Kernels& kernels, const float* weights, uint64_t key, int n, int favourite) {
+  constexpr int kRun = 1024;
+  float noise[kRun];
+  const auto make_noise = [&](int first, int count) {
+    // A token's noise depends on its id only through the sum of that and the key's low half.
+    const uint32_t low = static_cast<uint32_t>(key) + first;
+    kernels.uniform_noise(key >> 32 << 32 | low, count, noise);
   };
+  const auto speed = [](float weight, float u) {
+    return static_cast<float>(weight / -exact::log(1.0 - u));
+  };
+  make_noise(favourite, 1);
   int winner = favourite;
-  float best = speed(favourite);
-  scan(
-      n, [&](int t) { return weights[t] > best * noise[t]; },
-      [&](int t) {
-        if (const float found = speed(t); found > best) best = found, winner = t;
-      });
+  float best = speed(weights[favourite], noise[0]);
+  for (int first = 0; first < n; first += kRun) {
+    const int count = least(kRun, n - first);
+    const float* run = weights + first;
+    make_noise(first, count);
+    scan(
+        count, [&](int t) { return run[t] > best * noise[t]; },
+        [&](int t) {
+          const float found = speed(run[t], noise[t]);
+          if (found > best) best = found, winner = first + t;
+        });
+  }
   return winner;
+}
+
+// The first allowed token whose logit is `top`, or -1.
+int find_favourite(const Draw& d, const float* logits, int n, float top) {
+  constexpr int kRun = 1024;
+  int favourite = -1;
+  for (int first = 0; first < n && favourite < 0; first += kRun) {
+    scan(
+        least(kRun, n - first), [&](int t) { return logits[first + t] == top; },
+        [&](int t) {
+          if (favourite < 0 && allowed(d, first + t)) favourite = first + t;
+        });
+  }
+  return favourite;
 }
 
 int draw(const Kernels& kernels, const Draw& d, int n, float* scratch) {
   const int padded = round_up(n, kLanes);
-  float *weights = scratch + padded, *noise = scratch + 2 * padded;
-  int* ids = reinterpret_cast<int*>(scratch + 3 * padded);
+  float* weights = scratch + padded;
+  int* ids = reinterpret_cast<int*>(scratch + 2 * padded);
   const float* logits = adjust(d, n, scratch, ids);
 
   const float top = kernels.largest(logits, n);
-  int favourite = -1;
-  scan(
-      n, [&](int t) { return logits[t] == top; },
-      [&](int t) {
-        if (favourite < 0 && allowed(d, t)) favourite = t;
-      });
+  const int favourite = find_favourite(d, logits, n, top);
   if (favourite < 0) return -1;
   if (d.temperature < kGreedyTemperature || !std::isfinite(top)) return favourite;
 
@@ -154,11 +178,11 @@ int draw(const Kernels& kernels, const Draw& d, int n, float* scratch) {
   }
   if (d.top_p < 1 && (by_k || d.min_p > 0)) total = mass_before(logits, weights, n, -1);
 
-  kernels.uniform_noise(mix(mix(mix(d.seed) ^ d.choice) ^ d.position), n, noise);
+  const uint64_t key = mix(mix(mix(d.seed) ^ d.choice) ^ d.position);
   // Top-p needs no sort. If the winner is outside the nucleus, so is everything less likely: drop
   // those and rerun the same race. The first winner inside it is the winner of the nucleus alone.
   while (true) {
-    const int winner = race(weights, noise, n, favourite);
+    const int winner = race(kernels, weights, key, n, favourite);
     if (winner == favourite || d.top_p >= 1) return winner;
     if (mass_before(logits, weights, n, winner) < d.top_p * total) return winner;
     drop_from(logits, n, winner, true, weights);
@@ -178,10 +202,11 @@ std::vector<int> sample(Runtime& runtime, int vocabulary, const std::vector<Draw
   }
   const Runtime::Turn turn(runtime);
   std::vector<int> tokens(draws.size());
-  runtime.run(static_cast<int>(draws.size()), 4 * round_up(vocabulary, kLanes),
+  runtime.run(static_cast<int>(draws.size()), 3 * round_up(vocabulary, kLanes),
               [&](int i, float* scratch) {
                 tokens[i] = draw(runtime.kernels, draws[i], vocabulary, scratch);
               });
+  runtime.sampling_s = runtime.sampling_s + turn.seconds();
   for (int token : tokens) require(token >= 0, "no allowed token has a logit that is a number");
   return tokens;
 }

@@ -31,6 +31,7 @@ NB_MODULE(_core, m) {
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
       .def_prop_ro("busy_s", [](const Runtime& self) { return self.busy_s.load(); })
       .def_prop_ro("pulse", [](const Runtime& self) { return self.pool.pulse(); })
+      .def_prop_ro("sampling_s", [](const Runtime& self) { return self.sampling_s.load(); })
       .def("measure_read_rate", &measure_read_rate, unlocked)
       .def(
           "measure_mac_rate",

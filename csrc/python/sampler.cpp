@@ -1,21 +1,23 @@
-// Bindings for sampling and scoring.
+// Bindings for sampling and scoring, and for a whole step that ends in sampling.
 #include "sampler.h"
 
 #include <algorithm>
 
+#include "program.h"
 #include "python/arrays.h"
 
 namespace skipstone::python {
 namespace {
 
 // Reads a skipstone.backends.protocol.Draw.
-Draw read_draw(const Rows& logits, nb::handle draw) {
+template <typename RowOf>
+Draw read_draw(nb::handle draw, size_t vocabulary, const RowOf& row) {
   const nb::object rule = draw.attr("rule"), history = draw.attr("history"),
                    mask = draw.attr("mask");
   const auto number = [&](const char* name) {
     return static_cast<float>(nb::cast<double>(rule.attr(name)));
   };
-  Draw d{.logits = row_of(logits, nb::cast<int>(draw.attr("row"))),
+  Draw d{.logits = row(nb::cast<int>(draw.attr("row"))),
          .bias = {},
          .repetition_penalty = number("repetition_penalty"),
          .frequency_penalty = number("frequency_penalty"),
@@ -39,18 +41,74 @@ Draw read_draw(const Rows& logits, nb::handle draw) {
   }
   if (!mask.is_none()) {
     const auto words = nb::cast<Array<const uint32_t>>(mask, false);
-    require(words.size() * 32 >= logits.shape(1), "a mask is too short");
+    require(words.size() * 32 >= vocabulary, "a mask is too short");
     d.mask = words.data();  // The caller's draw keeps it alive.
   }
   return d;
 }
 
+// The layers, the head and the sampler in one call. No array is made on the way, and the workers
+// have no time to fall asleep. One thread at a time may use it.
+class Decoder {
+ public:
+  // (tokens, start, pages). Every row is an output.
+  using SpanTuple = std::tuple<std::vector<int>, int, std::vector<int>>;
+
+  Decoder(Runtime& runtime, Program& program, int tap, const Linear& head, int vocabulary)
+      : runtime_(runtime), program_(program), head_(head), tap_(tap), vocabulary_(vocabulary) {
+    require(program.tap_width(tap) == head.inputs(), "the rows have the wrong width");
+    require(vocabulary > 0 && vocabulary <= head.outputs() && !head.accumulates(),
+            "the layer cannot fill such rows");
+  }
+
+  std::vector<int> run(std::vector<SpanTuple> spans, nb::sequence listed) {
+    Batch batch;
+    for (auto& [tokens, start, pages] : spans) {
+      const int length = static_cast<int>(tokens.size());
+      batch.tokens.insert(batch.tokens.end(), tokens.begin(), tokens.end());
+      batch.spans.push_back({start, length, length, std::move(pages)});
+    }
+    program_.check(batch);
+    const int rows = batch.rows();
+    const size_t width = head_.inputs(), stride = head_.outputs();
+    float *hidden = hidden_.reserve<float>(rows * width),
+          *logits = logits_.reserve<float>(rows * stride);
+    const auto row = [&](int index) {
+      require(index >= 0 && index < rows, "there is no such row");
+      return logits + index * stride;
+    };
+    std::vector<Draw> draws;
+    for (nb::handle draw : listed) draws.push_back(read_draw(draw, vocabulary_, row));
+
+    const nb::gil_scoped_release unlocked;
+    program_.run(std::move(batch), {{tap_, hidden}});
+    {
+      const Runtime::Turn turn(runtime_);
+      head_.apply(runtime_, hidden, head_.inputs(), rows, logits, head_.outputs());
+    }
+    return sample(runtime_, vocabulary_, draws);
+  }
+
+ private:
+  Runtime& runtime_;
+  Program& program_;
+  const Linear& head_;
+  int tap_, vocabulary_;
+  Pages hidden_, logits_;
+};
+
 }  // namespace
 
 void bind_sampler(nb::module_& m) {
+  nb::class_<Decoder>(m, "Decoder")
+      .def(nb::init<Runtime&, Program&, int, const Linear&, int>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
+      .def("run", &Decoder::run);
+
   m.def("sample", [](Runtime& runtime, Rows logits, nb::sequence listed) {
     std::vector<Draw> draws;
-    for (nb::handle draw : listed) draws.push_back(read_draw(logits, draw));
+    const auto row = [&](int index) { return row_of(logits, index); };
+    for (nb::handle draw : listed) draws.push_back(read_draw(draw, logits.shape(1), row));
     const nb::gil_scoped_release unlocked;
     return sample(runtime, static_cast<int>(logits.shape(1)), draws);
   });

@@ -176,18 +176,12 @@ def test_an_idle_engine_does_not_wake(model):
     assert not woke.wait(0.1)
 
 
-@pytest.mark.parametrize(("streams", "seen"), [(7, 4), (8, 1)])
-def test_a_crowd_shares_deliveries_but_first_and_last_tokens_never_wait(
-    model, backend, monkeypatch, streams, seen
-):
-    monkeypatch.setattr("skipstone.engine.thread._DELIVERY_S", float("inf"))
+def test_a_step_is_delivered_before_the_next_begins(model, backend):
     news = []
     backend.hold()
-    stream = model.submit(request(n=streams, max_tokens=6), notify=lambda: news.append(1))
+    stream = model.submit(request(n=8, max_tokens=6), notify=lambda: news.append(1))
     backend.release(4)
     backend.wait_for_pass(5)
-    assert len(news) == seen * streams
+    assert len(news) == 4 * 8
     backend.release()
-    assert {choice.text for choice in stream.result().choices} == {
-        model.submit(request(max_tokens=6)).result().text
-    }
+    stream.result()

@@ -229,3 +229,9 @@ def test_the_score_of_an_impossible_token_is_finite(sampler):
     [score] = sampler.score(logits, [0], [0], [3])
     assert (score.logprob, score.rank) == (-9999, 3)
     assert score.top == ((1, 0), (2, -9999), (0, -9999))
+
+
+def test_every_part_of_a_large_vocabulary_has_noise_of_its_own(sampler):
+    draws = [Draw(0, SamplingRule(temperature=1, seed=seed), [], 0) for seed in range(1000)]
+    tokens = sampler.sample(np.zeros((1, 5000), np.float32), draws)
+    assert np.histogram(tokens, 10, (0, 5000))[0].min() > 60  # Four deviations below 100.

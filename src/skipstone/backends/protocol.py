@@ -73,6 +73,13 @@ class Sampler(Protocol):
         """The log-probability of `tokens[i]` in row `rows[i]`, with `top[i]` alternatives."""
 
 
+class Decoder(Protocol):
+    """A back end may offer one as `decoder`, if it does this quicker than in three calls."""
+
+    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+        """`forward`, `head` and `sample`, for spans whose rows are all outputs."""
+
+
 class DraftNetwork(Protocol):
     """A small network that guesses the target's tokens, and keeps its state in the target's."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from skipstone.backends.protocol import Draw, Floats, Span
+from skipstone.backends.protocol import Span
 from skipstone.bench import limits
 from skipstone.bench.limits import Limits
 from skipstone.bench.sides import Own
@@ -16,8 +16,8 @@ from skipstone.types import Request, SamplingParams
 METHOD = (
     "A step of 8 rows is one token for each of 8 sequences, logits included, and alternates with "
     "a step of 1. Python's share is all of a single stream's time that is not spent inside the "
-    "core, so it includes the bindings; that stream samples at temperature 0.8 and top-p 0.9, "
-    "which is timed around the sampler's call. Growth is the ratio of two times over the ratio of "
+    "core, so it includes the bindings; that stream samples at temperature 0.8 and top-p 0.9. "
+    "Growth is the ratio of two times over the ratio of "
     "their work, which is their multiply-adds, each at the machine's rate for its type."
 )
 
@@ -68,28 +68,17 @@ def _step_rows(side: Own, _: Limits) -> Sequence[float]:
 
 
 def _shares(side: Own, _: Limits) -> Sequence[float]:
-    backend, sample, sampling_s = side.backend, side.backend.sampler.sample, 0.0
+    runtime = side.backend.sampler.runtime
     marks: list[tuple[float, float, float]] = []
 
-    def timed_sample(logits: Floats, draws: Sequence[Draw]) -> list[int]:
-        nonlocal sampling_s
-        started = time.perf_counter()
-        tokens = sample(logits, draws)
-        sampling_s += time.perf_counter() - started
-        return tokens
-
     def mark() -> None:
-        marks.append((time.perf_counter(), backend.sampler.runtime.busy_s, sampling_s))
+        marks.append((time.perf_counter(), runtime.busy_s, runtime.sampling_s))
 
     params = SamplingParams(
         max_tokens=_SAMPLED.new_tokens, temperature=0.8, top_p=0.9, ignore_eos=True
     )
     request = Request(id="bench", prompt=side.words.prompt(_SAMPLED.prompt_tokens), params=params)
-    vars(backend.sampler)["sample"] = timed_sample
-    try:
-        side.model.submit(request, notify=mark).result()
-    finally:
-        del vars(backend.sampler)["sample"]
+    side.model.submit(request, notify=mark).result()
     # The last mark comes after the last token, and so may not have been made yet.
     first, last = marks[0], marks[_SAMPLED.new_tokens - 2]
     wall_s, core_s, sampled_s = (late - early for early, late in zip(first, last, strict=True))

@@ -7,43 +7,24 @@ grammar's stop nor a step trigger could still replace it.
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from skipstone.backends.protocol import Draw, TokenMask
+from skipstone.backends.protocol import Draw
+from skipstone.engine.annotator import Annotator
 from skipstone.engine.course import Course
+from skipstone.engine.history import Extended
 from skipstone.engine.job import Job, Reply
+from skipstone.engine.masker import Slot
 from skipstone.engine.masks import narrowed, only, without
 from skipstone.engine.parser import Move
 from skipstone.engine.steps import StepWatch
-from skipstone.engine.trace import Tracer
 from skipstone.engine.transcript import Entry, Transcript
 from skipstone.errors import RequestError
-from skipstone.types import Delta, FinishReason, Origin, StepContext, TokenLogprob, TokenTrace
+from skipstone.types import Delta, FinishReason, Origin, StepContext, TokenLogprob
 
 _MOST_SCORED = 32  # Forced tokens that one pass scores.
 _STRIDE = 16  # Forced tokens that a pass takes whatever they cost; more share it like a prompt.
 _LEAST_BACKTRACKS = 256
-
-
-@dataclass(slots=True)
-class Slot:
-    """The token that follows one row of the next pass: it is forced, or drawn under a course."""
-
-    forced: int | None = None
-    course: Course | None = None
-    sampled: bool = True  # False where nobody needs the row's logits.
-    mask: TokenMask | None = None
-    mask_s: float | None = None  # None until the mask is computed.
-    fault: RequestError | None = None  # Why it has no mask. That matters only if it is reached.
-
-    def compute_mask(self) -> None:
-        if self.course and self.mask_s is None:
-            started = time.perf_counter()
-            try:
-                self.mask = self.course.mask()
-            except RequestError as error:
-                self.fault = error
-            self.mask_s = time.perf_counter() - started
 
 
 def course_for(job: Job) -> Course | None:
@@ -68,6 +49,7 @@ def course_for(job: Job) -> Course | None:
 class GuidedReply(Reply):
     def __init__(self, job: Job, index: int, course: Course) -> None:
         super().__init__(job, index)
+        self.plain = False
         params, grammar = job.params, job.request.grammar
         healed: bytes = grammar.healed if grammar else b""
         self._repeated = len(healed.decode())
@@ -76,10 +58,9 @@ class GuidedReply(Reply):
         self._steps = (
             StepWatch(params.steps, self._transcript, index, len(healed)) if params.steps else None
         )
-        self._tracer = None if params.trace is None else Tracer(job.tokenizer, params.trace)
+        self._annotator = Annotator(job, self._transcript)
         self._hurried = params.fast_forward and job.top is None  # Forced tokens need no pass.
         self._taken = 0
-        self._dropped: list[tuple[int, Entry]] = []  # With their places, until they are counted.
         self._backtracks = 0
         self._intact = 0  # Known tokens that no backtracking has touched since the step began.
         self._fresh: list[Entry] = []  # Taken in this step.
@@ -128,7 +109,7 @@ class GuidedReply(Reply):
         if self.job.request.grammar:
             slot.compute_mask()
         # On a copy, since drawing narrows a slot's mask.
-        return self.draw_for(replace(slot), row, [*self.tokens, *self.forced, *self.draft])
+        return self.draw_for(replace(slot), row, Extended(self.tokens, [*self.forced, *self.draft]))
 
     def draw_for(self, slot: Slot, row: int, history: Sequence[int]) -> Draw:
         """`draw`, under the slot's course. That outranks the request's own masks."""
@@ -220,7 +201,7 @@ class GuidedReply(Reply):
         if self._fault:
             raise self._fault
         if ending:
-            deltas.append(self._annotated(self.close(ending), None, ending))
+            deltas.append(self._annotator.annotate(self.close(ending), None, ending))
         else:
             self._ready()
         return deltas
@@ -259,7 +240,7 @@ class GuidedReply(Reply):
         if slot.course:
             self._transcript.add(token, origin, chosen=True)
         entry = self._take_next()
-        entry.logprob, entry.mask = logprob, slot.mask if self._tracer else None
+        entry.logprob, entry.mask = logprob, None if self.job.params.trace is None else slot.mask
         if slot.course:
             started = time.perf_counter()
             self._apply(self.course.advance(token), entry)
@@ -279,8 +260,7 @@ class GuidedReply(Reply):
 
     def _cut(self, count: int) -> None:
         dropped = self._transcript.cut(count)[: max(0, self._taken - count)]
-        self._dropped = [(min(at, count), entry) for at, entry in self._dropped]
-        self._dropped += [(count, entry) for entry in dropped]
+        self._annotator.cut(count, dropped)
         self._backtracks += len(dropped)
         self._taken = min(self._taken, count)
         del self.tokens[self.job.prompt_len + count :]
@@ -357,33 +337,4 @@ class GuidedReply(Reply):
         elif score and len(score.top) > (params.logprobs or 0):
             score = replace(score, top=score.top[: params.logprobs or 0])
         delta = self.show(entry.token, score, ending)
-        return self._annotated(delta, entry, ending)
-
-    def _annotated(self, delta: Delta, entry: Entry | None, ending: FinishReason | None) -> Delta:
-        """Count a delta's token and those dropped before it, and add captures and the trace."""
-        job, transcript, tracer = self.job, self._transcript, self._tracer
-        lines: list[TokenTrace] = []
-        if tracer and not transcript.shown:
-            job.prompt_trace = job.prompt_trace or tracer.prompt(
-                job.request.prompt, job.cached_tokens, job.prompt_logprobs
-            )
-            lines += job.prompt_trace
-        passed: list[tuple[Entry, Origin]] = []
-        while self._dropped and self._dropped[0][0] <= transcript.shown:
-            passed.append((self._dropped.pop(0)[1], "backtracked"))
-            job.tally.backtracked += 1
-        if entry:
-            passed.append((entry, entry.origin))
-            transcript.shown += 1
-        for each, origin in passed:
-            if not each.paid:
-                job.tally.count_unpaid(drawn=each.origin in ("generated", "drafted"))
-            if tracer:
-                lines.append(
-                    tracer.line(each.token, origin, each.logprob, each.mask, each.latency_ms)
-                )
-                each.mask = None
-        captures = transcript.new_captures(complete=ending == "stop")
-        if tracer or captures:
-            return replace(delta, captures=captures, trace=tuple(lines) if tracer else None)
-        return delta
+        return self._annotator.annotate(delta, entry, ending)

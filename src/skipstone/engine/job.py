@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from skipstone.backends.protocol import Draw, SamplingRule
 from skipstone.engine.bad_words import BadWords
+from skipstone.engine.history import Extended
 from skipstone.engine.masks import token_mask, without
 from skipstone.engine.params import ending_ids
 from skipstone.engine.scheduler import Track
@@ -126,6 +127,8 @@ class Reply(Track):
         )
         self.job = job
         self.index = index
+        # Whether, once it has begun, a pass owes it nothing but tokens.
+        self.plain = job.top is None and not (params.beam_width or request.probe)
         self.generated = 0  # Tokens that have been shown.
         self.held: list[Delta] = []  # In a ranked job, as is the next.
         self.total = 0.0  # The sum of its tokens' logprobs.
@@ -150,7 +153,7 @@ class Reply(Track):
 
     def next_draw(self, row: int) -> Draw:
         """How the token after `draft` would be sampled."""
-        return self.draw(row, [*self.tokens, *self.draft])
+        return self.draw(row, Extended(self.tokens, self.draft))
 
     def draw(self, row: int, history: Sequence[int]) -> Draw:
         """How to sample the token after `history` from `row` of the logits."""

@@ -3,8 +3,32 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
-from skipstone.engine.guided import Slot
+from skipstone.backends.protocol import TokenMask
+from skipstone.engine.course import Course
+from skipstone.errors import RequestError
+
+
+@dataclass(slots=True)
+class Slot:
+    """The token that follows one row of the next pass: it is forced, or drawn under a course."""
+
+    forced: int | None = None
+    course: Course | None = None
+    sampled: bool = True  # False where nobody needs the row's logits.
+    mask: TokenMask | None = None
+    mask_s: float | None = None  # None until the mask is computed.
+    fault: RequestError | None = None  # Why it has no mask. That matters only if it is reached.
+
+    def compute_mask(self) -> None:
+        if self.course and self.mask_s is None:
+            started = time.perf_counter()
+            try:
+                self.mask = self.course.mask()
+            except RequestError as error:
+                self.fault = error
+            self.mask_s = time.perf_counter() - started
 
 
 class Masker:

@@ -6,16 +6,19 @@ It changes no sequence and commits no position, so a pass that fails can be run 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skipstone.backends.protocol import Backend, Draw, Floats, Pass, Span
+from skipstone.backends.protocol import Backend, Decoder, Draw, Floats, Pass, Span
 from skipstone.engine.beams import make_offers
-from skipstone.engine.guided import GuidedReply, Slot
+from skipstone.engine.guided import GuidedReply
 from skipstone.engine.handle import ProbeRows
+from skipstone.engine.history import Extended
 from skipstone.engine.job import Offer, Reply
-from skipstone.engine.masker import Masker
+from skipstone.engine.masker import Masker, Slot
 from skipstone.types import TokenLogprob
 
 # A long prompt's logits would fill gigabytes, so only this many rows of them exist at once.
 SCORED_ROWS = 64
+# A decoder keeps its memory for logits, and would save nothing worth that in a larger step.
+_DECODER_ROWS = 32
 
 
 @dataclass(slots=True)
@@ -35,6 +38,41 @@ class Outcome:
 
 
 def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Masker) -> list[Outcome]:
+    for reply, span in plan:
+        if not (reply.plain and reply.generated and span.start + 1 == len(reply.tokens)):
+            return _run_mixed(backend, plan, masker)
+    return _run_plain(backend, plan)
+
+
+def _run_plain(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outcome]:
+    """The usual step, in which every row only needs a token.
+
+    The weights have just flushed the CPU's caches, so here Python pays for each line of code and
+    each object that it touches, at several times the usual price. This route touches few.
+    """
+    spans = []
+    draws: list[Draw] = []
+    for reply, span in plan:
+        spans.append(span)
+        draws += _draws(reply, len(draws), span.outputs)
+    decoder: Decoder | None = getattr(backend, "decoder", None)
+    if decoder and len(draws) <= _DECODER_ROWS:
+        tokens = decoder.decode(spans, draws)
+    else:
+        tokens = backend.sampler.sample(backend.head(backend.forward(spans, ()).hidden), draws)
+    outcomes, row = [], 0
+    for reply, span in plan:
+        samples: list[tuple[int, TokenLogprob | None]] = []
+        for token in tokens[row : row + span.outputs]:
+            samples.append((token, None))
+        outcomes.append(Outcome(reply, span, samples))
+        row += span.outputs
+    return outcomes
+
+
+def _run_mixed(
+    backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Masker
+) -> list[Outcome]:
     probes = [probe for reply, _ in plan if (probe := reply.job.request.probe)]
     layers = sorted({layer for probe in probes for layer in probe.layers}) if probes else ()
     guided = {reply: _slots(reply, span) for reply, span in plan if type(reply) is GuidedReply}
@@ -76,7 +114,7 @@ def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Maske
             )
             ahead = span.tokens[len(reply.tokens) - span.start :]
             for choice, row, slot in slots:
-                history = [*reply.tokens, *ahead[:row]] if row else reply.tokens
+                history = Extended(reply.tokens, ahead[:row]) if row else reply.tokens
                 draws.append(choice.draw_for(slot, len(sampled_rows) + rows.index(row), history))
                 owners.append(outcome)
                 outcome.waited_s += wait_s if slot.course else 0.0
@@ -122,7 +160,7 @@ def _draws(reply: Reply, row: int, rows: int) -> list[Draw]:
         return [choice.draw(row, reply.tokens) for choice in choices]
     draws = [reply.draw(row, reply.tokens)]
     for guessed in range(1, rows):
-        draws.append(reply.draw(row + guessed, [*reply.tokens, *reply.draft[:guessed]]))
+        draws.append(reply.draw(row + guessed, Extended(reply.tokens, reply.draft[:guessed])))
     return draws
 
 

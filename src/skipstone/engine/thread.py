@@ -14,14 +14,10 @@ from skipstone.engine import watchdog
 from skipstone.engine.core import Engine
 from skipstone.engine.handle import EngineStats, Event, Failure, Listener
 from skipstone.errors import EngineError
-from skipstone.types import Delta, Request
+from skipstone.types import Request
 
 logger = logging.getLogger(__name__)
 
-# Writing to a socket, and the reader that it wakes, take a core from the pass. So in a batch this
-# large, quick steps share one delivery.
-_CROWD = 8
-_DELIVERY_S = 0.04
 _CANARY = "canary"  # No request has this id, since the router numbers them all.
 
 
@@ -42,8 +38,6 @@ class EngineThread:
         self._inbox: SimpleQueue[tuple[Request, float] | Callable[[], None] | None] = SimpleQueue()
         self._in_inbox: set[str] = set()
         self._stats = engine.stats()
-        self._held: list[Event] = []
-        self._delivered_at = 0.0
         self._ended: str | None = None  # Why no more requests are taken.
         # A daemon, or the interpreter would wait for it before running the hook that closes it.
         self._thread = threading.Thread(target=self._main, name="skipstone-engine", daemon=True)
@@ -100,66 +94,51 @@ class EngineThread:
             self._ended = f"The engine has hung: a step stood still for {seconds:g} s. Restart it."
             frame = sys._current_frames().get(self._thread.ident or 0)
             logger.error("%s It is at:\n%s", self._ended, "".join(traceback.format_stack(frame)))
-            self._fail_all([])
+            self._fail_all()
 
-    def _fail_all(self, last_events: list[Event]) -> None:
+    def _fail_all(self) -> None:
         failure = Failure(self._ended or "")
         stranded = {*self._engine.request_ids, *self._in_inbox.copy()}
         self._in_inbox.clear()
         self._stats = replace(self._stats, running=0, waiting=0)
-        self._listener([*last_events, *((request_id, failure) for request_id in stranded)])
+        self._listener([(request_id, failure) for request_id in stranded])
 
     def _test_after_failures(self, events: list[Event]) -> None:
-        failed = {request_id: item for request_id, item in events if isinstance(item, Failure)}
-        if failure := failed.get(_CANARY):
-            raise EngineError(f"it fails on any request, as on this one: {failure.message}")
-        if failed and self._canary and _CANARY not in self._engine.request_ids:
-            self._engine.add(self._canary)
+        for request_id, item in events:
+            if isinstance(item, Failure):
+                if request_id == _CANARY:
+                    raise EngineError(f"it fails on any request, as on this one: {item.message}")
+                if self._canary and _CANARY not in self._engine.request_ids:
+                    self._engine.add(self._canary)
 
     def _resume(self, request_id: str, index: int, injected: bytes) -> None:
-        self._held += self._engine.resume(request_id, index, injected)
-        self._deliver()
-
-    def _deliver(self) -> None:
-        if self._held:
-            events, self._held, self._delivered_at = self._held, [], time.perf_counter()
+        if events := self._engine.resume(request_id, index, injected):
             self._listener(events)
-
-    def _can_wait(self, events: list[Event], before: EngineStats) -> bool:
-        """Only tokens from the middle of replies do."""
-        return (
-            before.running >= _CROWD
-            and time.perf_counter() - self._delivered_at < _DELIVERY_S
-            and self._stats.prompt_tokens == before.prompt_tokens
-            and all(isinstance(item, Delta) and not item.finish_reason for _, item in events)
-        )
 
     def _main(self) -> None:
         engine = self._engine
         try:
             while self._read_inbox():
                 plan = engine.plan()
-                # A pass may be long, and people watch meanwhile.
-                before = self._stats = engine.stats()
+                if self._stats.waiting:  # Some may have started, and their first pass may be long.
+                    self._stats = engine.stats()
                 events = engine.run(plan)
                 self._stats = engine.stats()
                 self._turns += 1
-                self._held += events
-                self._test_after_failures(events)
-                if not self._can_wait(events, before):
-                    self._deliver()
+                if events:
+                    self._listener(events)
+                    self._test_after_failures(events)
         except BaseException as error:
             self._ended = f"The engine has died ({error!r}). Restart it."
             logger.exception("The engine has died.")
         finally:
-            self._fail_all(self._held)
+            self._fail_all()
             engine.close()
 
     def _read_inbox(self) -> bool:
         """Apply what has arrived, sleeping while there is no work. False once closed."""
         engine = self._engine
         while self._ended is None and (engine.idle or not self._inbox.empty()):
-            self._deliver()
             self._asleep = True
             item = self._inbox.get()
             self._asleep, self._turns = False, self._turns + 1

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 import skipstone._core as _core
+from skipstone.backends.native.decoder import NativeDecoder
 from skipstone.backends.native.drafter import NativeDrafter
 from skipstone.backends.native.mapped import MappedFiles
 from skipstone.backends.native.memory import KVSize, kv_shape, slot_bytes_of, state_shape
@@ -79,6 +80,12 @@ class NativeBackend:
         self.num_layers, self.hidden_size = plan.output.id, plan.output.source.width
         self.sampler = NativeSampler(runtime)
         self.vocab_size = plan.head.out.width
+        self.decoder: NativeDecoder | None = None
+        if not self.drafter and type(self.state) is PagedStore:  # Others add work to each pass.
+            core = _core.Decoder(
+                runtime, self._program, self.num_layers, self._head, self.vocab_size
+            )
+            self.decoder = NativeDecoder(core, self.state.pages, self._files)
         self.max_model_len = size.max_model_len
         self.threads, self.isa = runtime.threads, runtime.isa
         self.quantization = layout.quantization
@@ -145,7 +152,7 @@ class NativeBackend:
         # The core's objects free their threads and memory with the last reference to them.
         for name in ("_program", "_head", "_runtime", "_files", "sampler"):
             vars(self).pop(name, None)
-        self.drafter = None
+        self.drafter = self.decoder = None
         self.state = PagedStore(0, _core.PAGE_TOKENS, lambda _source, _target: None)
 
 
