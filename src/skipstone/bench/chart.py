@@ -1,6 +1,7 @@
 """A comparison as one picture: each format's single-stream speed against its quality."""
 
 from collections import defaultdict
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from skipstone.bench.sides import SKIPSTONE
 
 # The page shows through, so every colour has a contrast of 3 or more with white and with black.
 _INK = "#768390"
-_OURS = ("#2f81f7", "o")
-_PEERS = (("#d1680f", "s"), ("#2c9a5b", "D"), ("#b060d8", "^"), ("#d9536f", "v"))
+_OURS = "#2f81f7"
+_PEERS = ("#d1680f", "#2c9a5b", "#b060d8", "#d9536f")
+# Peers share formats and lie close together, where labels would collide. So a shape names each.
+_SHAPES = "sD^vPX*"
 _STYLE: dict[Any, Any] = {
     **dict.fromkeys(
         ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK
@@ -45,24 +48,28 @@ def chart_points(report: Report) -> dict[str, Points]:
 def draw_chart(report: Report, file: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
     if not (charts := chart_points(report)):
         raise BenchError("The chart needs speed and quality. Run `decode`, and give --text.")
-    peers = sorted({engine for points in charts.values() for engine in points} - {SKIPSTONE})
-    looks = {SKIPSTONE: _OURS} | {name: _PEERS[i % len(_PEERS)] for i, name in enumerate(peers)}
+    theirs = [(e, each) for c in charts.values() for e, each in c.items() if e != SKIPSTONE]
+    engines = sorted({engine for engine, _ in theirs})
+    colours = {SKIPSTONE: _OURS} | dict(zip(engines, cycle(_PEERS)))
+    formats = dict.fromkeys(name for _, each in theirs for _, _, name in each)
+    shapes = dict(zip(formats, cycle(_SHAPES)))
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(7, 4.8 * len(charts)), 4.4), layout="constrained")
-        legend = {}
-        for axes, model in zip(
-            figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True
-        ):
+        figure = Figure(figsize=(2.2 + max(5.6, 4.2 * len(charts)), 4.2), layout="constrained")
+        panels = figure.subplots(1, len(charts), squeeze=False)[0]
+        for axes, (model, points) in zip(panels, charts.items(), strict=True):
             axes.set_title(_plain(Path(model).name))
-            legend |= _draw_panel(axes, charts[model], looks)
-        names = [name for name in looks if name in legend]
-        lines = [legend[name] for name in names]
-        labels = [_plain(name) for name in names]
-        figure.legend(lines, labels, loc="outside upper center", ncols=len(names), frameon=False)
-        machine = f"{report['hardware']['cpu']}, {report['threads']} threads"
+            _draw_panel(axes, points, colours, shapes)
+        keys = [Line2D([], [], color=c, lw=2.2, label=_plain(e)) for e, c in colours.items()]
+        keys += [
+            Line2D([], [], color=_INK, lw=0, marker=shape, label=_plain(name))
+            for name, shape in shapes.items()
+        ]
+        figure.legend(handles=keys, loc="outside right center", frameon=False)
+        machine = f"{report['hardware']['cpu']}, threads: {report['threads']}"
         figure.supxlabel(_plain(machine), fontsize=9)
         undated = {"Date": None} if file.suffix.lower() == ".svg" else None
         try:
@@ -72,35 +79,26 @@ def draw_chart(report: Report, file: Path) -> None:
             raise BenchError(f"Cannot write {file}: {error.strerror}. Check --plot.") from error
 
 
-def _draw_panel(axes: Any, points: Points, looks: dict[str, tuple[str, str]]) -> dict[str, Any]:
-    lines = {}
-    lowest: dict[str, tuple[float, float]] = {}  # Peers share formats, and each gets one label.
-    label = {"textcoords": "offset points", "ha": "center"}
+def _draw_panel(axes: Any, points: Points, colours: dict[str, str], shapes: dict[str, str]) -> None:
     for engine, formats in points.items():
-        colour, marker = looks[engine]
+        colour, ours = colours[engine], engine == SKIPSTONE
         divergences, rates, _ = zip(*formats, strict=True)
-        width = 2.2 if engine == SKIPSTONE else 1.0
-        [lines[engine]] = axes.plot(divergences, rates, color=colour, marker=marker, lw=width)
+        axes.plot(divergences, rates, color=colour, lw=2.2 if ours else 1.0)
         for divergence, rate, name in formats:
-            if engine == SKIPSTONE:
-                at = (divergence, rate)
-                axes.annotate(_plain(name), at, (0, 8), color=colour, weight="bold", **label)
-            elif name not in lowest or rate < lowest[name][1]:
-                lowest[name] = (divergence, rate)
-    # Small formats lie close together, so every other label goes on a lower line.
-    for index, (name, at) in enumerate(sorted(lowest.items(), key=lambda item: item[1])):
-        drop = 29 if index and index % 2 == 0 else 17
-        leader = {"arrowstyle": "-", "color": _INK, "lw": 0.5, "shrinkA": 0, "shrinkB": 4}
-        axes.annotate(_plain(name), at, (0, -drop), fontsize=9, arrowprops=leader, **label)
+            axes.plot(divergence, rate, color=colour, marker="o" if ours else shapes[name], ms=7)
+            if ours:
+                look = {"color": colour, "weight": "bold", "ha": "center"}
+                axes.annotate(
+                    _plain(name), (divergence, rate), (0, 9), textcoords="offset points", **look
+                )
     axes.set_xscale("log")
     axes.margins(x=0.12)
     axes.set_ylim(0, 1.15 * max(rate for formats in points.values() for _, rate, _ in formats))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
-    axes.set_xlabel("KL divergence from float32 (lower is better)")
+    axes.set_xlabel("KL divergence from float32, nats")
     axes.set_ylabel("Tokens a second, one stream")
     axes.grid(color=_INK, alpha=0.2)
-    return lines
 
 
 def _plain(text: str) -> str:

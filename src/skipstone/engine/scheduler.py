@@ -79,7 +79,9 @@ class Scheduler(Generic[T]):
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and all(track.asleep for track in self.running)
+        if self.waiting or (self.running and not self.running[0].asleep):  # The quick, usual case.
+            return False
+        return all(track.asleep for track in self.running)
 
     def fork(self, parent: T, child: T) -> None:
         """Start `child`, on one of its parent's seats, from all that the parent has computed."""
@@ -116,15 +118,19 @@ class Scheduler(Generic[T]):
         `cost` is trusted for up to `reach` rows.
         """
         self._make_room()
-        self._admit()
-        narrow: list[T] = []
+        if self.waiting:
+            self._admit()
+        plan: list[tuple[T, Span]] = []
         wide: list[T] = []
         for track in self.running:
-            if (gap := track.gap) and not track.asleep:
-                (narrow if gap <= track.stride else wide).append(track)
-        # Replies get their next token whatever it costs: holding one back would save next to
-        # nothing, since the pass reads the weights anyway.
-        plan = [(track, self._span(track, track.gap)) for track in narrow]
+            if not (gap := track.gap) or track.asleep:
+                continue
+            # Replies get their next token whatever it costs: holding one back would save next to
+            # nothing, since the pass reads the weights anyway.
+            if gap <= track.stride:
+                plan.append((track, self._span(track, gap)))
+            else:
+                wide.append(track)
         if wide:
             shares = self._share(wide, [span for _, span in plan], cost, reach)
             plan += [(track, self._span(track, rows)) for track, rows in shares.items()]

@@ -264,14 +264,16 @@ def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
         if mailbox.throttle:
             mailbox.throttle.filling(mailbox.items.qsize())
         mailbox.items.put(item)
-        touched.append(mailbox)
+        if mailbox.waiter:
+            touched.append(mailbox)
         if mailbox.notify:
             mailbox.notify()
         if isinstance(item, Failure) or item.usage:
             mailboxes.pop(request_id, None)
             if mailbox.caller:
                 mailbox.caller.close()
-    _wake(touched)
+    if touched:
+        _wake(touched)
 
 
 def _wake(mailboxes: Iterable[_Mailbox]) -> None:
