@@ -113,7 +113,7 @@ ENGINE_FLAGS = (
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
 QUALITY_FLAGS = (
-    "--quantization --quantized --text --tokens=1024 --context=512 "
+    "--quantization --quantized --kv-cache-dtype=auto --text --tokens=1024 --context=512 "
     "--reference=native{native,transformers} --reference-dir"
 )
 LOG_LEVELS = "info{debug,info,warning,error,critical}"

@@ -91,6 +91,13 @@ def test_quality_ranks_the_formats_and_a_peer(run, tiny_model, text):
     assert r"[red]\x1b.txt" in table
 
 
+def test_each_kind_of_cache_is_scored(run, tiny_model, text):
+    options = ["--text", text, "--context", 128, "--tokens", 128, "--kv-cache-dtype", "auto,int8"]
+    wide, narrow = run("quality", tiny_model, *options)[0]["results"]
+    assert (wide["engine"], narrow["engine"]) == ("Skipstone q8", "Skipstone q8 (int8 cache)")
+    assert 0 < wide["kl"] != narrow["kl"] < 0.1
+
+
 def test_a_kept_reference_is_used_again(run, tiny_model, text, tmp_path, monkeypatch):
     options = ["--text", text, "--context", 128, "--reference-dir", tmp_path / "kept"]
     first, table = run("quality", tiny_model, *options)

@@ -77,6 +77,7 @@ def open_backend(
         checkpoint,
         quantization=subject.quantization,
         threads=subject.threads,
+        kv_cache_dtype=subject.kv_cache_dtype,
         prefix_cache=prefix_cache,
         progress=progress,
     )

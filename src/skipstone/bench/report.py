@@ -16,7 +16,7 @@ import psutil
 
 from skipstone import machine
 from skipstone.errors import SkipstoneError
-from skipstone.types import Quantization
+from skipstone.types import KVCacheDtype, Quantization
 
 # Raise it when a key is removed or changes its meaning.
 FORMAT_VERSION = 1
@@ -35,6 +35,7 @@ class Subject:
     model: str
     quantization: Quantization = "q8"
     threads: int | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
 
 
 def new_report(benchmark: str, method: Sequence[str], **results: Any) -> Report:

@@ -115,6 +115,7 @@ def split_server_command(command: str) -> list[str]:
 def skipstone_command(subject: Subject, *options: str) -> list[str]:
     command = [sys.executable, "-m", "skipstone", "serve", "--host", _LOOPBACK, "--port", PORT_MARK]
     command += ["--quantization", subject.quantization, "--speculate", "off", *options]
+    command += ["--kv-cache-dtype", subject.kv_cache_dtype]
     if subject.threads is not None:
         command += ["--threads", str(subject.threads)]
     return [*command, "--", subject.model]

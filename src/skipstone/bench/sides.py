@@ -93,7 +93,7 @@ class Own:
 
     def __init__(self, label: str, subject: Subject, words: Words, *, served: bool) -> None:
         self.name = Name(SKIPSTONE, label, "over HTTP" * served)
-        self.small = label not in ("q8", "none")
+        self.small = subject.quantization not in ("q8", "none")
         self.subject = subject
         self.words = words
         self._served = Served(self.name, skipstone_command(subject), words) if served else None

@@ -117,10 +117,11 @@ def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     )
     config, torch = checkpoint.config, None
     if choose_backend(config, options).backend == "torch":
-        if {*(args.quantization or ())} - {"none"} or args.quantized or args.text:
+        formats = {*(args.quantization or ()), *args.kv_cache_dtype} - {"none", "auto"}
+        if formats or args.quantized or args.text:
             raise BenchError(
                 "Formats and their quality are the native back end's, and this model would run on "
-                "PyTorch. Leave out --quantization, --quantized and --text."
+                "PyTorch. Leave out --quantization, --quantized, --kv-cache-dtype and --text."
             )
         torch = options
     # Where config.json does not say, the server refuses a workload that is too long.

@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from skipstone.cli.options import positive_int
-from skipstone.types import Quantization
+from skipstone.types import KVCacheDtype, Quantization
 
 if TYPE_CHECKING:
     from skipstone.bench.quality import Exam
@@ -70,6 +71,8 @@ def add_formats(parser: argparse.ArgumentParser, usual: str) -> None:
         metavar="FOLDER",
         help="a folder that `skipstone quantize` made of MODEL; may be repeated",
     )
+    dtypes = get_args(KVCacheDtype)
+    add_names(parser, "--kv-cache-dtype", dtypes, "each format's KV caches", default="auto")
 
 
 def subjects(args: argparse.Namespace, usual: Sequence[str]) -> dict[str, "Subject"]:
@@ -82,7 +85,11 @@ def subjects(args: argparse.Namespace, usual: Sequence[str]) -> dict[str, "Subje
         if (name := Path(folder).resolve().name) in chosen:
             raise BenchError(f"Two formats would be called {name}. Rename {folder}.")
         chosen[name] = Subject(folder, Manifest(Path(folder)).quantization, args.threads)
-    return chosen
+    return {
+        name if dtype == "auto" else f"{name} ({dtype} cache)": replace(each, kv_cache_dtype=dtype)
+        for name, each in chosen.items()
+        for dtype in args.kv_cache_dtype
+    }
 
 
 def add_exam(parser: argparse.ArgumentParser, *, required: bool) -> None:
