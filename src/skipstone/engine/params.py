@@ -267,7 +267,8 @@ def _invalid(name: str, expected: str, value: object) -> RequestError:
 
 
 def _integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    # Asking an abstract class is slow, so the usual types go first, here and below.
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise _invalid(name, "an integer", value)
     number = int(value)
     if (low is not None and number < low) or (high is not None and number > high):
@@ -277,13 +278,15 @@ def _integer(name: str, value: object, low: int | None = None, high: int | None 
 
 def _number(name: str, value: Any) -> float:
     low, high = _RANGES[name]
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
     if not (is_number and low <= value <= high):  # NaN fails the comparison.
         raise _invalid(name, f"a number from {low} to {high}", value)
     return float(value)
 
 
 def _collection(name: str, value: object) -> Collection[Any]:
+    if isinstance(value, (list, tuple)):
+        return value
     scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
     unordered = isinstance(value, Set) and name == "prompt"
     if scalar or unordered or not isinstance(value, Collection):
