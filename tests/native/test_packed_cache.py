@@ -47,7 +47,7 @@ def packed_file(cache):
 
 
 def leftovers(cache):
-    return [file.name for file in cache.iterdir() if file.suffix != ".lock"]
+    return [file.name for file in cache.iterdir() if file.suffix not in (".lock", ".source")]
 
 
 @pytest.fixture
@@ -87,6 +87,17 @@ def test_new_weights_replace_the_old_file_and_leave_a_running_model_alone(model,
         assert new != old
         assert np.array_equal(running.head(hidden), before)
     assert len(leftovers(cache)) == 1
+
+
+def test_packing_removes_only_old_files_whose_model_is_gone(model, cache, tmp_path):
+    for name in ("gone", "unplugged", "idle"):
+        start(write_tiny_model(tmp_path / name, num_hidden_layers=1), "none")
+    for file in (*cache.glob("gone-*"), *cache.glob("idle-*")):
+        os.utime(file, (0, 0))
+    for name in ("gone", "unplugged"):
+        shutil.rmtree(tmp_path / name)
+    start(model, "none")
+    assert {name.split("-")[0] for name in leftovers(cache)} == {"unplugged", "idle", "model"}
 
 
 def test_another_version_of_the_format_is_packed_again(model, cache, monkeypatch):

@@ -14,6 +14,7 @@ import mmap
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 # Raise it whenever the same checkpoint would pack to other bytes, or the kernels read them anew.
 FORMAT_VERSION = 1
 _MADV_COLLAPSE = 25
+# A model's folder may only seem gone: its disk is unplugged, or it is another container's.
+_GRACE_S = 7 * 24 * 3600
 
 
 def cache_dir() -> Path:
@@ -95,6 +98,7 @@ class PackedFile:
 
     def _rebuild(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_orphans(self.path.parent)
         # The lock dies with its process, and the next start overwrites what a killed one left.
         partial = self.path.with_suffix(".partial")
         with _locked(self.path.with_suffix(".lock")):
@@ -110,6 +114,8 @@ class PackedFile:
                 partial.replace(self.path)
             finally:
                 partial.unlink(missing_ok=True)
+            source = os.fsencode(self._layout.checkpoint.folder.resolve())
+            self.path.with_suffix(".source").write_bytes(source)
             if arrays := self._map():
                 return arrays
         raise OSError("the file changed as it was written")
@@ -122,6 +128,18 @@ def _prefer_huge_pages(mapped: mmap.mmap) -> None:
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
             with suppress(OSError):
                 mapped.madvise(advice)
+
+
+def _remove_orphans(cache: Path) -> None:
+    """Remove packed files that have long been unread, and whose model's folder is gone."""
+    for note in cache.glob("*.source"):
+        packed = note.with_suffix(".safetensors")
+        with suppress(OSError, ValueError):
+            stat = packed.stat()
+            idle = time.time() - max(stat.st_atime, stat.st_mtime) > _GRACE_S
+            if idle and not Path(os.fsdecode(note.read_bytes())).exists():
+                packed.unlink()
+                note.unlink()
 
 
 @contextmanager
