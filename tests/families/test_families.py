@@ -109,7 +109,8 @@ def test_q4_stays_near_and_its_folder_gives_the_same_bits(case, tmp_path):
     assert quantize(case.folder, tmp_path / "q4") == 0
     logits = native_logits(tmp_path / "q4", TOKENS, None, threads=1)
     assert np.array_equal(logits, native_logits(case.folder, TOKENS, "q4", threads=1))
-    assert 0 < mean_kl(case.logits, logits) < 0.3
+    # Its codes are 70 times as noisy as q8's weights and tokens together.
+    assert 0 < mean_kl(case.logits, logits) < 70 * case.family.q8_kl
 
 
 def test_it_keeps_its_bits_when_everything_changes_at_once(case):

@@ -11,6 +11,7 @@ from skipstone.loaded import load_model
 from skipstone.speculate.speculator import Speculator
 from tests.families.catalog import QWEN3_5, reference_model
 from tests.native.harness import random_tokens
+from tests.quantize.conftest import quantize
 from tests.speculate.heads import draft_logits
 from tests.test_identical_bits import Subject
 
@@ -83,6 +84,13 @@ def test_it_matches_its_equations(model, head, folder, quantization, error):
             expected = expected_logits(model, head, computed, 3)
             logits = draft_logits(driver.backend, TOKENS, computed)
             assert np.abs(logits - expected).mean() < error * expected.std()
+
+
+def test_a_quantized_folder_carries_it(folder, tmp_path):
+    assert quantize(folder, tmp_path / "q4") == 0
+    with drafting(folder, "q4") as original, drafting(tmp_path / "q4", None) as quantized:
+        expected = draft_logits(original.backend, TOKENS, 70)
+        assert np.array_equal(draft_logits(quantized.backend, TOKENS, 70), expected)
 
 
 def test_it_changes_no_answer(folder):

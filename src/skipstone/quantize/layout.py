@@ -71,17 +71,19 @@ class Layout:
         self.checkpoint = checkpoint
         self.lender = lender  # Holds the borrowed tensors, which have no slots here.
         self.plan = plan
-        self.quantization = checkpoint.quantization or quantization
+        # A quantized folder keeps the prediction head that its model ships in floats.
+        self.from_folder = bool(checkpoint.quantized) and not plan.head.borrowed
+        self.quantization = (self.from_folder and checkpoint.quantization) or quantization
         self.products = plan.products
         self.table: Product | None = None  # The product in whose strips tokens are looked up.
         self.codes: dict[str, Codes] = {}  # By the name of each product that comes from plain rows.
         small = self.quantization in ("q4", "q6")
-        if self.quantization != "none" and (checkpoint.quantized or small or plain_rows):
+        if self.quantization != "none" and (self.from_folder or small or plain_rows):
             self.table = _as_product(plan)
             self.products += [] if self.table is plan.head else [self.table]
             self.codes = (
                 _stored_codes(checkpoint, self.products)
-                if checkpoint.quantized
+                if self.from_folder
                 else choose_codes(plan, self.table, self.quantization)
             )
         self.tables = [] if self.table else plan.tables  # Those that are kept in floats.

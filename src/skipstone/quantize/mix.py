@@ -4,8 +4,6 @@ The order comes from rounding one group of products at a time and measuring KL d
 bytes, the MLP loses the most, its down product above all, and most of that in the outer layers.
 """
 
-import math
-
 from skipstone.models.plan import Plan, Product, Tap
 from skipstone.models.quantized import Codes
 
@@ -32,7 +30,7 @@ def choose_codes(plan: Plan, table: Product, usual: Codes) -> dict[str, Codes]:
 
 
 def _weights(product: Product) -> int:
-    return sum(math.prod(projection.weight.shape) for projection in product.projections)
+    return sum(projection.weight.size for projection in product.projections)
 
 
 def _neediest_first(plan: Plan) -> list[Product]:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from skipstone import __version__
 from skipstone.errors import ConfigError
 from skipstone.models import files
+from skipstone.models.drafter import plan_drafter, ships_drafter
 from skipstone.models.quantized import VERSION, VERSION_KEY, Form, forms, stored_name
 from skipstone.quantize.layout import Layout
 from skipstone.quantize.pack import Rounding
@@ -81,7 +82,10 @@ def _weights(
         for weight in (projection.weight for projection in product.projections):
             held |= forms(stored_name(weight), weight.shape, layout.codes[product.name])
     rounded = {projection.weight for product in products for projection in product.projections}
-    kept = {t.source.name: t.source.shape for t in layout.plan.tensors() if t not in rounded}
+    tensors = [tensor for tensor in layout.plan.tensors() if tensor not in rounded]
+    if ships_drafter(checkpoint):
+        tensors += plan_drafter(checkpoint, checkpoint, layout.plan).plan.tensors()
+    kept = {tensor.source.name: tensor.source.shape for tensor in tensors}
     held |= {name: (checkpoint.dtype(name).upper(), shape) for name, shape in kept.items()}
 
     yield _header(held)

@@ -33,7 +33,7 @@ def balance_compensated(input_power: Doubles, weight_power: Doubles) -> Doubles:
     """
     weights = np.sqrt(np.sqrt(_floored(weight_power)))
     inputs = np.sqrt(np.sqrt(np.sqrt(np.sqrt(_floored(input_power)))))
-    return weights * np.sqrt(weights) / inputs
+    return np.asarray(weights * np.sqrt(weights) / inputs)
 
 
 def signs(width: int) -> Doubles:

@@ -99,7 +99,7 @@ def _pack(
         """On a plan of its own, so that the packed bytes never depend on `max_model_len`."""
         return Layout(checkpoint, make_plan(describe(checkpoint.config, length)), quantization)
 
-    if checkpoint.quantized or quantization == "none":
+    if layout.from_folder or quantization == "none":
         yield from pack(runtime, layout, {}, progress, "Packing")
     elif quantization == "q8":
         powers = measure() if measure else calibrate(runtime, short(LENGTH), progress)

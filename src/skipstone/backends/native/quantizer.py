@@ -1,6 +1,5 @@
 """Makes a quantized model's folder, and measures how far the model in it strays."""
 
-import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -71,7 +70,7 @@ def quantize_model(
         }
         annotate(folder, {"calibration": "text" if texts else "samples", "quality": quality})
         nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    weights = sum(math.prod(tensor.shape) for tensor in set(plan.tensors()))
+    weights = sum(tensor.size for tensor in set(plan.tensors()))
     return Outcome(nbytes, 8 * written.nbytes / weights, kl.mean(), agreed.mean(), len(kl))
 
 
