@@ -129,6 +129,12 @@ QWEN3_5 = Family(
     ),
     tune=_remember,
 )
+SHARED_EXPERT = {
+    "num_experts": 9,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 50,
+}
 
 FAMILIES = {
     "llama": Family("llama"),
@@ -147,6 +153,12 @@ FAMILIES = {
     "qwen3": Family("qwen3", {"head_dim": 24, "tie_word_embeddings": True, **QWEN_WINDOW}),
     "qwen3_moe": Family("qwen3_moe", EXPERTS, tune=sharpen_routers),
     "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": Family(
+        "qwen3_5_moe_text",
+        QWEN3_5.settings | SHARED_EXPERT,
+        tune=lambda model: (_remember(model), sharpen_routers(model)),
+        q8_kl=0.025,  # Each of its three routers may swap an expert.
+    ),
 }
 
 # As in tests/tiny.py: attention is sharp, so that a wrong rotation or window shows in the logits.

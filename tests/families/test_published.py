@@ -9,6 +9,7 @@ from skipstone import ModelError
 from skipstone.models.architectures import describe
 from skipstone.models.multimodal import reads_images, text_name
 from skipstone.models.plan import make_plan
+from skipstone.models.qwen3_5 import LINEAR
 
 
 def sizes(kind, *numbers, **others):
@@ -49,6 +50,18 @@ PUBLISHED = {
         "qwen3", 1024, 3072, 28, 16, 8, 151936, 40960,
         head_dim=128, rope_theta=1000000, rope_scaling=None, tie_word_embeddings=True,
     ),
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": sizes(
+            "qwen3_5_text", 1024, 3584, 24, 8, 2, 248320, 262144,
+            linear_num_value_heads=16, tie_word_embeddings=True,
+            rope_parameters={
+                "mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_type": "default",
+                "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+            },
+        ),
+    },
     "Phi-3-mini-4k-instruct": sizes("phi3", 3072, 8192, 32, 32, 32, 32064, sliding_window=2047),
     "phi-4": sizes("phi3", 5120, 17920, 40, 40, 10, 100352, 16384, rope_theta=250000.0),
     "GLM-4-9B-0414": sizes("glm4", 4096, 13696, 40, 32, 2, 151552, 32768, rms_norm_eps=1e-5),
@@ -88,7 +101,8 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
     decoder = model.get_decoder()
     rope, window = type(decoder.rotary_emb)(text), getattr(text, "sliding_window", None)
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(decoder.layers)
-    for attend, layer, kind in zip(plan.attends, decoder.layers, kinds, strict=True):
+    layers = [pair for pair in zip(decoder.layers, kinds, strict=True) if pair[1] != LINEAR]
+    for attend, (layer, kind) in zip(plan.attends, layers, strict=True):
         own = f"{kind}_" if hasattr(rope, f"{kind}_inv_freq") else ""
         frequencies = attend.frequencies
         np.testing.assert_allclose(frequencies.per_position, getattr(rope, f"{own}inv_freq"), 1e-6)

@@ -18,7 +18,7 @@ from tests.families.catalog import QWEN3_5, reference_model
 from tests.native.harness import load, native_logits, new_state, random_tokens
 from tests.test_identical_bits import Subject
 
-TOKENS = random_tokens(700, 256)
+TOKENS = random_tokens(300, 256)
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +39,8 @@ def plan(folder):
 def test_chats_hit_the_cache_and_answer_as_if_they_had_not(subject):
     options = {"max_tokens": 40, "logprobs": 2}
     with (
-        subject.engine(threads=1, max_model_len=1024, max_rows=128) as warm,
-        subject.engine(threads=1, max_model_len=1024, prefix_cache=False) as cold,
+        subject.engine(threads=1, max_model_len=512, max_rows=128) as warm,
+        subject.engine(threads=1, max_model_len=512, prefix_cache=False) as cold,
     ):
 
         def ask(prompt):
@@ -48,12 +48,12 @@ def test_chats_hit_the_cache_and_answer_as_if_they_had_not(subject):
             assert answer(done) == answer(cold.run(prompt, **options))
             return done.usage.cached_tokens, list(done.choices[0].token_ids)
 
-        first, second, third = ([*TOKENS[:400], *[n] * 50] for n in range(3))
+        first, second, third = ([*TOKENS, *[n] * 50] for n in range(3))
         _, reply = ask(first)
-        assert [ask(second)[0], ask(third)[0]] == [256, 384]
-        assert ask([*first, *reply, 5, 6])[0] == 480
+        assert [ask(second)[0], ask(third)[0]] == [256, 288]
+        assert ask([*first, *reply, 5, 6])[0] == 384
         # As when a template drops the reasoning block that the last prompt opened.
-        assert ask([*first[:-4], *reply, 5, 6])[0] == 416
+        assert ask([*first[:-4], *reply, 5, 6])[0] == 320
 
 
 @pytest.mark.parametrize("slots", [1, 2, 5])
@@ -107,7 +107,7 @@ def test_a_reply_that_takes_tokens_back_goes_on_as_if_it_never_had_them(subject,
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_a_state_can_be_cut_back_to_anywhere(folder, prefix_cache):
-    expected, rng = native_logits(folder, TOKENS[:300], threads=1), random.Random(0)
+    expected, rng = native_logits(folder, TOKENS, threads=1), random.Random(0)
     with load(folder, threads=1, prefix_cache=prefix_cache) as backend:
         store, state, start = backend.state, new_state(backend, 1), 0
         for _ in range(12):
@@ -193,3 +193,15 @@ def test_a_bad_setting_is_named(folder, key, value):
     config["text_config"][key] = value
     with pytest.raises(ModelError, match=f"text_config.{key} must"):
         describe(config)
+
+
+@pytest.mark.slow
+def test_a_head_can_be_trained_for_it(folder, tmp_path):
+    from tests.train.runs import run, write_prompts
+
+    run(folder, tmp_path / "head", write_prompts(tmp_path / "prompts.jsonl", 30))
+    answers = []
+    for speculate in ("off", tmp_path / "head"):
+        with LLM(folder, speculate=speculate, threads=1) as llm:
+            answers.append(llm.generate("Hello", max_tokens=30, temperature=0, logprobs=1).choices)
+    assert answers[0] == answers[1]

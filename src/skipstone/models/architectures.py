@@ -15,7 +15,7 @@ from skipstone.models.multimodal import is_multimodal, text_config
 from skipstone.models.phi3 import phi3
 from skipstone.models.qwen2 import qwen2
 from skipstone.models.qwen3 import qwen3
-from skipstone.models.qwen3_5 import qwen3_5
+from skipstone.models.qwen3_5 import qwen3_5, qwen3_5_moe
 from skipstone.models.qwen3_moe import qwen3_moe
 
 _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
@@ -31,6 +31,7 @@ _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_5_text": qwen3_5,
+    "qwen3_5_moe_text": qwen3_5_moe,
     "qwen3_moe": qwen3_moe,
 }
 

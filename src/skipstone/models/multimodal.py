@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 # Wrappers whose text part computes alone what it does inside them, and its usual model_type.
-_TEXT_TYPES = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_5": "qwen3_5_text"}
+_TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 # transformers has saved the text part under each of these.
 _PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
 _IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.", "visual.")

@@ -99,12 +99,20 @@ class Attend:
     layer: int
     heads: g.Heads
     frequencies: Frequencies
-    qkv: Product  # A fourth projection is a gate, whose sigmoid multiplies the result.
+    qkv: Product
     out: Buffer
     head_norms: tuple[g.RmsNorm | None, g.RmsNorm | None]  # Of the queries and of the keys.
     window: int
     first: int
     scale: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Multiplies `out` by the sigmoid of the last projection of `gates`."""
+
+    gates: Product
+    out: Buffer
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ class Tap:
     source: Buffer
 
 
-Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Recur | Tap
+Step: TypeAlias = Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Gate | Recur | Tap
 
 
 @dataclass(frozen=True)
@@ -271,7 +279,7 @@ class _Planner:
 
     def _step_for(
         self, value: g.Value
-    ) -> Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Recur:
+    ) -> Lookup | Feed | Copy | Normalize | Product | Mix | Attend | Gate | Recur:
         match value:
             case g.Embed(table):
                 return Lookup(table, Buffer("residual", table.shape[1]), value.scale)
@@ -309,7 +317,11 @@ class _Planner:
             case g.Attention():
                 return self._attend(value)
             case g.Multiply(g.Attention() as attention, g.Sigmoid(g.Linear() as gate)):
-                return self._attend(attention, gate)
+                self.steps.append(attend := self._attend(attention, gate))
+                return Gate(attend.qkv, attend.out)
+            case g.Multiply(x, g.Sigmoid(g.Linear() as gate)):
+                out = self.compute(x)
+                return Gate(self._project(gate), out)
             case g.GatedDelta(
                 [g.Linear() as qkv, g.Linear() as z, g.Linear() as b, g.Linear() as a]
             ):

@@ -8,10 +8,13 @@ from dataclasses import replace
 from skipstone.models import graph as g
 from skipstone.models.config import Config
 from skipstone.models.decoder import FULL, Decoder, linear, projection
+from skipstone.models.qwen3_moe import count_experts, mixture
 
 LINEAR = "linear_attention"
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}
-_WIDEST = 4096  # Far above any model's sizes for its gated delta layers.
+_SPARSE = "qwen3_5_moe_text"
+# Far above any model's sizes for its gated delta layers, and for its shared expert.
+_WIDEST, _WIDEST_EXPERT = 4096, 65_536
 
 
 def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
@@ -22,6 +25,13 @@ def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
         states.append(x := _layer(d, x, f"model.layers.{index}", kind))
     model = d.graph(states)
     return replace(model, drafter=_prediction_head(d, model))
+
+
+def qwen3_5_moe(config: Config, max_model_len: int | None) -> g.Graph:
+    """The same, with a mixture of experts and one shared expert in the place of each MLP."""
+    return qwen3_5(
+        config.with_defaults(num_experts=256).replaced(norm_topk_prob=True), max_model_len
+    )
 
 
 def _prediction_head(d: Decoder, model: g.Graph) -> g.Graph:
@@ -39,7 +49,23 @@ def _prediction_head(d: Decoder, model: g.Graph) -> g.Graph:
 def _layer(d: Decoder, x: g.Value, layer: str, kind: str, first: int = 0) -> g.Value:
     n = d.norm(x, f"{layer}.input_layernorm")
     x = x + (_attention(d, n, layer, first) if kind == FULL else _delta(d, n, layer))
-    return x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+    n = d.norm(x, f"{layer}.post_attention_layernorm")
+    if d.config.text("model_type") != _SPARSE:
+        return x + d.mlp(n, layer)
+    return x + mixture(d, n, f"{layer}.mlp", count_experts(d)) + _shared_expert(d, n, layer)
+
+
+def _shared_expert(d: Decoder, n: g.Value, layer: str) -> g.Value:
+    """sigmoid(w . n) MLP(n). That one number is repeated, and scales what enters Wdown."""
+    name, inner = (
+        f"{layer}.mlp.shared_expert",
+        d.config.size("shared_expert_intermediate_size", 512),
+    )
+    if inner > _WIDEST_EXPERT:
+        raise d.config.error("shared_expert_intermediate_size", f"must be at most {_WIDEST_EXPERT}")
+    gate, up = (linear(n, f"{name}.{part}_proj", d.hidden, inner) for part in ("gate", "up"))
+    share = g.Sigmoid(g.Linear(n, projection(f"{name}_gate", d.hidden, 1).take([0] * inner)))
+    return linear(d.act(gate) * up * share, f"{name}.down_proj", inner, d.hidden)
 
 
 def _attention(d: Decoder, n: g.Value, layer: str, first: int) -> g.Value:

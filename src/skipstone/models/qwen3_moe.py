@@ -12,7 +12,7 @@ def qwen3_moe(config: Config, max_model_len: int | None) -> Graph:
     d = Decoder(config, max_model_len, head_norms=True)
     slides = config.flag("use_sliding_window", False) and "sliding_window" in config
     window = config.size("sliding_window") if slides else 0
-    experts = _count_experts(d)
+    experts = count_experts(d)
     dense, every = config.items("mlp_only_layers", int), config.size("decoder_sparse_step", 1)
 
     states = [x := d.embed()]
@@ -21,12 +21,12 @@ def qwen3_moe(config: Config, max_model_len: int | None) -> Graph:
         x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, window=window)
         n = d.norm(x, f"{layer}.post_attention_layernorm")
         sparse = experts and index not in dense and (index + 1) % every == 0
-        x = x + (_mixture(d, n, f"{layer}.mlp", experts) if sparse else d.mlp(n, layer))
+        x = x + (mixture(d, n, f"{layer}.mlp", experts) if sparse else d.mlp(n, layer))
         states.append(x)
     return d.graph(states)
 
 
-def _mixture(d: Decoder, n: Value, name: str, count: int) -> Value:
+def mixture(d: Decoder, n: Value, name: str, count: int) -> Value:
     """The sum over the chosen experts of softmax(Wrouter n)[e] * MLP[e](n)"""
     inner, chosen = d.config.size("moe_intermediate_size"), d.config.size("num_experts_per_tok", 8)
     if chosen > count:
@@ -44,7 +44,7 @@ def _mixture(d: Decoder, n: Value, name: str, count: int) -> Value:
     return Mixture(n, scores, experts, chosen, d.config.flag("norm_topk_prob", False))
 
 
-def _count_experts(d: Decoder) -> int:
+def count_experts(d: Decoder) -> int:
     key = "num_local_experts" if "num_local_experts" in d.config else "num_experts"
     count, most = d.config.count(key), _MOST_EXPERTS // d.layers
     if count > most:

@@ -91,7 +91,7 @@ class Catalog:
         return choose_backend(read_config(folder), self.options).backend == "torch"
 
     def _weight_and_kv_bytes(self, folder: Path) -> tuple[int, int]:
-        from skipstone.backends.native.memory import page_bytes_of, pages_for
+        from skipstone.backends.native.memory import page_bytes_of, pages_for, slot_bytes_of
         from skipstone.models.architectures import describe
         from skipstone.models.checkpoint import Checkpoint
         from skipstone.models.plan import make_plan
@@ -103,7 +103,9 @@ class Catalog:
         checkpoint, options = Checkpoint(folder), self.options
         plan = make_plan(describe(checkpoint.config, options.max_model_len), options.kv_cache_dtype)
         tokens = options.kv_cache_tokens or options.max_model_len or plan.context
-        kv_bytes = options.kv_cache_bytes or pages_for(tokens) * page_bytes_of(plan)
+        kv_bytes = options.kv_cache_bytes or pages_for(tokens) * page_bytes_of(
+            plan
+        ) + slot_bytes_of(plan)
         return Layout(checkpoint, plan, options.native_quantization).nbytes, kv_bytes
 
 

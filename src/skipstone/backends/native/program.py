@@ -10,6 +10,7 @@ from skipstone.models.plan import (
     Buffer,
     Copy,
     Feed,
+    Gate,
     Lookup,
     Mix,
     Normalize,
@@ -122,8 +123,8 @@ def build_program(
                 program.store_kv(attention, rope(frequencies), buffer(qkv.out))
                 remembered(step, qkv.out)
                 program.attend(attention, rope(frequencies), buffer(qkv.out), buffer(out))
-                if len(qkv.projections) > 3:
-                    program.gate(buffer(qkv.out), start_of(qkv, 3), buffer(out))
+            case Gate(gates, out):
+                program.gate(buffer(gates.out), start_of(gates, -1), buffer(out))
             case Recur(index, delta, inputs, out):
                 assert states
                 z, b, a = (start_of(inputs, part) for part in (1, 2, 3))
