@@ -113,9 +113,8 @@ void sum_tile(Operands o, int rows, Sums* out) {
 
 void multiply_q8(const Product& p, int tile, int first_row, int rows) {
   const ptrdiff_t strip = strip_bytes(p.type, p.depth), x_bytes = q8::token_bytes(p.depth);
-  F scales[kTileStrips];
-  for (int c = 0; c < kTileStrips; ++c)
-    scales[c] = load(p.weight_scales + tile * kTile + c * kLanes);
+  const float* weight_scales = p.weight_scales + tile * kTile;
+  for (int c = 0; c < kTileStrips; ++c) prefetch<1>(weight_scales, c * kVectorBytes);
 
   Sums sums[kBandRows];
   const auto sum = p.type == DType::kQ8   ? sum_tile<DType::kQ8>
@@ -123,6 +122,8 @@ void multiply_q8(const Product& p, int tile, int first_row, int rows) {
                                           : sum_tile<DType::kQ4>;
   sum({p.weights + tile * kTileStrips * strip, p.x + first_row * x_bytes, p.depth, strip, x_bytes},
       rows, sums);
+  F scales[kTileStrips];
+  for (int c = 0; c < kTileStrips; ++c) scales[c] = load(weight_scales + c * kLanes);
   for (int r = 0; r < rows; ++r) {
     const F x_scale = splat(p.x_scales[first_row + r]);
     F v[kTileStrips];
