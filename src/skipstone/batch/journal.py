@@ -190,9 +190,14 @@ def open_journal(output: Path, job: Job, count: int) -> Iterator[Journal]:
             is_new = not os.fstat(file.fileno()).st_size
             journal = Journal(output, file, job, count)
             if is_new:  # A job that answers nothing must not stand in the way of a corrected one.
-                stack.callback(lambda: journal.done or partial.unlink(missing_ok=True))
+                stack.callback(_remove_if_unused, partial, journal)
             journal.recover()
         yield journal
+
+
+def _remove_if_unused(partial: Path, journal: Journal) -> None:
+    if not journal.done:
+        partial.unlink(missing_ok=True)
 
 
 def _close(file: BinaryIO, output: Path) -> None:
