@@ -35,12 +35,12 @@ class ChatTemplate:
             return None
         if "added_tokens_decoder" not in config:  # The older layout names its tokens apart.
             config |= _read_object(folder / "special_tokens_map.json")
-        return cls(sources, _special_tokens(config))
+        return cls(sources, named_tokens(config))
 
     @classmethod
     def from_text(cls, source: str, config: Mapping[str, Any], own: "ChatTemplate | None") -> Self:
         """A template in place of a model's `own`, given its tokenizer's config."""
-        return cls({"default": source}, own._special_tokens if own else _special_tokens(config))
+        return cls({"default": source}, own._special_tokens if own else named_tokens(config))
 
     @property
     def source(self) -> str | None:
@@ -123,7 +123,8 @@ def _sources_in_config(config: Mapping[str, Any], path: Path) -> dict[str, str]:
     )
 
 
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Such as `bos_token`, as text, from tokenizer_config.json."""
     named = {key: value for key, value in config.items() if key.endswith("_token")}
     if isinstance(extra := config.get("extra_special_tokens"), dict):
         named |= extra

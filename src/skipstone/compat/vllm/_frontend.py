@@ -3,18 +3,23 @@
 import random
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import tokenizers
+
+from skipstone.chat.template import named_tokens
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
 from skipstone.compat.vllm._inputs import read_prompt
 from skipstone.compat.vllm._outputs import Collector
 from skipstone.compat.vllm._params import SamplingParams, translate
 from skipstone.errors import ConfigError, RequestError
+from skipstone.loaded import LoadedModel
 from skipstone.models.hub import resolve_model
 from skipstone.types import Request
 
 # How many tokens a choice may get ahead of its reader, who may have left for good.
 _TOKENS_AHEAD = 256
+_TOKENIZER_SETTINGS = ("add_bos_token", "model_max_length", "padding_side")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Frontend:
             raise ConfigError(
                 "The tokenizer that vLLM gives is transformers'. Run `pip install transformers`."
             ) from error
+        if "auto_map" in self.model.tokenizer.config:  # Its class is in the model's own code.
+            return _for_transformers(self.model)
         return AutoTokenizer.from_pretrained(resolve_model(self._name), trust_remote_code=False)
 
     def default_params(self) -> SamplingParams:
@@ -87,3 +94,18 @@ class Frontend:
                 "truncate_prompt_tokens",
             )
         return ids[-(self.model.max_model_len - 1 if keep == -1 else keep) :]
+
+
+def _for_transformers(model: LoadedModel) -> Any:
+    """The tokenizer that the engine uses, with transformers' methods."""
+    import transformers
+
+    ours, wrapper = model.tokenizer, cast(Any, transformers).PreTrainedTokenizerFast
+    named = named_tokens(ours.config)
+    settings = {key: ours.config[key] for key in _TOKENIZER_SETTINGS if key in ours.config}
+    return wrapper(
+        tokenizer_object=tokenizers.Tokenizer.from_str(ours.to_json()),
+        chat_template=model.template and model.template.source,
+        **{role: named[role] for role in wrapper.SPECIAL_TOKENS_ATTRIBUTES if role in named},
+        **settings,
+    )
