@@ -35,6 +35,15 @@ def test_both_spellings_of_the_names_are_one_model(folder, prefix):
     assert np.array_equal(logits(folder), before)
 
 
+def test_a_text_part_that_transformers_saved_alone_is_the_same_model(family_model, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    AutoModelForCausalLM.from_pretrained(family_model("qwen3_5")).save_pretrained(tmp_path)
+    assert Checkpoint(tmp_path).config["model_type"] == "qwen3_5_text"
+    assert "model.language_model.norm.weight" in load_file(tmp_path / "model.safetensors")
+    assert np.array_equal(logits(tmp_path), logits(family_model("qwen3_5")))
+
+
 def test_a_wrapper_may_untie_the_head(folder):
     before, weights = logits(folder), load_file(folder / "model.safetensors")
     [embedding] = (weight for name, weight in weights.items() if "embed_tokens" in name)

@@ -39,7 +39,7 @@ PUBLISHED = {
         "tie_word_embeddings": False,
         "text_config": sizes(
             "ministral3", 5120, 32768, 40, 32, 8, 131072, 393216,
-            head_dim=128, rms_norm_eps=1e-5, rope_parameters=YARN, sliding_window=None,
+            rope_parameters=YARN,
         ),
     },
     "Qwen2.5-7B-Instruct": sizes(

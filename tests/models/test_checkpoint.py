@@ -132,6 +132,8 @@ def test_a_folder_that_is_no_model_is_refused(tmp_path):
 def test_quantized_weights_are_refused(tmp_path):
     write_tiny_model(tmp_path / "declared", quantization_config={"quant_method": "gptq"})
     assert "already quantized (gptq)" in refusal(tmp_path / "declared")
+    text = {"quantization_config": {"quant_method": "fp8"}}
+    assert "already quantized (fp8)" in refusal(write_tiny_model(tmp_path / "in", text_config=text))
 
     folder = write_tiny_model(tmp_path / "undeclared")
     save_file({"lm_head.weight": np.zeros((301, 96), np.int8)}, folder / "model.safetensors")

@@ -10,18 +10,17 @@ from skipstone import ModelError
 from skipstone.models.checkpoint import Checkpoint
 from skipstone.models.graph import Tensor
 
-VALUES = np.random.default_rng(0).normal(size=(3, 8, 5)).astype(np.float16)
+VALUES = np.random.default_rng(0).normal(size=(8, 3, 5)).astype(np.float16)
 STACK, ORDER = Tensor("stack", VALUES.shape), [6, 2, 3, 5]
 VIEWS = [
     (STACK, VALUES),
-    (STACK.at(2), VALUES[2]),
     (STACK.take(range(1, 3)), VALUES[1:3]),
-    (STACK.at(1).take(range(2, 7)).take(range(1, 4)), VALUES[1, 3:6]),
-    (STACK.at(1).take(range(0, 8, 2)), VALUES[1, ::2]),
-    (STACK.at(1).take(ORDER), VALUES[1, ORDER]),
-    (STACK.at(1).take(ORDER[::-1]), VALUES[1, ORDER[::-1]]),
-    (STACK.at(1).take(range(1, 8)).take(ORDER).take(range(1, 4)), VALUES[1, 1:][ORDER][1:]),
-    (STACK.at(0).plus(1), VALUES[0].astype(np.float32) + 1),
+    (STACK.take(range(2, 7)).take(range(1, 4)), VALUES[3:6]),
+    (STACK.take(range(0, 8, 2)), VALUES[::2]),
+    (STACK.take(ORDER), VALUES[ORDER]),
+    (STACK.take(ORDER[::-1]), VALUES[ORDER[::-1]]),
+    (STACK.take(range(1, 8)).take(ORDER).take(range(1, 4)), VALUES[1:][ORDER][1:]),
+    (STACK.plus(1), VALUES.astype(np.float32) + 1),
 ]
 
 

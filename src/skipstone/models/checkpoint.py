@@ -64,11 +64,12 @@ class Checkpoint:
         self.quantization = manifest.quantization if manifest else None
         self.quantized = _rounded_matrices(manifest, self._entries) if manifest else None
         self._entries |= dict(_unstacked_experts(self._entries))
-        if is_multimodal(self.config):
-            self._entries = {text_name(name): entry for name, entry in self._entries.items()}
-            # The wrapper may tie the two though its text part does not.
-            if self.config.get("tie_word_embeddings") and self.has(_EMBEDDING):
-                self._entries.setdefault(_HEAD, self._entries[_EMBEDDING])
+        # Also without a wrapper: a text part that is saved alone keeps the names it was read by.
+        self._entries = {text_name(name): entry for name, entry in self._entries.items()}
+        # The wrapper may tie the two though its text part does not.
+        tied = is_multimodal(self.config) and self.config.get("tie_word_embeddings")
+        if tied and self.has(_EMBEDDING):
+            self._entries.setdefault(_HEAD, self._entries[_EMBEDDING])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -141,15 +142,15 @@ class Checkpoint:
             return stored.restore(stored_name(tensor), part)
         view = tensor.source
         self.require(view.name, view.shape)
-        shape = view.shape if view.index is None else view.shape[1:]
-        rows = (range(shape[0]) if view.rows is None else view.rows)[part]
+        length, *row_shape = view.shape
+        rows = (range(length) if view.rows is None else view.rows)[part]
         if isinstance(rows, range) and rows.step == 1:
             first, count, order = rows.start, len(rows), None
         else:
             first = min(rows, default=0)
             count, order = max(rows, default=-1) + 1 - first, [row - first for row in rows]
-        skipped = ((view.index or 0) * shape[0] + first) * math.prod(shape[1:])
-        values = _read_values(self._entry(view.name), skipped, (count, *shape[1:]))
+        skipped = first * math.prod(row_shape)
+        values = _read_values(self._entry(view.name), skipped, (count, *row_shape))
         if order is not None:
             values = values[order]
         return values.astype("float32") + view.offset if view.offset else values

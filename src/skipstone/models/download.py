@@ -53,6 +53,10 @@ def download_model(
     # The folder is named for the commit, which pins the other files even if the branch moves.
     commit = folder.name
     try:
+        if tokenizer == [files.TIKTOKEN]:
+            settings = _fetch(repo, commit, files.TOKENIZER_CONFIG, cache, lambda _: None)
+            if not files.is_tiktoken(files.read_json(settings)):
+                raise files.missing_file_error(repo, files.TOKENIZER, sizes)
         shards = [weights]
         if weights == files.INDEX:
             shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None), whole)

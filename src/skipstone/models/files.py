@@ -15,10 +15,11 @@ INDEX = "model.safetensors.index.json"
 MANIFEST, QUANTIZED_WEIGHTS = "quantized.json", "quantized.safetensors"
 TOKENIZER = "tokenizer.json"
 TIKTOKEN = "tokenizer.model"  # What ChatGLM has in its place. Other models' is SentencePiece's.
+TOKENIZER_CONFIG = "tokenizer_config.json"
 # A model may lack these, but behaves wrongly if it has one and it is left behind.
 EXTRAS = (
     "generation_config.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -51,8 +52,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not file.exists():
         raise missing_file_error(str(folder), CONFIG, _names(folder))
     config = read_json(file)
-    # MLX writes the second key.
-    if scheme := config.get("quantization_config") or config.get("quantization"):
+    # transformers also obeys a text part's, which may have it fetch kernels. MLX writes the last.
+    parts = (part for part in (config, *config.values()) if isinstance(part, dict))
+    declared = next(filter(None, (part.get("quantization_config") for part in parts)), None)
+    if scheme := declared or config.get("quantization"):
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None
         raise ModelError(
             f"{file} describes weights that are already quantized ({method or 'unnamed method'}). "
@@ -65,6 +68,11 @@ def read_config(folder: Path) -> dict[str, Any]:
 def tokenizer_names(config: Mapping[str, Any]) -> list[str]:
     """The files that a model's tokenizer can be read from, the best first."""
     return [TOKENIZER, TIKTOKEN] if config.get("model_type") == "chatglm" else [TOKENIZER]
+
+
+def is_tiktoken(tokenizer_config: Mapping[str, Any]) -> bool:
+    """Whether tokenizer.model is GLM-4's. That of ChatGLM2 and 3 is SentencePiece's."""
+    return tokenizer_config.get("tokenizer_class") == "ChatGLM4Tokenizer"
 
 
 def shard_names(index: Path, whole: bool = False) -> list[str]:

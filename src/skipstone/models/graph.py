@@ -14,11 +14,10 @@ from skipstone.models.rope import Frequencies
 
 @dataclass(frozen=True)
 class View:
-    """How a tensor is made from a stored one: take the index, then the rows, then add."""
+    """How a tensor is made from a stored one: take the rows, then add."""
 
     name: str
     shape: tuple[int, ...]
-    index: int | None = None  # Along the first axis.
     rows: Sequence[int] | None = None
     offset: float = 0.0
 
@@ -42,11 +41,6 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    def at(self, index: int) -> "Tensor":
-        """One of a stack, such as one expert's matrix."""
-        assert self.view is None
-        return self._viewed(f"[{index}]", self.shape[1:], replace(self.source, index=index))
 
     def take(self, rows: Iterable[int]) -> "Tensor":
         """These rows, in this order."""

@@ -23,6 +23,9 @@ def mistral(config: Config, max_model_len: int | None) -> Graph:
 
 def ministral3(config: Config, max_model_len: int | None) -> Graph:
     """Past its trained length it scales queries by their position. It is served up to there."""
-    graph = mistral(config.with_defaults(head_dim=128, sliding_window=None), max_model_len)
+    config = config.with_defaults(
+        head_dim=128, sliding_window=None, rms_norm_eps=1e-5, max_position_embeddings=262_144
+    )
+    graph = mistral(config, max_model_len)
     rope = config.section("rope_scaling") or config.section("rope_parameters")
     return replace(graph, context=min(graph.context, rope.size("original_max_position_embeddings")))

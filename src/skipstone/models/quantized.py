@@ -37,8 +37,7 @@ class Rounded(NamedTuple):
 
 def stored_name(tensor: Tensor) -> str:
     """The original tensor's name, and which part of it this is."""
-    view = tensor.source
-    name = view.name if view.index is None else f"{view.name}[{view.index}]"
+    view, name = tensor.source, tensor.source.name
     if view.rows is None:
         return name
     rows = list(view.rows)

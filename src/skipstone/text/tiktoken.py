@@ -10,7 +10,6 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from skipstone.text.alphabet import byte_alphabet
 
 # A tiktoken file holds only ranks. How text is cut into words, and what opens it, is in that code.
-TOKENIZER_CLASS = "ChatGLM4Tokenizer"
 _WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -11,9 +11,9 @@ from typing import Any, Self
 import tokenizers
 
 from skipstone.errors import ModelError, RequestError
-from skipstone.models.files import TIKTOKEN, read_json
+from skipstone.models.files import TIKTOKEN, is_tiktoken, read_json
 from skipstone.text.alphabet import byte_alphabet
-from skipstone.text.tiktoken import TOKENIZER_CLASS, from_tiktoken
+from skipstone.text.tiktoken import from_tiktoken
 
 _REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -54,7 +54,7 @@ class Tokenizer:
         path = Path(folder) / "tokenizer.json"
         settings = path.with_name("tokenizer_config.json")
         config = read_json(settings) if settings.exists() else {}
-        ranked = not path.is_file() and config.get("tokenizer_class") == TOKENIZER_CLASS
+        ranked = not path.is_file() and is_tiktoken(config)
         if ranked:
             path = path.with_name(TIKTOKEN)
         elif not path.is_file():
@@ -111,15 +111,19 @@ class Tokenizer:
 
     def framed(self, ids: list[int]) -> list[int]:
         """The ids between the special tokens that `encode` would add."""
+        before, after = self._frame()
+        return [*before, *ids, *after]
+
+    @property
+    def opening(self) -> list[int]:
+        """What `encode` puts before every text: nothing, a BOS, or GLM's two tokens."""
+        return self._frame()[0]
+
+    def _frame(self) -> tuple[list[int], list[int]]:
         encoding = self._core.encode("a")
         added, frame = encoding.special_tokens_mask, encoding.ids
         before, after = (len(list(takewhile(bool, side))) for side in (added, added[::-1]))
-        return [
-            *self._missing_bos,
-            *frame[:before],
-            *ids,
-            *frame[max(before, len(frame) - after) :],
-        ]
+        return self._missing_bos + frame[:before], frame[max(before, len(frame) - after) :]
 
     def renamed(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
         """An encoder that knows some added tokens only by their aliases. It copies the tables."""
