@@ -9,7 +9,12 @@ from itertools import pairwise
 import pytest
 
 from skipstone import LLM, Constraint, ModelError, SamplingParams
+from skipstone.backends.native import NativeBackend
+from skipstone.compat import vllm
+from skipstone.models.hub import resolve_model
 from skipstone.text.tokenizer import Tokenizer
+from tests.models.test_hub import REPO, hub  # noqa: F401
+from tests.native.harness import load
 
 # "abc" can be made in two ways, and "cbcb" in none: it is a token only as a whole word.
 WORDS = ["bc", "ab", "abc", " a", "ca", "cab", " abc", "aa", "cbcb", "12", "123", "é", "\n\n", "'s"]
@@ -100,15 +105,60 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path, lines, changed, message)
         Tokenizer.load(write_tokenizer(tmp_path, lines, **changed))
 
 
-def test_the_original_layout_chats_and_none_of_its_code_runs(family_model, tmp_path):
+@pytest.fixture
+def original(family_model, tmp_path):
     for name in ("config.json", "model.safetensors"):
         shutil.copy(family_model("chatglm") / name, tmp_path)
     for name in ("modeling_chatglm.py", "tokenization_chatglm.py"):
         (tmp_path / name).write_text("raise SystemExit('remote code ran')")
-    with LLM(write_tokenizer(tmp_path), threads=1, progress=False) as llm:
+    return write_tokenizer(tmp_path)
+
+
+def test_the_original_layout_chats_and_none_of_its_code_runs(original):
+    with LLM(original, threads=1, progress=False) as llm:
         params = SamplingParams(max_tokens=20, constraint=Constraint(regex="(abc){2}é"))
         done = llm.chat([{"role": "user", "content": "ab<sop>"}], params)
     opening = [SPECIAL[text] for text in ("[gMASK]", "<sop>", "<|user|>")]
     said = ids_of("\n", "ab", "<sop", ">")
     assert list(done.prompt_token_ids) == [*opening, *said, SPECIAL["<|assistant|>"]]
     assert done.text == "abcabcé"
+
+
+def test_the_vllm_shim_gives_the_engines_tokenizer(original):
+    llm = vllm.LLM(original, dtype="float32", kv_cache_memory_bytes=1 << 20)
+    theirs, messages = llm.get_tokenizer(), [{"role": "user", "content": "abc 123"}]
+    [chatted] = llm.chat(messages, vllm.SamplingParams(max_tokens=1), use_tqdm=False)
+    llm.llm_engine.shutdown()
+    assert theirs.apply_chat_template(messages, return_dict=False) == chatted.prompt_token_ids
+    assert theirs.encode("cab") == [SPECIAL["[gMASK]"], SPECIAL["<sop>"], *ids_of("cab")]
+    assert theirs.decode(theirs.encode("cab"), skip_special_tokens=True) == "cab"
+    assert theirs.eos_token_id == SPECIAL["<|endoftext|>"]
+
+
+@pytest.mark.parametrize("quantization", ["q8", "q4"])
+def test_every_calibration_text_opens_as_glm_expects(original, monkeypatch, quantization):
+    read, forward = {}, NativeBackend.forward
+
+    def watched(self, spans):
+        for span in spans:
+            read.setdefault(span.state, []).extend(span.tokens)
+        return forward(self, spans)
+
+    monkeypatch.setattr(NativeBackend, "forward", watched)
+    with load(original, quantization, threads=1):
+        assert {tuple(text[:2]) for text in read.values()} == {
+            (SPECIAL["[gMASK]"], SPECIAL["<sop>"])
+        }
+    assert len({text[2] for text in read.values()}) > 20
+
+
+@pytest.mark.parametrize("kind", ["ChatGLM4Tokenizer", "ChatGLMTokenizer"])
+def test_only_glm_4s_weights_are_downloaded(original, hub, kind):  # noqa: F811
+    write_tokenizer(original, tokenizer_class=kind)
+    hub.files = {file.name: file.read_bytes() for file in original.glob("*.*")}
+    if kind == "ChatGLM4Tokenizer":
+        assert Tokenizer.load(resolve_model(REPO)).eos_token_id == SPECIAL["<|endoftext|>"]
+    else:
+        with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+            resolve_model(REPO)
+        assert "model.safetensors" not in hub.downloads

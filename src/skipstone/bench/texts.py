@@ -25,7 +25,7 @@ def read_windows(file: Path, tokenizer: Tokenizer, tokens: int, context: int) ->
     """The text's first `tokens` tokens, in whole windows: [windows, context]."""
     ids = tokenizer.encode(read_text(file, tokens * _BYTES_PER_TOKEN), add_special_tokens=False)
     # A model that is trained with a BOS token needs one at the start of every window.
-    start = tokenizer.encode("")[:1]
+    start = tokenizer.opening
     step = context - len(start)
     count = min(tokens // context, len(ids) // step)
     if count == 0:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from skipstone.datafiles.text import DataFileError, read_text
 from skipstone.models.checkpoint import Checkpoint
+from skipstone.models.files import tokenizer_names
 from skipstone.models.plan import Plan
 from skipstone.text.tokenizer import Tokenizer
 
@@ -57,16 +58,30 @@ def choose_samples(checkpoint: Checkpoint, plan: Plan, texts: Sequence[Path] = (
     theirs, held_out = _windows(texts, tokenizer, length) if texts else ([], [])
     own = [tokenizer.encode(text) for text in _OPENINGS]
     # What follows the end of a turn is another turn, and the rest start all over the vocabulary.
-    start, vocabulary = tokenizer.encode("")[:1], plan.head.out.width
+    start, vocabulary = tokenizer.opening, plan.head.out.width
     own += [[*start, end] for end in 4 * [tokenizer.eos_token_id] if end is not None]
-    rest = SEQUENCES - len(own)
-    own += [[*start, (2 * i + 1) * vocabulary // (2 * rest)] for i in range(rest)]
+    own += _spread(start, vocabulary, SEQUENCES - len(own))
 
     def known(sequences: list[list[int]]) -> list[list[int]]:
         return [[token for token in tokens if token < vocabulary] or [0] for tokens in sequences]
 
     openings = theirs + _evenly(own, SEQUENCES - len(theirs))
     return Samples(length, known(openings), known(held_out))
+
+
+def spread_openings(checkpoint: Checkpoint, vocabulary: int, count: int) -> list[list[int]]:
+    """Openings from all over the vocabulary lead into prose, code and other languages.
+
+    They start as every text does, since a model that was trained with a BOS writes noise without.
+    """
+    folder = checkpoint.folder
+    has_tokenizer = any((folder / name).is_file() for name in tokenizer_names(checkpoint.config))
+    start = Tokenizer.load(folder).opening if has_tokenizer else []
+    return _spread([token for token in start if token < vocabulary], vocabulary, count)
+
+
+def _spread(start: list[int], vocabulary: int, count: int) -> list[list[int]]:
+    return [[*start, (2 * i + 1) * vocabulary // (2 * count)] for i in range(count)]
 
 
 def _windows(
@@ -95,7 +110,7 @@ def _cut(file: Path, tokenizer: Tokenizer, length: int) -> list[list[int]]:
     ids = tokenizer.encode(read_text(file, _MOST_BYTES).strip(), add_special_tokens=False)
     if len(ids) < _SHORTEST_WINDOW:
         raise DataFileError(f"{file} holds next to no text. Leave it out.")
-    start = tokenizer.encode("")[:1]  # A model that is trained with a BOS token needs one.
+    start = tokenizer.opening  # A model that is trained with a BOS token needs one.
     step = max(1, length - len(start))
     return [start + ids[at : at + step] for at in range(0, len(ids) - _SHORTEST_WINDOW + 1, step)]
 

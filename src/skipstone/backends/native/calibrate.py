@@ -41,7 +41,7 @@ def calibrate(runtime: _core.Runtime, layout: Layout, progress: Progress) -> dic
     arrays = dict(pack(runtime, layout, {}, progress, "Reading"))
     observers = _observers(plan)
     backend = NativeBackend(runtime, layout, arrays, _SIZE, prefix_cache=False, observers=observers)
-    for position, (_, hidden) in enumerate(_write(backend, progress)):
+    for position, (_, hidden) in enumerate(_write(backend, layout, progress)):
         observers[plan.head.name].see(hidden)
         if position == 0:
             for observer in observers.values():
@@ -65,7 +65,7 @@ def calibrate_head(
         runtime, target, target_arrays, _SIZE, prefix_cache=False, drafter=drafter
     )
     assert backend.drafter
-    for spans, _ in _write(backend, progress):
+    for spans, _ in _write(backend, target, progress):
         if spans[0].start >= backend.drafter.first:
             hidden = backend.drafter.read(spans)
             observers[head.plan.head.name].see(hidden)
@@ -144,7 +144,8 @@ def _observers(plan: Plan) -> dict[str, _core.Observer]:
     return observers
 
 
-def _write(backend: NativeBackend, progress: Progress) -> Iterator[tuple[list[Span], Floats]]:
-    # Openings from all over the vocabulary lead into prose, code and other languages.
-    texts = [[(2 * i + 1) * backend.vocab_size // (2 * SEQUENCES)] for i in range(SEQUENCES)]
+def _write(
+    backend: NativeBackend, layout: Layout, progress: Progress
+) -> Iterator[tuple[list[Span], Floats]]:
+    texts = sampling.spread_openings(layout.checkpoint, backend.vocab_size, SEQUENCES)
     return continue_texts(backend, texts, LENGTH, 0, progress, "Calibrating")
