@@ -63,7 +63,7 @@ void scan(const DeltaRun& run, int column, float* mixed, float* spare) {
   const int stride = run.shape.row_floats(), strip = dim * kLanes;
   float* const state = run.state + column * dim;
   const float* from = state;
-  F u[Strips], by_key[Strips], by_query[Strips];
+  F u[Strips] = {}, by_key[Strips], by_query[Strips];
 
   // `ahead` fetches half of the next strips, so that two sweeps hide the wait for memory.
   const auto sweep = [&]<bool Updates>(const float* last, const float* row, float* to,
