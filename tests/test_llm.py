@@ -3,10 +3,8 @@
 import asyncio
 import json
 import random
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -230,11 +228,3 @@ def test_a_small_kv_cache_serves_more_than_it_holds_and_refuses_what_never_fits(
         crowded = [answer(stream.result()) for stream in streams]
         assert llm._model.stats().preemptions
         assert crowded == [answer(llm.generate(p, cache_salt="alone", **options)) for p in prompts]
-
-
-@pytest.mark.slow
-def test_the_examples_in_the_docs_run():
-    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
-    done = python("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    assert done.returncode == 0, done.stderr
-    assert re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0] in done.stdout

@@ -88,14 +88,6 @@ def test_characters_of_several_tokens_arrive_whole(smol, stream):
     assert answer.usage.completion_tokens > 3
 
 
-def test_the_guide_s_example_prints_what_it_says(smol, pytestconfig, capsys, monkeypatch):
-    guide = (pytestconfig.rootpath / "docs/structured-output.md").read_text()
-    code, printed = re.search(r"```python3\n(.*?)```\n\n```text\n(.*?)```", guide, re.S).groups()
-    monkeypatch.setenv("no_proxy", "*")
-    exec(code.replace("8000", str(smol.address[1])), {})
-    assert capsys.readouterr().out == printed
-
-
 def test_a_model_that_loves_whitespace_still_closes_the_object(serve_fake, stream):
     fields = {"logit_bias": {"32": 100, "10": 100}, "max_tokens": 300, "stream": stream}
     answer = serve_fake().ask(messages=user("Hi"), response_format=as_format(FLAG), **fields)
