@@ -1,0 +1,147 @@
+"""A stored sample of each format opens, and holds the values that the sample model gives today."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file
+
+from skipstone import LLM
+from skipstone.bench.results import Results
+from skipstone.cli import main
+from skipstone.datafiles.prompts import read_prompts
+from skipstone.models.checkpoint import Checkpoint
+from skipstone.train.exported import read_exported
+from skipstone.train.seeds import read_seeds
+from skipstone.train.target import Target
+from tests.native.harness import mean_kl, native_logits, random_tokens
+from tests.samples.write import FILES, PROMPTS, QUALITY
+
+TOKENS = random_tokens(40)
+# By the rows of the table in docs/formats.md.
+SAMPLES = {
+    "Packed weights": "packed-v1.safetensors",
+    "Quantized model": "quantized-v1",
+    "Drafter": "drafter-v1/config.json",
+    "Training run": "drafter-v1/training/run.json",
+    "Traffic log": "traffic-v1.jsonl",
+    "Hidden states": "states-v1",
+    "Reference logits": "reference-v1",
+    "Comparison": "comparison-v1.json",
+    "Reports": "drafter-v1/report.json",
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FILES, tmp_path / "files"))
+    monkeypatch.setenv("SKIPSTONE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def llm():
+    with LLM("model", quantization="none", threads=1, speculate="off", progress=False) as llm:
+        yield llm
+
+
+def read(file):
+    return json.loads(Path(file).read_text())
+
+
+def target():
+    return Target("model", "none", lambda *_: None)
+
+
+def test_every_format_has_a_sample(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/formats.md").read_text()
+    names = re.findall(r"^\| \[(?!Batch)(.*?)\]", page, re.MULTILINE)  # tests/batch has its own.
+    assert set(names) == SAMPLES.keys()
+    assert all((FILES / path).exists() for path in SAMPLES.values())
+
+
+def test_packed_weights(tmp_path):
+    """If this fails, raise the format's version, and write a sample of the new one in its place."""
+    native_logits("model", TOKENS, "q8")
+    (file,) = tmp_path.glob("cache/*.safetensors")
+    sample = Path(SAMPLES["Packed weights"])
+    with safe_open(sample, "numpy") as tensors:
+        stale = tensors.metadata()["checkpoint"]  # It covers the times of the model's files.
+    data = sample.read_bytes().replace(stale.encode(), Checkpoint("model").fingerprint.encode())
+    file.unlink()
+    file.write_bytes(data)
+    before = file.stat().st_mtime_ns
+    logits = native_logits("model", TOKENS, "q8")
+    assert file.stat().st_mtime_ns == before, "it was packed again"
+    assert 0 < mean_kl(native_logits("model", TOKENS), logits) < 0.005
+
+
+def test_a_quantized_model():
+    exact, rounded = native_logits("model", TOKENS), native_logits("quantized-v1", TOKENS, None)
+    assert 0 < mean_kl(exact, rounded) < 0.1 * mean_kl(exact, np.roll(exact, 1, axis=0))
+
+
+def test_a_traffic_log(llm):
+    lines = read_prompts("traffic-v1.jsonl")
+    replies = llm.generate(PROMPTS, temperature=0, max_tokens=6)
+    for line, reply in zip(lines, replies, strict=True):
+        assert line.token_ids == list(reply.prompt_token_ids)
+        assert line.record["output_ids"] == list(reply.choices[0].token_ids)
+    seeds = read_seeds(Path("traffic-v1.jsonl"), target(), None, False)
+    assert [len(seed.token_ids) - seed.reply_start for seed in seeds] == [6, 6, 6]
+
+
+def test_hidden_states(llm):
+    (seed,), taps = read_exported(Path("states-v1"), target(), None)
+    assert (taps, seed.reply_start, len(seed.token_ids)) == ([2, 1, 0], 4, 7)
+    stored = load_file(seed.states_file)["hidden_states"]
+    np.testing.assert_allclose(stored, llm.hidden_states(seed.token_ids), atol=1e-3)
+
+
+def test_a_drafter(llm):
+    options = {"temperature": 0, "max_tokens": 6}
+    with LLM("model", quantization="none", speculate="drafter-v1", progress=False) as drafted:
+        assert (
+            drafted.generate(PROMPTS[0], **options).text == llm.generate(PROMPTS[0], **options).text
+        )
+    weights = load_file("drafter-v1/model.safetensors")
+    embedding = load_file("model/model.safetensors")["model.embed_tokens.weight"]
+    assert np.array_equal(weights["embed_tokens.weight"], embedding)
+    trained = load_file("drafter-v1/training/checkpoint.safetensors")["head.fc.weight"]
+    np.testing.assert_allclose(weights["fc.weight"].astype(np.float32), trained, rtol=0.01)
+
+
+def test_a_training_run_goes_on(llm):
+    layers = read("drafter-v1/training/run.json")["layers"]
+    files = sorted(Path("drafter-v1/training").glob("*/*.safetensors"))
+    assert len(files) == len(PROMPTS)
+    for example in map(load_file, files):
+        states = llm.hidden_states(example["token_ids"][:-1].tolist(), layers=layers)
+        np.testing.assert_allclose(example["hidden_states"].astype("f4"), states, 0.01, 1e-3)
+        assert np.array_equal(example["top_ids"][:, 0], example["token_ids"][-5:])
+
+    before = read("drafter-v1/report.json")
+    assert (before["format_version"], before["training"]["epochs"]) == (1, 2)
+    options = ["--epochs=3", "--quantization=none", "--no-measure", "--device=cpu"]
+    assert not main(["train", "model", "--prompts=traffic-v1.jsonl", "--out=drafter-v1", *options])
+    after = read("drafter-v1/report.json")
+    assert after["training"]["epochs"] == 3
+    assert after["curve"][: len(before["curve"])] == before["curve"]
+
+
+def test_reference_logits_and_a_comparison(capsys):
+    (file,) = Path("reference-v1").glob("*.logits")
+    before = file.stat().st_mtime_ns
+    options = ["--quantization=none,q8", "--reference-dir=reference-v1", "--json"]
+    assert not main(["bench", "quality", "model", *QUALITY, *options])
+    exact, rounded = json.loads(capsys.readouterr().out)["results"]
+    assert [each.stat().st_mtime_ns for each in Path("reference-v1").glob("*.logits")] == [before]
+    assert exact["kl"] < 1e-6 < rounded["kl"]
+
+    (model,) = Results.read(Path("comparison-v1.json")).report["models"]
+    assert [model] == read("comparison-v1.json")["models"]
+    assert [row["workload"] for row in model["speeds"]] == ["decode"]
+    assert model["quality"][0]["positions"] == rounded["positions"]

@@ -1,0 +1,104 @@
+"""Has Skipstone write the samples that `files/` lacks: `python -m tests.samples.write`.
+
+Each stands for the files that users have, so it is never written again. When a format's version
+rises, add a sample of the new one. The timings in them mean nothing.
+"""
+
+import os
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from skipstone.cli import main
+from skipstone.datafiles.traffic import TrafficLog
+from skipstone.export.folder import ExportFolder
+from skipstone.loaded import load_model
+from skipstone.server.export import Exporter
+from skipstone.server.settings import Settings
+from tests.server.harness import serving
+from tests.tiny import write_tiny_model
+
+FILES = Path(__file__).with_name("files")
+SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
+PROMPTS = ["Hello the apple pie", "the pie and the apple", "apple , apple and pie"]
+QUALITY = ["--text", "text.txt", "--tokens", "16", "--context", "16", "--threads", "1"]
+
+
+def skipstone(*arguments):
+    assert main(list(map(str, arguments))) == 0
+
+
+def model(path):
+    write_tiny_model(path, **SIZES)
+
+
+def text(path):
+    path.write_text("".join(f"{prompt}\n" for prompt in PROMPTS))
+
+
+def packed(path):
+    load_model("model", threads=1).close()
+    (file,) = Path(os.environ["SKIPSTONE_CACHE"]).glob("model-*-q8.safetensors")
+    shutil.copyfile(file, path)
+
+
+def serve(**settings):
+    loaded = load_model("model", threads=1, quantization="none")
+    return serving(loaded, Settings(**settings))
+
+
+def traffic(path):
+    with closing(TrafficLog(path)) as log, serve(traffic_log=log) as server:
+        for prompt in PROMPTS:
+            server.ask(prompt, temperature=0, max_tokens=6)
+
+
+def states(path):
+    with serve(exporter=Exporter(ExportFolder(path, 10**6))) as server:
+        options = {"include_output_tokens": True}
+        server.ask(PROMPTS[0], temperature=0, max_tokens=4, kv_transfer_params=options)
+
+
+def drafter(path):
+    options = ["--epochs", 2, "--quantization", "none", "--threads", 1, "--no-measure"]
+    skipstone("train", "model", "--prompts", "traffic-v1.jsonl", "--out", path, *options)
+
+
+def quantized(path):
+    skipstone("quantize", "model", path, "--quantization", "q4", "--threads", 1)
+
+
+def reference(path):
+    skipstone("bench", "quality", "model", *QUALITY, "--reference-dir", path)
+
+
+def comparison(path):
+    options = ["--workloads", "decode=1,quality", "--quantization", "q8", "--output", path]
+    skipstone("bench", "compare", "model", *QUALITY, *options)
+
+
+WRITERS = {
+    "model": model,
+    "text.txt": text,
+    "packed-v1.safetensors": packed,
+    "traffic-v1.jsonl": traffic,
+    "states-v1": states,
+    "drafter-v1": drafter,
+    "reference-v1": reference,
+    "comparison-v1.json": comparison,
+    "quantized-v1": quantized,
+}
+
+if __name__ == "__main__":
+    FILES.mkdir(exist_ok=True)
+    os.chdir(FILES)  # So that no sample holds a path of this machine.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["SKIPSTONE_CACHE"] = cache
+        for name, write in WRITERS.items():
+            if not Path(name).exists():
+                write(Path(name))
+    for pattern in ("*lock", "*.svg", "*.png"):
+        for extra in Path().rglob(pattern):
+            extra.unlink()
