@@ -1,5 +1,6 @@
 """One result from a reply of either route, streamed or not."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +83,7 @@ class Output:
         for arrived_at, value in body.objects:
             try:
                 chunk = msgspec.convert(value, _Chunk)
-            except msgspec.ValidationError as error:
+            except (msgspec.ValidationError, UnicodeEncodeError) as error:  # Half a character.
                 raise not_openai(str(error)) from None
             self.model = chunk.model or self.model
             self.usage = chunk.usage or self.usage
@@ -118,7 +119,7 @@ class Output:
         if function := part.function:
             arguments = function.arguments
             if isinstance(arguments, dict):
-                arguments = msgspec.json.encode(arguments).decode()
+                arguments = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
             call["function"]["name"] = call["function"]["name"] or function.name or ""
             call["function"]["arguments"] += arguments or ""
 

@@ -107,7 +107,7 @@ class EngineThread:
         for request_id, item in events:
             if isinstance(item, Failure):
                 if request_id == _CANARY:
-                    raise EngineError(f"it fails on any request, as on this one: {item.message}")
+                    raise EngineError("it fails on any request; the log has the cause")
                 if self._canary and _CANARY not in self._engine.request_ids:
                     self._engine.add(self._canary)
 

@@ -11,6 +11,7 @@ from skipstone.models.decoder import Decoder, linear
 from skipstone.models.graph import Embed, Graph, Input, Join, Tensor, Value
 
 EMBEDDING = "embed_tokens.weight"
+_MOST_LAYERS = 32  # The planner recurses through them all, since no state between is tapped.
 
 
 def eagle3(config: Config, taps: int, target_embedding: Tensor | None) -> Graph:
@@ -20,6 +21,8 @@ def eagle3(config: Config, taps: int, target_embedding: Tensor | None) -> Graph:
     if kind not in ("llama", "qwen3"):
         raise sizes.error("model_type", "must be llama or qwen3")
     d = Decoder(sizes, None, head_norms=kind == "qwen3")
+    if d.layers > _MOST_LAYERS:
+        raise sizes.error("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
     vocabulary = sizes.size("vocab_size")
     table = Tensor(EMBEDDING, (vocabulary, d.hidden))
     if target_embedding:

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from skipstone.errors import ConfigError, SkipstoneError
+from skipstone.errors import ConfigError, ModelError, SkipstoneError
 from skipstone.train.atomic import write_whole
 from skipstone.train.batch import Batch, collate
 from skipstone.train.clock import Stopwatch
@@ -96,15 +96,20 @@ class Trainer:
                 notes = file.metadata()
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             course = msgspec.json.decode(notes["course"], type=Course)
-        except (SafetensorError, msgspec.DecodeError) as error:
+            weights = {
+                n.removeprefix("head."): t for n, t in tensors.items() if n.startswith("head.")
+            }
+            config, embedding = dict(json.loads(notes["config"])), target_embedding(target)
+            head = Head(config, weights, tensors["token_ids"], embedding, device)
+            trainer = cls(run, head, course)
+            for name, tensor in trainer._optimizer.state.items():
+                if tensors[name].shape != tensor.shape:
+                    raise ValueError(f"{name} has the wrong shape")
+                tensor.copy_(tensors[name])
+        except (SafetensorError, ModelError, ValueError, LookupError, TypeError) as error:
             raise ConfigError(
                 f"{run.checkpoint} is damaged ({error}). Delete it to train again on the examples."
             ) from error
-        weights = {n.removeprefix("head."): t for n, t in tensors.items() if n.startswith("head.")}
-        config, embedding = json.loads(notes["config"]), target_embedding(target)
-        trainer = cls(run, Head(config, weights, tensors["token_ids"], embedding, device), course)
-        for name, tensor in trainer._optimizer.state.items():
-            tensor.copy_(tensors[name])
         return trainer
 
     @property

@@ -1,0 +1,20 @@
+from tests.fuzz import folders, texts
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        texts.tool_calls,
+        texts.event_streams,
+        texts.prompt_files,
+        texts.batch_inputs,
+        texts.traffic_logs,
+        folders.checkpoints,
+        folders.families,
+        folders.packed_weights,
+        folders.quantized_models,
+        folders.drafters,
+        folders.hidden_states,
+        folders.comparisons,
+        folders.training_runs,
+    )
+}

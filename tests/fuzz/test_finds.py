@@ -1,0 +1,37 @@
+"""What the fuzzers have found, each with its right result."""
+
+import json
+
+import pytest
+
+from skipstone import LLM, ModelError
+from skipstone.client import InvalidResponseError
+from skipstone.client.recording import Recording, read_body
+from skipstone.client.result import fold
+from tests.native.harness import edit_config
+from tests.speculate.heads import write_head
+from tests.tiny import CONFIG
+
+HALF = "\ud83e"
+
+
+def folded(reply):
+    return fold(read_body(Recording(0.0, 200, "", [(1.0, json.dumps(reply).encode())])), 0.0)
+
+
+def test_half_a_character_in_a_calls_arguments_is_passed_on():
+    call = {"id": "c", "function": {"name": "f", "arguments": {"a": HALF}}}
+    (found,) = folded({"choices": [{"message": {"tool_calls": [call]}}]}).tool_calls
+    assert json.loads(found["function"]["arguments"]) == {"a": HALF}
+
+
+def test_half_a_character_in_place_of_a_list_is_not_openais():
+    with pytest.raises(InvalidResponseError):
+        folded({"choices": HALF})
+
+
+def test_a_head_of_thousands_of_layers_is_refused(tiny_model, tmp_path):
+    head = write_head(tmp_path / "head")
+    edit_config(head, transformer_layer_config=CONFIG | {"num_hidden_layers": 4096})
+    with pytest.raises(ModelError, match="num_hidden_layers must be at most"):
+        LLM(tiny_model, speculate=head)
