@@ -5,10 +5,13 @@ import json
 import pytest
 
 from skipstone import LLM, ModelError
+from skipstone.bench.report import BenchError
+from skipstone.bench.results import Results
 from skipstone.client import InvalidResponseError
 from skipstone.client.recording import Recording, read_body
 from skipstone.client.result import fold
 from tests.native.harness import edit_config
+from tests.samples.write import FILES
 from tests.speculate.heads import write_head
 from tests.tiny import CONFIG
 
@@ -35,3 +38,11 @@ def test_a_head_of_thousands_of_layers_is_refused(tiny_model, tmp_path):
     edit_config(head, transformer_layer_config=CONFIG | {"num_hidden_layers": 4096})
     with pytest.raises(ModelError, match="num_hidden_layers must be at most"):
         LLM(tiny_model, speculate=head)
+
+
+def test_a_comparison_with_a_number_for_a_table_is_refused(tmp_path):
+    report = json.loads((FILES / "comparison-v1.json").read_text())
+    report["entries"][0]["limits"]["macs_per_s"] = 1
+    (tmp_path / "results.json").write_text(json.dumps(report))
+    with pytest.raises(BenchError, match="does not hold this version's results"):
+        Results.read(tmp_path / "results.json")

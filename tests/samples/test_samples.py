@@ -12,14 +12,16 @@ from safetensors.numpy import load_file
 
 from skipstone import LLM
 from skipstone.bench.results import Results
+from skipstone.bench.scoring import Text
 from skipstone.cli import main
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.models.checkpoint import Checkpoint
+from skipstone.text.tokenizer import Tokenizer
 from skipstone.train.exported import read_exported
 from skipstone.train.seeds import read_seeds
 from skipstone.train.target import Target
-from tests.native.harness import mean_kl, native_logits, random_tokens
-from tests.samples.write import FILES, PROMPTS, QUALITY
+from tests.native.harness import log_softmax, mean_kl, native_logits, random_tokens
+from tests.samples.write import FILES, PROMPTS
 
 TOKENS = random_tokens(40)
 # By the rows of the table in docs/formats.md.
@@ -110,7 +112,7 @@ def test_a_drafter(llm):
     weights = load_file("drafter-v1/model.safetensors")
     embedding = load_file("model/model.safetensors")["model.embed_tokens.weight"]
     assert np.array_equal(weights["embed_tokens.weight"], embedding)
-    trained = load_file("drafter-v1/training/checkpoint.safetensors")["head.fc.weight"]
+    trained = load_file("drafter-v1/training/checkpoint.safetensors")["head.fc"]
     np.testing.assert_allclose(weights["fc.weight"].astype(np.float32), trained, rtol=0.01)
 
 
@@ -132,16 +134,17 @@ def test_a_training_run_goes_on(llm):
     assert after["curve"][: len(before["curve"])] == before["curve"]
 
 
-def test_reference_logits_and_a_comparison(capsys):
+def test_reference_logits():
     (file,) = Path("reference-v1").glob("*.logits")
-    before = file.stat().st_mtime_ns
-    options = ["--quantization=none,q8", "--reference-dir=reference-v1", "--json"]
-    assert not main(["bench", "quality", "model", *QUALITY, *options])
-    exact, rounded = json.loads(capsys.readouterr().out)["results"]
-    assert [each.stat().st_mtime_ns for each in Path("reference-v1").glob("*.logits")] == [before]
-    assert exact["kl"] < 1e-6 < rounded["kl"]
+    window = Tokenizer.load("model").encode(Path("text.txt").read_text())[:16]
+    (stored,) = Text("text", np.array([window]), file).reference()
+    expected = log_softmax(native_logits("model", window[:-1])[8:])
+    np.testing.assert_allclose(stored, expected, atol=1e-3)
 
+
+def test_a_comparison():
     (model,) = Results.read(Path("comparison-v1.json")).report["models"]
-    assert [model] == read("comparison-v1.json")["models"]
-    assert [row["workload"] for row in model["speeds"]] == ["decode"]
-    assert model["quality"][0]["positions"] == rounded["positions"]
+    (speed,), (quality,) = model["speeds"], model["quality"]
+    turn, score = read("comparison-v1.json")["entries"]
+    assert (speed["workload"], speed["tokens_per_s"]["median"]) == ("decode", turn["tokens_per_s"])
+    assert (quality["positions"], quality["clipped_kl"]) == (7, score["clipped_kl"])

@@ -14,6 +14,7 @@ from skipstone.bench.workloads import WORKLOADS
 
 # One side's turn at a workload or a check, or its score on a text; see docs/formats.md.
 Entry: TypeAlias = dict[str, Any]
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 class Results:
@@ -34,7 +35,7 @@ class Results:
             results.conditions()
         except OSError as error:
             raise BenchError(f"Cannot read {file}: {error.strerror}. Check --output.") from error
-        except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
+        except _DAMAGE as error:
             raise BenchError(
                 f"{file} does not hold this version's results ({error!r}). It has been left as it "
                 "is; give --output another name."
