@@ -1,15 +1,22 @@
 import fcntl
+import hashlib
 import shutil
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from skipstone.backends.native import NativeBackend
 from skipstone.batch import journal
 from skipstone.batch.job import Job
 from skipstone.batch.journal import partial_of
 from skipstone.batch.rows import Input
+from skipstone.batch.states import States
 from skipstone.chat.settings import ChatSettings
+from skipstone.engine.thread import EngineThread
 from skipstone.errors import SkipstoneError
 from tests.batch.jobs import command, kill_after, mixed_records, rows_of, write_lines
 from tests.tiny import write_tiny_model
@@ -96,6 +103,55 @@ def test_another_job_leaves_its_rows_alone(job, stop_at):
     refused("other model files")
     write_lines(job.source, [{"prompt": "a"}] * 20)
     refused("another input")
+
+
+def test_rows_under_a_header_with_another_key_are_kept(job):
+    job(stop_at=5)
+    header, rows = job.partial.read_bytes().split(b"\n", 1)
+    later = header[:-1] + b', "added": null}'
+    old, new = (hashlib.sha256(each).hexdigest()[:16].encode() for each in (header, later))
+    job.partial.write_bytes(theirs := later + b"\n" + rows.replace(old, new))
+    status, err = job()
+    assert (status, "another version" in err, job.partial.read_bytes()) == (1, True, theirs)
+
+
+def test_an_engine_that_fails_on_everything_is_no_rows_error(job, monkeypatch):
+    def broken(*_):
+        raise MemoryError("std::bad_alloc")
+
+    job()
+    whole = job.output.read_bytes()
+    job.output.unlink()
+    test = EngineThread._test_after_failures
+
+    def slowly(thread, events):  # So that the rows hear of their failure before the engine ends.
+        time.sleep(0.1)
+        test(thread, events)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(NativeBackend, "forward", broken)
+        patch.setattr(EngineThread, "_test_after_failures", slowly)
+        status, err = job()
+    assert (status, "goes on from here" in err) == (1, True)
+    assert (job()[0], job.output.read_bytes()) == (0, whole)
+
+
+def test_a_job_that_saved_no_states_has_no_claim_on_their_folder(tmp_path):
+    def states(digest):
+        fields = {"hidden_states_dir": str(tmp_path), "hidden_states_layers": None}
+        return States(SimpleNamespace(digest=digest, **fields))
+
+    with suppress(KeyboardInterrupt), states("mistyped").claimed(resuming=False):
+        raise KeyboardInterrupt
+    with suppress(KeyboardInterrupt), states("meant").claimed(resuming=False):
+        with pytest.raises(SkipstoneError, match="Another job is"):
+            states("at once").claimed(resuming=False).__enter__()
+        (tmp_path / "hs_0.safetensors").touch()
+        raise KeyboardInterrupt
+    with states("meant").claimed(resuming=True):
+        pass
+    with pytest.raises(SkipstoneError, match="another job"):
+        states("mistyped").claimed(resuming=False).__enter__()
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.partial"])

@@ -31,7 +31,10 @@ _UNLIMITED = 2**40  # `AT_ONCE` bounds what the server's limits would.
 _OVERRULED = ("model", "stream", "stream_options")
 _FORMS = frozenset({*ConstrainedBody.__struct_fields__, "text"})
 _EXPORT = "kv_transfer_params"
-_DISK_FULL = 507
+_ENGINE_FAILED, _DISK_FULL = 503, 507
+# An engine tests itself in the step after a failure, which a second try may share. So only a third
+# is sure to find it dead, if the fault is the engine's and not the row's.
+_TRIES = 3
 
 
 class Answerer:
@@ -119,14 +122,16 @@ class Answerer:
             wanted = {"export_hidden_states": True} | body.get(_EXPORT, {})
             body = body | {_EXPORT: wanted if is_last else {"export_hidden_states": False}}
         request_id = self._job.row_id(row.number) + ("" if is_last else f"_{turn}")
-        response = await self._transport.handle_async_request(
-            httpx.Request(
-                "POST",
-                f"http://localhost{row.url}",
-                headers={"x-request-id": request_id},
-                content=json.dumps(body),
-            )
+        request = httpx.Request(
+            "POST",
+            f"http://localhost{row.url}",
+            headers={"x-request-id": request_id},
+            content=json.dumps(body),
         )
+        for _ in range(_TRIES):
+            response = await self._transport.handle_async_request(request)
+            if response.status_code != _ENGINE_FAILED:
+                break
         status, reply = response.status_code, msgspec.json.decode(await response.aread())
         # These are no fault of the row, which a later run must answer.
         if status != 200 and not self._model.alive:

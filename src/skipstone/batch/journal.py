@@ -152,6 +152,8 @@ class Journal:
                 f"{file} was started with {meaning}{was}. Run the job as it was, or delete that "
                 "file to start again."
             )
+        if json.dumps(theirs) != json.dumps(ours):  # Its rows have other ids, and would be dropped.
+            raise _foreign(file, "is from another version of Skipstone")
 
     def _parse(self, line: bytes) -> tuple[int, _Entry] | None:
         """A whole row of this job, and its number."""

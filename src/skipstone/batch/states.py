@@ -1,5 +1,6 @@
 """A job's hidden states: the server's files, under speculators' names, `hs_ROW.safetensors`."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from skipstone.export.folder import ExportFolder
 from skipstone.server.export import Exporter
 
 _NO_BUDGET_BYTES = 2**62
+_MOVE = "Name another folder with --hidden-states-dir."
 
 
 class States:
@@ -27,16 +29,18 @@ class States:
     @contextmanager
     def claimed(self, *, resuming: bool) -> Iterator[None]:
         """For as long as the job runs. The staging folder marks the files as this job's."""
-        marks = set(self.folder.glob(".batch-*"))
-        has_files = any(self.folder.glob("hs_*.safetensors"))
-        if has_files and (marks - {self._staging} or not (marks or resuming)):
-            raise ConfigError(
-                f"{self.folder} holds the hidden states of another job. Name another folder with "
-                "--hidden-states-dir."
-            )
-        ExportFolder(self._staging, _NO_BUDGET_BYTES)
-        yield
-        shutil.rmtree(self._staging, ignore_errors=True)
+        ExportFolder(self.folder, _NO_BUDGET_BYTES)
+        with _locked(self.folder):
+            marks = set(self.folder.glob(".batch-*"))
+            has_files = any(self.folder.glob("hs_*.safetensors"))
+            if has_files and (marks - {self._staging} or not (marks or resuming)):
+                raise ConfigError(f"{self.folder} holds the hidden states of another job. {_MOVE}")
+            # Those jobs saved nothing, and must not take this one's files for their own.
+            for mark in marks - {self._staging}:
+                shutil.rmtree(mark, ignore_errors=True)
+            ExportFolder(self._staging, _NO_BUDGET_BYTES)
+            yield
+            shutil.rmtree(self._staging, ignore_errors=True)
 
     @property
     def writable(self) -> bool:
@@ -58,3 +62,19 @@ class States:
         except OSError as error:
             raise ExportError(f"Cannot save {kept}: {error.strerror}. Check the folder.") from error
         return str(kept)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock dies with its process."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another job is saving hidden states in {folder}. {_MOVE}") from None
+        except OSError:
+            pass  # Some shared file systems cannot lock a folder.
+        yield
+    finally:
+        os.close(descriptor)
