@@ -92,12 +92,15 @@ def test_new_weights_replace_the_old_file_and_leave_a_running_model_alone(model,
 def test_packing_removes_only_old_files_whose_model_is_gone(model, cache, tmp_path):
     for name in ("gone", "unplugged", "idle"):
         start(write_tiny_model(tmp_path / name, num_hidden_layers=1), "none")
-    for file in (*cache.glob("gone-*"), *cache.glob("idle-*")):
+    for name in ("users-own.source", "users-own.safetensors"):
+        (cache / name).write_text("not a path")
+    for file in (*cache.glob("gone-*"), *cache.glob("idle-*"), *cache.glob("users-*")):
         os.utime(file, (0, 0))
     for name in ("gone", "unplugged"):
         shutil.rmtree(tmp_path / name)
     start(model, "none")
-    assert {name.split("-")[0] for name in leftovers(cache)} == {"unplugged", "idle", "model"}
+    kept = {name.split("-")[0] for name in leftovers(cache)}
+    assert kept == {"unplugged", "idle", "model", "users"}
 
 
 def test_another_version_of_the_format_is_packed_again(model, cache, monkeypatch):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 # Raise it whenever the same checkpoint would pack to other bytes, or the kernels read them anew.
 FORMAT_VERSION = 1
 _MADV_COLLAPSE = 25
+_PLACE_DIGITS = 12
 # A model's folder may only seem gone: its disk is unplugged, or it is another container's.
 _GRACE_S = 7 * 24 * 3600
 
@@ -57,7 +58,7 @@ class PackedFile:
         name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
         label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
         label += "-mtp" if layout.plan.head.borrowed else ""  # A head from the same folder.
-        place = hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
+        place = hashlib.sha256(os.fsencode(folder)).hexdigest()[:_PLACE_DIGITS]
         self.path = cache_dir() / f"{label}-{place}-{layout.quantization}.safetensors"
 
     def load(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
@@ -132,7 +133,8 @@ def _prefer_huge_pages(mapped: mmap.mmap) -> None:
 
 def _remove_orphans(cache: Path) -> None:
     """Remove packed files that have long been unread, and whose model's folder is gone."""
-    for note in cache.glob("*.source"):
+    # The folder may be one that also holds the user's files.
+    for note in cache.glob(f"*-{'[0-9a-f]' * _PLACE_DIGITS}-*.source"):
         packed = note.with_suffix(".safetensors")
         with suppress(OSError, ValueError):
             stat = packed.stat()
