@@ -8,8 +8,8 @@ import pytest
 
 from skipstone.bench.limits import Bound, Limits, ModelCost, decode_bound, prompt_bound
 from skipstone.bench.model import Words
-from skipstone.bench.report import BenchError
-from skipstone.bench.servers import Address, run_server, split_command
+from skipstone.bench.report import BenchError, Subject
+from skipstone.bench.servers import Address, run_server, skipstone_command, split_command
 from skipstone.bench.sides import Name, Served
 from skipstone.bench.streams import TimedReply
 from skipstone.bench.workloads import Load, arrivals, decode_rate, rates, run_load
@@ -139,6 +139,12 @@ def test_a_started_server_and_its_children_end_with_the_block():
     assert len(family) == 2
     _, alive = psutil.wait_procs(family, timeout=2)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_started_server_does_not_ask_for_the_users_key(tiny_model, monkeypatch):
+    monkeypatch.setenv("SKIPSTONE_API_KEY", "for-another-server")
+    with run_server("Skipstone", skipstone_command(Subject(str(tiny_model), threads=1))) as server:
+        assert server.address.model_id() == str(tiny_model)
 
 
 def test_a_command_is_never_run_by_a_shell_and_its_failure_is_quoted(tmp_path):

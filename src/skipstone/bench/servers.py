@@ -150,11 +150,18 @@ def run_program(
     label: str, words: Sequence[str]
 ) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]:
     """A process and its output. It and its children end with the block, however that ends."""
+    # A server would ask for a key that it inherits, and the benchmarks send none.
+    env = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     # A file, since a pipe that nobody drains would stall a talkative server.
     with tempfile.TemporaryFile("a+b") as log, _unwind_on_termination():
         try:
             process = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=env,
+                start_new_session=True,
             )
         except OSError as error:
             raise BenchError(
