@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _KV_CACHE_STEP = 32  # Tokens in one of its blocks.
+_WARM_UP_TOKENS = 512  # A longer prompt is not run twice.
 
 
 def convert(args: argparse.Namespace) -> None:
@@ -50,7 +51,8 @@ def time_steps(args: argparse.Namespace) -> None:
             sys.exit(f"It made {made} tokens in {len(times) - 1} steps, not {steps + 1}.")
         return times[1] - times[0], times[-1] - times[1]
 
-    run(0, 4, 2)  # It compiles kernels for the shapes that it meets.
+    # It compiles kernels and allocates for the shapes that it meets, and is new in every turn.
+    run(0, min(args.npp, _WARM_UP_TOKENS), min(args.ntg, 2))
     prompt_s, decode_s = run(args.npl, args.npp, args.ntg)
     rates = args.npl * args.npp / prompt_s, args.ntg and args.npl * args.ntg / decode_s
     row = args.npp, args.ntg, args.npl, "-", prompt_s, rates[0], decode_s, rates[1]

@@ -24,7 +24,8 @@ METHOD = (
     "llama.cpp and ik_llama.cpp time themselves with llama-batched-bench, which neither samples "
     "nor detokenises, so the comparison favours them. ik_llama.cpp repacks its weights (-rtr). "
     "Each runs with flash attention on and off, and counts with its better result. OpenVINO GenAI "
-    "runs its continuous-batching pipeline, greedy, with its default settings."
+    "runs its continuous-batching pipeline, greedy, with its default settings, after an untimed "
+    "run of other prompts of the same length, or of 512 tokens if that is less."
 )
 
 _FORMAT = re.compile(r"(?<![a-z0-9])(?:I?Q|INT|B?F)(\d+)(?:_[a-z0-9]+)*$", re.IGNORECASE)
