@@ -45,7 +45,7 @@ class Answerer:
         model.chat.configure(job.chat)
         self._model, self._job = model, job
         self._states = States(job) if job.hidden_states_dir else None
-        exporter = self._states and self._states.exporter()
+        exporter = self._states.exporter() if self._states else None
         settings = Settings(max_body_bytes=_UNLIMITED, max_queue=_UNLIMITED, exporter=exporter)
         self._app = create_app(ServedModels(model), settings)
         self._transport = httpx.ASGITransport(self._serve)

@@ -151,7 +151,7 @@ def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
         allowed=args.allowed_models or (),
         whole_cache=not args.allowed_models,
         loader=load,
-        options=LoadOptions(**options.engine_options(args) | {"speculate": "auto"}),
+        options=replace(LoadOptions(**options.engine_options(args)), speculate="auto"),
     )
     if catalog.allowed:
         return catalog

@@ -35,7 +35,7 @@ def deployed(
         Replica,
         ray_actor_options={"num_cpus": recipe.share.cpus},
         request_router_config=RequestRouterConfig(
-            request_router_class=PrefixRouter,
+            request_router_class=PrefixRouter,  # type: ignore[arg-type]  # Ray mistypes it.
             request_router_kwargs={"cache_tokens": recipe.kv_tokens},
         ),
         max_ongoing_requests=max_queue,  # They wait in the engines, which know their priorities.

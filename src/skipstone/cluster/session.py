@@ -133,7 +133,6 @@ def _join(address: str) -> None:
 def _nodes() -> list[Node]:
     import ray
 
-    alive = [
-        (node["NodeManagerHostname"], node["Resources"]) for node in ray.nodes() if node["Alive"]
-    ]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    alive = [(node["NodeManagerHostname"], node["Resources"]) for node in nodes if node["Alive"]]
     return [Node(host, int(has.get("CPU", 0)), int(has.get("memory", 0))) for host, has in alive]
