@@ -11,7 +11,7 @@ if __name__ == "__main__":
     with without_dashboard():
         head = node | {"include_dashboard": False, "no_monitor": True}
         cluster = Cluster(initialize_head=True, head_node_args=head)
-        cluster.add_node(**node)
+    cluster.add_node(**node)
     print(cluster.address, flush=True)
     sys.stdin.read()
     cluster.shutdown()

@@ -39,16 +39,12 @@ def private_environment() -> dict[str, str]:
 
 @contextmanager
 def without_dashboard() -> Iterator[None]:
-    """Start nodes inside this. Ray has no option for either of the things that it does.
+    """Start a head node inside this.
 
     Even with the dashboard and usage statistics off, Ray starts the dashboard's process, whose one
-    remaining job is to ask cloud metadata addresses where it runs. It also waits for each node's
-    dashboard agent, and gives up after 15 s; the agent of a minimal install is ready much sooner.
+    remaining job is to ask cloud metadata addresses where it runs. No option prevents that.
     """
-    with (
-        patch("ray._private.node.Node.start_api_server"),
-        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-    ):
+    with patch("ray._private.node.Node.start_api_server"):
         yield
 
 
@@ -100,8 +96,8 @@ def _start(cpus: int) -> None:
             )
     except Exception as error:  # Ray raises the base class itself.
         raise ConfigError(
-            f"Ray did not start: {error} Its logs are in ray/session_latest, in the folder for "
-            "temporary files."
+            f"Ray did not start: {error} If the machine is very busy, try again later. Ray's logs "
+            "are in ray/session_latest, in the folder for temporary files."
         ) from error
 
 
