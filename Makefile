@@ -91,6 +91,11 @@ clean:
 	$(PIP) --quiet --group $*
 	@touch $@
 
+# Under --jobs, so that two pips never run at once.
+ifneq ($(filter lint,$(MAKECMDGOALS)),)
+.venv/group-lint: | .venv/group-test
+endif
+
 # The build tools stay in .venv, so that a change to one C++ file recompiles only that file.
 # An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE no start would save any.
 .venv/installed: .venv/group-build CMakeLists.txt $(CORE)
