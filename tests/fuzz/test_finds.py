@@ -13,7 +13,7 @@ from skipstone.client.result import fold
 from tests.native.harness import edit_config
 from tests.samples.write import FILES
 from tests.speculate.heads import write_head
-from tests.tiny import CONFIG
+from tests.tiny import CONFIG, write_tiny_model
 
 HALF = "\ud83e"
 
@@ -46,3 +46,12 @@ def test_a_comparison_with_a_number_for_a_table_is_refused(tmp_path):
     (tmp_path / "results.json").write_text(json.dumps(report))
     with pytest.raises(BenchError, match="does not hold this version's results"):
         Results.read(tmp_path / "results.json")
+
+
+def test_a_shard_with_an_overlong_name_is_refused(tmp_path):
+    model = write_tiny_model(tmp_path, shards=2)
+    (model / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"a": "é" * 300}})
+    )
+    with pytest.raises(ModelError, match="lists the shard"):
+        LLM(model)

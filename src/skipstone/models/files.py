@@ -145,6 +145,8 @@ def _stays_inside(name: object) -> bool:
     # Judged by name, since the files of a cached download are links that lead out of the folder.
     if not isinstance(name, str) or not name or any(char in name for char in "\\:\0"):
         return False
+    if len(name.encode(errors="replace")) > 255:  # The system would refuse to look for it.
+        return False
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts
 

@@ -30,7 +30,7 @@ class Case:
 
 def new_case(feature: str, rng: Random) -> Case:
     route, fields = FEATURES[feature](rng)
-    sampling = rng.choice(
+    sampling: Json = rng.choice(
         [
             {"temperature": 0},
             {"temperature": 0.8, "top_p": 0.9},
@@ -134,7 +134,7 @@ def _logprobs(rng: Random) -> tuple[str, Json]:
 
 def _responses(rng: Random) -> tuple[str, Json]:
     form = {"type": "json_schema", "name": "berth", "schema": _schema(rng)}
-    more = rng.choice([{}, {"top_logprobs": 2}, {"text": {"format": form}}])
+    more: Json = rng.choice([{}, {"top_logprobs": 2}, {"text": {"format": form}}])
     return RESPONSES, {"instructions": rng.choice(_PREFIXES), "input": _question(rng), **more}
 
 
