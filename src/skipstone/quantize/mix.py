@@ -7,9 +7,9 @@ bytes, the MLP loses the most, its down product above all, and most of that in t
 from skipstone.models.plan import Plan, Product, Tap
 from skipstone.models.quantized import Codes
 
-# Of the layers' weights in q4, at most this share is q6. They so average under 4.4 bits, and
-# llama.cpp's Q4_0 takes 4.5.
-_RAISED_SHARE = 0.15
+# Of the layers' weights in q4, at most this share is q6: the least that was measured to halve the
+# divergence of llama.cpp's Q4_0 on every text. They so average 4.1 bits, where Q4_0 takes 4.5.
+_RAISED_SHARE = 0.05
 # A down product comes before a gate that is this many times closer to the nearer end.
 _DOWN_PREFERENCE = 2
 
