@@ -45,7 +45,7 @@ def shell(script, folder):
                         title = " ".join(child.cmdline())
                         assert "dashboard.py" not in title
                         ports = (c for c in child.net_connections() if c.status == "LISTEN")
-                        listening |= {(title[:17], port.laddr.ip) for port in ports}
+                        listening |= {(title, port.laddr.ip) for port in ports}
             _, left = psutil.wait_procs(started, timeout=20)
             assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
         finally:
@@ -69,7 +69,8 @@ def test_two_replicas_answer_on_a_private_ray_that_ends_with_them(tiny_model, tm
     assert "Traceback" not in printed
     public = {title for title, ip in listening if not ip.endswith(("127.0.0.1", "::1"))}
     assert len(listening) > 3
-    assert public <= {"ray::ServeReplica"}
+    # Ray gives a replica one title while it starts, and another afterwards.
+    assert all(re.match(r"ray::.*Replica", title) for title in public), public
 
 
 def test_the_commands_that_need_other_machines_parse():

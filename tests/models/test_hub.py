@@ -247,6 +247,7 @@ def test_the_cache_is_where_the_client_puts_it(monkeypatch, first):
 def test_only_chatglm_may_have_a_tokenizer_model_instead(hub, kind):
     hub.files["tokenizer.model"] = hub.files.pop("tokenizer.json")
     hub.files["config.json"] = json.dumps({"model_type": kind}).encode()
+    hub.files["tokenizer_config.json"] = b'{"tokenizer_class": "ChatGLM4Tokenizer"}'
     if kind == "llama":
         with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
             resolve_model(REPO)

@@ -55,6 +55,7 @@ class ModelFacts:
     max_model_len: int
     weight_bytes: int
     page_size: int
+    kv_bytes_per_token: int
 
 
 def find_model(name: str, progress: Progress) -> Checkpoint:
@@ -108,6 +109,7 @@ def prepare_model(subject: Subject, progress: Progress) -> ModelFacts:
             max_model_len=backend.max_model_len,
             weight_bytes=backend.weight_bytes,
             page_size=backend.state.stats().page_size,
+            kv_bytes_per_token=backend.kv_bytes_per_token,
         )
     finally:
         backend.close()

@@ -63,7 +63,7 @@ class Trial:
     def memory_budget(self, *sequence_tokens: int) -> float:
         size = self.facts.page_size
         kv_tokens = sum(math.ceil(tokens / size) * size for tokens in sequence_tokens)
-        kv_bytes = kv_tokens * self.facts.cost.kv_bytes_per_token
+        kv_bytes = kv_tokens * self.facts.kv_bytes_per_token
         return 1.15 * self.facts.weight_bytes + kv_bytes + 250e6
 
 
