@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def default_threads(root: Path = _ROOT) -> int:
@@ -29,6 +30,24 @@ def available_memory_bytes(root: Path = _ROOT) -> int:
 
         return int(psutil.virtual_memory().available)
     return max(0, min([host_kib * 1024, *_memory_headrooms(root)]))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps millions of small freed blocks until it is asked. Others lack the call."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(ctypes.c_size_t(0))
+
+
+def share_one_heap() -> None:
+    """Call it before threads start. The ends of glibc's other heaps are never returned."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_ARENA_MAX, 1)
 
 
 def cpu_name(root: Path = _ROOT) -> str:

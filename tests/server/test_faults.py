@@ -183,3 +183,13 @@ def test_a_bug_says_that_its_connection_will_close(serve_fake, monkeypatch):
     monkeypatch.setattr("skipstone.server.routes.completions._prepare", lambda *_: 1 / 0)
     reply = serve_fake().http.post(COMPLETIONS, json=BODY)
     assert (reply.status_code, reply.headers["connection"]) == (500, "close")
+
+
+def test_freed_memory_is_returned_after_replies(serve_fake, monkeypatch):
+    calls = []
+    monkeypatch.setattr("skipstone.server.state._TIDY_S", 0)
+    monkeypatch.setattr("skipstone.server.state.return_freed_memory", lambda: calls.append(1))
+    server = serve_fake()
+    for count in (1, 2):
+        server.ask("Hi", max_tokens=1)
+        wait_until(lambda count=count: len(calls) == count)

@@ -37,8 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from skipstone.machine import share_one_heap
     from skipstone.server import listener
 
+    share_one_heap()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
     export_options.translate(args)

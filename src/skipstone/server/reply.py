@@ -91,6 +91,7 @@ class BaseReply(Response, ABC):
             raise
         finally:
             self.tally.close(self.__failed)
+            self.exchange.state.tidy_soon()
 
     async def __send_stream(self, events: Events, send: Send) -> None:
         await send(wire.stream_start())

@@ -1,14 +1,17 @@
 """What all the requests to one server share."""
 
+import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+from skipstone.machine import return_freed_memory
 from skipstone.server.errors import ApiError
 from skipstone.server.metrics import Metrics
 from skipstone.server.served import ServedModels
 from skipstone.server.settings import Settings
 
 _BODIES_HELD = 32  # Of the largest size.
+_TIDY_S = 5.0
 
 
 class Quota:
@@ -45,3 +48,15 @@ class State:
         # Tokenising takes over a hundred times a text's size. One thread for all large bodies
         # keeps that from adding up, and leaves the usual pool to everybody else.
         self.bulk_lane = ThreadPoolExecutor(1, "skipstone-bulk")
+        self._tidying = False
+
+    def tidy_soon(self) -> None:
+        """The heap keeps what requests have freed, so the process would slowly grow."""
+
+        def tidy() -> None:
+            self._tidying = False
+            self.bulk_lane.submit(return_freed_memory)
+
+        if not self._tidying:
+            self._tidying = True
+            asyncio.get_running_loop().call_later(_TIDY_S, tidy)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, Self
 import tokenizers
 
 from skipstone.errors import ModelError, RequestError
+from skipstone.machine import return_freed_memory
 from skipstone.models.files import TIKTOKEN, is_tiktoken, read_json
 from skipstone.text.alphabet import byte_alphabet
 from skipstone.text.tiktoken import from_tiktoken
@@ -190,17 +190,8 @@ def _encode(core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> 
     # Only the batch calls release the GIL, and a long text takes seconds.
     ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     if len(text) > _TRIM_CHARS:
-        _return_freed_memory()
+        return_freed_memory()
     return ids
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps millions of small freed blocks until it is asked. Others lack the call."""
-    if sys.platform == "linux":
-        import ctypes
-
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(ctypes.c_size_t(0))
 
 
 def _decoder_types(core: tokenizers.Tokenizer) -> set[str]:
