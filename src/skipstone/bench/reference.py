@@ -1,4 +1,4 @@
-"""The float32 reference from transformers. No other module of the package imports torch."""
+"""The float32 reference from transformers. No other benchmark imports torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -188,7 +188,7 @@ def _sides(
 
     served = args.peer_url is not None or args.peer_command is not None
     every = [name for name in get_args(Quantization) if name != "none"]
-    usual = ["q8"] if served or args.quantized else every
+    usual: list[Quantization] = ["q8"] if served or args.quantized else every
     if torch:
         yield on_torch(args.model, torch, words)
     else:

@@ -75,12 +75,13 @@ def add_formats(parser: argparse.ArgumentParser, usual: str) -> None:
     add_names(parser, "--kv-cache-dtype", dtypes, "each format's KV caches", default="auto")
 
 
-def subjects(args: argparse.Namespace, usual: Sequence[str]) -> dict[str, "Subject"]:
+def subjects(args: argparse.Namespace, usual: Sequence[Quantization]) -> dict[str, "Subject"]:
     """What `add_formats` asks for, by name."""
     from skipstone.bench.report import BenchError, Subject
     from skipstone.models.quantized import Manifest
 
-    chosen = {name: Subject(args.model, name, args.threads) for name in args.quantization or usual}
+    formats: Sequence[Quantization] = args.quantization or usual
+    chosen: dict[str, Subject] = {name: Subject(args.model, name, args.threads) for name in formats}
     for folder in args.quantized:
         if (name := Path(folder).resolve().name) in chosen:
             raise BenchError(f"Two formats would be called {name}. Rename {folder}.")

@@ -113,7 +113,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-dtype",
         choices=get_args(KVCacheDtype),
         default="auto",
-        help="int8 fits twice the tokens, at a small cost in accuracy (default: auto, 16 bits)",
+        help="int8 fits nearly twice the tokens, and is a little less exact (default: 16 bits)",
     )
     group.add_argument(
         "--enable-prefix-caching",
@@ -126,8 +126,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--speculate",
         default="auto",
         metavar="auto|off|DRAFTER",
-        help="guess tokens ahead, which changes only the speed: by lookup, not at all, or also "
-        "with a draft model or an EAGLE-3 head (default: auto)",
+        help="guess tokens ahead, which changes only the speed: by lookup and the model's own "
+        "prediction head, not at all, or with a draft model or an EAGLE-3 head (default: auto)",
     )
 
 

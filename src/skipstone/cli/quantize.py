@@ -1,4 +1,4 @@
-"""`skipstone quantize`"""
+"""`skipstone quantize`."""
 
 import argparse
 import re

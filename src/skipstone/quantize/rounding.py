@@ -44,7 +44,7 @@ def round_product(
         if codes != "q8":
             feedback = _feedback(runtime, recording, product, gain * norm)
 
-    factors = np.pad(1 / gain, (0, padded(width) - width))
+    factors = np.pad(1 / gain, (0, padded(width) - width)).astype(np.float32)
     for weight in (projection.weight for projection in product.projections):
         out = np.empty((weight.shape[0], padded(width) * BITS[codes] // 8), np.uint8)
         scales = np.empty(weight.shape[0], np.float32)

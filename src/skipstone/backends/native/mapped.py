@@ -10,7 +10,7 @@ class MappedFiles:
     """Reading past such a file's end kills the process, or in its last page, gives zeros."""
 
     def __init__(self, arrays: Arrays) -> None:
-        bases = {id(array.base): array.base for array in arrays.values()}
+        bases: dict[int, object] = {id(array.base): array.base for array in arrays.values()}
         self._mappings = [base for base in bases.values() if isinstance(base, mmap)]
 
     def check(self) -> None:

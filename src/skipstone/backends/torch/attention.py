@@ -76,7 +76,7 @@ class PagedAttention:
 
     def copy_page(self, source: int, target: int) -> None:
         for layer in self.layers:
-            pages = layer.unflatten(0, (-1, PAGE_TOKENS))
+            pages = layer.unflatten(0, (-1, PAGE_TOKENS))  # type: ignore[no-untyped-call]
             pages[target] = pages[source]
 
     def begin(self, spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> None:

@@ -1,5 +1,6 @@
 """From a checkpoint to a model of transformers, with no pickle read and no code run unasked."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -71,8 +72,9 @@ def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code
     wide = device.type == "cpu" and 3 * size < free
     if trust_remote_code:
         fetch_code(checkpoint.folder, checkpoint.config)
+    auto: Any = transformers.AutoModelForCausalLM  # Its types leave out `output_loading_info`.
     with explained(f"transformers cannot load {checkpoint.folder}"):
-        network, found = transformers.AutoModelForCausalLM.from_pretrained(
+        network, found = auto.from_pretrained(
             checkpoint.folder,
             dtype=torch.float32 if wide else "auto",
             trust_remote_code=trust_remote_code,
@@ -118,7 +120,7 @@ def explained(failure: str) -> Iterator[None]:
         transformers_logging.get_verbosity(),
         transformers_logging.is_progress_bar_enabled(),
     )
-    transformers_logging.set_verbosity(transformers_logging.CRITICAL)
+    transformers_logging.set_verbosity(logging.CRITICAL)
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield

@@ -85,7 +85,8 @@ def packed_bytes(network: Any) -> int:
 
 def _narrowest(weight: Tensor) -> tuple[_core.DType, Tensor]:
     """The smallest type that holds every weight exactly."""
+    parts = weight.split(256)  # type: ignore[no-untyped-call]
     for name, dtype in _NARROW.items():
-        if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in weight.split(256)):
+        if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts):
             return _core.DType[name], weight.to(dtype)
     return _core.DType["f32"], weight.float()
