@@ -2,6 +2,8 @@
 
 import argparse
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 
@@ -285,3 +287,9 @@ def test_the_routes():
 @pytest.mark.parametrize("body", BODIES)
 def test_the_fields_of_requests(body):
     assert set(body.__struct_fields__) == set(BODIES[body].split())
+
+
+def test_the_environment_variables():
+    sources = "".join(path.read_text() for path in Path(skipstone.__file__).parent.rglob("*.py"))
+    read = set(re.findall(r'"(SKIPSTONE_\w+)"', sources))
+    assert read == {"SKIPSTONE_API_KEY", "SKIPSTONE_CACHE", "SKIPSTONE_ISA"}

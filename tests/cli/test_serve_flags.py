@@ -85,6 +85,7 @@ def test_a_transformers_command_line_works(start):
     ("config", "speculate"),
     [
         ('{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}', "auto"),
+        ('{"method": "mtp", "num_speculative_tokens": 2}', "auto"),
         ('{"method": "eagle3", "model": "o/head", "num_speculative_tokens": 3}', "o/head"),
         ('{"model": "o/small", "revision": "v2"}', "o/small@v2"),
     ],

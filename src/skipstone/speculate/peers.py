@@ -12,12 +12,13 @@ def from_speculative_config(config: object, setting: str) -> str:
     """Its lengths and limits are ignored, since the policy chooses those at every step."""
     if isinstance(config, Mapping):
         method, model = config.get("method"), config.get("model")
-        if method in _LOOKUPS or (method is None and model in _LOOKUPS):
+        # "auto" drafts with a checkpoint's own prediction head, where it has one.
+        if method in (*_LOOKUPS, "mtp") or (method is None and model in _LOOKUPS):
             return "auto"
         if method in _NETWORKS and isinstance(model, str) and model:
             revision = config.get("revision")
             return f"{model}@{revision}" if revision else model
     raise ConfigError(
-        f'Skipstone cannot honour this {setting}. Give the method "ngram" or "suffix"; or a '
-        '"model", with the method "eagle3" or "draft_model".'
+        f'Skipstone cannot honour this {setting}. Give the method "ngram", "suffix" or "mtp"; '
+        'or a "model", with the method "eagle3" or "draft_model".'
     )
