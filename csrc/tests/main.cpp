@@ -115,8 +115,7 @@ int run(const char* filter, const char* digests_path) {
   std::printf("Instruction sets tested:%s\n", names.c_str());
 #ifdef __x86_64__
   if (names.find("avx512vnni") == std::string::npos) {
-    std::puts(
-        "This CPU lacks the others. With AVX2, install SIMDe (libsimde-dev) to emulate them.");
+    std::puts("This CPU lacks the others. `make test-emulated` runs them on AVX2.");
   }
 #endif
   std::printf("core: %d passed, %d failed\n", ran - failed, failed);
