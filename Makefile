@@ -10,9 +10,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 # The folders are listed too, so that removing a file also rebuilds.
 CORE := $(shell find csrc -path csrc/tests -prune -o -print)
-# $(call build,FOLDER,PROGRAM)
+# $(call build,FOLDER,PROGRAM). Ninja cannot join the job server of an older make.
 build = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-  -DSKIPSTONE_TESTS=ON $(CONFIGURE) && $(BIN)/cmake --build build/$(1) --target $(2)
+  -DSKIPSTONE_TESTS=ON $(CONFIGURE) && MAKEFLAGS= $(BIN)/cmake --build build/$(1) --target $(2)
 
 .PHONY: serve install dist fuzz lint format clean bench-kernels
 .PHONY: test test-full test-core test-emulated test-address test-thread test-arm
