@@ -140,8 +140,10 @@ KERNEL_TEST(attention_matches_softmax_in_double) {
       if (dim > 64 && length > 300) continue;
       rows = rows % 14 + 1;
       describe("dim %d, %d rows, length %d", dim, rows, length);
-      const Sequence sequence(kernels, random_heads(length, dim), random_heads(length, dim));
-      sequence.check_attention(random_heads(rows, dim, 2), ragged_lengths(rows, length));
+      // Braces fix the order of the draws, which as arguments differs between x86 and Arm.
+      const Sequence sequence{kernels, random_heads(length, dim), random_heads(length, dim)};
+      const auto queries = random_heads(rows, dim, 2);
+      sequence.check_attention(queries, ragged_lengths(rows, length));
     }
   }
 }
@@ -189,9 +191,9 @@ KERNEL_TEST(attention_takes_heads_of_any_size) {
   constexpr int kDim = 64, kLength = 600;
   for (double spread : {0.0, 1e-30, 1e-6, 1e6}) {
     describe("spread %g", spread);
-    Sequence(kernels, random_heads(kLength, kDim), random_heads(kLength, kDim, spread))
+    Sequence{kernels, random_heads(kLength, kDim), random_heads(kLength, kDim, spread)}
         .check_attention(random_heads(2, kDim), {kLength, kLength});
-    Sequence(kernels, random_heads(kLength, kDim, spread), random_heads(kLength, kDim))
+    Sequence{kernels, random_heads(kLength, kDim, spread), random_heads(kLength, kDim)}
         .check_attention(random_heads(2, kDim, spread > 1 ? 1 / spread : spread),
                          {kLength, kLength});
   }
