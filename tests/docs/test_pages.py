@@ -14,7 +14,7 @@ from importlib import import_module
 import pytest
 
 import skipstone
-from skipstone.cli import build_parser
+from skipstone.cli import parse
 from skipstone.export.folder import ExportFolder
 from skipstone.loaded import load_model
 from skipstone.server.export import Exporter
@@ -82,7 +82,7 @@ def test_commands_parse(page):
     for words in commands(text):
         match words:
             case ["skipstone", *arguments] | ["python", "-m", "skipstone", *arguments]:
-                build_parser(arguments[:1]).parse_args(arguments)
+                parse(arguments)
             case ["make", *arguments]:
                 assert {word for word in arguments if "=" not in word} <= set(targets)
             case ["pip", "install", *arguments]:

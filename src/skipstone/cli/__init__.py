@@ -63,6 +63,12 @@ def _with_hyphens(argv: Sequence[str]) -> list[str]:
     return [*spelt, *argv[end:]]
 
 
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    if argv and argv[0] == "bench":
+        argv = ["bench", *import_module(f"{__name__}.bench").with_default(argv[1:])]
+    return build_parser(argv[:1]).parse_args(_with_hyphens(argv))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # Nothing here multiplies through BLAS, yet NumPy starts a spinning thread a core as it loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -70,12 +76,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A reply may not fit the locale.
     argv = sys.argv[1:] if argv is None else argv
     try:
-        parser = build_parser(argv[:1])
-        if argv and argv[0] == "bench":
-            argv = ["bench", *import_module(f"{__name__}.bench").with_default(argv[1:])]
-        args = parser.parse_args(_with_hyphens(argv))
+        args = parse(argv)
         if args.command is None:
-            parser.print_help()
+            build_parser(()).print_help()
         else:
             import_module(f"{__name__}.{args.command}").run(args)
         sys.stdout.flush()
