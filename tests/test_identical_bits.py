@@ -1,12 +1,14 @@
 """A position's logits depend only on the weights and the tokens before it.
 
 Each test changes something that must not matter, and compares tokens and log-probabilities with
-`==` against a run of one request at a time on one thread, without a cache.
+`==` against a run of one request at a time on one thread, without a cache. Requests that ask
+for no log-probabilities are decoded by another path, whose tokens are held to the same reference.
 """
 
 import contextlib
 import functools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -45,6 +47,11 @@ def traffic(seed):
     return requests
 
 
+def without_logprobs(completion):
+    choices = tuple(replace(choice, logprobs=None) for choice in completion.choices)
+    return replace(completion, prompt_logprobs=None, choices=choices)
+
+
 class Subject:
     def __init__(self, folder, quantization, kv_cache_dtype="auto"):
         self.checkpoint = Checkpoint(folder)
@@ -67,17 +74,19 @@ class Subject:
             assert isa in (None, backend.isa)
             yield Driver(backend, self.tokenizer, eos=(), drafter=drafter, max_rows=max_rows)
 
-    def check(self, driver, seed, stagger=0):
+    def check(self, driver, seed, stagger=0, logprobs=True):
         """Run a seed's traffic together, in a random order, and compare every answer."""
         rng = random.Random(seed)
         requests = list(enumerate(traffic(seed)))
+        unasked = {} if logprobs else {"logprobs": None, "prompt_logprobs": None}
         ids = {}
         for index, (prompt, options) in rng.sample(requests, len(requests)):
-            ids[index] = driver.add(prompt, **options)
+            ids[index] = driver.add(prompt, **options | unasked)
             driver.step(rng.randint(0, stagger))
         driver.finish()
         results = [driver.result(ids[index]) for index in sorted(ids)]
-        assert [answer(result) for result in results] == self.expected(seed)
+        expected = [done if logprobs else without_logprobs(done) for done in self.expected(seed)]
+        assert [answer(result) for result in results] == expected
         return results
 
     def drafter(self, seed, rng):
@@ -167,3 +176,75 @@ def test_with_drafts_that_are_kept_and_drafts_that_are_not(subject):
     with subject.engine(drafter=subject.drafter(0, random.Random(0))) as driver:
         subject.check(driver, 0)
         assert driver.engine.stats().steps < 35  # Its longest reply has about twice that many.
+
+
+def check_tokens(subject, driver, seed, stagger=0):
+    """Check without log-probabilities. Gives the results, and the one-call steps' span lengths."""
+    backend, steps = driver.backend, []
+    if isinstance(backend.state, RecurrentStore):
+        assert backend.decoder is None, "recurrent models now decode in one call: watch it here"
+        return subject.check(driver, seed, stagger, logprobs=False), None
+    decode = backend.decoder.decode
+
+    def watched(spans, draws):
+        tokens = decode(spans, draws)
+        # Afterwards, since the engine runs a pass that fails again in parts.
+        steps.append([len(span.tokens) for span in spans])
+        return tokens
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend.decoder, "decode", watched)
+        results = subject.check(driver, seed, stagger, logprobs=False)
+    assert steps, "no step was decoded in one call"
+    return results, steps
+
+
+@pytest.mark.parametrize("stagger", [0, 12])
+def test_tokens_alone_in_any_batch(subject, stagger):
+    with subject.engine(prefix_cache=False) as driver:
+        _, steps = check_tokens(subject, driver, 0, stagger)
+    assert steps is None or len({len(spans) for spans in steps}) > 2
+
+
+@pytest.mark.parametrize(
+    "max_rows", [3, 17, *(pytest.param(rows, marks=pytest.mark.slow) for rows in (1, 32, 45))]
+)
+def test_tokens_alone_at_any_chunk_size(subject, max_rows):
+    with subject.engine(prefix_cache=False, max_rows=max_rows) as driver:
+        check_tokens(subject, driver, max_rows % len(SEEDS))
+
+
+def test_tokens_alone_on_a_cache_hit(subject):
+    with subject.engine() as driver:
+        check_tokens(subject, driver, 1, stagger=3)
+        results, _ = check_tokens(subject, driver, 1)
+    assert any(result.usage.cached_tokens for result in results)
+
+
+@pytest.mark.parametrize("prefix_cache", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_tokens_alone_after_preemption(subject, prefix_cache):
+    with subject.engine(kv_cache_tokens=256, prefix_cache=prefix_cache) as driver:
+        check_tokens(subject, driver, 2)
+        assert driver.engine.stats().preemptions
+
+
+@pytest.mark.parametrize(
+    "threads", [1, 3, *(pytest.param(count, marks=pytest.mark.slow) for count in (2, 7))]
+)
+def test_tokens_alone_at_any_thread_count(subject, threads):
+    with subject.engine(threads=threads) as driver:
+        assert driver.backend.threads == threads
+        check_tokens(subject, driver, threads % len(SEEDS), stagger=3)
+
+
+@pytest.mark.parametrize("isa", _core.supported_isas())
+def test_tokens_alone_on_every_instruction_set(subject, isa):
+    with subject.engine(isa=isa) as driver:
+        check_tokens(subject, driver, 0, stagger=3)
+
+
+def test_tokens_alone_with_drafts(subject):
+    with subject.engine(drafter=subject.drafter(0, random.Random(0))) as driver:
+        _, steps = check_tokens(subject, driver, 0)
+        assert driver.engine.stats().steps < 35
+    assert steps is None or max(map(max, steps)) > 1, "no draft was verified in one call"
