@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from skipstone.models.hub import resolve_model
-from tests.families.catalog import FAMILIES, write_family
+from skipstone.checkpoint.hub import resolve_model
+from tests.models.catalog import FAMILIES, write_family
 from tests.tiny import write_tiny_model
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models
 
-from skipstone.backends.pages import PagedStore
 from skipstone.backends.protocol import Pass
+from skipstone.cache.pages import PagedStore
 from skipstone.engine.masks import has
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import TokenLogprob

@@ -13,12 +13,12 @@ from dataclasses import replace
 import pytest
 
 from skipstone import _core
-from skipstone.backends.native import load_backend
-from skipstone.backends.recurrent import RecurrentStore
-from skipstone.models.checkpoint import Checkpoint
+from skipstone.backends.cpu import load_backend
+from skipstone.cache.recurrent import RecurrentStore
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
 from tests.engine.driver import Driver, answer
-from tests.families.catalog import FAMILIES
+from tests.models.catalog import FAMILIES
 
 SEEDS = range(3)
 

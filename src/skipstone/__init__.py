@@ -13,7 +13,7 @@ from skipstone.errors import (
 
 TYPE_CHECKING = False  # Importing it from `typing` would be most of this module's import time.
 if TYPE_CHECKING:
-    from skipstone.engine.stream import Stream
+    from skipstone.engine.host.stream import Stream
     from skipstone.llm import LLM
     from skipstone.types import (
         Alternative,
@@ -61,7 +61,7 @@ if not TYPE_CHECKING:  # A type checker would let any misspelt name through.
         # On first use, so that `skipstone --help` does not wait for NumPy and the kernels.
         if name not in __all__:
             raise AttributeError(f"module 'skipstone' has no attribute {name!r}")
-        home = {"LLM": "llm", "Stream": "engine.stream"}.get(name, "types")
+        home = {"LLM": "llm", "Stream": "engine.host.stream"}.get(name, "types")
         return getattr(import_module(f"skipstone.{home}"), name)
 
 

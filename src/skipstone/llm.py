@@ -10,9 +10,9 @@ from typing import Any, Self, TypeAlias, overload
 import numpy as np
 
 from skipstone.backends.protocol import Floats
-from skipstone.engine.handle import ProbeRows
+from skipstone.engine.events import ProbeRows
+from skipstone.engine.host.stream import Stream, bind
 from skipstone.engine.params import check_token_ids
-from skipstone.engine.stream import Stream, bind
 from skipstone.errors import ConfigError, RequestError
 from skipstone.export.states import choose_layers, joined, probing
 from skipstone.load_options import BackendName, Device

@@ -12,11 +12,12 @@ from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
 from skipstone.engine.drafting import Drafter
-from skipstone.engine.handle import EngineHandle, EngineStats, Listener, ProbeRows
+from skipstone.engine.events import EngineStats, ProbeRows
+from skipstone.engine.host.handle import EngineHandle, Listener
+from skipstone.engine.host.stream import Router, Stream
+from skipstone.engine.host.thread import EngineThread
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import Limits
-from skipstone.engine.stream import Router, Stream
-from skipstone.engine.thread import EngineThread
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
 from skipstone.text.tokenizer import Tokenizer
@@ -155,11 +156,11 @@ def load_model(
 ) -> LoadedModel:
     """Load a model, by Hub name or folder. `fields` are those of `LoadOptions`."""
     # Imported here, so that a `LoadedModel` over any other back end needs none of them.
-    from skipstone.backends import native
-    from skipstone.backends.choice import check_config, choose_backend
-    from skipstone.models.checkpoint import Checkpoint
+    from skipstone.backends import cpu
+    from skipstone.backends.registry import check_config, choose_backend
+    from skipstone.checkpoint.hub import resolve_model
+    from skipstone.checkpoint.reader import Checkpoint
     from skipstone.models.drafter import ships_drafter
-    from skipstone.models.hub import resolve_model
     from skipstone.speculate.loading import check_tokens, find_drafter
     from skipstone.speculate.speculator import Speculator
 
@@ -196,7 +197,7 @@ def load_model(
     else:
         if speculate == "auto" and ships_drafter(checkpoint):
             drafter = checkpoint
-        backend = native.load_backend(
+        backend = cpu.load_backend(
             checkpoint,
             quantization=options.quantization,
             threads=options.threads,

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from skipstone.backends.native import NativeBackend
+from skipstone.backends.cpu import NativeBackend
 from skipstone.batch import journal
 from skipstone.batch.job import Job
 from skipstone.batch.journal import partial_of
 from skipstone.batch.rows import Input
 from skipstone.batch.states import States
 from skipstone.chat.settings import ChatSettings
-from skipstone.engine.thread import EngineThread
+from skipstone.engine.host.thread import EngineThread
 from skipstone.errors import SkipstoneError
 from tests.batch.jobs import command, kill_after, mixed_records, rows_of, write_lines
 from tests.tiny import write_tiny_model

@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 from itertools import count
 
-from skipstone.backends.pages import PagedStore
+from skipstone.cache.pages import PagedStore
 from skipstone.cli import main
 from skipstone.engine.core import Engine
 from skipstone.server.routes import responses

@@ -12,7 +12,7 @@ import pytest
 
 from skipstone.cli.options import DEFAULT_MODEL
 from skipstone.errors import ConfigError
-from skipstone.server import listener
+from skipstone.server.http import listener
 
 # The real command, on a model whose replies wait for a line on stdin.
 GATED = """

@@ -9,8 +9,9 @@ import pytest
 
 from skipstone import loaded
 from skipstone.cli.options import DEFAULT_MODEL
-from skipstone.server import app, listener, runner
-from skipstone.server.catalog import Catalog
+from skipstone.server import app
+from skipstone.server.http import listener, runner
+from skipstone.server.pool.catalog import Catalog
 from tests.server.fakes import fake_model
 from tests.server.harness import user
 

@@ -9,8 +9,8 @@ import pytest
 
 from skipstone.cluster.order import Order
 from skipstone.cluster.replay import Replay
-from skipstone.engine.handle import Failure, ProbeRows
-from skipstone.engine.stream import fold
+from skipstone.engine.events import Failure, ProbeRows
+from skipstone.engine.host.stream import fold
 from skipstone.loaded import load_model
 from skipstone.types import Constraint, Delta, Request, SamplingParams, Usage
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache
 
 from skipstone.engine.core import Engine
-from skipstone.engine.handle import Failure, ProbeRows
+from skipstone.engine.events import Failure, ProbeRows
+from skipstone.engine.host.stream import fold
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import Limits
-from skipstone.engine.stream import fold
 from skipstone.grammar.compiler import Compiler
 from skipstone.types import Request, SamplingParams, StepContext
 from tests.fake_backend import END, FakeBackend, byte_tokenizer

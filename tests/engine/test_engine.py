@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from skipstone.backends.protocol import Span
-from skipstone.engine.job import Reply
+from skipstone.cache.store import Span
+from skipstone.engine.request import Reply
 from skipstone.engine.runner import SCORED_ROWS
 from skipstone.types import Probe
 from tests.engine.driver import Driver, alone, answer

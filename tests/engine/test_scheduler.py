@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from skipstone.backends.pages import PagedStore
+from skipstone.cache.pages import PagedStore
 from skipstone.engine.cost import StepCost
 from skipstone.engine.scheduler import Limits, Scheduler, Track
 from skipstone.errors import ConfigError

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from skipstone import LLM, EngineError, SkipstoneError
 from skipstone.bench.results import Results
-from skipstone.models.files import MANIFEST, QUANTIZED_WEIGHTS
+from skipstone.checkpoint.files import MANIFEST, QUANTIZED_WEIGHTS
 from skipstone.train.exported import read_exported
 from skipstone.train.target import Target
 from tests.fuzz.mutate import mutate_file
@@ -68,7 +68,7 @@ def checkpoints(folder):
 
 def families(folder):
     """Every architecture's config.json. It needs transformers."""
-    from tests.families.catalog import FAMILIES, write_family
+    from tests.models.catalog import FAMILIES, write_family
 
     sources = [write_family(family, folder / name) for name, family in FAMILIES.items()]
     assert all(map(answer, sources))

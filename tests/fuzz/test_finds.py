@@ -10,7 +10,7 @@ from skipstone.bench.results import Results
 from skipstone.client import InvalidResponseError
 from skipstone.client.recording import Recording, read_body
 from skipstone.client.result import fold
-from tests.native.harness import edit_config
+from tests.backends.cpu.harness import edit_config
 from tests.samples.write import FILES
 from tests.speculate.heads import write_head
 from tests.tiny import CONFIG, write_tiny_model

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from skipstone.backends.native import load_backend
-from skipstone.models.checkpoint import Checkpoint
+from skipstone.backends.cpu import load_backend
+from skipstone.checkpoint.reader import Checkpoint
 from tests.speculate.heads import draft_logits
 from tests.tiny import write_tiny_model
 

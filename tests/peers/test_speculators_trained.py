@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from skipstone.backends.native import load_backend
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.hub import resolve_model
+from skipstone.backends.cpu import load_backend
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
 from tests.speculate.heads import draft_logits
 from tests.train.runs import examples, run, write_prompts
 

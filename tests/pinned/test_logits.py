@@ -28,7 +28,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.families.catalog import FAMILIES, write_family
+from tests.models.catalog import FAMILIES, write_family
 from tests.tiny import write_tokenizer
 
 FILE = Path(__file__).with_name("logits.json")
@@ -65,9 +65,10 @@ def is_quick(case):
 
 def open_engine(case, folder_of):
     """The back end, and the types that it takes. Only here are the engine's modules named."""
-    from skipstone.backends.native import load_backend
-    from skipstone.backends.protocol import Draw, SamplingRule, Span
-    from skipstone.models.checkpoint import Checkpoint
+    from skipstone.backends.cpu import load_backend
+    from skipstone.backends.protocol import Draw, SamplingRule
+    from skipstone.cache.store import Span
+    from skipstone.checkpoint.reader import Checkpoint
 
     model = Checkpoint(folder_of("mtp" if case.drafter == "mtp" else case.model))
     # A head is calibrated on the first target that it is loaded with, and is then cached by its

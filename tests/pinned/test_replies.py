@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import pytest
 
-from skipstone.server.catalog import Catalog
+from skipstone.server.pool.catalog import Catalog
 from skipstone.server.settings import Settings
 from tests.batch.jobs import rows_of, write_lines
 from tests.cli.conftest import cli  # noqa: F401

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from skipstone.cli import main
-from tests.native.conftest import cache, model  # noqa: F401 (fixtures)
 
 
 def quantize(*arguments):

@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from skipstone import LLM, ConfigError, ModelError, SamplingParams
-from skipstone.backends.native.quantizer import quantize_model
+from skipstone.backends.cpu.quantizer import quantize_model
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.plan import make_plan
 from skipstone.quantize.samples import choose_samples
-from tests.native.harness import (
+from tests.backends.cpu.harness import (
     edit_config,
     load,
     mean_kl,

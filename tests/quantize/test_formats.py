@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from skipstone.backends.native import load_backend
-from skipstone.backends.protocol import Span
+from skipstone.backends.cpu import load_backend
+from skipstone.cache.store import Span
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.plan import make_plan
 from skipstone.quantize.layout import Layout
-from tests.native.harness import load, mean_kl, native_logits, new_state, random_tokens
+from tests.backends.cpu.harness import load, mean_kl, native_logits, new_state, random_tokens
 from tests.speculate.heads import draft_logits, write_head
 from tests.tiny import CONFIG, write_tiny_model
 

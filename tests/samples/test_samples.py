@@ -13,14 +13,14 @@ from safetensors.numpy import load_file
 from skipstone import LLM
 from skipstone.bench.results import Results
 from skipstone.bench.scoring import Text
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.cli import main
 from skipstone.datafiles.prompts import read_prompts
-from skipstone.models.checkpoint import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.train.exported import read_exported
 from skipstone.train.seeds import read_seeds
 from skipstone.train.target import Target
-from tests.native.harness import log_softmax, mean_kl, native_logits, random_tokens
+from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits, random_tokens
 from tests.samples.write import FILES, PROMPTS
 
 TOKENS = random_tokens(40)

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import httpx
 import openai
 
-from skipstone.server import listener
 from skipstone.server.app import create_app
-from skipstone.server.runner import HttpServer
-from skipstone.server.served import ServedModels
+from skipstone.server.http import listener
+from skipstone.server.http.runner import HttpServer
+from skipstone.server.pool.served import ServedModels
 from skipstone.server.settings import Settings
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

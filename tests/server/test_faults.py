@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 
-from skipstone.engine import watchdog
+from skipstone.engine.host import watchdog
 from skipstone.errors import EngineError
 from skipstone.loaded import load_model
 from skipstone.types import Request, SamplingParams
@@ -136,7 +136,7 @@ def test_weights_cut_short_between_passes_end_the_engine(
 # The check before each pass is taken out, as if the file were cut during one.
 UNCHECKED = """
 import sys
-from skipstone.backends.native.mapped import MappedFiles
+from skipstone.backends.cpu.mapped import MappedFiles
 from skipstone.cli import main
 MappedFiles.check = lambda self: None
 sys.exit(main())
@@ -176,7 +176,7 @@ def test_a_crash_ends_the_process_and_says_where(tiny_model):
         assert process.wait(60) == -signal.SIGSEGV
         log = process.stderr.read()
     assert "Segmentation fault" in log
-    assert "engine/thread.py" in log
+    assert "engine/host/thread.py" in log
 
 
 def test_a_bug_says_that_its_connection_will_close(serve_fake, monkeypatch):

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from skipstone.errors import ModelError
-from skipstone.server import served
-from skipstone.server.catalog import Catalog
+from skipstone.server.pool import served
+from skipstone.server.pool.catalog import Catalog
 from tests.server.fakes import fake_model, says
 from tests.server.harness import COMPLETIONS, wait_until
 

@@ -23,7 +23,7 @@ def scrape(server):
 
 @pytest.fixture
 def log(caplog):
-    caplog.set_level(logging.INFO, "skipstone.server.access")
+    caplog.set_level(logging.INFO, "skipstone.server.http.access")
     return caplog
 
 

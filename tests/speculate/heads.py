@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from skipstone.backends.protocol import Span
+from skipstone.cache.store import Span
 from tests.tiny import CONFIG, tiny_weights
 
 TAPS = [0, 1, 2]

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from skipstone import ModelError
-from skipstone.backends.native import load_backend
-from skipstone.backends.protocol import Draw, SamplingRule, Span
-from skipstone.models.checkpoint import Checkpoint
+from skipstone.backends.cpu import load_backend
+from skipstone.backends.protocol import Draw, SamplingRule
+from skipstone.cache.store import Span
+from skipstone.checkpoint.reader import Checkpoint
 from tests.speculate.heads import draft_logits, write_head
 from tests.tiny import write_tiny_model
 

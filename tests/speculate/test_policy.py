@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from skipstone.backends.protocol import Span
+from skipstone.cache.store import Span
 from skipstone.speculate.policy import Bid, Budget
 from skipstone.speculate.timing import PassTimes, Work
 

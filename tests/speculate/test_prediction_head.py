@@ -9,8 +9,8 @@ import pytest
 from skipstone import LLM
 from skipstone.loaded import load_model
 from skipstone.speculate.speculator import Speculator
-from tests.families.catalog import QWEN3_5, reference_model
-from tests.native.harness import random_tokens
+from tests.backends.cpu.harness import random_tokens
+from tests.models.catalog import QWEN3_5, reference_model
 from tests.quantize.conftest import quantize
 from tests.speculate.heads import draft_logits
 from tests.test_identical_bits import Subject

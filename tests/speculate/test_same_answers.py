@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 
 from skipstone import LLM, ConfigError, Constraint, ModelError, SamplingParams, Steps
-from skipstone.backends.native import load_backend
+from skipstone.backends.cpu import load_backend
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.loaded import LoadedModel
-from skipstone.models.checkpoint import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Markup, Request, Thinking
 from tests.engine.driver import Driver, Guesser, answer

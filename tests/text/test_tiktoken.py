@@ -9,12 +9,12 @@ from itertools import pairwise
 import pytest
 
 from skipstone import LLM, Constraint, ModelError, SamplingParams
-from skipstone.backends.native import NativeBackend
+from skipstone.backends.cpu import NativeBackend
+from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat import vllm
-from skipstone.models.hub import resolve_model
 from skipstone.text.tokenizer import Tokenizer
-from tests.models.test_hub import REPO, hub  # noqa: F401
-from tests.native.harness import load
+from tests.backends.cpu.harness import load
+from tests.checkpoint.test_hub import REPO
 
 # "abc" can be made in two ways, and "cbcb" in none: it is a token only as a whole word.
 WORDS = ["bc", "ab", "abc", " a", "ca", "cab", " abc", "aa", "cbcb", "12", "123", "é", "\n\n", "'s"]
@@ -153,7 +153,7 @@ def test_every_calibration_text_opens_as_glm_expects(original, monkeypatch, quan
 
 
 @pytest.mark.parametrize("kind", ["ChatGLM4Tokenizer", "ChatGLMTokenizer"])
-def test_only_glm_4s_weights_are_downloaded(original, hub, kind):  # noqa: F811
+def test_only_glm_4s_weights_are_downloaded(original, hub, kind):
     write_tokenizer(original, tokenizer_class=kind)
     hub.files = {file.name: file.read_bytes() for file in original.glob("*.*")}
     if kind == "ChatGLM4Tokenizer":

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from skipstone.backends.native import load_backend
-from skipstone.models.checkpoint import Checkpoint
+from skipstone.backends.cpu import load_backend
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.models.drafter import plan_drafter
 from skipstone.train.batch import collate
 from skipstone.train.examples import Examples

@@ -7,22 +7,12 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from skipstone.backends.state import StateId, StateStore
+from skipstone.cache.store import Span, StateId, StateStore
 from skipstone.types import TokenLogprob
 
 Floats: TypeAlias = NDArray[np.float32]
 # Bit `t % 32` of word `t // 32` is set where token t is allowed.
 TokenMask: TypeAlias = NDArray[np.uint32]
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """One sequence's share of a pass."""
-
-    state: StateId  # Holds positions below `start`, and has room reserved for `tokens`.
-    start: int
-    tokens: Sequence[int]
-    outputs: int  # How many of the last rows need logits; from 0 to `len(tokens)`.
 
 
 @dataclass(frozen=True, slots=True)

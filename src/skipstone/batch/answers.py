@@ -16,12 +16,12 @@ from skipstone.batch.states import States
 from skipstone.errors import EngineError
 from skipstone.export.file import ExportError
 from skipstone.loaded import LoadedModel
-from skipstone.server import wire
 from skipstone.server.app import create_app
 from skipstone.server.constraints.fields import ConstrainedBody
-from skipstone.server.served import ServedModels
+from skipstone.server.http import wire
+from skipstone.server.http.wire import Json
+from skipstone.server.pool.served import ServedModels
 from skipstone.server.settings import Settings
-from skipstone.server.wire import Json
 
 logger = logging.getLogger(__name__)
 

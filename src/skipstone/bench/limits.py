@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final
 
 from skipstone import machine
-from skipstone.backends.native.runtime import open_runtime
+from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.bench.report import Report, new_report
 
 if TYPE_CHECKING:

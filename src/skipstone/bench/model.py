@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from skipstone.backends.native import NativeBackend, load_backend
+from skipstone.backends.cpu import NativeBackend, load_backend
 from skipstone.bench.limits import ModelCost
 from skipstone.bench.report import BenchError, Subject
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.hub import resolve_model
-from skipstone.models.plan import make_plan
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 

@@ -17,7 +17,7 @@ from skipstone.bench.scoring import Text, score
 from skipstone.bench.servers import output_of
 from skipstone.bench.sides import Name, Side
 from skipstone.bench.workloads import Load, Rates
-from skipstone.quantize.cache import cache_dir
+from skipstone.storage.cache_dir import cache_dir
 from skipstone.types import Progress
 
 METHOD = (

@@ -15,7 +15,7 @@ from skipstone.bench.scoring import Text
 from skipstone.bench.servers import Address, run_server, skipstone_command
 from skipstone.bench.streams import TimedReply
 from skipstone.bench.workloads import Arrivals, Load, Rates
-from skipstone.engine.stream import Stream
+from skipstone.engine.host.stream import Stream
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import Tokenizer

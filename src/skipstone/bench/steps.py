@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from skipstone.backends.protocol import Span
 from skipstone.bench import limits
 from skipstone.bench.limits import Limits
 from skipstone.bench.sides import Own
 from skipstone.bench.workloads import Load
+from skipstone.cache.store import Span
 from skipstone.types import Request, SamplingParams
 
 METHOD = (

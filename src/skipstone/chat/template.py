@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from skipstone.checkpoint.files import read_json
 from skipstone.errors import ModelError, RequestError
-from skipstone.models.files import read_json
 
 if TYPE_CHECKING:
     from jinja2 import Template

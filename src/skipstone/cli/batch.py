@@ -107,8 +107,8 @@ def _job(
     args: argparse.Namespace, source: "Input", model: "LoadedModel", settings: dict[str, Any]
 ) -> "Job":
     from skipstone.batch.job import Job, hash_model
+    from skipstone.checkpoint.hub import resolve_model
     from skipstone.export.states import choose_layers
-    from skipstone.models.hub import resolve_model
 
     if args.hidden_states_dir:
         choose_layers(args.hidden_states_layers, model.facts["num_layers"])

@@ -86,16 +86,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
-    from skipstone.backends.choice import check_config, choose_backend
-    from skipstone.backends.native.runtime import open_runtime
+    from skipstone.backends.cpu.runtime import open_runtime
+    from skipstone.backends.registry import check_config, choose_backend
     from skipstone.bench import compare
     from skipstone.bench.model import Words, context_of
     from skipstone.bench.plot import check_plot
     from skipstone.bench.report import BenchError, Subject, new_report
     from skipstone.bench.results import Results
     from skipstone.bench.texts import read_text
-    from skipstone.models.checkpoint import Checkpoint
-    from skipstone.models.hub import resolve_model
+    from skipstone.checkpoint.hub import resolve_model
+    from skipstone.checkpoint.reader import Checkpoint
     from skipstone.text.tokenizer import Tokenizer
 
     if args.plot:

@@ -78,7 +78,7 @@ def add_formats(parser: argparse.ArgumentParser, usual: str) -> None:
 def subjects(args: argparse.Namespace, usual: Sequence[Quantization]) -> dict[str, "Subject"]:
     """What `add_formats` asks for, by name."""
     from skipstone.bench.report import BenchError, Subject
-    from skipstone.models.quantized import Manifest
+    from skipstone.checkpoint.quantized import Manifest
 
     formats: Sequence[Quantization] = args.quantization or usual
     chosen: dict[str, Subject] = {name: Subject(args.model, name, args.threads) for name in formats}

@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _gather(threads: int | None) -> dict[str, Any]:
     from skipstone import _core, machine
-    from skipstone.backends.native.runtime import open_runtime
-    from skipstone.quantize.cache import cache_dir
+    from skipstone.backends.cpu.runtime import open_runtime
+    from skipstone.storage.cache_dir import cache_dir
 
     runtime = open_runtime(threads)
     sizes = []

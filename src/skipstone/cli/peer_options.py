@@ -9,8 +9,8 @@ from pathlib import Path
 
 from skipstone.cli.options import byte_size, positive_int
 from skipstone.cli.serve_options import json_object
+from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.errors import ConfigError
-from skipstone.speculate.peers import from_speculative_config
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from skipstone.load_options import LoadOptions
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
-    from skipstone.server.catalog import Catalog
-    from skipstone.server.served import ServedModels
+    from skipstone.server.pool.catalog import Catalog
+    from skipstone.server.pool.served import ServedModels
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from skipstone.machine import share_one_heap
-    from skipstone.server import listener
+    from skipstone.server.http import listener
 
     share_one_heap()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
             logger.info("Every prompt and reply is recorded in %s.", printable(str(args.record)))
         with closing(_open_models(args)) as served:
             from skipstone.server.app import create_app
-            from skipstone.server.runner import HttpServer
+            from skipstone.server.http.runner import HttpServer
 
             if settings.exporter and served.resident:
                 settings.exporter.source(served.resident)  # Refuses layers that the model lacks.
@@ -107,7 +107,7 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
 
 
 def _open_models(args: argparse.Namespace) -> "ServedModels":
-    from skipstone.server.served import ServedModels
+    from skipstone.server.pool.served import ServedModels
 
     load = _loader(args)
     others = load
@@ -147,7 +147,7 @@ def _load_now(load: Loader, name: str) -> "LoadedModel":
 
 
 def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
-    from skipstone.server.catalog import Catalog
+    from skipstone.server.pool.catalog import Catalog
 
     catalog = Catalog(
         allowed=args.allowed_models or (),

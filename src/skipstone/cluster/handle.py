@@ -15,7 +15,8 @@ from ray.serve.handle import DeploymentHandle
 from skipstone.cluster.order import Order
 from skipstone.cluster.replay import Item, Replay
 from skipstone.cluster.replica import Report
-from skipstone.engine.handle import EngineStats, Failure, Listener, Totals
+from skipstone.engine.events import EngineStats, Failure, Totals
+from skipstone.engine.host.handle import Listener
 from skipstone.errors import EngineError
 from skipstone.types import Delta, Request
 

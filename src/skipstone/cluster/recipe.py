@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skipstone.backends.native.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.backends.cpu.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.checkpoint.hub import resolve_model
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.machine import default_threads
-from skipstone.models.hub import resolve_model
 
 
 @dataclass(frozen=True)

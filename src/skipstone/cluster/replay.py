@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from skipstone.engine.handle import Failure, ProbeRows
+from skipstone.engine.events import Failure, ProbeRows
 from skipstone.types import Delta
 
 Item: TypeAlias = Delta | ProbeRows | Failure

@@ -9,7 +9,7 @@ from uuid import uuid4
 from skipstone.cluster.order import Order
 from skipstone.cluster.recipe import Recipe
 from skipstone.cluster.replay import Item
-from skipstone.engine.handle import EngineStats, Failure, ProbeRows
+from skipstone.engine.events import EngineStats, Failure, ProbeRows
 from skipstone.errors import EngineError, SkipstoneError
 
 # Ray spends far more on a message than a socket does. So a stream's tokens wait to share one, for

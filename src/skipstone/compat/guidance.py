@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from llguidance import LLTokenizer
 
-from skipstone.backends.native import load_backend
-from skipstone.backends.protocol import Backend, Floats, Span
+from skipstone.backends.cpu import load_backend
+from skipstone.backends.protocol import Backend, Floats
+from skipstone.cache.store import Span
 from skipstone.chat.template import ChatTemplate
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.engine.params import GenerationDefaults, check_token_ids
 from skipstone.errors import RequestError
 from skipstone.models.architectures import describe
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.hub import resolve_model
 from skipstone.progress import terminal_progress
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Quantization

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from skipstone.engine.job import Job
+from skipstone.engine.request import Job
 from skipstone.engine.trace import Tracer
 from skipstone.engine.transcript import Entry, Transcript
 from skipstone.types import Delta, FinishReason, Origin, TokenTrace

@@ -9,8 +9,8 @@ from collections import Counter
 import numpy as np
 
 from skipstone.backends.protocol import Draw, Floats, Sampler
-from skipstone.engine.job import Job, Offer, Reply
 from skipstone.engine.ranking import score
+from skipstone.engine.request import Job, Offer, Reply
 from skipstone.types import TokenLogprob
 
 

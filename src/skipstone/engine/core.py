@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-from skipstone.backends.protocol import Backend, Span
+from skipstone.backends.protocol import Backend
+from skipstone.cache.store import Span
 from skipstone.engine.beams import next_round
 from skipstone.engine.cost import CostModel, attended_pairs
 from skipstone.engine.drafting import Drafter, with_drafts, with_held_text
+from skipstone.engine.events import EngineStats, Event, Failure, Totals
 from skipstone.engine.guided import GuidedReply, course_for
-from skipstone.engine.handle import EngineStats, Event, Failure, Totals
-from skipstone.engine.job import Job, Reply
 from skipstone.engine.masker import Masker
 from skipstone.engine.ranking import best_deltas
+from skipstone.engine.request import Job, Reply
 from skipstone.engine.runner import Outcome, run_pass
 from skipstone.engine.scheduler import Limits, Scheduler
 from skipstone.engine.spelling import Speller

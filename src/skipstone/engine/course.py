@@ -9,8 +9,8 @@ from enum import Enum, auto
 from typing import Self
 
 from skipstone.backends.protocol import TokenMask
+from skipstone.engine.grammar import Grammar, Move, Parser
 from skipstone.engine.masks import has, including, without
-from skipstone.engine.parser import Grammar, Move, Parser
 from skipstone.engine.spelling import Speller
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Thinking

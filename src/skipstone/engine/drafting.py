@@ -8,10 +8,9 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
-from skipstone.backends.protocol import Span
-from skipstone.backends.state import StateStore
+from skipstone.cache.store import Span, StateStore
 from skipstone.engine.guided import GuidedReply
-from skipstone.engine.job import Reply
+from skipstone.engine.request import Reply
 
 logger = logging.getLogger(__name__)
 

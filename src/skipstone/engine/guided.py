@@ -12,11 +12,11 @@ from dataclasses import replace
 from skipstone.backends.protocol import Draw
 from skipstone.engine.annotator import Annotator
 from skipstone.engine.course import Course
+from skipstone.engine.grammar import Move
 from skipstone.engine.history import Extended
-from skipstone.engine.job import Job, Reply
 from skipstone.engine.masker import Slot
 from skipstone.engine.masks import narrowed, only, without
-from skipstone.engine.parser import Move
+from skipstone.engine.request import Job, Reply
 from skipstone.engine.steps import StepWatch
 from skipstone.engine.transcript import Entry, Transcript
 from skipstone.errors import RequestError

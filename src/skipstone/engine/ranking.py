@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from skipstone.engine.job import Job, Reply
+from skipstone.engine.request import Job, Reply
 from skipstone.types import Delta
 
 

@@ -6,13 +6,14 @@ It changes no sequence and commits no position, so a pass that fails can be run 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skipstone.backends.protocol import Backend, Decoder, Draw, Floats, Pass, Span
+from skipstone.backends.protocol import Backend, Decoder, Draw, Floats, Pass
+from skipstone.cache.store import Span
 from skipstone.engine.beams import make_offers
+from skipstone.engine.events import ProbeRows
 from skipstone.engine.guided import GuidedReply
-from skipstone.engine.handle import ProbeRows
 from skipstone.engine.history import Extended
-from skipstone.engine.job import Offer, Reply
 from skipstone.engine.masker import Masker, Slot
+from skipstone.engine.request import Offer, Reply
 from skipstone.types import TokenLogprob
 
 # A long prompt's logits would fill gigabytes, so only this many rows of them exist at once.

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from skipstone.backends.protocol import Span
-from skipstone.backends.state import StateId, StateStore
+from skipstone.cache.store import Span, StateId, StateStore
 from skipstone.engine.cost import StepCost
 from skipstone.errors import ConfigError, EngineError
 

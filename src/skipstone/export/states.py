@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from skipstone.backends.protocol import Floats
-from skipstone.engine.handle import ProbeRows
+from skipstone.engine.events import ProbeRows
 from skipstone.errors import RequestError
 from skipstone.types import Probe, Request, SamplingParams
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llguidance import LLInterpreter, LLMatcher, LLParserLimits
 
-from skipstone.engine.parser import Parser
+from skipstone.engine.grammar import Parser
 from skipstone.engine.spelling import Speller
 from skipstone.grammar.parsers import Interpreter, Matcher, first_line
 from skipstone.grammar.schema import refuse

@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLInterpreter, LLMatcher
 
 from skipstone.backends.protocol import TokenMask
+from skipstone.engine.grammar import Move
 from skipstone.engine.masks import has
-from skipstone.engine.parser import Move
 from skipstone.errors import RequestError
 from skipstone.grammar.lengths import MAX_FORCED, too_long
 

@@ -1,1 +1,1 @@
-"""Reading checkpoints, and describing each architecture as a graph."""
+"""One file for each architecture, and the blocks that they share."""

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from skipstone.checkpoint.config import Config
+from skipstone.checkpoint.multimodal import is_multimodal, text_config
 from skipstone.errors import ModelError
+from skipstone.graph.values import Graph
 from skipstone.models.chatglm import chatglm
-from skipstone.models.config import Config
 from skipstone.models.gemma3 import gemma3
 from skipstone.models.glm import glm, glm4
-from skipstone.models.graph import Graph
 from skipstone.models.llama import llama
 from skipstone.models.mistral import ministral3, mistral
-from skipstone.models.multimodal import is_multimodal, text_config
 from skipstone.models.phi3 import phi3
 from skipstone.models.qwen2 import qwen2
 from skipstone.models.qwen3 import qwen3

@@ -1,9 +1,9 @@
 """GLM-4 as it was first published: the equations of `glm`, under ChatGLM's keys and names."""
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder, linear, projection
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Embed, Graph, Tensor, Value
+from skipstone.models.blocks import Decoder, linear, projection
 from skipstone.models.glm import unpaired
-from skipstone.models.graph import Embed, Graph, Tensor, Value
 
 # ChatGLM's code has other branches, which GLM-4 does not take.
 _SWITCHES = {

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from skipstone.checkpoint.config import Config
+from skipstone.checkpoint.files import SPECULATOR_KEY
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
+from skipstone.graph.plan import Plan, make_plan
+from skipstone.graph.values import Tensor
 from skipstone.models.architectures import describe
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.config import Config
 from skipstone.models.eagle3 import EMBEDDING, eagle3, tapped_layers
-from skipstone.models.files import SPECULATOR_KEY
-from skipstone.models.graph import Tensor
-from skipstone.models.plan import Plan, make_plan
 
 _log = logging.getLogger("skipstone")
 

@@ -6,9 +6,9 @@ p - 1 where the target has been, and after that its own last output. So position
 
 from dataclasses import replace
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder, linear
-from skipstone.models.graph import Embed, Graph, Input, Join, Tensor, Value
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Embed, Graph, Input, Join, Tensor, Value
+from skipstone.models.blocks import Decoder, linear
 
 EMBEDDING = "embed_tokens.weight"
 _MOST_LAYERS = 32  # The planner recurses through them all, since no state between is tapped.

@@ -2,9 +2,9 @@
 
 import math
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import FULL, SLIDING, Decoder
-from skipstone.models.graph import Graph
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph
+from skipstone.models.blocks import FULL, SLIDING, Decoder
 from skipstone.models.rope import read_frequencies
 
 # The published multimodal configs list only what differs from these.

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder
-from skipstone.models.graph import Graph, Projection
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph, Projection
+from skipstone.models.blocks import Decoder
 
 
 def glm(config: Config, max_model_len: int | None, post_norms: bool = False) -> Graph:

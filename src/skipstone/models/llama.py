@@ -1,8 +1,8 @@
 """The Llama architecture: Llama 2 and 3, SmolLM2, TinyLlama and their fine-tunes."""
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder
-from skipstone.models.graph import Graph
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph
+from skipstone.models.blocks import Decoder
 
 
 def llama(config: Config, max_model_len: int | None) -> Graph:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder
-from skipstone.models.graph import Graph
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph
+from skipstone.models.blocks import Decoder
 
 
 def mistral(config: Config, max_model_len: int | None) -> Graph:

@@ -1,8 +1,8 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused tensors, and sometimes a window or a partial RoPE."""
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder, projection
-from skipstone.models.graph import Graph
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph
+from skipstone.models.blocks import Decoder, projection
 
 
 def phi3(config: Config, max_model_len: int | None) -> Graph:

@@ -1,8 +1,8 @@
 """Qwen2 and Qwen2.5: Llama with biases on Q, K and V, and a window in the later layers if asked."""
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder
-from skipstone.models.graph import Graph
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph
+from skipstone.models.blocks import Decoder
 
 
 def qwen2(config: Config, max_model_len: int | None) -> Graph:

@@ -1,8 +1,8 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder
-from skipstone.models.graph import Graph
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Graph
+from skipstone.models.blocks import Decoder
 from skipstone.models.qwen2 import qwen_windows
 
 

@@ -5,9 +5,9 @@ Its checkpoints also ship a multi-token prediction head, which is a drafter.
 
 from dataclasses import replace
 
-from skipstone.models import graph as g
-from skipstone.models.config import Config
-from skipstone.models.decoder import FULL, Decoder, linear, projection
+from skipstone.checkpoint.config import Config
+from skipstone.graph import values as g
+from skipstone.models.blocks import FULL, Decoder, linear, projection
 from skipstone.models.qwen3_moe import count_experts, mixture
 
 LINEAR = "linear_attention"

@@ -1,8 +1,8 @@
 """Qwen3's mixture of experts: Qwen3, with a router and many small MLPs in place of most MLPs."""
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder, linear, projection
-from skipstone.models.graph import Expert, Graph, Mixture, Value
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Expert, Graph, Mixture, Value
+from skipstone.models.blocks import Decoder, linear, projection
 
 _MOST_EXPERTS = 2**17  # In all layers. A graph is built before any tensor is looked for.
 

@@ -5,22 +5,15 @@ not, and one bit of a frequency would change the logits.
 """
 
 import math
-from dataclasses import dataclass
 from decimal import Context, Decimal
 
-from skipstone.models.config import Config
+from skipstone.checkpoint.config import Config
+from skipstone.graph.values import Frequencies
 
 _EXACT = Context(prec=25)
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _SHARE = "partial_rotary_factor"
 _WIDEST_HEAD = 4096  # Far above any model's. A mistyped width would otherwise compute for hours.
-
-
-@dataclass(frozen=True)
-class Frequencies:
-    per_position: tuple[float, ...]  # In radians, one for each pair of dimensions.
-    factor: float  # Multiplies the turned queries and keys.
-    context: int  # The most positions that they are meant for.
 
 
 def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Frequencies:

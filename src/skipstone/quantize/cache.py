@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.errors import ConfigError, OutOfMemoryError
+from skipstone.storage.cache_dir import cache_dir
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,18 +34,6 @@ _MADV_COLLAPSE = 25
 _PLACE_DIGITS = 12
 # A model's folder may only seem gone: its disk is unplugged, or it is another container's.
 _GRACE_S = 7 * 24 * 3600
-
-
-def cache_dir() -> Path:
-    try:
-        if folder := os.environ.get("SKIPSTONE_CACHE"):
-            return Path(folder).expanduser()
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipstone"
-    except RuntimeError as error:  # A container may run as a user who has no home.
-        raise ConfigError(
-            "There is no home folder to keep packed weights in. Set SKIPSTONE_CACHE to the full "
-            "path of a folder."
-        ) from error
 
 
 class PackedFile:

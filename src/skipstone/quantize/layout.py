@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone._core import LANES, TILE
+from skipstone.checkpoint.quantized import BITS, Codes, stored_name
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.graph import Projection
-from skipstone.models.plan import Buffer, Plan, Product
-from skipstone.models.quantized import BITS, Codes, stored_name
+from skipstone.graph.plan import Buffer, Plan, Product
+from skipstone.graph.values import Projection
 from skipstone.quantize.mix import choose_codes
 from skipstone.types import Quantization
 

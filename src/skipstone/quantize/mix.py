@@ -4,8 +4,8 @@ The order comes from rounding one group of products at a time and measuring KL d
 bytes, the MLP loses the most, its down product above all, and most of that in the outer layers.
 """
 
-from skipstone.models.plan import Plan, Product, Tap
-from skipstone.models.quantized import Codes
+from skipstone.checkpoint.quantized import Codes
+from skipstone.graph.plan import Plan, Product, Tap
 
 # Of the layers' weights in q4, at most this share is q6: the least that was measured to halve the
 # divergence of llama.cpp's Q4_0 on every text. They so average 4.1 bits, where Q4_0 takes 4.5.

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.graph import Tensor
-from skipstone.models.plan import Product
-from skipstone.models.quantized import Rounded, stored_name
+from skipstone.checkpoint.quantized import Rounded, stored_name
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import Product
+from skipstone.graph.values import Tensor
 from skipstone.quantize.layout import Arrays, Layout, channels_of, key, padded, strips_of
 from skipstone.quantize.smooth import Doubles, balance, signs
 from skipstone.quantize.tensors import finite, read_norm, read_vector

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.models.plan import Product
+from skipstone.graph.plan import Product
 
 # The first position has a few huge activations, and every later one attends to it. So it counts as
 # this many positions.

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.models.graph import Tensor
-from skipstone.models.plan import Product
-from skipstone.models.quantized import BITS, Rounded
+from skipstone.checkpoint.quantized import BITS, Rounded
+from skipstone.graph.plan import Product
+from skipstone.graph.values import Tensor
 from skipstone.quantize.layout import Layout, padded
 from skipstone.quantize.recording import FIRST_WEIGHT, Recording
 from skipstone.quantize.smooth import Doubles, balance, balance_compensated, signs

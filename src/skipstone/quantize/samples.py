@@ -5,10 +5,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from skipstone.checkpoint.files import tokenizer_names
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.datafiles.text import DataFileError, read_text
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.files import tokenizer_names
-from skipstone.models.plan import Plan
+from skipstone.graph.plan import Plan
 from skipstone.text.tokenizer import Tokenizer
 
 SEQUENCES, LONGEST = 32, 256

@@ -1,4 +1,4 @@
-"""Writes a quantized model's folder, which `models/quantized.py` reads."""
+"""Writes a quantized model's folder, which `checkpoint/quantized.py` reads."""
 
 import hashlib
 import json
@@ -14,10 +14,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from skipstone import __version__
+from skipstone.checkpoint import files
+from skipstone.checkpoint.quantized import VERSION, VERSION_KEY, Form, forms, stored_name
 from skipstone.errors import ConfigError
-from skipstone.models import files
 from skipstone.models.drafter import plan_drafter, ships_drafter
-from skipstone.models.quantized import VERSION, VERSION_KEY, Form, forms, stored_name
 from skipstone.quantize.layout import Layout
 from skipstone.quantize.pack import Rounding
 from skipstone.types import Progress

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.errors import ConfigError
-from skipstone.quantize.cache import cache_dir
 from skipstone.quantize.layout import Arrays
+from skipstone.storage.cache_dir import cache_dir
 
 
 @contextmanager

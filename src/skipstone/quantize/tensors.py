@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.graph import Tensor
-from skipstone.models.plan import Product
+from skipstone.graph.plan import Product
+from skipstone.graph.values import Tensor
 from skipstone.quantize.smooth import Doubles
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Alternative, Capture, Delta, TokenTrace, Usage
 

@@ -3,9 +3,10 @@
 from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
-from skipstone.server.access import AccessLog
-from skipstone.server.errors import HANDLERS
-from skipstone.server.guards import guarded
+from skipstone.server.http.access import AccessLog
+from skipstone.server.http.errors import HANDLERS
+from skipstone.server.http.guards import guarded
+from skipstone.server.pool.served import ServedModels
 from skipstone.server.routes import (
     chat,
     completions,
@@ -17,7 +18,6 @@ from skipstone.server.routes import (
     responses,
     tokenize,
 )
-from skipstone.server.served import ServedModels
 from skipstone.server.settings import Settings
 from skipstone.server.state import State
 

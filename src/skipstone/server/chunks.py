@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 from skipstone.types import Usage
 
 

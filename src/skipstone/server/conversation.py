@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar
 
 from skipstone.chat.prompt import ChatPrompt
 from skipstone.loaded import LoadedModel
-from skipstone.server.body import doc
 from skipstone.server.generation import GenerationBody
+from skipstone.server.http.body import doc
 from skipstone.text.tokenizer import OverlongError
 from skipstone.types import Request, SamplingParams
 

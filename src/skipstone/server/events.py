@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from skipstone.engine.handle import ProbeRows
-from skipstone.engine.stream import Stream, has_news
+from skipstone.engine.events import ProbeRows
+from skipstone.engine.host.stream import Stream, has_news
 from skipstone.loaded import LoadedModel
 from skipstone.types import Delta, Request
 

@@ -9,15 +9,15 @@ from contextlib import asynccontextmanager
 
 import msgspec
 
-from skipstone.engine.handle import ProbeRows
+from skipstone.engine.events import ProbeRows
 from skipstone.errors import RequestError
 from skipstone.export import states
 from skipstone.export.file import ExportError, Source
 from skipstone.export.folder import ExportFolder, NoRoomError, Slot
 from skipstone.loaded import LoadedModel
-from skipstone.server.errors import ApiError
 from skipstone.server.generation import GenerationBody
-from skipstone.server.wire import Json
+from skipstone.server.http.errors import ApiError
+from skipstone.server.http.wire import Json
 from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from skipstone.engine.handle import EngineStats
+from skipstone.engine.events import EngineStats
 from skipstone.server.metrics import BOUNDS, ModelMetrics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

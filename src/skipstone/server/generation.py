@@ -9,10 +9,10 @@ from uuid import uuid4
 from skipstone.engine.params import MAX_CHOICES
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
-from skipstone.server.body import Body, doc
 from skipstone.server.constraints.fields import ConstrainedBody, Guide
-from skipstone.server.errors import ApiError
 from skipstone.server.generation_config import GenerationConfig
+from skipstone.server.http.body import Body, doc
+from skipstone.server.http.errors import ApiError
 from skipstone.types import Markup, Request, SamplingParams
 
 

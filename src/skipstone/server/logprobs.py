@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import TokenLogprob
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import msgspec
 
 from skipstone import __version__
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import Json
 from skipstone.server.openapi_replies import reply_schema, shared_schemas
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import Json
 
 _SCHEMAS = "#/components/schemas/"
 _ABOUT = (

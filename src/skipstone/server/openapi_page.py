@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 
 _STYLE = """
 :root { color-scheme: light dark }

@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from skipstone.server.accounting import USAGE_COUNTS, USAGE_FIGURES, USAGE_SERIES
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 from skipstone.types import Origin
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}

@@ -15,16 +15,16 @@ from starlette.types import Receive, Scope, Send
 
 from skipstone.errors import RequestError, SkipstoneError
 from skipstone.loaded import LoadedModel
-from skipstone.server import wire
 from skipstone.server.accounting import token_usage
 from skipstone.server.chunks import Fold, usage_json
-from skipstone.server.errors import ApiError
 from skipstone.server.events import Event, Events, submitted
-from skipstone.server.exchange import Exchange, while_connected
 from skipstone.server.export import Export, exporting
 from skipstone.server.generation import GenerationBody
+from skipstone.server.http import wire
+from skipstone.server.http.errors import ApiError
+from skipstone.server.http.exchange import Exchange, while_connected
+from skipstone.server.http.wire import Json
 from skipstone.server.tally import Tally, width
-from skipstone.server.wire import Json
 from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Any
 
 from skipstone.chat.messages import text_of
 from skipstone.errors import RequestError
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 

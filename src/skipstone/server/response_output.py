@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from skipstone.chat.formats.base import Call, to_json
 from skipstone.chat.parser import Content, Reasoning
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 
 
 class _OpenText(NamedTuple):

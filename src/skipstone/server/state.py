@@ -5,9 +5,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from skipstone.machine import return_freed_memory
-from skipstone.server.errors import ApiError
+from skipstone.server.http.errors import ApiError
 from skipstone.server.metrics import Metrics
-from skipstone.server.served import ServedModels
+from skipstone.server.pool.served import ServedModels
 from skipstone.server.settings import Settings
 
 _BODIES_HELD = 32  # Of the largest size.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from skipstone.loaded import LoadedModel
-from skipstone.server.exchange import Exchange
-from skipstone.server.wire import Json
+from skipstone.server.http.exchange import Exchange
+from skipstone.server.http.wire import Json
 from skipstone.types import Delta, Request, Usage
 
 

@@ -1,7 +1,7 @@
 """One reply's draft for one step, as the drafters add to it."""
 
-from skipstone.backends.protocol import Span
-from skipstone.engine.job import Reply
+from skipstone.cache.store import Span
+from skipstone.engine.request import Reply
 from skipstone.speculate.lookup import Lookup
 from skipstone.speculate.policy import Bid
 

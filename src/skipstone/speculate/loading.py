@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from skipstone.checkpoint.files import SPECULATOR_KEY
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError
-from skipstone.models.checkpoint import Checkpoint
 from skipstone.models.drafter import check_drafter_config, mismatch
-from skipstone.models.files import SPECULATOR_KEY
-from skipstone.models.hub import resolve_model
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from skipstone.backends.protocol import DraftNetwork, Floats, Span
-from skipstone.backends.state import StateStore
-from skipstone.engine.job import Reply
+from skipstone.backends.protocol import DraftNetwork, Floats
+from skipstone.cache.store import Span, StateStore
+from skipstone.engine.request import Reply
 from skipstone.speculate.chain import Chain
 from skipstone.speculate.policy import Budget, bids_of
 from skipstone.speculate.timing import PassTimes, Work

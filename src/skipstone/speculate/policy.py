@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from skipstone.backends.protocol import Span
+from skipstone.cache.store import Span
 from skipstone.speculate.timing import PassTimes, Work
 
 _MOST_ROWS = 64  # For all the guesses of a step.

@@ -4,9 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from skipstone.backends.protocol import Backend, Span
-from skipstone.backends.recurrent import RecurrentStore
-from skipstone.engine.job import Reply
+from skipstone.backends.protocol import Backend
+from skipstone.cache.recurrent import RecurrentStore
+from skipstone.cache.store import Span
+from skipstone.engine.request import Reply
 from skipstone.speculate.chain import LONGEST, Chain
 from skipstone.speculate.lookup import Lookup, new_history
 from skipstone.speculate.network import NetworkDrafter

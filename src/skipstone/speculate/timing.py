@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skipstone.backends.protocol import Span
+from skipstone.cache.store import Span
 from skipstone.engine.cost import attended_pairs
 
 # The table is a straight line between these numbers of rows, and goes on straight after the last.

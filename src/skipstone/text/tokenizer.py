@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import tokenizers
 
+from skipstone.checkpoint.files import TIKTOKEN, is_tiktoken, read_json
 from skipstone.errors import ModelError, RequestError
 from skipstone.machine import return_freed_memory
-from skipstone.models.files import TIKTOKEN, is_tiktoken, read_json
 from skipstone.text.alphabet import byte_alphabet
 from skipstone.text.tiktoken import from_tiktoken
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule, Span
-from skipstone.backends.state import StateId
+from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule
+from skipstone.cache.store import Span, StateId
 from skipstone.errors import OutOfMemoryError
 from skipstone.train.examples import TOP, Example
 from skipstone.train.seeds import Seed, shared_prefix

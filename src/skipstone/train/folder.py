@@ -10,7 +10,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from skipstone.errors import ConfigError
-from skipstone.train.atomic import PARTIAL, write_whole
+from skipstone.storage.atomic import PARTIAL, write_whole
 from skipstone.train.examples import Examples
 from skipstone.train.target import Target
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from skipstone.models.config import Config
-from skipstone.models.decoder import Decoder
+from skipstone.checkpoint.config import Config
+from skipstone.models.blocks import Decoder
 from skipstone.train.batch import Batch
 
 LAYER, ATTENTION, MLP = "layers.0", "layers.0.self_attn", "layers.0.mlp"

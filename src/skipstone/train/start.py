@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from skipstone import __version__
+from skipstone.checkpoint.config import Config
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.config import Config
+from skipstone.graph.values import Linear
 from skipstone.models.drafter import VERSION, VERSION_KEY, DrafterPlan
-from skipstone.models.graph import Linear
 from skipstone.train.batch import collate
 from skipstone.train.examples import Examples
 from skipstone.train.head import ATTENTION, LAYER, MLP, Head

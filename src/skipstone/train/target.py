@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from skipstone.backends.native import NativeBackend, load_backend
+from skipstone.backends.cpu import NativeBackend, load_backend
 from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.engine.params import GenerationDefaults
+from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.hub import resolve_model
-from skipstone.models.plan import make_plan
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Quantization
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
-from skipstone.train.atomic import write_whole
+from skipstone.storage.atomic import write_whole
 from skipstone.train.batch import Batch, collate
 from skipstone.train.clock import Stopwatch
 from skipstone.train.device import working_dtype

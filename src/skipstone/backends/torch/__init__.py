@@ -5,8 +5,8 @@ import logging
 import torch
 
 from skipstone._core import PAGE_TOKENS
-from skipstone.backends.native.memory import fit_kv_cache
-from skipstone.backends.native.runtime import open_runtime
+from skipstone.backends.cpu.memory import fit_kv_cache
+from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.torch.backend import TorchBackend
 from skipstone.backends.torch.decoder import Decoder
 from skipstone.backends.torch.loading import (
@@ -18,8 +18,8 @@ from skipstone.backends.torch.loading import (
 )
 from skipstone.backends.torch.products import move_products, packed_bytes
 from skipstone.backends.torch.trial import find_path
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.load_options import LoadOptions
-from skipstone.models.checkpoint import Checkpoint
 from skipstone.types import Progress
 
 __all__ = ["TorchBackend", "load_backend"]

@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from skipstone._core import PAGE_TOKENS
-from skipstone.backends.protocol import Span
+from skipstone.cache.store import Span
 
 NAME = "skipstone"
 # Spans of one length attend in one call, padded to the longest context. These bound the padding,

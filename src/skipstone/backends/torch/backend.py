@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 import skipstone._core as _core
-from skipstone.backends.native.sampler import NativeSampler
-from skipstone.backends.pages import PagedStore
-from skipstone.backends.protocol import Floats, Pass, Span
+from skipstone.backends.cpu.sampler import NativeSampler
+from skipstone.backends.protocol import Floats, Pass
 from skipstone.backends.torch.batched import Batched
 from skipstone.backends.torch.decoder import Decoder
 from skipstone.backends.torch.products import packed_bytes
 from skipstone.backends.torch.trial import Path
+from skipstone.cache.pages import PagedStore
+from skipstone.cache.store import Span
 
 # The core's threads and torch's both spin while they wait, and so slow each other. Where the core
 # has the products, torch gets more than one thread only for this many pairs of attention.

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from skipstone._core import PAGE_TOKENS
-from skipstone.backends.pages import PagedStore
-from skipstone.backends.protocol import Span
 from skipstone.backends.torch.attention import NAME, PagedAttention, UnbatchableError
 from skipstone.backends.torch.decoder import Decoder
+from skipstone.cache.pages import PagedStore
+from skipstone.cache.store import Span
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 

@@ -10,12 +10,12 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging as transformers_logging
 
+from skipstone.checkpoint.files import DOWNLOAD_AGAIN, stored_bytes
+from skipstone.checkpoint.hub import fetch_code
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError, SkipstoneError
 from skipstone.load_options import Device
 from skipstone.machine import available_memory_bytes
-from skipstone.models.checkpoint import Checkpoint
-from skipstone.models.files import DOWNLOAD_AGAIN, stored_bytes
-from skipstone.models.hub import fetch_code
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 _OPEN_CONTEXT = 2048  # For a model that names no limit, as ALiBi and recurrent ones may not.

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from skipstone._core import PAGE_TOKENS
-from skipstone.backends.pages import PagedStore
-from skipstone.backends.protocol import Span
-from skipstone.backends.state import StateId
 from skipstone.backends.torch.attention import slots_of
 from skipstone.backends.torch.decoder import Decoder
+from skipstone.cache.pages import PagedStore
+from skipstone.cache.store import Span, StateId
 
 # How a model's cache can be continued: by many tokens at once, by one, or not at all.
 Stride: TypeAlias = Literal["chunks", "tokens", "never"]

@@ -7,12 +7,12 @@ from typing import TypeAlias, get_args
 
 import torch
 
-from skipstone.backends.protocol import Span
 from skipstone.backends.torch.attention import UnbatchableError
 from skipstone.backends.torch.batched import Batched
 from skipstone.backends.torch.decoder import Decoder
 from skipstone.backends.torch.loading import one_line
 from skipstone.backends.torch.serial import Serial, Stride
+from skipstone.cache.store import Span
 from skipstone.errors import ModelError
 
 Path: TypeAlias = Batched | Serial

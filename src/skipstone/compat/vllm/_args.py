@@ -8,12 +8,12 @@ from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.compat.vllm._refusals import Arguments
 from skipstone.errors import ConfigError
 from skipstone.load_options import BackendName, Device
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.progress import terminal_progress
-from skipstone.speculate.peers import from_speculative_config
 from skipstone.types import Quantization
 
 logger = logging.getLogger("skipstone.compat.vllm")

@@ -15,7 +15,7 @@ from skipstone.compat.vllm._inputs import PromptType, either
 from skipstone.compat.vllm._outputs import Collector, RequestOutput
 from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams
 from skipstone.compat.vllm._refusals import refuse_options
-from skipstone.engine.stream import Stream
+from skipstone.engine.host.stream import Stream
 from skipstone.errors import EngineError
 
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, cast
 import tokenizers
 
 from skipstone.chat.template import named_tokens
+from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
 from skipstone.compat.vllm._inputs import read_prompt
 from skipstone.compat.vllm._outputs import Collector
 from skipstone.compat.vllm._params import SamplingParams, translate
 from skipstone.errors import ConfigError, RequestError
 from skipstone.loaded import LoadedModel
-from skipstone.models.hub import resolve_model
 from skipstone.types import Request
 
 # How many tokens a choice may get ahead of its reader, who may have left for good.

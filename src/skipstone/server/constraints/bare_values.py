@@ -13,7 +13,7 @@ from skipstone.errors import RequestError
 from skipstone.grammar.schema import refuse
 from skipstone.grammar.source import quoted
 from skipstone.server.constraints.lark import ANY, Lark, either, regex, without
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 
 _TYPES = {
     "string": (str,),

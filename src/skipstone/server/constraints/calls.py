@@ -19,7 +19,7 @@ from skipstone.server.constraints.bare_values import GemmaWriter, TaggedWriter
 from skipstone.server.constraints.fields import Guide
 from skipstone.server.constraints.lark import ANY, Lark, either
 from skipstone.server.constraints.schemas import SOMETIMES_REFUSED, closed, loosened
-from skipstone.server.wire import Json
+from skipstone.server.http.wire import Json
 from skipstone.types import Constraint
 
 _REMEMBERED = 4096

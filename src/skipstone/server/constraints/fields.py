@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from skipstone.errors import RequestError
-from skipstone.server.body import Body, doc
 from skipstone.server.constraints.schemas import closed, rewritten
+from skipstone.server.http.body import Body, doc
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint
 

@@ -11,13 +11,13 @@ from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.server import logprobs
 from skipstone.server.accounting import annotations
-from skipstone.server.body import doc, read_body
-from skipstone.server.exchange import hold_model, prepare
 from skipstone.server.generation import GenerationBody
+from skipstone.server.http.body import doc, read_body
+from skipstone.server.http.exchange import hold_model, prepare
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import Json
 from skipstone.server.infill import Infill
 from skipstone.server.reply import Reply
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import Json
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta, SamplingParams

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute
 
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import Json, JsonResponse
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import Json, JsonResponse
 
 _NOTHING_LOADS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 

@@ -6,10 +6,10 @@ from importlib import import_module
 from starlette.requests import Request
 from starlette.responses import Response
 
-from skipstone.server.errors import ApiError
-from skipstone.server.exchange import Exchange
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import JsonResponse
+from skipstone.server.http.errors import ApiError
+from skipstone.server.http.exchange import Exchange
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import JsonResponse
 
 
 async def health(http: Request) -> Response:

@@ -10,13 +10,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from skipstone.loaded import LoadedModel
-from skipstone.server import wire
-from skipstone.server.body import Body, doc, read_body
-from skipstone.server.errors import ApiError
-from skipstone.server.exchange import Exchange, while_connected
-from skipstone.server.routing import Endpoint
-from skipstone.server.served import ServedModels
-from skipstone.server.wire import Json, JsonResponse
+from skipstone.server.http import wire
+from skipstone.server.http.body import Body, doc, read_body
+from skipstone.server.http.errors import ApiError
+from skipstone.server.http.exchange import Exchange, while_connected
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import Json, JsonResponse
+from skipstone.server.pool.served import ServedModels
 
 _REPORT_EVERY_S = 0.1
 _STAGES = {"Downloading": "download"}  # transformers' chat shows the stage of this name in bytes.

@@ -8,7 +8,7 @@ from functools import cache
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from skipstone.server.routing import Endpoint
+from skipstone.server.http.routing import Endpoint
 
 _SCRIPTS = ("examples.js", "api.js", "tokens.js", "figures.js", "form.js")
 # Trusted types make the browser refuse any text as markup, whatever the scripts come to do.

@@ -4,11 +4,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from skipstone.loaded import LoadedModel
-from skipstone.server.body import read_body
-from skipstone.server.exchange import hold_model, prepare
+from skipstone.server.http.body import read_body
+from skipstone.server.http.exchange import hold_model, prepare
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import JsonResponse
 from skipstone.server.routes.chat import ChatBody, prompt_ids
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import JsonResponse
 
 
 async def render_chat(http: Request) -> Response:

@@ -16,20 +16,20 @@ from skipstone.chat.prompt import ChatPrompt
 from skipstone.chat.reader import ChoiceReader
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
-from skipstone.server import wire
 from skipstone.server.accounting import annotations, token_usage
-from skipstone.server.body import Body, doc, read_body, unsupported
 from skipstone.server.constraints.fields import ResponseFormat
 from skipstone.server.conversation import ConversationBody
-from skipstone.server.errors import ApiError
 from skipstone.server.events import Event
-from skipstone.server.exchange import Exchange, hold_model, prepare
+from skipstone.server.http import wire
+from skipstone.server.http.body import Body, doc, read_body, unsupported
+from skipstone.server.http.errors import ApiError
+from skipstone.server.http.exchange import Exchange, hold_model, prepare
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import Json
 from skipstone.server.logprobs import chat_logprobs
 from skipstone.server.reply import BaseReply
 from skipstone.server.response_input import as_messages, as_tools
 from skipstone.server.response_output import Output
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import Json
 from skipstone.types import Request
 
 _PLAIN_TEXT = {"type": "text"}

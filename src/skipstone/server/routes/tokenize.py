@@ -9,10 +9,10 @@ from starlette.responses import Response
 from skipstone.engine.params import check_token_ids
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
-from skipstone.server.body import Body, doc, read_body
-from skipstone.server.exchange import hold_model, prepare
-from skipstone.server.routing import Endpoint
-from skipstone.server.wire import JsonResponse
+from skipstone.server.http.body import Body, doc, read_body
+from skipstone.server.http.exchange import hold_model, prepare
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.wire import JsonResponse
 
 _Model = Annotated[str | None, doc("A name from `/v1/models`; by default, the first.")]
 

@@ -1,0 +1,1 @@
+"""The KV cache's bookkeeping: pages, the prefix cache and recurrent states."""

@@ -1,0 +1,1 @@
+"""Runs an engine on its own thread, and streams its events to callers."""

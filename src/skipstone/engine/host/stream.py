@@ -1,0 +1,294 @@
+"""The caller's side of an engine: each request's events as a stream, sync or async."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from queue import SimpleQueue
+from typing import Self
+
+from skipstone.engine.events import Event, Failure, ProbeRows
+from skipstone.engine.host.callbacks import Caller
+from skipstone.engine.host.handle import EngineHandle, Listener
+from skipstone.errors import EngineError
+from skipstone.types import Choice, Completion, Delta, Request, StepContext, fold_captures
+
+
+@dataclass(slots=True)
+class _Throttle:
+    """Pauses a request whose reader lags. The engine calls `filling`; the reader, `drained`.
+
+    Each sends its order before it sets the flag, so the flag is never clear while a pause stands.
+    """
+
+    backlog: int
+    pause: Callable[[bool], None]
+    paused: bool = False
+
+    def filling(self, unread: int) -> None:
+        """Call this before adding an item, so that the reader has one to take after a pause."""
+        if not self.paused and unread + 1 >= self.backlog:
+            self.pause(True)
+            self.paused = True
+
+    def drained(self, unread: int) -> None:
+        if self.paused and unread <= self.backlog // 2:
+            self.pause(False)
+            self.paused = False
+
+
+@dataclass(slots=True)
+class _Mailbox:
+    """One request's unread events. Without a throttle, only `max_tokens` and `n` bound them."""
+
+    probed: list[ProbeRows] | None
+    throttle: _Throttle | None
+    notify: Callable[[], None] | None
+    items: SimpleQueue[Delta | Failure | None] = field(default_factory=SimpleQueue)  # None: closed.
+    waiter: asyncio.Future[None] | None = None
+    caller: Caller | None = None
+
+
+class Stream:
+    """A request's deltas, for one reader, with `for` or `async for`.
+
+    Closing it cancels the request; so does leaving its `with` block or dropping it.
+    """
+
+    def __init__(
+        self, prompt_token_ids: Sequence[int], mailbox: _Mailbox, cancel: Callable[[], None]
+    ) -> None:
+        self.prompt_token_ids = tuple(prompt_token_ids)
+        self._mailbox = mailbox
+        self._cancel = weakref.finalize(self, cancel)
+        self._seen: list[Delta] = []
+        self._ended = False
+        self._failure: Failure | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        bind(self, None)
+        if self._ended or (delta := self._open(self._mailbox.items.get())) is None:
+            raise StopIteration
+        return delta
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        mailbox = self._mailbox
+        if mailbox.caller:
+            bind(self, asyncio.get_running_loop())
+        while not self._ended and mailbox.items.empty():
+            # The engine adds an item and then looks for a waiter, so look again after adding one.
+            waiter = mailbox.waiter = asyncio.get_running_loop().create_future()
+            try:
+                if mailbox.items.empty():
+                    await waiter
+            finally:
+                mailbox.waiter = None
+        if self._ended or (delta := self._open(mailbox.items.get_nowait())) is None:
+            raise StopAsyncIteration
+        return delta
+
+    def result(self) -> Completion:
+        """Wait for the end, and fold all the deltas, those already read included."""
+        with self:
+            for _ in self:
+                pass
+        return self._fold()
+
+    async def aresult(self) -> Completion:
+        """The same as `result`, without blocking the event loop."""
+        with self:
+            async for _ in self:
+                pass
+        return self._fold()
+
+    def close(self) -> None:
+        """Cancel the request, unless it has finished. Any thread may call this."""
+        self._ended = True
+        self._cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, item: Delta | Failure | None) -> Delta | None:
+        if isinstance(item, Delta):
+            self._seen.append(item)
+            if item.usage:
+                self.close()
+            elif throttle := self._mailbox.throttle:
+                throttle.drained(self._mailbox.items.qsize())
+            return item
+        self.close()
+        self._failure = item
+        if item:
+            raise EngineError(item.message) from item.cause
+        return None
+
+    def _fold(self) -> Completion:
+        if self._failure:
+            raise EngineError(self._failure.message) from self._failure.cause
+        return fold(self.prompt_token_ids, self._seen)
+
+
+def bind(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
+    """Say where a stream's async step callback runs: on `loop`, or on one of its own."""
+    if caller := stream._mailbox.caller:
+        caller.bind(loop)
+
+
+def has_news(stream: Stream) -> bool:
+    """Whether reading it would not wait."""
+    return not stream._mailbox.items.empty()
+
+
+def fold(prompt_token_ids: Sequence[int], deltas: Iterable[Delta]) -> Completion:
+    """Join all the deltas of a finished request."""
+    by_index: dict[int, list[Delta]] = {}
+    usage = None
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+        usage = delta.usage
+    if usage is None:
+        raise EngineError("The stream was closed before its request finished, so it has no result.")
+    return Completion(
+        prompt_token_ids=tuple(prompt_token_ids),
+        prompt_logprobs=by_index[0][0].prompt_logprobs,
+        choices=tuple(_fold_choice(by_index[index]) for index in sorted(by_index)),
+        usage=usage,
+    )
+
+
+def _fold_choice(deltas: list[Delta]) -> Choice:
+    last = deltas[-1]
+    assert last.finish_reason is not None
+    logprobs = tuple(logprob for delta in deltas for logprob in delta.logprobs or ())
+    return Choice(
+        index=last.index,
+        text="".join(delta.text for delta in deltas),
+        token_ids=tuple(token for delta in deltas for token in delta.token_ids),
+        logprobs=None if last.logprobs is None else logprobs,
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        captures=fold_captures(capture for delta in deltas for capture in delta.captures),
+        trace=None
+        if last.trace is None
+        else tuple(t for delta in deltas for t in delta.trace or ()),
+    )
+
+
+class Router:
+    """Starts an engine and sorts its events into streams.
+
+    The engine closes when the router and all of its open streams are gone, or at exit.
+    """
+
+    def __init__(self, start: Callable[[Listener], EngineHandle]) -> None:
+        self._mailboxes: dict[str, _Mailbox] = {}
+        self._serials = count()
+        # The listener must not refer to the router, or the engine would keep itself alive.
+        self.handle = start(partial(_deliver, self._mailboxes))
+        weakref.finalize(self, self.handle.close)
+
+    def open(
+        self,
+        request: Request,
+        probed: list[ProbeRows] | None = None,
+        backlog: int | None = None,
+        notify: Callable[[], None] | None = None,
+    ) -> Stream:
+        """Submit a checked request. The answers to its probe are appended to `probed`.
+
+        With `backlog` deltas unread, the request pauses until half of them have been read.
+        """
+        # A fresh id, so that a cancelled request's last events cannot reach a namesake.
+        request = replace(request, id=f"{request.id}#{next(self._serials)}")
+        throttle = _Throttle(backlog, partial(self.handle.pause, request.id)) if backlog else None
+        mailbox = self._mailboxes[request.id] = _Mailbox(probed, throttle, notify)
+        if steps := request.params.steps:
+            resume = partial(self.handle.resume, request.id)
+            fail = partial(_abort, self._mailboxes, self.handle.cancel, request.id)
+            mailbox.caller = Caller(steps, resume, fail)
+        stream = Stream(request.prompt, mailbox, partial(self._cancel, request.id))
+        try:
+            self.handle.submit(request)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def _cancel(self, request_id: str) -> None:
+        if mailbox := self._mailboxes.pop(request_id, None):
+            self.handle.cancel(request_id)
+            mailbox.items.put(None)
+            if mailbox.caller:
+                mailbox.caller.close()
+            _wake([mailbox])
+
+
+def _abort(
+    mailboxes: dict[str, _Mailbox], cancel: Callable[[str], None], request_id: str, failure: Failure
+) -> None:
+    _deliver(mailboxes, [(request_id, failure)])
+    cancel(request_id)
+
+
+def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
+    touched = []
+    for request_id, item in events:
+        if (mailbox := mailboxes.get(request_id)) is None:
+            continue
+        if isinstance(item, ProbeRows):
+            if mailbox.probed is not None:
+                mailbox.probed.append(item)
+            continue
+        if isinstance(item, StepContext):
+            if mailbox.caller:
+                mailbox.caller.call(item)
+            continue
+        if mailbox.throttle:
+            mailbox.throttle.filling(mailbox.items.qsize())
+        mailbox.items.put(item)
+        if mailbox.waiter:
+            touched.append(mailbox)
+        if mailbox.notify:
+            mailbox.notify()
+        if isinstance(item, Failure) or item.usage:
+            mailboxes.pop(request_id, None)
+            if mailbox.caller:
+                mailbox.caller.close()
+    if touched:
+        _wake(touched)
+
+
+def _wake(mailboxes: Iterable[_Mailbox]) -> None:
+    """Wake each event loop once, however many of its streams have news."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for mailbox in mailboxes:
+        if (waiter := mailbox.waiter) is not None:
+            by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, waiters in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and its readers with it.
+            loop.call_soon_threadsafe(_resolve, waiters)
+
+
+def _resolve(waiters: list[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

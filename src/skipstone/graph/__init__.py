@@ -1,0 +1,1 @@
+"""From an architecture's equations to the ops that a back end runs."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing that every protocol shares: guards, bodies, errors and connections."""

@@ -1,0 +1,107 @@
+"""What the application cannot see to on a connection: its headers, upgrades, and its reader."""
+
+import asyncio
+from typing import Any
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from skipstone.server.http.errors import ApiError
+from skipstone.server.settings import MAX_HEADER_BYTES, Settings
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn alone would gather headers without end, and wait for ever on a silent client."""
+
+    def __init__(self, settings: Settings, **options: Any) -> None:
+        super().__init__(**options)
+        self._settings = settings
+        self._header_bytes = 0  # Since the headers ended or the body grew, so trailers count too.
+        self._headers_due: asyncio.TimerHandle | None = None
+        self._reader_due: asyncio.TimerHandle | None = None
+        self._plain_head = b""  # Of a request that offers an upgrade, without that offer.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # So that the smallest remainder starts the reader's clock, and cannot hold up a shutdown.
+        transport.set_write_buffer_limits(0)
+        self._await_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._headers_due)
+        _cancel(self._reader_due)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except HttpParserError:
+            self._refuse(
+                400, "The request is not valid HTTP/1.1. If it used https://, use http://."
+            )
+        if self.transport.is_closing():
+            return
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse(431, f"The headers are over {MAX_HEADER_BYTES:,} bytes. Send fewer.")
+        # Any byte stops uvicorn's idle timer, even one of a body that has been refused.
+        elif self._headers_due is None and self.cycle.response_complete:
+            self._await_headers()
+
+    def on_headers_complete(self) -> None:
+        kept = [header for header in self.headers if header[0] != b"upgrade"]
+        if self.parser.should_upgrade() and len(kept) < len(self.headers):
+            version = self.parser.get_http_version().encode()
+            line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+            self._plain_head = b"\r\n".join([line, *map(b": ".join, kept), b"\r\n"])
+            return
+        _cancel(self._headers_due)
+        self._header_bytes, self._headers_due = 0, None
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._reader_due = self.loop.call_later(self._settings.send_timeout_s, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        _cancel(self._reader_due)
+        super().resume_writing()
+
+    def _parse(self, data: bytes) -> None:
+        """Java's client offers HTTP/2 with every request, and expects to be answered without it.
+
+        The parser skips the body of such a request, so it reads it again with the offer left out.
+        """
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except HttpParserUpgrade as stop:
+                data, self._plain_head = self._plain_head + data[stop.args[0] :], b""
+                self.parser = HttpRequestParser(self)
+
+    def _await_headers(self) -> None:
+        wait_s = self._settings.receive_timeout_s
+        self._headers_due = self.loop.call_later(wait_s, self.transport.close)
+
+    def _refuse(self, status: int, message: str) -> None:
+        body = bytes(ApiError(status, message).response().body)
+        self.transport.write(
+            b"HTTP/1.1 %d Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+            b"connection: close\r\n\r\n%b" % (status, len(body), body)
+        )
+        self.transport.close()
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,0 +1,122 @@
+"""Who may call. Each guard judges the headers alone, so a refusal reads no body."""
+
+import base64
+import hashlib
+import hmac
+import re
+from abc import ABC, abstractmethod
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from skipstone.server.http.errors import ApiError
+from skipstone.server.http.exchange import header
+from skipstone.server.http.listener import is_loopback
+from skipstone.server.settings import Settings
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
+
+
+def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    if settings.api_keys:
+        app = _KeyGuard(app, settings)
+    if settings.allowed_origins:
+        from starlette.middleware.cors import CORSMiddleware
+
+        # Outside the key's guard: a preflight has no key, and a page must be able to read a 401.
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("x-request-id", "retry-after"),
+        )
+    return _BrowserGuard(app, settings)
+
+
+class _Guard(ABC):
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self.refusal(scope)
+        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+
+    @abstractmethod
+    def refusal(self, scope: Scope) -> ApiError | None: ...
+
+
+class _BrowserGuard(_Guard):
+    """Keeps web pages from using the server through their visitor's browser.
+
+    A page can post to any address, which its `Origin` gives away. It can also point its own name
+    at 127.0.0.1 and so read the replies, which `Host` gives away.
+    """
+
+    def refusal(self, scope: Scope) -> ApiError | None:
+        host, origin = (
+            header(scope, name).decode("latin-1").lower() for name in (b"host", b"origin")
+        )
+        if host and not self._knows(host):
+            return ApiError(
+                403,
+                f"This server does not answer to the host {host[:200]!r}. Call it as localhost, or "
+                "add the name to --allowed-hosts.",
+                code="host_not_allowed",
+            )
+        allowed = {*self._settings.allowed_origins, f"http://{host}", f"https://{host}"}
+        if origin and allowed.isdisjoint((origin, "*")):
+            return ApiError(
+                403,
+                f"Pages from {origin[:200]!r} may not call this server. Add that origin to "
+                "--allowed-origins.",
+                code="origin_not_allowed",
+            )
+        return None
+
+    def _knows(self, host: str) -> bool:
+        allowed, name = self._settings.allowed_hosts, _name_of(host)
+        if "*" in allowed or name == "0.0.0.0" or is_loopback(name):
+            return True
+        return any(name == _name_of(own.lower()) for own in allowed)
+
+
+def _name_of(host: str) -> str:
+    """Without its port."""
+    return (match[1] or match[2]) if (match := _HOST.fullmatch(host)) else host
+
+
+class _KeyGuard(_Guard):
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        super().__init__(app, settings)
+        self._digests = [_digest(key.encode()) for key in settings.api_keys]
+
+    def refusal(self, scope: Scope) -> ApiError | None:
+        if scope["path"] in ("/health", "/"):  # The playground is static, and asks for the key.
+            return None
+        offered = (_credential(header(scope, b"authorization")), header(scope, b"x-api-key"))
+        # Digests have one length and all pairs are compared, so the time tells nothing of a key.
+        if sum(hmac.compare_digest(_digest(key), own) for key in offered for own in self._digests):
+            return None
+        # A browser cannot send a bearer token, but it can ask its user for a password.
+        scheme = "Basic" if b"text/html" in header(scope, b"accept") else "Bearer"
+        return ApiError(
+            401,
+            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": f'{scheme} realm="skipstone"'},
+        )
+
+
+def _credential(authorization: bytes) -> bytes:
+    scheme, _, value = authorization.partition(b" ")
+    if scheme.lower() != b"basic":
+        return value.strip() if scheme.lower() == b"bearer" else b""
+    try:
+        return base64.b64decode(value).partition(b":")[2]
+    except ValueError:
+        return b""
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

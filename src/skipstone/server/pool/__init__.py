@@ -1,0 +1,1 @@
+"""The models that a server has loaded, and those that it may load."""

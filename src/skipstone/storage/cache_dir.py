@@ -1,0 +1,18 @@
+"""The folder for files that Skipstone can rebuild, such as packed weights."""
+
+import os
+from pathlib import Path
+
+from skipstone.errors import ConfigError
+
+
+def cache_dir() -> Path:
+    try:
+        if folder := os.environ.get("SKIPSTONE_CACHE"):
+            return Path(folder).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "skipstone"
+    except RuntimeError as error:  # A container may run as a user who has no home.
+        raise ConfigError(
+            "There is no home folder to keep packed weights in. Set SKIPSTONE_CACHE to the full "
+            "path of a folder."
+        ) from error

@@ -1,0 +1,164 @@
+"""Published models' settings, at their full size, mean here what they mean in transformers."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from skipstone import ModelError
+from skipstone.checkpoint.multimodal import reads_images, text_name
+from skipstone.graph.plan import make_plan
+from skipstone.models.architectures import describe
+from skipstone.models.qwen3_5 import LINEAR
+
+
+def sizes(kind, *numbers, **others):
+    keys = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+    keys += ["num_key_value_heads", "vocab_size", "max_position_embeddings"]
+    return {"model_type": kind, **dict(zip(keys, numbers, strict=False)), **others}
+
+
+GEMMA = {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e8,
+    "factor": 48.0,
+    "llama_4_scaling_beta": 0.1,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 8192,
+}
+# fmt: off
+PUBLISHED = {
+    "Mistral-7B-Instruct-v0.3": sizes(
+        "mistral", 4096, 14336, 32, 32, 8, 32768, 32768,
+        rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None,
+    ),
+    "Devstral-Small-2-24B": {
+        "model_type": "mistral3",
+        "tie_word_embeddings": False,
+        "text_config": sizes(
+            "ministral3", 5120, 32768, 40, 32, 8, 131072, 393216,
+            rope_parameters=YARN,
+        ),
+    },
+    "Qwen2.5-7B-Instruct": sizes(
+        "qwen2", 3584, 18944, 28, 28, 4, 152064, 32768,
+        rope_theta=1e6, sliding_window=131072, use_sliding_window=False, max_window_layers=28,
+    ),
+    "Qwen3-0.6B": sizes(
+        "qwen3", 1024, 3072, 28, 16, 8, 151936, 40960,
+        head_dim=128, rope_theta=1000000, rope_scaling=None, tie_word_embeddings=True,
+    ),
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": sizes(
+            "qwen3_5_text", 1024, 3584, 24, 8, 2, 248320, 262144,
+            linear_num_value_heads=16, tie_word_embeddings=True,
+            rope_parameters={
+                "mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_type": "default",
+                "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+            },
+        ),
+    },
+    "Phi-3-mini-4k-instruct": sizes("phi3", 3072, 8192, 32, 32, 32, 32064, sliding_window=2047),
+    "phi-4": sizes("phi3", 5120, 17920, 40, 40, 10, 100352, 16384, rope_theta=250000.0),
+    "GLM-4-9B-0414": sizes("glm4", 4096, 13696, 40, 32, 2, 151552, 32768, rms_norm_eps=1e-5),
+    "gemma-3-12b-it": {
+        "model_type": "gemma3",
+        "text_config": sizes("gemma3_text", 3840, 15360, 48, 16, 8, **GEMMA),
+    },
+}
+CHATGLM = {
+    "model_type": "chatglm", "hidden_size": 4096, "ffn_hidden_size": 13696, "num_layers": 40,
+    "num_attention_heads": 32, "kv_channels": 128, "multi_query_group_num": 2,
+    "padded_vocab_size": 151552, "seq_length": 131072, "rope_ratio": 500, "add_qkv_bias": True,
+    "layernorm_epsilon": 1.5625e-7,
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
+    import torch
+    import transformers
+
+    plan = make_plan(describe(PUBLISHED[name]))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name]))
+    text = config.get_text_config()
+    auto = transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = (auto if text is config else transformers.AutoModelForImageTextToText).from_config(
+            config
+        )
+    shapes = {
+        text_name(n): tuple(w.shape) for n, w in model.named_parameters() if not reads_images(n)
+    }
+    assert {t.source.name: t.source.shape for t in plan.tensors()} == shapes
+    assert {product.norm.eps for product in plan.products if product.norm} == {text.rms_norm_eps}
+
+    decoder = model.get_decoder()
+    rope, window = type(decoder.rotary_emb)(text), getattr(text, "sliding_window", None)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(decoder.layers)
+    layers = [pair for pair in zip(decoder.layers, kinds, strict=True) if pair[1] != LINEAR]
+    for attend, (layer, kind) in zip(plan.attends, layers, strict=True):
+        own = f"{kind}_" if hasattr(rope, f"{kind}_inv_freq") else ""
+        frequencies = attend.frequencies
+        np.testing.assert_allclose(frequencies.per_position, getattr(rope, f"{own}inv_freq"), 1e-6)
+        assert frequencies.factor == pytest.approx(getattr(rope, f"{own}attention_scaling"))
+        assert attend.window == ((window or 0) if kind == "sliding_attention" else 0)
+        assert attend.scale == pytest.approx(layer.self_attn.scaling)
+
+
+def test_the_original_glm_4_9b_is_its_later_edition():
+    original = make_plan(describe(CHATGLM))
+    later = make_plan(describe(sizes("glm", 4096, 13696, 40, 32, 2, 151552, rope_theta=5e6)))
+    assert [t.shape for t in original.tensors()] == [t.shape for t in later.tensors()]
+    assert original.attends[0].frequencies == later.attends[0].frequencies
+
+
+def test_ministral3_ends_where_its_queries_would_be_scaled():
+    assert describe(PUBLISHED["Devstral-Small-2-24B"]).context == 8192
+
+
+@pytest.mark.parametrize("kind", ["su", "yarn"])
+def test_phi3s_old_names_for_longrope(kind):
+    def frequencies(kind):
+        rope = {"type": kind, "short_factor": [1.5] * 48, "long_factor": [3.0] * 48}
+        longer = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
+        config = PUBLISHED["Phi-3-mini-4k-instruct"] | longer | {"rope_scaling": rope}
+        return make_plan(describe(config)).attends[0].frequencies
+
+    assert frequencies(kind) == frequencies("longrope")
+
+
+def gemma(**changed):
+    return {"model_type": "gemma3", "text_config": sizes("gemma3_text", 64, 64, 2) | changed}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (gemma(hidden_size="wide"), "text_config.hidden_size must be a positive integer"),
+        (gemma(final_logit_softcapping=30.0), "final_logit_softcapping must be null"),
+        (gemma(use_bidirectional_attention=True), "use_bidirectional_attention must be false"),
+        (gemma(hidden_activation="relu"), "hidden_activation must be gelu"),
+        (gemma(layer_types=["full_attention"]), "for each of the 2 layers"),
+        (gemma(layer_types=["full_attention", "chunked_attention"]), "layer_types must list"),
+        (gemma(sliding_window=0), "sliding_window must be a positive integer"),
+        (
+            gemma(rope_parameters={"sliding_attention": {"rope_type": "new"}}),
+            "text_config.rope_parameters.sliding_attention.rope_type must be one of",
+        ),
+        (PUBLISHED["phi-4"] | {"partial_rotary_factor": 1.5}, "partial_rotary_factor must"),
+        (PUBLISHED["phi-4"] | {"partial_rotary_factor": 0.01}, "partial_rotary_factor must"),
+        (CHATGLM | {"rmsnorm": False}, "rmsnorm must be true"),
+        (CHATGLM | {"pre_seq_len": 128}, "pre_seq_len must be null"),
+        (CHATGLM | {"num_layers": None}, "num_layers .* is missing"),
+        ({"model_type": "llava", "text_config": PUBLISHED["phi-4"]}, "'llava' is not supported"),
+    ],
+)
+def test_what_would_compute_something_else_is_refused(config, message):
+    with pytest.raises(ModelError, match=message):
+        describe(config)
