@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models
 
-from skipstone.backends.protocol import Pass
+from skipstone.backends.protocol import Backend, BackendInfo, Pass
 from skipstone.cache.pages import PagedStore
 from skipstone.engine.masks import has
 from skipstone.text.tokenizer import Tokenizer
@@ -79,7 +79,7 @@ class FakeSampler:
         return scores
 
 
-class FakeBackend:
+class FakeBackend(Backend):
     """`script` is the token ids that every reply starts with, or `f(history) -> id | None`.
 
     Unless it is scripted or biased, a reply never has END.
@@ -95,11 +95,21 @@ class FakeBackend:
         prefix_cache=True,
     ):
         page_count = -(-(kv_tokens or 16 * max_model_len) // page_size)
-        self.vocab_size = vocab_size
-        self.max_model_len = min(max_model_len, page_count * page_size)
+        self.info = BackendInfo(
+            name="fake",
+            device="cpu",
+            isa="fake",
+            threads=1,
+            quantization="none",
+            vocab_size=vocab_size,
+            max_model_len=min(max_model_len, page_count * page_size),
+            num_layers=LAYERS,
+            hidden_size=2,
+            weight_bytes=0,
+            kv_bytes_per_token=0,
+        )
         self.state = PagedStore(page_count, page_size, self._copy_page, prefix_cache)
         self.sampler = FakeSampler(script)
-        self.drafter = None
         self.passes = []  # The spans of each pass, logged before the gate.
         self.head_rows = []
         self.fail_next = None  # An exception for the next pass to raise.
@@ -139,7 +149,7 @@ class FakeBackend:
         every_row, output_rows = [], []
         for span in spans:
             assert 0 <= span.outputs <= len(span.tokens)
-            assert 0 < len(span.tokens) <= self.max_model_len - span.start
+            assert 0 < len(span.tokens) <= self.info.max_model_len - span.start
             values = self._run(span)
             every_row += values
             output_rows += values[len(values) - span.outputs :]
@@ -147,9 +157,9 @@ class FakeBackend:
 
     def head(self, hidden):
         self.head_rows.append(len(hidden))
-        logits = np.empty((len(hidden), self.vocab_size), dtype=np.float32)
+        logits = np.empty((len(hidden), self.info.vocab_size), dtype=np.float32)
         for row, halves in zip(logits, hidden.astype(int).tolist(), strict=True):
-            row[:] = np.random.default_rng(halves).standard_normal(self.vocab_size)
+            row[:] = np.random.default_rng(halves).standard_normal(self.info.vocab_size)
         logits[:, END : END + 1] = -30
         return logits
 

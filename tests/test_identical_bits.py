@@ -71,7 +71,7 @@ class Subject:
                 patch.setenv("SKIPSTONE_ISA", isa)
             backend = load_backend(self.checkpoint, **self.formats, **options)
         with contextlib.closing(backend):
-            assert isa in (None, backend.isa)
+            assert isa in (None, backend.info.isa)
             yield Driver(backend, self.tokenizer, eos=(), drafter=drafter, max_rows=max_rows)
 
     def check(self, driver, seed, stagger=0, logprobs=True):
@@ -161,7 +161,7 @@ def test_after_preemption(subject, seed, prefix_cache):
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 def test_at_any_thread_count(subject, threads):
     with subject.engine(threads=threads) as driver:
-        assert driver.backend.threads == threads
+        assert driver.backend.info.threads == threads
         subject.check(driver, threads % len(SEEDS), stagger=3)
 
 
@@ -233,7 +233,7 @@ def test_tokens_alone_after_preemption(subject, prefix_cache):
 )
 def test_tokens_alone_at_any_thread_count(subject, threads):
     with subject.engine(threads=threads) as driver:
-        assert driver.backend.threads == threads
+        assert driver.backend.info.threads == threads
         check_tokens(subject, driver, threads % len(SEEDS), stagger=3)
 
 

@@ -185,7 +185,7 @@ class LLM:
         Id i is the input of layer i, and N the last layer's output before the final norm. The
         default is EAGLE-3's: 2, N // 2, N - 3 and N.
         """
-        chosen = choose_layers(layers, self._model.facts["num_layers"])
+        chosen = choose_layers(layers, self._model.info.num_layers)
         batch = self._prompts(prompt, None, {"max_tokens": 0})
         probed: list[list[ProbeRows]] = [[] for _ in batch.requests]
         with contextlib.ExitStack() as stack:

@@ -28,19 +28,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("skipstone")
 
-_FACTS = (
-    "backend",
-    "device",
-    "threads",
-    "isa",
-    "quantization",
-    "kv_cache_dtype",
-    "weight_bytes",
-    "kv_bytes_per_token",
-    "num_layers",
-    "hidden_size",
-)
-
 
 class LoadedModel:
     """Takes over `backend` and runs an engine on it. Any thread may call it."""
@@ -62,11 +49,9 @@ class LoadedModel:
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         )
-        self.max_model_len = backend.max_model_len
-        self.vocab_size = backend.vocab_size
-        self.facts: dict[str, Any] = {
-            fact: getattr(backend, fact) for fact in _FACTS if hasattr(backend, fact)
-        }
+        self.info = backend.info
+        self.max_model_len = backend.info.max_model_len
+        self.vocab_size = backend.info.vocab_size
         engine = Engine(
             backend, tokenizer, self.defaults.eos_token_ids, limits=limits, drafter=drafter
         )
@@ -92,8 +77,8 @@ class LoadedModel:
     def memory(self) -> tuple[int, int]:
         """Bytes in the weights and in requests' pages and states; and in the cache's alone."""
         stats = self.stats()
-        page_bytes = stats.page_size * self.facts.get("kv_bytes_per_token", 0)
-        active = self.facts.get("weight_bytes", 0) + stats.pages_used * page_bytes
+        page_bytes = stats.page_size * self.info.kv_bytes_per_token
+        active = self.info.weight_bytes + stats.pages_used * page_bytes
         cached = stats.pages_cached * page_bytes
         return active + stats.state_bytes_used, cached + stats.state_bytes_cached
 
@@ -191,9 +176,7 @@ def load_model(
 
         if choice.why:
             _log.warning("Using the PyTorch back end. %s", choice.why)
-        backend = on_torch = torch.load_backend(checkpoint, options, progress)
-        if not on_torch.batched:  # Each wrong guess would cost a pass over the whole text.
-            speculate = "off"
+        backend = torch.load_backend(checkpoint, options, progress)
     else:
         if speculate == "auto" and ships_drafter(checkpoint):
             drafter = checkpoint
@@ -209,6 +192,7 @@ def load_model(
             drafter=drafter,
             progress=progress,
         )
+    speculates = speculate != "off" and backend.info.max_draft_tokens != 0
     return LoadedModel(
         str(model),
         backend,
@@ -219,5 +203,5 @@ def load_model(
             max_running=options.max_num_seqs or Limits.max_running,
             max_rows=options.max_num_batched_tokens or Limits.max_rows,
         ),
-        drafter=None if speculate == "off" else Speculator(backend),
+        drafter=Speculator(backend) if speculates else None,
     )

@@ -21,7 +21,6 @@ from skipstone import cli, loaded
 from tests.server.fakes import fake_model, says
 
 model, backend = fake_model(script=says("ok"))
-model.facts.update(quantization="none", isa="fake", threads=1)
 forward = backend.forward
 backend.forward = lambda *args, **kwargs: (sys.stdin.readline(), forward(*args, **kwargs))[1]
 loaded.load_model = lambda *args, **kwargs: model

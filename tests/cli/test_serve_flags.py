@@ -26,7 +26,6 @@ def start(cli, monkeypatch):
         seen.options = options
         model, _ = fake_model()
         model.name = name
-        model.facts.update(quantization="q8", isa="fake", threads=1)
         return model
 
     def create_app(served, settings):

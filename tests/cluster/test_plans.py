@@ -47,9 +47,9 @@ def test_the_caches_of_neighbours_fit_together(tiny_model, monkeypatch):
             make_recipe(str(tiny_model), model, {}, share_out([Node("a", 8, GB)], 8, None))
     with closing(recipe.load()) as replica:
         stats = replica.stats()
-        kv_bytes = stats.pages_free * stats.page_size * replica.facts["kv_bytes_per_token"]
+        kv_bytes = stats.pages_free * stats.page_size * replica.info.kv_bytes_per_token
         assert 20e6 < kv_bytes < 25e6  # Half of what 250 MB leaves beside 200 MB of working room.
-        assert (replica.facts["threads"], replica.max_model_len) == (1, model.max_model_len)
+        assert (replica.info.threads, replica.max_model_len) == (1, model.max_model_len)
 
 
 def order(prompt, salt=None):

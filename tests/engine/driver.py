@@ -66,11 +66,16 @@ class Driver:
             markup=markup,
             heal=heal,
         )
-        sizes = {"vocab_size": self.backend.vocab_size, "max_model_len": self.backend.max_model_len}
+        sizes = {
+            "vocab_size": self.backend.info.vocab_size,
+            "max_model_len": self.backend.info.max_model_len,
+        }
         request = check_request(request, self.defaults, self.tokenizer, **sizes)
         if request.params.constraint:
             ends = self.defaults.eos_token_ids
-            request = compiler_for(self.tokenizer, self.backend.vocab_size, ends).prepare(request)
+            request = compiler_for(self.tokenizer, self.backend.info.vocab_size, ends).prepare(
+                request
+            )
         self.engine.add(request)
         self.callbacks[request.id] = request.params.steps and request.params.steps.callback
         self.prompts[request.id] = request.prompt

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from skipstone.loaded import LoadedModel
 from skipstone.types import Request, SamplingParams
 from tests.engine.driver import BYTES, Driver
@@ -28,7 +30,7 @@ def test_drafts_are_counted_by_the_position_of_each_kept_token():
 
 def test_memory_moves_from_active_to_cached_when_a_request_ends():
     backend = FakeBackend(kv_tokens=320)
-    backend.weight_bytes, backend.kv_bytes_per_token = 1000, 10
+    backend.info = replace(backend.info, weight_bytes=1000, kv_bytes_per_token=10)
     model = LoadedModel("fake", backend, BYTES)
     backend.hold()
     stream = model.submit(Request(id="", prompt=PROMPT, params=SamplingParams(max_tokens=1)))

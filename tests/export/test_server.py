@@ -188,7 +188,6 @@ def test_hanging_up_while_the_file_is_written_leaves_none(start, folder, monkeyp
 def test_hanging_up_during_the_prompt_returns_the_room(serve_fake, folder):
     exporter = Exporter(ExportFolder(folder, 6000))  # Room for one file.
     server, body = serve_fake(Settings(exporter=exporter)), ASK | {"prompt": [1] * 100}
-    server.model.facts.update(quantization="none", num_layers=2, hidden_size=2)
     server.backend.hold()
     with send(server, body):
         server.backend.wait_for_pass(1)

@@ -104,7 +104,7 @@ def test_the_cost_counts_only_the_chosen_experts(folder):
         edit_config(folder, num_experts_per_tok=chosen)
         with load(folder, threads=1) as backend:
             costs.append(backend.cost)
-            hidden = backend.hidden_size
+            hidden = backend.info.hidden_size
     more_macs = costs[1].layer_macs_per_token - costs[0].layer_macs_per_token
     more_bytes = costs[1].weight_bytes_per_step - costs[0].weight_bytes_per_step
     assert more_macs == pytest.approx(len(SPARSE) * 3 * hidden * INNER, rel=0.01)

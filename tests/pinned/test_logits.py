@@ -90,7 +90,7 @@ def compute(case, folder_of):
     """By name, the arrays to pin."""
     backend, span, draw = open_engine(case, folder_of)
     with closing(backend):
-        store, layers = backend.state, range(backend.num_layers + 1)
+        store, layers = backend.state, range(backend.info.num_layers + 1)
         state, _ = store.create()
         logits, taps, start = [], [], 0
         for end in range(PROMPT, PROMPT + STEPS + 1):

@@ -201,4 +201,4 @@ def test_damage_is_refused_even_after_a_good_start(copy, message):
 def test_unknown_fields_are_ignored(copy):
     edit_manifest(copy, added_later={"a": 1})
     with load(copy, None, threads=1) as backend:
-        assert backend.quantization == "q4"
+        assert backend.info.quantization == "q4"

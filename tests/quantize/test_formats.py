@@ -37,7 +37,7 @@ def test_tokens_are_looked_up_in_codes_whatever_the_last_norm_holds(tmp_path, ti
     with load(folder, "q4", threads=1) as backend:
         result = backend.forward([Span(new_state(backend, 301), 0, range(301), 1)], [0])
         assert np.isfinite(backend.head(result.hidden)).all()
-        assert (backend.weight_bytes == backend.cost.weight_bytes_per_step) == tied
+        assert (backend.info.weight_bytes == backend.cost.weight_bytes_per_step) == tied
     expected = weights[EMBEDDING]
     errors = np.linalg.norm(result.taps[0] - expected, axis=0) / np.linalg.norm(expected, axis=0)
     assert errors.max() < 0.08

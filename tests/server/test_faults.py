@@ -6,15 +6,18 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import openai
 import pytest
 
+from skipstone.backends.protocol import BackendInfo
 from skipstone.engine.host import watchdog
 from skipstone.errors import EngineError
 from skipstone.loaded import load_model
 from skipstone.types import Request, SamplingParams
+from tests.fake_backend import FakeBackend
 from tests.server.fakes import says
 from tests.server.harness import COMPLETIONS, wait_until
 
@@ -101,16 +104,16 @@ def test_only_work_that_stands_still_is_a_stall(impatient):
 def test_the_core_has_a_pulse_within_a_pass(tiny_model):
     model = load_model(tiny_model, threads=1, speculate="off")
     backend = model.handle._engine.backend
-    before = backend.pulse()
+    before = backend.ops_started()
     model.submit(Request(id="", prompt=[5], params=SamplingParams(max_tokens=1))).result()
-    assert backend.pulse() - before > 2 * backend.num_layers
+    assert backend.ops_started() - before > 2 * backend.info.num_layers
     model.close()
 
 
 def test_a_pass_that_keeps_its_pulse_may_take_any_time(impatient, serve_fake, monkeypatch):
     beats = []
-    pulse = staticmethod(lambda: beats.append(1) or len(beats))
-    monkeypatch.setattr("tests.fake_backend.FakeBackend.pulse", pulse, raising=False)
+    monkeypatch.setattr(FakeBackend, "ops_started", lambda _: beats.append(1) or len(beats))
+    monkeypatch.setattr("tests.fake_backend.BackendInfo", partial(BackendInfo, counts_ops=True))
     server = serve_fake(script=says("ok"))
     server.backend.hold()
     stream = server.model.submit(Request(id="", prompt=[5], params=SamplingParams()))

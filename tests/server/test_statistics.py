@@ -48,8 +48,8 @@ def test_the_figures_agree_with_the_usage_and_each_other(smol):
         assert stats["prefill_tok_s"] * stats["prefill_elapsed_s"] == pytest.approx(new)
         assert stats["decode_tok_s"] * stats["decode_elapsed_s"] == pytest.approx(4)
         assert stats["ttft_s"] > stats["prompt_eval_time_s"] == stats["prefill_elapsed_s"]
-        assert stats["active_memory_bytes"] >= smol.model.facts["weight_bytes"]
-    least = cached * smol.model.facts["kv_bytes_per_token"]
+        assert stats["active_memory_bytes"] >= smol.model.info.weight_bytes
+    least = cached * smol.model.info.kv_bytes_per_token
     assert warm["mtplx_stats"]["cache_memory_bytes"] >= least
 
 

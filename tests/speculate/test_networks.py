@@ -68,7 +68,7 @@ def test_a_cut_vocabulary_is_sampled_with_the_noise_of_the_targets_ids(tiny_mode
     hidden = np.random.default_rng(0).normal(size=(20, 96)).astype(np.float32)
     draws = [Draw(row, SamplingRule(temperature=1.0, seed=row), [5], 1) for row in range(20)]
     with load(tiny_model, folder) as backend:
-        spread = np.full((20, backend.vocab_size), -1e9, np.float32)
+        spread = np.full((20, backend.info.vocab_size), -1e9, np.float32)
         spread[:, ids] = backend.drafter.logits(hidden)
         tokens, logprobs = zip(*backend.drafter.guess(hidden, draws), strict=True)
         assert list(tokens) == backend.sampler.sample(spread, draws)
@@ -87,7 +87,7 @@ def test_a_head_in_q8_stays_close_to_its_own_precision(tiny_model, tmp_path, nor
 def test_a_drafters_state_counts_against_the_cache_budget(tiny_model, drafter):
     with load(tiny_model, drafter, kv_cache_bytes=2**20) as backend:
         pages = backend.state.stats()
-        assert pages.pages_free * pages.page_size * backend.kv_bytes_per_token <= 2**20
+        assert pages.pages_free * pages.page_size * backend.info.kv_bytes_per_token <= 2**20
 
 
 OTHER = {"verifier": {"name_or_path": "owner/other", "architectures": ["LlamaForCausalLM"]}}

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from skipstone import LLM, Constraint, ModelError, SamplingParams
-from skipstone.backends.cpu import NativeBackend
+from skipstone.backends.cpu import CpuBackend
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat import vllm
 from skipstone.text.tokenizer import Tokenizer
@@ -137,14 +137,14 @@ def test_the_vllm_shim_gives_the_engines_tokenizer(original):
 
 @pytest.mark.parametrize("quantization", ["q8", "q4"])
 def test_every_calibration_text_opens_as_glm_expects(original, monkeypatch, quantization):
-    read, forward = {}, NativeBackend.forward
+    read, forward = {}, CpuBackend.forward
 
     def watched(self, spans):
         for span in spans:
             read.setdefault(span.state, []).extend(span.tokens)
         return forward(self, spans)
 
-    monkeypatch.setattr(NativeBackend, "forward", watched)
+    monkeypatch.setattr(CpuBackend, "forward", watched)
     with load(original, quantization, threads=1):
         assert {tuple(text[:2]) for text in read.values()} == {
             (SPECIAL["[gMASK]"], SPECIAL["<sop>"])

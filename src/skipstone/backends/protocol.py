@@ -1,5 +1,6 @@
 """What the engine asks of a back end: run a pass, project to logits, sample and score."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.cache.store import Span, StateId, StateStore
-from skipstone.types import TokenLogprob
+from skipstone.types import KVCacheDtype, Quantization, TokenLogprob
 
 Floats: TypeAlias = NDArray[np.float32]
 # Bit `t % 32` of word `t // 32` is set where token t is allowed.
@@ -63,13 +64,6 @@ class Sampler(Protocol):
         """The log-probability of `tokens[i]` in row `rows[i]`, with `top[i]` alternatives."""
 
 
-class Decoder(Protocol):
-    """A back end may offer one as `decoder`, if it does this quicker than in three calls."""
-
-    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
-        """`forward`, `head` and `sample`, for spans whose rows are all outputs."""
-
-
 class DraftNetwork(Protocol):
     """A small network that guesses the target's tokens, and keeps its state in the target's."""
 
@@ -94,31 +88,56 @@ class DraftNetwork(Protocol):
         """A token for each draw, sampled with the target's noise, and its raw log-probability."""
 
 
-class Backend(Protocol):
-    """A loaded model. One thread at a time may call it."""
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """A back end's facts and abilities, fixed once its model is loaded."""
 
-    @property
-    def vocab_size(self) -> int:
-        """The width of the logits, which may exceed the tokenizer's size."""
+    name: str  # As `--backend` spells it.
+    device: str
+    isa: str  # The instruction set or library that its kernels use.
+    threads: int
+    quantization: Quantization
+    kv_cache_dtype: KVCacheDtype = "auto"
 
-    @property
-    def max_model_len(self) -> int:
-        """The most tokens that one sequence may hold; `state` has room for at least that many."""
+    vocab_size: int  # The width of the logits, which may exceed the tokenizer's size.
+    max_model_len: int  # The most tokens in one sequence. The KV cache has room for that many.
+    num_layers: int
+    hidden_size: int
+    weight_bytes: int
+    kv_bytes_per_token: int
 
-    @property
-    def state(self) -> StateStore: ...
+    # The longest draft that it can cheaply roll back. None is no limit; 0 rules out speculation.
+    max_draft_tokens: int | None = None
+    counts_ops: bool = False  # Whether `ops_started` rises during a pass.
 
-    @property
-    def sampler(self) -> Sampler: ...
 
-    @property
-    def drafter(self) -> DraftNetwork | None: ...
+class Backend(ABC):
+    """A loaded model. One thread at a time may call it.
 
+    `decode` and `ops_started` have defaults, for a back end that can do no better.
+    """
+
+    info: BackendInfo
+    state: StateStore
+    sampler: Sampler
+    drafter: DraftNetwork | None = None
+
+    @abstractmethod
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
         """Run the layers over the spans' tokens, and store their keys and values."""
 
+    @abstractmethod
     def head(self, hidden: Floats) -> Floats:
         """The raw logits, [rows, vocab_size], of rows of `Pass.hidden`."""
 
+    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+        """`forward`, `head` and `sample` in one call, for spans whose rows are all outputs."""
+        return self.sampler.sample(self.head(self.forward(spans).hidden), draws)
+
+    def ops_started(self) -> int:
+        """A count that shows the watchdog that a long pass is advancing. Any thread may ask."""
+        return 0
+
+    @abstractmethod
     def close(self) -> None:
         """Stop the threads and release the memory."""

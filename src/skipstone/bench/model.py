@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from skipstone.backends.cpu import NativeBackend, load_backend
+from skipstone.backends.cpu import CpuBackend, load_backend
 from skipstone.bench.limits import ModelCost
 from skipstone.bench.report import BenchError, Subject
 from skipstone.checkpoint.hub import resolve_model
@@ -73,7 +73,7 @@ def context_of(checkpoint: Checkpoint) -> int:
 
 def open_backend(
     checkpoint: Checkpoint, subject: Subject, progress: Progress, *, prefix_cache: bool = True
-) -> NativeBackend:
+) -> CpuBackend:
     return load_backend(
         checkpoint,
         quantization=subject.quantization,
@@ -84,14 +84,14 @@ def open_backend(
     )
 
 
-def cost_of(backend: NativeBackend) -> ModelCost:
+def cost_of(backend: CpuBackend) -> ModelCost:
     return ModelCost(
         weight_bytes_per_step=backend.cost.weight_bytes_per_step,
-        kv_bytes_per_token=backend.kv_bytes_per_token,
+        kv_bytes_per_token=backend.info.kv_bytes_per_token,
         layer_macs_per_token=backend.cost.layer_macs_per_token,
         head_macs_per_token=backend.cost.head_macs_per_token,
         attention_macs_per_pair=backend.cost.attention_macs_per_pair,
-        product_kind="float32" if backend.quantization == "none" else "int8",
+        product_kind="float32" if backend.info.quantization == "none" else "int8",
         attention_kind="int16",
     )
 
@@ -104,12 +104,12 @@ def prepare_model(subject: Subject, progress: Progress) -> ModelFacts:
         return ModelFacts(
             folder=checkpoint.folder,
             words=Words(Tokenizer.load(checkpoint.folder)),
-            threads=backend.threads,
-            isa=backend.isa,
-            max_model_len=backend.max_model_len,
-            weight_bytes=backend.weight_bytes,
+            threads=backend.info.threads,
+            isa=backend.info.isa,
+            max_model_len=backend.info.max_model_len,
+            weight_bytes=backend.info.weight_bytes,
             page_size=backend.state.stats().page_size,
-            kv_bytes_per_token=backend.kv_bytes_per_token,
+            kv_bytes_per_token=backend.info.kv_bytes_per_token,
         )
     finally:
         backend.close()

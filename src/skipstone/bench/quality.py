@@ -114,11 +114,11 @@ def score_format(
 ) -> list[dict[str, Any]]:
     checkpoint = find_model(subject.model, progress)
     with closing(open_backend(checkpoint, subject, progress)) as backend:
-        if backend.vocab_size != next(texts[0].reference()).shape[1]:
+        if backend.info.vocab_size != next(texts[0].reference()).shape[1]:
             raise BenchError(f"{name} has another vocabulary. Quantize it from the same model.")
         facts = {
             "engine": name,
-            "weight_bytes": backend.weight_bytes,
+            "weight_bytes": backend.info.weight_bytes,
             "step_bytes": backend.cost.weight_bytes_per_step,
         }
         return [

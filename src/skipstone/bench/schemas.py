@@ -71,7 +71,7 @@ def bench_schemas(
         [_METHODS[check] for check in checks],
         model=subject.model,
         quantization=subject.quantization,
-        threads=model.facts["threads"],
+        threads=model.info.threads,
         peer=peer_url or peer_command,
         max_tokens=max_tokens,
         **results,

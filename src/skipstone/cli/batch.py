@@ -111,13 +111,13 @@ def _job(
     from skipstone.export.states import choose_layers
 
     if args.hidden_states_dir:
-        choose_layers(args.hidden_states_layers, model.facts["num_layers"])
+        choose_layers(args.hidden_states_layers, model.info.num_layers)
     model.chat.configure(settings["chat"])
     engine = {k: v for k, v in options.engine_options(args).items() if k not in _NEUTRAL}
-    isa = model.facts["isa"]
+    isa = model.info.isa
     engine.update(  # What these turned out to be, whether or not they were given.
         backend=isa if isa.startswith("PyTorch") else "native",
-        quantization=model.facts["quantization"],
+        quantization=model.info.quantization,
         max_model_len=model.max_model_len,
     )
     return Job(

@@ -173,10 +173,10 @@ def _banner(served: "ServedModels", url: str, needs_key: bool, replicas: str) ->
         route, body = "chat/completions", json.dumps({"messages": [question]})
     about = "Each model loads when a request names it; /v1/models lists them."
     if model:
-        facts = model.facts
+        info = model.info
         about = (
-            f"Quantization {facts['quantization']}, {facts['isa']} kernels, "
-            f"threads {facts['threads']}, context {model.max_model_len:,} tokens."
+            f"Quantization {info.quantization}, {info.isa} kernels, "
+            f"threads {info.threads}, context {model.max_model_len:,} tokens."
         )
     if replicas:
         about = f"Replicas {replicas}. {about}"

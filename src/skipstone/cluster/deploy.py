@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,7 +58,7 @@ def deployed(
                 "needs Skipstone installed, and the model's folder or a way to download it."
             ) from error
         first = replicas.report.remote().result()
-        model.facts["threads"] = first.threads
+        model.info = replace(model.info, threads=first.threads)
         model.hand_over(partial(ClusterHandle, replicas, first))
         with closing(model):
             yield

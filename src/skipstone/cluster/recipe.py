@@ -74,8 +74,8 @@ def make_recipe(name: str, model: LoadedModel, options: Mapping[str, Any], share
     """`model` is what `name` and `options` gave on this machine."""
     stats = model.stats()
     kv_tokens = (stats.pages_used + stats.pages_cached + stats.pages_free) * stats.page_size
-    token_bytes = max(1, model.facts.get("kv_bytes_per_token", 0))
-    spare_bytes = share.memory_bytes - model.facts.get("weight_bytes", 0) - WORKING_BYTES
+    token_bytes = max(1, model.info.kv_bytes_per_token)
+    spare_bytes = share.memory_bytes - model.info.weight_bytes - WORKING_BYTES
     if not (options.get("kv_cache_bytes") or options.get("kv_cache_tokens")):
         usual = min(spare_bytes // 2, DEFAULT_KV_BYTES) // token_bytes
         kv_tokens = max(usual, model.max_model_len)

@@ -37,7 +37,7 @@ class Replica:
             raise EngineError("The replica's engine has died.")
 
     async def report(self) -> Report:
-        return Report(self._id, self._model.facts["threads"], self._model.stats())
+        return Report(self._id, self._model.info.threads, self._model.stats())
 
     async def generate(self, order: Order) -> AsyncIterator[list[Item]]:
         """The request's events, a few at a time. Cancelling the call cancels the request."""

@@ -70,7 +70,7 @@ class Skipstone(Model):  # type: ignore[misc]
             )
         engine = _Engine(
             backend,
-            _tokenizer(checkpoint, backend.vocab_size, chat_template),
+            _tokenizer(checkpoint, backend.info.vocab_size, chat_template),
             enable_backtrack=enable_backtrack,
             enable_ff_tokens=enable_ff_tokens,
             enable_monitoring=enable_monitoring,
@@ -114,11 +114,11 @@ class _Engine(Engine):  # type: ignore[misc]
     def get_logits(
         self, token_ids: list[int], include_all_uncached_tokens: bool = False
     ) -> dict[str, Any]:
-        tokens = check_token_ids("prompt", token_ids, self._backend.vocab_size)
-        if not 0 < len(tokens) <= self._backend.max_model_len:
+        tokens = check_token_ids("prompt", token_ids, self._backend.info.vocab_size)
+        if not 0 < len(tokens) <= self._backend.info.max_model_len:
             raise RequestError(
                 f"The program has {len(tokens)} tokens, and the model needs from 1 to "
-                f"{self._backend.max_model_len}. Begin with some text, and keep within that.",
+                f"{self._backend.info.max_model_len}. Begin with some text, and keep within that.",
                 "prompt",
             )
         with self._lock:

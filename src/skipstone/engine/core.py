@@ -71,7 +71,7 @@ class Engine:
             submitted_at=time.perf_counter() if submitted_at is None else submitted_at,
             tokenizer=self._tokenizer,
             speller=self._speller,
-            vocab_size=self.backend.vocab_size,
+            vocab_size=self.backend.info.vocab_size,
             eos_token_ids=self._eos_token_ids,
         )
         course = course_for(job)

@@ -6,7 +6,7 @@ It changes no sequence and commits no position, so a pass that fails can be run 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skipstone.backends.protocol import Backend, Decoder, Draw, Floats, Pass
+from skipstone.backends.protocol import Backend, Draw, Floats, Pass
 from skipstone.cache.store import Span
 from skipstone.engine.beams import make_offers
 from skipstone.engine.events import ProbeRows
@@ -18,8 +18,6 @@ from skipstone.types import TokenLogprob
 
 # A long prompt's logits would fill gigabytes, so only this many rows of them exist at once.
 SCORED_ROWS = 64
-# A decoder keeps its memory for logits, and would save nothing worth that in a larger step.
-_DECODER_ROWS = 32
 
 
 @dataclass(slots=True)
@@ -56,11 +54,7 @@ def _run_plain(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Out
     for reply, span in plan:
         spans.append(span)
         draws += _draws(reply, len(draws), span.outputs)
-    decoder: Decoder | None = getattr(backend, "decoder", None)
-    if decoder and len(draws) <= _DECODER_ROWS:
-        tokens = decoder.decode(spans, draws)
-    else:
-        tokens = backend.sampler.sample(backend.head(backend.forward(spans, ()).hidden), draws)
+    tokens = backend.decode(spans, draws)
     outcomes, row = [], 0
     for reply, span in plan:
         samples: list[tuple[int, TokenLogprob | None]] = []

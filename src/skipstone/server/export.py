@@ -46,9 +46,9 @@ class Exporter:
     def source(self, model: LoadedModel) -> Source:
         return Source(
             model=model.name,
-            quantization=model.facts["quantization"],
-            layers=states.choose_layers(self._layers, model.facts["num_layers"]),
-            hidden_size=model.facts["hidden_size"],
+            quantization=model.info.quantization,
+            layers=states.choose_layers(self._layers, model.info.num_layers),
+            hidden_size=model.info.hidden_size,
         )
 
     def give_up(self, error: ExportError | RequestError, awaited: bool) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 
 from skipstone.backends.protocol import Backend
-from skipstone.cache.recurrent import RecurrentStore
 from skipstone.cache.store import Span
 from skipstone.engine.request import Reply
 from skipstone.speculate.chain import LONGEST, Chain
@@ -27,9 +26,7 @@ class Speculator:
         self._history = new_history()
         self._lookups: dict[Reply, Lookup] = {}
         self._steps = 0
-        # A recurrent state would have to be replayed to take back more rows than its journal has.
-        store = backend.state
-        self._longest = store.most_pending if isinstance(store, RecurrentStore) else LONGEST
+        self._longest = backend.info.max_draft_tokens or LONGEST
         self._promising: set[Reply] = set()  # Those that had a guess at the last step.
         self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
 

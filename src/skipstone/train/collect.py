@@ -50,7 +50,7 @@ class Collector:
 
     def limit(self, seed: Seed) -> int:
         wanted = len(seed.token_ids) + (0 if seed.answered else self._max_tokens)
-        return min(wanted, self._backend.max_model_len)
+        return min(wanted, self._backend.info.max_model_len)
 
     def run(
         self, seeds: Sequence[Seed], may_start: Callable[[list[int]], bool]

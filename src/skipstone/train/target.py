@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from skipstone.backends.cpu import NativeBackend, load_backend
+from skipstone.backends.cpu import CpuBackend, load_backend
 from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
@@ -31,7 +31,7 @@ class Target:
         self.vocab_size, self.hidden_size = self.plan.embedding.shape
         self.num_layers = self.plan.output.id
 
-    def load(self, threads: int | None) -> NativeBackend:
+    def load(self, threads: int | None) -> CpuBackend:
         return load_backend(
             self.checkpoint,
             quantization=self.quantization,

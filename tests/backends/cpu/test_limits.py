@@ -41,12 +41,12 @@ def kv_tokens(backend):
 
 
 def kv_bytes(backend):
-    return kv_tokens(backend) * backend.kv_bytes_per_token
+    return kv_tokens(backend) * backend.info.kv_bytes_per_token
 
 
 def test_a_large_host_gives_all_its_cores_but_a_bounded_cache(host, model):
     with load(model) as backend:
-        assert backend.threads == 32
+        assert backend.info.threads == 32
         assert 3 * GB < kv_bytes(backend) <= 4 * 2**30
 
 
@@ -54,14 +54,14 @@ def test_a_large_host_gives_all_its_cores_but_a_bounded_cache(host, model):
 def test_the_defaults_follow_the_container(host, model, limit):
     limit(host, 3 * GB)
     with load(model) as backend:
-        assert backend.threads == 2
+        assert backend.info.threads == 2
         assert GB < kv_bytes(backend) < 1.5 * GB
 
 
 def test_threads_follow_the_affinity_mask(host, model, monkeypatch):
     allow_cpus(monkeypatch, [3, 4, 9])
     with load(model) as backend:
-        assert backend.threads == 3
+        assert backend.info.threads == 3
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity mask")
@@ -70,7 +70,7 @@ def test_threads_follow_a_real_affinity_mask(model):
     os.sched_setaffinity(0, [min(allowed)])
     try:
         with load(model) as backend:
-            assert backend.threads == 1
+            assert backend.info.threads == 1
     finally:
         os.sched_setaffinity(0, allowed)
 
@@ -80,8 +80,8 @@ def test_a_context_that_does_not_fit_is_shortened_unless_it_was_asked_for(host, 
     limit_v2(host, 300 * MB)
     with load(model) as backend:
         assert 50 * MB < kv_bytes(backend) < 100 * MB
-        assert backend.max_model_len == kv_tokens(backend)
-        assert f"holds {backend.max_model_len} tokens" in caplog.text
+        assert backend.info.max_model_len == kv_tokens(backend)
+        assert f"holds {backend.info.max_model_len} tokens" in caplog.text
     with pytest.raises(
         OutOfMemoryError, match=r"1,000,000 tokens .* smaller cache or max_model_len"
     ):

@@ -7,7 +7,7 @@ import pytest
 
 from skipstone import _core
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.cpu.sampler import NativeSampler
+from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.protocol import Draw, SamplingRule
 from tests.backends.cpu.harness import log_softmax
 
@@ -24,7 +24,7 @@ EVERY_THIRD = list(range(1, VOCABULARY, 3))
 
 @pytest.fixture(scope="module")
 def sampler():
-    return NativeSampler(open_runtime(2))
+    return CpuSampler(open_runtime(2))
 
 
 def mask_of(allowed, vocabulary=VOCABULARY):
@@ -203,7 +203,7 @@ def test_a_draw_is_the_same_alone_on_any_instruction_set_and_leaves_the_logits(s
     draws = [Draw(i % 5, rule, PROMPT + REPLY, len(PROMPT)) for i, rule in enumerate(rules)]
     together = sampler.sample(logits, draws)
     for isa in _core.supported_isas():
-        other = NativeSampler(open_runtime(1, isa))
+        other = CpuSampler(open_runtime(1, isa))
         assert [other.sample(logits, [draw])[0] for draw in draws] == together
     assert np.array_equal(logits, before)
 

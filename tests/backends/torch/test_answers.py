@@ -141,7 +141,7 @@ def test_16_bit_weights_keep_their_size_and_are_summed_in_float32(
         monkeypatch.setattr("skipstone.backends.torch.loading.free_bytes", lambda _: 2 * size)
     with load(folder) as narrow, load(zoo("gpt2")) as wide:
         result = narrow.generate(words(9), max_tokens=5, logprobs=0, **GREEDY)
-        assert narrow._model.facts["weight_bytes"] < 0.7 * wide._model.facts["weight_bytes"]
+        assert narrow._model.info.weight_bytes < 0.7 * wide._model.info.weight_bytes
     assert_greedy_and_scored(reference(folder), result)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.backends.cpu.backend import NativeBackend
+from skipstone.backends.cpu.backend import CpuBackend
 from skipstone.backends.cpu.calibrate import LENGTH, calibrate, calibrate_head, calibrated
 from skipstone.backends.cpu.drafter import (
     NativeDrafter,
@@ -31,7 +31,7 @@ from skipstone.quantize.samples import LONGEST, choose_samples
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import KVCacheDtype, Progress, Quantization
 
-__all__ = ["NativeBackend", "load_backend"]
+__all__ = ["CpuBackend", "load_backend"]
 
 Measure: TypeAlias = Callable[[], Mapping[str, Doubles]]
 
@@ -48,7 +48,7 @@ def load_backend(
     prefix_cache: bool = True,
     drafter: Checkpoint | None = None,
     progress: Progress | None = None,
-) -> NativeBackend:
+) -> CpuBackend:
     """Everything that can be refused is checked before any weight is packed."""
     plan = make_plan(describe(checkpoint.config, max_model_len), kv_cache_dtype)
     checkpoint.require_all(plan.tensors())
@@ -87,7 +87,7 @@ def load_backend(
         build = partial(
             NativeDrafter, runtime, draft, draft_layout, load(draft_layout), observers={}
         )
-    return NativeBackend(runtime, layout, arrays, size, prefix_cache=prefix_cache, drafter=build)
+    return CpuBackend(runtime, layout, arrays, size, prefix_cache=prefix_cache, drafter=build)
 
 
 def _pack(

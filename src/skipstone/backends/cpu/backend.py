@@ -13,8 +13,8 @@ from skipstone.backends.cpu.drafter import NativeDrafter
 from skipstone.backends.cpu.mapped import MappedFiles
 from skipstone.backends.cpu.memory import KVSize, kv_shape, slot_bytes_of, state_shape
 from skipstone.backends.cpu.program import build_linear, build_program
-from skipstone.backends.cpu.sampler import NativeSampler
-from skipstone.backends.protocol import Floats, Pass
+from skipstone.backends.cpu.sampler import CpuSampler
+from skipstone.backends.protocol import Backend, BackendInfo, Draw, Floats, Pass
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import Recurrence, RecurrentStore
 from skipstone.cache.store import Span
@@ -22,6 +22,8 @@ from skipstone.errors import OutOfMemoryError
 from skipstone.quantize.layout import Arrays, Layout
 
 _REPLAY_ROWS = 128  # In one pass.
+# The one-call decoder keeps its buffer of logits, which a larger step would grow for little gain.
+_DECODER_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,11 @@ class Cost:
     attention_macs_per_pair: int  # For one token attending to one position, in all layers.
 
 
-class NativeBackend:
+class CpuBackend(Backend):
+    state: PagedStore
+    sampler: CpuSampler
+    drafter: NativeDrafter | None = None
+
     def __init__(
         self,
         runtime: _core.Runtime,
@@ -47,7 +53,6 @@ class NativeBackend:
         drafter: Callable[..., NativeDrafter] | None = None,
     ) -> None:
         plan, shape = layout.plan, kv_shape(layout.plan)
-        self.drafter: NativeDrafter | None = None
         copiers: list[Callable[[int, int], None]] = []
         paging = (size.pages, _core.PAGE_TOKENS, partial(_copy_page, copiers), prefix_cache)
         try:
@@ -78,24 +83,32 @@ class NativeBackend:
             runtime, kv, layout, arrays, observers or {}, plan.steps, states
         )
         self._head = build_linear(layout, arrays, plan.head)
-        self.num_layers, self.hidden_size = plan.output.id, plan.output.source.width
-        self.sampler = NativeSampler(runtime)
-        self.vocab_size = plan.head.out.width
+        self.sampler = CpuSampler(runtime)
+        own = self.drafter
+        page_bytes = _core.KVCache.page_bytes(*shape) + (own.page_bytes if own else 0)
+        self.info = info = BackendInfo(
+            name="native",
+            device="cpu",
+            isa=runtime.isa,
+            threads=runtime.threads,
+            quantization=layout.quantization,
+            kv_cache_dtype=plan.kv_cache_dtype,
+            vocab_size=plan.head.out.width,
+            max_model_len=size.max_model_len,
+            num_layers=plan.output.id,
+            hidden_size=plan.output.source.width,
+            weight_bytes=layout.nbytes + (own.weight_bytes if own else 0),
+            kv_bytes_per_token=page_bytes // _core.PAGE_TOKENS,
+            # Rolling back more rows than its journal holds would replay a recurrent state.
+            max_draft_tokens=_core.MOST_PENDING if states else None,
+            counts_ops=True,
+        )
         self.decoder: NativeDecoder | None = None
-        if not self.drafter and type(self.state) is PagedStore:  # Others add work to each pass.
+        if not (own or states):  # These add Python's work to each pass.
             core = _core.Decoder(
-                runtime, self._program, self.num_layers, self._head, self.vocab_size
+                runtime, self._program, info.num_layers, self._head, info.vocab_size
             )
             self.decoder = NativeDecoder(core, self.state.pages, self._files)
-        self.max_model_len = size.max_model_len
-        self.threads, self.isa = runtime.threads, runtime.isa
-        self.quantization = layout.quantization
-        self.kv_cache_dtype = plan.kv_cache_dtype
-        self.weight_bytes = layout.nbytes
-        self.kv_bytes_per_token = _core.KVCache.page_bytes(*shape) // _core.PAGE_TOKENS
-        if self.drafter:
-            self.weight_bytes += self.drafter.weight_bytes
-            self.kv_bytes_per_token += self.drafter.page_bytes // _core.PAGE_TOKENS
         self.cost = Cost(
             layout.bytes_per_step,
             sum(product.multiply_adds for product in plan.products[:-1]),
@@ -116,7 +129,7 @@ class NativeBackend:
         return result
 
     def _forward(self, spans: Sequence[Span], taps: Sequence[int]) -> Pass:
-        pages, last = self.state.pages, self.num_layers
+        pages, last = self.state.pages, self.info.num_layers
         # The last layer runs for output rows only, so to tap it, all rows must be outputs.
         every_row = last in taps
         listed = [
@@ -142,10 +155,14 @@ class NativeBackend:
         return store.running(spans) if isinstance(store, RecurrentStore) else nullcontext(())
 
     def head(self, hidden: Floats) -> Floats:
-        return self._head.apply(self._runtime, hidden, self.vocab_size)
+        return self._head.apply(self._runtime, hidden, self.info.vocab_size)
 
-    def pulse(self) -> int:
-        """A number that moves with every op. Any thread may ask, also during a pass."""
+    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+        if self.decoder and len(draws) <= _DECODER_ROWS:
+            return self.decoder.decode(spans, draws)
+        return super().decode(spans, draws)
+
+    def ops_started(self) -> int:
         runtime: _core.Runtime | None = vars(self).get("_runtime")
         return runtime.pulse if runtime else 0
 

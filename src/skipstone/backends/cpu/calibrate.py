@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 import skipstone._core as _core
-from skipstone.backends.cpu.backend import NativeBackend
+from skipstone.backends.cpu.backend import CpuBackend
 from skipstone.backends.cpu.drafter import NativeHead, borrowed
 from skipstone.backends.cpu.memory import KVSize, pages_for
 from skipstone.backends.protocol import Draw, Floats, SamplingRule
@@ -41,7 +41,7 @@ def calibrate(runtime: _core.Runtime, layout: Layout, progress: Progress) -> dic
     plan = layout.plan
     arrays = dict(pack(runtime, layout, {}, progress, "Reading"))
     observers = _observers(plan)
-    backend = NativeBackend(runtime, layout, arrays, _SIZE, prefix_cache=False, observers=observers)
+    backend = CpuBackend(runtime, layout, arrays, _SIZE, prefix_cache=False, observers=observers)
     for position, (_, hidden) in enumerate(_write(backend, layout, progress)):
         observers[plan.head.name].see(hidden)
         if position == 0:
@@ -62,9 +62,7 @@ def calibrate_head(
     arrays = dict(pack(runtime, layout, {}, progress, "Reading")) | borrowed(layout, target_arrays)
     observers = _observers(head.plan)
     drafter = partial(NativeHead, runtime, head, layout, arrays, observers=observers)
-    backend = NativeBackend(
-        runtime, target, target_arrays, _SIZE, prefix_cache=False, drafter=drafter
-    )
+    backend = CpuBackend(runtime, target, target_arrays, _SIZE, prefix_cache=False, drafter=drafter)
     assert backend.drafter
     for spans, _ in _write(backend, target, progress):
         if spans[0].start >= backend.drafter.first:
@@ -102,15 +100,15 @@ def scratch_backend(
     progress: Progress,
     stage: str,
     observers: Mapping[str, _core.Observer] | None = None,
-) -> NativeBackend:
+) -> CpuBackend:
     """A model for calibration's sequences, which leaves nothing in the cache."""
     arrays = spilled(pack(runtime, layout, {}, progress, stage))
     size = KVSize(sampling.SEQUENCES * pages_for(sampling.LONGEST), sampling.LONGEST)
-    return NativeBackend(runtime, layout, arrays, size, prefix_cache=False, observers=observers)
+    return CpuBackend(runtime, layout, arrays, size, prefix_cache=False, observers=observers)
 
 
 def continue_texts(
-    backend: NativeBackend,
+    backend: CpuBackend,
     texts: list[list[int]],
     length: int,
     seed: int,
@@ -146,7 +144,7 @@ def _observers(plan: Plan) -> dict[str, _core.Observer]:
 
 
 def _write(
-    backend: NativeBackend, layout: Layout, progress: Progress
+    backend: CpuBackend, layout: Layout, progress: Progress
 ) -> Iterator[tuple[list[Span], Floats]]:
-    texts = sampling.spread_openings(layout.checkpoint, backend.vocab_size, SEQUENCES)
+    texts = sampling.spread_openings(layout.checkpoint, backend.info.vocab_size, SEQUENCES)
     return continue_texts(backend, texts, LENGTH, 0, progress, "Calibrating")

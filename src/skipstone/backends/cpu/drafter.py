@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone.backends.cpu.memory import kv_shape
 from skipstone.backends.cpu.program import build_linear, build_program
-from skipstone.backends.cpu.sampler import NativeSampler
+from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.protocol import Draw, Floats
 from skipstone.cache.store import Span, StateId
 from skipstone.models.drafter import DrafterPlan
@@ -57,7 +57,7 @@ class NativeDrafter:
         self.taps = drafter.taps
         self.weight_bytes, self.page_bytes = layout.nbytes, page_bytes(drafter)
         self.size = plan.multiply_adds / target.multiply_adds
-        self._runtime, self._pages, self._sampler = runtime, pages, NativeSampler(runtime)
+        self._runtime, self._pages, self._sampler = runtime, pages, CpuSampler(runtime)
         self._kv = _core.KVCache(page_count, *kv_shape(plan))
         self._program = build_program(runtime, self._kv, layout, arrays, observers, plan.steps)
         self._head = head or build_linear(layout, arrays, plan.head)

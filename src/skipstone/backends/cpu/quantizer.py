@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import skipstone._core as _core
-from skipstone.backends.cpu.backend import NativeBackend
+from skipstone.backends.cpu.backend import CpuBackend
 from skipstone.backends.cpu.calibrate import calibrated, continue_texts, scratch_backend
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.protocol import Floats
@@ -97,7 +97,7 @@ def _compare(
     return np.concatenate(kl), np.concatenate(agreed)
 
 
-def _write_anew(backend: NativeBackend, samples: Samples, progress: Progress) -> list[list[int]]:
+def _write_anew(backend: CpuBackend, samples: Samples, progress: Progress) -> list[list[int]]:
     """With another seed, and from first tokens alone, so that no text is calibration's."""
     texts = [opening[:2] for opening in samples.openings[:: SEQUENCES // _TRIAL_SEQUENCES]]
     length = min(_TRIAL_LENGTH, samples.length)
@@ -106,7 +106,7 @@ def _write_anew(backend: NativeBackend, samples: Samples, progress: Progress) ->
     return [text[:length] for text in texts]
 
 
-def _read(backend: NativeBackend, text: list[int]) -> Floats:
+def _read(backend: CpuBackend, text: list[int]) -> Floats:
     """The first tokens are left out: they have no context, and may be calibration's too."""
     state, _ = backend.state.create()
     backend.state.reserve(state, len(text))

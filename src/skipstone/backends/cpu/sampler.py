@@ -7,7 +7,7 @@ from skipstone.backends.protocol import Draw, Floats
 from skipstone.types import TokenLogprob
 
 
-class NativeSampler:
+class CpuSampler:
     def __init__(self, runtime: _core.Runtime) -> None:
         self.runtime = runtime
 

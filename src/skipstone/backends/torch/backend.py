@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import skipstone._core as _core
-from skipstone.backends.cpu.sampler import NativeSampler
-from skipstone.backends.protocol import Floats, Pass
+from skipstone.backends.cpu.sampler import CpuSampler
+from skipstone.backends.protocol import Backend, BackendInfo, Floats, Pass
 from skipstone.backends.torch.batched import Batched
 from skipstone.backends.torch.decoder import Decoder
 from skipstone.backends.torch.products import packed_bytes
@@ -20,10 +20,8 @@ from skipstone.cache.store import Span
 _PARALLEL_PAIRS = 1 << 16
 
 
-class TorchBackend:
-    backend = "torch"
-    quantization = "none"
-    drafter = None
+class TorchBackend(Backend):
+    state: PagedStore
 
     def __init__(
         self,
@@ -34,21 +32,29 @@ class TorchBackend:
         weight_bytes: int,
     ) -> None:
         self._decoder, self._path = decoder, path
-        self.batched = isinstance(path, Batched)
-        self.state: PagedStore = path.state
-        self.sampler = NativeSampler(runtime)
-        self.vocab_size, self.max_model_len = decoder.vocab_size, max_model_len
-        self.num_layers, self.hidden_size = decoder.num_layers, decoder.hidden_size
-        self.threads, self.isa = runtime.threads, f"PyTorch {decoder.device.type}"
-        self.device = decoder.device.type
-        self.weight_bytes = weight_bytes
-        self.kv_bytes_per_token = path.bytes_per_token
+        self.state = path.state
+        self.sampler = CpuSampler(runtime)
+        self.info = BackendInfo(
+            name="torch",
+            device=decoder.device.type,
+            isa=f"PyTorch {decoder.device.type}",
+            threads=runtime.threads,
+            quantization="none",
+            vocab_size=decoder.vocab_size,
+            max_model_len=max_model_len,
+            num_layers=decoder.num_layers,
+            hidden_size=decoder.hidden_size,
+            weight_bytes=weight_bytes,
+            kv_bytes_per_token=path.bytes_per_token,
+            # On the serial path, each rejected draft would cost a pass over the whole text.
+            max_draft_tokens=None if isinstance(path, Batched) else 0,
+        )
         # Experts, for one, are not linear layers, and stay with torch.
         tables = [
             each for each in decoder.network.modules() if isinstance(each, torch.nn.Embedding)
         ]
         packed = packed_bytes(decoder.network)
-        in_torch = self.weight_bytes - packed - sum(table.weight.nbytes for table in tables)
+        in_torch = weight_bytes - packed - sum(table.weight.nbytes for table in tables)
         self._core_has_products = in_torch < packed // 8
 
     @torch.inference_mode()
@@ -78,7 +84,7 @@ class TorchBackend:
             torch.cuda.empty_cache()
 
     def _use_threads(self, pairs: int) -> None:
-        wanted = 1 if self._core_has_products and pairs < _PARALLEL_PAIRS else self.threads
+        wanted = 1 if self._core_has_products and pairs < _PARALLEL_PAIRS else self.info.threads
         if torch.get_num_threads() != wanted:
             torch.set_num_threads(wanted)
 

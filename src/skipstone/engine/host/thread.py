@@ -84,11 +84,13 @@ class EngineThread:
             self._watchdog.join()  # It ends with the engine's thread, or gives that up.
 
     def _watch(self) -> None:
-        inside = getattr(self._engine.backend, "pulse", None)
-        ticks = watchdog.PATIENCE_TICKS if inside else watchdog.BLIND_PATIENCE_TICKS
+        backend = self._engine.backend
+        ticks = (
+            watchdog.PATIENCE_TICKS if backend.info.counts_ops else watchdog.BLIND_PATIENCE_TICKS
+        )
 
         def pulse() -> tuple[int, int] | None:
-            return None if self._asleep else (self._turns, inside() if inside else 0)
+            return None if self._asleep else (self._turns, backend.ops_started())
 
         if watchdog.stalls(self._thread, pulse, ticks):
             seconds = ticks * watchdog.TICK_S

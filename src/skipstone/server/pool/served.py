@@ -212,9 +212,9 @@ class ServedModels:
 
 def _promised_bytes(model: LoadedModel) -> int:
     """What the system counts as available, yet this model counts on: mapped or not yet touched."""
-    stats, facts = model.stats(), model.facts
-    untouched = stats.pages_free * stats.page_size * facts.get("kv_bytes_per_token", 0)
-    return int(facts.get("weight_bytes", 0) + untouched)
+    stats, info = model.stats(), model.info
+    untouched = stats.pages_free * stats.page_size * info.kv_bytes_per_token
+    return info.weight_bytes + untouched
 
 
 def _refusal(name: str, error: SkipstoneError) -> ApiError:
