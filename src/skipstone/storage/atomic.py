@@ -1,24 +1,35 @@
-"""Files that are whole or absent, however the process or the machine stops."""
+"""Files and folders that are whole or absent, however the process or the machine stops."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from skipstone.errors import ConfigError
 
 PARTIAL = ".partial"
 
 
-def write_whole(file: Path, content: bytes) -> None:
-    partial = file.with_name(file.name + PARTIAL)
+@contextmanager
+def atomic_path(target: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Yield a path at which to write a file or a folder, then sync that and rename it to `target`.
+
+    If the block raises, what it wrote is removed. By default the path is `target`'s with `PARTIAL`
+    added, so that the next run overwrites what a killed one left. Writers that may overlap must
+    each name a `partial` of their own, on the same file system.
+    """
+    partial = partial or target.with_name(target.name + PARTIAL)
     try:
-        with partial.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise ConfigError(
-            f"Cannot write {file} ({error.strerror}). Make room or mend the folder, and run the "
-            "same command to go on."
-        ) from error
+        yield partial
+        # Some file systems report a full disk only when they sync.
+        for path in (*partial.rglob("*"), partial):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        partial.replace(target)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            partial.unlink()
+        raise

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
-from skipstone.storage.atomic import write_whole
+from skipstone.train.files import write_whole
 
 _log = logging.getLogger("skipstone")
 

@@ -10,8 +10,9 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from skipstone.errors import ConfigError
-from skipstone.storage.atomic import PARTIAL, write_whole
+from skipstone.storage.atomic import PARTIAL
 from skipstone.train.examples import Examples
+from skipstone.train.files import write_whole
 from skipstone.train.target import Target
 
 # Covers run.json, the examples and the trainer's checkpoint.

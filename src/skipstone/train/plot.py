@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from skipstone.storage.atomic import write_whole
+from skipstone.train.files import write_whole
 from skipstone.train.trainer import Point
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from skipstone.bench.report import Report, Subject, new_report
 from skipstone.bench.speculation import Settings, bench_speculation
 from skipstone.bench.tasks import Task
-from skipstone.storage.atomic import write_whole
+from skipstone.train.files import write_whole
 from skipstone.train.folder import RunFolder
 from skipstone.train.objective import DRAFT_TOKENS
 from skipstone.train.options import Options

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from skipstone.storage.atomic import write_whole
+from skipstone.train.files import write_whole
 from skipstone.train.head import Head
 
 

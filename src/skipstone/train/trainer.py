@@ -15,11 +15,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
-from skipstone.storage.atomic import write_whole
 from skipstone.train.batch import Batch, collate
 from skipstone.train.clock import Stopwatch
 from skipstone.train.device import working_dtype
 from skipstone.train.examples import Examples
+from skipstone.train.files import write_whole
 from skipstone.train.folder import RunFolder
 from skipstone.train.head import Head
 from skipstone.train.muon import Muon
