@@ -5,7 +5,7 @@ import json
 import pytest
 
 from skipstone.datafiles.prompts import read_prompts
-from skipstone.datafiles.text import DataFileError
+from skipstone.datafiles.text import DataFileError, read_text
 
 TEXTS = ["Grüße, 🦊; hello", 'Say "no"\u2028twice', "[1] is 3.50"]
 ROWS = [{"id": at, "prompt": text} for at, text in enumerate(TEXTS)]
@@ -139,6 +139,10 @@ def test_a_named_field_wins(read):
         ("a.csv", "prompt,Prompt\na,b", "line 1: two columns"),
         ("a.txt", "a\r\nGrüße".encode("cp1252"), "line 2: .*UTF-8"),
         ("a.txt", "ab".encode("utf-16-le"), "line 1: .*UTF-8"),
+        ("a.txt", b"a\0stray zero", "line 1: .*zero bytes"),
+        ("a.txt", b"ab\nc\0d", "line 2: .*zero bytes"),
+        ("a.txt", "a\nb\n".encode("utf-8-sig") + b"\xff", "line 3: .*not Unicode"),
+        ("a.txt", "\ufeffa\nb\nc".encode("utf-16-be")[:-1], "line 3: .*not Unicode"),
         ("a.txt", "\ufeff \n", "no prompts"),
         ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
     ],
@@ -147,6 +151,12 @@ def test_a_named_field_wins(read):
 def test_a_fault_is_named_with_its_line(read, name, content, message):
     with pytest.raises(DataFileError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_size_limit_may_fall_inside_a_character(tmp_path, encoding):
+    size = (tmp_path / "a.txt").write_bytes("\ufeffa🦊".encode(encoding))
+    assert read_text(tmp_path / "a.txt", size - 1) == "a"
 
 
 def test_a_table_saved_by_columns_is_not_taken_for_one_conversation(read):

@@ -1,4 +1,4 @@
-"""JSON Lines, a line at a time: a file of any size, in which a broken line spoils no other."""
+"""Streaming JSON Lines, so that a file may be of any size and a broken line spoils no other."""
 
 import codecs
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.datafiles.records import Record
-from skipstone.datafiles.text import DataFileError
+from skipstone.datafiles.text import NOT_UNICODE, open_data_file
 
 _SAMPLED_LINES = 20
 _COMMENTS = (b"#", b"//", b"```")
@@ -17,13 +17,13 @@ _COMMENTS = (b"#", b"//", b"```")
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands in for the record of a broken line."""
+    """Takes the place of a record that cannot be read, so that the caller may go on."""
 
     problem: str
 
 
 def is_json_lines(file: Path) -> bool:
-    """Whether it has several lines, and at least half of the first few are whole records."""
+    """Whether the file has several lines, and at least half of the first few are whole records."""
     suffix, head = file.suffix.lower(), list(islice(_lines(file), _SAMPLED_LINES))
     if len(head) < 2 or suffix in (".csv", ".tsv"):
         return False
@@ -38,21 +38,18 @@ def read_json_lines(file: Path) -> Iterator[Record]:
 
 
 def _lines(file: Path) -> Iterator[tuple[int, bytes]]:
-    try:
-        with file.open("rb") as stream:
-            for number, line in enumerate(stream, 1):
-                data = line.removeprefix(codecs.BOM_UTF8).strip()  # Joined files keep their marks.
-                if data and not data.startswith(_COMMENTS):
-                    yield number, data
-    except OSError as error:
-        raise DataFileError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+    with open_data_file(file) as stream:
+        for number, line in enumerate(stream, 1):
+            data = line.removeprefix(codecs.BOM_UTF8).strip()  # Concatenated files keep their BOMs.
+            if data and not data.startswith(_COMMENTS):
+                yield number, data
 
 
 def _decode(data: bytes) -> Any:
     try:
         return json.loads(data.decode())
     except UnicodeDecodeError:
-        return Unreadable("this is not Unicode text. Save it as UTF-8.")
+        return Unreadable(NOT_UNICODE)
     except json.JSONDecodeError as error:
         return Unreadable(
             f"this is not valid JSON at column {error.colno} ({error.msg}). Put one whole record "

@@ -1,18 +1,16 @@
-"""A file's text, the same whatever its byte-order mark and line ends."""
+"""Decoding a user's text file, whatever its byte-order mark (BOM) and line ends."""
 
 import codecs
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from skipstone.errors import SkipstoneError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+NOT_UNICODE = "this is not Unicode text. Save it as UTF-8."
+_ZERO_BYTES = "plain text has no zero bytes. Save it as UTF-8."
 _BINARY = {b"PK\x03\x04": "a spreadsheet or a zip file", b"PAR1": "Parquet", b"\x1f\x8b": "gzipped"}
 
 
@@ -24,30 +22,38 @@ class DataFileError(SkipstoneError):
         return cls(f"{file}, line {line}: {problem}")
 
 
-def read_text(file: Path, max_bytes: int | None = None) -> str:
-    """The text, or its start, with every line end as a newline."""
+@contextmanager
+def open_data_file(file: Path) -> Iterator[BinaryIO]:
     try:
         with file.open("rb") as stream:
-            data = stream.read(max_bytes)
+            yield stream
     except OSError as error:
         raise DataFileError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+
+
+def read_text(file: Path, max_bytes: int | None = None) -> str:
+    """The file's text, or that of its first `max_bytes`, with every line end as a newline."""
+    with open_data_file(file) as stream:
+        data = stream.read(max_bytes)
     for magic, kind in _BINARY.items():
         if data.startswith(magic):
             raise DataFileError(f"{file} is {kind}, not text. Export or unpack it first.")
-    whole = max_bytes is None or len(data) < max_bytes
-    mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", "utf-8"))
-    data = data.removeprefix(mark)
+    encoding = json.detect_encoding(data)
+    # A byte order is named only when there is no BOM and a zero byte suggests one. That is safe
+    # for JSON, but would turn UTF-8 prose with a stray zero into Chinese characters.
+    if encoding.endswith(("-le", "-be")):
+        raise DataFileError.at(file, 1, _ZERO_BYTES)
+    whole = max_bytes is None or len(data) < max_bytes  # A cut may fall inside a character.
     try:
-        text = _one_line_end(codecs.getincrementaldecoder(encoding)().decode(data, final=whole))
+        text = _unify_newlines(codecs.getincrementaldecoder(encoding)().decode(data, final=whole))
     except UnicodeDecodeError as error:
-        # Which legacy encoding it is cannot be told, and a wrong guess would change the text.
-        line = _one_line_end(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise DataFileError.at(file, line, "this is not Unicode text. Save it as UTF-8.") from error
+        # Legacy encodings cannot be told apart, and a wrong guess would change the text.
+        before = _unify_newlines(error.object[: error.start].decode(encoding, "replace"))
+        raise DataFileError.at(file, before.count("\n") + 1, NOT_UNICODE) from error
     if (zero := text.find("\0")) >= 0:
-        line = text.count("\n", 0, zero) + 1
-        raise DataFileError.at(file, line, "plain text has no zero bytes. Save it as UTF-8.")
-    return text.replace("\n\ufeff", "\n")  # Files that were joined keep their marks.
+        raise DataFileError.at(file, text.count("\n", 0, zero) + 1, _ZERO_BYTES)
+    return text.replace("\n\ufeff", "\n")  # Concatenated files keep their BOMs.
 
 
-def _one_line_end(text: str) -> str:
+def _unify_newlines(text: str) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
