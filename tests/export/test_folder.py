@@ -1,5 +1,6 @@
 import errno
 import os
+import threading
 import time
 
 import numpy as np
@@ -86,6 +87,23 @@ def test_a_discarded_slot_leaves_nothing_whatever_the_order(tmp_path, steps):
         getattr(slot, step)(*arguments[step])
     assert list(tmp_path.iterdir()) == []
     saved(folder, 100)
+
+
+def test_a_discard_stops_a_write_that_has_begun(tmp_path):
+    slot = Slot(ExportFolder(tmp_path, 100))
+    discarding = threading.Thread(target=slot.discard)
+
+    def pieces():
+        yield b"a"
+        discarding.start()
+        while not slot._discarded:
+            time.sleep(0.001)
+        yield b"b"
+        pytest.fail("The write went on.")
+
+    slot.write(pieces())
+    assert list(tmp_path.iterdir()) == []
+    discarding.join()
 
 
 def test_a_full_disk_leaves_nothing_and_returns_the_room(tmp_path, monkeypatch):

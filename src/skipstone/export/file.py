@@ -8,6 +8,7 @@ import numpy as np
 
 from skipstone.backends.protocol import Floats
 from skipstone.errors import SkipstoneError
+from skipstone.storage.safetensors import TensorSpec, encode_header
 
 # Raise it when a tensor or a key of the metadata is removed or changes its meaning.
 FORMAT_VERSION = 1
@@ -54,23 +55,16 @@ class Source:
         return 4 * len(self.layers) * self.hidden_size
 
     def _header(self, tokens: int, prompt_tokens: int) -> bytes:
-        ids_end = 8 * tokens
-        header = {
-            "__metadata__": {
-                "format": "pt",  # Some readers refuse metadata that lacks it.
-                "skipstone_hidden_states_version": str(FORMAT_VERSION),
-                "model": self.model,
-                "quantization": self.quantization,
-                "layers": json.dumps(self.layers),
-                "prompt_tokens": str(prompt_tokens),
-            },
-            "token_ids": {"dtype": "I64", "shape": [tokens], "data_offsets": [0, ids_end]},
-            "hidden_states": {
-                "dtype": "F32",
-                "shape": [tokens, len(self.layers), self.hidden_size],
-                "data_offsets": [ids_end, ids_end + tokens * self._row_bytes],
-            },
+        metadata = {
+            "format": "pt",  # Some readers refuse metadata that lacks it.
+            "skipstone_hidden_states_version": str(FORMAT_VERSION),
+            "model": self.model,
+            "quantization": self.quantization,
+            "layers": json.dumps(self.layers),
+            "prompt_tokens": str(prompt_tokens),
         }
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)  # Aligns the tensors for readers that map the file.
-        return len(text).to_bytes(8, "little") + text
+        tensors = {
+            "token_ids": TensorSpec("I64", (tokens,)),
+            "hidden_states": TensorSpec("F32", (tokens, len(self.layers), self.hidden_size)),
+        }
+        return encode_header(tensors, metadata)

@@ -16,6 +16,7 @@ from uuid import uuid4
 
 from skipstone.errors import ConfigError
 from skipstone.export.file import ExportError
+from skipstone.storage.atomic import atomic_path
 
 _FINISHED = re.compile(r"states-[0-9a-f]{32}\.safetensors")
 _PARTIAL = re.compile(r"\.states-[0-9a-f]{32}\.partial")
@@ -25,6 +26,10 @@ _ABANDONED_S = 3600
 
 class NoRoomError(ExportError):
     """The budget is spent, or the disk is full."""
+
+
+class _DiscardedError(Exception):
+    """Abandons a write whose request has ended."""
 
 
 class ExportFolder:
@@ -109,7 +114,8 @@ class Slot:
         with self._busy:
             saved_bytes = 0
             try:
-                saved_bytes = self._write(pieces)
+                with contextlib.suppress(_DiscardedError):
+                    saved_bytes = self._write(pieces)
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
                 raise (NoRoomError if full else ExportError)(
@@ -127,21 +133,17 @@ class Slot:
 
     def _write(self, pieces: Iterable[bytes]) -> int:
         self._folder.path.mkdir(parents=True, exist_ok=True)  # Clients clear up between runs.
-        size_bytes = 0
-        with self._partial.open("xb") as file:
+        with atomic_path(self.path, self._partial) as partial, partial.open("xb") as file:
             for piece in pieces:
                 if self._discarded:
-                    return 0
-                size_bytes += file.write(piece)
-            file.flush()
-            os.fsync(file.fileno())  # Some file systems admit to being full only here.
-        self._lock_file.touch()  # vLLM's reader opens it, and waits while it is locked.
-        self._partial.rename(self.path)
-        return size_bytes
+                    raise _DiscardedError
+                file.write(piece)
+            self._lock_file.touch()  # vLLM's reader opens this, and waits while it is locked.
+            return file.tell()
 
     def _release(self, saved_bytes: int) -> None:
         if not saved_bytes:
-            for file in (self._partial, self.path, self._lock_file):
+            for file in (self.path, self._lock_file):
                 with contextlib.suppress(OSError):
                     file.unlink()
         self._folder.settle(self._held_bytes, saved_bytes)
