@@ -1,4 +1,4 @@
-"""Every error that Skipstone raises on purpose. Each message names the cause and the remedy."""
+"""The errors that all of Skipstone shares. Each message names the cause and the remedy."""
 
 
 class SkipstoneError(Exception):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def default_threads(root: Path = _ROOT) -> int:
@@ -24,7 +24,7 @@ def default_threads(root: Path = _ROOT) -> int:
 
 def available_memory_bytes(root: Path = _ROOT) -> int:
     """What the process could still allocate, counting page cache that the system would give up."""
-    host_kib = _table(root / "proc/meminfo").get("MemAvailable")
+    host_kib = _read_counters(root / "proc/meminfo").get("MemAvailable")
     if host_kib is None:
         import psutil
 
@@ -33,21 +33,19 @@ def available_memory_bytes(root: Path = _ROOT) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps millions of small freed blocks until it is asked. Others lack the call."""
-    if sys.platform == "linux":
-        import ctypes
-
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(ctypes.c_size_t(0))
+    """Give freed heap memory back to the system. glibc keeps small blocks until it is asked."""
+    _call_glibc("malloc_trim", 0)
 
 
 def share_one_heap() -> None:
-    """Call it before threads start. The ends of glibc's other heaps are never returned."""
-    if sys.platform == "linux":
-        import ctypes
+    """Limit glibc to one malloc arena, as it never trims the others. Call before threads start."""
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
 
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(_M_ARENA_MAX, 1)
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping large blocks, which each training step would fault in again."""
+    _call_glibc("mallopt", _M_MMAP_MAX, 0)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2**30)
 
 
 def cpu_name(root: Path = _ROOT) -> str:
@@ -62,6 +60,15 @@ def cpu_name(root: Path = _ROOT) -> str:
         if name := subprocess.run(command, capture_output=True, text=True).stdout.strip():
             return name
     return platform.processor() or platform.machine() or "unknown CPU"
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    """Does nothing with a C library that lacks the function."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if function := getattr(ctypes.CDLL(None), name, None):
+            function(*map(ctypes.c_long, arguments))  # As wide as the size_t of malloc_trim.
 
 
 def _physical_cores(root: Path) -> int:
@@ -100,7 +107,7 @@ def _memory_headrooms(root: Path) -> Iterator[int]:
         if not limits:
             continue
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        stat = _table(group / "memory.stat")
+        stat = _read_counters(group / "memory.stat")
         # Version 1 counts a group's descendants only under the names that start with "total_".
         cache = sum(
             stat.get(f"total_{name}", stat.get(name, 0))
@@ -137,7 +144,7 @@ def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
 
 
-def _table(file: Path) -> dict[str, int]:
+def _read_counters(file: Path) -> dict[str, int]:
     rows = re.findall(r"^(\w+):?[ \t]+(\d+)", _read(file), re.MULTILINE)
     return {name: int(value) for name, value in rows}
 

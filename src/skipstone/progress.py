@@ -1,4 +1,4 @@
-"""Downloading and packing, shown on stderr: as bars on a terminal, as a few lines in a log."""
+"""The progress of long stages, on stderr: as bars on a terminal, as a few lines in a log."""
 
 import sys
 import threading
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import rich.progress
 
 
-class _Lines:
+class _LogLines:
     """A line when a stage starts, and one for each further tenth."""
 
     def __init__(self) -> None:
@@ -28,8 +28,8 @@ class _Lines:
         pass
 
 
-class _Bars:
-    """A bar a stage. A start with nothing to report never pays for importing rich."""
+class _ProgressBars:
+    """One bar for each stage. rich is slow to import, so that waits for the first report."""
 
     def __init__(self) -> None:
         self._bars: rich.progress.Progress | None = None
@@ -67,7 +67,7 @@ def _start_bars() -> "rich.progress.Progress":
 @contextmanager
 def terminal_progress() -> Iterator[Progress]:
     """A `Progress` that shows nothing until it is told of work."""
-    display = _Bars() if sys.stderr.isatty() else _Lines()
+    display = _ProgressBars() if sys.stderr.isatty() else _LogLines()
     lock = threading.Lock()  # Downloads report from several threads.
 
     def progress(stage: str, done: int, total: int) -> None:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from skipstone.text.stops import StopMatcher
 
 
-def cut_by_hand(text, stops, include_stop):
+def naive_cut(text, stops, include_stop):
     for end in range(1, len(text) + 1):
         if found := [stop for stop in stops if text[:end].endswith(stop)]:
             stop = max(found, key=len)
@@ -25,7 +25,7 @@ def test_any_cutting_of_a_text_gives_the_same_result(pieces, stops, include_stop
         shown += text
         if stop:
             break
-    assert (shown + matcher.flush(), stop) == cut_by_hand("".join(pieces), stops, include_stop)
+    assert (shown + matcher.flush(), stop) == naive_cut("".join(pieces), stops, include_stop)
 
 
 def test_only_what_could_begin_a_stop_is_held_back():

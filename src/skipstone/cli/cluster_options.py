@@ -1,4 +1,4 @@
-"""The flags that take `serve` and `batch` past one engine."""
+"""The flags that run `serve` and `batch` on several engines, with Ray."""
 
 import argparse
 import re
@@ -21,7 +21,7 @@ def add_replica_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("replicas")
     group.add_argument(
         "--replicas",
-        type=_counts,
+        type=_replica_range,
         metavar="N|MIN-MAX",
         help="engines on Ray Serve; a range follows the load (default with --ray: one a node)",
     )
@@ -38,11 +38,11 @@ def check(args: argparse.Namespace) -> None:
         raise ConfigError("This needs Ray. Install it with: pip install '.[ray]'")
 
 
-def _counts(text: str) -> tuple[int, int]:
+def _replica_range(text: str) -> tuple[int, int]:
     if found := re.fullmatch(r"([1-9]\d{0,3})(?:-([1-9]\d{0,3}))?", text, re.ASCII):
-        least, most = int(found[1]), int(found[2] or found[1])
-        if least <= most:
-            return least, most
+        minimum, maximum = int(found[1]), int(found[2] or found[1])
+        if minimum <= maximum:
+            return minimum, maximum
     raise argparse.ArgumentTypeError(f"{text!r} is not a count above 0, or a range such as 2-8")
 
 

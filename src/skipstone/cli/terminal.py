@@ -1,4 +1,4 @@
-"""Writing other people's text to a terminal."""
+"""Writing untrusted text, such as a model's, to a terminal."""
 
 import sys
 
@@ -8,7 +8,7 @@ _VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, but for line ends and tabs.
+    """`text` with its control characters escaped, except for newlines and tabs.
 
     Each character is treated alone, so a sequence cannot slip through by spanning two chunks.
     """

@@ -12,7 +12,7 @@ from skipstone.datafiles.text import DataFileError
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns", "input_ids")
 # A record's prompt is in the first of these that it has.
-FIELDS = (*_LIST_FIELDS, "prompt", "question", "instruction", "query", "input", "text")
+_PROMPT_FIELDS = (*_LIST_FIELDS, "prompt", "question", "instruction", "query", "input", "text")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 Message = dict[str, Any]
@@ -46,7 +46,7 @@ class _BadRecordError(ValueError):
 def read_prompts(file: str | Path, field: str | None = None) -> list[Prompt]:
     """Every prompt of a JSONL, JSON, CSV or text file. `field` names the key or column to read."""
     file, prompts = Path(file), []
-    for line, record in _whole_file(file, field):
+    for line, record in _read_whole_file(file, field):
         if isinstance(prompt := parse_prompt(line, record, field), Unreadable):
             raise DataFileError.at(file, line, prompt.problem)
         prompts.append(prompt)
@@ -57,24 +57,24 @@ def read_prompts(file: str | Path, field: str | None = None) -> list[Prompt]:
 
 def each_record(file: Path, field: str | None = None) -> Iterable[Record]:
     """The records for `parse_prompt`. JSONL is streamed, and its broken lines are `Unreadable`."""
-    return read_json_lines(file) if is_json_lines(file) else _whole_file(file, field)
+    return read_json_lines(file) if is_json_lines(file) else _read_whole_file(file, field)
 
 
 def parse_prompt(line: int, record: Any, field: str | None = None) -> Prompt | Unreadable:
     if field is not None and not isinstance(record, dict):
         return Unreadable(f"this record has no fields, so none is {field!r}.")
     try:
-        return _prompt(line, record, _names(field))
+        return _to_prompt(line, record, _field_names(field))
     except _BadRecordError as error:
         return Unreadable(str(error))
 
 
-def _names(field: str | None) -> tuple[str, ...]:
-    return FIELDS if field is None else (plain_name(field),)
+def _field_names(field: str | None) -> tuple[str, ...]:
+    return _PROMPT_FIELDS if field is None else (plain_name(field),)
 
 
-def _whole_file(file: Path, field: str | None) -> list[Record]:
-    records = read_records(file, _names(field), _is_one_prompt)
+def _read_whole_file(file: Path, field: str | None) -> list[Record]:
+    records = read_records(file, _field_names(field), _is_one_prompt)
     only = parse_prompt(*records[0], field) if len(records) == 1 else None
     if isinstance(only, Prompt) and _may_be_a_column(only):
         raise DataFileError.at(
@@ -92,9 +92,9 @@ def _may_be_a_column(prompt: Prompt) -> bool:
     return bool(prompt.follow_ups and names) and names.isdisjoint(_LIST_FIELDS)
 
 
-def _prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
+def _to_prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
     fields = record if isinstance(record, dict) else {}
-    value = _value(record, names) if isinstance(record, dict) else record
+    value = _prompt_value(record, names) if isinstance(record, dict) else record
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
@@ -102,7 +102,7 @@ def _prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
     if _is_token_ids(value):
         return Prompt(line, token_ids=value, record=fields)
     if _is_conversation(value):
-        return Prompt(line, messages=_messages(value), record=fields)
+        return Prompt(line, messages=_to_messages(value), record=fields)
     turns = value if isinstance(value, list) else [value]
     if not turns or any(turn is None or str(turn).strip() == "" for turn in turns):
         raise _BadRecordError("the prompt is empty. Fill it in, or remove the record.")
@@ -117,7 +117,7 @@ def _prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
     return Prompt(line, text=turns[0], follow_ups=tuple(turns[1:]), record=fields)
 
 
-def _value(record: dict[str, Any], names: tuple[str, ...]) -> Any:
+def _prompt_value(record: dict[str, Any], names: tuple[str, ...]) -> Any:
     fields = {plain_name(key): value for key, value in record.items()}
     if isinstance(body := fields.get("body"), dict) and "body" not in names:
         fields = body | fields  # A request of OpenAI's batch files.
@@ -148,7 +148,7 @@ def _value(record: dict[str, Any], names: tuple[str, ...]) -> Any:
     return value
 
 
-def _messages(turns: list[dict[str, Any]]) -> list[Message]:
+def _to_messages(turns: list[dict[str, Any]]) -> list[Message]:
     messages = []
     for number, turn in enumerate(turns, 1):
         if "role" not in turn and isinstance(speaker := turn.get("from"), str):

@@ -29,7 +29,7 @@ def plain_name(name: str) -> str:
 def read_records(
     file: Path, columns: Collection[str], is_record: Callable[[list[Any]], bool]
 ) -> list[Record]:
-    """A table's rows are dicts, and a text's lines are strings.
+    """Read a whole file. A table's rows become dicts, and plain text's lines strings.
 
     A table's header has one of `columns`. `is_record` tells a JSON array that is one record from
     one that lists records.
@@ -38,30 +38,30 @@ def read_records(
     if fenced := _FENCED.fullmatch(text):  # Pasted from a chat or a README.
         text = fenced[1] + fenced[2]
     if suffix in _DELIMITERS:
-        return list(_table(file, text, _DELIMITERS[suffix], columns))
+        return list(_read_table(file, text, _DELIMITERS[suffix], columns))
     # Pipes have no suffix, and editors add `.txt`; but a line of prose may open with a bracket.
     if suffix in _JSON_SUFFIXES or re.match(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[{"\[])', text):
-        return list(_Json(file, text, is_record).records(columns))
+        return list(_JsonReader(file, text, is_record).records(columns))
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line]
     if lines and any(_is_header(lines[0][1].split(mark), columns, 2) for mark in ",;\t|"):
-        return list(_table(file, text, ",;\t|", columns))
+        return list(_read_table(file, text, ",;\t|", columns))
     return lines
 
 
-class _Json:
-    """Values one after another, so JSONL, one array, and indented objects all read alike."""
+class _JsonReader:
+    """Reads consecutive JSON values, so JSONL, one array and indented objects all read alike."""
 
     def __init__(self, file: Path, text: str, is_record: Callable[[list[Any]], bool]) -> None:
         self._file, self._text, self._is_record = file, text, is_record
-        self._counted, self._line = 0, 1
+        self._counted_to, self._line = 0, 1
 
     def records(self, columns: Collection[str]) -> Iterator[Record]:
         at = self._skip(0)
         while at < len(self._text):
             value, end = self._decode(at)
             alone = self._skip(end) == len(self._text) and self._skip(0) == at
-            if alone and isinstance(value, dict) and (key := _wrapped(value, columns)):
+            if alone and isinstance(value, dict) and (key := _records_key(value, columns)):
                 names = list(self._members(at))
                 at = next(names[i + 1][0] for i in range(0, len(names), 2) if names[i][1] == key)
                 value = value[key]
@@ -99,20 +99,22 @@ class _Json:
         return match.end() if match else at
 
     def _line_of(self, at: int) -> int:
-        """Positions only grow, so the text is counted once."""
-        self._line += self._text.count("\n", self._counted, at)
-        self._counted = at
+        """The line number at an offset. Offsets must not decrease, so the text is scanned once."""
+        self._line += self._text.count("\n", self._counted_to, at)
+        self._counted_to = at
         return self._line
 
 
-def _wrapped(value: dict[str, Any], columns: Collection[str]) -> str | None:
+def _records_key(value: dict[str, Any], columns: Collection[str]) -> str | None:
     """The key of the records in an object like `{"data": [...]}`."""
     lists = [key for key, item in value.items() if isinstance(item, list)]
     is_record = any(plain_name(key) in columns for key in value)
     return lists[0] if len(lists) == 1 and not is_record else None
 
 
-def _table(file: Path, text: str, delimiters: str, columns: Collection[str]) -> Iterator[Record]:
+def _read_table(
+    file: Path, text: str, delimiters: str, columns: Collection[str]
+) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A prompt may be a whole book.
     lines = io.StringIO(text, newline="\n").readlines()
     if not text.strip():
@@ -164,8 +166,8 @@ def _find_header(
     )
 
 
-def _is_header(cells: list[str], columns: Collection[str], at_least: int) -> bool:
-    if len(cells) < at_least or not any(plain_name(cell) in columns for cell in cells):
+def _is_header(cells: list[str], columns: Collection[str], min_cells: int) -> bool:
+    if len(cells) < min_cells or not any(plain_name(cell) in columns for cell in cells):
         return False
     # With no suffix to go by, "Question, then answer it." must stay a line of text.
-    return at_least == 1 or all(re.fullmatch(r"\w*", cell) for cell in cells)
+    return min_cells == 1 or all(re.fullmatch(r"\w*", cell) for cell in cells)

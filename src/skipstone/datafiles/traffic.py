@@ -15,19 +15,19 @@ from skipstone.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 VERSION_KEY, FORMAT_VERSION = "skipstone_traffic_version", 1
-_OPENING = f'{{"{VERSION_KEY}":'.encode()
-_MOST_WAITING = 4096  # Lines. A disk that falls further behind loses some, and stalls no reply.
+_LINE_PREFIX = f'{{"{VERSION_KEY}":'.encode()
+_MAX_QUEUED_LINES = 4096  # Past this, lines are dropped, so a slow disk stalls no reply.
 _BLOCK_BYTES = 2**16
 
 
 class TrafficLog:
-    """Appends to `path`, on a thread of its own. Any thread may call it."""
+    """Appends to `path` on a background thread. Thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-            if not _OPENING.startswith(os.pread(self._fd, len(_OPENING), 0)):
+            if not _LINE_PREFIX.startswith(os.pread(self._fd, len(_LINE_PREFIX), 0)):
                 os.close(self._fd)
                 raise ConfigError(f"{path} exists and is not a traffic log. Name a new file.")
             self._drop_torn_line()
@@ -36,11 +36,11 @@ class TrafficLog:
             raise ConfigError(
                 f"Cannot record in {path} ({error.strerror}). Name a file that can be written."
             ) from error
-        self._room = threading.Semaphore(_MOST_WAITING)
+        self._queue_space = threading.Semaphore(_MAX_QUEUED_LINES)
         self._writer = ThreadPoolExecutor(1, "skipstone-record")
 
     def add(self, model: str, prompt: Sequence[int], reply: Sequence[int]) -> None:
-        if self._room.acquire(blocking=False):
+        if self._queue_space.acquire(blocking=False):
             self._writer.submit(self._write, model, prompt, reply)
         else:
             self._warn("the disk is too slow")
@@ -62,10 +62,10 @@ class TrafficLog:
             with contextlib.suppress(OSError):
                 self._drop_torn_line()
         finally:
-            self._room.release()
+            self._queue_space.release()
 
     def _make_private(self) -> None:
-        """Token ids spell out the text, and `touch` or a rotation leaves a file open to all."""
+        """Token ids reveal the text, and `touch` or log rotation makes world-readable files."""
         mode = os.fstat(self._fd).st_mode
         if stat.S_ISREG(mode) and mode & 0o077:
             try:
@@ -74,7 +74,7 @@ class TrafficLog:
                 logger.warning("Other users may read %s: %s.", self._path, error.strerror)
 
     def _drop_torn_line(self) -> None:
-        """What a crash or a full disk leaves would spoil the next line too."""
+        """Cut off a line that a crash or a full disk left unfinished: it would spoil the next."""
         end = size = os.fstat(self._fd).st_size
         while end:
             start = max(0, end - _BLOCK_BYTES)

@@ -20,7 +20,7 @@ class ExportError(SkipstoneError):
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Where states come from, which a trainer must know to use them."""
+    """The model and layers that hidden states come from, and their encoding as a file."""
 
     model: str
     quantization: str
@@ -28,7 +28,7 @@ class Source:
     hidden_size: int
 
     def file_bytes(self, tokens: int) -> int:
-        """No file of that many tokens is larger."""
+        """An upper bound on the size of a file of this many tokens."""
         return len(self._header(tokens, tokens)) + tokens * (8 + self._row_bytes)
 
     def encode(
@@ -36,7 +36,7 @@ class Source:
     ) -> Iterator[bytes]:
         """The file in pieces, from states of [rows, layers, hidden].
 
-        The library's writer needs the whole tensor in one more copy, and cannot be stopped.
+        The safetensors library's writer would copy the whole tensor, and cannot be cancelled.
         """
         yield self._header(len(token_ids), prompt_tokens)
         yield np.array(token_ids, "<i8").tobytes()

@@ -1,4 +1,4 @@
-"""The folder that states are saved in: whole files only, within a budget.
+"""The folder that hidden states are exported to, which holds only whole files, within a budget.
 
 A finished file belongs to the client, who moves or deletes it. Nothing here removes one.
 """
@@ -33,12 +33,12 @@ class _DiscardedError(Exception):
 
 
 class ExportFolder:
-    """Any thread may call it, and any call may wait for the disk."""
+    """Accounts for the folder's disk budget. Thread-safe; any call may block on the disk."""
 
     def __init__(self, path: Path, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self._lock = threading.Lock()
-        self._held_bytes = 0  # For files that are yet to be finished.
+        self._reserved_bytes = 0  # For files that are yet to be finished.
         try:
             self.path = path.expanduser().absolute()  # Clients have other working folders.
             self.path.mkdir(parents=True, exist_ok=True)
@@ -46,37 +46,37 @@ class ExportFolder:
             for file, status in self._files(_PARTIAL):
                 if status.st_mtime < time.time() - _ABANDONED_S:
                     file.unlink(missing_ok=True)
-            self._saved_bytes = self._measure()  # Too high once clients take files; never too low.
+            self._saved_bytes = self._size_on_disk()  # An upper bound: clients remove files.
         except (OSError, RuntimeError, ValueError) as error:
             raise ConfigError(
                 f"Cannot save hidden states in {path} ({error}). Name a folder that can be written."
             ) from error
 
-    def hold(self, size_bytes: int) -> None:
-        """Set room aside, until `settle`."""
+    def reserve(self, size_bytes: int) -> None:
+        """Count `size_bytes` against the budget until `release`, or raise `NoRoomError`."""
         with self._lock:
             if not self._fits(size_bytes):
                 with contextlib.suppress(OSError):
-                    self._saved_bytes = self._measure()
+                    self._saved_bytes = self._size_on_disk()
             if not self._fits(size_bytes):
                 raise NoRoomError(
                     f"These hidden states need {size_bytes:,} bytes, and "
-                    f"{self._saved_bytes + self._held_bytes:,} of the budget of "
+                    f"{self._saved_bytes + self._reserved_bytes:,} of the budget of "
                     f"{self.budget_bytes:,} are taken. Move files out of the folder, or raise "
                     "--hidden-states-budget."
                 )
-            self._held_bytes += size_bytes
+            self._reserved_bytes += size_bytes
 
-    def settle(self, held_bytes: int, saved_bytes: int) -> None:
-        """A slot's room returns to the budget, less what its file keeps."""
+    def release(self, reserved_bytes: int, saved_bytes: int) -> None:
+        """End a reservation. The `saved_bytes` of the file that it was for stay counted."""
         with self._lock:
-            self._held_bytes -= held_bytes
+            self._reserved_bytes -= reserved_bytes
             self._saved_bytes += saved_bytes
 
     def _fits(self, size_bytes: int) -> bool:
-        return self._saved_bytes + self._held_bytes + size_bytes <= self.budget_bytes
+        return self._saved_bytes + self._reserved_bytes + size_bytes <= self.budget_bytes
 
-    def _measure(self) -> int:
+    def _size_on_disk(self) -> int:
         return sum(status.st_size for _, status in self._files(_FINISHED))
 
     def _files(self, name: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
@@ -90,7 +90,7 @@ class ExportFolder:
 
 
 class Slot:
-    """Room and a fresh name for one file. One thread may `discard` while another writes."""
+    """One request's file and its reservation. A thread may `discard` while another writes."""
 
     def __init__(self, folder: ExportFolder) -> None:
         name = f"states-{uuid4().hex}"
@@ -98,20 +98,20 @@ class Slot:
         self._lock_file = folder.path / f"{name}.safetensors.lock"
         self._partial = folder.path / f".{name}.partial"
         self._folder = folder
-        self._held_bytes = 0
+        self._reserved_bytes = 0
         self._discarded = False
-        self._busy = threading.Lock()
+        self._lock = threading.Lock()
 
     def reserve(self, size_bytes: int) -> None:
-        """Hold this much in all, before the work that the file records is done."""
-        with self._busy:
-            if not self._discarded and size_bytes > self._held_bytes:
-                self._folder.hold(size_bytes - self._held_bytes)
-                self._held_bytes = size_bytes
+        """Grow the reservation to `size_bytes`, before the model computes the file's contents."""
+        with self._lock:
+            if not self._discarded and size_bytes > self._reserved_bytes:
+                self._folder.reserve(size_bytes - self._reserved_bytes)
+                self._reserved_bytes = size_bytes
 
     def write(self, pieces: Iterable[bytes]) -> None:
         """Leave the whole file and its unlocked lock file, or else nothing."""
-        with self._busy:
+        with self._lock:
             saved_bytes = 0
             try:
                 with contextlib.suppress(_DiscardedError):
@@ -126,9 +126,9 @@ class Slot:
                 self._release(saved_bytes)
 
     def discard(self) -> None:
-        """Nobody will hear of the file, so leave none: written, being written or not begun."""
+        """Remove the file, or stop or prevent its writing, as no client will learn its path."""
         self._discarded = True
-        with self._busy:
+        with self._lock:
             self._release(0)
 
     def _write(self, pieces: Iterable[bytes]) -> int:
@@ -146,5 +146,5 @@ class Slot:
             for file in (self.path, self._lock_file):
                 with contextlib.suppress(OSError):
                     file.unlink()
-        self._folder.settle(self._held_bytes, saved_bytes)
-        self._held_bytes = 0
+        self._folder.release(self._reserved_bytes, saved_bytes)
+        self._reserved_bytes = 0

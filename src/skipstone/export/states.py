@@ -1,4 +1,4 @@
-"""Which layers to read, and the request that reads them."""
+"""Requests that return hidden states, and those states as arrays."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -38,7 +38,7 @@ def reading(
     cache_salt: str | None = None,
     priority: int = 0,
 ) -> Request:
-    """A request for the states of these tokens and nothing else."""
+    """A prefill-only request for the hidden states of these tokens."""
     return Request(
         id="states",
         prompt=token_ids,
@@ -50,10 +50,10 @@ def reading(
 
 
 def stacked(part: ProbeRows, layers: Sequence[int]) -> Floats:
-    """[rows, layers, hidden]."""
+    """One forward pass's hidden states, as [rows, layers, hidden]."""
     return np.stack([part.hidden[layer] for layer in layers], axis=1)
 
 
 def joined(parts: Sequence[ProbeRows], layers: Sequence[int]) -> Floats:
-    """[tokens, layers, hidden]."""
+    """A whole request's hidden states, as [tokens, layers, hidden]."""
     return np.concatenate([stacked(part, layers) for part in parts])

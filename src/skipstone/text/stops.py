@@ -18,7 +18,7 @@ class StopMatcher:
     def push(self, piece: str, *, armed: bool = True) -> tuple[str, str | None]:
         """The text now safe to show, and the stop string that ends it, if one does.
 
-        Unless `armed`, matches that end in this piece are ordinary text.
+        Without `armed`, as before `min_tokens`, matches that end in this piece are ordinary text.
         """
         if not self._stops:
             return piece, None

@@ -7,14 +7,14 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from skipstone.text.alphabet import byte_alphabet
+from skipstone.text.alphabet import byte_decoder
 
-# A tiktoken file holds only ranks. How text is cut into words, and what opens it, is in that code.
+# A tiktoken file holds only ranks. The pre-tokenizer's pattern and the prefix are from that code.
 _WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_OPENING = ("[gMASK]", "<sop>")
+_PREFIX = ("[gMASK]", "<sop>")
 
 
 def from_tiktoken(file: Path, config: Mapping[str, Any]) -> Tokenizer:
@@ -42,16 +42,16 @@ def from_tiktoken(file: Path, config: Mapping[str, Any]) -> Tokenizer:
         core.add_tokens([AddedToken(text, special=token.get("special", True), normalized=False)])
         if core.token_to_id(text) != id_:
             raise ValueError(f"it does not leave the id {id_} for the token {text}")
-    opening = [(text, core.token_to_id(text)) for text in _OPENING]
-    if any(id_ is None for _, id_ in opening):
-        raise ValueError(f"tokenizer_config.json beside it does not list {' and '.join(_OPENING)}")
-    core.post_processor = processors.TemplateProcessing([*_OPENING, "$A"], special_tokens=opening)
+    prefix = [(text, core.token_to_id(text)) for text in _PREFIX]
+    if any(id_ is None for _, id_ in prefix):
+        raise ValueError(f"tokenizer_config.json beside it does not list {' and '.join(_PREFIX)}")
+    core.post_processor = processors.TemplateProcessing([*_PREFIX, "$A"], special_tokens=prefix)
     return core
 
 
 def _read_ranks(file: Path) -> dict[str, int]:
     """Each line is a token's bytes in base64, and its rank."""
-    letters = {byte: letter for letter, byte in byte_alphabet().items()}
+    letters = {byte: letter for letter, byte in byte_decoder().items()}
     ranked = []
     for number, line in enumerate(file.read_text(encoding="utf-8-sig").splitlines(), 1):
         try:

@@ -12,14 +12,14 @@ import tokenizers
 from skipstone.checkpoint.files import TIKTOKEN, is_tiktoken, read_json
 from skipstone.errors import ModelError, RequestError
 from skipstone.machine import return_freed_memory
-from skipstone.text.alphabet import byte_alphabet
+from skipstone.text.alphabet import byte_decoder
 from skipstone.text.tiktoken import from_tiktoken
 
 _REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Tokenising takes about 150 bytes of scratch memory for each character.
 _LONG_CHARS = 2**16
-# Past this, the scratch is given back, or each thread that tokenises would keep its own for good.
+# After a longer text the heap is trimmed, or each thread that tokenises would keep its scratch.
 _TRIM_CHARS = 2**13
 
 
@@ -28,7 +28,7 @@ class OverlongError(RequestError):
 
 
 class Tokenizer:
-    """Any thread may use it. Tables of the vocabulary fill on demand, to keep start-up short."""
+    """Thread-safe. Each token's bytes are cached on first use, to keep start-up short."""
 
     def __init__(self, core: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
         # Settings saved from training would cut or pad prompts in silence.
@@ -54,8 +54,8 @@ class Tokenizer:
         path = Path(folder) / "tokenizer.json"
         settings = path.with_name("tokenizer_config.json")
         config = read_json(settings) if settings.exists() else {}
-        ranked = not path.is_file() and is_tiktoken(config)
-        if ranked:
+        from_ranks = not path.is_file() and is_tiktoken(config)
+        if from_ranks:
             path = path.with_name(TIKTOKEN)
         elif not path.is_file():
             raise ModelError(
@@ -64,7 +64,9 @@ class Tokenizer:
             )
         try:
             core = (
-                from_tiktoken(path, config) if ranked else tokenizers.Tokenizer.from_file(str(path))
+                from_tiktoken(path, config)
+                if from_ranks
+                else tokenizers.Tokenizer.from_file(str(path))
             )
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
@@ -87,7 +89,7 @@ class Tokenizer:
         return self._missing_bos + ids if add_special_tokens else ids
 
     def check(self, text: str, limit: int | None = None) -> None:
-        """Raise what `encode` would."""
+        """Refuse invalid Unicode, or a text far past `limit`, without tokenising all of it."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -109,28 +111,28 @@ class Tokenizer:
                     "prompt",
                 )
 
-    def framed(self, ids: list[int]) -> list[int]:
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
         """The ids between the special tokens that `encode` would add."""
-        before, after = self._frame()
+        before, after = self._special_affixes()
         return [*before, *ids, *after]
 
     @property
     def opening(self) -> list[int]:
         """What `encode` puts before every text: nothing, a BOS, or GLM's two tokens."""
-        return self._frame()[0]
+        return self._special_affixes()[0]
 
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _special_affixes(self) -> tuple[list[int], list[int]]:
         encoding = self._core.encode("a")
-        added, frame = encoding.special_tokens_mask, encoding.ids
+        added, ids = encoding.special_tokens_mask, encoding.ids
         before, after = (len(list(takewhile(bool, side))) for side in (added, added[::-1]))
-        return self._missing_bos + frame[:before], frame[max(before, len(frame) - after) :]
+        return self._missing_bos + ids[:before], ids[max(before, len(ids) - after) :]
 
-    def renamed(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
-        """An encoder that knows some added tokens only by their aliases. It copies the tables."""
+    def aliased_encoder(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """An encoder that matches some added tokens only by alias. Costs a copy of the tables."""
         saved = json.loads(self.to_json())
         for token in saved["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
-        if saved["model"].get("type") == "Unigram":  # It would find them among its own pieces.
+        if saved["model"].get("type") == "Unigram":  # Its own pieces would match the old names.
             vocab = saved["model"]["vocab"]
             saved["model"]["vocab"] = [(aliases.get(piece, piece), score) for piece, score in vocab]
         core = tokenizers.Tokenizer.from_str(json.dumps(saved))
@@ -149,9 +151,9 @@ class Tokenizer:
         SentencePiece puts a space before a text's `first` token, which decoding drops again.
         """
         if first:
-            return self._spell(token_id, first)
+            return self._decode_token(token_id, first)
         if (known := self._bytes.get(token_id)) is None:
-            known = self._bytes[token_id] = self._spell(token_id, first)
+            known = self._bytes[token_id] = self._decode_token(token_id, first)
         return known
 
     def token_text(self, token_id: int) -> str:
@@ -162,12 +164,12 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _spell(self, token_id: int, first: bool) -> bytes:
+    def _decode_token(self, token_id: int, first: bool) -> bytes:
         piece: str | None = self._core.id_to_token(token_id)
         if piece is None:
             return b""
         if "ByteLevel" in self._decoders:
-            alphabet = byte_alphabet()
+            alphabet = byte_decoder()
             if token_id in self.added_tokens or not all(char in alphabet for char in piece):
                 return piece.encode()
             return bytes(alphabet[char] for char in piece)
