@@ -19,7 +19,7 @@ class APIError(SkipstoneError):
 
 
 class AttemptTimeoutError(APIError, TimeoutError):
-    """Callers catch it as either of its bases."""
+    """One attempt ran out of time. Callers catch it as `APIError` or as `TimeoutError`."""
 
     @classmethod
     def after(cls, timeout_s: float | None) -> "AttemptTimeoutError":

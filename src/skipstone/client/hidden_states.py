@@ -2,7 +2,8 @@
 
 import asyncio
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, overload
 
 from skipstone.client.errors import AttemptTimeoutError, InvalidResponseError
@@ -74,16 +75,11 @@ def generate_hidden_states(
     A list of ids gives the file's path. `{"input_ids": ids}` gives it with `kv_transfer_params`,
     and may have `messages` that render to those ids. `timeout` is for each attempt, in seconds.
     """
-    call = _Call(model, item, timeout)
-    if not isinstance(client, OpenAIClient):
-        create = call.openai_method(client, is_async=False)
-
-    def attempt() -> Any:
-        if isinstance(client, OpenAIClient):
-            return _only(client._send(call.route, call.content, call.timeout_s)[0])
-        return create(**call.openai_arguments)
-
-    return call.result(with_retries(attempt)(max_retries=max_retries))
+    call = _ExportCall(model, item, timeout)
+    if isinstance(client, OpenAIClient):
+        return client._request(*call.arguments, max_retries=max_retries)
+    create = with_retries(call.openai_method(client, is_async=False))
+    return call.result(create(max_retries=max_retries))
 
 
 @overload
@@ -113,60 +109,59 @@ async def generate_hidden_states_async(
     max_retries: int = MAX_RETRIES,
 ) -> Any:
     """`generate_hidden_states`, through an `AsyncOpenAIClient` or an `openai.AsyncOpenAI`."""
-    call = _Call(model, item, timeout)
-    if not isinstance(client, AsyncOpenAIClient):
-        create = call.openai_method(client, is_async=True)
+    call = _ExportCall(model, item, timeout)
+    if isinstance(client, AsyncOpenAIClient):
+        return await client._request(*call.arguments, max_retries=max_retries)
+    create = call.openai_method(client, is_async=True)
 
     async def attempt() -> Any:
-        if isinstance(client, AsyncOpenAIClient):
-            return _only((await client._send(call.route, call.content, call.timeout_s))[0])
         try:
             async with asyncio.timeout(call.timeout_s):
-                return await create(**call.openai_arguments)
+                return await create()
         except TimeoutError as error:
             raise AttemptTimeoutError.after(call.timeout_s) from error
 
     return call.result(await with_retries(attempt)(max_retries=max_retries))
 
 
-class _Call:
-    """One export, in the terms of either kind of client."""
+class _ExportCall:
+    """One export request, prepared both for this package's clients and for openai's."""
 
     def __init__(self, model: str, item: Any, timeout_s: float | None) -> None:
         self.timeout_s = check_timeout(timeout_s)
-        self._detailed = isinstance(item, Mapping)
-        self._token_ids = _token_ids(item.get("input_ids") if self._detailed else item)
-        self._messages = item.get("messages") if self._detailed else None
+        self._is_mapping = isinstance(item, Mapping)
+        self._token_ids = _token_ids(item.get("input_ids") if self._is_mapping else item)
+        self._messages = item.get("messages") if self._is_mapping else None
         fields: Json = {"model": model, "max_tokens": 1}
         extra: Json = {"return_token_ids": True}
         if self._messages is None:
-            self.route, fields["prompt"] = "completions", self._token_ids
+            route, fields["prompt"] = "completions", self._token_ids
         else:
-            self.route, fields["messages"] = "chat/completions", self._messages
+            route, fields["messages"] = "chat/completions", self._messages
             left_open = bool(item.get("continue_final_message"))
             extra |= {"add_generation_prompt": False, "continue_final_message": left_open}
-        self.content = encode(fields | extra)
-        self.openai_arguments = {**fields, "extra_body": extra, "timeout": self.timeout_s}
+        self.arguments = route, encode(fields | extra), self._parse, self.timeout_s
+        self._openai_arguments = {**fields, "extra_body": extra, "timeout": self.timeout_s}
 
-    def openai_method(self, client: Any, is_async: bool) -> Any:
+    def openai_method(self, client: Any, is_async: bool) -> Callable[[], Any]:
         if not hasattr(client, "completions") or hasattr(type(client), "__enter__") == is_async:
             prefix = "Async" if is_async else ""
             raise ConfigError(
                 f"`client` must be an {prefix}OpenAIClient or an openai.{prefix}OpenAI, not "
                 f"{type(client).__name__}."
             )
-        client = client.with_options(max_retries=0)  # Its own would multiply with these.
-        return (client if self._messages is None else client.chat).completions.create
+        client = client.with_options(max_retries=0)  # Its retries would multiply with ours.
+        api = client if self._messages is None else client.chat
+        return partial(api.completions.create, **self._openai_arguments)
+
+    def _parse(self, body: Body, _sent_at: float) -> Exported | str:
+        if body.streamed:
+            raise not_openai("a stream, though none was asked for")
+        return self.result(body.objects[0][1])
 
     def result(self, response: Any) -> Exported | str:
         exported = extract_output(response, self._token_ids)
-        return exported if self._detailed else exported[0]
-
-
-def _only(body: Body) -> Json:
-    if body.streamed:
-        raise not_openai("a stream, though none was asked for")
-    return body.objects[0][1]
+        return exported if self._is_mapping else exported[0]
 
 
 def _field(source: object, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The two clients. They differ only in how they wait."""
+"""The sync and async clients. They differ only in how they wait."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,8 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeAlias, TypeVar
 
 import httpx
 
@@ -16,6 +16,10 @@ from skipstone.client.recording import Body, Json, Recording, not_openai, read_b
 from skipstone.client.result import Result, fold
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError
+
+T = TypeVar("T")
+# Reads a body, given the time at which its request was sent. What it raises may be retried.
+Parser: TypeAlias = Callable[[Body, float], T]
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -30,7 +34,7 @@ class OpenAIClient:
         self, base_url: str, api_key: str | None = None, timeout_s: float | None = 600
     ) -> None:
         self._timeout_s = check_timeout(timeout_s)
-        self._http = httpx.Client(**_options(base_url, api_key))
+        self._http = httpx.Client(**_httpx_options(base_url, api_key))
 
     def complete(
         self,
@@ -41,16 +45,11 @@ class OpenAIClient:
     ) -> Result:
         """Send a chat if `payload` has `messages`, and a completion if it has a `prompt`."""
         route, content = _prepare(payload, stream)
-
-        def attempt() -> Result:
-            return fold(*self._send(route, content, self._timeout_s))
-
-        return with_retries(attempt)(max_retries=max_retries)
+        return self._request(route, content, fold, self._timeout_s, max_retries=max_retries)
 
     def models(self, *, max_retries: int = MAX_RETRIES) -> list[str]:
         """The names that the server lists. Its default is usually the first."""
-        send = with_retries(self._send)
-        return _names(send("models", None, self._timeout_s, max_retries=max_retries)[0])
+        return self._request("models", None, _model_names, self._timeout_s, max_retries=max_retries)
 
     def close(self) -> None:
         self._http.close()
@@ -61,19 +60,20 @@ class OpenAIClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(
-        self, route: str, content: bytes | None, timeout_s: float | None
-    ) -> tuple[Body, float]:
+    @with_retries
+    def _request(
+        self, route: str, content: bytes | None, parse: Parser[T], timeout_s: float | None
+    ) -> T:
         method = "GET" if content is None else "POST"
         with (
-            _recording(self._http.base_url, timeout_s) as recording,
+            _record(self._http.base_url, timeout_s) as recording,
             self._http.stream(method, route, content=content, timeout=timeout_s) as response,
             _deadline(response, timeout_s and recording.sent_at + timeout_s),
         ):
-            _note_head(recording, response)
+            _record_headers(recording, response)
             for piece in response.iter_bytes():
                 recording.pieces.append((time.perf_counter(), piece))
-        return read_body(recording), recording.sent_at
+        return parse(read_body(recording), recording.sent_at)
 
 
 class AsyncOpenAIClient:
@@ -83,7 +83,7 @@ class AsyncOpenAIClient:
         self, base_url: str, api_key: str | None = None, timeout_s: float | None = 600
     ) -> None:
         self._timeout_s = check_timeout(timeout_s)
-        self._http = httpx.AsyncClient(**_options(base_url, api_key))
+        self._http = httpx.AsyncClient(**_httpx_options(base_url, api_key))
 
     async def complete(
         self,
@@ -94,16 +94,13 @@ class AsyncOpenAIClient:
     ) -> Result:
         """Send a chat if `payload` has `messages`, and a completion if it has a `prompt`."""
         route, content = _prepare(payload, stream)
-
-        async def attempt() -> Result:
-            return fold(*await self._send(route, content, self._timeout_s))
-
-        return await with_retries(attempt)(max_retries=max_retries)
+        return await self._request(route, content, fold, self._timeout_s, max_retries=max_retries)
 
     async def models(self, *, max_retries: int = MAX_RETRIES) -> list[str]:
         """The names that the server lists. Its default is usually the first."""
-        send = with_retries(self._send)
-        return _names((await send("models", None, self._timeout_s, max_retries=max_retries))[0])
+        return await self._request(
+            "models", None, _model_names, self._timeout_s, max_retries=max_retries
+        )
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -114,19 +111,20 @@ class AsyncOpenAIClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _send(
-        self, route: str, content: bytes | None, timeout_s: float | None
-    ) -> tuple[Body, float]:
+    @with_retries
+    async def _request(
+        self, route: str, content: bytes | None, parse: Parser[T], timeout_s: float | None
+    ) -> T:
         method = "GET" if content is None else "POST"
-        with _recording(self._http.base_url, timeout_s) as recording:
+        with _record(self._http.base_url, timeout_s) as recording:
             async with (
                 asyncio.timeout(timeout_s),
                 self._http.stream(method, route, content=content, timeout=None) as response,
             ):
-                _note_head(recording, response)
+                _record_headers(recording, response)
                 async for piece in response.aiter_bytes():
                     recording.pieces.append((time.perf_counter(), piece))
-        return read_body(recording), recording.sent_at
+        return parse(read_body(recording), recording.sent_at)
 
 
 def check_timeout(timeout_s: object) -> float | None:
@@ -144,7 +142,7 @@ def encode(payload: Mapping[str, Any]) -> bytes:
         raise RequestError(f"The payload cannot be sent as JSON: {error}.") from None
 
 
-def _options(base_url: str, api_key: str | None) -> Json:
+def _httpx_options(base_url: str, api_key: str | None) -> Json:
     try:
         url = httpx.URL(base_url)
         valid = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 65536
@@ -189,20 +187,20 @@ def _prepare(payload: Mapping[str, Any], stream: bool | None) -> tuple[str, byte
     return "chat/completions" if "messages" in body else "completions", encode(body)
 
 
-def _names(body: Body) -> list[str]:
+def _model_names(body: Body, _sent_at: float) -> list[str]:
     try:
         return [str(entry["id"]) for entry in body.objects[0][1]["data"]]
     except (LookupError, TypeError):
         raise not_openai([value for _, value in body.objects[:1]]) from None
 
 
-def _note_head(recording: Recording, response: httpx.Response) -> None:
+def _record_headers(recording: Recording, response: httpx.Response) -> None:
     recording.status = response.status_code
     recording.retry_after = response.headers.get("retry-after", "")
 
 
 @contextlib.contextmanager
-def _recording(url: httpx.URL, timeout_s: float | None) -> Iterator[Recording]:
+def _record(url: httpx.URL, timeout_s: float | None) -> Iterator[Recording]:
     try:
         yield Recording(time.perf_counter())
     except (TimeoutError, httpx.TimeoutException) as error:
@@ -216,7 +214,7 @@ def _recording(url: httpx.URL, timeout_s: float | None) -> Iterator[Recording]:
 
 @contextlib.contextmanager
 def _deadline(response: httpx.Response, at: float | None) -> Iterator[None]:
-    """httpx times each read alone, so a server that trickles could hold a thread for ever."""
+    """Hang up at time `at`. httpx times each read alone, so a trickling server never times out."""
     if at is None:
         yield
         return

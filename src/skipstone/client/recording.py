@@ -14,12 +14,12 @@ from skipstone.client.errors import APIError, InvalidResponseError
 
 Json: TypeAlias = dict[str, Any]
 
-_QUOTED_CHARACTERS = 4000
+_MAX_QUOTED_CHARS = 4000
 
 
 @dataclass
 class Recording:
-    """Times are `time.perf_counter`'s."""
+    """A response's bytes, in the pieces that arrived. Times are from `time.perf_counter`."""
 
     sent_at: float
     status: int = 0
@@ -31,19 +31,19 @@ class Recording:
 class Body:
     objects: list[tuple[float, Json]]  # Each with the time at which its last byte arrived.
     streamed: bool
-    complete: bool  # A stream's is whether `[DONE]` came, which some servers never send.
+    complete: bool  # False for a stream without `[DONE]`, which some servers never send.
 
 
 def read_body(recording: Recording) -> Body:
-    """Raises what the response reports, in its status or in an event."""
+    """Parse a response. An error in its HTTP status or in one of its events is raised."""
     whole = b"".join(piece for _, piece in recording.pieces).removeprefix(codecs.BOM_UTF8).strip()
     if not 200 <= recording.status < 300:
-        raise _refusal(recording, whole)
-    # By its content, since servers mislabel streams, and some do not stream when asked to.
+        raise _http_error(recording, whole)
+    # Judge by the content, since servers mislabel streams, and some do not stream when asked to.
     if whole.startswith(b"{"):
         return Body([(recording.pieces[-1][0], _parse(whole))], streamed=False, complete=True)
     objects: list[tuple[float, Json]] = []
-    for arrived_at, data in _events(recording.pieces):
+    for arrived_at, data in _sse_data(recording.pieces):
         if data == b"[DONE]":
             return Body(objects, streamed=True, complete=True)
         objects.append((arrived_at, _parse(data)))
@@ -58,16 +58,16 @@ def not_openai(what: object) -> InvalidResponseError:
     )
 
 
-def _events(pieces: list[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
+def _sse_data(pieces: list[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
     """Each event's data. Servers put one value on a line, and not all leave a blank one after."""
-    begun: list[bytes] = []
+    unfinished: list[bytes] = []
     for arrived_at, piece in pieces:
         *ends, rest = piece.replace(b"\r", b"\n").split(b"\n")
         for end in ends:
-            line, begun = b"".join([*begun, end]).removeprefix(codecs.BOM_UTF8), []
+            line, unfinished = b"".join([*unfinished, end]).removeprefix(codecs.BOM_UTF8), []
             if line.startswith(b"data:") and (data := line[5:].strip()):
                 yield arrived_at, data
-        begun.append(rest)
+        unfinished.append(rest)
 
 
 def _parse(data: bytes) -> Json:
@@ -82,27 +82,27 @@ def _parse(data: bytes) -> Json:
         status = details.get("code")
         if type(status) is not int:
             status = 400 if details.get("type") == "invalid_request_error" else 500
-        raise APIError(f"The server failed after it began to answer: {_message(value)}", status)
+        raise APIError(f"The server failed after it began to answer: {_error_text(value)}", status)
     return value
 
 
-def _refusal(recording: Recording, body: bytes) -> APIError | InvalidResponseError:
+def _http_error(recording: Recording, body: bytes) -> APIError | InvalidResponseError:
     try:
-        said = _message(json.loads(body))
+        text = _error_text(json.loads(body))
     except (ValueError, RecursionError):
-        said = _message(body.decode(errors="replace"))
-    message = f"The server answered with HTTP status {recording.status}: {said or '(no text)'}"
+        text = _error_text(body.decode(errors="replace"))
+    message = f"The server answered with HTTP status {recording.status}: {text or '(no text)'}"
     if 300 <= recording.status < 400:  # Following it could hand the key to another host.
         return InvalidResponseError(f"{message} Redirects are not followed, so give the final URL.")
     seconds = recording.retry_after
     return APIError(message, recording.status, float(seconds) if seconds.isdecimal() else None)
 
 
-def _message(value: object) -> str:
+def _error_text(value: object) -> str:
     """The words of an error, from where OpenAI, transformers and older vLLM put them."""
     while isinstance(value, dict):
         inner = value.get("error") or value.get("message") or value.get("detail")
         if not inner:
             break
         value = inner
-    return str(value)[-_QUOTED_CHARACTERS:]
+    return str(value)[-_MAX_QUOTED_CHARS:]

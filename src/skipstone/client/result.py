@@ -29,37 +29,37 @@ class Result:
     chunk_times_s: list[float]  # When each chunk of output arrived; empty unless streamed.
 
 
-class _Function(msgspec.Struct):
+class _ToolFunction(msgspec.Struct):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
 
 
-class _Call(msgspec.Struct):
+class _ToolCall(msgspec.Struct):
     index: int | None = None
     id: str | None = None
-    function: _Function | None = None
+    function: _ToolFunction | None = None
 
 
 class _ContentPart(msgspec.Struct):
     text: str = ""
 
 
-class _Message(msgspec.Struct):
+class _ResponseMessage(msgspec.Struct):
     content: str | list[_ContentPart] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
-class _Choice(msgspec.Struct):
+class _ResponseChoice(msgspec.Struct):
     text: str | None = None
-    message: _Message | None = None
-    delta: _Message | None = None
+    message: _ResponseMessage | None = None
+    delta: _ResponseMessage | None = None
     finish_reason: str | None = None
 
 
-class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
+class _ResponseChunk(msgspec.Struct):
+    choices: list[_ResponseChoice] | None = None
     model: str | None = None
     usage: Json | None = None
     mtplx_stats: Json | None = None
@@ -67,7 +67,7 @@ class _Chunk(msgspec.Struct):
 
 
 class Output:
-    """The sum of a reply's chunks. An unstreamed reply is its one chunk."""
+    """A reply's chunks, merged. An unstreamed reply counts as one chunk."""
 
     def __init__(self, body: Body) -> None:
         self.content: list[tuple[float, str]] = []
@@ -82,7 +82,7 @@ class Output:
         self._by_index: dict[int, Json] = {}
         for arrived_at, value in body.objects:
             try:
-                chunk = msgspec.convert(value, _Chunk)
+                chunk = msgspec.convert(value, _ResponseChunk)
             except (msgspec.ValidationError, UnicodeEncodeError) as error:  # Half a character.
                 raise not_openai(str(error)) from None
             self.model = chunk.model or self.model
@@ -92,23 +92,23 @@ class Output:
             for choice in chunk.choices or ():
                 self._add(arrived_at, choice)
 
-    def _add(self, arrived_at: float, choice: _Choice) -> None:
+    def _add(self, arrived_at: float, choice: _ResponseChoice) -> None:
         self.has_choice = True
         self.finish_reason = choice.finish_reason or self.finish_reason
-        message = choice.delta or choice.message or _Message(choice.text)
+        message = choice.delta or choice.message or _ResponseMessage(choice.text)
         text = message.content or ""
         text = text if isinstance(text, str) else "".join(part.text for part in text)
-        thought = message.reasoning_content or message.reasoning  # Some servers send both.
+        reasoning = message.reasoning_content or message.reasoning  # Some servers send both.
         if text:
             self.content.append((arrived_at, text))
-        if thought:
-            self.reasoning.append(thought)
+        if reasoning:
+            self.reasoning.append(reasoning)
         for part in message.tool_calls or ():
             self._add_call(part, whole=choice.delta is None)
-        if text or thought or message.tool_calls:
+        if text or reasoning or message.tool_calls:
             self.times.append(arrived_at)
 
-    def _add_call(self, part: _Call, whole: bool) -> None:
+    def _add_call(self, part: _ToolCall, whole: bool) -> None:
         # Not every server numbers its calls, but a new one always has a new id.
         call = None if whole else self._by_index.get(part.index or 0)
         if call is None or (part.id and call["id"] and part.id != call["id"]):
@@ -125,7 +125,7 @@ class Output:
 
 
 def fold(body: Body, sent_at: float) -> Result:
-    """The server's own rates come first, since they leave out the queue and the network."""
+    """Build the result. The server's own rates win, as they leave out the queue and the network."""
     output = Output(body)
     if not (body.complete or output.finish_reason):
         raise APIError("The stream ended before its reply did. The server may have stopped.")
@@ -134,9 +134,9 @@ def fold(body: Body, sent_at: float) -> Result:
     stats, usage = output.stats, output.usage
     times = [at - sent_at for at in output.times] if body.streamed else []
     ttft_s = times[0] if times else figure(stats, "ttft_s")
-    read = figure(stats, "new_prefill_tokens")
-    if read is None and (read := figure(usage, "prompt_tokens")) is not None:
-        read -= cached_tokens(usage)
+    prefilled = figure(stats, "new_prefill_tokens")
+    if prefilled is None and (prefilled := figure(usage, "prompt_tokens")) is not None:
+        prefilled -= cached_tokens(usage)
     prefill_s = figure(stats, "prefill_elapsed_s", "prompt_eval_time_s") or ttft_s
     # The first token ends the prefill, so it is no part of decoding.
     decoded = (figure(usage, "completion_tokens") or 1) - 1
@@ -151,7 +151,7 @@ def fold(body: Body, sent_at: float) -> Result:
         wall_s=body.objects[-1][0] - sent_at,
         ttft_s=ttft_s,
         prefill_tokens_per_s=figure(stats, "prefill_tok_s", "prompt_per_second")
-        or _rate(read, prefill_s),
+        or _rate(prefilled, prefill_s),
         decode_tokens_per_s=figure(stats, "decode_tok_s", "tok_s", "predicted_per_second")
         or _rate(decoded, times[-1] - times[0] if times else None),
         active_memory_bytes=None if active is None else int(active),

@@ -1,4 +1,4 @@
-"""One policy for trying again, for the client and for its users' own functions."""
+"""One retry policy, for the client and for its users' own functions."""
 
 import asyncio
 import functools
@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_RETRIES = 3
-_LONGEST_WAIT_S = 60.0
-_TRANSIENT = (408, 429)  # The client errors that say "later", not "never".
+_MAX_WAIT_S = 60.0
+_RETRYABLE_4XX = (408, 429)  # Request Timeout and Too Many Requests.
 
 
 def with_retries(function: Callable[..., T]) -> Callable[..., T]:
@@ -29,7 +29,7 @@ def with_retries(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def call(*args: Any, max_retries: int = MAX_RETRIES, **kwargs: Any) -> Any:
-        _check(max_retries)
+        _check_max_retries(max_retries)
         failures = 0
         while True:
             try:
@@ -42,7 +42,7 @@ def with_retries(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     async def acall(*args: Any, max_retries: int = MAX_RETRIES, **kwargs: Any) -> Any:
-        _check(max_retries)
+        _check_max_retries(max_retries)
         failures = 0
         while True:
             try:
@@ -57,7 +57,7 @@ def with_retries(function: Callable[..., T]) -> Callable[..., T]:
     return cast(Callable[..., T], acall if is_async else call)
 
 
-def _check(max_retries: object) -> None:
+def _check_max_retries(max_retries: object) -> None:
     if type(max_retries) is not int or max_retries < 0:
         raise ConfigError(f"`max_retries` must be a whole number from 0, not {max_retries!r}.")
 
@@ -67,7 +67,7 @@ def _wait_s(error: Exception, earlier_failures: int, max_retries: int) -> float 
     if earlier_failures >= max_retries or _is_final(error):
         return None
     asked_s = error.retry_after_s if isinstance(error, APIError) else None
-    wait_s = float(min(max(2 << earlier_failures, asked_s or 0), _LONGEST_WAIT_S))
+    wait_s = float(min(max(2 << earlier_failures, asked_s or 0), _MAX_WAIT_S))
     attempt, attempts = earlier_failures + 1, max_retries + 1
     logger.warning(
         "Attempt %d of %d failed: %r. Retrying in %g s.", attempt, attempts, error, wait_s
@@ -78,10 +78,10 @@ def _wait_s(error: Exception, earlier_failures: int, max_retries: int) -> float 
 def _is_final(error: Exception) -> bool:
     if isinstance(error, InvalidResponseError | RequestError | ConfigError):
         return True
-    # Where this client and openai, then httpx and requests, then urllib and aiohttp keep it.
+    # The status, as in this client and openai; in httpx and requests; in urllib and aiohttp.
     status = (
         getattr(error, "status_code", None)
         or getattr(getattr(error, "response", None), "status_code", None)
         or getattr(error, "status", None)
     )
-    return isinstance(status, int) and 400 <= status < 500 and status not in _TRANSIENT
+    return isinstance(status, int) and 400 <= status < 500 and status not in _RETRYABLE_4XX
