@@ -16,13 +16,15 @@ import pytest
 
 from skipstone.cli import build_parser
 from tests.batch.jobs import rows_of
+from tests.docs.pages import ROOT, blocks
 
-DOCS = Path(__file__).parents[2] / "docs"
+DEPLOYMENT, BATCH = ((ROOT / "docs" / name).read_text() for name in ("deployment.md", "batch.md"))
 
 
-def examples(page, model):
-    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    return [block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)) for block in blocks]
+def runnable(page, model):
+    """A page's `sh` blocks, on this model. Its `console` blocks need Docker or other machines."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return [block.code.replace(name, str(model)) for block in blocks(page, "sh")]
 
 
 def shell(script, folder):
@@ -59,10 +61,8 @@ def shell(script, folder):
 def test_two_replicas_answer_on_a_private_ray_that_ends_with_them(tiny_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    (script,) = examples("deployment.md", "MODEL")
-    printed, listening = shell(
-        script.replace("8000", port).replace("MODEL", str(tiny_model)), tmp_path
-    )
+    (script,) = runnable(DEPLOYMENT.replace("8000", port), tiny_model)
+    printed, listening = shell(script, tmp_path)
     assert "Replicas 2." in printed
     assert '"object":"chat.completion"' in printed
     assert re.search(r"^vllm:request_success.* 1\.0$", printed, re.MULTILINE)
@@ -74,14 +74,14 @@ def test_two_replicas_answer_on_a_private_ray_that_ends_with_them(tiny_model, tm
 
 
 def test_the_commands_that_need_other_machines_parse():
-    commands = re.findall(r"skipstone (serve Hugging[^&\n]*)", (DOCS / "deployment.md").read_text())
+    commands = re.findall(r"skipstone (serve Hugging[^&\n]*)", DEPLOYMENT)
     assert len(commands) == 3
     for command in commands:
         assert build_parser(["serve"]).parse_args(shlex.split(command)).model
 
 
 def test_the_batch_examples(tiny_model, tmp_path):
-    *in_process, _ = examples("batch.md", tiny_model)
+    *in_process, _ = runnable(BATCH, tiny_model)
     printed, _ = shell("".join(in_process), tmp_path)
     assert [row["error"] for row in rows_of(tmp_path / "replies.jsonl")] == [None] * 3
     assert re.search("^0 (Yes|No)\n1 (Yes|No)$", printed, re.MULTILINE)
@@ -90,6 +90,6 @@ def test_the_batch_examples(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_the_batch_example_on_ray(tiny_model, tmp_path):
-    first, *_, on_ray = examples("batch.md", tiny_model)
+    first, *_, on_ray = runnable(BATCH, tiny_model)
     printed, _ = shell(first + on_ray, tmp_path)
     assert "Wrote 3 rows to on-ray.jsonl" in printed

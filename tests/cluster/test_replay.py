@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from skipstone.cluster.order import Order
-from skipstone.cluster.replay import Replay
+from skipstone.cluster.replay import ReplayFilter
+from skipstone.cluster.request import RoutedRequest
 from skipstone.engine.events import Failure, ProbeRows
 from skipstone.engine.host.stream import fold
 from skipstone.loaded import load_model
@@ -29,9 +29,9 @@ def engines(tiny_model):
 
 
 def through(choices, *runs):
-    replay, sent = Replay(choices), []
+    replay, sent = ReplayFilter(choices), []
     for run in runs:
-        sent += replay.new(run)
+        sent += replay.drop_repeats(run)
         replay.restart()
     return sent
 
@@ -51,7 +51,7 @@ def test_a_second_run_goes_on_from_any_point(engines, fields):
     prompt = first.tokenizer.encode("Hello the apple and the app")
     request = first.check(Request(id="", prompt=prompt, params=params, heal=True))
     assert bool(request.grammar and request.grammar.healed) == ("constraint" in fields)
-    again = pickle.loads(pickle.dumps(Order.of(request))).compiled(other)
+    again = pickle.loads(pickle.dumps(RoutedRequest.from_request(request))).restore(other)
     again = replace(again, params=replace(again.params, fast_forward=False))
     one, two = list(first.submit(request, checked=True)), list(other.submit(again, checked=True))
     expected = fold(prompt, one)

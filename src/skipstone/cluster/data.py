@@ -14,21 +14,21 @@ from ray.exceptions import RayError
 from skipstone.batch.answers import Answerer
 from skipstone.batch.job import Job
 from skipstone.batch.rows import Row
-from skipstone.cluster.recipe import Recipe
+from skipstone.cluster.spec import EngineSpec
 from skipstone.errors import EngineError, SkipstoneError
 
 # Neighbours in the sorted input go to one worker, and come back together.
 _CHUNK_ROWS = 64
-# A worker has two chunks at a time, so that the next fills the seats which one leaves.
+# A worker has two chunks at a time, so that the next keeps the batch full as one drains.
 _CHUNKS_AT_ONCE = 2
-_RETRIES = 3  # A row that kills its worker must not do so for ever.
+_MAX_RETRIES = 3  # A row that kills its worker must not do so for ever.
 
 
 class _Worker:
-    def __init__(self, recipe: Recipe, job: Job) -> None:
+    def __init__(self, spec: EngineSpec, job: Job) -> None:
         self._answerer: Answerer | SkipstoneError
         try:
-            self._answerer = Answerer(recipe.load(), job)
+            self._answerer = Answerer(spec.load(), job)
         except SkipstoneError as error:  # Raised here, it would reach the user as Ray's traceback.
             self._answerer = error
         self._loop = asyncio.new_event_loop()
@@ -49,14 +49,14 @@ class _Worker:
 
 
 def answer_on_ray(
-    recipe: Recipe, job: Job, windows: Iterable[list[Row]], keep: Callable[[bytes], None]
+    spec: EngineSpec, job: Job, windows: Iterable[list[Row]], keep: Callable[[bytes], None]
 ) -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     for rows in windows:
         try:
-            for batch in _answers(recipe, job, rows):
+            for batch in _answers(spec, job, rows):
                 for lines, problem in zip(batch["lines"], batch["problem"], strict=True):
                     for line in lines.splitlines(keepends=True):
                         keep(line)
@@ -69,8 +69,8 @@ def answer_on_ray(
             ) from error
 
 
-def _answers(recipe: Recipe, job: Job, rows: list[Row]) -> Iterable[Any]:
-    workers = min(recipe.share.engines, len(rows))
+def _answers(spec: EngineSpec, job: Job, rows: list[Row]) -> Iterable[Any]:
+    workers = min(spec.share.engines, len(rows))
     size = min(_CHUNK_ROWS, len(rows) // workers)
     chunks = [{"rows": pickle.dumps(rows[at : at + size])} for at in range(0, len(rows), size)]
     pool = ray.data.ActorPoolStrategy(
@@ -83,10 +83,10 @@ def _answers(recipe: Recipe, job: Job, rows: list[Row]) -> Iterable[Any]:
     )
     answered = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map_batches(
         _Worker,
-        fn_constructor_args=(recipe, job),
+        fn_constructor_args=(spec, job),
         batch_size=None,
         compute=pool,
-        num_cpus=recipe.share.cpus,
-        max_task_retries=_RETRIES,
+        num_cpus=spec.share.cpus,
+        max_task_retries=_MAX_RETRIES,
     )
     return answered.iter_batches(batch_size=None, prefetch_batches=0)

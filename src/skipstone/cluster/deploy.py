@@ -9,11 +9,13 @@ from typing import Any
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from skipstone.cluster.affinity import PrefixAffinity
 from skipstone.cluster.handle import ClusterHandle
-from skipstone.cluster.recipe import Recipe
 from skipstone.cluster.replica import Replica
-from skipstone.cluster.router import PrefixRouter
+from skipstone.cluster.request import RoutedRequest
+from skipstone.cluster.spec import EngineSpec
 from skipstone.errors import EngineError
 from skipstone.loaded import LoadedModel
 
@@ -24,34 +26,58 @@ _UPSCALE_DELAY_S = 10
 _DOWNSCALE_DELAY_S = 300
 
 
+class PrefixRouter(RequestRouter):
+    """`PrefixAffinity` as a policy of Ray Serve's router, which runs in the server's process."""
+
+    # Ray's default of 0.1 s would skip a busy replica, and so lose its prefix cache.
+    queue_len_response_deadline_s = 2.0
+
+    def initialize_state(self, **options: Any) -> None:
+        self._affinity = PrefixAffinity[ReplicaID](options["cache_tokens"])
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True  # If none of them takes it.
+        routed = next(iter(pending_request.args), None)
+        if not isinstance(routed, RoutedRequest):
+            return [candidate_replicas]
+        replicas = {replica.replica_id: replica for replica in candidate_replicas}
+        return [[replicas[key]] for key in self._affinity.rank(list(replicas), routed)]
+
+
 @contextmanager
 def deployed(
-    model: LoadedModel, recipe: Recipe, *, name: str, least: int, max_queue: int
+    model: LoadedModel, spec: EngineSpec, *, name: str, least: int, max_queue: int
 ) -> Iterator[None]:
-    """Inside this, `model` sends its requests to replicas, of which there are at least `least`.
+    """In this context, `model` sends its requests to replicas, of which there are at least `least`.
 
     An application of the same name is replaced: it is what a server that was killed has left.
     """
     deployment = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": recipe.share.cpus},
+        ray_actor_options={"num_cpus": spec.share.cpus},
         request_router_config=RequestRouterConfig(
             request_router_class=PrefixRouter,  # type: ignore[arg-type]  # Ray mistypes it.
-            request_router_kwargs={"cache_tokens": recipe.kv_tokens},
+            request_router_kwargs={"cache_tokens": spec.kv_tokens},
         ),
-        max_ongoing_requests=max_queue,  # They wait in the engines, which know their priorities.
+        max_ongoing_requests=max_queue,  # Queue in the engines, which know about priorities.
         health_check_period_s=2,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=3,
         logging_config=_QUIET,
-        **_scale(least, recipe.share.engines),
+        **_scale(least, spec.share.engines),
     )
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)  # HTTP is the server's own.
     try:
         try:
-            replicas = serve.run(deployment.bind(recipe), name=name, route_prefix=None)
+            replicas = serve.run(deployment.bind(spec), name=name, route_prefix=None)
         except RuntimeError as error:
             raise EngineError(
                 f"The replicas did not start: {str(error).strip().splitlines()[-1]} Every node "
@@ -66,13 +92,13 @@ def deployed(
         serve.delete(name)
 
 
-def _scale(least: int, most: int) -> dict[str, Any]:
-    if least == most:
-        return {"num_replicas": most}
+def _scale(minimum: int, maximum: int) -> dict[str, Any]:
+    if minimum == maximum:
+        return {"num_replicas": maximum}
     return {
         "autoscaling_config": {
-            "min_replicas": least,
-            "max_replicas": most,
+            "min_replicas": minimum,
+            "max_replicas": maximum,
             "target_ongoing_requests": _TARGET_REQUESTS,
             "upscale_delay_s": _UPSCALE_DELAY_S,
             "downscale_delay_s": _DOWNSCALE_DELAY_S,

@@ -12,9 +12,9 @@ from typing import Any
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
-from skipstone.cluster.order import Order
-from skipstone.cluster.replay import Item, Replay
-from skipstone.cluster.replica import Report
+from skipstone.cluster.replay import ReplayFilter, ReplicaEvent
+from skipstone.cluster.replica import ReplicaStatus
+from skipstone.cluster.request import RoutedRequest
 from skipstone.engine.events import EngineStats, Failure, Totals
 from skipstone.engine.host.handle import Listener
 from skipstone.errors import EngineError
@@ -22,39 +22,39 @@ from skipstone.types import Delta, Request
 
 logger = logging.getLogger(__name__)
 
-_RUNS = 4  # A request that kills its replica must not go round for ever.
+_MAX_ATTEMPTS = 4  # A request that kills its replica must not be retried for ever.
 _POLL_S = 1.0
 _POLL_TIMEOUT_S = 5.0
 # For this long without any replica, requests wait for Ray to start one.
-_PATIENCE_S = 120.0
+_RECOVERY_TIMEOUT_S = 120.0
 _LOST = "No replica answers. Look at the Ray cluster, and at the server's log."
 _CLOSED = "The server is stopping."
 
 
 class ClusterHandle:
-    """An `EngineHandle`. Its work is on an event loop of its own, which any thread may wake."""
+    """An `EngineHandle` that runs on its own event loop and thread. Thread-safe."""
 
     def __init__(
-        self, deployment: DeploymentHandle[Any], first: Report, listener: Listener
+        self, deployment: DeploymentHandle[Any], first: ReplicaStatus, listener: Listener
     ) -> None:
         self._deployment = deployment
         self._generate = deployment.options(method_name="generate", stream=True)
         self._listener = listener
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        # Each replica's last, kept after it dies so that no counter falls.
-        self._reports = {first.replica: first.stats}
+        # Kept after a replica dies, so that no counter falls.
+        self._last_stats = {first.replica: first.stats}
         self._stats = first.stats
         self._heard_at = time.monotonic()
         self._closed = False
         self._loop = asyncio.new_event_loop()
-        self._watching = self._loop.create_task(self._watch())
+        self._polling = self._loop.create_task(self._poll_stats())
         self._thread = threading.Thread(target=self._main, name="skipstone-cluster", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
-        """It is true again once a replica is back."""
-        return not self._closed and time.monotonic() - self._heard_at < _PATIENCE_S
+        """False while no replica has answered for too long, and true again once one is back."""
+        return not self._closed and time.monotonic() - self._heard_at < _RECOVERY_TIMEOUT_S
 
     def submit(self, request: Request) -> None:
         if request.params.steps:
@@ -68,10 +68,10 @@ class ClusterHandle:
             self._loop.call_soon_threadsafe(self._cancel, request_id)
 
     def pause(self, request_id: str, paused: bool) -> None:
-        """A replica runs on for a slow reader, which frees its seat as surely."""
+        """Does nothing: a replica finishes a slow reader's request, which also frees its slot."""
 
     def resume(self, request_id: str, index: int, injected: bytes) -> None:
-        """No request has a step callback."""
+        """Does nothing: `submit` refuses step callbacks."""
 
     def stats(self) -> EngineStats:
         """Summed over the replicas, and up to a second old."""
@@ -80,18 +80,18 @@ class ClusterHandle:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._loop.call_soon_threadsafe(self._watching.cancel)
+            self._loop.call_soon_threadsafe(self._polling.cancel)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _main(self) -> None:
-        self._loop.run_until_complete(asyncio.wait([self._watching]))
+        self._loop.run_until_complete(asyncio.wait([self._polling]))
         self._closed = True
         if tasks := self._fail_all(_CLOSED):
             self._loop.run_until_complete(asyncio.wait(tasks))
 
     def _start(self, request: Request) -> None:
-        task = self._tasks[request.id] = self._loop.create_task(self._follow(request))
+        task = self._tasks[request.id] = self._loop.create_task(self._run_with_failover(request))
         task.add_done_callback(lambda _: self._tasks.pop(request.id))
 
     def _cancel(self, request_id: str) -> None:
@@ -102,14 +102,14 @@ class ClusterHandle:
         self._listener([(request_id, Failure(message)) for request_id in self._tasks])
         return [task for task in self._tasks.values() if task.cancel()]
 
-    async def _follow(self, request: Request) -> None:
-        order, replay = Order.of(request), Replay(request.params.n)
+    async def _run_with_failover(self, request: Request) -> None:
+        routed, replay = RoutedRequest.from_request(request), ReplayFilter(request.params.n)
         submitted_at = time.perf_counter()
-        failure = Failure(f"{_RUNS} replicas died in turn while they ran this request.")
+        failure = Failure(f"{_MAX_ATTEMPTS} replicas died in turn while they ran this request.")
         try:
-            for _ in range(_RUNS):
+            for _ in range(_MAX_ATTEMPTS):
                 try:
-                    await self._run(order, replay, submitted_at)
+                    await self._run(routed, replay, submitted_at)
                     return
                 except RayActorError:
                     logger.warning("A replica was lost. Its request goes on with another.")
@@ -118,32 +118,32 @@ class ClusterHandle:
             logger.exception("A request failed.")
             failure = Failure.of(error)
         finally:
-            order.ended = True
+            routed.ended = True
         self._listener([(request.id, failure)])
 
-    async def _run(self, order: Order, replay: Replay, submitted_at: float) -> None:
+    async def _run(self, routed: RoutedRequest, replay: ReplayFilter, submitted_at: float) -> None:
         """Run the request from its start, on the replica that the router chooses."""
         lost_s = time.perf_counter() - submitted_at
-        response: Any = self._generate.remote(order)
+        response: Any = self._generate.remote(routed)
         try:
             async for items in response:
                 self._heard_at = time.monotonic()
-                fresh = [_delayed(item, lost_s) for item in replay.new(items)]
-                # Before its client can hear of the end and send its next turn.
-                order.ended |= any(map(_is_last, fresh))
-                self._listener([(order.request.id, item) for item in fresh])
-                if order.ended and isinstance(fresh[-1], Failure):
+                fresh = [_add_queue_time(item, lost_s) for item in replay.drop_repeats(items)]
+                # Update the load before the client can see the end and send its next turn.
+                routed.ended |= any(map(_is_last, fresh))
+                self._listener([(routed.request.id, item) for item in fresh])
+                if routed.ended and isinstance(fresh[-1], Failure):
                     response.cancel()
                     return
         except asyncio.CancelledError:
             response.cancel()
             raise
         except RayActorError:
-            if not order.ended:
+            if not routed.ended:
                 response.cancel()  # The replica may be only out of reach.
                 raise
 
-    async def _watch(self) -> None:
+    async def _poll_stats(self) -> None:
         while True:
             try:
                 asked = self._deployment.broadcast("report")
@@ -153,20 +153,22 @@ class ClusterHandle:
             except Exception as error:  # There is no replica just now, or one that hangs.
                 logger.debug("The replicas did not report: %r", error)
                 answers = []
-            if live := {each.replica: each.stats for each in answers if isinstance(each, Report)}:
-                self._reports |= live
-                self._stats = _summed(self._reports.values(), list(live.values()))
+            if live := {
+                each.replica: each.stats for each in answers if isinstance(each, ReplicaStatus)
+            }:
+                self._last_stats |= live
+                self._stats = _sum_stats(self._last_stats.values(), list(live.values()))
                 self._heard_at = time.monotonic()
             elif not self.alive:
                 self._fail_all(_LOST)
             await asyncio.sleep(_POLL_S)
 
 
-def _is_last(item: Item) -> bool:
+def _is_last(item: ReplicaEvent) -> bool:
     return isinstance(item, Failure) or (isinstance(item, Delta) and item.usage is not None)
 
 
-def _delayed(item: Item, lost_s: float) -> Item:
+def _add_queue_time(item: ReplicaEvent, lost_s: float) -> ReplicaEvent:
     """The time spent on replicas that died counts as time in the queue."""
     if not isinstance(item, Delta) or (usage := item.usage) is None:
         return item
@@ -178,8 +180,8 @@ def _delayed(item: Item, lost_s: float) -> Item:
     return replace(item, usage=usage)
 
 
-def _summed(ever: Iterable[EngineStats], live: list[EngineStats]) -> EngineStats:
-    """Counters are of all the replicas that there have been, and gauges of those that are left."""
+def _sum_stats(ever: Iterable[EngineStats], live: list[EngineStats]) -> EngineStats:
+    """Counters sum over every replica that ever reported, and gauges over the live ones."""
     counters, ever = {each.name for each in fields(Totals)}, list(ever)
     total: dict[str, Any] = {"page_size": live[0].page_size}
     for name in {each.name for each in fields(EngineStats)} - total.keys():

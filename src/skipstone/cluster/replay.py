@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from skipstone.engine.events import Failure, ProbeRows
 from skipstone.types import Delta
 
-Item: TypeAlias = Delta | ProbeRows | Failure
+ReplicaEvent: TypeAlias = Delta | ProbeRows | Failure
 
 
 class _DivergedError(Exception):
@@ -16,14 +16,14 @@ class _DivergedError(Exception):
 
 
 @dataclass
-class _Series:
-    """Something that grows by pieces, which another run may cut at other places."""
+class _SentSeries:
+    """The tokens, characters or rows sent so far. Another run may chunk them differently."""
 
     sent: list[Any] = field(default_factory=list)
     seen: int = 0  # In this run.
 
-    def repeats(self, piece: Sequence[Any]) -> int:
-        """How much of the piece's start has been sent."""
+    def count_repeats(self, piece: Sequence[Any]) -> int:
+        """Record the piece, and return how many of its first items were sent already."""
         old = self.sent[self.seen : self.seen + len(piece)]
         if old != list(piece[: len(old)]):
             raise _DivergedError
@@ -33,19 +33,19 @@ class _Series:
 
 
 @dataclass
-class _Choice:
-    series: defaultdict[str, _Series] = field(default_factory=lambda: defaultdict(_Series))
+class _SentChoice:
+    series: defaultdict[str, _SentSeries] = field(default_factory=lambda: defaultdict(_SentSeries))
     begun: bool = False
     finished: bool = False
 
 
-class Replay:
-    """One request's events, over all of its runs."""
+class ReplayFilter:
+    """Passes on each of a request's events once, however often the request is run."""
 
     def __init__(self, choices: int) -> None:
-        self._choices = [_Choice() for _ in range(choices)]
-        self._rows = _Series()
-        self._last: Delta | None = None  # It ends the last open choice, and awaits the usage.
+        self._choices = [_SentChoice() for _ in range(choices)]
+        self._rows = _SentSeries()
+        self._last: Delta | None = None  # The final delta, held back until a run gives the usage.
 
     def restart(self) -> None:
         self._rows.seen = 0
@@ -53,14 +53,14 @@ class Replay:
             for series in choice.series.values():
                 series.seen = 0
 
-    def new(self, items: Iterable[Item]) -> list[Item]:
-        fresh: list[Item | None] = []
+    def drop_repeats(self, items: Iterable[ReplicaEvent]) -> list[ReplicaEvent]:
+        fresh: list[ReplicaEvent | None] = []
         try:
             for item in items:
                 if isinstance(item, Delta):
-                    fresh.append(self._delta(item))
+                    fresh.append(self._filter_delta(item))
                 else:
-                    fresh.append(self._probed(item) if isinstance(item, ProbeRows) else item)
+                    fresh.append(self._filter_rows(item) if isinstance(item, ProbeRows) else item)
         except _DivergedError:
             fresh.append(
                 Failure(
@@ -70,16 +70,16 @@ class Replay:
             )
         return [item for item in fresh if item is not None]
 
-    def _probed(self, part: ProbeRows) -> ProbeRows | None:
+    def _filter_rows(self, part: ProbeRows) -> ProbeRows | None:
         count = len(next(iter(part.hidden.values()), ()))
-        old = self._rows.repeats([None] * count)
+        old = self._rows.count_repeats([None] * count)
         if count and old == count:
             return None
         return replace(part, hidden={layer: rows[old:] for layer, rows in part.hidden.items()})
 
-    def _delta(self, delta: Delta) -> Delta | None:
+    def _filter_delta(self, delta: Delta) -> Delta | None:
         choice = self._choices[delta.index]
-        rest = self._rest(choice, delta)
+        rest = self._unsent_part(choice, delta)
         if delta.finish_reason and any(s.seen < len(s.sent) for s in choice.series.values()):
             raise _DivergedError
         if choice.finished:
@@ -89,16 +89,18 @@ class Replay:
         if delta.usage is None and all(each.finished for each in self._choices):
             self._last = rest
             return None
-        has_news = rest.text or rest.token_ids or rest.captures or rest.trace or rest.finish_reason
+        has_output = (
+            rest.text or rest.token_ids or rest.captures or rest.trace or rest.finish_reason
+        )
         begun, choice.begun = choice.begun, True
-        return rest if has_news or not begun else None
+        return rest if has_output or not begun else None
 
-    def _rest(self, choice: _Choice, delta: Delta) -> Delta:
+    def _unsent_part(self, choice: _SentChoice, delta: Delta) -> Delta:
         series, trace = choice.series, delta.trace
-        tokens = series["tokens"].repeats(delta.token_ids)
-        chars = series["text"].repeats(delta.text)
-        captures = series["captures"].repeats(delta.captures) if delta.captures else 0
-        traced = series["trace"].repeats([line.token_id for line in trace]) if trace else 0
+        tokens = series["tokens"].count_repeats(delta.token_ids)
+        chars = series["text"].count_repeats(delta.text)
+        captures = series["captures"].count_repeats(delta.captures) if delta.captures else 0
+        traced = series["trace"].count_repeats([line.token_id for line in trace]) if trace else 0
         if not (tokens or chars or captures or traced or (choice.begun and delta.prompt_logprobs)):
             return delta
         return replace(

@@ -6,28 +6,28 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from uuid import uuid4
 
-from skipstone.cluster.order import Order
-from skipstone.cluster.recipe import Recipe
-from skipstone.cluster.replay import Item
+from skipstone.cluster.replay import ReplicaEvent
+from skipstone.cluster.request import RoutedRequest
+from skipstone.cluster.spec import EngineSpec
 from skipstone.engine.events import EngineStats, Failure, ProbeRows
 from skipstone.errors import EngineError, SkipstoneError
 
-# Ray spends far more on a message than a socket does. So a stream's tokens wait to share one, for
-# this long for each open stream. Its first and last never wait.
+# A Ray message costs far more than a socket write, so a stream's tokens are batched, waiting this
+# long for each open stream. A stream's first and last events never wait.
 _WAIT_PER_STREAM_S = 0.03
 _MAX_WAIT_S = 0.25
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplicaStatus:
     replica: str
     threads: int
     stats: EngineStats
 
 
 class Replica:
-    def __init__(self, recipe: Recipe) -> None:
-        self._model = recipe.load()
+    def __init__(self, spec: EngineSpec) -> None:
+        self._model = spec.load()
         self._id = uuid4().hex
         self._streams = 0
 
@@ -36,21 +36,21 @@ class Replica:
         if not self._model.alive:
             raise EngineError("The replica's engine has died.")
 
-    async def report(self) -> Report:
-        return Report(self._id, self._model.info.threads, self._model.stats())
+    async def report(self) -> ReplicaStatus:
+        return ReplicaStatus(self._id, self._model.info.threads, self._model.stats())
 
-    async def generate(self, order: Order) -> AsyncIterator[list[Item]]:
+    async def generate(self, routed: RoutedRequest) -> AsyncIterator[list[ReplicaEvent]]:
         """The request's events, a few at a time. Cancelling the call cancels the request."""
-        items: list[Item] = []
-        news = asyncio.Event()
-        running = asyncio.create_task(self._run(order, items, news))
-        running.add_done_callback(lambda _: news.set())
+        items: list[ReplicaEvent] = []
+        arrived = asyncio.Event()
+        running = asyncio.create_task(self._run(routed, items, arrived))
+        running.add_done_callback(lambda _: arrived.set())
         self._streams += 1
         try:
             while items or not running.done():
                 if not items:
-                    news.clear()
-                    await news.wait()
+                    arrived.clear()
+                    await arrived.wait()
                 ready, items[:] = items.copy(), []
                 yield ready
                 wait_s = min(_MAX_WAIT_S, self._streams * _WAIT_PER_STREAM_S)
@@ -60,20 +60,22 @@ class Replica:
             self._streams -= 1
             running.cancel()
 
-    async def _run(self, order: Order, items: list[Item], news: asyncio.Event) -> None:
+    async def _run(
+        self, routed: RoutedRequest, items: list[ReplicaEvent], arrived: asyncio.Event
+    ) -> None:
         probed: list[ProbeRows] = []
         try:
-            request = order.request
+            request = routed.request
             if request.params.constraint:
-                request = await asyncio.to_thread(order.compiled, self._model)
+                request = await asyncio.to_thread(routed.restore, self._model)
             with self._model.submit(request, probed, checked=True) as stream:
                 async for delta in stream:
                     while probed:
                         items.append(probed.pop(0))
                     items.append(delta)
-                    news.set()
+                    arrived.set()
         except SkipstoneError as error:
             if not self._model.alive:
-                # Until the next health check, it would look idle and fail all that it drew.
+                # Until the next health check it would look idle, and so attract and fail requests.
                 os._exit(1)
             items.append(Failure(str(error)))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from skipstone.cluster.recipe import Node, Recipe, make_recipe, share_out
+from skipstone.cluster.spec import EngineSpec, Node, divide_resources, make_spec
 from skipstone.errors import ConfigError
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes, default_threads
@@ -55,31 +55,31 @@ def ray_session(
     model: LoadedModel,
     options: Mapping[str, Any],
     engines: int | None = None,
-) -> Iterator[Recipe]:
-    """Connect, and give the recipe for up to `engines` copies of `model`.
+) -> Iterator[EngineSpec]:
+    """Connect to Ray, and yield the spec of up to `engines` copies of `model`.
 
-    `name` and `options` are what it was loaded with.
+    `name` and `options` are what `model` was loaded with.
     """
     threads = options.get("threads")
     if address == "local":
         os.environ.update(private_environment())
-        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's own.
     elif address != "auto":
-        _reach(address)
+        _check_reachable(address)
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # The workers' lines join this process's log.
     import ray
 
     try:
         if address == "local":
-            _start(max(default_threads(), (engines or 1) * (threads or 1)))
+            _start_private(max(default_threads(), (engines or 1) * (threads or 1)))
         else:
             _join(address)
-        yield make_recipe(name, model, options, share_out(_nodes(), engines, threads))
+        yield make_spec(name, model, options, divide_resources(_nodes(), engines, threads))
     finally:
         ray.shutdown()
 
 
-def _start(cpus: int) -> None:
+def _start_private(cpus: int) -> None:
     import ray
 
     try:
@@ -101,7 +101,7 @@ def _start(cpus: int) -> None:
         ) from error
 
 
-def _reach(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would go on trying a wrong address for many minutes."""
     host, _, port = address.rpartition(":")
     host = host.strip("[]")

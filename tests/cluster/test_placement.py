@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from skipstone.cluster.affinity import MAX_LEAD, Affinity
-from skipstone.cluster.order import Order
-from skipstone.cluster.recipe import Node, make_recipe, share_out
+from skipstone.cluster.affinity import MAX_CACHE_BONUS, PrefixAffinity
+from skipstone.cluster.request import RoutedRequest
+from skipstone.cluster.spec import Node, divide_resources, make_spec
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import load_model
 from skipstone.types import Request, SamplingParams
@@ -26,7 +26,9 @@ GB = 10**9
     ],
 )
 def test_engines_share_out_their_machines(nodes, engines, threads, expected):
-    share = share_out([Node(host, cpus, gb * GB) for host, cpus, gb in nodes], engines, threads)
+    share = divide_resources(
+        [Node(host, cpus, gb * GB) for host, cpus, gb in nodes], engines, threads
+    )
     assert (share.engines, share.cpus, share.memory_bytes / GB) == expected
 
 
@@ -35,54 +37,58 @@ def test_engines_share_out_their_machines(nodes, engines, threads, expected):
 )
 def test_a_cluster_that_is_too_small_is_refused(cpus, engines, threads):
     with pytest.raises(ConfigError, match="Add nodes"):
-        share_out([Node("a", cpus, GB)], engines, threads)
+        divide_resources([Node("a", cpus, GB)], engines, threads)
 
 
 def test_the_caches_of_neighbours_fit_together(tiny_model, monkeypatch):
-    monkeypatch.setattr("skipstone.cluster.recipe.default_threads", lambda: 4)
+    monkeypatch.setattr("skipstone.cluster.spec.default_threads", lambda: 4)
     monkeypatch.setattr("socket.gethostname", lambda: "a")
     with closing(load_model(tiny_model, threads=1)) as model:
-        recipe = make_recipe(str(tiny_model), model, {}, share_out([Node("a", 8, GB)], 4, None))
+        spec = make_spec(str(tiny_model), model, {}, divide_resources([Node("a", 8, GB)], 4, None))
         with pytest.raises(OutOfMemoryError, match="fewer engines"):
-            make_recipe(str(tiny_model), model, {}, share_out([Node("a", 8, GB)], 8, None))
-    with closing(recipe.load()) as replica:
+            make_spec(str(tiny_model), model, {}, divide_resources([Node("a", 8, GB)], 8, None))
+    with closing(spec.load()) as replica:
         stats = replica.stats()
         kv_bytes = stats.pages_free * stats.page_size * replica.info.kv_bytes_per_token
         assert 20e6 < kv_bytes < 25e6  # Half of what 250 MB leaves beside 200 MB of working room.
         assert (replica.info.threads, replica.max_model_len) == (1, model.max_model_len)
 
 
-def order(prompt, salt=None):
-    return Order(Request(id="", prompt=prompt, params=SamplingParams(), cache_salt=salt), b"")
+def routed(prompt, salt=None):
+    return RoutedRequest(
+        Request(id="", prompt=prompt, params=SamplingParams(), cache_salt=salt), b""
+    )
 
 
 def test_a_chat_stays_with_its_history_until_that_replica_is_far_busier():
-    affinity, history = Affinity(10**6), list(range(500))
-    homes = [affinity.rank("ab", order([*history, turn]))[0] for turn in range(MAX_LEAD + 2)]
-    assert homes == ["a"] * (MAX_LEAD + 1) + ["b"]
+    affinity, history = PrefixAffinity(10**6), list(range(500))
+    homes = [
+        affinity.rank("ab", routed([*history, turn]))[0] for turn in range(MAX_CACHE_BONUS + 2)
+    ]
+    assert homes == ["a"] * (MAX_CACHE_BONUS + 1) + ["b"]
 
 
 def test_a_shared_system_prompt_spreads_over_every_replica():
-    affinity = Affinity(10**6)
-    counts = Counter(affinity.rank("abc", order([*range(64), n]))[0] for n in range(30))
+    affinity = PrefixAffinity(10**6)
+    counts = Counter(affinity.rank("abc", routed([*range(64), n]))[0] for n in range(30))
     assert counts == {"a": 10, "b": 10, "c": 10}
 
 
 def test_what_has_ended_or_moved_is_no_load():
-    affinity, first, second = Affinity(10**6), order([1]), order([2])
+    affinity, first, second = PrefixAffinity(10**6), routed([1]), routed([2])
     assert [affinity.rank("ab", each)[0] for each in (first, second)] == ["a", "b"]
     second.ended = True
-    assert affinity.rank("ab", order([3]))[0] == "b"
+    assert affinity.rank("ab", routed([3]))[0] == "b"
     assert affinity.rank("ab", first)[0] == "a"
 
 
 def test_another_salt_or_an_evicted_prefix_draws_nothing():
     def home(prompt, salt=None):
-        sent = order(prompt, salt)
+        sent = routed(prompt, salt)
         chosen, sent.ended = affinity.rank("ab", sent)[0], True
         return chosen
 
-    affinity, prompt = Affinity(64), list(range(64))
+    affinity, prompt = PrefixAffinity(64), list(range(64))
     assert [home(prompt), home(prompt), home(prompt, "salt")] == ["a", "a", "b"]
     assert [home([7] * 64), home(prompt)] == ["a", "b"]
 

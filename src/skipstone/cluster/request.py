@@ -8,21 +8,21 @@ from skipstone.types import Request
 
 
 @dataclass(eq=False)
-class Order:
-    """Plain data. It has its seed, so any replica gives it the same reply."""
+class RoutedRequest:
+    """A request as plain data. Its seed is fixed, so any replica gives the same reply."""
 
     request: Request  # Checked, and without its compiled constraint.
-    healed: bytes  # The end of the prompt that the constraint took over.
+    healed: bytes  # The end of the prompt that token healing moved into the constraint.
     ended: bool = False  # The server sets it, and the router reads it to count each replica's load.
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    def from_request(cls, request: Request) -> Self:
         return cls(
             replace(request, grammar=None), request.grammar.healed if request.grammar else b""
         )
 
-    def compiled(self, model: LoadedModel) -> Request:
-        """The request as it was. It compiles the constraint again, so keep it off an event loop."""
+    def restore(self, model: LoadedModel) -> Request:
+        """The original request. This compiles its constraint, so keep it off an event loop."""
         request = self.request
         if request.params.constraint is None:
             return request

@@ -23,14 +23,16 @@ class Node:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Share:
+class ResourceShare:
     engines: int
     cpus: int  # What Ray reserves for each.
-    memory_bytes: int  # What each can count on, on the machine where that is least.
+    memory_bytes: int  # What each can count on, on the machine with the least to spare.
     neighbours: Mapping[str, int]  # By host, the most engines that Ray can put there.
 
 
-def share_out(nodes: Sequence[Node], engines: int | None, threads: int | None) -> Share:
+def divide_resources(
+    nodes: Sequence[Node], engines: int | None, threads: int | None
+) -> ResourceShare:
     """With no count, there is an engine a node, or as many as fit if `threads` is given."""
 
     def room(cpus: int) -> int:
@@ -51,17 +53,19 @@ def share_out(nodes: Sequence[Node], engines: int | None, threads: int | None) -
     neighbours = {host: min(count, engines) for host, count in places.items() if count}
     # Nodes on one machine each report all of its memory.
     slices = (node.memory_bytes // neighbours[node.host] for node in nodes if node.cpus >= cpus)
-    return Share(engines=engines, cpus=cpus, memory_bytes=min(slices), neighbours=neighbours)
+    return ResourceShare(
+        engines=engines, cpus=cpus, memory_bytes=min(slices), neighbours=neighbours
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class EngineSpec:
     """Plain data from which any node loads the same engine."""
 
     source: str
     options: Mapping[str, Any]  # For `load_model`, with the sizes fixed so that all engines agree.
-    share: Share
-    kv_tokens: int  # What each one's cache holds.
+    share: ResourceShare
+    kv_tokens: int  # The size of each engine's KV cache.
 
     def load(self) -> LoadedModel:
         # Ray's CPUs are hardware threads, and an engine wants one thread a core.
@@ -70,8 +74,10 @@ class Recipe:
         return load_model(self.source, **{**self.options, "threads": threads})
 
 
-def make_recipe(name: str, model: LoadedModel, options: Mapping[str, Any], share: Share) -> Recipe:
-    """`model` is what `name` and `options` gave on this machine."""
+def make_spec(
+    name: str, model: LoadedModel, options: Mapping[str, Any], share: ResourceShare
+) -> EngineSpec:
+    """Size the engines from `model`, which was loaded here with `name` and `options`."""
     stats = model.stats()
     kv_tokens = (stats.pages_used + stats.pages_cached + stats.pages_free) * stats.page_size
     token_bytes = max(1, model.info.kv_bytes_per_token)
@@ -88,13 +94,13 @@ def make_recipe(name: str, model: LoadedModel, options: Mapping[str, Any], share
         )
     fixed: dict[str, Any] = {"max_model_len": model.max_model_len}
     if (drafter := options.get("speculate", "auto")) not in ("auto", "off"):
-        fixed["speculate"] = _pinned(drafter)
-    return Recipe(
-        source=_pinned(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
+        fixed["speculate"] = _pin_revision(drafter)
+    return EngineSpec(
+        source=_pin_revision(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
     )
 
 
-def _pinned(name: str) -> str:
+def _pin_revision(name: str) -> str:
     """A name that means the same files on a node with another working folder or an older cache."""
     folder = resolve_model(name)
     if folder == Path(os.path.expanduser(name)).absolute():  # noqa: PTH111
