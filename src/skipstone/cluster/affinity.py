@@ -26,9 +26,7 @@ class _ReplicaState:
 
     def load(self, excluding: RoutedRequest) -> int:
         """Sequences in flight. A request that is being routed again no longer counts here."""
-        self.in_flight = [
-            routed for routed in self.in_flight if not (routed.ended or routed is excluding)
-        ]
+        self.in_flight = [r for r in self.in_flight if not (r.ended or r is excluding)]
         params = (routed.request.params for routed in self.in_flight)
         return sum(each.beam_width or each.best_of or each.n for each in params)
 
@@ -41,9 +39,7 @@ class PrefixAffinity(Generic[Key]):
 
     def rank(self, keys: Sequence[Key], routed: RoutedRequest) -> list[Key]:
         """The live replicas, best first. The request is recorded as sent to the first."""
-        replicas = self._replicas = {
-            key: self._replicas.get(key) or _ReplicaState() for key in keys
-        }
+        replicas = self._replicas = {k: self._replicas.get(k) or _ReplicaState() for k in keys}
         blocks = _block_hashes(routed.request)
         cached = {
             key: len(list(takewhile(replica.blocks.__contains__, blocks)))

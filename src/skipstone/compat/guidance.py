@@ -21,7 +21,7 @@ from skipstone.engine.params import GenerationDefaults, check_token_ids
 from skipstone.errors import RequestError
 from skipstone.models.architectures import describe
 from skipstone.progress import terminal_progress
-from skipstone.text.tokenizer import Tokenizer
+from skipstone.text.tokenizer import Tokenizer, common_prefix_length
 from skipstone.types import Quantization
 
 try:
@@ -68,7 +68,7 @@ class Skipstone(Model):  # type: ignore[misc]
                 max_model_len=max_model_len,
                 progress=progress,
             )
-        engine = _Engine(
+        engine = _LogitsEngine(
             backend,
             _tokenizer(checkpoint, backend.info.vocab_size, chat_template),
             enable_backtrack=enable_backtrack,
@@ -100,15 +100,15 @@ def _tokenizer(checkpoint: Checkpoint, vocab_size: int, chat_template: Any) -> A
     )
 
 
-class _Engine(Engine):  # type: ignore[misc]
-    """Holds the last sequence that it was asked about, since the next call mostly extends it."""
+class _LogitsEngine(Engine):  # type: ignore[misc]
+    """Keeps the KV cache of the last call's tokens, since the next call mostly extends them."""
 
     def __init__(self, backend: Backend, tokenizer: Any, **options: bool) -> None:
         super().__init__(tokenizer, **options)
         self._backend = backend
         self._state, _ = backend.state.create()
-        self._held: tuple[int, ...] = ()
-        self._last: Floats | None = None  # The logits after all that is held.
+        self._computed: tuple[int, ...] = ()
+        self._last_logits: Floats | None = None  # For the token after `_computed`.
         self._lock = threading.Lock()
 
     def get_logits(
@@ -122,33 +122,32 @@ class _Engine(Engine):  # type: ignore[misc]
                 "prompt",
             )
         with self._lock:
-            if tokens == self._held and self._last is not None:
-                logits, cached = self._last.copy(), len(tokens)
+            if tokens == self._computed and self._last_logits is not None:
+                logits, cached = self._last_logits.copy(), len(tokens)
             else:
-                cached = self._reuse(tokens[:-1])
-                logits = self._run(tokens, every_row=include_all_uncached_tokens)
-                self._last = logits[-1:].copy()
+                cached = self._reuse_prefix(tokens[:-1])
+                logits = self._prefill(tokens, every_row=include_all_uncached_tokens)
+                self._last_logits = logits[-1:].copy()
         return {"logits": logits, "n_tokens": len(tokens), "n_cached": cached}
 
-    def _reuse(self, tokens: tuple[int, ...]) -> int:
-        """Hold the longest start of `tokens` that was computed before, and give its length."""
-        store, self._last = self._backend.state, None
-        pairs = enumerate(zip(tokens, self._held, strict=False))
-        shared = next((at for at, (a, b) in pairs if a != b), min(len(tokens), len(self._held)))
-        if len(tokens) - shared >= store.stats().page_size:  # Another branch may have had more.
+    def _reuse_prefix(self, tokens: tuple[int, ...]) -> int:
+        """Switch to the longest cached prefix of `tokens`, and return its length."""
+        store, self._last_logits = self._backend.state, None
+        shared = common_prefix_length(tokens, self._computed)
+        if len(tokens) - shared >= store.stats().page_size:  # The prefix cache may have more.
             other, cached = store.create(tokens)
             if cached > shared:
                 self._state, other, shared = other, self._state, cached
             store.free(other)
         store.truncate(self._state, shared)
-        self._held = tokens[:shared]
+        self._computed = tokens[:shared]
         return shared
 
-    def _run(self, tokens: Sequence[int], *, every_row: bool) -> Floats:
+    def _prefill(self, tokens: Sequence[int], *, every_row: bool) -> Floats:
         backend, logits = self._backend, []
         reserved = backend.state.reserve(self._state, len(tokens))
         assert reserved, "one sequence always fits"
-        for start in range(len(self._held), len(tokens), _CHUNK_ROWS):
+        for start in range(len(self._computed), len(tokens), _CHUNK_ROWS):
             chunk = tokens[start : start + _CHUNK_ROWS]
             stop = start + len(chunk)
             outputs = len(chunk) if every_row else int(stop == len(tokens))
@@ -156,5 +155,5 @@ class _Engine(Engine):  # type: ignore[misc]
             if outputs:
                 logits.append(backend.head(hidden))
             backend.state.commit(self._state, tokens, stop)
-            self._held = tuple(tokens[:stop])
+            self._computed = tuple(tokens[:stop])
         return np.concatenate(logits)

@@ -188,6 +188,11 @@ class Tokenizer:
         return self._core.token_to_id(content) if isinstance(content, str) else None
 
 
+def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
 def _encode(core: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     # Only the batch calls release the GIL, and a long text takes seconds.
     ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

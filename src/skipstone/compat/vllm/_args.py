@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from skipstone.compat.speculative_config import from_speculative_config
-from skipstone.compat.vllm._refusals import Arguments
+from skipstone.compat.vllm._refusals import StrictFields
 from skipstone.errors import ConfigError
 from skipstone.load_options import BackendName, Device
 from skipstone.loaded import LoadedModel, load_model
@@ -21,7 +21,7 @@ logger = logging.getLogger("skipstone.compat.vllm")
 _HALF = ("bfloat16", "float16", "half")
 _FULL = ("float32", "float")
 # The values that ask for what Skipstone does. The first is the one to suggest.
-_CHOICES: dict[str, tuple[object, ...]] = {
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "quantization": (None, *get_args(Quantization)),
     "generation_config": ("auto", "vllm"),
     "enable_prefix_caching": (True, False, None),
@@ -42,7 +42,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 }
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 # How a flag is read, by its field's type. Any other is text.
-_READERS: dict[object, dict[str, Any]] = {
+_FLAG_OPTIONS: dict[object, dict[str, Any]] = {
     bool: {"action": argparse.BooleanOptionalAction},
     int: {"type": int},
     float: {"type": float},
@@ -51,7 +51,7 @@ _READERS: dict[object, dict[str, Any]] = {
 
 
 @dataclass(slots=True)
-class EngineArgs(Arguments):
+class EngineArgs(StrictFields):
     model: str | Path
     _: KW_ONLY
     tokenizer: str | Path | None = None
@@ -70,7 +70,7 @@ class EngineArgs(Arguments):
     device: Device = "auto"
     trust_remote_code: bool = False
 
-    # Only the values in `_CHOICES` can be honoured.
+    # Only the values in `_SUPPORTED_VALUES` can be honoured.
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
@@ -104,7 +104,7 @@ class EngineArgs(Arguments):
                 f"--{field.name.replace('_', '-')}",
                 *_SHORT_FLAGS.get(field.name, ()),
                 **({} if field.default is MISSING else {"default": field.default}),
-                **_READERS.get(kind, {}),
+                **_FLAG_OPTIONS.get(kind, {}),
             )
         return parser
 
@@ -121,16 +121,16 @@ class AsyncEngineArgs(EngineArgs):
 
 
 def load(args: EngineArgs) -> LoadedModel:
-    """Checks the arguments only now, since programs set them one by one."""
+    """Check the arguments and load the model. Programs set fields after construction."""
     if not isinstance(args, EngineArgs):
         raise ConfigError(f"An engine is made from EngineArgs, not {type(args).__name__}.")
-    for name, choices in _CHOICES.items():
+    for name, choices in _SUPPORTED_VALUES.items():
         if (value := getattr(args, name)) not in choices:
             offered = " or ".join(map(repr, choices))
             raise ConfigError(f"Skipstone cannot honour `{name}={value!r}`. Use {offered}.")
     if args.seed is not None and type(args.seed) is not int:
         raise ConfigError(f"`seed` must be an integer or None, not {args.seed!r}.")
-    if args.tokenizer is not None and _place(args.tokenizer) != _place(args.model):
+    if args.tokenizer is not None and _real_path(args.tokenizer) != _real_path(args.model):
         raise ConfigError(
             "Skipstone reads the tokenizer from the model's folder, so `tokenizer` must be the "
             "same as `model`. Leave it out, or copy the tokenizer's files into that folder."
@@ -160,12 +160,12 @@ def load(args: EngineArgs) -> LoadedModel:
 
 def model_name(args: EngineArgs) -> str | Path:
     """The model as Skipstone names it. A folder has no revisions, in vLLM either."""
-    if args.revision is None or _place(args.model).is_dir():
+    if args.revision is None or _real_path(args.model).is_dir():
         return args.model
     return f"{args.model}@{args.revision}"
 
 
-def _place(name: object) -> Path:
+def _real_path(name: object) -> Path:
     return Path(os.path.realpath(str(name)))
 
 

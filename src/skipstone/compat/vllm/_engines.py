@@ -5,56 +5,32 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 from skipstone.compat.vllm._args import EngineArgs
-from skipstone.compat.vllm._frontend import Frontend, ModelConfig
-from skipstone.compat.vllm._inputs import PromptType, either
-from skipstone.compat.vllm._outputs import Collector, RequestOutput
+from skipstone.compat.vllm._frontend import EngineBase, ModelConfig
+from skipstone.compat.vllm._inputs import PromptType
+from skipstone.compat.vllm._outputs import OutputCollector, RequestOutput
 from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams
-from skipstone.compat.vllm._refusals import refuse_options
+from skipstone.compat.vllm._refusals import one_of, refuse_options
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import EngineError
 
 
-class _Engine:
-    def __init__(self, engine_args: EngineArgs) -> None:
-        self._frontend = Frontend(engine_args)
-        self._serials = count()  # Requests go by these, since vLLM lets their ids repeat.
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(engine_args)
-
-    @property
-    def model_config(self) -> ModelConfig:
-        return self._frontend.config
-
-    @property
-    def tokenizer(self) -> Any:
-        """transformers' tokenizer for the model, as in vLLM. Nothing else needs that package."""
-        return self._frontend.hf_tokenizer
-
-    def shutdown(self) -> None:
-        """Fail the requests in flight, stop the threads and release the memory."""
-        self._frontend.model.close()
-
-
 @dataclass
-class _Stepped:
+class _SteppedRequest:
     stream: Stream
-    collector: Collector
+    collector: OutputCollector
     unread: int = 0  # How many events the stream can give without waiting.
 
 
-class LLMEngine(_Engine):
-    """The model runs on a thread of its own, and `step` hands over what it makes, in turns."""
+class LLMEngine(EngineBase):
+    """The model runs ahead on its own thread, and `step` returns its output a token at a time."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         super().__init__(engine_args)
-        self._requests: dict[int, _Stepped] = {}
+        self._requests: dict[int, _SteppedRequest] = {}
         self._arrivals: SimpleQueue[int] = SimpleQueue()  # A request's serial for each event.
         self._ready: set[int] = set()  # The requests with unread events.
         self._failures: deque[EngineError] = deque()
@@ -71,17 +47,16 @@ class LLMEngine(_Engine):
         **unsupported: Any,
     ) -> str:
         refuse_options(unsupported)
-        frontend, serial = self._frontend, next(self._serials)
-        checked = frontend.check(
+        serial = next(self._serials)
+        collector = self._prepare(
             request_id,
-            either("prompt", prompt, "inputs", inputs),
-            either("params", params, "sampling_params", sampling_params),
+            one_of("prompt", prompt, "inputs", inputs),
+            one_of("params", params, "sampling_params", sampling_params),
             priority=priority,
-            seed=frontend.next_seed(),
+            seed=self._next_seed(),
         )
-        notify = partial(self._arrivals.put, serial)
-        stream = frontend.model.submit(checked.request, backlog=checked.backlog, notify=notify)
-        self._requests[serial] = _Stepped(stream, checked.collector)
+        stream = self._submit(collector.request, partial(self._arrivals.put, serial))
+        self._requests[serial] = _SteppedRequest(stream, collector)
         return request_id
 
     def step(self) -> list[RequestOutput]:
@@ -122,9 +97,9 @@ class LLMEngine(_Engine):
     def _advance(self, serial: int) -> RequestOutput | None:
         stepped = self._requests[serial]
         collector = stepped.collector
-        # A turn for each choice, so that a loop sees the same outputs however far behind it is.
-        watched = collector.kind is not RequestOutputKind.FINAL_ONLY
-        taken = min(stepped.unread, collector.open_choices) if watched else stepped.unread
+        # One delta for each choice, so that a loop sees the same outputs however far behind it is.
+        streaming = collector.kind is not RequestOutputKind.FINAL_ONLY
+        taken = min(stepped.unread, collector.open_choices) if streaming else stepped.unread
         try:
             for _ in range(taken):
                 collector.add(next(stepped.stream))
@@ -145,18 +120,18 @@ class LLMEngine(_Engine):
 
 
 @dataclass
-class _Streamed:
+class _StreamedRequest:
     request_id: str
     stream: Stream | None = None  # None while the prompt is being read.
     aborted: bool = False
 
 
-class AsyncLLMEngine(_Engine):
-    """It belongs to no event loop, so it may be built before one runs, and used from several."""
+class AsyncLLMEngine(EngineBase):
+    """Bound to no event loop, so it may be built before one runs, and used from several."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         super().__init__(engine_args)
-        self._requests: dict[int, _Streamed] = {}
+        self._requests: dict[int, _StreamedRequest] = {}
 
     async def generate(
         self,
@@ -170,19 +145,18 @@ class AsyncLLMEngine(_Engine):
     ) -> AsyncGenerator[RequestOutput]:
         """Stream a request's outputs. Closing or cancelling the iterator cancels the request."""
         refuse_options(unsupported)
-        frontend, serial = self._frontend, next(self._serials)
-        streamed = self._requests[serial] = _Streamed(request_id)
+        serial = next(self._serials)
+        streamed = self._requests[serial] = _StreamedRequest(request_id)
         try:
-            checked = await asyncio.to_thread(
-                frontend.check,
+            collector = await asyncio.to_thread(
+                self._prepare,
                 request_id,
-                either("prompt", prompt, "inputs", inputs),
-                frontend.default_params() if sampling_params is None else sampling_params,
+                one_of("prompt", prompt, "inputs", inputs),
+                self._default_params() if sampling_params is None else sampling_params,
                 priority=priority,
-                seed=frontend.next_seed(),
+                seed=self._next_seed(),
             )
-            collector = checked.collector
-            with frontend.model.submit(checked.request, backlog=checked.backlog) as stream:
+            with self._submit(collector.request) as stream:
                 streamed.stream = stream
                 if streamed.aborted:
                     stream.close()
@@ -207,7 +181,7 @@ class AsyncLLMEngine(_Engine):
                     streamed.stream.close()
 
     async def check_health(self) -> None:
-        if not self._frontend.model.alive:
+        if not self._model.alive:
             raise EngineError("The engine has stopped. Build a new one.")
 
     async def get_tokenizer(self) -> Any:

@@ -1,9 +1,11 @@
-"""What vLLM's three entry points do alike: load a model, and make Skipstone's requests."""
+"""The base of both vLLM engines: loading a model, and turning vLLM's requests into Skipstone's."""
 
 import random
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from itertools import count
+from typing import Any, Self, cast
 
 import tokenizers
 
@@ -11,8 +13,9 @@ from skipstone.chat.template import named_tokens
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
 from skipstone.compat.vllm._inputs import read_prompt
-from skipstone.compat.vllm._outputs import Collector
+from skipstone.compat.vllm._outputs import OutputCollector
 from skipstone.compat.vllm._params import SamplingParams, translate
+from skipstone.engine.host.stream import Stream
 from skipstone.errors import ConfigError, RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.types import Request
@@ -28,72 +31,83 @@ class ModelConfig:
     max_model_len: int
 
 
-class Checked(NamedTuple):
-    """A request that is ready to start."""
+class EngineBase:
+    """Its private methods also serve `LLM`. They are private as vLLM's engines lack them."""
 
-    request: Request
-    collector: Collector
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self._model = load(engine_args)
+        self._config = ModelConfig(str(engine_args.model), self._model.max_model_len)
+        self._name = model_name(engine_args)
+        self._use_model_defaults = engine_args.generation_config == "auto"
+        self._seeds = random.Random(engine_args.seed)
+        self._serials = count()  # Requests are keyed by these, since vLLM lets their ids repeat.
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
 
     @property
-    def backlog(self) -> int:
-        return _TOKENS_AHEAD * self.request.params.n
+    def model_config(self) -> ModelConfig:
+        return self._config
 
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer for the model, as in vLLM. Nothing else needs that package."""
+        return self._hf_tokenizer
 
-class Frontend:
-    def __init__(self, args: EngineArgs) -> None:
-        self.model = load(args)
-        self.config = ModelConfig(str(args.model), self.model.max_model_len)
-        self._name = model_name(args)
-        self._model_defaults = args.generation_config == "auto"
-        self._seeds = random.Random(args.seed)
+    def shutdown(self) -> None:
+        """Fail the requests in flight, stop the threads and release the memory."""
+        self._model.close()
 
     @cached_property
-    def hf_tokenizer(self) -> Any:
+    def _hf_tokenizer(self) -> Any:
         try:
             from transformers import AutoTokenizer
         except ImportError as error:
             raise ConfigError(
                 "The tokenizer that vLLM gives is transformers'. Run `pip install transformers`."
             ) from error
-        if "auto_map" in self.model.tokenizer.config:  # Its class is in the model's own code.
-            return _for_transformers(self.model)
+        if "auto_map" in self._model.tokenizer.config:  # Its class is in the model's own code.
+            return _for_transformers(self._model)
         return AutoTokenizer.from_pretrained(resolve_model(self._name), trust_remote_code=False)
 
-    def default_params(self) -> SamplingParams:
-        defaults = asdict(self.model.defaults) if self._model_defaults else {}
+    def _default_params(self) -> SamplingParams:
+        defaults = asdict(self._model.defaults) if self._use_model_defaults else {}
         defaults.pop("eos_token_ids", None)
         return SamplingParams(**defaults)
 
-    def next_seed(self) -> int:
+    def _next_seed(self) -> int:
         return self._seeds.getrandbits(64)
 
-    def check(
+    def _prepare(
         self, request_id: str, prompt: Any, params: SamplingParams, *, priority: int, seed: int
-    ) -> Checked:
-        """`seed` is for a request that has none of its own."""
+    ) -> OutputCollector:
+        """Translate and check a request. `seed` is for one that has none of its own."""
         if not isinstance(request_id, str):
             raise RequestError(f"`request_id` must be a string, not {request_id!r}.", "request_id")
-        ours, tokenizer = translate(params), self.model.tokenizer
-        read = read_prompt(prompt, tokenizer)
+        ours, tokenizer = translate(params), self._model.tokenizer
+        text, token_ids, cache_salt = read_prompt(prompt, tokenizer)
         request = Request(
             id="vllm",
-            prompt=self._truncate(read.token_ids, params.truncate_prompt_tokens),
+            prompt=self._truncate(token_ids, params.truncate_prompt_tokens),
             params=replace(ours, seed=seed) if ours.seed is None else ours,
-            cache_salt=read.cache_salt,
+            cache_salt=cache_salt,
             priority=priority,
         )
-        request = self.model.check(request)
-        return Checked(request, Collector(request_id, read.text, request.prompt, params, tokenizer))
+        return OutputCollector(request_id, text, self._model.check(request), params, tokenizer)
+
+    def _submit(self, request: Request, notify: Callable[[], None] | None = None) -> Stream:
+        return self._model.submit(request, backlog=_TOKENS_AHEAD * request.params.n, notify=notify)
 
     def _truncate(self, ids: Any, keep: object) -> Any:
-        if keep is None or not hasattr(ids, "__getitem__"):  # The check refuses the latter.
+        if keep is None or not hasattr(ids, "__getitem__"):  # `check` refuses a non-list.
             return ids
         if type(keep) is not int or (keep < 1 and keep != -1):
             raise RequestError(
                 f"`truncate_prompt_tokens` must be above 0, or -1 for all that fit, not {keep!r}.",
                 "truncate_prompt_tokens",
             )
-        return ids[-(self.model.max_model_len - 1 if keep == -1 else keep) :]
+        return ids[-(self._model.max_model_len - 1 if keep == -1 else keep) :]
 
 
 def _for_transformers(model: LoadedModel) -> Any:

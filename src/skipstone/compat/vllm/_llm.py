@@ -1,4 +1,4 @@
-"""vLLM's class for batches."""
+"""vLLM's `LLM` class, for offline batches."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -11,9 +11,13 @@ from skipstone.chat.prompt import Chat
 from skipstone.chat.settings import ChatSettings
 from skipstone.compat.vllm._args import EngineArgs
 from skipstone.compat.vllm._engines import LLMEngine
-from skipstone.compat.vllm._frontend import Checked
 from skipstone.compat.vllm._inputs import PromptType
-from skipstone.compat.vllm._outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from skipstone.compat.vllm._outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    OutputCollector,
+    RequestOutput,
+)
 from skipstone.compat.vllm._params import BeamSearchParams, RequestOutputKind, SamplingParams
 from skipstone.compat.vllm._refusals import refuse_options
 from skipstone.engine.params import MAX_LOGPROBS
@@ -29,14 +33,14 @@ class LLM:
 
     def __init__(self, model: str | Path, **engine_args: Any) -> None:
         self.llm_engine = LLMEngine(EngineArgs(model, **engine_args))
-        self._frontend = self.llm_engine._frontend
+        self._model = self.llm_engine._model
         self._request_ids = count()
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return self._frontend.default_params()
+        return self.llm_engine._default_params()
 
     def generate(
         self,
@@ -50,11 +54,11 @@ class LLM:
     ) -> list[RequestOutput]:
         refuse_options(unsupported)
         if prompt_token_ids is not None:
-            rows = _listed(prompt_token_ids)
-            texts = _spread("prompts", prompts, len(rows))
+            rows = _as_list(prompt_token_ids)
+            texts = _broadcast("prompts", prompts, len(rows))
             batch = [{"prompt": t, "prompt_token_ids": r} for t, r in zip(texts, rows, strict=True)]
         else:
-            batch = _listed(prompts)
+            batch = _as_list(prompts)
         return self._run(batch, sampling_params, priority, use_tqdm)
 
     def chat(
@@ -75,10 +79,9 @@ class LLM:
         if chat_template_content_format != "auto":
             unsupported["chat_template_content_format"] = chat_template_content_format
         refuse_options(unsupported)
-        model = self._frontend.model
-        chat = model.chat
+        chat = self._model.chat
         if chat_template is not None:
-            chat = Chat(chat.template, model.tokenizer)
+            chat = Chat(chat.template, self._model.tokenizer)
             chat.configure(ChatSettings(template=chat_template))
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence)
         prompts = []
@@ -90,7 +93,7 @@ class LLM:
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             ).token_ids
-            prompts.append({"prompt": model.tokenizer.decode(ids), "prompt_token_ids": ids})
+            prompts.append({"prompt": self._model.tokenizer.decode(ids), "prompt_token_ids": ids})
         return self._run(prompts, sampling_params, None, use_tqdm)
 
     def beam_search(
@@ -117,7 +120,7 @@ class LLM:
             length_penalty=params.length_penalty,
         )
         return [
-            self._beams(output) for output in self._run(_listed(prompts), search, None, use_tqdm)
+            self._beams(output) for output in self._run(_as_list(prompts), search, None, use_tqdm)
         ]
 
     def _beams(self, output: RequestOutput) -> BeamSearchOutput:
@@ -131,7 +134,7 @@ class LLM:
                     tokens=tokens,
                     logprobs=beam.logprobs,
                     cum_logprob=beam.cumulative_logprob,
-                    text=self._frontend.model.tokenizer.decode(tokens),
+                    text=self._model.tokenizer.decode(tokens),
                     finish_reason=beam.finish_reason,
                     stop_reason=beam.stop_reason,
                 )
@@ -141,12 +144,12 @@ class LLM:
     def _run(
         self, prompts: Sequence[Any], params: Params, priority: object, use_tqdm: object
     ) -> list[RequestOutput]:
-        batch = self._check(prompts, params, priority)
+        batch = self._prepare_all(prompts, params, priority)
         outputs = []
         with contextlib.ExitStack() as stack:  # An error or an interrupt cancels the rest.
             progress = stack.enter_context(terminal_progress())
-            streams = [stack.enter_context(self._frontend.model.submit(c.request)) for c in batch]
-            for done, (stream, (_, collector)) in enumerate(zip(streams, batch, strict=True)):
+            streams = [stack.enter_context(self._model.submit(c.request)) for c in batch]
+            for done, (stream, collector) in enumerate(zip(streams, batch, strict=True)):
                 if use_tqdm:
                     progress("Prompts", done, len(batch))
                 for delta in stream:
@@ -159,30 +162,32 @@ class LLM:
                 progress("Prompts", len(batch), len(batch))
         return outputs
 
-    def _check(self, prompts: Sequence[Any], params: Params, priority: object) -> list[Checked]:
+    def _prepare_all(
+        self, prompts: Sequence[Any], params: Params, priority: object
+    ) -> list[OutputCollector]:
         """Check every request before any starts, so that a bad one wastes no work."""
-        frontend = self._frontend
-        params = frontend.default_params() if params is None else params
-        each_params = _spread("sampling_params", params, len(prompts))
-        priorities = _spread("priority", 0 if priority is None else priority, len(prompts))
+        engine = self.llm_engine
+        params = engine._default_params() if params is None else params
+        each_params = _broadcast("sampling_params", params, len(prompts))
+        priorities = _broadcast("priority", 0 if priority is None else priority, len(prompts))
         batch = []
         for index, prompt in enumerate(prompts):
             try:
-                checked = frontend.check(
+                collector = engine._prepare(
                     str(next(self._request_ids)),
                     prompt,
                     each_params[index],
                     priority=priorities[index],
-                    seed=frontend.next_seed(),
+                    seed=engine._next_seed(),
                 )
             except RequestError as error:
                 place = f"In item {index}: " if len(prompts) > 1 else ""
                 raise RequestError(f"{place}{error}", error.param) from None
-            batch.append(checked)
+            batch.append(collector)
         return batch
 
 
-def _listed(prompts: Any) -> list[Any]:
+def _as_list(prompts: Any) -> list[Any]:
     """One prompt or several, as a list of prompts."""
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
@@ -190,7 +195,7 @@ def _listed(prompts: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], Integral) else items
 
 
-def _spread(name: str, given: Any, prompts: int) -> Sequence[Any]:
+def _broadcast(name: str, given: Any, prompts: int) -> Sequence[Any]:
     """A value for each prompt, from one for all or a list."""
     if not isinstance(given, list | tuple):
         return [given] * prompts

@@ -1,12 +1,11 @@
 """vLLM's results, and how a request's deltas become them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Delta, TokenLogprob
+from skipstone.types import Delta, Request, TokenLogprob
 
 
 @dataclass
@@ -60,44 +59,44 @@ class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # Best first.
 
 
-class Collector:
-    """Gathers one request's deltas. An output that it has given out never changes afterwards."""
+class OutputCollector:
+    """Turns one request's deltas into outputs. An output never changes once it is returned."""
 
     def __init__(
         self,
         request_id: str,
         prompt: str | None,
-        prompt_token_ids: Sequence[int],
+        request: Request,
         params: SamplingParams,
         tokenizer: Tokenizer,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.request, self._tokenizer = request, tokenizer
         self._detokenize = params.detokenize
-        # Replies that compete arrive only when all have ended, so there is no progress to show.
+        # Beams and `best_of` samples arrive only when all have ended, so nothing can be streamed.
         ranked = params.use_beam_search or (params.best_of or 0) > params.n
         self.kind = RequestOutputKind.FINAL_ONLY if ranked else params.output_kind
         choices = [
             CompletionOutput(index, "", [], 0.0, None if params.logprobs is None else [])
             for index in range(params.n)
         ]
-        self._whole = RequestOutput(request_id, prompt, [*prompt_token_ids], None, choices, False)
-        self._news: set[int] = set()  # The choices that have advanced since the last output.
+        self._output = RequestOutput(request_id, prompt, [*request.prompt], None, choices, False)
+        self._advanced: set[int] = set()  # The choices that have advanced since the last output.
 
     @property
     def request_id(self) -> str:
-        return self._whole.request_id
+        return self._output.request_id
 
     @property
     def finished(self) -> bool:
-        return self._whole.finished
+        return self._output.finished
 
     @property
     def open_choices(self) -> int:
-        return sum(not choice.finished() for choice in self._whole.outputs)
+        return sum(not choice.finished() for choice in self._output.outputs)
 
     def add(self, delta: Delta) -> None:
-        whole, choice = self._whole, self._whole.outputs[delta.index]
-        self._news.add(delta.index)
+        output, choice = self._output, self._output.outputs[delta.index]
+        self._advanced.add(delta.index)
         if self._detokenize:
             choice.text += delta.text
         choice.token_ids += delta.token_ids
@@ -106,48 +105,49 @@ class Collector:
         else:
             choice.cumulative_logprob += sum(entry.logprob for entry in delta.logprobs)
         if choice.logprobs is not None:
-            choice.logprobs += map(self._spell, delta.logprobs or ())
+            choice.logprobs += map(self._to_logprobs, delta.logprobs or ())
         choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
-        if delta.prompt_logprobs and whole.prompt_logprobs is None:
-            whole.prompt_logprobs = [
-                None if entry is None else self._spell(entry) for entry in delta.prompt_logprobs
+        if delta.prompt_logprobs and output.prompt_logprobs is None:
+            output.prompt_logprobs = [
+                None if entry is None else self._to_logprobs(entry)
+                for entry in delta.prompt_logprobs
             ]
         if delta.usage:
-            whole.finished, whole.num_cached_tokens = True, delta.usage.cached_tokens
+            output.finished, output.num_cached_tokens = True, delta.usage.cached_tokens
 
     def abort(self) -> None:
-        self._whole.finished = True
-        for choice in self._whole.outputs:
+        self._output.finished = True
+        for choice in self._output.outputs:
             if not choice.finished():
                 choice.finish_reason = "abort"
-                self._news.add(choice.index)
+                self._advanced.add(choice.index)
 
     def output(self) -> RequestOutput | None:
-        """What `output_kind` asks to be told now, if anything."""
-        whole = self._whole
+        """The output that `output_kind` calls for now, if any."""
+        output = self._output
         if self.kind is RequestOutputKind.FINAL_ONLY:
-            return whole if whole.finished else None
+            return output if output.finished else None
         deltas = self.kind is RequestOutputKind.DELTA
         shown = []
-        for index in sorted(self._news) if deltas else range(len(whole.outputs)):
-            choice = whole.outputs[index]
+        for index in sorted(self._advanced) if deltas else range(len(output.outputs)):
+            choice = output.outputs[index]
             logprobs = None if choice.logprobs is None else choice.logprobs.copy()
             shown.append(replace(choice, token_ids=choice.token_ids.copy(), logprobs=logprobs))
             if deltas:
                 choice.text, choice.token_ids = "", []
                 choice.logprobs = None if logprobs is None else []
-        self._news.clear()
-        return replace(whole, outputs=shown)
+        self._advanced.clear()
+        return replace(output, outputs=shown)
 
-    def _spell(self, entry: TokenLogprob) -> Logprobs:
-        def spell(token: int, logprob: float, rank: int) -> Logprob:
+    def _to_logprobs(self, entry: TokenLogprob) -> Logprobs:
+        def convert(token: int, logprob: float, rank: int) -> Logprob:
             if not self._detokenize:
                 return Logprob(logprob, rank)
             return Logprob(
                 logprob, rank, self._tokenizer.token_bytes(token).decode(errors="ignore")
             )
 
-        spelt = {entry.token_id: spell(entry.token_id, entry.logprob, entry.rank)}
+        by_token = {entry.token_id: convert(entry.token_id, entry.logprob, entry.rank)}
         for rank, (token, logprob) in enumerate(entry.top, 1):
-            spelt.setdefault(token, spell(token, logprob, rank))
-        return spelt
+            by_token.setdefault(token, convert(token, logprob, rank))
+        return by_token

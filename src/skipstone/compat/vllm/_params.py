@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from skipstone import types
-from skipstone.compat.vllm._inputs import either
-from skipstone.compat.vllm._refusals import Arguments, refuse_options
+from skipstone.compat.vllm._refusals import StrictFields, one_of, refuse_options
 from skipstone.errors import RequestError
 
 # These have the same name and meaning on both sides.
@@ -26,7 +25,7 @@ class RequestOutputKind(enum.Enum):
 
 
 @dataclass(slots=True, kw_only=True)
-class StructuredOutputsParams(Arguments):
+class StructuredOutputsParams(StrictFields):
     json: Any = None  # A schema, as a mapping or as text; or a pydantic model.
     regex: str | None = None
     choice: Sequence[str] | None = None
@@ -43,7 +42,7 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
 
 @dataclass(slots=True, kw_only=True)
-class SamplingParams(Arguments):
+class SamplingParams(StrictFields):
     """The defaults are vLLM's, whatever the model's. Values are checked when a request starts."""
 
     n: int = 1
@@ -92,7 +91,7 @@ class SamplingParams(Arguments):
 
 
 @dataclass(slots=True)
-class BeamSearchParams(Arguments):
+class BeamSearchParams(StrictFields):
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
@@ -117,7 +116,7 @@ def translate(params: SamplingParams) -> types.SamplingParams:
     unasked = None if constraint else 0
     return types.SamplingParams(
         **{name: getattr(params, name) for name in _SHARED},
-        **_search(params),
+        **_ranking_params(params),
         seed=None if params.seed == -1 else params.seed,
         stop=() if params.stop is None else params.stop,
         stop_token_ids=() if params.stop_token_ids is None else params.stop_token_ids,
@@ -132,7 +131,7 @@ def _constraint(params: SamplingParams) -> types.Constraint | None:
     if params.structured_outputs is None and params.guided_decoding is None:
         return None
     name = "structured_outputs"
-    given = either(name, params.structured_outputs, "guided_decoding", params.guided_decoding)
+    given = one_of(name, params.structured_outputs, "guided_decoding", params.guided_decoding)
     if not isinstance(given, StructuredOutputsParams):
         raise RequestError(f"`{name}` must be a StructuredOutputsParams.", name)
     refuse_options({"structural_tag": given.structural_tag})
@@ -150,7 +149,7 @@ def _constraint(params: SamplingParams) -> types.Constraint | None:
     )
 
 
-def _search(params: SamplingParams) -> dict[str, Any]:
+def _ranking_params(params: SamplingParams) -> dict[str, Any]:
     if params.use_beam_search:
         return {
             "beam_width": params.n if params.best_of is None else params.best_of,

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 from skipstone.errors import ConfigError, RequestError
 
 
-class Arguments:
-    """The base of the dataclasses that stand for vLLM's, which have many more fields."""
+class StrictFields:
+    """A dataclass that refuses unknown fields by name, since vLLM's own have many more."""
 
     __slots__ = ()
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
@@ -20,6 +20,13 @@ class Arguments:
             hint = f", or use `{close[0]}` if that was meant" if close else ""
             raise ConfigError(f"Skipstone's {cls.__name__} has no `{name}`. Leave it out{hint}.")
         return super().__new__(cls)
+
+
+def one_of(name: str, value: Any, old_name: str, old_value: Any) -> Any:
+    """An argument that vLLM has renamed, which must be given under exactly one of its names."""
+    if (value is None) == (old_value is None):
+        raise RequestError(f"Give `{name}` once, by that name or as `{old_name}`.", name)
+    return old_value if value is None else value
 
 
 def refuse_options(options: Mapping[str, Any]) -> None:
