@@ -10,9 +10,9 @@ from skipstone.backends.cpu import load_backend
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.models.drafter import plan_drafter
 from skipstone.train.batch import collate
-from skipstone.train.examples import Examples
-from skipstone.train.head import _Pass
-from skipstone.train.muon import orthogonalized
+from skipstone.train.examples import ExampleStore
+from skipstone.train.head import _ForwardPass
+from skipstone.train.muon import orthogonalize
 from skipstone.train.objective import DRAFT_TOKENS, acceptance
 from skipstone.train.save import save_drafter
 from skipstone.train.start import earlier_head
@@ -49,7 +49,7 @@ def exact(tiny_model, prompts, tmp_path_factory):
     """Examples from the unrounded model."""
     out = tmp_path_factory.mktemp("exact")
     run(tiny_model, out, prompts, quantization="none")
-    return Examples(out / "training/examples")
+    return ExampleStore(out / "training/examples")
 
 
 @pytest.mark.parametrize("case", HEADS)
@@ -70,7 +70,7 @@ def test_a_target_with_a_scaled_or_renamed_embedding_trains(
 ):
     model, out = family_model(family), tmp_path / "drafter"
     run(model, out, prompts, quantization="none")
-    examples = Examples(out / "training/examples")
+    examples = ExampleStore(out / "training/examples")
     check_unrolled(model, open_head(model, out, examples), examples, out)
     # A head without an embedding borrows the target's, as it is stored.
     bare = write_head(tmp_path / "bare", vocabulary=301, eagle_aux_hidden_state_layer_ids=[2, 1, 0])
@@ -81,13 +81,13 @@ def test_a_target_with_a_scaled_or_renamed_embedding_trains(
 def check_unrolled(model, head, examples, folder):
     chosen = [examples.read(key) for key, rows in examples.rows.items() if rows > 10][:3]
     batch = collate(chosen, CPU)
-    net = _Pass(head, batch, torch.float32, None)
-    origins = (batch.ahead >= 2).nonzero()[::5, 0]
-    state, ours = net.read()[origins], []
+    net = _ForwardPass(head, batch, torch.float32, None)
+    origins = (batch.remaining >= 2).nonzero()[::5, 0]
+    state, ours = net.prefill()[origins], []
     for step in range(3):
-        state, logits = net.layer(state, origins, step)
+        state, logits = net.decode(state, origins, step)
         ours.append(logits)
-    starts = zip(batch.owners[origins], batch.positions[batch.slots[origins]], strict=True)
+    starts = zip(batch.example_index[origins], batch.positions[batch.offsets[origins]], strict=True)
     with open_backend(model, folder, "none") as backend:
         theirs = np.array(
             [draft_logits(backend, chosen[i].token_ids.tolist(), int(p)) for i, p in starts]
@@ -97,7 +97,7 @@ def check_unrolled(model, head, examples, folder):
 
 
 def test_the_reported_acceptance_is_that_of_drafting_on_the_core(tiny_model, trained):
-    examples = Examples(trained / "training/examples")
+    examples = ExampleStore(trained / "training/examples")
     head = open_head(tiny_model, trained, examples)
     chosen = [examples.read(key) for key, rows in examples.rows.items() if rows][:20]
     passes = tokens = 0
@@ -119,5 +119,5 @@ def test_an_update_keeps_its_directions_and_levels_their_sizes(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     matrix[:, 0] *= 10
     left, _, right = torch.linalg.svd(matrix[:40], full_matrices=False)
-    update = orthogonalized(matrix)[:40]
+    update = orthogonalize(matrix)[:40]
     assert torch.cosine_similarity(update.flatten(), (left @ right).flatten(), 0) > 0.9

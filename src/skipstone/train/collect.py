@@ -12,26 +12,26 @@ import numpy as np
 from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule
 from skipstone.cache.store import Span, StateId
 from skipstone.errors import OutOfMemoryError
-from skipstone.train.examples import TOP, Example
+from skipstone.train.examples import TOP_K, Example
 from skipstone.train.seeds import Seed, shared_prefix
 
-_SEQUENCES, _ROWS = 64, 256  # In a pass.
+_MAX_SEQS, _MAX_BATCHED_TOKENS = 64, 256  # In a pass.
 
-Top = Sequence[tuple[int, float]]
+TopLogprobs = Sequence[tuple[int, float]]
 
 
 @dataclass
-class _Sequence:
+class _RunningExample:
     seed: Seed
     tokens: list[int]
     limit: int  # The most tokens that it may come to.
     state: StateId
     computed: int
     states: list[Floats]
-    tops: list[Top] = field(default_factory=list)
+    tops: list[TopLogprobs] = field(default_factory=list)
 
 
-class Collector:
+class ExampleCollector:
     def __init__(
         self,
         backend: Backend,
@@ -43,13 +43,13 @@ class Collector:
     ) -> None:
         self._backend, self._taps, self._eos_token_ids = backend, taps, eos_token_ids
         self._max_tokens, self._temperature = max_tokens, temperature
-        self._running: list[_Sequence] = []
+        self._running: list[_RunningExample] = []
         # The prefix cache spares the work on a shared opening, but keeps no states. These do.
         self._opening: list[int] = []
         self._opening_states: Floats | None = None
 
     def limit(self, seed: Seed) -> int:
-        wanted = len(seed.token_ids) + (0 if seed.answered else self._max_tokens)
+        wanted = len(seed.token_ids) + (0 if seed.has_reply else self._max_tokens)
         return min(wanted, self._backend.info.max_model_len)
 
     def run(
@@ -76,7 +76,7 @@ class Collector:
 
     def _has_seat(self) -> bool:
         rows = sum(len(s.tokens) - s.computed for s in self._running)
-        return len(self._running) < _SEQUENCES and rows < _ROWS
+        return len(self._running) < _MAX_SEQS and rows < _MAX_BATCHED_TOKENS
 
     def _start(self, seed: Seed) -> bool:
         store, limit = self._backend.state, self.limit(seed)
@@ -91,24 +91,26 @@ class Collector:
                 "reply. Free some memory, or leave the longest prompts out."
             )
         states = [] if self._opening_states is None else [self._opening_states[:cached].copy()]
-        self._running.append(_Sequence(seed, seed.token_ids[:limit], limit, state, cached, states))
+        self._running.append(
+            _RunningExample(seed, seed.token_ids[:limit], limit, state, cached, states)
+        )
         return True
 
     def _step(self) -> None:
-        backend, room, plan = self._backend, _ROWS, []
+        backend, room, plan = self._backend, _MAX_BATCHED_TOKENS, []
         for sequence in self._running:
             seed, start = sequence.seed, sequence.computed
-            stop = min(len(sequence.tokens) - seed.answered, start + room)
+            stop = min(len(sequence.tokens) - seed.has_reply, start + room)
             if stop > start:
                 # The prompt's last row is needed only to sample the reply's first token.
-                outputs = max(0, stop - max(start, seed.reply_start - (not seed.answered)))
+                outputs = max(0, stop - max(start, seed.reply_start - (not seed.has_reply)))
                 span = Span(sequence.state, start, sequence.tokens[start:stop], outputs)
                 plan.append((sequence, span))
                 room -= stop - start
         result = backend.forward([span for _, span in plan], self._taps)
         states = np.stack([result.taps[tap] for tap in self._taps], axis=1)
         logits = backend.head(result.hidden) if len(result.hidden) else result.hidden
-        tops = likeliest(backend, logits)
+        tops = top_logprobs(backend, logits)
 
         row = output = 0
         draws, writers = [], []
@@ -122,7 +124,7 @@ class Collector:
             if span.start < seed.reply_start <= sequence.computed:
                 self._opening = seed.token_ids[: seed.reply_start]
                 self._opening_states = np.concatenate(sequence.states)
-            if span.outputs and not seed.answered:
+            if span.outputs and not seed.has_reply:
                 rule = SamplingRule(temperature=self._temperature, seed=int(seed.key[:15], 16))
                 draws.append(Draw(output, rule, sequence.tokens, seed.reply_start))
                 writers.append(sequence)
@@ -131,20 +133,20 @@ class Collector:
             for sequence, token in zip(writers, backend.sampler.sample(logits, draws), strict=True):
                 sequence.tokens.append(token)
 
-    def _is_finished(self, sequence: _Sequence) -> bool:
+    def _is_finished(self, sequence: _RunningExample) -> bool:
         replied = len(sequence.tokens) > len(sequence.seed.token_ids)
         if replied and sequence.tokens[-1] in self._eos_token_ids:
             return True
         return len(sequence.tokens) == sequence.limit
 
 
-def likeliest(backend: Backend, logits: Floats) -> list[Top]:
+def top_logprobs(backend: Backend, logits: Floats) -> list[TopLogprobs]:
     if not (rows := len(logits)):
         return []
-    return [s.top for s in backend.sampler.score(logits, range(rows), [0] * rows, [TOP] * rows)]
+    return [s.top for s in backend.sampler.score(logits, range(rows), [0] * rows, [TOP_K] * rows)]
 
 
-def make_example(tokens: Sequence[int], states: Floats, tops: Sequence[Top]) -> Example:
-    pairs = np.array(tops, np.float64).reshape(len(tops), TOP, 2)
+def make_example(tokens: Sequence[int], states: Floats, tops: Sequence[TopLogprobs]) -> Example:
+    pairs = np.array(tops, np.float64).reshape(len(tops), TOP_K, 2)
     ids, logprobs = pairs[..., 0].astype(np.int32), pairs[..., 1].astype(np.float32)
     return Example(np.array(tokens, np.int32), states, ids, logprobs)

@@ -8,8 +8,8 @@ from contextlib import closing
 from itertools import chain, takewhile
 
 from skipstone.train.clock import Stopwatch
-from skipstone.train.collect import Collector
-from skipstone.train.examples import key_of, most_bytes
+from skipstone.train.collect import ExampleCollector
+from skipstone.train.examples import example_key, max_example_bytes
 from skipstone.train.exported import convert
 from skipstone.train.folder import RunFolder
 from skipstone.train.options import Options
@@ -48,10 +48,10 @@ def gather(
     ):
 
         def may_start(limits: list[int]) -> bool:
-            sizes = (most_bytes(n, len(ledger.layers), target.hidden_size) for n in limits)
+            sizes = (max_example_bytes(n, len(ledger.layers), target.hidden_size) for n in limits)
             return clock.seconds() < budget_s and used_bytes() + sum(sizes) <= budget_bytes
 
-        collector = Collector(
+        collector = ExampleCollector(
             backend,
             ledger.layers,
             target.eos_token_ids,
@@ -83,7 +83,7 @@ def _to_hold_out(run: RunFolder, seeds: Sequence[Seed]) -> set[str]:
     """Traffic repeats its prompts, and one that was also learnt would flatter the report."""
     by_prompt = defaultdict(list)
     for seed in seeds:
-        by_prompt[key_of(seed.token_ids[: seed.reply_start])].append(seed.key)
+        by_prompt[example_key(seed.token_ids[: seed.reply_start])].append(seed.key)
     groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[seed.key] for seed in seeds]
     chosen = set(run.held_out.rows)
     chosen.update(*[keys for keys in groups if not chosen.isdisjoint(keys)])

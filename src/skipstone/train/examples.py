@@ -18,7 +18,7 @@ from skipstone.train.files import write_whole
 
 _log = logging.getLogger("skipstone")
 
-TOP = 16  # How many of the target's likeliest tokens are kept for a position.
+TOP_K = 16  # How many of the target's likeliest tokens are kept for a position.
 _HEADER_BYTES = 1024
 
 
@@ -28,7 +28,7 @@ class Example:
 
     token_ids: NDArray[np.int32]
     hidden_states: NDArray[Any]  # bf16, [tokens - 1, taps, hidden].
-    # Both [tokens - 1 - reply_start, TOP], best first: what follows each token of the reply.
+    # Both [tokens - 1 - reply_start, TOP_K], best first: what follows each token of the reply.
     top_ids: NDArray[np.int32]
     top_logprobs: NDArray[np.float32]
 
@@ -37,16 +37,16 @@ class Example:
         return len(self.hidden_states) - len(self.top_ids)
 
 
-def key_of(token_ids: Sequence[int]) -> str:
+def example_key(token_ids: Sequence[int]) -> str:
     """Named for its content, an example is made once however the input is reordered or grows."""
     return hashlib.sha256(np.asarray(token_ids, "<i4").tobytes()).hexdigest()[:24]
 
 
-def most_bytes(tokens: int, taps: int, hidden: int) -> int:
-    return _HEADER_BYTES + tokens * (4 + 2 * taps * hidden + 8 * TOP)
+def max_example_bytes(tokens: int, taps: int, hidden: int) -> int:
+    return _HEADER_BYTES + tokens * (4 + 2 * taps * hidden + 8 * TOP_K)
 
 
-class Examples:
+class ExampleStore:
     """A folder of them."""
 
     def __init__(self, folder: Path) -> None:
@@ -73,13 +73,13 @@ class Examples:
     def read(self, key: str) -> Example:
         return Example(**load_file(self._file(key)))
 
-    def read_ahead(self, keys: Sequence[str]) -> None:
+    def prefetch(self, keys: Sequence[str]) -> None:
         """Have the system fetch these from the disk while a step runs."""
         for key in keys if hasattr(os, "posix_fadvise") else ():
             with self._file(key).open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
-    def part(self, key: str, name: str) -> NDArray[Any]:
+    def read_field(self, key: str, name: str) -> NDArray[Any]:
         """One field, without the cost of the states."""
         with safe_open(self._file(key), framework="numpy") as tensors:
             tensor: NDArray[Any] = tensors.get_tensor(name)

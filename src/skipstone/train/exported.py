@@ -14,7 +14,7 @@ from skipstone.datafiles.text import DataFileError
 from skipstone.errors import RequestError
 from skipstone.export.file import FORMAT_VERSION
 from skipstone.export.states import choose_layers
-from skipstone.train.collect import Top, likeliest, make_example
+from skipstone.train.collect import TopLogprobs, make_example, top_logprobs
 from skipstone.train.examples import Example
 from skipstone.train.seeds import MAX_TOKENS, Seed, shared_prefix
 from skipstone.train.target import Target
@@ -57,10 +57,10 @@ def convert(backend: Backend, seed: Seed) -> Example:
         states = tensors.get_tensor("hidden_states")[: len(seed.token_ids) - 1].astype(np.float32)
     if not np.isfinite(states).all():
         raise DataFileError(f"{seed.states_file} holds NaN or infinity. Export it again.")
-    tops: list[Top] = []
+    tops: list[TopLogprobs] = []
     for start in range(seed.reply_start, len(states), _HEAD_ROWS):
         last = np.ascontiguousarray(states[start : start + _HEAD_ROWS, -1])
-        tops += likeliest(backend, backend.head(last))
+        tops += top_logprobs(backend, backend.head(last))
     return make_example(seed.token_ids, np.ascontiguousarray(states[:, :-1]), tops)
 
 

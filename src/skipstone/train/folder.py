@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from skipstone.errors import ConfigError
 from skipstone.storage.atomic import PARTIAL
-from skipstone.train.examples import Examples
+from skipstone.train.examples import ExampleStore
 from skipstone.train.files import write_whole
 from skipstone.train.target import Target
 
@@ -21,7 +21,7 @@ _AFRESH = "Choose another --out."
 
 
 @dataclass(kw_only=True)
-class Ledger:
+class RunInfo:
     """run.json"""
 
     version: int = FORMAT_VERSION
@@ -36,14 +36,14 @@ class RunFolder:
     def __init__(self, path: Path, target: Target) -> None:
         self.path, self._work = path, path / "training"
         self.checkpoint = self._work / "checkpoint.safetensors"
-        self.ledger = Ledger(model=target.name, fingerprint=target.checkpoint.content_fingerprint)
+        self.ledger = RunInfo(model=target.name, fingerprint=target.checkpoint.content_fingerprint)
         if (file := self._work / "run.json").exists():
             self.ledger = _read_ledger(file, self.ledger)
         self.save_ledger()
         for leftover in self._work.rglob(f"*{PARTIAL}"):
             leftover.unlink()
-        self.train = Examples(self._work / "examples")
-        self.held_out = Examples(self._work / "held-out")
+        self.train = ExampleStore(self._work / "examples")
+        self.held_out = ExampleStore(self._work / "held-out")
 
     def save_ledger(self) -> None:
         write_whole(self._work / "run.json", msgspec.json.format(msgspec.json.encode(self.ledger)))
@@ -83,7 +83,7 @@ def _require_unused(path: Path, work: Path) -> None:
         raise ConfigError(f"{work} holds files that are not those of a run. {_AFRESH}")
 
 
-def _read_ledger(file: Path, fresh: Ledger) -> Ledger:
+def _read_ledger(file: Path, fresh: RunInfo) -> RunInfo:
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields["version"]) != FORMAT_VERSION:
@@ -91,7 +91,7 @@ def _read_ledger(file: Path, fresh: Ledger) -> Ledger:
                 f"{file} is of version {version!r:.20}, and this Skipstone reads version "
                 f"{FORMAT_VERSION}. {_AFRESH}"
             )
-        ledger = msgspec.convert(fields, Ledger)
+        ledger = msgspec.convert(fields, RunInfo)
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError) as error:

@@ -10,7 +10,7 @@ from torch.nn.functional import linear, silu
 
 from skipstone.checkpoint.config import Config
 from skipstone.models.blocks import Decoder
-from skipstone.train.batch import Batch
+from skipstone.train.batch import PackedBatch
 
 LAYER, ATTENTION, MLP = "layers.0", "layers.0.self_attn", "layers.0.mlp"
 # These read only constants, so holding them still spares their inputs' gradients. Each of the norms
@@ -21,7 +21,7 @@ _STATE_DROPOUT, _MLP_DROPOUT, _MASKS = 0.1, 0.1, 61
 
 
 @dataclass(frozen=True)
-class Step:
+class DraftStep:
     """One depth of all the drafts that have come this far."""
 
     origins: Tensor  # The batch's rows that they began at.
@@ -30,7 +30,7 @@ class Step:
     right: Tensor  # Whether the likeliest token is the target's.
 
 
-class Head:
+class Eagle3Head:
     def __init__(
         self,
         config: dict[str, Any],
@@ -53,32 +53,40 @@ class Head:
         self.window = sizes.size("sliding_window") if sliding else 0
 
     def unroll(
-        self, batch: Batch, depth: int, dtype: torch.dtype, noise: torch.Generator | None = None
-    ) -> Iterator[Step]:
+        self,
+        batch: PackedBatch,
+        depth: int,
+        dtype: torch.dtype,
+        noise: torch.Generator | None = None,
+    ) -> Iterator[DraftStep]:
         """Draft from every row at once, for as long as each draft is right.
 
         Nothing after a wrong guess is ever accepted, so those steps are neither run nor learnt.
         """
-        net = _Pass(self, batch, dtype, noise)
-        origins = torch.arange(len(batch.slots), device=self.device)
-        state = net.read()
+        net = _ForwardPass(self, batch, dtype, noise)
+        origins = torch.arange(len(batch.offsets), device=self.device)
+        state = net.prefill()
         for step in range(depth):
             rows = origins + step
-            state, logits = net.layer(state, origins, step)
+            state, logits = net.decode(state, origins, step)
             right = self.token_ids[logits.argmax(-1)] == batch.top_ids[rows, 0]
-            yield Step(origins, rows, logits, right)
-            going = (right & (batch.ahead[rows] > 0)).nonzero()[:, 0]
+            yield DraftStep(origins, rows, logits, right)
+            going = (right & (batch.remaining[rows] > 0)).nonzero()[:, 0]
             if not len(going):
                 return
             origins, state = origins[going], state.index_select(0, going)
             net.keep(going)
 
 
-class _Pass:
+class _ForwardPass:
     """The head over one batch: its weights in the working type, and its keys and values."""
 
     def __init__(
-        self, head: Head, batch: Batch, dtype: torch.dtype, noise: torch.Generator | None
+        self,
+        head: Eagle3Head,
+        batch: PackedBatch,
+        dtype: torch.dtype,
+        noise: torch.Generator | None,
     ) -> None:
         self._head, self._batch, self._dtype, self._noise = head, batch, dtype, noise
         self._heads = head.sizes.heads
@@ -114,11 +122,11 @@ class _Pass:
         slots = torch.arange(len(state), device=state.device)
         k, v = (torch.split(self._project(part, normed, slots), batch.lengths) for part in "kv")
         self._context = [(a.transpose(0, 1), b.transpose(0, 1)) for a, b in zip(k, v, strict=True)]
-        return state.index_select(0, batch.slots)
+        return state.index_select(0, batch.offsets)
 
     def layer(self, state: Tensor, origins: Tensor, step: int) -> tuple[Tensor, Tensor]:
         """The next step's state, and the logits."""
-        w, flags, slots = self._w, self._head.flags, self._batch.slots[origins] + step
+        w, flags, slots = self._w, self._head.flags, self._batch.offsets[origins] + step
         normed = self._norm(state, f"{LAYER}.hidden_norm")
         if step:
             k, v = (self._project(part, normed, slots) for part in "kv")
@@ -151,8 +159,8 @@ class _Pass:
         """Each draft sees the context up to where it began, and then its own steps."""
         batch, kv, window = self._batch, self._heads.kv, self._head.window
         q = (q * self._heads.dim**-0.5).unflatten(1, (kv, -1))  # [drafts, kv heads, group, dim]
-        counts = batch.owners[origins].bincount(minlength=len(batch.lengths)).tolist()
-        began = torch.split(batch.positions[batch.slots[origins]], counts)
+        counts = batch.example_index[origins].bincount(minlength=len(batch.lengths)).tolist()
+        began = torch.split(batch.positions[batch.offsets[origins]], counts)
         own = [(q * k[:, :, None]).sum(-1, keepdim=True).split(counts) for k, _ in self._drafted]
         outputs, own_shares = [], []
         for index, (rows, (k, v)) in enumerate(zip(q.split(counts), self._context, strict=True)):

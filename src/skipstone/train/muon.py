@@ -37,11 +37,11 @@ class Muon:
                 spread = (squares / (1 - _SQUARES**count)).sqrt() + 1e-12
                 weight.addcdiv_(momentum, spread, value=-_GAIN_RATE * rate)
             else:
-                update = orthogonalized(gradient.lerp_(momentum, _MOMENTUM).to(self._dtype))
+                update = orthogonalize(gradient.lerp_(momentum, _MOMENTUM).to(self._dtype))
                 weight.mul_(1 - rate * _DECAY).sub_(update, alpha=rate)
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor) -> Tensor:
     """Each band of rows, with its singular values brought near 1 by Newton-Schulz steps."""
     rows, columns = matrix.shape
     band = max(size for size in range(1, min(_BAND, columns) + 1) if rows % size == 0)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from skipstone.train.batch import Batch
-from skipstone.train.head import Head
+from skipstone.train.batch import PackedBatch
+from skipstone.train.head import Eagle3Head
 
 DRAFT_TOKENS = 5  # The length of the drafts that acceptance is measured with.
 # A draft counts only if it is the very token that the target picks, so the head learns a sharpened
@@ -22,7 +22,11 @@ class Acceptance:
 
 
 def loss(
-    head: Head, batch: Batch, depth: int, dtype: torch.dtype, noise: torch.Generator | None
+    head: Eagle3Head,
+    batch: PackedBatch,
+    depth: int,
+    dtype: torch.dtype,
+    noise: torch.Generator | None,
 ) -> Tensor:
     """The cross-entropy from the target's distribution, averaged over every guess made."""
     columns = torch.searchsorted(head.token_ids, batch.top_ids).clamp_(max=len(head.token_ids) - 1)
@@ -36,17 +40,17 @@ def loss(
 
 
 @torch.no_grad()
-def acceptance(head: Head, batches: Iterable[Batch], dtype: torch.dtype) -> Acceptance:
+def acceptance(head: Eagle3Head, batches: Iterable[PackedBatch], dtype: torch.dtype) -> Acceptance:
     """Replay greedy decoding, in which a draft starts only where the one before it ended.
 
     A mean over all positions would be higher, since most of those lie inside easy runs.
     """
     runs, tokens = [], 0
     for batch in batches:
-        accepted = torch.zeros_like(batch.slots)
+        accepted = torch.zeros_like(batch.offsets)
         for step in head.unroll(batch, DRAFT_TOKENS, dtype):
             accepted[step.origins] += step.right
-        counts, ahead, row = accepted.tolist(), batch.ahead.tolist(), 0
+        counts, ahead, row = accepted.tolist(), batch.remaining.tolist(), 0
         while row < len(counts):
             runs.append(counts[row])
             row += 1 + min(counts[row], ahead[row])

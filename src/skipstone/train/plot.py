@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from skipstone.train.files import write_whole
-from skipstone.train.trainer import Point
+from skipstone.train.trainer import Evaluation
 
 
-def plot_curve(curve: Sequence[Point], file: Path) -> bool:
+def plot_curve(curve: Sequence[Evaluation], file: Path) -> bool:
     """Whether it could: an hour's run must not fail for want of matplotlib."""
     if find_spec("matplotlib") is None:
         return False

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save
 
 from skipstone.train.files import write_whole
-from skipstone.train.head import Head
+from skipstone.train.head import Eagle3Head
 
 
-def save_drafter(head: Head, folder: Path) -> None:
+def save_drafter(head: Eagle3Head, folder: Path) -> None:
     # The format lets the embedding be left out. But speculators then takes the target's only if
     # the memory that it set aside happens to hold a NaN, and otherwise drafts from rubbish.
     weights = head.weights | {"embed_tokens": head.embedding}

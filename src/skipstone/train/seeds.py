@@ -8,7 +8,7 @@ from skipstone.datafiles.prompts import Message, Prompt, read_prompts
 from skipstone.datafiles.text import DataFileError
 from skipstone.datafiles.traffic import FORMAT_VERSION, VERSION_KEY
 from skipstone.errors import RequestError
-from skipstone.train.examples import key_of
+from skipstone.train.examples import example_key
 from skipstone.train.target import Target
 
 _log = logging.getLogger("skipstone")
@@ -27,10 +27,10 @@ class Seed:
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "key", key_of(self.token_ids))
+        object.__setattr__(self, "key", example_key(self.token_ids))
 
     @property
-    def answered(self) -> bool:
+    def has_reply(self) -> bool:
         return self.reply_start < len(self.token_ids)
 
 

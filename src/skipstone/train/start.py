@@ -14,19 +14,21 @@ from skipstone.errors import ModelError
 from skipstone.graph.values import Linear
 from skipstone.models.drafter import VERSION, VERSION_KEY, DrafterPlan
 from skipstone.train.batch import collate
-from skipstone.train.examples import Examples
-from skipstone.train.head import ATTENTION, LAYER, MLP, Head
+from skipstone.train.examples import ExampleStore
+from skipstone.train.head import ATTENTION, LAYER, MLP, Eagle3Head
 from skipstone.train.target import Target
 
 # Every draft reads the whole output matrix, so it keeps only the tokens that make up this share of
 # the traffic.
-_COVERAGE, _MOST_TOKENS = 0.992, 16_384
+_COVERAGE, _MAX_VOCAB_SIZE = 0.992, 16_384
 _HEAD_DIM, _ATTENTION_WIDTH, _MLP_WIDTH = 64, 2 / 3, 1.6  # The widths are in hidden sizes.
 _SELF_HEADS = 0.4  # The share of heads that start out attending to their own position.
 _LOGIT_SCALE = 1.0  # The spread of the first logits.
 
 
-def new_head(target: Target, taps: list[int], examples: Examples, device: torch.device) -> Head:
+def new_head(
+    target: Target, taps: list[int], examples: ExampleStore, device: torch.device
+) -> Eagle3Head:
     hidden, generator = target.hidden_size, torch.Generator().manual_seed(0)
     # transformers wants the heads to divide the hidden size, whatever their own width.
     most = max(2, round(_ATTENTION_WIDTH * hidden / _HEAD_DIM))
@@ -64,7 +66,7 @@ def new_head(target: Target, taps: list[int], examples: Examples, device: torch.
     for index, states in enumerate(sample.states.unbind(1)):
         weights[f"fc_norm.{index}"] = _leveller(states)
     config = _config(target, taps, heads, inner) | {"draft_vocab_size": len(token_ids)}
-    return Head(config, weights, token_ids, embedding, device)
+    return Eagle3Head(config, weights, token_ids, embedding, device)
 
 
 def check_trainable(earlier: DrafterPlan) -> None:
@@ -77,8 +79,8 @@ def check_trainable(earlier: DrafterPlan) -> None:
 
 
 def earlier_head(
-    earlier: DrafterPlan, target: Target, examples: Examples, device: torch.device
-) -> Head:
+    earlier: DrafterPlan, target: Target, examples: ExampleStore, device: torch.device
+) -> Eagle3Head:
     """Its vocabulary grows by what the new traffic needs."""
     weights = {
         tensor.name.removesuffix(".weight"): _read(earlier.checkpoint, tensor.name)
@@ -99,7 +101,7 @@ def earlier_head(
     weights["lm_head"] = weights["lm_head"][order]
     config = earlier.checkpoint.config | _provenance(target, list(earlier.taps))
     config["draft_vocab_size"] = len(token_ids)
-    return Head(config, weights, token_ids, target_embedding(target), device)
+    return Eagle3Head(config, weights, token_ids, target_embedding(target), device)
 
 
 def target_embedding(target: Target) -> Tensor:
@@ -110,19 +112,19 @@ def _read(checkpoint: Checkpoint, name: str) -> Tensor:
     return torch.from_numpy(checkpoint.tensor(name).astype(np.float32))
 
 
-def _token_counts(examples: Examples, vocab_size: int) -> Tensor:
+def _token_counts(examples: ExampleStore, vocab_size: int) -> Tensor:
     """How often the target would be expected to write each token."""
     counts = np.zeros(vocab_size)
     for key in sorted(examples.rows):
-        shares = np.exp(examples.part(key, "top_logprobs"))
-        np.add.at(counts, examples.part(key, "top_ids"), shares)
+        shares = np.exp(examples.read_field(key, "top_logprobs"))
+        np.add.at(counts, examples.read_field(key, "top_ids"), shares)
     return torch.from_numpy(counts)
 
 
 def _vocabulary(counts: Tensor) -> Tensor:
     ranked, order = counts.sort(descending=True, stable=True)
     needed = int((ranked.cumsum(0) < _COVERAGE * ranked.sum()).sum()) + 1
-    return order[: min(-(-needed // 128) * 128, _MOST_TOKENS)].sort().values
+    return order[: min(-(-needed // 128) * 128, _MAX_VOCAB_SIZE)].sort().values
 
 
 def _leveller(samples: Tensor) -> Tensor:

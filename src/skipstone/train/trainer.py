@@ -15,13 +15,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
-from skipstone.train.batch import Batch, collate
+from skipstone.train.batch import PackedBatch, collate
 from skipstone.train.clock import Stopwatch
 from skipstone.train.device import working_dtype
-from skipstone.train.examples import Examples
+from skipstone.train.examples import ExampleStore
 from skipstone.train.files import write_whole
 from skipstone.train.folder import RunFolder
-from skipstone.train.head import Head
+from skipstone.train.head import Eagle3Head
 from skipstone.train.muon import Muon
 from skipstone.train.objective import acceptance, loss
 from skipstone.train.save import save_drafter
@@ -43,7 +43,7 @@ _SAVE_EVERY_S = 60.0
 
 
 @dataclass
-class Point:
+class Evaluation:
     """Acceptance on the held-out examples after so much training."""
 
     seconds: float
@@ -53,7 +53,7 @@ class Point:
 
 
 @dataclass
-class Course:
+class TrainingState:
     """How far training has come."""
 
     rate: float
@@ -63,11 +63,11 @@ class Course:
     examples: int = 0  # In an epoch.
     seconds: float = 0.0
     cpu_seconds: float = 0.0
-    curve: list[Point] = field(default_factory=list)
+    curve: list[Evaluation] = field(default_factory=list)
 
 
 class Trainer:
-    def __init__(self, run: RunFolder, head: Head, course: Course) -> None:
+    def __init__(self, run: RunFolder, head: Eagle3Head, course: TrainingState) -> None:
         self.head, self.course, self._run = head, course, run
         self.dtype = working_dtype(head.device)
         self._optimizer = Muon(head.weights, self.dtype)
@@ -86,8 +86,8 @@ class Trainer:
         course.examples = len(self._keys)
 
     @classmethod
-    def begin(cls, run: RunFolder, head: Head, continued: bool) -> "Trainer":
-        return cls(run, head, Course(_RATE * (_CONTINUED_RATE if continued else 1)))
+    def begin(cls, run: RunFolder, head: Eagle3Head, continued: bool) -> "Trainer":
+        return cls(run, head, TrainingState(_RATE * (_CONTINUED_RATE if continued else 1)))
 
     @classmethod
     def resume(cls, run: RunFolder, target: Target, device: torch.device) -> "Trainer":
@@ -95,12 +95,12 @@ class Trainer:
             with safe_open(run.checkpoint, framework="pt") as file:
                 notes = file.metadata()
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            course = msgspec.json.decode(notes["course"], type=Course)
+            course = msgspec.json.decode(notes["course"], type=TrainingState)
             weights = {
                 n.removeprefix("head."): t for n, t in tensors.items() if n.startswith("head.")
             }
             config, embedding = dict(json.loads(notes["config"])), target_embedding(target)
-            head = Head(config, weights, tensors["token_ids"], embedding, device)
+            head = Eagle3Head(config, weights, tensors["token_ids"], embedding, device)
             trainer = cls(run, head, course)
             for name, tensor in trainer._optimizer.state.items():
                 if tensors[name].shape != tensor.shape:
@@ -155,7 +155,7 @@ class Trainer:
         share = min(1.0, course.steps / _WARM_STEPS, (1 - done) / _COOLING)
         self._optimizer.step(share * course.rate, course.steps)
 
-    def _next_batch(self) -> Batch:
+    def _next_batch(self) -> PackedBatch:
         course, order = self.course, self._keys.copy()
         random.Random(course.epoch).shuffle(order)
         batch = next(
@@ -164,7 +164,7 @@ class Trainer:
             )
         )
         course.cursor += len(batch.lengths)
-        self._run.train.read_ahead(order[course.cursor :][: 2 * len(batch.lengths)])
+        self._run.train.prefetch(order[course.cursor :][: 2 * len(batch.lengths)])
         if course.cursor >= len(order):
             course.epoch, course.cursor = course.epoch + 1, 0
         return batch
@@ -174,7 +174,7 @@ class Trainer:
         keys = sorted(key for key, rows in examples.rows.items() if rows)
         held_out = batches(examples, keys, _STEP_ROWS, self.head.device)
         found = acceptance(self.head, held_out, self.dtype)
-        point = Point(self.course.seconds, self.epochs, found.length, found.by_depth)
+        point = Evaluation(self.course.seconds, self.epochs, found.length, found.by_depth)
         self.course.curve.append(point)
 
     def _save(self) -> None:
@@ -190,8 +190,8 @@ class Trainer:
 
 
 def batches(
-    examples: Examples, keys: list[str], rows: int, device: torch.device
-) -> Iterator[Batch]:
+    examples: ExampleStore, keys: list[str], rows: int, device: torch.device
+) -> Iterator[PackedBatch]:
     taken = []
     for key in keys:
         taken.append(examples.read(key))
