@@ -4,14 +4,13 @@ import torch
 from tests.cli.conftest import cli  # noqa: F401
 from tests.train.runs import run, write_prompts
 
+_THREADS = torch.get_num_threads()
+
 
 @pytest.fixture(autouse=True, scope="module")
-def _torch_keeps_its_threads():
+def _restore_torch_threads():
     yield
     torch.set_num_threads(_THREADS)
-
-
-_THREADS = torch.get_num_threads()
 
 
 @pytest.fixture(scope="session")

@@ -14,9 +14,9 @@ from skipstone.train.examples import ExampleStore
 from skipstone.train.head import _ForwardPass
 from skipstone.train.muon import orthogonalize
 from skipstone.train.objective import DRAFT_TOKENS, acceptance
-from skipstone.train.save import save_drafter
 from skipstone.train.start import earlier_head
 from skipstone.train.target import Target
+from skipstone.train.trainer import save_drafter
 from tests.speculate.heads import draft_logits, write_head
 from tests.train.runs import run, silent
 

@@ -16,14 +16,14 @@ from skipstone.train.trainer import Trainer
 from tests.train.runs import examples, run
 
 # The real command, which sends itself a signal halfway through writing its nth file of some name.
-DOOMED = """
+SELF_SIGNALLING = """
 import os, signal, sys
 from skipstone import cli
 
 name, nth, number, *argv = sys.argv[1:]
 fsync, left = os.fsync, [int(nth)]
 
-def doomed(fd):
+def signalling_fsync(fd):
     left[0] -= name in os.readlink(f"/proc/self/fd/{fd}")
     if not left[0]:
         left[0] = -1
@@ -33,7 +33,7 @@ def doomed(fd):
     fsync(fd)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.fsync = doomed
+os.fsync = signalling_fsync
 sys.exit(cli.main(argv))
 """
 
@@ -41,7 +41,7 @@ sys.exit(cli.main(argv))
 def stop(model, prompts, out, name, nth, number):
     flags = ["--max-tokens", 24, "--epochs", 4, "--threads", 1, "--device", "cpu", "--no-measure"]
     argv = [name, nth, int(number), "train", model, "--prompts", prompts, "--out", out, *flags]
-    command = [sys.executable, "-c", DOOMED, *map(str, argv)]
+    command = [sys.executable, "-c", SELF_SIGNALLING, *map(str, argv)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 

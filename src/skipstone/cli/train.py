@@ -15,7 +15,7 @@ from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.train.options import Options
 
-_USEFUL_LENGTH = 1.3  # About what the drafter's own passes cost.
+_MIN_ACCEPTANCE_LENGTH = 1.3  # Below this, the drafter's own forward passes cost what it gains.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> None:
     from skipstone.train.pipeline import train
 
     fields = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
-    options, log, handler = Options(**fields), logging.getLogger("skipstone"), _Warnings()
+    options, log, handler = Options(**fields), logging.getLogger("skipstone"), _WarningPrinter()
     log.addHandler(handler)
     try:
         with terminal_progress() as progress:
@@ -126,9 +126,9 @@ def run(args: argparse.Namespace) -> None:
     print(printable("\n".join(_summary(report, options))))
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since the progress bars put their own stream in its place.
+        # sys.stderr is looked up each time, since the progress bars replace it.
         print("warning:", printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
@@ -156,7 +156,7 @@ def _summary(report: dict[str, Any], options: Options) -> list[str]:
     serve = ["skipstone", "serve", options.model]
     serve += [] if options.quantization == "q8" else ["--quantization", options.quantization]
     command = "  " + shlex.join([*serve, "--speculate", str(options.out.absolute())])
-    if not (speed["helps"] if speed else last["length"] >= _USEFUL_LENGTH):
+    if not (speed["helps"] if speed else last["length"] >= _MIN_ACCEPTANCE_LENGTH):
         verdict = "is no faster than serving without it" if speed else "is unlikely to help"
         return [
             *lines,

@@ -5,11 +5,11 @@ import time
 from typing import Self
 
 _TICK_S = 0.25
-_LONGEST_GAP_S = 2.0  # A thread that missed its tick by more was not allowed to run.
+_MAX_GAP_S = 2.0  # A longer gap between ticks means that the process was suspended.
 
 
 class Stopwatch:
-    """Counts from `seconds` and `cpu_seconds`, which an earlier process spent, while entered."""
+    """A context manager. It counts on from the `seconds` and `cpu_seconds` of earlier runs."""
 
     def __init__(self, seconds: float = 0.0, cpu_seconds: float = 0.0) -> None:
         self._seconds, self._cpu_origin = seconds, time.process_time() - cpu_seconds
@@ -20,7 +20,7 @@ class Stopwatch:
     def seconds(self) -> float:
         with self._lock:
             now = time.monotonic()
-            self._seconds += min(now - self._last, _LONGEST_GAP_S)
+            self._seconds += min(now - self._last, _MAX_GAP_S)
             self._last = now
             return self._seconds
 

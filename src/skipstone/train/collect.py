@@ -1,7 +1,7 @@
-"""Runs the target over seeds in large batches, and keeps what a head learns from.
+"""Runs the target model in large batches, and keeps the hidden states and logprobs to train on.
 
-It drives the back end itself, because the passes that write a reply also give its states and its
-distributions. Asking the engine for the reply and then for its states would run each token twice.
+The collector drives the back end itself, because the forward passes that generate a reply also give
+both. Asking the engine for the reply and then for its states would run each token twice.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,11 @@ import numpy as np
 from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule
 from skipstone.cache.store import Span, StateId
 from skipstone.errors import OutOfMemoryError
+from skipstone.text.tokenizer import common_prefix_length
 from skipstone.train.examples import TOP_K, Example
-from skipstone.train.seeds import Seed, shared_prefix
+from skipstone.train.seeds import Seed
 
-_MAX_SEQS, _MAX_BATCHED_TOKENS = 64, 256  # In a pass.
+_MAX_SEQS, _MAX_BATCHED_TOKENS = 64, 256  # In one forward pass.
 
 TopLogprobs = Sequence[tuple[int, float]]
 
@@ -24,7 +25,7 @@ TopLogprobs = Sequence[tuple[int, float]]
 class _RunningExample:
     seed: Seed
     tokens: list[int]
-    limit: int  # The most tokens that it may come to.
+    limit: int  # The maximum length of prompt and reply together.
     state: StateId
     computed: int
     states: list[Floats]
@@ -44,9 +45,10 @@ class ExampleCollector:
         self._backend, self._taps, self._eos_token_ids = backend, taps, eos_token_ids
         self._max_tokens, self._temperature = max_tokens, temperature
         self._running: list[_RunningExample] = []
-        # The prefix cache spares the work on a shared opening, but keeps no states. These do.
-        self._opening: list[int] = []
-        self._opening_states: Floats | None = None
+        # The latest prompt and its hidden states, which the prefix cache does not keep. With them,
+        # a shared prefix such as a system prompt is computed once.
+        self._prefix: list[int] = []
+        self._prefix_states: Floats | None = None
 
     def limit(self, seed: Seed) -> int:
         wanted = len(seed.token_ids) + (0 if seed.has_reply else self._max_tokens)
@@ -55,13 +57,13 @@ class ExampleCollector:
     def run(
         self, seeds: Sequence[Seed], may_start: Callable[[list[int]], bool]
     ) -> Iterator[tuple[Seed, Example]]:
-        """`may_start` gets the limits of the sequences that would then be running."""
+        """Before each admission, `may_start` gets the `limit` of every sequence that would run."""
         waiting = list(reversed(seeds))
         while True:
-            while waiting and self._has_seat():
+            while waiting and self._has_room():
                 if not may_start([self.limit(waiting[-1]), *(s.limit for s in self._running)]):
                     break
-                if not self._start(waiting[-1]):
+                if not self._admit(waiting[-1]):
                     break
                 waiting.pop()
             if not self._running:
@@ -74,13 +76,13 @@ class ExampleCollector:
                     states = np.concatenate(sequence.states)
                     yield sequence.seed, make_example(sequence.tokens, states, sequence.tops)
 
-    def _has_seat(self) -> bool:
+    def _has_room(self) -> bool:
         rows = sum(len(s.tokens) - s.computed for s in self._running)
         return len(self._running) < _MAX_SEQS and rows < _MAX_BATCHED_TOKENS
 
-    def _start(self, seed: Seed) -> bool:
+    def _admit(self, seed: Seed) -> bool:
         store, limit = self._backend.state, self.limit(seed)
-        shared = min(shared_prefix(seed.token_ids, self._opening), seed.reply_start - 1)
+        shared = min(common_prefix_length(seed.token_ids, self._prefix), seed.reply_start - 1)
         state, cached = store.create(seed.token_ids[:shared])
         if limit <= seed.reply_start or not store.reserve(state, limit):
             store.free(state)
@@ -90,7 +92,7 @@ class ExampleCollector:
                 f"The KV cache has no room for a prompt of {seed.reply_start:,} tokens and its "
                 "reply. Free some memory, or leave the longest prompts out."
             )
-        states = [] if self._opening_states is None else [self._opening_states[:cached].copy()]
+        states = [] if self._prefix_states is None else [self._prefix_states[:cached].copy()]
         self._running.append(
             _RunningExample(seed, seed.token_ids[:limit], limit, state, cached, states)
         )
@@ -113,7 +115,7 @@ class ExampleCollector:
         tops = top_logprobs(backend, logits)
 
         row = output = 0
-        draws, writers = [], []
+        draws, sampling = [], []
         for sequence, span in plan:
             seed = sequence.seed
             sequence.states.append(states[row : row + len(span.tokens)].copy())
@@ -122,15 +124,17 @@ class ExampleCollector:
             if sequence.computed > seed.reply_start:
                 sequence.tops += tops[output : output + span.outputs]
             if span.start < seed.reply_start <= sequence.computed:
-                self._opening = seed.token_ids[: seed.reply_start]
-                self._opening_states = np.concatenate(sequence.states)
+                self._prefix = seed.token_ids[: seed.reply_start]
+                self._prefix_states = np.concatenate(sequence.states)
             if span.outputs and not seed.has_reply:
                 rule = SamplingRule(temperature=self._temperature, seed=int(seed.key[:15], 16))
                 draws.append(Draw(output, rule, sequence.tokens, seed.reply_start))
-                writers.append(sequence)
+                sampling.append(sequence)
             row, output = row + len(span.tokens), output + span.outputs
         if draws:
-            for sequence, token in zip(writers, backend.sampler.sample(logits, draws), strict=True):
+            for sequence, token in zip(
+                sampling, backend.sampler.sample(logits, draws), strict=True
+            ):
                 sequence.tokens.append(token)
 
     def _is_finished(self, sequence: _RunningExample) -> bool:

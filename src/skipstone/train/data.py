@@ -1,4 +1,4 @@
-"""The first stage: turn seeds into examples, until they, the time or the disk run out."""
+"""The first stage: make training examples until the prompts, the time or the disk run out."""
 
 import logging
 import shutil
@@ -10,7 +10,7 @@ from itertools import chain, takewhile
 from skipstone.train.clock import Stopwatch
 from skipstone.train.collect import ExampleCollector
 from skipstone.train.examples import example_key, max_example_bytes
-from skipstone.train.exported import convert
+from skipstone.train.exported import example_from_states
 from skipstone.train.folder import RunFolder
 from skipstone.train.options import Options
 from skipstone.train.seeds import Seed
@@ -19,20 +19,20 @@ from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")
 
-DATA_SHARE = 0.6  # Of the time budget, at most.
-_HELD_OUT, _HELD_OUT_SHARE = 48, 0.1  # Whichever is fewer.
+_MAX_TIME_SHARE = 0.6  # Of --minutes.
+_MAX_HELD_OUT, _HELD_OUT_SHARE = 48, 0.1  # Whichever is fewer.
 _SPARE_DISK_BYTES = 10**9
 
 
 def gather(
     run: RunFolder, target: Target, seeds: Sequence[Seed], options: Options, progress: Progress
 ) -> None:
-    ledger, budget_s = run.ledger, DATA_SHARE * 60 * options.minutes
-    # The order of the keys is a shuffle, so a run that stops early has a fair sample.
+    ledger, budget_s = run.ledger, _MAX_TIME_SHARE * 60 * options.minutes
+    # Keys are hashes, so sorting shuffles, and a run that stops early has a fair sample.
     unique = sorted({seed.key: seed for seed in seeds}.values(), key=lambda seed: seed.key)
-    unique.sort(key=lambda seed: seed.states_file is None)  # Those cost least.
+    unique.sort(key=lambda seed: seed.states_file is None)  # Exported states cost least.
     todo = [s for s in unique if s.key not in run.train.rows and s.key not in run.held_out.rows]
-    held_out = _to_hold_out(run, unique)
+    held_out = _choose_held_out(run, unique)
     todo.sort(key=lambda seed: seed.key not in held_out)  # Before any budget can run out.
     if not todo or ledger.data_s >= budget_s:
         return
@@ -62,7 +62,7 @@ def gather(
             lambda seed: may_start([len(seed.token_ids)]), (s for s in todo if s.states_file)
         )
         made = chain(
-            ((seed, convert(backend, seed)) for seed in exported),
+            ((seed, example_from_states(backend, seed)) for seed in exported),
             collector.run([seed for seed in todo if not seed.states_file], may_start),
         )
         left = len(todo)
@@ -79,15 +79,15 @@ def gather(
         _log.warning("%s let %d of the %d prompts be used.", limit, len(unique) - left, len(unique))
 
 
-def _to_hold_out(run: RunFolder, seeds: Sequence[Seed]) -> set[str]:
-    """Traffic repeats its prompts, and one that was also learnt would flatter the report."""
+def _choose_held_out(run: RunFolder, seeds: Sequence[Seed]) -> set[str]:
+    """Hold out all replies to a prompt together, or a repeated prompt would leak into training."""
     by_prompt = defaultdict(list)
     for seed in seeds:
         by_prompt[example_key(seed.token_ids[: seed.reply_start])].append(seed.key)
     groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[seed.key] for seed in seeds]
     chosen = set(run.held_out.rows)
     chosen.update(*[keys for keys in groups if not chosen.isdisjoint(keys)])
-    wanted = max(1, min(_HELD_OUT, round(_HELD_OUT_SHARE * len(seeds))))
+    wanted = max(1, min(_MAX_HELD_OUT, round(_HELD_OUT_SHARE * len(seeds))))
     # The rarest prompts cost training least, and the commonest is always left to it.
     for keys in sorted(groups, key=len)[:-1]:
         if len(chosen) < wanted and run.train.rows.keys().isdisjoint(keys):

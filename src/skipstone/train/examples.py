@@ -1,4 +1,4 @@
-"""What a head learns from: one file for each conversation, read when a step needs it."""
+"""Training examples: one file for each conversation, read when a step needs it."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ _HEADER_BYTES = 1024
 
 @dataclass(frozen=True)
 class Example:
-    """The target has run every token but the last."""
+    """One conversation, with the target's outputs for every token but the last."""
 
     token_ids: NDArray[np.int32]
     hidden_states: NDArray[Any]  # bf16, [tokens - 1, taps, hidden].
@@ -38,7 +38,7 @@ class Example:
 
 
 def example_key(token_ids: Sequence[int]) -> str:
-    """Named for its content, an example is made once however the input is reordered or grows."""
+    """A hash of the tokens, so an example is made once however the input is reordered or grows."""
     return hashlib.sha256(np.asarray(token_ids, "<i4").tobytes()).hexdigest()[:24]
 
 
@@ -47,12 +47,12 @@ def max_example_bytes(tokens: int, taps: int, hidden: int) -> int:
 
 
 class ExampleStore:
-    """A folder of them."""
+    """A folder of examples, each in a file named for its key."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.rows: dict[str, int] = {}  # By key: the positions that there are to learn from.
+        self.rows: dict[str, int] = {}  # By key: the number of reply positions to train on.
         self.nbytes = 0
         for file in sorted(folder.glob("*.safetensors")):
             try:

@@ -1,4 +1,4 @@
-"""Seeds whose states exist already: the files that speculators, vLLM and `serve` export."""
+"""Training data from the hidden-state files that speculators, vLLM and `serve` export."""
 
 import json
 import logging
@@ -14,9 +14,10 @@ from skipstone.datafiles.text import DataFileError
 from skipstone.errors import RequestError
 from skipstone.export.file import FORMAT_VERSION
 from skipstone.export.states import choose_layers
+from skipstone.text.tokenizer import common_prefix_length
 from skipstone.train.collect import TopLogprobs, make_example, top_logprobs
 from skipstone.train.examples import Example
-from skipstone.train.seeds import MAX_TOKENS, Seed, shared_prefix
+from skipstone.train.seeds import MAX_TOKENS, Seed
 from skipstone.train.target import Target
 
 _log = logging.getLogger("skipstone")
@@ -27,21 +28,21 @@ _HEAD_ROWS = 64  # Logits are wide, so only this many rows of them exist at once
 def read_exported(
     folder: Path, target: Target, taps: Sequence[int] | None
 ) -> tuple[list[Seed], list[int]]:
-    """The seeds and their taps. A file that does not name its layers is taken to hold `taps`."""
+    """The inputs, and their layers but the last. A file that names none is taken to hold `taps`."""
     inner = folder / "hidden_states"
     files = sorted((inner if inner.is_dir() else folder).glob("*.safetensors"))
     if not files:
         raise DataFileError(f"{folder} holds no hidden states. Name the folder they were saved in.")
     last = target.num_layers
     assumed = [*taps, last] if taps else list(choose_layers(None, last))
-    opening, seeds, layers = _reply_opening(target), [], None
+    marker, seeds, layers = _generation_prompt(target), [], None
     for file in files:
         ids, found, prompt_tokens = _inspect(file, target, assumed)
         if found != (layers := layers or found):
             raise DataFileError(
                 f"{file} holds the layers {found}, and the files before it {layers}. Keep one kind."
             )
-        start = prompt_tokens if 0 < prompt_tokens < len(ids) else _reply_start(ids, opening)
+        start = prompt_tokens if 0 < prompt_tokens < len(ids) else _reply_start(ids, marker)
         ids = ids[: min(MAX_TOKENS, target.plan.context)]
         if start < len(ids) - 1:
             seeds.append(Seed(ids, start, file))
@@ -50,8 +51,8 @@ def read_exported(
     return seeds, (layers or assumed)[:-1]
 
 
-def convert(backend: Backend, seed: Seed) -> Example:
-    """The last layer's states go through the target's own head, once and not in every epoch."""
+def example_from_states(backend: Backend, seed: Seed) -> Example:
+    """Apply the target's LM head to the last layer's states now, so that no epoch has to."""
     assert seed.states_file
     with safe_open(seed.states_file, framework="numpy") as tensors:
         states = tensors.get_tensor("hidden_states")[: len(seed.token_ids) - 1].astype(np.float32)
@@ -68,13 +69,13 @@ def _inspect(file: Path, target: Target, assumed: list[int]) -> tuple[list[int],
     """A file's tokens, its layers and, if it says, its prompt's length."""
     try:
         with safe_open(file, framework="numpy") as tensors:
-            notes, ids = tensors.metadata() or {}, tensors.get_tensor("token_ids")
+            metadata, ids = tensors.metadata() or {}, tensors.get_tensor("token_ids")
             shape = tensors.get_slice("hidden_states").get_shape()
         layers = list(
-            choose_layers(json.loads(notes.get("layers", str(assumed))), target.num_layers)
+            choose_layers(json.loads(metadata.get("layers", str(assumed))), target.num_layers)
         )
-        version = int(notes.get("skipstone_hidden_states_version", FORMAT_VERSION))
-        prompt_tokens = int(notes.get("prompt_tokens", 0))
+        version = int(metadata.get("skipstone_hidden_states_version", FORMAT_VERSION))
+        prompt_tokens = int(metadata.get("prompt_tokens", 0))
     except (SafetensorError, OSError, ValueError) as error:
         raise DataFileError(
             f"{file} is not a file of this model's hidden states ({error}). Remove it."
@@ -98,7 +99,7 @@ def _inspect(file: Path, target: Target, assumed: list[int]) -> tuple[list[int],
     return ids.tolist(), layers, prompt_tokens
 
 
-def _reply_opening(target: Target) -> list[int]:
+def _generation_prompt(target: Target) -> list[int]:
     """The tokens that the chat template puts before a reply."""
     messages = [{"role": "user", "content": "?"}]
     try:
@@ -108,10 +109,10 @@ def _reply_opening(target: Target) -> list[int]:
         )
     except RequestError:
         return []
-    return asking[shared_prefix(bare, asking) :]
+    return asking[common_prefix_length(bare, asking) :]
 
 
-def _reply_start(ids: list[int], opening: list[int]) -> int:
-    """Text that is no conversation is all reply."""
-    size = len(opening)
-    return next((at + size for at in range(len(ids)) if size and ids[at : at + size] == opening), 1)
+def _reply_start(ids: list[int], marker: list[int]) -> int:
+    """The position after the first `marker`. Text without one is all reply."""
+    size = len(marker)
+    return next((at + size for at in range(len(ids)) if size and ids[at : at + size] == marker), 1)

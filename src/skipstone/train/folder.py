@@ -17,17 +17,17 @@ from skipstone.train.target import Target
 
 # Covers run.json, the examples and the trainer's checkpoint.
 FORMAT_VERSION = 1
-_AFRESH = "Choose another --out."
+_REMEDY = "Choose another --out."
 
 
 @dataclass(kw_only=True)
 class RunInfo:
-    """run.json"""
+    """The contents of run.json."""
 
     version: int = FORMAT_VERSION
     model: str
     fingerprint: str
-    layers: list[int] = field(default_factory=list)  # The taps. Empty until the first example.
+    layers: list[int] = field(default_factory=list)  # The target's layers that are collected.
     data_s: float = 0.0
     data_cpu_s: float = 0.0
 
@@ -38,7 +38,7 @@ class RunFolder:
         self.checkpoint = self._work / "checkpoint.safetensors"
         self.ledger = RunInfo(model=target.name, fingerprint=target.checkpoint.content_fingerprint)
         if (file := self._work / "run.json").exists():
-            self.ledger = _read_ledger(file, self.ledger)
+            self.ledger = _read_info(file, self.ledger)
         self.save_ledger()
         for leftover in self._work.rglob(f"*{PARTIAL}"):
             leftover.unlink()
@@ -58,14 +58,14 @@ def open_run(path: Path, target: Target) -> Iterator[RunFolder]:
         if not (work / "run.json").exists():
             _require_unused(path, work)
         work.mkdir(parents=True, exist_ok=True)
-        # The examples spell out what users asked, and a copy of the folder loses its mode.
+        # The examples reveal users' prompts. Set on every start, as a copy can lose its mode.
         with suppress(PermissionError):  # Some file systems have no modes.
             work.chmod(0o700)
         lock.acquire()
     except Timeout:
         raise ConfigError(f"Another run is using {path}. Wait for it, or stop it.") from None
     except OSError as error:
-        raise ConfigError(f"Cannot write in {path} ({error.strerror}). {_AFRESH}") from error
+        raise ConfigError(f"Cannot write in {path} ({error.strerror}). {_REMEDY}") from error
     try:
         yield RunFolder(path, target)
     finally:
@@ -75,30 +75,30 @@ def open_run(path: Path, target: Target) -> Iterator[RunFolder]:
 def _require_unused(path: Path, work: Path) -> None:
     if any((path / name).exists() for name in ("config.json", "model.safetensors")):
         raise ConfigError(
-            f"{path} holds a model or a drafter, which would be overwritten. {_AFRESH} To go on "
+            f"{path} holds a model or a drafter, which would be overwritten. {_REMEDY} To go on "
             "from a drafter, name it with --init."
         )
     # All that a run can leave before its first run.json.
     if {file.name for file in work.glob("*")} - {"lock", f"run.json{PARTIAL}"}:
-        raise ConfigError(f"{work} holds files that are not those of a run. {_AFRESH}")
+        raise ConfigError(f"{work} holds files that are not those of a run. {_REMEDY}")
 
 
-def _read_ledger(file: Path, fresh: RunInfo) -> RunInfo:
+def _read_info(file: Path, fresh: RunInfo) -> RunInfo:
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields["version"]) != FORMAT_VERSION:
             raise ConfigError(
                 f"{file} is of version {version!r:.20}, and this Skipstone reads version "
-                f"{FORMAT_VERSION}. {_AFRESH}"
+                f"{FORMAT_VERSION}. {_REMEDY}"
             )
         ledger = msgspec.convert(fields, RunInfo)
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"{file} is damaged ({error}). {_AFRESH}") from error
+        raise ConfigError(f"{file} is damaged ({error}). {_REMEDY}") from error
     if ledger.fingerprint != fresh.fingerprint:
         raise ConfigError(
             f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r}. "
-            f"{_AFRESH}"
+            f"{_REMEDY}"
         )
     return ledger

@@ -7,11 +7,11 @@ fast as common ones. It learns much more than Adam from few tokens.
 import torch
 from torch import Tensor
 
-_MOMENTUM, _SQUARES = 0.9, 0.99
-_DECAY = 0.1
-_GAIN_RATE = 0.3  # Adam's rate, as a share of Muon's.
+_MOMENTUM, _BETA2 = 0.9, 0.99
+_WEIGHT_DECAY = 0.1
+_ADAM_LR_SCALE = 0.3  # Adam's learning rate, relative to Muon's.
 # The cost of orthogonalising grows with the shorter side. Whole matrices would cost as much as
-# a step's passes, so bands of at most this many rows are treated apart.
+# the forward and backward passes, so bands of at most this many rows are treated separately.
 _BAND = 96
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
@@ -26,19 +26,19 @@ class Muon:
         }
 
     @torch.no_grad()
-    def step(self, rate: float, count: int) -> None:
+    def step(self, lr: float, count: int) -> None:
         """Apply the gradients and drop them. `count` is this step's number, from 1."""
         for name, weight in self._weights.items():
             gradient, weight.grad = weight.grad, None
             assert gradient is not None
             momentum = self.state[f"momentum.{name}"].lerp_(gradient, 1 - _MOMENTUM)
             if weight.ndim == 1:
-                squares = self.state[f"squares.{name}"].lerp_(gradient.square(), 1 - _SQUARES)
-                spread = (squares / (1 - _SQUARES**count)).sqrt() + 1e-12
-                weight.addcdiv_(momentum, spread, value=-_GAIN_RATE * rate)
+                squares = self.state[f"squares.{name}"].lerp_(gradient.square(), 1 - _BETA2)
+                rms = (squares / (1 - _BETA2**count)).sqrt() + 1e-12
+                weight.addcdiv_(momentum, rms, value=-_ADAM_LR_SCALE * lr)
             else:
                 update = orthogonalize(gradient.lerp_(momentum, _MOMENTUM).to(self._dtype))
-                weight.mul_(1 - rate * _DECAY).sub_(update, alpha=rate)
+                weight.mul_(1 - lr * _WEIGHT_DECAY).sub_(update, alpha=lr)
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What training lowers, and the acceptance that it is meant to raise."""
+"""The training loss, and the acceptance length that it stands in for."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from skipstone.train.head import Eagle3Head
 
 DRAFT_TOKENS = 5  # The length of the drafts that acceptance is measured with.
 # A draft counts only if it is the very token that the target picks, so the head learns a sharpened
-# distribution. A one-hot one would waste what the runners-up teach.
+# distribution. A one-hot target would discard what the other likely tokens teach.
 _TEMPERATURE = 0.7
 
 
 @dataclass(frozen=True)
 class Acceptance:
-    length: float  # Tokens for each pass of the target: the accepted guesses, and one of its own.
-    by_depth: list[float]  # The share of guesses that are right, given that those before were.
+    length: float  # Tokens per forward pass of the target: the accepted ones, and its own.
+    by_depth: list[float]  # The acceptance rate at each position, given that all before passed.
 
 
 def loss(
@@ -26,15 +26,15 @@ def loss(
     batch: PackedBatch,
     depth: int,
     dtype: torch.dtype,
-    noise: torch.Generator | None,
+    rng: torch.Generator | None,
 ) -> Tensor:
-    """The cross-entropy from the target's distribution, averaged over every guess made."""
+    """The cross-entropy from the target's distribution, averaged over every drafted token."""
     columns = torch.searchsorted(head.token_ids, batch.top_ids).clamp_(max=len(head.token_ids) - 1)
     known = head.token_ids[columns] == batch.top_ids
-    shares = (batch.top_logprobs / _TEMPERATURE).softmax(-1) * known
+    probs = (batch.top_logprobs / _TEMPERATURE).softmax(-1) * known
     terms = [
-        (step.logits.log_softmax(-1).gather(1, columns[step.rows]) * shares[step.rows]).sum(1)
-        for step in head.unroll(batch, depth, dtype, noise)
+        (step.logits.log_softmax(-1).gather(1, columns[step.rows]) * probs[step.rows]).sum(1)
+        for step in head.unroll(batch, depth, dtype, rng)
     ]
     return -torch.cat(terms).mean()
 
@@ -49,11 +49,11 @@ def acceptance(head: Eagle3Head, batches: Iterable[PackedBatch], dtype: torch.dt
     for batch in batches:
         accepted = torch.zeros_like(batch.offsets)
         for step in head.unroll(batch, DRAFT_TOKENS, dtype):
-            accepted[step.origins] += step.right
-        counts, ahead, row = accepted.tolist(), batch.remaining.tolist(), 0
+            accepted[step.origins] += step.correct
+        counts, remaining, row = accepted.tolist(), batch.remaining.tolist(), 0
         while row < len(counts):
             runs.append(counts[row])
-            row += 1 + min(counts[row], ahead[row])
+            row += 1 + min(counts[row], remaining[row])
         tokens += len(counts)
     reached = [sum(run >= depth for run in runs) for depth in range(DRAFT_TOKENS + 1)]
     by_depth = [reached[depth + 1] / max(1, reached[depth]) for depth in range(DRAFT_TOKENS)]

@@ -1,4 +1,4 @@
-"""What a run is asked to do."""
+"""The options of a training run. `skipstone train` has a flag for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -8,18 +8,19 @@ from skipstone.datafiles.prompts import Message, Prompt, read_prompts
 from skipstone.datafiles.text import DataFileError
 from skipstone.datafiles.traffic import FORMAT_VERSION, VERSION_KEY
 from skipstone.errors import RequestError
+from skipstone.text.tokenizer import common_prefix_length
 from skipstone.train.examples import example_key
 from skipstone.train.target import Target
 
 _log = logging.getLogger("skipstone")
 
-# A step's attention grows with the square of this. Longer prompts are left out, and replies cut.
+# Attention's cost is quadratic in this. Longer prompts are left out, and replies cut.
 MAX_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Seed:
-    """What an example is made from. The target writes the reply unless it is here already."""
+    """A tokenized prompt, and its reply if the data has one. Otherwise the target generates it."""
 
     token_ids: list[int]
     reply_start: int
@@ -36,7 +37,7 @@ class Seed:
 
 def read_seeds(file: Path, target: Target, field: str | None, regenerate: bool) -> list[Seed]:
     longest = min(MAX_TOKENS, target.plan.context)
-    seeds, prompts = [], _own(read_prompts(file, field), file, target)
+    seeds, prompts = [], _for_target(read_prompts(file, field), file, target)
     for prompt in prompts:
         try:
             ids, start = _encode(prompt, target, regenerate)
@@ -52,13 +53,13 @@ def read_seeds(file: Path, target: Target, field: str | None, regenerate: bool) 
     return seeds
 
 
-def _own(prompts: list[Prompt], file: Path, target: Target) -> list[Prompt]:
-    """Of a traffic log that several models wrote, the lines of this one."""
+def _for_target(prompts: list[Prompt], file: Path, target: Target) -> list[Prompt]:
+    """If the file is a traffic log of several models, keep only the target's lines."""
     logged = [prompt for prompt in prompts if VERSION_KEY in prompt.record]
     for prompt in logged:
         if prompt.record[VERSION_KEY] != FORMAT_VERSION:
             raise DataFileError.at(file, prompt.line, "its version is unknown. Upgrade Skipstone.")
-    # A lone name proves nothing, since a model can be served under any.
+    # A log with one name is accepted whatever it is, since a model can be served under any name.
     if len(names := {str(prompt.record.get("model")) for prompt in logged}) < 2:
         return prompts
     if target.name not in names:
@@ -79,23 +80,19 @@ def _encode(prompt: Prompt, target: Target, regenerate: bool) -> tuple[list[int]
         ids = target.tokenizer.encode(prompt.text)
         return ids, len(ids)
 
-    def render(messages: list[Message] | None, asking: bool) -> list[int]:
+    def render(messages: list[Message] | None, for_reply: bool) -> list[int]:
         tools = prompt.record.get("tools")
-        return target.chat.prompt(messages, tools=tools, add_generation_prompt=asking).token_ids
+        return target.chat.prompt(messages, tools=tools, add_generation_prompt=for_reply).token_ids
 
     messages = prompt.messages or []
     if regenerate or not messages or messages[-1]["role"] != "assistant":
-        ids = render(prompt.question(), asking=True)
+        ids = render(prompt.question(), for_reply=True)
         return ids, len(ids)
-    ids = render(messages, asking=False)
+    ids = render(messages, for_reply=False)
     # The template goes on after the end token, where the model would have stopped.
     end = max((at + 1 for at, token in enumerate(ids) if token in target.eos_token_ids), default=0)
     roles = [message["role"] for message in messages]
-    asked = next(at for at, role in enumerate(roles) if role != "assistant")
-    start = shared_prefix(ids, render(messages[: roles.index("assistant", asked)], asking=True))
+    first_question = next(at for at, role in enumerate(roles) if role != "assistant")
+    before_reply = messages[: roles.index("assistant", first_question)]
+    start = common_prefix_length(ids, render(before_reply, for_reply=True))
     return ids[:end] if end > max(start, len(ids) - 4) else ids, start
-
-
-def shared_prefix(a: list[int], b: list[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))

@@ -18,12 +18,12 @@ from skipstone.train.examples import ExampleStore
 from skipstone.train.head import ATTENTION, LAYER, MLP, Eagle3Head
 from skipstone.train.target import Target
 
-# Every draft reads the whole output matrix, so it keeps only the tokens that make up this share of
-# the traffic.
+# Each drafted token reads the whole LM head, so the draft vocabulary keeps only the tokens that
+# make up this share of the traffic.
 _COVERAGE, _MAX_VOCAB_SIZE = 0.992, 16_384
 _HEAD_DIM, _ATTENTION_WIDTH, _MLP_WIDTH = 64, 2 / 3, 1.6  # The widths are in hidden sizes.
-_SELF_HEADS = 0.4  # The share of heads that start out attending to their own position.
-_LOGIT_SCALE = 1.0  # The spread of the first logits.
+_SELF_ATTENDING_SHARE = 0.4  # The share of heads that start out attending to their own position.
+_INITIAL_LOGIT_STD = 1.0
 
 
 def new_head(
@@ -31,41 +31,41 @@ def new_head(
 ) -> Eagle3Head:
     hidden, generator = target.hidden_size, torch.Generator().manual_seed(0)
     # transformers wants the heads to divide the hidden size, whatever their own width.
-    most = max(2, round(_ATTENTION_WIDTH * hidden / _HEAD_DIM))
-    heads = max(count for count in range(1, most + 1) if hidden % count == 0)
-    width, inner = heads * _HEAD_DIM, 64 * max(1, round(_MLP_WIDTH * hidden / 64))
+    max_heads = max(2, round(_ATTENTION_WIDTH * hidden / _HEAD_DIM))
+    heads = max(count for count in range(1, max_heads + 1) if hidden % count == 0)
+    width, intermediate = heads * _HEAD_DIM, 64 * max(1, round(_MLP_WIDTH * hidden / 64))
 
     def random(rows: int, columns: int) -> Tensor:
         return torch.randn(rows, columns, generator=generator) / math.sqrt(columns)
 
     q, k = random(width, 2 * hidden), random(width, 2 * hidden)
-    # The newest token reaches the state only by attention to its own position, which heads with
-    # equal queries and keys pay from the start.
-    alike = _HEAD_DIM * max(1, round(_SELF_HEADS * heads))
-    k[:alike] = q[:alike]
+    # The newest token enters the hidden state only through attention to its own position. Heads
+    # whose queries equal their keys attend there from the first step.
+    tied = _HEAD_DIM * max(1, round(_SELF_ATTENDING_SHARE * heads))
+    k[:tied] = q[:tied]
     counts = _token_counts(examples, target.vocab_size)
-    token_ids = _vocabulary(counts)
+    token_ids = _choose_vocabulary(counts)
     embedding = target_embedding(target)
     weights = {
         "fc": random(hidden, len(taps) * hidden),
-        f"{LAYER}.input_layernorm": _leveller(embedding[token_ids]),
+        f"{LAYER}.input_layernorm": _equalizing_gains(embedding[token_ids]),
         f"{LAYER}.hidden_norm": torch.ones(hidden),
         f"{ATTENTION}.q_proj": q,
         f"{ATTENTION}.k_proj": k,
         f"{ATTENTION}.v_proj": random(width, 2 * hidden),
         f"{ATTENTION}.o_proj": random(hidden, width),
         f"{LAYER}.post_attention_layernorm": torch.ones(hidden),
-        f"{MLP}.gate_proj": random(inner, hidden),
-        f"{MLP}.up_proj": random(inner, hidden),
-        f"{MLP}.down_proj": torch.zeros(hidden, inner),
+        f"{MLP}.gate_proj": random(intermediate, hidden),
+        f"{MLP}.up_proj": random(intermediate, hidden),
+        f"{MLP}.down_proj": torch.zeros(hidden, intermediate),
         "norm": torch.ones(hidden),
-        "lm_head": _centred(_output_rows(target, token_ids), counts[token_ids]),
+        "lm_head": _center_and_scale(_lm_head_rows(target, token_ids), counts[token_ids]),
     }
-    keys = sorted(examples.rows)  # And not as they were collected, where the shortest come first.
+    keys = sorted(examples.rows)  # In the order of collection, the shortest would come first.
     sample = collate([examples.read(key) for key in keys[:16]], torch.device("cpu"))
     for index, states in enumerate(sample.states.unbind(1)):
-        weights[f"fc_norm.{index}"] = _leveller(states)
-    config = _config(target, taps, heads, inner) | {"draft_vocab_size": len(token_ids)}
+        weights[f"fc_norm.{index}"] = _equalizing_gains(states)
+    config = _config(target, taps, heads, intermediate) | {"draft_vocab_size": len(token_ids)}
     return Eagle3Head(config, weights, token_ids, embedding, device)
 
 
@@ -81,17 +81,17 @@ def check_trainable(earlier: DrafterPlan) -> None:
 def earlier_head(
     earlier: DrafterPlan, target: Target, examples: ExampleStore, device: torch.device
 ) -> Eagle3Head:
-    """Its vocabulary grows by what the new traffic needs."""
+    """Load a trained drafter, and add the tokens that the new traffic needs to its vocabulary."""
     weights = {
         tensor.name.removesuffix(".weight"): _read(earlier.checkpoint, tensor.name)
         for tensor in earlier.plan.tensors()
     }
     known = torch.from_numpy(earlier.token_ids).long()
-    wanted = _vocabulary(_token_counts(examples, target.vocab_size))
+    wanted = _choose_vocabulary(_token_counts(examples, target.vocab_size))
     added = wanted[~torch.isin(wanted, known)]
     if len(added):
         # A head's output rows are close to an affine map of the target's, which extends to more.
-        rows = _output_rows(target, torch.cat([known, added])).double()
+        rows = _lm_head_rows(target, torch.cat([known, added])).double()
         old, new = torch.nn.functional.pad(rows, (0, 1), value=1).tensor_split([len(known)])
         gram = old.T @ old
         gram.diagonal().add_(1e-6 * gram.diagonal().mean())
@@ -99,7 +99,7 @@ def earlier_head(
         weights["lm_head"] = torch.cat([weights["lm_head"], (new @ mapping).float()])
     token_ids, order = torch.cat([known, added]).sort()
     weights["lm_head"] = weights["lm_head"][order]
-    config = earlier.checkpoint.config | _provenance(target, list(earlier.taps))
+    config = earlier.checkpoint.config | _target_config(target, list(earlier.taps))
     config["draft_vocab_size"] = len(token_ids)
     return Eagle3Head(config, weights, token_ids, target_embedding(target), device)
 
@@ -121,13 +121,13 @@ def _token_counts(examples: ExampleStore, vocab_size: int) -> Tensor:
     return torch.from_numpy(counts)
 
 
-def _vocabulary(counts: Tensor) -> Tensor:
+def _choose_vocabulary(counts: Tensor) -> Tensor:
     ranked, order = counts.sort(descending=True, stable=True)
     needed = int((ranked.cumsum(0) < _COVERAGE * ranked.sum()).sum()) + 1
     return order[: min(-(-needed // 128) * 128, _MAX_VOCAB_SIZE)].sort().values
 
 
-def _leveller(samples: Tensor) -> Tensor:
+def _equalizing_gains(samples: Tensor) -> Tensor:
     """Gains that give every channel the same power after the norm.
 
     A few channels of a model's states are hundreds of times the rest, and would drown them.
@@ -138,13 +138,13 @@ def _leveller(samples: Tensor) -> Tensor:
     return (power + 0.01 * power.median() + 1e-12).rsqrt()
 
 
-def _output_rows(target: Target, token_ids: Tensor) -> Tensor:
+def _lm_head_rows(target: Target, token_ids: Tensor) -> Tensor:
     logits = target.graph.logits
     assert isinstance(logits, Linear)
     return _read(target.checkpoint, logits.projection.weight.name)[token_ids]
 
 
-def _centred(rows: Tensor, counts: Tensor) -> Tensor:
+def _center_and_scale(rows: Tensor, counts: Tensor) -> Tensor:
     """The target's output rows, less the large part that they share and that softmax ignores.
 
     They keep what the target knows of which tokens are alike, so rare ones need few examples.
@@ -152,11 +152,11 @@ def _centred(rows: Tensor, counts: Tensor) -> Tensor:
     shares = (counts + 1).sqrt()[:, None]
     shares /= shares.sum()
     centred = rows - (shares * rows).sum(0)
-    return (centred * _LOGIT_SCALE / (shares * centred.square()).sum().sqrt()).float()
+    return (centred * _INITIAL_LOGIT_STD / (shares * centred.square()).sum().sqrt()).float()
 
 
-def _config(target: Target, taps: list[int], heads: int, inner: int) -> dict[str, Any]:
-    return _provenance(target, taps) | {
+def _config(target: Target, taps: list[int], heads: int, intermediate: int) -> dict[str, Any]:
+    return _target_config(target, taps) | {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
         "speculators_version": "0.9.0",
@@ -170,7 +170,7 @@ def _config(target: Target, taps: list[int], heads: int, inner: int) -> dict[str
             "model_type": "llama",
             "vocab_size": target.vocab_size,
             "hidden_size": target.hidden_size,
-            "intermediate_size": inner,
+            "intermediate_size": intermediate,
             "num_hidden_layers": 1,
             "num_attention_heads": heads,
             "num_key_value_heads": heads,
@@ -184,7 +184,7 @@ def _config(target: Target, taps: list[int], heads: int, inner: int) -> dict[str
     }
 
 
-def _provenance(target: Target, taps: list[int]) -> dict[str, Any]:
+def _target_config(target: Target, taps: list[int]) -> dict[str, Any]:
     return {
         VERSION_KEY: VERSION,
         "skipstone_version": __version__,

@@ -1,4 +1,4 @@
-"""The model that a head learns to draft for."""
+"""The target model, which a head learns to draft for."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from skipstone.types import Progress, Quantization
 
 
 class Target:
-    """Opening one reads no weights."""
+    """The target's config, tokenizer and template. No weights are read until `load`."""
 
     def __init__(self, name: str | Path, quantization: Quantization, progress: Progress) -> None:
         self.name, self.quantization, self._progress = str(name), quantization, progress

@@ -1,4 +1,4 @@
-"""The second stage: steps of training, paced by the time left and saved as they go."""
+"""The second stage: the training loop, scheduled by the time left, with its checkpoints."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 import torch
@@ -17,34 +18,32 @@ from safetensors.torch import save
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
 from skipstone.train.batch import PackedBatch, collate
 from skipstone.train.clock import Stopwatch
-from skipstone.train.device import working_dtype
 from skipstone.train.examples import ExampleStore
 from skipstone.train.files import write_whole
 from skipstone.train.folder import RunFolder
 from skipstone.train.head import Eagle3Head
 from skipstone.train.muon import Muon
 from skipstone.train.objective import acceptance, loss
-from skipstone.train.save import save_drafter
 from skipstone.train.start import target_embedding
 from skipstone.train.target import Target
 from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")
 
-_STEP_ROWS, _STEP_SLOTS = 1536, 8192  # A step takes examples until it has this many of either.
-_LEAST_STEPS = 16  # In a pass over the data, so that little data still gets many updates.
-_RATE, _WARM_STEPS, _COOLING = 0.012, 10, 0.7  # The rate falls to 0 over the last 70%.
-_CONTINUED_RATE = 0.3  # Of the rate, for a head that has learnt already.
+_STEP_ROWS, _STEP_TOKENS = 1536, 8192  # A step takes examples until it has this many of either.
+_MIN_STEPS_PER_EPOCH = 16  # So that little data still gets many updates.
+_LR, _WARMUP_STEPS, _DECAY_SHARE = 0.012, 10, 0.7  # The rate falls to 0 over the last 70%.
+_FINE_TUNE_LR_SCALE = 0.3  # For a head that has been trained already.
 # From this share of the run on, drafts are unrolled this deep. A deeper step costs nearly as much
 # as the first, and teaches little until the first is often right.
 _DEPTHS = ((0.0, 1), (0.15, 2), (0.4, 4))
-_POINTS = 10  # On the curve of acceptance.
+_EVALUATIONS = 10  # In a run, after the one at its start.
 _SAVE_EVERY_S = 60.0
 
 
 @dataclass
 class Evaluation:
-    """Acceptance on the held-out examples after so much training."""
+    """Acceptance on the held-out examples, at one point of training."""
 
     seconds: float
     epochs: float
@@ -54,9 +53,9 @@ class Evaluation:
 
 @dataclass
 class TrainingState:
-    """How far training has come."""
+    """Training's progress. The checkpoint stores these fields by name."""
 
-    rate: float
+    rate: float  # The peak learning rate.
     steps: int = 0
     epoch: int = 0
     cursor: int = 0  # Among the examples, in this epoch's order.
@@ -69,10 +68,10 @@ class TrainingState:
 class Trainer:
     def __init__(self, run: RunFolder, head: Eagle3Head, course: TrainingState) -> None:
         self.head, self.course, self._run = head, course, run
-        self.dtype = working_dtype(head.device)
+        self.dtype = _compute_dtype(head.device)
         self._optimizer = Muon(head.weights, self.dtype)
         self._keys = sorted(key for key, rows in run.train.rows.items() if rows)
-        self._step_rows = min(_STEP_ROWS, sum(run.train.rows.values()) // _LEAST_STEPS + 1)
+        self._step_rows = min(_STEP_ROWS, sum(run.train.rows.values()) // _MIN_STEPS_PER_EPOCH + 1)
         if 0 < course.examples < len(self._keys):
             _log.warning(
                 "%d examples are new since training began, and the drafter's vocabulary does not "
@@ -87,19 +86,19 @@ class Trainer:
 
     @classmethod
     def begin(cls, run: RunFolder, head: Eagle3Head, continued: bool) -> "Trainer":
-        return cls(run, head, TrainingState(_RATE * (_CONTINUED_RATE if continued else 1)))
+        return cls(run, head, TrainingState(_LR * (_FINE_TUNE_LR_SCALE if continued else 1)))
 
     @classmethod
     def resume(cls, run: RunFolder, target: Target, device: torch.device) -> "Trainer":
         try:
             with safe_open(run.checkpoint, framework="pt") as file:
-                notes = file.metadata()
+                metadata = file.metadata()
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            course = msgspec.json.decode(notes["course"], type=TrainingState)
+            course = msgspec.json.decode(metadata["course"], type=TrainingState)
             weights = {
                 n.removeprefix("head."): t for n, t in tensors.items() if n.startswith("head.")
             }
-            config, embedding = dict(json.loads(notes["config"])), target_embedding(target)
+            config, embedding = dict(json.loads(metadata["config"])), target_embedding(target)
             head = Eagle3Head(config, weights, tensors["token_ids"], embedding, device)
             trainer = cls(run, head, course)
             for name, tensor in trainer._optimizer.state.items():
@@ -116,14 +115,14 @@ class Trainer:
     def epochs(self) -> float:
         return self.course.epoch + self.course.cursor / len(self._keys)
 
-    def train(self, budget_s: float, most_epochs: float, progress: Progress) -> None:
-        """Go on until either limit. The schedule follows whichever is nearer."""
+    def train(self, budget_s: float, max_epochs: float, progress: Progress) -> None:
+        """Train until either limit. The schedule follows whichever is nearer."""
         course = self.course
 
         def done() -> float:
-            return min(1.0, max(course.seconds / budget_s, self.epochs / most_epochs))
+            return min(1.0, max(course.seconds / budget_s, self.epochs / max_epochs))
 
-        with Stopwatch(course.seconds, course.cpu_seconds) as clock, _held_signals() as stopping:
+        with Stopwatch(course.seconds, course.cpu_seconds) as clock, _defer_signals() as stopping:
             saved_s = course.seconds
             if not course.curve:
                 self._evaluate()
@@ -131,7 +130,7 @@ class Trainer:
                 progress("Training", int(1000 * before), 1000)
                 self._step(before)
                 course.seconds, course.cpu_seconds = clock.seconds(), clock.cpu_seconds()
-                if due := int(_POINTS * done()) > int(_POINTS * before):
+                if due := int(_EVALUATIONS * done()) > int(_EVALUATIONS * before):
                     self._evaluate()
                 if due or stopping() or course.seconds - saved_s >= _SAVE_EVERY_S:
                     self._save()
@@ -143,8 +142,8 @@ class Trainer:
     def _step(self, done: float) -> None:
         course = self.course
         depth = max(depth for start, depth in _DEPTHS if done >= start)
-        noise = torch.Generator().manual_seed(course.steps)
-        value = loss(self.head, self._next_batch(), depth, self.dtype, noise)
+        rng = torch.Generator().manual_seed(course.steps)
+        value = loss(self.head, self._next_batch(), depth, self.dtype, rng)
         if not value.isfinite():
             raise SkipstoneError(
                 f"The loss is {value.item()} at step {course.steps + 1}. If the states came from "
@@ -152,14 +151,14 @@ class Trainer:
             )
         value.backward()  # type: ignore[no-untyped-call]
         course.steps += 1
-        share = min(1.0, course.steps / _WARM_STEPS, (1 - done) / _COOLING)
+        share = min(1.0, course.steps / _WARMUP_STEPS, (1 - done) / _DECAY_SHARE)
         self._optimizer.step(share * course.rate, course.steps)
 
     def _next_batch(self) -> PackedBatch:
         course, order = self.course, self._keys.copy()
         random.Random(course.epoch).shuffle(order)
         batch = next(
-            batches(
+            _batches(
                 self._run.train, order[course.cursor :] or order, self._step_rows, self.head.device
             )
         )
@@ -172,7 +171,7 @@ class Trainer:
     def _evaluate(self) -> None:
         examples = self._run.held_out
         keys = sorted(key for key, rows in examples.rows.items() if rows)
-        held_out = batches(examples, keys, _STEP_ROWS, self.head.device)
+        held_out = _batches(examples, keys, _STEP_ROWS, self.head.device)
         found = acceptance(self.head, held_out, self.dtype)
         point = Evaluation(self.course.seconds, self.epochs, found.length, found.by_depth)
         self.course.curve.append(point)
@@ -183,26 +182,54 @@ class Trainer:
         save_drafter(head, self._run.path)
         tensors = {f"head.{name}": weight for name, weight in head.weights.items()}
         tensors |= self._optimizer.state | {"token_ids": head.token_ids}
-        stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        course = msgspec.json.encode(self.course).decode()
-        notes = {"config": json.dumps(head.config), "course": course}
-        write_whole(self._run.checkpoint, save(stored, notes))
+        state = msgspec.json.encode(self.course).decode()
+        metadata = {"config": json.dumps(head.config), "course": state}
+        _save_tensors(self._run.checkpoint, tensors, metadata)
 
 
-def batches(
+def save_drafter(head: Eagle3Head, folder: Path) -> None:
+    """Write the head in speculators' format, which `--speculate` loads."""
+    # The format lets the embedding be left out. But speculators then takes the target's only if
+    # its uninitialised memory happens to hold a NaN, and otherwise drafts from garbage.
+    weights = head.weights | {"embed_tokens": head.embedding}
+    tensors = {f"{name}.weight": weight.detach().bfloat16() for name, weight in weights.items()}
+    token_ids, vocab_size = head.token_ids.cpu(), len(head.embedding)
+    if len(token_ids) < vocab_size:
+        tensors["d2t"] = token_ids - torch.arange(len(token_ids))
+        tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
+    # A run never changes its config, so the two files are consistent at every moment.
+    _save_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
+    write_whole(folder / "config.json", json.dumps(head.config, indent=2).encode() + b"\n")
+
+
+def _save_tensors(file: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_whole(file, save(stored, metadata))
+
+
+def _compute_dtype(device: torch.device) -> torch.dtype:
+    """bf16 is four times as fast as float32 in hardware, and many times slower when emulated."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def _batches(
     examples: ExampleStore, keys: list[str], rows: int, device: torch.device
 ) -> Iterator[PackedBatch]:
     taken = []
     for key in keys:
         taken.append(examples.read(key))
         full = sum(len(example.top_ids) for example in taken) >= rows
-        if full or sum(len(e.token_ids) for e in taken) >= _STEP_SLOTS or key == keys[-1]:
+        if full or sum(len(e.token_ids) for e in taken) >= _STEP_TOKENS or key == keys[-1]:
             yield collate(taken, device)
             taken = []
 
 
 @contextmanager
-def _held_signals() -> Iterator[Callable[[], bool]]:
+def _defer_signals() -> Iterator[Callable[[], bool]]:
     """Put off Ctrl-C and SIGTERM until the block ends, so that no step is torn or lost."""
     caught: list[int] = []
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
