@@ -1,12 +1,13 @@
 """Defaults follow the limits that the process runs under, read from a fake /proc and /sys."""
 
 import os
+import platform
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from skipstone.machine import available_memory_bytes, cpu_name, default_threads
+from skipstone.machine import available_memory_bytes, cpu_name, default_threads, return_freed_memory
 
 GB = 10**9
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -150,6 +151,15 @@ def test_the_cpu_is_named_as_the_kernel_names_it(tmp_path):
         tmp_path, {"proc/cpuinfo": "model\t\t: 85\nmodel name\t: Some  CPU @ 2.00GHz\nflags\t: x"}
     )
     assert cpu_name(tmp_path) == "Some CPU @ 2.00GHz"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc needs to be asked")
+def test_freed_memory_goes_back_to_the_system():
+    blocks = [b"x" * (4000 + at % 2) for at in range(10_000)]
+    blocks = blocks[::100]  # These pin the heap, so that `free` alone cannot shrink it.
+    before = psutil.Process().memory_info().rss
+    return_freed_memory()
+    assert psutil.Process().memory_info().rss < before - 30e6
 
 
 def test_the_real_machine_gives_no_more_than_it_has():

@@ -202,7 +202,8 @@ def test_a_cached_prefix_is_counted_unless_the_salt_differs(vllm_llm):
     assert [count > 0 for count in cached] == [False, True, False]
 
 
-def test_a_bad_item_is_named_before_any_work(vllm_llm):
+def test_a_bad_item_is_named_before_any_work(vllm_llm, monkeypatch):
+    monkeypatch.setattr(vllm_llm._model, "submit", lambda _: pytest.fail("A request started."))
     with pytest.raises(RequestError, match="In item 1: The prompt has no tokens"):
         vllm_llm.generate(["Hello", ""])
     with pytest.raises(RequestError, match="1 items for 2 prompts"):
@@ -232,22 +233,35 @@ def test_the_models_settings_apply_only_without_sampling_params(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "quantization", "caches"),
+    [
+        ({}, "q8", True),
+        ({"dtype": torch.bfloat16, "enable_prefix_caching": False}, "q8", False),
+        ({"dtype": "float32"}, "none", True),
+        ({"dtype": "half", "quantization": "none"}, "none", True),
+    ],
+)
+def test_engine_arguments_take_effect(tiny_model, arguments, quantization, caches):
+    llm = LLM(tiny_model, max_model_len=128, **arguments)
+    _, again = (llm.generate([5] * 100, GREEDY)[0] for _ in range(2))
+    llm.llm_engine.shutdown()
+    assert (llm._model.info.quantization, again.num_cached_tokens > 0) == (quantization, caches)
+    assert llm.llm_engine.model_config.max_model_len == 128
+
+
+@pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({}, {"quantization": None, "prefix_cache": True}),
-        ({"dtype": torch.bfloat16}, {"quantization": None}),
+        ({"dtype": torch.bfloat16}, {"quantization": None}),  # So that the back end chooses.
         ({"backend": "torch", "device": "mps"}, {"backend": "torch", "device": "mps"}),
         ({"trust_remote_code": True}, {"trust_remote_code": True}),
-        ({"dtype": "float32"}, {"quantization": "none"}),
-        ({"dtype": "half", "quantization": "none"}, {"quantization": "none"}),
-        ({"enable_prefix_caching": False}, {"prefix_cache": False}),
         ({"speculative_config": {"method": "eagle3", "model": "a/b"}}, {"speculate": "a/b"}),
         ({"revision": "v2"}, {"model": "owner/name@v2"}),
         ({"kv_cache_memory_bytes": 9}, {"kv_cache_bytes": 9}),
         ({"max_model_len": -1, "max_num_seqs": 3}, {"max_model_len": None, "max_num_seqs": 3}),
     ],
 )
-def test_engine_arguments_reach_the_loader(monkeypatch, arguments, expected):
+def test_the_other_engine_arguments_reach_the_loader(monkeypatch, arguments, expected):
     def load_model(model, **options):
         raise LookupError({"model": model, **options})
 

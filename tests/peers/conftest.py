@@ -49,6 +49,12 @@ def peer_env(peers_root):
     return build
 
 
+@pytest.fixture(scope="session")
+def speculators(peer_env):
+    """The `bin` folder of speculators' environment."""
+    return peer_env("speculators", "speculators==0.9.0", "torch==2.13.0", torch=True)
+
+
 @pytest.fixture
 def launch(tmp_path):
     """`launch(model, *flags)` runs the real `skipstone serve`, and gives its URL, less `/v1`."""

@@ -1,10 +1,10 @@
 """guidellm, unchanged, against the real server."""
 
 import json
-import os
-import subprocess
 
 import pytest
+
+from tests.peers.programs import run_program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -20,9 +20,7 @@ def test_guidellm_gets_the_tokens_that_it_asks_for(peer_env, launch, smol_135m, 
         "--output": f"kind=json,path={tmp_path / 'report.json'}",
     }
     command = [bin / "guidellm", "run", *(word for pair in options.items() for word in pair)]
-    env = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_program(*command, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
 
     [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     requests = benchmark["requests"]

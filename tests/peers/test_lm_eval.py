@@ -1,10 +1,10 @@
 """lm-eval scores a model through the server as it does through transformers."""
 
 import json
-import os
-import subprocess
 
 import pytest
+
+from tests.peers.programs import run_program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -44,10 +44,7 @@ def evaluate(lm_eval, folder, name, backend, model_args):
     command += ["--tasks", "harbour", "--include_path", folder, "--batch_size", "4"]
     command += ["--log_samples", "--output_path", folder / name]
     env = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "datasets")}
-    done = subprocess.run(
-        command, env=os.environ | env, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_program(*command, env=env)
     [results] = (folder / name).rglob("results_*.json")
     [samples] = (folder / name).rglob("samples_*.jsonl")
     scores = json.loads(results.read_text())["results"]["harbour"]

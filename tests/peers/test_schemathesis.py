@@ -1,7 +1,6 @@
-import subprocess
-
 import pytest
 
+from tests.peers.programs import run_program
 from tests.tiny import write_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -13,13 +12,8 @@ def test_nothing_made_from_the_openapi_document_is_a_server_error(peer_env, laun
     program = peer_env("schemathesis", "schemathesis==4.*") / "schemathesis"
     url = launch(write_tiny_model(tmp_path / "model"), "--max-model-len", 64, "--threads", 1)
     options = f"--checks {CHECKS} --phases examples,coverage,fuzzing --max-examples 50 --seed 0"
-    result = subprocess.run(
-        [program, "run", f"{url}/openapi.json", *options.split(), "--suppress-health-check=all"],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-    )
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr
+    flags = [*options.split(), "--suppress-health-check=all"]
+    run_program(program, "run", f"{url}/openapi.json", *flags, cwd=tmp_path)
     log = (tmp_path / "server.log").read_text()
     assert "Traceback" not in log  # A stream that fails has sent its 200 already.
     assert log.count("POST /v1/completions 200") > 10

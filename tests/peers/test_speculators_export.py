@@ -1,14 +1,13 @@
 """speculators' data preparation, offline generation and client, against the real server."""
 
 import json
-import os
-import subprocess
 
 import pytest
 from safetensors.numpy import load_file
 
 from tests.export.reference import cosines, reference_states
 from tests.export.test_flags import vllm_flags
+from tests.peers.programs import run_program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -37,8 +36,7 @@ print(json.dumps(paths))
 """
 
 
-def test_speculators_collects_states_that_match_transformers(peer_env, launch, smol_135m, tmp_path):
-    bin = peer_env("speculators", "speculators==0.9.0", "torch==2.13.0", torch=True)
+def test_the_states_that_it_collects_match_transformers(speculators, launch, smol_135m, tmp_path):
     exported, data, talks = tmp_path / "exported", tmp_path / "data", tmp_path / "talks.jsonl"
     url = launch(
         smol_135m, "--quantization", "none", "--threads", 1, *vllm_flags(str(exported), LAYERS)
@@ -46,10 +44,7 @@ def test_speculators_collects_states_that_match_transformers(peer_env, launch, s
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "datasets")}
 
     def run(program, *argv):
-        command = [bin / program, *map(str, argv)]
-        done = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return run_program(speculators / program, *argv, env=offline)
 
     rows = [
         {"conversations": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}

@@ -1,7 +1,6 @@
 """Heads that speculators saved give the same draft logits here as in its own class."""
 
 import json
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from skipstone.backends.cpu import load_backend
 from skipstone.checkpoint.reader import Checkpoint
+from tests.peers.programs import run_program
 from tests.speculate.heads import draft_logits
 from tests.tiny import write_tiny_model
 
@@ -33,12 +33,11 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def saved(peer_env, tmp_path_factory):
+def saved(speculators, tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")
     verifier = write_tiny_model(folder / "verifier", dtype="f32")
-    python = peer_env("speculators", "speculators==0.9.0", "torch==2.13.0", torch=True) / "python"
     script = Path(__file__).with_name("speculators_heads.py")
-    subprocess.run([python, script, verifier, folder, json.dumps(CASES)], check=True)
+    run_program(speculators / "python", script, verifier, folder, json.dumps(CASES))
     return folder
 
 

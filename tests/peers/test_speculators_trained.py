@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 from skipstone.backends.cpu import load_backend
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
+from tests.peers.programs import run_program
 from tests.speculate.heads import draft_logits
 from tests.train.runs import examples, run, write_prompts
 
@@ -28,14 +28,13 @@ def drafter(tiny_model, tmp_path, monkeypatch):
     return tmp_path / "drafter"
 
 
-def test_a_trained_drafter_gives_the_same_logits(peer_env, drafter, tmp_path):
+def test_a_trained_drafter_gives_the_same_logits(speculators, drafter, tmp_path):
     held_out = examples(drafter, "held-out").values()
     tokens = max((example["token_ids"] for example in held_out), key=len)[:96]
     np.save(tmp_path / "tokens.npy", tokens)
-    python = peer_env("speculators", "speculators==0.9.0", "torch==2.13.0", torch=True) / "python"
     script = Path(__file__).with_name("speculators_drafter.py")
     files = [tmp_path / "tokens.npy", tmp_path / "logits.npy"]
-    subprocess.run([python, script, drafter, *files], check=True)
+    run_program(speculators / "python", script, drafter, *files)
 
     model = resolve_model(json.loads((drafter / "report.json").read_text())["model"])
     backend = load_backend(Checkpoint(model), quantization="none", drafter=Checkpoint(drafter))

@@ -1,11 +1,11 @@
 """The real `transformers chat`, which the test environment already has."""
 
-import os
-import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
+
+from tests.peers.programs import run_program
 
 pytestmark = pytest.mark.slow
 
@@ -20,16 +20,9 @@ def test_a_conversation_with_its_own_generation_config(launch, tmp_path, argv, g
     program = Path(sysconfig.get_path("scripts")) / "transformers"
     typed = "What is the capital of France?\n!set max_new_tokens=2\nTell a story.\nn\n!exit\n"
     quiet = {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "COLUMNS": "200"}
-    result = subprocess.run(
-        [program, "chat", MODEL, f"{launch(*argv)}/v1", "do_sample=False", "--user", "me"],
-        input=typed,
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-        env=os.environ | quiet,
-    )
-    assert result.returncode == 0, result.stderr
-    assert greeting in result.stdout
-    assert "Paris" in result.stdout
-    assert result.stdout.count("reaching the token limit") == 1
+    command = [program, "chat", MODEL, f"{launch(*argv)}/v1", "do_sample=False", "--user", "me"]
+    printed = run_program(*command, input=typed, cwd=tmp_path, env=quiet)
+    assert greeting in printed
+    assert "Paris" in printed
+    assert printed.count("reaching the token limit") == 1
     assert " completion_tokens=2 " in (tmp_path / "server.log").read_text()
