@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias, overload
 
 from skipstone.client.errors import AttemptTimeoutError, InvalidResponseError
-from skipstone.client.http import AsyncOpenAIClient, OpenAIClient, check_timeout, encode
+from skipstone.client.http import AsyncOpenAIClient, HttpCall, OpenAIClient, check_timeout, encode
 from skipstone.client.recording import Body, Json, not_openai
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError
@@ -77,7 +77,7 @@ def generate_hidden_states(
     """
     call = _ExportCall(model, item, timeout)
     if isinstance(client, OpenAIClient):
-        return client._request(*call.arguments, max_retries=max_retries)
+        return client._send(call.http, max_retries=max_retries)
     create = with_retries(call.openai_method(client, is_async=False))
     return call.result(create(max_retries=max_retries))
 
@@ -111,7 +111,7 @@ async def generate_hidden_states_async(
     """`generate_hidden_states`, through an `AsyncOpenAIClient` or an `openai.AsyncOpenAI`."""
     call = _ExportCall(model, item, timeout)
     if isinstance(client, AsyncOpenAIClient):
-        return await client._request(*call.arguments, max_retries=max_retries)
+        return await client._send(call.http, max_retries=max_retries)
     create = call.openai_method(client, is_async=True)
 
     async def attempt() -> Any:
@@ -140,7 +140,7 @@ class _ExportCall:
             route, fields["messages"] = "chat/completions", self._messages
             left_open = bool(item.get("continue_final_message"))
             extra |= {"add_generation_prompt": False, "continue_final_message": left_open}
-        self.arguments = route, encode(fields | extra), self._parse, self.timeout_s
+        self.http = HttpCall(route, encode(fields | extra), self._parse, self.timeout_s)
         self._openai_arguments = {**fields, "extra_body": extra, "timeout": self.timeout_s}
 
     def openai_method(self, client: Any, is_async: bool) -> Callable[[], Any]:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, cast
 
 import httpx
 
@@ -17,11 +17,16 @@ from skipstone.client.result import Result, fold
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError
 
-T = TypeVar("T")
-# Reads a body, given the time at which its request was sent. What it raises may be retried.
-Parser: TypeAlias = Callable[[Body, float], T]
-
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class HttpCall(NamedTuple):
+    """One HTTP request, as either client sends it."""
+
+    route: str
+    content: bytes | None  # None for a GET.
+    parse: Callable[[Body, float], Any]  # Gets the time of sending too. Its errors may be retried.
+    timeout_s: float | None
 
 
 class OpenAIClient:
@@ -44,12 +49,13 @@ class OpenAIClient:
         max_retries: int = MAX_RETRIES,
     ) -> Result:
         """Send a chat if `payload` has `messages`, and a completion if it has a `prompt`."""
-        route, content = _prepare(payload, stream)
-        return self._request(route, content, fold, self._timeout_s, max_retries=max_retries)
+        call = HttpCall(*_prepare(payload, stream), fold, self._timeout_s)
+        return cast(Result, self._send(call, max_retries=max_retries))
 
     def models(self, *, max_retries: int = MAX_RETRIES) -> list[str]:
         """The names that the server lists. Its default is usually the first."""
-        return self._request("models", None, _model_names, self._timeout_s, max_retries=max_retries)
+        call = HttpCall("models", None, _model_names, self._timeout_s)
+        return cast(list[str], self._send(call, max_retries=max_retries))
 
     def close(self) -> None:
         self._http.close()
@@ -61,9 +67,8 @@ class OpenAIClient:
         self.close()
 
     @with_retries
-    def _request(
-        self, route: str, content: bytes | None, parse: Parser[T], timeout_s: float | None
-    ) -> T:
+    def _send(self, call: HttpCall) -> Any:
+        route, content, parse, timeout_s = call
         method = "GET" if content is None else "POST"
         with (
             _record(self._http.base_url, timeout_s) as recording,
@@ -93,14 +98,13 @@ class AsyncOpenAIClient:
         max_retries: int = MAX_RETRIES,
     ) -> Result:
         """Send a chat if `payload` has `messages`, and a completion if it has a `prompt`."""
-        route, content = _prepare(payload, stream)
-        return await self._request(route, content, fold, self._timeout_s, max_retries=max_retries)
+        call = HttpCall(*_prepare(payload, stream), fold, self._timeout_s)
+        return cast(Result, await self._send(call, max_retries=max_retries))
 
     async def models(self, *, max_retries: int = MAX_RETRIES) -> list[str]:
         """The names that the server lists. Its default is usually the first."""
-        return await self._request(
-            "models", None, _model_names, self._timeout_s, max_retries=max_retries
-        )
+        call = HttpCall("models", None, _model_names, self._timeout_s)
+        return cast(list[str], await self._send(call, max_retries=max_retries))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -112,9 +116,8 @@ class AsyncOpenAIClient:
         await self.close()
 
     @with_retries
-    async def _request(
-        self, route: str, content: bytes | None, parse: Parser[T], timeout_s: float | None
-    ) -> T:
+    async def _send(self, call: HttpCall) -> Any:
+        route, content, parse, timeout_s = call
         method = "GET" if content is None else "POST"
         with _record(self._http.base_url, timeout_s) as recording:
             async with (

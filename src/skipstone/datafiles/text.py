@@ -4,8 +4,8 @@ import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 from skipstone.errors import SkipstoneError
 
@@ -23,7 +23,7 @@ class DataFileError(SkipstoneError):
 
 
 @contextmanager
-def open_data_file(file: Path) -> Iterator[BinaryIO]:
+def open_data_file(file: Path) -> Iterator[BufferedReader]:
     try:
         with file.open("rb") as stream:
             yield stream
