@@ -14,7 +14,7 @@ from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat import vllm
 from skipstone.text.tokenizer import Tokenizer
 from tests.backends.cpu.harness import load
-from tests.checkpoint.test_hub import REPO
+from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
 
 # "abc" can be made in two ways, and "cbcb" in none: it is a token only as a whole word.
 WORDS = ["bc", "ab", "abc", " a", "ca", "cab", " abc", "aa", "cbcb", "12", "123", "é", "\n\n", "'s"]
@@ -153,7 +153,7 @@ def test_every_calibration_text_opens_as_glm_expects(original, monkeypatch, quan
 
 
 @pytest.mark.parametrize("kind", ["ChatGLM4Tokenizer", "ChatGLMTokenizer"])
-def test_only_glm_4s_weights_are_downloaded(original, hub, kind):
+def test_only_glm_4s_weights_are_downloaded(original, hub, kind):  # noqa: F811
     write_tokenizer(original, tokenizer_class=kind)
     hub.files = {file.name: file.read_bytes() for file in original.glob("*.*")}
     if kind == "ChatGLM4Tokenizer":
