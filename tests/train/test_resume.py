@@ -24,11 +24,12 @@ name, nth, number, *argv = sys.argv[1:]
 fsync, left = os.fsync, [int(nth)]
 
 def signalling_fsync(fd):
-    left[0] -= name in os.readlink(f"/proc/self/fd/{fd}")
+    path = os.readlink(f"/proc/self/fd/{fd}")
+    left[0] -= name in path
     if not left[0]:
         left[0] = -1
         if int(number) == signal.SIGKILL:
-            os.ftruncate(fd, os.fstat(fd).st_size // 2)
+            os.truncate(path, os.fstat(fd).st_size // 2)
         os.kill(os.getpid(), int(number))
     fsync(fd)
 
