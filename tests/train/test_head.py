@@ -110,7 +110,7 @@ def test_the_reported_acceptance_is_that_of_drafting_on_the_core(tiny_model, tra
                 right = head.token_ids.numpy()[logits.argmax(1)] == ids[at + 1 :][: len(logits)]
                 passes, at = passes + 1, at + 1 + int(right.cumprod().sum())
     assert tokens / passes > 1.3
-    reported = acceptance(head, [collate(chosen, CPU)], torch.float32).length
+    reported, _ = acceptance(head, [collate(chosen, CPU)], torch.float32)
     assert reported == pytest.approx(tokens / passes, rel=0.04)
 
 

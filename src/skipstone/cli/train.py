@@ -156,15 +156,11 @@ def _summary(report: dict[str, Any], options: Options) -> list[str]:
     serve = ["skipstone", "serve", options.model]
     serve += [] if options.quantization == "q8" else ["--quantization", options.quantization]
     command = "  " + shlex.join([*serve, "--speculate", str(options.out.absolute())])
-    if not (speed["helps"] if speed else last["length"] >= _MIN_ACCEPTANCE_LENGTH):
-        verdict = "is no faster than serving without it" if speed else "is unlikely to help"
-        return [
-            *lines,
-            f"This drafter {verdict}. Give it more prompts, or more --minutes and --epochs.",
-            "To serve it anyway:",
-            command,
-        ]
-    return [*lines, "Serve it with:", command]
+    if speed["helps"] if speed else last["length"] >= _MIN_ACCEPTANCE_LENGTH:
+        return [*lines, "Serve it with:", command]
+    verdict = "is no faster than serving without it" if speed else "is unlikely to help"
+    advice = f"This drafter {verdict}. Give it more prompts, or more --minutes and --epochs."
+    return [*lines, advice, "To serve it anyway:", command]
 
 
 def _number(text: str) -> float:

@@ -63,11 +63,10 @@ class Tokenizer:
                 "load that with transformers' AutoTokenizer and call save_pretrained."
             )
         try:
-            core = (
-                from_tiktoken(path, config)
-                if from_ranks
-                else tokenizers.Tokenizer.from_file(str(path))
-            )
+            if from_ranks:
+                core = from_tiktoken(path, config)
+            else:
+                core = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
         return cls(core, config)

@@ -1,7 +1,6 @@
 """The training loss, and the acceptance length that it stands in for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,12 +12,6 @@ DRAFT_TOKENS = 5  # The length of the drafts that acceptance is measured with.
 # A draft counts only if it is the very token that the target picks, so the head learns a sharpened
 # distribution. A one-hot target would discard what the other likely tokens teach.
 _TEMPERATURE = 0.7
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    length: float  # Tokens per forward pass of the target: the accepted ones, and its own.
-    by_depth: list[float]  # The acceptance rate at each position, given that all before passed.
 
 
 def loss(
@@ -40,10 +33,13 @@ def loss(
 
 
 @torch.no_grad()
-def acceptance(head: Eagle3Head, batches: Iterable[PackedBatch], dtype: torch.dtype) -> Acceptance:
-    """Replay greedy decoding, in which a draft starts only where the one before it ended.
+def acceptance(
+    head: Eagle3Head, batches: Iterable[PackedBatch], dtype: torch.dtype
+) -> tuple[float, list[float]]:
+    """The acceptance length, and the rate at each draft position given that all before it passed.
 
-    A mean over all positions would be higher, since most of those lie inside easy runs.
+    This replays greedy decoding, in which a draft starts only where the one before it ended. A mean
+    over all positions would be higher, since most of those lie inside easy runs.
     """
     runs, tokens = [], 0
     for batch in batches:
@@ -57,4 +53,4 @@ def acceptance(head: Eagle3Head, batches: Iterable[PackedBatch], dtype: torch.dt
         tokens += len(counts)
     reached = [sum(run >= depth for run in runs) for depth in range(DRAFT_TOKENS + 1)]
     by_depth = [reached[depth + 1] / max(1, reached[depth]) for depth in range(DRAFT_TOKENS)]
-    return Acceptance(tokens / len(runs), by_depth)
+    return tokens / len(runs), by_depth

@@ -1,7 +1,8 @@
 """The user's data as token ids: prompts, conversations with replies, and traffic logs."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from skipstone.datafiles.prompts import Message, Prompt, read_prompts
@@ -25,10 +26,10 @@ class Seed:
     token_ids: list[int]
     reply_start: int
     states_file: Path | None = None  # Holds the target's states, so that it need not run.
-    key: str = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "key", example_key(self.token_ids))
+    @cached_property
+    def key(self) -> str:
+        return example_key(self.token_ids)
 
     @property
     def has_reply(self) -> bool:

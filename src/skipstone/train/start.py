@@ -132,9 +132,8 @@ def _equalizing_gains(samples: Tensor) -> Tensor:
 
     A few channels of a model's states are hundreds of times the rest, and would drown them.
     """
-    power = (
-        torch.nn.functional.normalize(samples.float(), dim=1).square().mean(0) * samples.shape[1]
-    )
+    unit = torch.nn.functional.normalize(samples.float(), dim=1)
+    power = unit.square().mean(0) * samples.shape[1]
     return (power + 0.01 * power.median() + 1e-12).rsqrt()
 
 

@@ -47,7 +47,7 @@ class Evaluation:
 
     seconds: float
     epochs: float
-    length: float
+    length: float  # Tokens per forward pass of the target: the accepted ones, and its own.
     by_depth: list[float]
 
 
@@ -157,11 +157,8 @@ class Trainer:
     def _next_batch(self) -> PackedBatch:
         course, order = self.course, self._keys.copy()
         random.Random(course.epoch).shuffle(order)
-        batch = next(
-            _batches(
-                self._run.train, order[course.cursor :] or order, self._step_rows, self.head.device
-            )
-        )
+        keys = order[course.cursor :] or order
+        batch = next(_batches(self._run.train, keys, self._step_rows, self.head.device))
         course.cursor += len(batch.lengths)
         self._run.train.prefetch(order[course.cursor :][: 2 * len(batch.lengths)])
         if course.cursor >= len(order):
@@ -172,9 +169,8 @@ class Trainer:
         examples = self._run.held_out
         keys = sorted(key for key, rows in examples.rows.items() if rows)
         held_out = _batches(examples, keys, _STEP_ROWS, self.head.device)
-        found = acceptance(self.head, held_out, self.dtype)
-        point = Evaluation(self.course.seconds, self.epochs, found.length, found.by_depth)
-        self.course.curve.append(point)
+        length, by_depth = acceptance(self.head, held_out, self.dtype)
+        self.course.curve.append(Evaluation(self.course.seconds, self.epochs, length, by_depth))
 
     def _save(self) -> None:
         """The drafter goes first, so a checkpoint that says "finished" always has its drafter."""

@@ -73,7 +73,7 @@ class LLMEngine(EngineBase):
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         chosen = _ids(request_id)
         for serial, stepped in self._requests.copy().items():
-            if stepped.collector.request_id in chosen:
+            if stepped.collector.total.request_id in chosen:
                 self._drop(serial)
 
     def get_num_unfinished_requests(self) -> int:
@@ -105,10 +105,10 @@ class LLMEngine(EngineBase):
                 collector.add(next(stepped.stream))
                 stepped.unread -= 1
         except EngineError as error:
-            self._failures.append(EngineError(f"Request {collector.request_id!r}: {error}"))
+            self._failures.append(EngineError(f"Request {collector.total.request_id!r}: {error}"))
             self._drop(serial)
             return None
-        if collector.finished:
+        if collector.total.finished:
             self._drop(serial)
         elif not stepped.unread:
             self._ready.remove(serial)
@@ -164,7 +164,7 @@ class AsyncLLMEngine(EngineBase):
                     collector.add(delta)
                     if output := collector.output():
                         yield output
-            if not collector.finished:
+            if not collector.total.finished:
                 collector.abort()
                 if output := collector.output():
                     yield output

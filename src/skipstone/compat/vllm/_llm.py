@@ -15,10 +15,11 @@ from skipstone.compat.vllm._inputs import PromptType
 from skipstone.compat.vllm._outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
+    CompletionOutput,
     OutputCollector,
     RequestOutput,
 )
-from skipstone.compat.vllm._params import BeamSearchParams, RequestOutputKind, SamplingParams
+from skipstone.compat.vllm._params import BeamSearchParams, SamplingParams
 from skipstone.compat.vllm._refusals import refuse_options
 from skipstone.engine.params import MAX_LOGPROBS
 from skipstone.errors import RequestError
@@ -119,33 +120,26 @@ class LLM:
             temperature=params.temperature,
             length_penalty=params.length_penalty,
         )
-        return [
-            self._beams(output) for output in self._run(_as_list(prompts), search, None, use_tqdm)
-        ]
+        outputs = self._run(_as_list(prompts), search, None, use_tqdm)
+        return [BeamSearchOutput([self._beam(out, b) for b in out.outputs]) for out in outputs]
 
-    def _beams(self, output: RequestOutput) -> BeamSearchOutput:
-        sequences = []
-        for beam in output.outputs:
-            tokens = output.prompt_token_ids + beam.token_ids
-            assert beam.logprobs is not None
-            assert beam.cumulative_logprob is not None
-            sequences.append(
-                BeamSearchSequence(
-                    tokens=tokens,
-                    logprobs=beam.logprobs,
-                    cum_logprob=beam.cumulative_logprob,
-                    text=self._model.tokenizer.decode(tokens),
-                    finish_reason=beam.finish_reason,
-                    stop_reason=beam.stop_reason,
-                )
-            )
-        return BeamSearchOutput(sequences)
+    def _beam(self, output: RequestOutput, beam: CompletionOutput) -> BeamSearchSequence:
+        tokens = output.prompt_token_ids + beam.token_ids
+        assert beam.logprobs is not None
+        assert beam.cumulative_logprob is not None
+        return BeamSearchSequence(
+            tokens=tokens,
+            logprobs=beam.logprobs,
+            cum_logprob=beam.cumulative_logprob,
+            text=self._model.tokenizer.decode(tokens),
+            finish_reason=beam.finish_reason,
+            stop_reason=beam.stop_reason,
+        )
 
     def _run(
         self, prompts: Sequence[Any], params: Params, priority: object, use_tqdm: object
     ) -> list[RequestOutput]:
         batch = self._prepare_all(prompts, params, priority)
-        outputs = []
         with contextlib.ExitStack() as stack:  # An error or an interrupt cancels the rest.
             progress = stack.enter_context(terminal_progress())
             streams = [stack.enter_context(self._model.submit(c.request)) for c in batch]
@@ -154,13 +148,9 @@ class LLM:
                     progress("Prompts", done, len(batch))
                 for delta in stream:
                     collector.add(delta)
-                collector.kind = RequestOutputKind.FINAL_ONLY
-                output = collector.output()
-                assert output is not None
-                outputs.append(output)
             if use_tqdm and batch:
                 progress("Prompts", len(batch), len(batch))
-        return outputs
+        return [collector.total for collector in batch]
 
     def _prepare_all(
         self, prompts: Sequence[Any], params: Params, priority: object

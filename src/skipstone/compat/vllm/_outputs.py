@@ -79,23 +79,16 @@ class OutputCollector:
             CompletionOutput(index, "", [], 0.0, None if params.logprobs is None else [])
             for index in range(params.n)
         ]
-        self._output = RequestOutput(request_id, prompt, [*request.prompt], None, choices, False)
+        # All so far, except that DELTA mode drops what it has returned.
+        self.total = RequestOutput(request_id, prompt, [*request.prompt], None, choices, False)
         self._advanced: set[int] = set()  # The choices that have advanced since the last output.
 
     @property
-    def request_id(self) -> str:
-        return self._output.request_id
-
-    @property
-    def finished(self) -> bool:
-        return self._output.finished
-
-    @property
     def open_choices(self) -> int:
-        return sum(not choice.finished() for choice in self._output.outputs)
+        return sum(not choice.finished() for choice in self.total.outputs)
 
     def add(self, delta: Delta) -> None:
-        output, choice = self._output, self._output.outputs[delta.index]
+        total, choice = self.total, self.total.outputs[delta.index]
         self._advanced.add(delta.index)
         if self._detokenize:
             choice.text += delta.text
@@ -107,37 +100,37 @@ class OutputCollector:
         if choice.logprobs is not None:
             choice.logprobs += map(self._to_logprobs, delta.logprobs or ())
         choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
-        if delta.prompt_logprobs and output.prompt_logprobs is None:
-            output.prompt_logprobs = [
+        if delta.prompt_logprobs and total.prompt_logprobs is None:
+            total.prompt_logprobs = [
                 None if entry is None else self._to_logprobs(entry)
                 for entry in delta.prompt_logprobs
             ]
         if delta.usage:
-            output.finished, output.num_cached_tokens = True, delta.usage.cached_tokens
+            total.finished, total.num_cached_tokens = True, delta.usage.cached_tokens
 
     def abort(self) -> None:
-        self._output.finished = True
-        for choice in self._output.outputs:
+        self.total.finished = True
+        for choice in self.total.outputs:
             if not choice.finished():
                 choice.finish_reason = "abort"
                 self._advanced.add(choice.index)
 
     def output(self) -> RequestOutput | None:
         """The output that `output_kind` calls for now, if any."""
-        output = self._output
+        total = self.total
         if self.kind is RequestOutputKind.FINAL_ONLY:
-            return output if output.finished else None
+            return total if total.finished else None
         deltas = self.kind is RequestOutputKind.DELTA
         shown = []
-        for index in sorted(self._advanced) if deltas else range(len(output.outputs)):
-            choice = output.outputs[index]
+        for index in sorted(self._advanced) if deltas else range(len(total.outputs)):
+            choice = total.outputs[index]
             logprobs = None if choice.logprobs is None else choice.logprobs.copy()
             shown.append(replace(choice, token_ids=choice.token_ids.copy(), logprobs=logprobs))
             if deltas:
                 choice.text, choice.token_ids = "", []
                 choice.logprobs = None if logprobs is None else []
         self._advanced.clear()
-        return replace(output, outputs=shown)
+        return replace(total, outputs=shown)
 
     def _to_logprobs(self, entry: TokenLogprob) -> Logprobs:
         def convert(token: int, logprob: float, rank: int) -> Logprob:
