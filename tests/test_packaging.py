@@ -15,6 +15,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.peers.programs import run_server
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 ROOT = Path(__file__).parents[1]
@@ -60,22 +62,18 @@ def test_the_wheel_holds_the_package_and_nothing_else(dist):
 def test_the_installed_wheel_serves(dist, smol_135m, tmp_path):
     (wheel,) = dist.glob("*.whl")
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    programs = tmp_path / "venv/bin"
+    bin_ = tmp_path / "venv/bin"
     where = {"cwd": tmp_path, "env": CLEAN | {"SKIPSTONE_CACHE": os.environ["SKIPSTONE_CACHE"]}}
-    subprocess.run([programs / "pip", "install", "-q", "--no-compile", wheel], check=True, **where)
-    command = [programs / "skipstone", "serve", smol_135m, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **where) as server:
-        try:
-            url = server.stdout.readline().split()[-1].removesuffix("/v1")
-            question = {"role": "user", "content": "What is the capital of France?"}
-            chat = {"messages": [question], "temperature": 0, "max_tokens": 20}
-            with httpx.Client(base_url=url, trust_env=False, timeout=300) as client:
-                reply = client.post("/v1/chat/completions", json=chat).json()
-                assert "Paris" in reply["choices"][0]["message"]["content"]
-                form = client.post("/v1/chat/completions", json=chat | {"guided_choice": ["a"]})
-                assert form.json()["choices"][0]["message"]["content"] == "a"
-                assert "<html" in client.get("/").text
-                assert "vllm:" in client.get("/metrics").text
-        finally:
-            server.terminate()
-    assert server.returncode == 0
+    subprocess.run([bin_ / "pip", "install", "-q", "--no-compile", wheel], check=True, **where)
+    question = {"role": "user", "content": "What is the capital of France?"}
+    chat = {"messages": [question], "temperature": 0, "max_tokens": 20}
+    with (
+        run_server(bin_ / "skipstone", "serve", smol_135m, log=tmp_path / "log", **where) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=300) as client,
+    ):
+        reply = client.post("/v1/chat/completions", json=chat).json()
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+        form = client.post("/v1/chat/completions", json=chat | {"guided_choice": ["a"]})
+        assert form.json()["choices"][0]["message"]["content"] == "a"
+        assert "<html" in client.get("/").text
+        assert "vllm:" in client.get("/metrics").text

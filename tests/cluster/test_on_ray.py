@@ -23,6 +23,7 @@ from skipstone.cluster.session import private_environment
 from skipstone.loaded import load_model
 from skipstone.server.chunks import Fold
 from tests.batch.jobs import command, kill_after, mixed_records, write_lines
+from tests.peers.programs import run_server
 from tests.server.harness import CHAT, COMPLETIONS, serving, user
 from tests.tiny import write_tiny_model
 
@@ -71,23 +72,15 @@ def wait_for(condition):
 
 @contextmanager
 def launched(cluster, model, folder, replicas):
-    argv = [sys.executable, "-m", "skipstone", "serve", model, "--port", "0", "--api-key", "k"]
+    argv = [sys.executable, "-m", "skipstone", "serve", model, "--api-key", "k"]
     argv += ["--replicas", replicas, "--ray", cluster.address, "--hidden-states-dir", folder]
-    log = folder / "log"
+    options = {"headers": {"x-api-key": "k"}, "timeout": 300, "trust_env": False}
     with (
-        log.open("w") as err,
-        subprocess.Popen(argv, env=cluster.env, text=True, stdout=subprocess.PIPE, stderr=err) as p,
+        run_server(*argv, log=folder / "log", env=cluster.env) as url,
+        httpx.Client(base_url=url, **options) as client,
     ):
-        try:
-            url = re.search(r"http://127\.0\.0\.1:\d+", p.stdout.readline())
-            assert url, log.read_text()
-            options = {"headers": {"x-api-key": "k"}, "timeout": 300, "trust_env": False}
-            with httpx.Client(base_url=url[0], **options) as client:
-                client.log = log
-                yield client
-        finally:
-            p.terminate()
-        assert p.wait() == 0, log.read_text()
+        client.log = folder / "log"
+        yield client
     wait_for(lambda: not cluster.workers("ServeReplica"))
 
 

@@ -58,10 +58,8 @@ def test_a_second_run_goes_on_from_any_point(engines, fields):
     for cut in range(len(one)):
         sent = through(params.n, one[:cut], two[: cut // 2], two)
         found = fold(prompt, sent)
-        assert (found.choices, found.prompt_logprobs) == (
-            expected.choices,
-            expected.prompt_logprobs,
-        )
+        assert found.choices == expected.choices
+        assert found.prompt_logprobs == expected.prompt_logprobs
         assert sum(delta.finish_reason is not None for delta in sent) == params.n
         assert sum(bool(delta.prompt_logprobs) for delta in sent) == ("prompt_logprobs" in fields)
 

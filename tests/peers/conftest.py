@@ -1,15 +1,16 @@
 """Other projects' clients, each in an environment of its own, because their pins clash."""
 
 import os
-import re
 import subprocess
 import sys
 import venv
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
+
+from tests.peers.programs import run_server
 
 
 @pytest.fixture(scope="session")
@@ -58,20 +59,6 @@ def speculators(peer_env):
 @pytest.fixture
 def launch(tmp_path):
     """`launch(model, *flags)` runs the real `skipstone serve`, and gives its URL, less `/v1`."""
+    serve, log = [sys.executable, "-m", "skipstone", "serve"], tmp_path / "server.log"
     with ExitStack() as stack:
-        yield lambda *argv: stack.enter_context(_serving(argv, tmp_path / "server.log"))
-
-
-@contextmanager
-def _serving(argv, log_path):
-    command = [sys.executable, "-m", "skipstone", "serve", *map(str, argv), "--port", "0"]
-    with (
-        log_path.open("a") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
-        try:
-            url = re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())
-            assert url, log_path.read_text()
-            yield url[0]
-        finally:
-            process.kill()
+        yield lambda *argv: stack.enter_context(run_server(*serve, *argv, log=log))

@@ -1,12 +1,12 @@
 """Small runs on the tiny model."""
 
-import json
 import random
 
 from safetensors.numpy import load_file
 
 from skipstone.train.options import Options
 from skipstone.train.pipeline import train
+from tests.batch.jobs import write_lines
 from tests.tiny import WORDS
 
 SMALL = {"max_tokens": 24, "epochs": 1, "threads": 1, "device": "cpu", "measure": False}
@@ -19,11 +19,6 @@ def silent(_stage, _done, _total):
 def questions(count, seed=0):
     rng = random.Random(seed)
     return [f"Hello{''.join(rng.choices(WORDS[:5], k=3))} {number}" for number in range(count)]
-
-
-def write_lines(file, records):
-    file.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return file
 
 
 def write_prompts(file, count):

@@ -14,7 +14,8 @@ from skipstone import LLM
 from skipstone.datafiles.text import DataFileError
 from skipstone.datafiles.traffic import TrafficLog
 from skipstone.export.file import Source
-from tests.train.runs import examples, questions, run, write_lines
+from tests.batch.jobs import write_lines
+from tests.train.runs import examples, questions, run
 
 TAPS = [2, 1, 0]  # The default, for three layers.
 

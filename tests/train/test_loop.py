@@ -11,8 +11,9 @@ from safetensors.numpy import load_file, save_file
 from skipstone import LLM
 from skipstone.cli.train import _summary
 from skipstone.train.options import Options
+from tests.batch.jobs import write_lines
 from tests.tiny import write_tiny_model
-from tests.train.runs import examples, questions, run, write_lines, write_prompts
+from tests.train.runs import examples, questions, run, write_prompts
 
 
 def report_of(out):
