@@ -10,11 +10,11 @@ import pytest
 import skipstone
 import skipstone.client
 from skipstone.cli import build_parser
+from skipstone.protocols.openai.chat import ChatBody
+from skipstone.protocols.openai.completions import CompletionBody
+from skipstone.protocols.openai.responses import ResponsesBody
 from skipstone.server.app import ROUTES
-from skipstone.server.routes.chat import ChatBody
-from skipstone.server.routes.completions import CompletionBody
 from skipstone.server.routes.models import LoadBody
-from skipstone.server.routes.responses import ResponsesBody
 from skipstone.server.routes.tokenize import DetokenizeBody, TokenizeBody
 
 ERRORS = {
@@ -46,7 +46,8 @@ CONSTRUCTORS = {
     "TokenTrace": "(*, token_id, data, origin, prob, latency_ms, top)",
     "Alternative": "(*, token_id, data, prob, masked)",
     "Choice": "(*, index, text, token_ids, logprobs, finish_reason, stop_reason, "
-    "captures=<factory>, trace=None)",
+    "captures=<factory>, trace=None, content=None, reasoning='', tool_calls=())",
+    "ToolCall": "(*, id, name, arguments)",
     "Completion": "(*, prompt_token_ids, prompt_logprobs, choices, usage)",
     "Delta": "(*, index, text, token_ids, logprobs=None, prompt_logprobs=None, "
     "finish_reason=None, stop_reason=None, usage=None, captures=(), trace=None)",
@@ -74,6 +75,7 @@ MEMBERS = {
         "close": "(self)",
     },
     "Stream": {"result": "(self)", "aresult": "async (self)", "close": "(self)"},
+    "Choice": {"message": "property"},
     "Completion": {"text": "property"},
     "Capture": {"text": "property"},
     "Usage": dict.fromkeys(

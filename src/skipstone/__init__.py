@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Steps,
         TokenLogprob,
         TokenTrace,
+        ToolCall,
         Usage,
     )
 
@@ -52,6 +53,7 @@ __all__ = [
     "Stream",
     "TokenLogprob",
     "TokenTrace",
+    "ToolCall",
     "Usage",
 ]
 

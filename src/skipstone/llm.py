@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias, overload
 
@@ -15,6 +16,9 @@ from skipstone.engine.host.stream import Stream, bind
 from skipstone.engine.params import check_token_ids
 from skipstone.errors import ConfigError, RequestError
 from skipstone.export.states import choose_layers, joined, probing
+from skipstone.frontend.generation import Generation
+from skipstone.frontend.prepare import prepare
+from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
 from skipstone.load_options import BackendName, Device
 from skipstone.loaded import load_model
 from skipstone.progress import terminal_progress
@@ -23,20 +27,29 @@ from skipstone.types import (
     KVCacheDtype,
     Progress,
     Quantization,
-    Request,
     SamplingParams,
 )
+
+logger = logging.getLogger("skipstone")
 
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_TEMPLATE_FIELDS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+_CHAT_FIELDS = {
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "thinking_token_budget",
+    "chat_template_kwargs",
+}
 _LISTS = (list, tuple, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Batch:
-    requests: list[Request]
+    generations: list[Generation]
     many: bool  # Whether the caller gave a list, and so expects one.
 
 
@@ -44,7 +57,8 @@ class LLM:
     """A model, loaded and ready. Calls from any threads and tasks are batched together.
 
     Methods that generate take a `SamplingParams`, its fields as keywords, or both; the keywords
-    win. They also take `cache_salt` and `priority`, and for chats `chat_template_kwargs`.
+    win. They also take `cache_salt` and `priority`. Chats also take `tools`, `tool_choice`,
+    `parallel_tool_calls`, `thinking_token_budget` and `chat_template_kwargs`.
     """
 
     def __init__(
@@ -128,7 +142,10 @@ class LLM:
         self, messages: Sequence[Messages], params: SamplingParams | None = None, **options: Any
     ) -> list[Completion]: ...
     def chat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
-        """Answer a conversation in OpenAI's form; or a list of them, in one batch."""
+        """Answer a conversation in OpenAI's form; or a list of them, in one batch.
+
+        Each choice has the reply's `content`, `reasoning` and `tool_calls`, parsed from its `text`.
+        """
         return self._run(self._chats(messages, params, options))
 
     @overload
@@ -187,11 +204,11 @@ class LLM:
         """
         chosen = choose_layers(layers, self._model.info.num_layers)
         batch = self._prompts(prompt, None, {"max_tokens": 0})
-        probed: list[list[ProbeRows]] = [[] for _ in batch.requests]
+        probed: list[list[ProbeRows]] = [[] for _ in batch.generations]
         with contextlib.ExitStack() as stack:
             streams = [
-                stack.enter_context(self._model.submit(probing(request, chosen), parts))
-                for request, parts in zip(batch.requests, probed, strict=True)
+                stack.enter_context(self._model.submit(probing(each.requests[0], chosen), parts))
+                for each, parts in zip(batch.generations, probed, strict=True)
             ]
             arrays = []
             for stream, parts in zip(streams, probed, strict=True):
@@ -210,57 +227,49 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prompts(self, prompt: Any, params: Any, options: dict[str, Any]) -> _Batch:
-        def encode(item: Any) -> dict[str, Any]:
-            text = isinstance(item, str)
-            return {"prompt": self.tokenize(item) if text else item, "heal": text}
+    def _prompts(self, prompt: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
+        options, many = _options(params, keywords), _holds(prompt, (str, *_LISTS))
+        prompts = prompt if many else [prompt]
+        return self._prepare(
+            [CompletionRequest(prompts=[p], options=options) for p in prompts], many
+        )
 
-        return self._batch(prompt, _holds(prompt, (str, *_LISTS)), encode, params, options)
+    def _chats(self, messages: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
+        fields = {name: keywords.pop(name) for name in _CHAT_FIELDS & keywords.keys()}
+        # transformers' `apply_chat_template` takes these among the template's variables.
+        if isinstance(variables := fields.pop("chat_template_kwargs", None) or {}, Mapping):
+            # Tools that are given only there are shown to the model, and not enforced.
+            fields["constrain_tool_calls"] = "tools" in fields
+            fields = {
+                name: variables[name] for name in _TEMPLATE_FIELDS & variables.keys()
+            } | fields
+            variables = {k: v for k, v in variables.items() if k not in _TEMPLATE_FIELDS}
+        fields["chat_template_kwargs"] = variables
+        options, many = _options(params, keywords), _holds(messages, _LISTS)
+        chats = messages if many else [messages]
+        return self._prepare(
+            [ChatRequest(messages=m, options=options, **fields) for m in chats], many
+        )
 
-    def _chats(self, messages: Any, params: Any, options: dict[str, Any]) -> _Batch:
-        variables = options.pop("chat_template_kwargs", None) or {}
-        if not isinstance(variables, Mapping) or not all(isinstance(k, str) for k in variables):
-            raise RequestError(
-                "`chat_template_kwargs` must map names to values.", "chat_template_kwargs"
-            )
-
-        def encode(item: Any) -> dict[str, Any]:
-            prompt = self._model.chat.apply(item, **variables)
-            return {"prompt": prompt.token_ids, "markup": prompt.markup}
-
-        return self._batch(messages, _holds(messages, _LISTS), encode, params, options)
-
-    def _batch(
-        self,
-        given: Any,
-        many: bool,
-        encode: Callable[[Any], dict[str, Any]],  # An item's own fields of a request.
-        params: Any,
-        options: dict[str, Any],
-    ) -> _Batch:
+    def _prepare(self, requests: Sequence[ChatRequest | CompletionRequest], many: bool) -> _Batch:
         """Check every request before any starts, so that a bad one wastes no work."""
-        scheduling = {key: options.pop(key) for key in ("cache_salt", "priority") if key in options}
-        for name in options.keys() - _FIELDS:
-            raise RequestError(f"There is no option `{name}`. Use: {', '.join(_FIELDS)}.", name)
-        params = SamplingParams() if params is None else params
-        if isinstance(params, SamplingParams):  # If not, the check says so.
-            params = dataclasses.replace(params, **options)
-        requests = []
-        for index, item in enumerate(given if many else [given]):
+        generations = []
+        for index, request in enumerate(requests):
             try:
-                request = Request(id="llm", params=params, **encode(item), **scheduling)
-                requests.append(self._model.check(request))
+                generations.append(prepare(self._model, request))
             except RequestError as error:
                 if many and error.param in ("prompt", "messages"):
                     raise RequestError(f"In item {index}: {error}", error.param) from None
                 raise
-        return _Batch(requests, many)
+        for warning in dict.fromkeys(text for each in generations for text in each.warnings):
+            logger.warning("%s", warning)
+        return _Batch(generations, many)
 
     @contextlib.contextmanager
     def _started(self, batch: _Batch) -> Iterator[list[Stream]]:
         """All of a batch's streams; an error or an interrupt cancels those still running."""
         with contextlib.ExitStack() as stack:
-            yield [stack.enter_context(self._model.submit(request)) for request in batch.requests]
+            yield [stack.enter_context(each.open_stream()) for each in batch.generations]
 
     def _run(self, batch: _Batch) -> Completion | list[Completion]:
         with self._started(batch) as streams:
@@ -279,7 +288,16 @@ class LLM:
     def _stream(self, batch: _Batch, param: str) -> Stream:
         if batch.many:
             raise RequestError("A stream has one prompt. Open several: they run together.", param)
-        return self._model.submit(batch.requests[0])
+        return batch.generations[0].open_stream()
+
+
+def _options(params: Any, keywords: dict[str, Any]) -> GenerationOptions:
+    scheduling = {key: keywords.pop(key) for key in ("cache_salt", "priority") if key in keywords}
+    for name in keywords.keys() - _FIELDS:
+        raise RequestError(f"There is no option `{name}`. Use: {', '.join(_FIELDS)}.", name)
+    if not isinstance(params := SamplingParams() if params is None else params, SamplingParams):
+        raise RequestError(f"`params` must be a SamplingParams, not {params!r:.80}.", "params")
+    return GenerationOptions(params=dataclasses.replace(params, **keywords), **scheduling)
 
 
 def _holds(value: Any, kinds: tuple[type, ...]) -> bool:

@@ -1,5 +1,6 @@
 """The plain data that crosses the engine's boundary: requests go in and events come out."""
 
+import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -269,6 +270,15 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model makes to one of a chat's tools."""
+
+    id: str = field(compare=False)  # Random. Send it back as the result's `tool_call_id`.
+    name: str
+    arguments: Mapping[str, Any] = field(hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     """One finished continuation: its deltas, folded."""
 
@@ -280,6 +290,24 @@ class Choice:
     stop_reason: str | int | None
     captures: Captures = field(default_factory=dict, hash=False)
     trace: tuple[TokenTrace, ...] | None = None
+    # A chat's `text`, parsed and without its markers. After a plain prompt `content` is None.
+    content: str | None = field(default=None, compare=False)
+    reasoning: str = field(default="", compare=False)
+    tool_calls: tuple[ToolCall, ...] = field(default=(), compare=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message in OpenAI's form, to append to the conversation."""
+        content = self.text if self.content is None else self.content
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            function = {"name": call.name, "arguments": arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,7 +84,9 @@ def test_a_fault_of_the_server_spoils_one_row_but_a_full_disk_none(
 
         return raising
 
-    monkeypatch.setattr("skipstone.server.routes.completions._prepare", fail(KeyError()))
+    monkeypatch.setattr(
+        "skipstone.protocols.openai.completions.CompletionBody.to_request", fail(KeyError())
+    )
     found = answer([{"input_ids": [5]}, {"prompt": "a"}], "--max-tokens", 1)
     assert [row["response"]["status_code"] for row in found] == [500, 200]
 
@@ -187,7 +189,7 @@ def test_hidden_states_are_saved_by_row(answer, cli, tiny_model, tmp_path):
 def test_a_window_is_bounded_and_groups_the_rows_that_start_alike(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "WINDOW_ROWS", 6)
     records = [{"system": "abc"[number % 3], "prompt": str(9 - number)} for number in range(9)]
-    source = rows.Input(write_lines(tmp_path / "in.jsonl", records))
+    source = rows.InputFile(write_lines(tmp_path / "in.jsonl", records))
     windows = source.windows(lambda number: number == 7, raw=False)
     assert [[row.number for row in each] for each in windows] == [[3, 0, 4, 1, 5, 2], [6, 8]]
 
@@ -205,5 +207,5 @@ def test_a_window_is_bounded_and_groups_the_rows_that_start_alike(tmp_path, monk
 )
 def test_every_layout_gives_the_same_rows(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
-    (window,) = rows.Input(tmp_path / name).windows(lambda _: False, raw=True)
+    (window,) = rows.InputFile(tmp_path / name).windows(lambda _: False, raw=True)
     assert {row.number: row.body["prompt"] for row in window} == {0: "é", 1: "b"}

@@ -13,8 +13,8 @@ from skipstone.backends.cpu import CpuBackend
 from skipstone.batch import journal
 from skipstone.batch.job import Job
 from skipstone.batch.journal import partial_of
-from skipstone.batch.rows import Input
-from skipstone.batch.states import States
+from skipstone.batch.rows import InputFile
+from skipstone.batch.states import JobStates
 from skipstone.chat.settings import ChatSettings
 from skipstone.engine.host.thread import EngineThread
 from skipstone.errors import SkipstoneError
@@ -139,19 +139,19 @@ def test_an_engine_that_fails_on_everything_is_no_rows_error(job, monkeypatch):
 def test_a_job_that_saved_no_states_has_no_claim_on_their_folder(tmp_path):
     def states(digest):
         fields = {"hidden_states_dir": str(tmp_path), "hidden_states_layers": None}
-        return States(SimpleNamespace(digest=digest, **fields))
+        return JobStates(SimpleNamespace(digest=digest, **fields))
 
-    with suppress(KeyboardInterrupt), states("mistyped").claimed(resuming=False):
+    with suppress(KeyboardInterrupt), states("mistyped").claim(resuming=False):
         raise KeyboardInterrupt
-    with suppress(KeyboardInterrupt), states("meant").claimed(resuming=False):
+    with suppress(KeyboardInterrupt), states("meant").claim(resuming=False):
         with pytest.raises(SkipstoneError, match="Another job is"):
-            states("at once").claimed(resuming=False).__enter__()
+            states("at once").claim(resuming=False).__enter__()
         (tmp_path / "hs_0.safetensors").touch()
         raise KeyboardInterrupt
-    with states("meant").claimed(resuming=True):
+    with states("meant").claim(resuming=True):
         pass
     with pytest.raises(SkipstoneError, match="another job"):
-        states("mistyped").claimed(resuming=False).__enter__()
+        states("mistyped").claim(resuming=False).__enter__()
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.partial"])
@@ -177,7 +177,7 @@ def test_two_jobs_cannot_share_an_output(job):
 
 
 def test_an_input_that_changes_stops_the_job(tmp_path):
-    source = Input(write_lines(tmp_path / "in.txt", ["a", "b"]))
+    source = InputFile(write_lines(tmp_path / "in.txt", ["a", "b"]))
     write_lines(tmp_path / "in.txt", ["a", "bc"])
     with pytest.raises(SkipstoneError, match="changed while"):
         list(source.windows(lambda _: False, raw=False))

@@ -8,7 +8,7 @@ from itertools import count
 from skipstone.cache.pages import PagedStore
 from skipstone.cli import main
 from skipstone.engine.core import Engine
-from skipstone.server.routes import responses
+from skipstone.protocols.openai import responses
 from skipstone.server.state import Quota
 
 
@@ -30,7 +30,7 @@ def wrong_reply():
 
 
 def server_error():
-    around(responses, "_prepare")(lambda *_: 1 / 0)
+    around(responses.ResponsesBody, "to_request")(lambda *_: 1 / 0)
 
 
 def leaked_page():
@@ -54,13 +54,13 @@ def leaked_memory():
 
 
 def no_refusal():
-    around(Quota, "take")(lambda *_: None)
+    around(Quota, "acquire")(lambda *_: None)
 
 
 def lost_seat():
     calls = count()
 
-    @around(Quota, "give")
+    @around(Quota, "release")
     def _(give, quota, amount):
         if amount != 1 or next(calls):
             give(quota, amount)

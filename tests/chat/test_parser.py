@@ -7,7 +7,7 @@ import pytest
 
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, THINK
 from skipstone.chat.formats.base import Call
-from skipstone.chat.parser import Content, Reasoning, ReplyParser, ReplyShape
+from skipstone.chat.parser import Content, Reasoning, ReplyFormat, ReplyParser
 
 TOOLS = {
     "get_time": {},
@@ -37,7 +37,7 @@ def read(shape, pieces, finish_reason="stop"):
 
 
 def parse(text, name=None, finish_reason="stop", **fields):
-    shape = ReplyShape(calls=CALL_FORMATS.get(name), tools=TOOLS, **fields)
+    shape = ReplyFormat(call_format=CALL_FORMATS.get(name), schemas=TOOLS, **fields)
     whole = read(shape, [text], finish_reason)
     assert read(shape, list(text), finish_reason) == whole
     return whole
@@ -97,7 +97,7 @@ def test_a_format_reads_what_it_writes(family):
     if form.separator is None:
         calls = calls[:1]
     text = (form.separator or "").join(map(form.write, calls))
-    assert read(ReplyShape(calls=form, tools=TOOLS), list(text)) == ("", "", calls)
+    assert read(ReplyFormat(call_format=form, schemas=TOOLS), list(text)) == ("", "", calls)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,7 +105,7 @@ def test_a_call_that_is_cut_short_is_text(family):
     form = FAMILIES[family]
     text = form.write(TIDE)
     for end in range(len(text)):
-        found = read(ReplyShape(calls=form, tools=TOOLS), [text[:end]], "length")
+        found = read(ReplyFormat(call_format=form, schemas=TOOLS), [text[:end]], "length")
         assert found == ("", text[:end], [])
 
 
@@ -145,11 +145,11 @@ def test_a_closing_marker_inside_a_string_does_not_end_the_call():
     ],
 )
 def test_reasoning_opens_a_reply_or_does_not_happen(text, opened, expected):
-    assert parse(text, reasoning=THINK, opened=opened) == (*expected, [])
+    assert parse(text, reasoning=THINK, starts_in_reasoning=opened) == (*expected, [])
 
 
 def test_text_and_calls_come_out_before_the_reply_ends():
-    parser = ReplyParser(ReplyShape(THINK, calls=CALL_FORMATS["hermes"], tools=TOOLS))
+    parser = ReplyParser(ReplyFormat(THINK, call_format=CALL_FORMATS["hermes"], schemas=TOOLS))
     assert parser.push("<think>Hm</th") == [Reasoning("Hm")]
     assert parser.push("ink>So <") == [Content("So")]
     assert parser.push('tool_call>{"name": "get_time"}') == []
@@ -169,7 +169,7 @@ def test_the_cuts_between_pieces_change_nothing(family):
         if markers and rng.random() < 0.3:
             text = markers.opening + text
         calls = form if rng.random() < 0.9 else None
-        shape = ReplyShape(markers, bool(markers) and rng.random() < 0.3, calls, TOOLS)
+        shape = ReplyFormat(markers, bool(markers) and rng.random() < 0.3, calls, TOOLS)
         ending = rng.choice(["stop", "length"])
         whole = read(shape, [text], ending)
         edges = [0, *sorted(rng.choices(range(len(text) + 1), k=5)), len(text)]

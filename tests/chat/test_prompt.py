@@ -41,7 +41,7 @@ def prompt_of(source, messages, settings=None, **fields):
     chat = Chat(ChatTemplate({"default": source}, {}), tokenizer)
     chat.configure(settings or ChatSettings())
     prompt = chat.prompt(messages, **fields)
-    return tokenizer.decode(prompt.token_ids), prompt.shape
+    return tokenizer.decode(prompt.token_ids), prompt.reply_format
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +149,7 @@ def test_glm4_gets_its_own_roles():
     text, shape = prompt_of(GLM4, exchange(), tools=[TIDE])
     assert text.startswith('<|system|>[{"type": "function", "function": {"name": "get_tide"')
     assert text.endswith('<|assistant|>get_tide\n{"port": "Hull"}<|observation|>\nAt noon.')
-    assert type(shape.calls).__name__ == "Glm4"
+    assert type(shape.call_format).__name__ == "Glm4"
 
 
 @pytest.mark.parametrize("content", ["It is", "It is ", ""])
@@ -177,7 +177,7 @@ def test_the_operator_s_settings_replace_what_the_template_implies(tmp_path):
     text, shape = prompt_of("<think>", [user("Hi")], settings, **fields)
     assert "[TOOL_CALLS]function_name[ARGS]" in text
     assert text.endswith(" False 12")
-    assert (shape.calls.opening, shape.reasoning.opening) == ("[TOOL_CALLS]", "[THINK]")
+    assert (shape.call_format.opening, shape.reasoning.opening) == ("[TOOL_CALLS]", "[THINK]")
     assert prompt_of("<think>", [user("Hi")])[1][:2] == (("<think>", "</think>"), True)
     assert not prompt_of("<think>", [user("Hi")], ChatSettings(reasoning_parser="none"))[
         1

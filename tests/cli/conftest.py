@@ -33,9 +33,9 @@ def use_fake(monkeypatch):
         model, _ = fake_model(**fake_options)
         model.prompts, submit = [], model.submit
 
-        def record(request):
+        def record(request, **options):
             model.prompts.append(model.tokenizer.decode(request.prompt))
-            return submit(request)
+            return submit(request, **options)
 
         model.submit = record
         monkeypatch.setattr(options, "load_model_from", lambda args: model)

@@ -3,8 +3,8 @@ import unicodedata
 
 from skipstone.cli import printing
 from skipstone.cli.terminal import printable
+from tests.protocols.openai.test_tools import THINKER
 from tests.server.fakes import says
-from tests.server.test_tools import THINKER
 
 
 def typed(*lines):

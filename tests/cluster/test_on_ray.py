@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 from skipstone import LLM
 from skipstone.cluster.session import private_environment
 from skipstone.loaded import load_model
-from skipstone.server.chunks import Fold
+from skipstone.protocols.openai.chunks import ChunkSum
 from tests.batch.jobs import command, kill_after, mixed_records, write_lines
 from tests.peers.programs import run_server
 from tests.server.harness import CHAT, COMPLETIONS, serving, user
@@ -89,7 +89,7 @@ def metric(client, name):
 
 
 def streamed(client, path, body, begun=lambda: None):
-    fold = Fold()
+    fold = ChunkSum()
     with client.stream("POST", path, json=body | {"stream": True}) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):

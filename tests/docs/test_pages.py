@@ -16,8 +16,8 @@ import pytest
 import skipstone
 from skipstone.cli import parse
 from skipstone.export.folder import ExportFolder
+from skipstone.frontend.export import Exporter
 from skipstone.loaded import load_model
-from skipstone.server.export import Exporter
 from skipstone.server.settings import Settings
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, kinds, links, scripts
 from tests.server.harness import serving

@@ -24,8 +24,8 @@ from skipstone.client import (
     generate_hidden_states_async,
 )
 from skipstone.export.folder import ExportFolder
+from skipstone.frontend.export import Export, Exporter
 from skipstone.loaded import load_model
-from skipstone.server.export import Export, Exporter
 from skipstone.server.settings import Settings
 from tests.client.scripted import silence
 from tests.server.harness import CHAT, COMPLETIONS, error_of, user, wait_until
@@ -168,14 +168,14 @@ def test_a_full_disk_fails_only_that_request(start, folder, monkeypatch):
 def test_hanging_up_while_the_file_is_written_leaves_none(start, folder, monkeypatch, stream):
     server, writing, resume = start(), threading.Event(), threading.Event()
     monkeypatch.setattr(os, "fsync", lambda _: (writing.set(), resume.wait(30)))
-    close, closing, closed = Export.close, threading.Event(), threading.Event()
+    close, closing, closed = Export.finish, threading.Event(), threading.Event()
 
-    async def watched(export):
+    async def watched(export, *error):
         closing.set()
-        await close(export)
+        await close(export, *error)
         closed.set()
 
-    monkeypatch.setattr(Export, "close", watched)
+    monkeypatch.setattr(Export, "finish", watched)
     with send(server, ASK | {"stream": stream}):
         assert writing.wait(30)
         assert list(folder.iterdir()) != []

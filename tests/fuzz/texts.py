@@ -5,10 +5,10 @@ from contextlib import closing, suppress
 from itertools import pairwise
 
 from skipstone import SkipstoneError
-from skipstone.batch.rows import Input
+from skipstone.batch.rows import InputFile
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS
 from skipstone.chat.formats.base import Call
-from skipstone.chat.parser import ReplyShape
+from skipstone.chat.parser import ReplyFormat
 from skipstone.client.recording import Recording, read_body
 from skipstone.client.result import fold
 from skipstone.datafiles.prompts import read_prompts
@@ -36,7 +36,7 @@ def tool_calls(_folder):
         markers = [each.encode() for each in (form.opening, *form.markers, *(thinking or ()))]
         text = mutate_bytes(rng, text.encode(errors="replace"), markers).decode(errors="replace")
         tools = {**TOOLS, "get_tide": {"properties": {}} | _as_dict(mutate_json(rng, schema))}
-        shape = ReplyShape(thinking, bool(thinking) and rng.random() < 0.3, form, tools)
+        shape = ReplyFormat(thinking, bool(thinking) and rng.random() < 0.3, form, tools)
         reason = rng.choice(["stop", "length"])
         whole = read(shape, [text], reason)
         assert read(shape, cut(rng, text), reason) == whole, text
@@ -137,7 +137,7 @@ def batch_inputs(folder):
 
     def case(rng):
         try:
-            source = Input(input_file(rng, folder), rng.choice([None, None, None, "prompt"]))
+            source = InputFile(input_file(rng, folder), rng.choice([None, None, None, "prompt"]))
         except SkipstoneError:
             return
         rows = [row for part in source.windows(lambda _: False, raw=False) for row in part]

@@ -13,8 +13,8 @@ from pathlib import Path
 from skipstone.cli import main
 from skipstone.datafiles.traffic import TrafficLog
 from skipstone.export.folder import ExportFolder
+from skipstone.frontend.export import Exporter
 from skipstone.loaded import load_model
-from skipstone.server.export import Exporter
 from skipstone.server.settings import Settings
 from tests.server.harness import serving
 from tests.tiny import write_tiny_model

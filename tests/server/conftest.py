@@ -1,4 +1,3 @@
-import warnings
 from contextlib import ExitStack
 
 import pytest
@@ -6,12 +5,6 @@ import pytest
 from skipstone.loaded import load_model
 from tests.server.fakes import fake_model
 from tests.server.harness import serving
-
-
-@pytest.fixture(autouse=True)
-def _completions_are_still_in_use():
-    """The `openai` package marks that route as deprecated, on every call."""
-    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, r"tests\.server")
 
 
 @pytest.fixture(scope="session")

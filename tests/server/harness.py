@@ -13,7 +13,7 @@ import openai
 from skipstone.server.app import create_app
 from skipstone.server.http import listener
 from skipstone.server.http.runner import HttpServer
-from skipstone.server.pool.served import ServedModels
+from skipstone.server.pool.models import ModelPool
 from skipstone.server.settings import Settings
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -137,7 +137,7 @@ def error_of(response, status):
 @contextmanager
 def serving(model, settings=None, **serving_options):
     settings = settings or Settings()
-    served = ServedModels(model, **serving_options)
+    served = ModelPool(model, **serving_options)
     with closing(served), listener.claim("127.0.0.1", 0) as sock:
         listener.listen(sock)
         http_server, loop = (

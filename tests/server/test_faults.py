@@ -1,5 +1,6 @@
 """No fault in the engine or the core may leave a server that looks healthy and answers nothing."""
 
+import platform
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from functools import partial
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from skipstone.backends.protocol import BackendInfo
@@ -183,16 +185,21 @@ def test_a_crash_ends_the_process_and_says_where(tiny_model):
 
 
 def test_a_bug_says_that_its_connection_will_close(serve_fake, monkeypatch):
-    monkeypatch.setattr("skipstone.server.routes.completions._prepare", lambda *_: 1 / 0)
+    monkeypatch.setattr(
+        "skipstone.protocols.openai.completions.CompletionBody.to_request", lambda *_: 1 / 0
+    )
     reply = serve_fake().http.post(COMPLETIONS, json=BODY)
     assert (reply.status_code, reply.headers["connection"]) == (500, "close")
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
 def test_freed_memory_is_returned_after_replies(serve_fake, monkeypatch):
-    calls = []
-    monkeypatch.setattr("skipstone.server.state._TIDY_S", 0)
-    monkeypatch.setattr("skipstone.server.state.return_freed_memory", lambda: calls.append(1))
-    server = serve_fake()
-    for count in (1, 2):
+    monkeypatch.setattr("skipstone.server.state._TRIM_DELAY_S", 0)
+    server, process = serve_fake(), psutil.Process()
+    for _ in range(2):
+        # Blocks too small to be mapped apart. Those that stay keep `free` from trimming the heap.
+        blocks = [bytearray(b"x") * 50_000 for _ in range(2000)]
+        blocks = blocks[::50]
+        target = process.memory_info().rss - 50_000_000
         server.ask("Hi", max_tokens=1)
-        wait_until(lambda count=count: len(calls) == count)
+        wait_until(lambda target=target: process.memory_info().rss < target)

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from skipstone.datafiles.json_limits import MAX_CONTAINERS, MAX_DEPTH, check_json_limits
 from skipstone.errors import RequestError
 from skipstone.server.app import ROUTES
 from skipstone.server.settings import Settings
-from skipstone.server.shape import MAX_CONTAINERS, MAX_DEPTH, check_shape
 from tests.server.fakes import says
 from tests.server.harness import COMPLETIONS, error_of, wait_until
 
@@ -147,9 +147,9 @@ def test_nesting_is_counted_whatever_the_strings_hold(strings, too_deep):
         value = [*strings, value]
     if too_deep:
         with pytest.raises(RequestError, match="levels deep"):
-            check_shape(json.dumps(value).encode())
+            check_json_limits(json.dumps(value).encode())
     else:
-        check_shape(json.dumps(value).encode())
+        check_json_limits(json.dumps(value).encode())
 
 
 def test_a_body_of_countless_lists_is_refused(serve_fake):

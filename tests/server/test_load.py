@@ -8,7 +8,7 @@ import pytest
 
 from skipstone.engine.scheduler import Limits
 from skipstone.loaded import load_model
-from skipstone.server.routes import completions
+from skipstone.protocols.openai import completions
 from tests.server.fakes import says
 from tests.server.harness import CHAT, COMPLETIONS, error_of, user, wait_until
 from tests.tiny import write_tiny_model
@@ -138,7 +138,7 @@ def test_a_bug_is_an_error_object_that_keeps_its_details_for_the_log(
         raise KeyError("private")
 
     server = serve_fake()
-    monkeypatch.setattr(completions._Renderer, "chunks", fail)
+    monkeypatch.setattr(completions._CompletionRenderer, "chunks", fail)
     (event,) = server.events(COMPLETIONS, prompt="Hi")
     assert "private" in caplog.text
     assert event["error"] == server.refusal(COMPLETIONS, {"prompt": "Hi"}, status=500)

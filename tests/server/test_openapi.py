@@ -4,13 +4,13 @@ import jsonschema
 import pytest
 
 from skipstone.server.app import ROUTES
-from skipstone.server.openapi import describe
-from skipstone.server.openapi_page import render
+from skipstone.server.docs.openapi import describe
+from skipstone.server.docs.page import render
+from tests.frontend.test_tool_choice import SET, tool
+from tests.protocols.openai.test_accounting import FORM
+from tests.protocols.openai.test_tools import THINKER, TOOLS, TWO_CALLS
 from tests.server.fakes import says
 from tests.server.harness import CHAT, COMPLETIONS, user
-from tests.server.test_accounting import FORM
-from tests.server.test_tool_choice import SET, tool
-from tests.server.test_tools import THINKER, TOOLS, TWO_CALLS
 
 
 class Page(HTMLParser):

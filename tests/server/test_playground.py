@@ -8,9 +8,9 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 from skipstone.server.settings import Settings
+from tests.protocols.openai.test_accounting import FORM, script
 from tests.server.fakes import says
 from tests.server.harness import submitted_to, wait_until
-from tests.server.test_accounting import FORM, script
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>🦊'
 

@@ -1,39 +1,46 @@
-"""Answering rows with the server's own routes, called in process and with no socket."""
+"""Answers rows through the frontend, with the parsers and renderers that the server uses."""
 
 import asyncio
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable
-
-import httpx
-import msgspec
-from starlette.types import Receive, Scope, Send
+from concurrent.futures import ThreadPoolExecutor
 
 from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, Job
-from skipstone.batch.rows import COMPLETIONS, RESPONSES, Row
-from skipstone.batch.states import States
-from skipstone.errors import EngineError
+from skipstone.batch.rows import CHAT, COMPLETIONS, RESPONSES, Row
+from skipstone.batch.states import JobStates
+from skipstone.errors import EngineError, SkipstoneError
 from skipstone.export.file import ExportError
+from skipstone.frontend.generation import Generation
+from skipstone.frontend.prepare import prepare
 from skipstone.loaded import LoadedModel
-from skipstone.server.app import create_app
-from skipstone.server.constraints.fields import ConstrainedBody
-from skipstone.server.http import wire
-from skipstone.server.http.wire import Json
-from skipstone.server.pool.served import ServedModels
-from skipstone.server.settings import Settings
+from skipstone.protocols import wire
+from skipstone.protocols.base import GenerationBody
+from skipstone.protocols.body import LARGE_BODY_BYTES, parse_body
+from skipstone.protocols.errors import ApiError
+from skipstone.protocols.openai.chat import ChatBody
+from skipstone.protocols.openai.completions import CompletionBody
+from skipstone.protocols.openai.constraints import ConstraintFields
+from skipstone.protocols.openai.errors import error_details
+from skipstone.protocols.openai.responses import ResponsesBody
+from skipstone.protocols.wire import Json
 
 logger = logging.getLogger(__name__)
 
-# Rows in the engine at once: enough that a seat never stays empty.
-AT_ONCE = 128
-_UNLIMITED = 2**40  # `AT_ONCE` bounds what the server's limits would.
-_OVERRULED = ("model", "stream", "stream_options")
-_FORMS = frozenset({*ConstrainedBody.__struct_fields__, "text"})
+AT_ONCE = 128  # Rows in the engine at a time: enough to keep its batch full.
+_BODIES: dict[str, type[GenerationBody]] = {
+    CHAT: ChatBody,
+    COMPLETIONS: CompletionBody,
+    RESPONSES: ResponsesBody,
+}
+_UNLIMITED = 2**40
+_IGNORED = ("model", "stream", "stream_options")
+_CONSTRAINT_FIELDS = frozenset({*ConstraintFields.__struct_fields__, "text"}).difference(_IGNORED)
 _EXPORT = "kv_transfer_params"
 _ENGINE_FAILED, _DISK_FULL = 503, 507
-# An engine tests itself in the step after a failure, which a second try may share. So only a third
-# is sure to find it dead, if the fault is the engine's and not the row's.
+# After a failure the engine runs a health check, in a step that a second try may share. So only a
+# third try is sure to find the engine dead, if the fault is the engine's and not the row's.
 _TRIES = 3
 
 
@@ -44,11 +51,9 @@ class Answerer:
         model.name = job.model_name
         model.chat.configure(job.chat)
         self._model, self._job = model, job
-        self._states = States(job) if job.hidden_states_dir else None
-        exporter = self._states.exporter() if self._states else None
-        settings = Settings(max_body_bytes=_UNLIMITED, max_queue=_UNLIMITED, exporter=exporter)
-        self._app = create_app(ServedModels(model), settings)
-        self._transport = httpx.ASGITransport(self._serve)
+        self._states = JobStates(job) if job.hidden_states_dir else None
+        self._exporter = self._states.exporter() if self._states else None
+        self._large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
 
     async def answer_all(
         self, rows: Iterable[Row], keep: Callable[[bytes], None], at_once: int = AT_ONCE
@@ -67,12 +72,6 @@ class Answerer:
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._app(scope, receive, send)
-        except Exception:  # The app has sent its 500, which is that row's error.
-            logger.exception("A row failed.")
 
     async def _answer(self, row: Row) -> bytes:
         row_id = self._job.row_id(row.number)
@@ -93,7 +92,7 @@ class Answerer:
     async def _converse(self, row: Row) -> list[tuple[int, Json]]:
         body, replies = self._body(row), []
         for turn, follow_up in enumerate((*row.follow_ups, None)):
-            status, reply = await self._post(row, body, turn, is_last=follow_up is None)
+            status, reply = await self._answer_turn(row, body, turn, is_last=follow_up is None)
             replies.append((status, reply))
             if follow_up is None or status != 200:
                 break
@@ -107,14 +106,18 @@ class Answerer:
     def _body(self, row: Row) -> Json:
         own = {name: value for name, value in row.body.items() if value is not None}
         defaults = self._job.defaults
-        if not _FORMS.isdisjoint(own):  # Two forms would be an error.
-            defaults = {name: value for name, value in defaults.items() if name not in _FORMS}
+        if not _CONSTRAINT_FIELDS.isdisjoint(own):  # Two constraints would be an error.
+            defaults = {
+                name: value for name, value in defaults.items() if name not in _CONSTRAINT_FIELDS
+            }
         # OpenAI's 16 tokens would cut a plain prompt short, where a chat has the whole context.
         whole = {"max_tokens": _UNLIMITED} if row.url == COMPLETIONS and row.is_plain else {}
         body = whole | defaults | own
-        return {name: value for name, value in body.items() if name not in _OVERRULED}
+        return {name: value for name, value in body.items() if name not in _IGNORED}
 
-    async def _post(self, row: Row, body: Json, turn: int, *, is_last: bool) -> tuple[int, Json]:
+    async def _answer_turn(
+        self, row: Row, body: Json, turn: int, *, is_last: bool
+    ) -> tuple[int, Json]:
         if body.get("seed") in (None, -1):
             key = hashlib.sha256(f"{self._job.seed} {row.number} {turn}".encode()).digest()
             body = body | {"seed": int.from_bytes(key[:7])}
@@ -122,17 +125,10 @@ class Answerer:
             wanted = {"export_hidden_states": True} | body.get(_EXPORT, {})
             body = body | {_EXPORT: wanted if is_last else {"export_hidden_states": False}}
         request_id = self._job.row_id(row.number) + ("" if is_last else f"_{turn}")
-        request = httpx.Request(
-            "POST",
-            f"http://localhost{row.url}",
-            headers={"x-request-id": request_id},
-            content=json.dumps(body),
-        )
         for _ in range(_TRIES):
-            response = await self._transport.handle_async_request(request)
-            if response.status_code != _ENGINE_FAILED:
+            status, reply = await self._generate(row.url, json.dumps(body).encode(), request_id)
+            if status != _ENGINE_FAILED:
                 break
-        status, reply = response.status_code, msgspec.json.decode(await response.aread())
         # These are no fault of the row, which a later run must answer.
         if status != 200 and not self._model.alive:
             raise EngineError(f"{reply['error']['message']} The same command goes on from here.")
@@ -142,10 +138,31 @@ class Answerer:
             saved["hidden_states_path"] = self._states.keep(saved["hidden_states_path"], row.number)
         return status, _repeatable(reply, request_id)
 
+    async def _generate(self, url: str, data: bytes, request_id: str) -> tuple[int, Json]:
+        """The status and the reply that the server would send."""
+
+        def parse() -> tuple[GenerationBody, Generation]:
+            body = parse_body(data, _BODIES[url])
+            return body, prepare(self._model, body.to_request())
+
+        thread = self._large_body_thread if len(data) >= LARGE_BODY_BYTES else None
+        try:
+            body, generation = await asyncio.get_running_loop().run_in_executor(thread, parse)
+            renderer = body.renderer(generation, request_id)
+            async with generation.run(exporter=self._exporter) as running:
+                async for update in running.updates:
+                    renderer.collect(update)
+            return 200, renderer.reply()
+        except Exception as error:  # A bug spoils only this row.
+            if not isinstance(error, SkipstoneError):
+                logger.exception("A row failed.")
+            failure = ApiError.of(error)
+            return failure.status, {"error": error_details(failure)}
+
 
 def _repeatable(reply: Json, request_id: str) -> Json:
     """The reply without what differs between runs: times, cache hits and random ids."""
-    for name in ("mtplx_stats", "token_usage", "detail"):
+    for name in ("mtplx_stats", "token_usage"):
         reply.pop(name, None)
     reply.update({name: 0 for name in ("created", "created_at", "completed_at") if reply.get(name)})
     for details in (reply.get("usage") or {}).values():

@@ -1,4 +1,4 @@
-"""All that decides a job's answers. Only the same job may go on from another's rows."""
+"""Everything that decides a job's answers. A run resumes only from the rows of an equal job."""
 
 import hashlib
 import json

@@ -17,6 +17,7 @@ import msgspec
 
 from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, Job
 from skipstone.errors import SkipstoneError
+from skipstone.storage.atomic import atomic_path
 
 _MISSING = -1
 _ROW_START = b'{"id":"batch_req_'
@@ -36,7 +37,7 @@ class JournalError(SkipstoneError):
     """A job's files cannot be used or written."""
 
 
-class _Entry(msgspec.Struct):
+class _OutputRow(msgspec.Struct):
     id: str
     line: int
     error: dict[str, Any] | None
@@ -46,9 +47,9 @@ def partial_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.partial")
 
 
-def check_place(output: Path) -> None:
-    """What can be refused before the job is known, and so before a model is downloaded."""
-    with _explained(output):
+def check_output_path(output: Path) -> None:
+    """The checks that need no job, and so can run before a model is downloaded."""
+    with _write_errors(output):
         if output.exists() and not output.is_file():
             raise JournalError(f"{output} is not a file. Name a new file for the output.")
         if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
@@ -61,7 +62,7 @@ def check_place(output: Path) -> None:
 
 
 class Journal:
-    """Make it with `open_journal`. It takes 8 bytes of memory a row."""
+    """Made by `open_journal`. It keeps 8 bytes of memory for each row."""
 
     def __init__(self, output: Path, file: BinaryIO, job: Job, count: int) -> None:
         self.done = self.failed = 0
@@ -74,43 +75,37 @@ class Journal:
         return self._offsets[number] != _MISSING
 
     def add(self, line: bytes) -> None:
-        """A row that is already here is dropped, as a worker that was lost may have sent it."""
+        """Append a row, unless it is a duplicate, which a restarted worker may send."""
         parsed = self._parse(line)
         assert parsed is not None
         if not self.is_done(parsed[0]):
-            with _explained(self._output):
+            with _write_errors(self._output):
                 self._file.write(line)
                 self._file.flush()
-            self._note(*parsed, len(line))
+            self._index(*parsed, len(line))
 
     def finish(self) -> None:
         """Write OUTPUT, in the input's order."""
         if self.done < len(self._offsets):
             raise JournalError("Some rows got no answer. Run the same command again to go on.")
         draft = self._output.with_name(f".{self._job.digest}-{self._output.name[-100:]}")
-        with _explained(self._output):
-            try:
-                with draft.open("wb") as stream:
-                    for offset in self._offsets:
-                        self._file.seek(offset)
-                        stream.write(self._file.readline())
-                    stream.flush()
-                    os.fsync(stream.fileno())
+        with _write_errors(self._output):
+            with atomic_path(self._output, draft), draft.open("wb") as stream:
+                for offset in self._offsets:
+                    self._file.seek(offset)
+                    stream.write(self._file.readline())
                 self._check_output()  # Something else may have taken the name by now.
-                draft.replace(self._output)
-            finally:
-                draft.unlink(missing_ok=True)
             partial_of(self._output).unlink()
 
     def recover(self) -> None:
-        """Take in what earlier runs left. Whatever follows a damaged line is answered again."""
+        """Load the rows of earlier runs. Whatever follows a damaged line is answered again."""
         file, header = self._file, json.dumps(self._job.header).encode() + b"\n"
         file.seek(0)
         if (first := file.readline()).endswith(b"\n"):
             self._check_header(first)
             self._end = len(first)
             while (parsed := self._parse(line := file.readline())) and not self.is_done(parsed[0]):
-                self._note(*parsed, len(line))
+                self._index(*parsed, len(line))
         file.seek(self._end)
         file.truncate()
         if not self._end:
@@ -155,17 +150,17 @@ class Journal:
         if json.dumps(theirs) != json.dumps(ours):  # Its rows have other ids, and would be dropped.
             raise _foreign(file, "is from another version of Skipstone")
 
-    def _parse(self, line: bytes) -> tuple[int, _Entry] | None:
+    def _parse(self, line: bytes) -> tuple[int, _OutputRow] | None:
         """A whole row of this job, and its number."""
         try:
-            entry = msgspec.json.decode(line, type=_Entry)
+            entry = msgspec.json.decode(line, type=_OutputRow)
             number = int(entry.id.rpartition("_")[2])
         except (ValueError, RecursionError, msgspec.DecodeError):
             return None
         ours = 0 <= number < len(self._offsets) and entry.id == self._job.row_id(number)
         return (number, entry) if ours and line.endswith(b"\n") else None
 
-    def _note(self, number: int, entry: _Entry, size_bytes: int) -> None:
+    def _index(self, number: int, entry: _OutputRow, size_bytes: int) -> None:
         self._offsets[number] = self._end
         self._end += size_bytes
         self.done += 1
@@ -178,13 +173,13 @@ class Journal:
 
 @contextmanager
 def open_journal(output: Path, job: Job, count: int) -> Iterator[Journal]:
-    check_place(output)
+    check_output_path(output)
     partial = partial_of(output)
     with ExitStack() as stack:
-        with _explained(output):
+        with _write_errors(output):
             file = partial.open("a+b")
         stack.callback(_close, file, output)
-        with _explained(output):
+        with _write_errors(output):
             try:  # The lock dies with its process.
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -203,12 +198,12 @@ def _remove_if_unused(partial: Path, journal: Journal) -> None:
 
 
 def _close(file: BinaryIO, output: Path) -> None:
-    with _explained(output):  # After a failed write, closing tries it again.
+    with _write_errors(output):  # After a failed write, closing tries it again.
         file.close()
 
 
 @contextmanager
-def _explained(output: Path) -> Iterator[None]:
+def _write_errors(output: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from skipstone.datafiles.json_limits import MAX_DEPTH
 from skipstone.datafiles.lines import Unreadable
 from skipstone.datafiles.prompts import Prompt, each_record, parse_prompt
 from skipstone.datafiles.records import plain_name
@@ -15,7 +16,6 @@ from skipstone.datafiles.text import DataFileError
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
 _ID_FIELDS = ("custom_id", "id", "question_id")
-_MAX_DEPTH = 100  # As on the server. Sorting and pickling a row recurse.
 # What is held and sorted at once.
 WINDOW_ROWS = 50_000
 WINDOW_CHARS = 32 * 2**20
@@ -41,8 +41,8 @@ class Row:
         return json.dumps([self.url, *map(self.body.get, first), self.body], sort_keys=True)
 
 
-class Input:
-    """A file that has been looked through once, and must not change while the job runs."""
+class InputFile:
+    """An input file that has been counted and hashed, and must not change while the job runs."""
 
     def __init__(self, file: Path, prompt_field: str | None = None) -> None:
         if file.exists() and not file.is_file():
@@ -96,19 +96,19 @@ class Input:
             if isinstance(record, Unreadable):
                 content = {"problem": record.problem}
             elif _is_too_deep(record):
-                content = {"problem": f"this JSON has over {_MAX_DEPTH} levels. Flatten it."}
+                content = {"problem": f"this JSON has over {MAX_DEPTH} levels. Flatten it."}
             elif self._field is None and _is_request(fields):
-                content = _request(fields)
+                content = _openai_request(fields)
             elif isinstance(prompt := parse_prompt(line, record, self._field), Unreadable):
                 content = {"problem": prompt.problem}
             else:
-                content = _asking(prompt, fields.get("tools"), raw)
+                content = _prompt_request(prompt, fields.get("tools"), raw)
             yield Row(number=number, line=line, custom_id=_custom_id(fields, number), **content)
 
 
 def _is_too_deep(record: Any) -> bool:
     level = [record]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         nests = [
             each.values() if isinstance(each, dict) else each
             for each in level
@@ -123,7 +123,7 @@ def _is_request(fields: dict[str, Any]) -> bool:
     return isinstance(fields.get("body"), dict) or {"method", "url"} <= fields.keys()
 
 
-def _request(fields: dict[str, Any]) -> dict[str, Any]:
+def _openai_request(fields: dict[str, Any]) -> dict[str, Any]:
     """One of OpenAI's batch requests."""
     if not isinstance(body := fields.get("body"), dict):
         return {"problem": "`body` must be an object that holds the request's fields."}
@@ -136,7 +136,7 @@ def _request(fields: dict[str, Any]) -> dict[str, Any]:
     return {"url": url, "body": body, "is_plain": False}
 
 
-def _asking(prompt: Prompt, tools: object, raw: bool) -> dict[str, Any]:
+def _prompt_request(prompt: Prompt, tools: object, raw: bool) -> dict[str, Any]:
     if prompt.token_ids or (raw and prompt.text is not None):
         if prompt.follow_ups:
             return {

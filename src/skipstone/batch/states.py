@@ -1,4 +1,4 @@
-"""A job's hidden states: the server's files, under speculators' names, `hs_ROW.safetensors`."""
+"""A job's hidden states: exported files, under speculators' names, `hs_ROW.safetensors`."""
 
 import fcntl
 import os
@@ -11,14 +11,14 @@ from skipstone.batch.job import Job
 from skipstone.errors import ConfigError
 from skipstone.export.file import ExportError
 from skipstone.export.folder import ExportFolder
-from skipstone.server.export import Exporter
+from skipstone.frontend.export import Exporter
 
 _NO_BUDGET_BYTES = 2**62
 _MOVE = "Name another folder with --hidden-states-dir."
 
 
-class States:
-    """The server writes into a folder of the job's own, so a kill leaves no stray file outside."""
+class JobStates:
+    """Files are written in a staging folder and then moved, so a kill leaves no stray file."""
 
     def __init__(self, job: Job) -> None:
         assert job.hidden_states_dir is not None
@@ -27,8 +27,8 @@ class States:
         self._layers = job.hidden_states_layers
 
     @contextmanager
-    def claimed(self, *, resuming: bool) -> Iterator[None]:
-        """For as long as the job runs. The staging folder marks the files as this job's."""
+    def claim(self, *, resuming: bool) -> Iterator[None]:
+        """Lock the folder while the job runs. The staging folder marks the files as this job's."""
         ExportFolder(self.folder, _NO_BUDGET_BYTES)
         with _locked(self.folder):
             marks = set(self.folder.glob(".batch-*"))

@@ -1,7 +1,7 @@
-"""Reads a text that is still arriving.
+"""Incremental parsing of a text that is still being generated.
 
-A reader is a generator, which yields when it needs more text. No step looks at how much has
-arrived, except to wait, so the way that the text is cut into pieces cannot change a result.
+Each reading method is a generator that yields when it needs more text. None looks at how much has
+arrived, except to wait, so how the text is cut into deltas cannot change a result.
 """
 
 import json
@@ -28,10 +28,9 @@ class Cursor:
         self.text = ""
         self.at = 0
         self.ended = False
-        self.cut = False  # Whether a limit ended the text, and not its writer.
+        self.truncated = False  # Whether a token limit ended the text, and not the model.
 
-    def forget(self) -> None:
-        """Drop the text that has been read."""
+    def discard_read(self) -> None:
         self.text, self.at = self.text[self.at :], 0
 
     def peek(self) -> Reading[str]:
@@ -62,12 +61,12 @@ class Cursor:
     def close(self, marker: str, *others: str) -> Reading[str]:
         """As `expect`, but a model may stop in place of writing `marker`."""
         yield from self.run(SPACE)
-        if not (yield from self.peek()) and not self.cut:
+        if not (yield from self.peek()) and not self.truncated:
             return marker
         return (yield from self.expect(marker, *others))
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Read as many as there are, given a pattern of the form `[...]*`."""
+        """Read the longest run of characters that match a pattern of the form `[...]*`."""
         start = self.at
         while found := characters.match(self.text, self.at):
             self.at = found.end()

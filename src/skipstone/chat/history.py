@@ -26,22 +26,22 @@ _AFTER_RESULTS = "If that is enough, answer my question in plain words."
 
 
 def with_definitions(
-    messages: list[Message], tools: Tools, form: CallFormat, *, system: bool
+    messages: list[Message], tools: Tools, call_format: CallFormat, *, system: bool
 ) -> list[Message]:
     """Describe the tools in the system message; in the first message, if it may not have one."""
     text = _INSTRUCTIONS.format(
         tools="\n".join(to_json(tool["function"]) for tool in tools),
-        example=form.write(Call("function_name", {"parameter_name": "value"})),
+        example=call_format.write(Call("function_name", {"parameter_name": "value"})),
     )
     first, *rest = messages
     if first["role"] in ("system", "developer"):
-        return [first | {"content": _joined(first["content"], text)}, *rest]
+        return [first | {"content": _join(first["content"], text)}, *rest]
     if system:
         return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": _joined(text, first["content"])}, *rest]
+    return [first | {"content": _join(text, first["content"])}, *rest]
 
 
-def as_text_turns(messages: list[Message], form: CallFormat) -> list[Message]:
+def as_text_turns(messages: list[Message], call_format: CallFormat) -> list[Message]:
     """Calls as the assistant's text, and results as the user's, in turns that still alternate."""
     turns: list[Message] = []
     after_result = False
@@ -50,12 +50,12 @@ def as_text_turns(messages: list[Message], form: CallFormat) -> list[Message]:
         if is_result:
             text = f"The result of {message.get('name', 'the call')} is:\n{message['content']}"
             if following is None or following["role"] not in ("tool", "user"):
-                text = _joined(text, _AFTER_RESULTS)
+                text = _join(text, _AFTER_RESULTS)
             message = {"role": "user", "content": text}
         elif "tool_calls" in message:
-            calls = [form.write(Call(**call["function"])) for call in message["tool_calls"]]
+            calls = [call_format.write(Call(**call["function"])) for call in message["tool_calls"]]
             message = _without_calls(message) | {
-                "content": _joined(message["content"], *calls, gap="\n")
+                "content": _join(message["content"], *calls, gap="\n")
             }
         if after_result and message["role"] == "user":
             turns[-1]["content"] += "\n\n" + message["content"]
@@ -121,5 +121,5 @@ def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _joined(*texts: str, gap: str = "\n\n") -> str:
+def _join(*texts: str, gap: str = "\n\n") -> str:
     return gap.join(text for text in texts if text)

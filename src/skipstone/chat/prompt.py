@@ -1,4 +1,4 @@
-"""A conversation as the token ids of a prompt, and the shape of the replies to expect."""
+"""A conversation as the token ids of a prompt, and the format of the replies to expect."""
 
 import secrets
 from collections.abc import Mapping
@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from skipstone.chat import dialect, history
+from skipstone.chat import features, history
 from skipstone.chat.formats import THINK, ReasoningFormat
 from skipstone.chat.formats.json_calls import Glm4, Llama3, Mistral
 from skipstone.chat.history import Message
-from skipstone.chat.markup import check_budget, markup_for
+from skipstone.chat.markers import check_budget, markup_for
 from skipstone.chat.messages import normalize_messages
-from skipstone.chat.parser import ReplyShape
+from skipstone.chat.parser import ReplyFormat
 from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
 from skipstone.chat.template import ChatTemplate
-from skipstone.chat.tools import Offer, make_offer
+from skipstone.chat.tools import ToolSet, resolve_tools
 from skipstone.errors import RequestError
 from skipstone.text.control import ControlTokens
 from skipstone.text.tokenizer import Tokenizer
@@ -27,17 +27,12 @@ _FIELDS = frozenset({"add_generation_prompt", "continue_final_message", "documen
 class ChatPrompt(NamedTuple):
     token_ids: list[int]
     markup: Markup | None  # For the engine's request.
-    shape: ReplyShape  # For the parser of each reply.
-    continued: str  # The text of the message that the reply goes on with.
-
-    def new_call_id(self) -> str:
-        if isinstance(self.shape.calls, Mistral):
-            return secrets.token_hex(5)[:9]
-        return f"call_{secrets.token_hex(12)}"
+    reply_format: ReplyFormat  # For the parser of each reply.
+    continued: str  # The text of the final message, if the reply continues it.
 
 
 class Chat:
-    """One model's way of chatting. It studies the template on first use; any thread may call it."""
+    """Builds one model's chat prompts. It probes the template on first use, from any thread."""
 
     def __init__(self, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
         self.template = template
@@ -45,13 +40,13 @@ class Chat:
         self._settings = ChatSettings()
 
     def configure(self, settings: ChatSettings) -> None:
-        """Call it while no other thread is making a prompt."""
+        """No other thread may be building a prompt meanwhile."""
         self._settings = settings
         if settings.template is not None:
             config = self._tokenizer.config
             self.template = ChatTemplate.from_text(settings.template, config, self.template)
-        for studied in ("_wants_parts", "_knows_developer", "_reasoning", "_tools"):
-            vars(self).pop(studied, None)
+        for cached in ("_wants_parts", "_knows_developer", "_reasoning", "_tool_support"):
+            vars(self).pop(cached, None)
 
     def encode(self, messages: object, /, **variables: Any) -> list[int]:
         return self.apply(messages, **variables).token_ids
@@ -76,7 +71,7 @@ class Chat:
         thinking_token_budget: int | None = None,
         limit: int | None = None,
     ) -> ChatPrompt:
-        """`limit` is the tokenizer's. The rest are a chat request's fields, checked here."""
+        """The arguments are a chat request's fields. Tokenizing stops past `limit` tokens."""
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
         if add_generation_prompt and continue_final_message:
@@ -89,10 +84,10 @@ class Chat:
         variables = self._variables(chat_template_kwargs, documents)
         tools_variable = variables.pop("tools", None)
         try:
-            offer = make_offer(tools or tools_variable, tool_choice)
+            tool_set = resolve_tools(tools or tools_variable, tool_choice)
             turns = normalize_messages(messages, developer=self._knows_developer)
             text = self._render(
-                turns, offer, variables, add_generation_prompt, continue_final_message
+                turns, tool_set, variables, add_generation_prompt, continue_final_message
             )
         except RecursionError:
             raise RequestError(
@@ -102,17 +97,21 @@ class Chat:
         # A budget shows that the caller expects reasoning, even if the template does not.
         markers = self._reasoning or (None if budget is None else THINK)
         continued = turns[-1]["content"] if continue_final_message else ""
-        shape = _reasoning_shape(markers, text, continued)
-        if offer.tools:
-            one_call = offer.named is not None or not parallel_tool_calls
-            calls = self._tools.calls
-            shape = shape._replace(calls=calls, tools=offer.schemas, offer=offer, one_call=one_call)
+        reply_format = _reasoning_format(markers, text, continued)
+        if tool_set.tools:
+            one_call = tool_set.named is not None or not parallel_tool_calls
+            reply_format = reply_format._replace(
+                call_format=self._tool_support.calls,
+                schemas=tool_set.schemas,
+                tool_set=tool_set,
+                one_call=one_call,
+            )
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
-        markup = markup_for(shape, budget, self._tokenizer)
+        markup = markup_for(reply_format, budget, self._tokenizer)
         switched_off = (self._settings.variables | variables).get("enable_thinking") is False
-        if markup and switched_off and budget is None and not shape.opened:
+        if markup and switched_off and budget is None and not reply_format.starts_in_reasoning:
             markup = replace(markup, thinking=None)  # A constraint need not leave room for it.
-        return ChatPrompt(ids, markup, shape, continued)
+        return ChatPrompt(ids, markup, reply_format, continued)
 
     def _variables(self, given: object, documents: object) -> dict[str, Any]:
         given = {} if given is None else given
@@ -135,7 +134,7 @@ class Chat:
     def _render(
         self,
         turns: list[Message],
-        offer: Offer,
+        tool_set: ToolSet,
         variables: dict[str, Any],
         add_generation_prompt: bool,
         continuing: bool,
@@ -147,17 +146,17 @@ class Chat:
                 "continue_final_message",
             )
         shield = self._control.shield
-        turns, tools = shield(turns), shield(offer.tools)
+        turns, tools = shield(turns), shield(tool_set.tools)
         # Only the template knows what it writes after a message, so tag the place and cut there.
         tag = secrets.token_hex(16) if continuing else ""
         if continuing:
             turns[-1]["content"] += f"{tag} "
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            turns = self._adapted(turns, tools)
+            turns = self._adapt_tools(turns, tools)
         text = self._template.render(
             history.as_parts(turns) if self._wants_parts else turns,
             add_generation_prompt=add_generation_prompt,
-            tools=tools if tools and self._tools.definitions else None,
+            tools=tools if tools and self._tool_support.definitions else None,
             **self._settings.variables | shield(variables),
         )
         if not continuing:
@@ -170,18 +169,18 @@ class Chat:
             )
         return before if after.startswith(" ") else before.rstrip()  # As the template would trim.
 
-    def _adapted(self, turns: list[Message], tools: history.Tools) -> list[Message]:
-        known = self._tools
-        if tools and not known.definitions:
-            turns = history.with_definitions(turns, tools, known.calls, system=known.system)
+    def _adapt_tools(self, turns: list[Message], tools: history.Tools) -> list[Message]:
+        support = self._tool_support
+        if tools and not support.definitions:
+            turns = history.with_definitions(turns, tools, support.calls, system=support.system)
             tools = []
-        if not (known.history if tools else known.history_without_tools):
-            return history.as_text_turns(turns, known.calls)
-        if isinstance(known.calls, Glm4):
+        if not (support.history if tools else support.history_without_tools):
+            return history.as_text_turns(turns, support.calls)
+        if isinstance(support.calls, Glm4):
             return history.as_glm4_turns(turns, tools)
-        if isinstance(known.calls, Llama3):
+        if isinstance(support.calls, Llama3):
             return history.with_one_call_a_turn(turns)
-        return history.with_short_ids(turns) if isinstance(known.calls, Mistral) else turns
+        return history.with_short_ids(turns) if isinstance(support.calls, Mistral) else turns
 
     @property
     def _template(self) -> ChatTemplate:
@@ -199,26 +198,26 @@ class Chat:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        return dialect.wants_parts(self._template)
+        return features.wants_parts(self._template)
 
     @cached_property
     def _knows_developer(self) -> bool:
-        return dialect.knows_developer(self._template)
+        return features.knows_developer(self._template)
 
     @cached_property
     def _reasoning(self) -> ReasoningFormat | None:
-        return dialect.reasoning_format(self._template, self._tokenizer, self._settings)
+        return features.reasoning_format(self._template, self._tokenizer, self._settings)
 
     @cached_property
-    def _tools(self) -> dialect.ToolDialect:
-        return dialect.tool_dialect(self._template, self._settings, parts=self._wants_parts)
+    def _tool_support(self) -> features.ToolSupport:
+        return features.tool_support(self._template, self._settings, parts=self._wants_parts)
 
 
-def _reasoning_shape(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyShape:
+def _reasoning_format(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyFormat:
     if markers is None:
-        return ReplyShape()
+        return ReplyFormat()
     if not continued.strip():
-        return ReplyShape(markers, opened=prompt.rstrip().endswith(markers.opening))
+        return ReplyFormat(markers, starts_in_reasoning=prompt.rstrip().endswith(markers.opening))
     if continued.lstrip().startswith(markers.opening) and markers.closing not in continued:
-        return ReplyShape(markers, opened=True)
-    return ReplyShape()  # The answer has begun.
+        return ReplyFormat(markers, starts_in_reasoning=True)
+    return ReplyFormat()  # The answer has begun.

@@ -47,7 +47,7 @@ class ChatTemplate:
         return self._sources.get("default")
 
     def mentions(self, word: str) -> bool:
-        """Whether the template could know a role or a field. If not, it surely ignores it."""
+        """Whether the source has this word. A role or a field that it lacks is surely ignored."""
         return any(word in source for source in self._sources.values())
 
     def compile(self, name: str = "default") -> "Template":

@@ -10,7 +10,7 @@ from skipstone.errors import RequestError
 _EXAMPLE = '{"type": "function", "function": {"name": "get_tide", "parameters": {...}}}'
 
 
-class Offer(NamedTuple):
+class ToolSet(NamedTuple):
     """The tools that the model is shown, and whether it must use one."""
 
     tools: list[dict[str, Any]]
@@ -21,16 +21,21 @@ class Offer(NamedTuple):
     def schemas(self) -> Schemas:
         return {_name(tool): tool["function"].get("parameters", {}) for tool in self.tools}
 
+    @property
+    def needs_constraint(self) -> bool:
+        """Whether the request demands valid calls, which only a grammar can promise."""
+        return self.required or any(tool["function"].get("strict") for tool in self.tools)
 
-NO_OFFER = Offer([])
+
+NO_TOOLS = ToolSet([])
 
 
-def make_offer(tools: object, choice: object) -> Offer:
+def resolve_tools(tools: object, choice: object) -> ToolSet:
     if not isinstance(tools, list | tuple | None):
         raise RequestError(f"`tools` must be a list of objects such as {_EXAMPLE}.", "tools")
     known: dict[str, dict[str, Any]] = {}
     for index, given in enumerate(tools or ()):
-        tool = _checked(given, f"tools[{index}]")
+        tool = _check_tool(given, f"tools[{index}]")
         if known.setdefault(_name(tool), tool) != tool:
             raise RequestError(
                 f"Two tools are named {_name(tool)[:80]!r}. Rename one.", f"tools[{index}]"
@@ -40,18 +45,18 @@ def make_offer(tools: object, choice: object) -> Offer:
         allowed = choice.get("allowed_tools", choice)  # The Responses API does not nest it.
         if not isinstance(allowed, Mapping) or not isinstance(allowed.get("tools"), list):
             raise RequestError("`allowed_tools` needs a list of `tools`.", "tool_choice")
-        names = {_chosen(item, known) for item in allowed["tools"]}
+        names = {_chosen_name(item, known) for item in allowed["tools"]}
         known = {name: tool for name, tool in known.items() if name in names}
         choice = allowed.get("mode")
     if choice == "none":
-        return NO_OFFER
+        return NO_TOOLS
     if choice is None or choice == "auto":
-        return Offer(list(known.values()))
+        return ToolSet(list(known.values()))
     if choice != "required":
-        return Offer(list(known.values()), required=True, named=_chosen(choice, known))
+        return ToolSet(list(known.values()), required=True, named=_chosen_name(choice, known))
     if not known:
         raise RequestError('`tool_choice` is "required", so send some `tools`.', "tool_choice")
-    return Offer(list(known.values()), required=True)
+    return ToolSet(list(known.values()), required=True)
 
 
 def _name(tool: Mapping[str, Any]) -> str:
@@ -59,7 +64,7 @@ def _name(tool: Mapping[str, Any]) -> str:
     return name
 
 
-def _checked(tool: object, where: str) -> dict[str, Any]:
+def _check_tool(tool: object, where: str) -> dict[str, Any]:
     kind = tool.get("type", "function") if isinstance(tool, Mapping) else "function"
     if kind != "function":
         raise RequestError(
@@ -83,7 +88,7 @@ def _checked(tool: object, where: str) -> dict[str, Any]:
     return {**ordered, "type": "function", "function": function}
 
 
-def _chosen(choice: object, known: Mapping[str, Any]) -> str:
+def _chosen_name(choice: object, known: Mapping[str, Any]) -> str:
     function = choice.get("function", choice) if isinstance(choice, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if not isinstance(name, str):
@@ -102,7 +107,7 @@ def _chosen(choice: object, known: Mapping[str, Any]) -> str:
 
 
 def check_json(value: object, where: str) -> None:
-    """Python callers can pass anything."""
+    """Refuse a value that is not JSON, which only a Python caller can pass."""
     try:
         json.dumps(value)
     except (TypeError, ValueError) as error:

@@ -15,7 +15,7 @@ from skipstone.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
     from skipstone.batch.job import Job
-    from skipstone.batch.rows import Input, Row
+    from skipstone.batch.rows import InputFile, Row
     from skipstone.loaded import LoadedModel
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
@@ -49,9 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from skipstone.batch.journal import check_place, open_journal
-    from skipstone.batch.rows import Input
-    from skipstone.batch.states import States
+    from skipstone.batch.journal import check_output_path, open_journal
+    from skipstone.batch.rows import InputFile
+    from skipstone.batch.states import JobStates
     from skipstone.progress import terminal_progress
 
     logging.basicConfig(format="%(levelname)s %(message)s")
@@ -61,15 +61,15 @@ def run(args: argparse.Namespace) -> None:
     if args.ray:
         cluster_options.check(args)
     output = Path(args.output).resolve()  # Writing through a link leaves it a link.
-    check_place(output)
-    source, settings = Input(args.input, args.field), _settings(args)
+    check_output_path(output)
+    source, settings = InputFile(args.input, args.field), _settings(args)
     with closing(options.load_model_from(args)) as model:
         job = _job(args, source, model, settings)
         with open_journal(output, job, source.count) as journal, ExitStack() as stack:
             if journal.done:
                 print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
             if job.hidden_states_dir:
-                stack.enter_context(States(job).claimed(resuming=journal.done > 0))
+                stack.enter_context(JobStates(job).claim(resuming=journal.done > 0))
             with terminal_progress() as progress:
 
                 def keep(line: bytes) -> None:
@@ -104,7 +104,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _job(
-    args: argparse.Namespace, source: "Input", model: "LoadedModel", settings: dict[str, Any]
+    args: argparse.Namespace, source: "InputFile", model: "LoadedModel", settings: dict[str, Any]
 ) -> "Job":
     from skipstone.batch.job import Job, hash_model
     from skipstone.checkpoint.hub import resolve_model
@@ -114,9 +114,9 @@ def _job(
         choose_layers(args.hidden_states_layers, model.info.num_layers)
     model.chat.configure(settings["chat"])
     engine = {k: v for k, v in options.engine_options(args).items() if k not in _NEUTRAL}
-    isa = model.info.isa
+    info = model.info
     engine.update(  # What these turned out to be, whether or not they were given.
-        backend=isa if isa.startswith("PyTorch") else "native",
+        backend="native" if info.name == "native" else info.isa,
         quantization=model.info.quantization,
         max_model_len=model.max_model_len,
     )

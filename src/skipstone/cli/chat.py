@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"Talking to {printable(model.name)}.\n{_HELP}\n")
         while True:
             try:
-                conversation.take(input("> " if interactive else ""))
+                conversation.handle(input("> " if interactive else ""))
             except EOFError:
                 break
             except UnicodeDecodeError:
@@ -84,7 +84,7 @@ class Conversation:
         self._turns: list[dict[str, str]] = []
         self._unsent: str | None = None  # A message that did not fit, kept for a retry.
 
-    def take(self, line: str) -> None:
+    def handle(self, line: str) -> None:
         match line.strip():
             case "/clear":
                 self._forget(len(self._turns) // 2)
@@ -94,28 +94,34 @@ class Conversation:
                 _note(_HELP)
             case "":
                 if self._unsent is not None:
-                    self._say(self._unsent)
+                    self._send(self._unsent)
             case _:
-                self._say(line)
+                self._send(line)
 
     def _forget(self, exchanges: int) -> None:
         del self._turns[: 2 * exchanges]
         retry = " Enter sends your last message." if self._unsent is not None else ""
         _note(f"[Exchanges: {exchanges} forgotten, {len(self._turns) // 2} kept.{retry}]")
 
-    def _say(self, text: str) -> None:
+    def _send(self, text: str) -> None:
         from skipstone.cli.printing import describe, print_reply
+        from skipstone.frontend.prepare import chat_token_ids, prepare
+        from skipstone.frontend.request import ChatRequest, GenerationOptions
+        from skipstone.text.tokenizer import OverlongError
 
         self._unsent = None
         message = {"role": "user", "content": text}
+        request = ChatRequest(
+            messages=[*self._system, *self._turns, message],
+            options=GenerationOptions(params=self._params),
+            thinking_token_budget=self._budget,
+        )
         try:
-            ids, markup, shape, _ = self._model.chat.prompt(
-                [*self._system, *self._turns, message], thinking_token_budget=self._budget
-            )
-            if len(ids) >= self._model.max_model_len:
-                self._unsent = text
-                raise RequestError(self._too_long(len(ids)))
-            printed = print_reply(self._model, ids, self._params, markup=markup, shape=shape)
+            printed = print_reply(prepare(self._model, request))
+        except OverlongError:
+            self._unsent = text
+            report(self._too_long(len(chat_token_ids(self._model, request))))
+            return
         except RequestError as error:
             report(str(error))
             return

@@ -9,7 +9,7 @@ from skipstone.cli.serve_options import json_object
 from skipstone.errors import ConfigError
 
 if TYPE_CHECKING:
-    from skipstone.server.export import Exporter
+    from skipstone.frontend.export import Exporter
 
 _METHOD = "extract_hidden_states"
 _CONNECTOR = "ExampleHiddenStatesConnector"
@@ -75,7 +75,7 @@ def exporter_from(args: argparse.Namespace) -> "Exporter | None":
     if not args.hidden_states_dir:
         return None
     from skipstone.export.folder import ExportFolder
-    from skipstone.server.export import Exporter
+    from skipstone.frontend.export import Exporter
 
     folder = ExportFolder(Path(args.hidden_states_dir), args.hidden_states_budget or _BUDGET_BYTES)
     return Exporter(folder, args.hidden_states_layers)

@@ -4,7 +4,6 @@ import argparse
 import sys
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from skipstone.cli import options
@@ -41,18 +40,20 @@ def add_constraint_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from skipstone.cli.printing import describe, print_reply
+    from skipstone.frontend.prepare import prepare
+    from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
 
     text = _read_stdin() if args.prompt == "-" else args.prompt
     params = replace(options.sampling_params_from(args), constraint=constraint_from(args))
     with closing(options.load_model_from(args)) as model:
-        show = partial(print_reply, model, params=params, verbatim=not sys.stdout.isatty())
-        if not args.chat:
-            printed = show(model.tokenizer.encode(text), heal=True)
-        elif params.constraint:  # Reasoning goes to stderr, so that all of stdout has the form.
-            chat = model.chat.prompt([{"role": "user", "content": text}])
-            printed = show(chat.token_ids, markup=chat.markup, shape=chat.shape)
+        request: ChatRequest | CompletionRequest
+        messages, settings = [{"role": "user", "content": text}], GenerationOptions(params=params)
+        if args.chat and params.constraint:  # Reasoning goes to stderr, so that stdout fits it.
+            request = ChatRequest(messages=messages, options=settings)
         else:
-            printed = show(model.encode_chat([{"role": "user", "content": text}]))
+            prompt = model.encode_chat(messages) if args.chat else text
+            request = CompletionRequest(prompts=[prompt], options=settings)
+        printed = print_reply(prepare(model, request), verbatim=not sys.stdout.isatty())
     print(flush=True)
     print(describe(printed, params), file=sys.stderr)
     if printed.finish_reason is None:
@@ -71,7 +72,7 @@ def constraint_from(args: argparse.Namespace) -> Constraint | None:
         return None
     from skipstone.grammar.source import source_of
 
-    source_of(constraint)  # A slip of the hand should not wait for the model to load.
+    source_of(constraint)  # A typing mistake should not wait for the model to load.
     return constraint
 
 

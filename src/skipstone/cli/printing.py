@@ -2,52 +2,38 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from uuid import uuid4
 
-from skipstone.chat.parser import Content, Reasoning, ReplyParser, ReplyShape
 from skipstone.cli.terminal import printable
-from skipstone.loaded import LoadedModel
-from skipstone.types import FinishReason, Markup, Request, SamplingParams, Usage
+from skipstone.frontend.events import Content, Reasoning
+from skipstone.frontend.generation import Generation
+from skipstone.types import FinishReason, SamplingParams, Usage
 
 
 @dataclass
-class Printed:
+class PrintedReply:
     text: str = ""
     reasoning: str = ""
     finish_reason: FinishReason | None = None  # None if Ctrl-C stopped it.
     usage: Usage | None = None
 
 
-def print_reply(
-    model: LoadedModel,
-    prompt: Sequence[int],
-    params: SamplingParams,
-    *,
-    verbatim: bool = False,
-    markup: Markup | None = None,
-    shape: ReplyShape | None = None,
-    heal: bool = False,
-) -> Printed:
+def print_reply(generation: Generation, *, verbatim: bool = False) -> PrintedReply:
     """Reasoning goes to stderr. Ctrl-C cancels the reply, and returns what there was of it."""
-    printed, parser = Printed(), ReplyParser(shape or ReplyShape())
-    request = Request(id=uuid4().hex, prompt=prompt, params=params, markup=markup, heal=heal)
-    try:
-        with model.submit(request) as stream:
-            for delta in stream:
-                printed.finish_reason, printed.usage = delta.finish_reason, delta.usage
-                for part in parser.push(delta.text, delta.finish_reason):
-                    if isinstance(part, Reasoning):
-                        _print_faint(part.text if printed.reasoning else f"Thinking: {part.text}")
-                        printed.reasoning += part.text
-                    elif isinstance(part, Content):
-                        if printed.reasoning and not printed.text:
-                            _print_faint("\n\n")
-                        printed.text += part.text
-                        print(part.text if verbatim else printable(part.text), end="", flush=True)
-    except KeyboardInterrupt:
-        pass
+    printed = PrintedReply()
+    with suppress(KeyboardInterrupt), closing(generation.run_blocking()) as updates:
+        for update in updates:
+            printed.finish_reason, printed.usage = update.delta.finish_reason, update.delta.usage
+            for event in update.events:
+                if isinstance(event, Reasoning):
+                    _print_faint(event.text if printed.reasoning else f"Thinking: {event.text}")
+                    printed.reasoning += event.text
+                elif isinstance(event, Content):
+                    if printed.reasoning and not printed.text:
+                        _print_faint("\n\n")
+                    printed.text += event.text
+                    print(event.text if verbatim else printable(event.text), end="", flush=True)
     return printed
 
 
@@ -57,7 +43,7 @@ def _print_faint(text: str) -> None:
     print(f"\x1b[2m{shown}\x1b[0m" if styled else shown, end="", file=sys.stderr, flush=True)
 
 
-def describe(printed: Printed, params: SamplingParams) -> str:
+def describe(printed: PrintedReply, params: SamplingParams) -> str:
     """Such as `[24 tokens, 51.0 tokens/s; prompt of 37 tokens in 0.09 s]`."""
     if (usage := printed.usage) is None:
         return "[stopped]"

@@ -20,7 +20,7 @@ from skipstone.load_options import LoadOptions
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
     from skipstone.server.pool.catalog import Catalog
-    from skipstone.server.pool.served import ServedModels
+    from skipstone.server.pool.models import ModelPool
 
 logger = logging.getLogger(__name__)
 
@@ -66,22 +66,22 @@ def run(args: argparse.Namespace) -> None:
             log = stack.enter_context(closing(TrafficLog(args.record)))
             settings = replace(settings, traffic_log=log)
             logger.info("Every prompt and reply is recorded in %s.", printable(str(args.record)))
-        with closing(_open_models(args)) as served:
+        with closing(_open_models(args)) as pool:
             from skipstone.server.app import create_app
             from skipstone.server.http.runner import HttpServer
 
-            if settings.exporter and served.resident:
-                settings.exporter.source(served.resident)  # Refuses layers that the model lacks.
+            if settings.exporter and pool.resident:
+                settings.exporter.source(pool.resident)  # Refuses layers that the model lacks.
             engines = ""
-            if on_ray and served.resident:
-                engines = stack.enter_context(_replicas(args, served.resident, sock))
-            server = HttpServer(create_app(served, settings), settings)
+            if on_ray and pool.resident:
+                engines = stack.enter_context(_replicas(args, pool.resident, sock))
+            server = HttpServer(create_app(pool, settings), settings)
             # What exists now lives for good. Without this, each full collection would walk it all
             # and stall every stream.
             gc.freeze()
             gc.set_threshold(*usual)
             listener.listen(sock)
-            banner = _banner(served, listener.url_of(sock), bool(settings.api_keys), engines)
+            banner = _banner(pool, listener.url_of(sock), bool(settings.api_keys), engines)
             print(banner, flush=True)
             server.run([sock])
 
@@ -106,8 +106,8 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
             yield f"{most}" if least == most else f"{least} to {most}"
 
 
-def _open_models(args: argparse.Namespace) -> "ServedModels":
-    from skipstone.server.pool.served import ServedModels
+def _open_models(args: argparse.Namespace) -> "ModelPool":
+    from skipstone.server.pool.models import ModelPool
 
     load = _loader(args)
     others = load
@@ -120,9 +120,7 @@ def _open_models(args: argparse.Namespace) -> "ServedModels":
     if args.model is not None:
         resident = _load_now(load, args.model)
         resident.name, *aliases = args.served_model_name or [resident.name]
-    return ServedModels(
-        resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout
-    )
+    return ModelPool(resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout)
 
 
 def _loader(args: argparse.Namespace) -> Loader:
@@ -164,8 +162,8 @@ def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
     return replace(catalog, allowed=[cached[0] if cached and default not in cached else default])
 
 
-def _banner(served: "ServedModels", url: str, needs_key: bool, replicas: str) -> str:
-    model = served.resident
+def _banner(pool: "ModelPool", url: str, needs_key: bool, replicas: str) -> str:
+    model = pool.resident
     if model and model.template is None:
         route, body = "completions", json.dumps({"prompt": "The capital of France is"})
     else:
@@ -182,7 +180,7 @@ def _banner(served: "ServedModels", url: str, needs_key: bool, replicas: str) ->
         about = f"Replicas {replicas}. {about}"
     key = ' -H "Authorization: Bearer $SKIPSTONE_API_KEY"' if needs_key else ""
     return (
-        f"Serving {printable(served.default)} at {url}/v1\n{about} Ctrl-C stops it.\n\n"
+        f"Serving {printable(pool.default)} at {url}/v1\n{about} Ctrl-C stops it.\n\n"
         f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d '{body}'\n"
     )

@@ -1,5 +1,6 @@
-"""The OpenAI-compatible HTTP server.
+"""The HTTP server.
 
-A route reads its body (`body`), turns it into core requests off the event loop, and hands them to
-a `Reply` with a renderer of chunks. The reply streams those chunks, or folds them into one object.
+app.py wraps the routes (routes/) in the guards and the access log (http/). A route that generates
+names its protocol's body to generate.py, which takes a model from pool/, runs the request through
+the frontend, and sends what the protocol's renderer makes of it.
 """

@@ -5,36 +5,16 @@ from starlette.types import ASGIApp
 
 from skipstone.server.http.access import AccessLog
 from skipstone.server.http.errors import HANDLERS
-from skipstone.server.http.guards import guarded
-from skipstone.server.pool.served import ServedModels
-from skipstone.server.routes import (
-    chat,
-    completions,
-    docs,
-    health,
-    models,
-    playground,
-    render,
-    responses,
-    tokenize,
-)
+from skipstone.server.http.guards import add_guards
+from skipstone.server.pool.models import ModelPool
+from skipstone.server.routes import docs, health, models, openai, playground, tokenize
 from skipstone.server.settings import Settings
-from skipstone.server.state import State
+from skipstone.server.state import ServerState
 
-ROUTES = [
-    *chat.ROUTES,
-    *render.ROUTES,
-    *completions.ROUTES,
-    *responses.ROUTES,
-    *models.ROUTES,
-    *tokenize.ROUTES,
-    *health.ROUTES,
-    *docs.ROUTES,
-    *playground.ROUTES,
-]
+_GROUPS = (openai, models, tokenize, health, docs, playground)
+ROUTES = [route for group in _GROUPS for route in group.ROUTES]
 
 
-def create_app(served: ServedModels, settings: Settings) -> ASGIApp:
-    state = State(served, settings)
+def create_app(pool: ModelPool, settings: Settings) -> ASGIApp:
     routed = Starlette(routes=ROUTES, exception_handlers=HANDLERS)
-    return AccessLog(guarded(routed, settings), state, {route.path for route in ROUTES})
+    return AccessLog(add_guards(routed, settings), ServerState(pool, settings), ROUTES)

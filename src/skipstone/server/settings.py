@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from skipstone.datafiles.traffic import TrafficLog
-    from skipstone.server.export import Exporter
+    from skipstone.frontend.export import Exporter
 
 MAX_BODY_BYTES = 8 * 2**20  # About two million tokens of English.
 MAX_HEADER_BYTES = 64 * 2**10

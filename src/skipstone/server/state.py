@@ -5,13 +5,13 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from skipstone.machine import return_freed_memory
-from skipstone.server.http.errors import ApiError
-from skipstone.server.metrics import Metrics
-from skipstone.server.pool.served import ServedModels
+from skipstone.protocols.errors import ApiError
+from skipstone.server.metrics.totals import Metrics
+from skipstone.server.pool.models import ModelPool
 from skipstone.server.settings import Settings
 
-_BODIES_HELD = 32  # Of the largest size.
-_TIDY_S = 5.0
+_MAX_BODIES = 32  # Open requests may together hold this many bodies of the largest size.
+_TRIM_DELAY_S = 5.0
 
 
 class Quota:
@@ -22,7 +22,7 @@ class Quota:
         self._unit = unit
         self._used = 0
 
-    def take(self, amount: int) -> None:
+    def acquire(self, amount: int) -> None:
         if self._used + amount > self._limit:
             raise ApiError(
                 429,
@@ -33,30 +33,29 @@ class Quota:
             )
         self._used += amount
 
-    def give(self, amount: int) -> None:
+    def release(self, amount: int) -> None:
         self._used -= amount
 
 
-class State:
-    def __init__(self, models: ServedModels, settings: Settings) -> None:
+class ServerState:
+    def __init__(self, models: ModelPool, settings: Settings) -> None:
         self.models = models
         self.settings = settings
         self.metrics = Metrics()
         self.sequences = Quota(settings.max_queue, "sequences")
-        self.body_bytes = Quota(_BODIES_HELD * settings.max_body_bytes, "bytes of requests")
+        self.body_bytes = Quota(_MAX_BODIES * settings.max_body_bytes, "bytes of requests")
         self.seeds = None if settings.seed is None else random.Random(settings.seed)
-        # Tokenising takes over a hundred times a text's size. One thread for all large bodies
-        # keeps that from adding up, and leaves the usual pool to everybody else.
-        self.bulk_lane = ThreadPoolExecutor(1, "skipstone-bulk")
-        self._tidying = False
+        # One thread for all large bodies bounds their memory, and leaves the usual pool free.
+        self.large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
+        self._trim_scheduled = False
 
-    def tidy_soon(self) -> None:
-        """The heap keeps what requests have freed, so the process would slowly grow."""
+    def trim_heap_soon(self) -> None:
+        """Return freed memory to the system. malloc keeps it, so the process would slowly grow."""
 
-        def tidy() -> None:
-            self._tidying = False
-            self.bulk_lane.submit(return_freed_memory)
+        def trim() -> None:
+            self._trim_scheduled = False
+            self.large_body_thread.submit(return_freed_memory)
 
-        if not self._tidying:
-            self._tidying = True
-            asyncio.get_running_loop().call_later(_TIDY_S, tidy)
+        if not self._trim_scheduled:
+            self._trim_scheduled = True
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_S, trim)

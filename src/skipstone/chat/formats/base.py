@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,7 +20,7 @@ class Call(NamedTuple):
 
 
 class CallFormat(ABC):
-    """One family's way to write a call. It holds no state.
+    """How one model family writes a tool call. It holds no state.
 
     A call is `begin(name)`, its arguments in the given `syntax`, and `closing`. A grammar that
     allows just that, with `separator` between calls, allows only what `read` reads.
@@ -45,6 +46,9 @@ class CallFormat(ABC):
 
     def arguments(self, values: Mapping[str, Any]) -> str:
         return to_json(values)
+
+    def new_id(self) -> str:
+        return f"call_{secrets.token_hex(12)}"
 
     def write(self, call: Call) -> str:
         return self.begin(call.name) + self.arguments(call.arguments) + self.closing

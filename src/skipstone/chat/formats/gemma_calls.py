@@ -33,7 +33,7 @@ class Gemma4(CallFormat):
         return f"{self.opening}call:{name}"
 
     def arguments(self, values: Mapping[str, Any]) -> str:
-        return _written(values)
+        return _serialize(values)
 
 
 def _value(cursor: Cursor, depth: int) -> Reading[Any]:
@@ -68,11 +68,11 @@ def _key(cursor: Cursor) -> Reading[str]:
     return key
 
 
-def _written(value: Any) -> str:
+def _serialize(value: Any) -> str:
     if isinstance(value, str):
         return _QUOTE + value + _QUOTE
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{_serialize(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_written, value)) + "]"
+        return "[" + ",".join(map(_serialize, value)) + "]"
     return to_json(value)

@@ -1,5 +1,6 @@
 """The formats whose arguments are JSON."""
 
+import secrets
 from typing import Any
 
 from skipstone.chat.cursor import SPACE, Cursor, MalformedError, Reading, parse_json
@@ -60,6 +61,9 @@ class Mistral(CallFormat):
 
     def begin(self, name: str) -> str:
         return f"{self.opening}{name}[ARGS]"
+
+    def new_id(self) -> str:
+        return secrets.token_hex(5)[:9]  # Mistral's templates refuse any other length.
 
 
 class MistralArray(Mistral):

@@ -28,7 +28,7 @@ class TaggedFormat(CallFormat):
         """The text before an argument's value, and the text after it."""
 
     def arguments(self, values: Mapping[str, Any]) -> str:
-        return "".join(_bare(value).join(self.tags(key)) for key, value in values.items())
+        return "".join(_unquoted(value).join(self.tags(key)) for key, value in values.items())
 
 
 class QwenXml(TaggedFormat):
@@ -48,7 +48,7 @@ class QwenXml(TaggedFormat):
                 key = yield from cursor.until(">")
                 text = yield from cursor.until("</parameter>")
                 text = text.removeprefix("\n").removesuffix("\n")
-                arguments[key] = _typed(text, tools.get(name, {}), key)
+                arguments[key] = _typed_value(text, tools.get(name, {}), key)
             calls.append(Call(name, arguments))
             tag = yield from cursor.close("</tool_call>", "<function=")
         return calls
@@ -74,7 +74,7 @@ class Glm47(TaggedFormat):
             key = yield from cursor.until("</arg_key>")
             yield from cursor.expect("<arg_value>")
             text = yield from cursor.until("</arg_value>")
-            arguments[key] = _typed(text, tools.get(name, {}), key)
+            arguments[key] = _typed_value(text, tools.get(name, {}), key)
         return [Call(name, arguments)]
 
     def begin(self, name: str) -> str:
@@ -84,11 +84,11 @@ class Glm47(TaggedFormat):
         return f"<arg_key>{key}</arg_key><arg_value>", "</arg_value>"
 
 
-def _bare(value: Any) -> str:
+def _unquoted(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def _typed(text: str, schema: Mapping[str, Any], key: str) -> Any:
+def _typed_value(text: str, schema: Mapping[str, Any], key: str) -> Any:
     """The JSON value that the text spells, unless the schema wants it as a string."""
     try:
         value = parse_json(_PYTHON_WORDS.get(text.strip(), text))
@@ -110,11 +110,11 @@ def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
         if not isinstance(node, Mapping) or id(node) in seen:
             continue
         seen.add(id(node))
-        types.update(name for name in _listed(node.get("type")) if isinstance(name, str))
-        for value in _listed(node.get("enum")) + _listed(node.get("const")):
+        types.update(name for name in _as_list(node.get("type")) if isinstance(name, str))
+        for value in _as_list(node.get("enum")) + _as_list(node.get("const")):
             types |= _JSON_TYPES.get(type(value), set())
         for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += _listed(node.get(keyword))
+            pending += _as_list(node.get(keyword))
         if isinstance(reference := node.get("$ref"), str):
             target: Any = root
             for step in reference.split("/")[1:]:
@@ -123,5 +123,5 @@ def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
     return types
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

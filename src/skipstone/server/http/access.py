@@ -2,12 +2,14 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Iterable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from skipstone.protocols.openai.errors import error_body
 from skipstone.server.http.exchange import Exchange
-from skipstone.server.state import State
+from skipstone.server.http.routing import Endpoint
+from skipstone.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -15,15 +17,16 @@ _POLLED = ("/health", "/metrics")
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp, state: State, paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, state: ServerState, routes: Iterable[Endpoint]) -> None:
         self._app = app
         self._state = state
-        self._paths = paths
+        self._routes = {route.path: route for route in routes}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, status = Exchange(self._state, scope, send), 0
+        route, status = self._routes.get(scope["path"]), 0
+        exchange = Exchange(self._state, scope, send, route.error_format if route else error_body)
 
-        def label(message: Message) -> Awaitable[None]:
+        def add_request_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -31,15 +34,15 @@ class AccessLog:
             return send(message)
 
         try:
-            with exchange.held:
-                await self._app(scope, receive, label)
+            with exchange.cleanup:
+                await self._app(scope, receive, add_request_id)
         finally:
             self._log(scope, exchange, status)
 
     def _log(self, scope: Scope, exchange: Exchange, status: int) -> None:
-        # Any other path is the user's text.
+        # Only the server's own paths are logged. Any other is the user's text.
         path = scope["path"]
-        if path not in self._paths:
+        if path not in self._routes:
             path = getattr(scope.get("route"), "path_format", "(unknown)")
         level = logging.DEBUG if path in _POLLED and status == 200 else logging.INFO
         if logger.isEnabledFor(level):

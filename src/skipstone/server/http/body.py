@@ -1,61 +1,29 @@
-"""Reading a request's JSON body into a typed struct."""
+"""Receives a request's body, within the limits on its size and its time."""
 
 import asyncio
-import codecs
-import logging
-import re
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, ClassVar, TypeVar
 
-import msgspec
 from starlette.requests import Request
 
-from skipstone.errors import RequestError
-from skipstone.server.http.errors import ApiError
-from skipstone.server.http.exchange import BULKY_BYTES, Exchange, prepare
-from skipstone.server.shape import check_shape
-
-logger = logging.getLogger(__name__)
-
-_LOGGED_FIELDS = 8  # Of one request, so that a body cannot flood the log.
-
-
-class Body(msgspec.Struct, kw_only=True):
-    """The base of request bodies. Null means unset, and unknown fields are logged and skipped."""
-
-    # Fields of the API that would change the reply, and so may not be skipped. Each has the values
-    # that ask for nothing, which some clients always send.
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    # Fields of the API that have no bearing on the reply.
-    HARMLESS: ClassVar[frozenset[str]] = frozenset()
-    # A request that works, for the OpenAPI document.
-    EXAMPLE: ClassVar[Mapping[str, Any]] = {}
-
-
-BodyT = TypeVar("BodyT", bound=Body)
+from skipstone.protocols.body import LARGE_BODY_BYTES, BodyT, parse_body
+from skipstone.protocols.errors import ApiError
+from skipstone.server.http.exchange import Exchange, run_in_thread
 
 
 async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
-    """Any content type will do, because `curl -d` calls its JSON a form."""
+    """Any content type will do, because `curl -d` labels its JSON as a form."""
     raw = await _receive(request)
-    if len(raw) < BULKY_BYTES:
-        return _parse(raw, kind)
-    return await prepare(request, _parse, raw, kind)
-
-
-def doc(description: str, **schema: Any) -> msgspec.Meta:
-    """What the OpenAPI document says of a field. It checks nothing."""
-    return msgspec.Meta(description=description, extra_json_schema=schema or None)
+    if len(raw) < LARGE_BODY_BYTES:
+        return parse_body(raw, kind)
+    return await run_in_thread(request, lambda: parse_body(raw, kind))
 
 
 async def _receive(request: Request) -> bytes:
     exchange = Exchange.of(request.scope)
     state, settings = exchange.state, exchange.state.settings
-    exchange.take(state.sequences, 1)  # First, so that a full server reads nothing.
+    exchange.acquire(state.sequences, 1)  # First, so that a full server reads nothing.
     declared = int(request.headers.get("content-length", 0))
     data, pieces = bytearray(), request.stream()
-    exchange.held.callback(lambda: state.body_bytes.give(exchange.body_bytes))
+    exchange.cleanup.callback(lambda: state.body_bytes.release(exchange.body_bytes))
     while max(declared, len(data)) <= settings.max_body_bytes:
         try:
             async with asyncio.timeout(settings.receive_timeout_s):
@@ -65,7 +33,7 @@ async def _receive(request: Request) -> bytes:
             raise ApiError(408, message, headers={"Connection": "close"}) from None
         if piece is None:
             return bytes(data)
-        state.body_bytes.take(len(piece))
+        state.body_bytes.acquire(len(piece))
         exchange.body_bytes += len(piece)
         data += piece
     raise ApiError(
@@ -74,58 +42,3 @@ async def _receive(request: Request) -> bytes:
         "--max-body-bytes.",
         code="request_too_large",
     )
-
-
-def _parse(raw: bytes, kind: type[BodyT]) -> BodyT:
-    check_shape(raw)
-    fields = _parse_object(raw)
-    unknown = []
-    for name in sorted(fields.keys() - kind.__struct_fields__ - kind.HARMLESS):
-        if name not in kind.UNSUPPORTED:
-            unknown.append(name)
-        elif fields[name] not in kind.UNSUPPORTED[name]:
-            raise unsupported(name)
-    for name in unknown[:_LOGGED_FIELDS]:
-        _log_once(name[:64])
-    try:
-        # Not strict, as clients of other servers get away with 16.0 or "16" for a count.
-        return msgspec.convert(fields, kind, strict=False, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise _explain(error) from None
-
-
-def unsupported(name: str) -> RequestError:
-    return RequestError(
-        f"This server cannot honour `{name}` as given. Leave it out of the request.", name
-    )
-
-
-def _parse_object(raw: bytes) -> dict[str, Any]:
-    try:
-        # It also refuses NaN and lone surrogates, which the standard library lets through.
-        value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(
-            f"The body is not valid JSON ({error}). Send one object in UTF-8, without NaN or "
-            "Infinity."
-        ) from None
-    if not isinstance(value, dict):
-        raise RequestError("The body must be a JSON object that holds the request's fields.")
-    return {name: field for name, field in value.items() if field is not None}
-
-
-@lru_cache(maxsize=256)
-def _log_once(name: str) -> None:
-    logger.warning("Ignoring the unknown request field %a.", name)
-
-
-def _explain(error: msgspec.ValidationError) -> RequestError:
-    if isinstance(error.__cause__, RequestError):  # From a body's `__post_init__`.
-        return error.__cause__
-    # The library names the field only in its text: "Expected `str`, got `int` - at `$.stop[0]`".
-    if found := re.fullmatch(r"(.+) - at (?:`key` in )?`\$\.((\w+).*)`", str(error)):
-        reason, path, name = found.groups()
-        return RequestError(f"`{path}` is invalid. {reason[:200]}.", name)
-    if found := re.search(r"missing required field `(\w+)`", str(error)):
-        return RequestError(f"The request has no `{found[1]}`, which is required.", found[1])
-    return RequestError(f"The request is invalid. {error}.")

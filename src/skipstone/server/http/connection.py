@@ -1,40 +1,42 @@
-"""What the application cannot see to on a connection: its headers, upgrades, and its reader."""
+"""Limits that an ASGI application cannot set: on headers, on upgrades and on slow readers."""
 
 import asyncio
 from typing import Any
 
+import msgspec
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from skipstone.server.http.errors import ApiError
+from skipstone.protocols.errors import ApiError
+from skipstone.protocols.openai.errors import error_body
 from skipstone.server.settings import MAX_HEADER_BYTES, Settings
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn alone would gather headers without end, and wait for ever on a silent client."""
+    """uvicorn alone would buffer headers without limit, and wait for ever on a silent client."""
 
     def __init__(self, settings: Settings, **options: Any) -> None:
         super().__init__(**options)
         self._settings = settings
         self._header_bytes = 0  # Since the headers ended or the body grew, so trailers count too.
-        self._headers_due: asyncio.TimerHandle | None = None
-        self._reader_due: asyncio.TimerHandle | None = None
-        self._plain_head = b""  # Of a request that offers an upgrade, without that offer.
+        self._header_timer: asyncio.TimerHandle | None = None
+        self._send_timer: asyncio.TimerHandle | None = None
+        self._head_without_upgrade = b""  # To parse again, for a request that offers an upgrade.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # So that the smallest remainder starts the reader's clock, and cannot hold up a shutdown.
+        # Any unsent byte then starts the send timeout, and so cannot hold up a shutdown.
         transport.set_write_buffer_limits(0)
         self._await_headers()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _cancel(self._headers_due)
-        _cancel(self._reader_due)
+        _cancel(self._header_timer)
+        _cancel(self._send_timer)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
-        self._unset_keepalive_if_required()
+        super().data_received(b"")  # Stops uvicorn's keep-alive timer, and parses nothing.
         try:
             self._parse(data)
         except HttpParserError:
@@ -46,7 +48,7 @@ class Connection(HttpToolsProtocol):
         if self._header_bytes > MAX_HEADER_BYTES:
             self._refuse(431, f"The headers are over {MAX_HEADER_BYTES:,} bytes. Send fewer.")
         # Any byte stops uvicorn's idle timer, even one of a body that has been refused.
-        elif self._headers_due is None and self.cycle.response_complete:
+        elif self._header_timer is None and self.cycle.response_complete:
             self._await_headers()
 
     def on_headers_complete(self) -> None:
@@ -54,10 +56,10 @@ class Connection(HttpToolsProtocol):
         if self.parser.should_upgrade() and len(kept) < len(self.headers):
             version = self.parser.get_http_version().encode()
             line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
-            self._plain_head = b"\r\n".join([line, *map(b": ".join, kept), b"\r\n"])
+            self._head_without_upgrade = b"\r\n".join([line, *map(b": ".join, kept), b"\r\n"])
             return
-        _cancel(self._headers_due)
-        self._header_bytes, self._headers_due = 0, None
+        _cancel(self._header_timer)
+        self._header_bytes, self._header_timer = 0, None
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -65,15 +67,15 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._plain_head:
+        if not self._head_without_upgrade:
             super().on_message_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._reader_due = self.loop.call_later(self._settings.send_timeout_s, self.transport.abort)
+        self._send_timer = self.loop.call_later(self._settings.send_timeout_s, self.transport.abort)
 
     def resume_writing(self) -> None:
-        _cancel(self._reader_due)
+        _cancel(self._send_timer)
         super().resume_writing()
 
     def _parse(self, data: bytes) -> None:
@@ -86,15 +88,18 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except HttpParserUpgrade as stop:
-                data, self._plain_head = self._plain_head + data[stop.args[0] :], b""
+                data, self._head_without_upgrade = (
+                    self._head_without_upgrade + data[stop.args[0] :],
+                    b"",
+                )
                 self.parser = HttpRequestParser(self)
 
     def _await_headers(self) -> None:
         wait_s = self._settings.receive_timeout_s
-        self._headers_due = self.loop.call_later(wait_s, self.transport.close)
+        self._header_timer = self.loop.call_later(wait_s, self.transport.close)
 
     def _refuse(self, status: int, message: str) -> None:
-        body = bytes(ApiError(status, message).response().body)
+        body = msgspec.json.encode(error_body(ApiError(status, message)))
         self.transport.write(
             b"HTTP/1.1 %d Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
             b"connection: close\r\n\r\n%b" % (status, len(body), body)

@@ -1,67 +1,29 @@
-"""Every failure as OpenAI's error object."""
+"""Turns every exception into a response, in the error format of the route's protocol."""
 
 from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ExceptionHandler
+from starlette.types import ExceptionHandler, Scope
 
-from skipstone.errors import EngineError, RequestError, SkipstoneError
-from skipstone.server.http.wire import Json, JsonResponse
-from skipstone.text.tokenizer import OverlongError
+from skipstone.errors import SkipstoneError
+from skipstone.protocols.errors import ApiError
+from skipstone.server.http.exchange import Exchange
+from skipstone.server.http.responses import JsonResponse
 
-_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
-
-class ApiError(SkipstoneError):
-    """A failure with the HTTP status and the fields that it is reported with."""
-
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
-        self.headers = headers
-
-    @staticmethod
-    def of(error: Exception) -> "ApiError":
-        if isinstance(error, ApiError):
-            return error
-        if isinstance(error, RequestError):
-            code = "context_length_exceeded" if isinstance(error, OverlongError) else None
-            return ApiError(400, str(error), param=error.param, code=code)
-        if isinstance(error, SkipstoneError):
-            return ApiError(503 if isinstance(error, EngineError) else 500, str(error))
-        # A bug's own message is for the operator: it may hold anything.
-        return ApiError(500, "The server failed on this request. Its log has the cause.")
-
-    def as_json(self) -> Json:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _KINDS.get(self.status, usual)
-        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-
-    def response(self) -> Response:
-        # transformers' clients read `detail`.
-        body = {"error": self.as_json(), "detail": str(self)}
-        return JsonResponse(body, self.status, self.headers)
+def error_response(scope: Scope, error: ApiError) -> Response:
+    return JsonResponse(Exchange.of(scope).error_format(error), error.status, error.headers)
 
 
 async def _failed(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+    return error_response(request.scope, ApiError.of(error))
 
 
 async def _crashed(request: Request, error: Exception) -> Response:
-    """uvicorn then drops the connection. Unwarned, the client would lose its next request too."""
-    response = ApiError.of(error).response()
+    """uvicorn drops the connection after a crash, so warn the client not to reuse it."""
+    response = error_response(request.scope, ApiError.of(error))
     response.headers["Connection"] = "close"
     return response
 
@@ -76,7 +38,7 @@ async def _not_routed(request: Request, error: Exception) -> Response:
         message = f"{path} does not take {request.method}. Use {headers.get('Allow')}."
     else:
         message = error.detail
-    return ApiError(error.status_code, message, headers=headers).response()
+    return error_response(request.scope, ApiError(error.status_code, message, headers=headers))
 
 
 async def _hung_up(request: Request, error: Exception) -> Response:

@@ -1,34 +1,37 @@
-"""One request and its response: its id, and what it holds until it ends."""
+"""The state of one HTTP request: its id, and the resources that it holds until it ends."""
 
 import asyncio
 import re
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from skipstone.loaded import LoadedModel
-from skipstone.server.state import Quota, State
+from skipstone.protocols.body import LARGE_BODY_BYTES
+from skipstone.protocols.errors import ErrorFormat
+from skipstone.server.state import Quota, ServerState
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
 
-BULKY_BYTES = 64 * 1024
 _KEY = "skipstone.exchange"
 _ID = re.compile(rb"[!-~]{1,200}")  # It goes into a header and a log line.
 
 
 class Exchange:
-    def __init__(self, state: State, scope: Scope, send: Send) -> None:
+    def __init__(
+        self, state: ServerState, scope: Scope, send: Send, error_format: ErrorFormat
+    ) -> None:
         scope[_KEY] = self
         self.state = state
         self.started = time.perf_counter()
-        self.send = send  # Past every middleware, for the pieces of a stream.
-        self.held = ExitStack()
+        self.error_format = error_format
+        self._send = send
+        self.cleanup = ExitStack()  # Unwound when the response has ended.
         self.body_bytes = 0
         self.notes: dict[str, object] = {}  # For the log line, so never the user's text.
         given = header(scope, b"x-request-id")
@@ -46,9 +49,13 @@ class Exchange:
             self.id, self._named = f"{prefix}-{self.id}", True
         return self.id
 
-    def take(self, quota: Quota, amount: int) -> None:
-        quota.take(amount)
-        self.held.callback(quota.give, amount)
+    def send_body(self, data: bytes, *, last: bool = False) -> Awaitable[None]:
+        """Send a piece of a stream straight to the connection, past every middleware."""
+        return self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    def acquire(self, quota: Quota, amount: int) -> None:
+        quota.acquire(amount)
+        self.cleanup.callback(quota.release, amount)
 
 
 def header(scope: Scope, name: bytes) -> bytes:
@@ -62,26 +69,26 @@ async def hold_model(http: Request, name: str | None) -> LoadedModel:
     models = exchange.state.models
     slot = await models.find(name)
     exchange.notes["model"] = slot.name
-    exchange.held.enter_context(models.held(slot))
+    exchange.cleanup.enter_context(models.hold(slot))
     if model := slot.ready:
         return model
     return await while_connected(models.load(slot), http.receive)
 
 
-async def prepare(http: Request, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+async def run_in_thread(http: Request, work: Callable[[], T]) -> T:
     """Run work whose cost grows with the request's body, off the event loop."""
     exchange, loop = Exchange.of(http.scope), asyncio.get_running_loop()
-    if exchange.body_bytes < BULKY_BYTES:
-        return await loop.run_in_executor(None, work, *arguments)
+    if exchange.body_bytes < LARGE_BODY_BYTES:
+        return await loop.run_in_executor(None, work)
 
     async def in_turn() -> T:
-        return await loop.run_in_executor(exchange.state.bulk_lane, work, *arguments)
+        return await loop.run_in_executor(exchange.state.large_body_thread, work)
 
     return await while_connected(in_turn(), http.receive)
 
 
 async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
-    """Waiting for a write to fail would miss a client that leaves before its first token."""
+    """Cancel `work` if the client disconnects, which may be long before the first write."""
     working = asyncio.create_task(work)
     leaving = asyncio.create_task(_disconnect(receive))
     try:

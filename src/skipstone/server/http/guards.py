@@ -1,4 +1,4 @@
-"""Who may call. Each guard judges the headers alone, so a refusal reads no body."""
+"""API keys, and allowed hosts and origins. Each guard checks only headers."""
 
 import base64
 import hashlib
@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from skipstone.server.http.errors import ApiError
+from skipstone.protocols.errors import ApiError
+from skipstone.server.http.errors import error_response
 from skipstone.server.http.exchange import header
 from skipstone.server.http.listener import is_loopback
 from skipstone.server.settings import Settings
@@ -16,7 +17,7 @@ from skipstone.server.settings import Settings
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
 
 
-def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+def add_guards(app: ASGIApp, settings: Settings) -> ASGIApp:
     if settings.api_keys:
         app = _KeyGuard(app, settings)
     if settings.allowed_origins:
@@ -40,7 +41,7 @@ class _Guard(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self.refusal(scope)
-        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+        await (error_response(scope, refusal) if refusal else self._app)(scope, receive, send)
 
     @abstractmethod
     def refusal(self, scope: Scope) -> ApiError | None: ...
@@ -57,7 +58,7 @@ class _BrowserGuard(_Guard):
         host, origin = (
             header(scope, name).decode("latin-1").lower() for name in (b"host", b"origin")
         )
-        if host and not self._knows(host):
+        if host and not self._is_allowed(host):
             return ApiError(
                 403,
                 f"This server does not answer to the host {host[:200]!r}. Call it as localhost, or "
@@ -74,7 +75,7 @@ class _BrowserGuard(_Guard):
             )
         return None
 
-    def _knows(self, host: str) -> bool:
+    def _is_allowed(self, host: str) -> bool:
         allowed, name = self._settings.allowed_hosts, _name_of(host)
         if "*" in allowed or name == "0.0.0.0" or is_loopback(name):
             return True
@@ -82,7 +83,7 @@ class _BrowserGuard(_Guard):
 
 
 def _name_of(host: str) -> str:
-    """Without its port."""
+    """The host without its port."""
     return (match[1] or match[2]) if (match := _HOST.fullmatch(host)) else host
 
 

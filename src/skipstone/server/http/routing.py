@@ -6,7 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from skipstone.server.http.body import Body
+from skipstone.protocols.body import Body
+from skipstone.protocols.errors import ErrorFormat
+from skipstone.protocols.openai.errors import error_body
 
 
 class Endpoint(Route):
@@ -14,18 +16,22 @@ class Endpoint(Route):
 
     def __init__(
         self,
-        method: str,
         path: str,
         handler: Callable[[Request], Awaitable[Response]],
-        *,
         body: type[Body] | None = None,
+        reply: type = dict,
+        *,
+        method: str | None = None,  # By default POST if there is a body, and otherwise GET.
         streams: bool = False,
         query: Sequence[str] = (),
         media_type: str = "application/json",
+        error_format: ErrorFormat = error_body,  # Also for what the guards refuse on this path.
     ) -> None:
-        super().__init__(path, handler, methods=[method])
-        self.method = method
+        self.method = method or ("POST" if body else "GET")
+        super().__init__(path, handler, methods=[self.method])
         self.body = body
+        self.reply = reply
         self.streams = streams
         self.query = query
         self.media_type = media_type
+        self.error_format = error_format

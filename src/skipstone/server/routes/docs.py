@@ -7,8 +7,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute
 
+from skipstone.protocols.wire import Json
+from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
-from skipstone.server.http.wire import Json, JsonResponse
 
 _NOTHING_LOADS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
@@ -24,18 +25,18 @@ async def docs(http: Request) -> Response:
 
 
 def _document(routes: Sequence[BaseRoute]) -> Json:
-    from skipstone.server.openapi import describe
+    from skipstone.server.docs.openapi import describe
 
     return describe([route for route in routes if isinstance(route, Endpoint)])
 
 
 def _page(routes: Sequence[BaseRoute]) -> str:
-    from skipstone.server.openapi_page import render
+    from skipstone.server.docs.page import render
 
     return render(_document(routes))
 
 
 ROUTES = [
-    Endpoint("GET", "/openapi.json", openapi),
-    Endpoint("GET", "/docs", docs, media_type="text/html"),
+    Endpoint("/openapi.json", openapi),
+    Endpoint("/docs", docs, media_type="text/html"),
 ]

@@ -2,14 +2,19 @@
 
 import asyncio
 from importlib import import_module
+from typing import Literal, TypedDict
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from skipstone.server.http.errors import ApiError
+from skipstone.protocols.errors import ApiError
 from skipstone.server.http.exchange import Exchange
+from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
-from skipstone.server.http.wire import JsonResponse
+
+
+class StatusReply(TypedDict):
+    status: Literal["ok"]
 
 
 async def health(http: Request) -> Response:
@@ -20,14 +25,14 @@ async def health(http: Request) -> Response:
     resident = Exchange.of(http.scope).state.models.resident
     if resident and not resident.alive:
         raise ApiError(503, "The engine has stopped. Restart the server; its log has the cause.")
-    return JsonResponse({"status": "ok"})
+    return JsonResponse(StatusReply(status="ok"))
 
 
 async def metrics(http: Request) -> Response:
     """Give Prometheus's metrics, under vLLM's names."""
     # Too slow to import at start-up, or on the event loop.
-    await asyncio.to_thread(import_module, "skipstone.server.exposition")
-    from skipstone.server.exposition import CONTENT_TYPE, Exposition
+    await asyncio.to_thread(import_module, "skipstone.server.metrics.exposition")
+    from skipstone.server.metrics.exposition import CONTENT_TYPE, Exposition
 
     state = Exchange.of(http.scope).state
     engines = {model.name: model.stats() for model in state.models.loaded}
@@ -36,6 +41,6 @@ async def metrics(http: Request) -> Response:
 
 
 ROUTES = [
-    Endpoint("GET", "/health", health),
-    Endpoint("GET", "/metrics", metrics, media_type="text/plain"),
+    Endpoint("/health", health, reply=StatusReply),
+    Endpoint("/metrics", metrics, media_type="text/plain"),
 ]

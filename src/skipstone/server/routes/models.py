@@ -1,22 +1,25 @@
-"""What a request may name as its `model`, and loading and unloading those models."""
+"""Listing, loading and unloading models."""
 
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from skipstone.loaded import LoadedModel
-from skipstone.server.http import wire
-from skipstone.server.http.body import Body, doc, read_body
-from skipstone.server.http.errors import ApiError
+from skipstone.protocols import wire
+from skipstone.protocols.body import Body, doc
+from skipstone.protocols.errors import ApiError
+from skipstone.protocols.wire import Json
+from skipstone.server.http.body import read_body
 from skipstone.server.http.exchange import Exchange, while_connected
+from skipstone.server.http.responses import JsonResponse, stream_start
 from skipstone.server.http.routing import Endpoint
-from skipstone.server.http.wire import Json, JsonResponse
-from skipstone.server.pool.served import ServedModels
+from skipstone.server.pool.models import ModelPool
+from skipstone.server.routes.health import StatusReply
 
 _REPORT_EVERY_S = 0.1
 _STAGES = {"Downloading": "download"}  # transformers' chat shows the stage of this name in bytes.
@@ -28,18 +31,32 @@ class LoadBody(Body, kw_only=True):
     EXAMPLE: ClassVar[Mapping[str, Any]] = {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+    status: dict[Literal["value"], Literal["loaded", "unloaded"]]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
 async def list_models(http: Request) -> Response:
     """List the models that a request may name. The first is the default."""
     models = Exchange.of(http.scope).state.models
-    entries = [_entry(models, name, model) for name, model in (await models.listing()).items()]
-    return JsonResponse({"object": "list", "data": entries})
+    entries = [_card(models, name, model) for name, model in (await models.listing()).items()]
+    return JsonResponse(ModelList(object="list", data=entries))
 
 
 async def show_model(http: Request) -> Response:
     """Describe one model, without loading it."""
     models, name = Exchange.of(http.scope).state.models, http.path_params["model"]
     slot = await models.find(name)
-    return JsonResponse(_entry(models, name or slot.name, slot.ready))
+    return JsonResponse(_card(models, name or slot.name, slot.ready))
 
 
 async def load_model(http: Request) -> Response:
@@ -51,16 +68,16 @@ async def load_model(http: Request) -> Response:
     body = await read_body(http, LoadBody)
     if not body.model:
         raise ApiError(422, "The request has no `model`, which is required.", param="model")
-    return _Loading(Exchange.of(http.scope), body.model)
+    return _LoadResponse(Exchange.of(http.scope), body.model)
 
 
 async def reset(http: Request) -> Response:
-    """Unload the models that were loaded on demand. One that is in use goes when it is free."""
+    """Unload the models that were loaded on demand. One in use is unloaded when it is idle."""
     await Exchange.of(http.scope).state.models.reset()
-    return JsonResponse({"status": "ok"})
+    return JsonResponse(StatusReply(status="ok"))
 
 
-def _entry(models: ServedModels, name: str, model: LoadedModel | None) -> Json:
+def _card(models: ModelPool, name: str, model: LoadedModel | None) -> ModelCard:
     return {
         "id": name,
         "object": "model",
@@ -71,59 +88,58 @@ def _entry(models: ServedModels, name: str, model: LoadedModel | None) -> Json:
     }
 
 
-class _Loading(Response):
+class _LoadResponse(Response):
     def __init__(self, exchange: Exchange, name: str) -> None:
         super().__init__()
         self._exchange = exchange
         self._name = name
-        # Only the latest news is kept, so a slow reader queues nothing.
-        self._news: Json | None = {"stage": "config"}
+        # Only the latest progress is kept, so a slow reader queues nothing.
+        self._progress: Json | None = {"stage": "config"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send(wire.stream_start())
+        await send(stream_start())
         with suppress(ClientDisconnect):
             try:
                 cached = await while_connected(self._load(), receive)
-                await self._say("ready", {"cached": cached})
+                await self._send_status("ready", {"cached": cached})
             except ApiError as error:  # transformers' chat shows an event's message, not a body's.
                 self._exchange.notes["ended"] = "error"
-                await self._say("error", {"message": str(error)})
+                await self._send_status("error", {"message": str(error)})
 
     async def _load(self) -> bool:
         models = self._exchange.state.models
         slot = await models.find(self._name)
         self._exchange.notes["model"] = slot.name
-        with models.held(slot):
+        with models.hold(slot):
             if slot.ready:
                 return True
-            slot.watchers.append(self._note)
+            slot.watchers.append(self._on_progress)
             loading = asyncio.create_task(models.load(slot))
             try:
-                while self._news or not loading.done():
-                    if news := self._news:
-                        self._news = None
-                        await self._say("loading", news)
+                while self._progress or not loading.done():
+                    if progress := self._progress:
+                        self._progress = None
+                        await self._send_status("loading", progress)
                     await asyncio.wait([loading], timeout=_REPORT_EVERY_S)
                 loading.result()
             finally:
                 loading.cancel()
-                slot.watchers.remove(self._note)
+                slot.watchers.remove(self._on_progress)
         return False
 
-    def _note(self, stage: str, done: int, total: int) -> None:
-        self._news = {"stage": _STAGES.get(stage, stage.lower())}
+    def _on_progress(self, stage: str, done: int, total: int) -> None:
+        self._progress = {"stage": _STAGES.get(stage, stage.lower())}
         if total:
-            self._news["progress"] = {"current": done, "total": total}
+            self._progress["progress"] = {"current": done, "total": total}
 
-    async def _say(self, status: str, fields: Json) -> None:
+    async def _send_status(self, status: str, fields: Json) -> None:
         data = wire.event({"status": status, "model": self._name, **fields})
-        more = status == "loading"
-        await self._exchange.send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._exchange.send_body(data, last=status != "loading")
 
 
 ROUTES = [
-    Endpoint("GET", "/v1/models", list_models),
-    Endpoint("GET", "/v1/models/{model:path}", show_model),
-    Endpoint("POST", "/load_model", load_model, body=LoadBody, streams=True),
-    Endpoint("POST", "/reset", reset),
+    Endpoint("/v1/models", list_models, reply=ModelList),
+    Endpoint("/v1/models/{model:path}", show_model, reply=ModelCard),
+    Endpoint("/load_model", load_model, LoadBody, streams=True),
+    Endpoint("/reset", reset, reply=StatusReply, method="POST"),
 ]

@@ -44,4 +44,4 @@ def _assemble() -> tuple[str, str]:
     return page, _POLICY.format(**digests)
 
 
-ROUTES = [Endpoint("GET", "/", playground, media_type="text/html")]
+ROUTES = [Endpoint("/", playground, media_type="text/html")]

@@ -1,7 +1,7 @@
 """vLLM's routes for clients that have no tokenizer of their own."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypedDict
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,16 +9,15 @@ from starlette.responses import Response
 from skipstone.engine.params import check_token_ids
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
-from skipstone.server.http.body import Body, doc, read_body
-from skipstone.server.http.exchange import hold_model, prepare
+from skipstone.protocols.body import Body, ModelName, doc
+from skipstone.server.http.body import read_body
+from skipstone.server.http.exchange import hold_model, run_in_thread
+from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
-from skipstone.server.http.wire import JsonResponse
-
-_Model = Annotated[str | None, doc("A name from `/v1/models`; by default, the first.")]
 
 
 class TokenizeBody(Body, kw_only=True):
-    model: _Model = None
+    model: ModelName = None
     prompt: Annotated[str | None, doc("Raw text. Send this or `messages`.")] = None
     messages: Annotated[list[Any] | None, doc("A conversation, as chat takes it.")] = None
     add_special_tokens: Annotated[
@@ -35,10 +34,21 @@ class TokenizeBody(Body, kw_only=True):
 
 
 class DetokenizeBody(Body, kw_only=True):
-    model: _Model = None
+    model: ModelName = None
     tokens: Annotated[list[int], doc("Token ids.")]
 
     EXAMPLE: ClassVar[Mapping[str, Any]] = {"tokens": [72, 105]}
+
+
+class TokenizeReply(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeReply(TypedDict):
+    prompt: str
 
 
 async def tokenize(http: Request) -> Response:
@@ -49,7 +59,8 @@ async def tokenize(http: Request) -> Response:
     body = await read_body(http, TokenizeBody)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
-    return await prepare(http, _tokenize, await hold_model(http, body.model), body)
+    model = await hold_model(http, body.model)
+    return await run_in_thread(http, lambda: _tokenize(model, body))
 
 
 def _tokenize(model: LoadedModel, body: TokenizeBody) -> Response:
@@ -66,25 +77,27 @@ def _tokenize(model: LoadedModel, body: TokenizeBody) -> Response:
             chat_template_kwargs=body.chat_template_kwargs,
         ).token_ids
     texts = list(map(tokenizer.token_text, ids)) if body.return_token_strs else None
-    sizes = {"count": len(ids), "max_model_len": model.max_model_len}
-    return JsonResponse({**sizes, "tokens": ids, "token_strs": texts})
+    limit = model.max_model_len
+    reply = TokenizeReply(count=len(ids), max_model_len=limit, tokens=ids, token_strs=texts)
+    return JsonResponse(reply)
 
 
 async def detokenize(http: Request) -> Response:
     """Turn token ids into text, special tokens included. The reply has it as `prompt`."""
     body = await read_body(http, DetokenizeBody)
-    return await prepare(http, _detokenize, await hold_model(http, body.model), body)
+    model = await hold_model(http, body.model)
+    return await run_in_thread(http, lambda: _detokenize(model, body))
 
 
 def _detokenize(model: LoadedModel, body: DetokenizeBody) -> Response:
     ids = check_token_ids("tokens", body.tokens, max(model.vocab_size, model.tokenizer.vocab_size))
-    return JsonResponse({"prompt": model.tokenizer.decode(ids)})
+    return JsonResponse(DetokenizeReply(prompt=model.tokenizer.decode(ids)))
 
 
 async def tokenizer_info(http: Request) -> Response:
     """Give the tokenizer's configuration, with its special tokens as text and its chat template."""
     model = await hold_model(http, http.query_params.get("model"))
-    # Fields that name files are of the machine on which the tokenizer was saved.
+    # File paths are left out: they are from the machine on which the tokenizer was saved.
     config = {
         name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value
         for name, value in model.tokenizer.config.items()
@@ -96,7 +109,7 @@ async def tokenizer_info(http: Request) -> Response:
 
 
 ROUTES = [
-    Endpoint("POST", "/tokenize", tokenize, body=TokenizeBody),
-    Endpoint("POST", "/detokenize", detokenize, body=DetokenizeBody),
-    Endpoint("GET", "/tokenizer_info", tokenizer_info, query=("model",)),
+    Endpoint("/tokenize", tokenize, TokenizeBody, TokenizeReply),
+    Endpoint("/detokenize", detokenize, DetokenizeBody, DetokenizeReply),
+    Endpoint("/tokenizer_info", tokenizer_info, query=("model",)),
 ]

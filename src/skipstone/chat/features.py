@@ -1,0 +1,105 @@
+"""What a chat template supports, found by rendering small conversations through it.
+
+Its source would mislead: templates name formats in comments, and accept fields that they drop.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, ReasoningFormat
+from skipstone.chat.formats.base import CallFormat
+from skipstone.chat.history import Message, as_glm4_turns, as_parts
+from skipstone.chat.settings import ChatSettings
+from skipstone.chat.template import ChatTemplate
+from skipstone.errors import RequestError
+from skipstone.text.tokenizer import Tokenizer
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_FUNCTION = {"name": "probe", "description": "probe-purpose", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALL = {"name": "probe", "arguments": {"key": "probe-value"}}
+_RULE: Message = {"role": "system", "content": "probe-rule"}
+_QUESTION: Message = {"role": "user", "content": "probe-question"}
+_EXCHANGE: list[Message] = [
+    _QUESTION,
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcdefghi", "type": "function", "function": _CALL}],
+    },
+    {"role": "tool", "tool_call_id": "abcdefghi", "name": "probe", "content": "probe-result"},
+]
+
+
+class ToolSupport(NamedTuple):
+    calls: CallFormat
+    # Whether the template itself renders tool definitions, and earlier calls and results with and
+    # without `tools`. What it does not render is written into the messages' text.
+    definitions: bool
+    history: bool
+    history_without_tools: bool
+    system: bool  # Whether it shows a system message.
+
+
+def wants_parts(template: ChatTemplate) -> bool:
+    """Whether the template reads content only as lists of parts, as some vision models' do."""
+    if "probe-question" in _try_render(template, [_QUESTION]):
+        return False
+    return "probe-question" in _try_render(template, as_parts([_QUESTION]))
+
+
+def knows_developer(template: ChatTemplate) -> bool:
+    """Many templates print any role, so the source must also name the developer role."""
+    if not any(template.mentions(f"{quote}developer{quote}") for quote in "'\""):
+        return False
+    return "probe-rule" in _try_render(template, [_RULE | {"role": "developer"}, _QUESTION])
+
+
+def reasoning_format(
+    template: ChatTemplate, tokenizer: Tokenizer, settings: ChatSettings
+) -> ReasoningFormat | None:
+    if settings.reasoning_parser in REASONING_FORMATS:
+        return REASONING_FORMATS[settings.reasoning_parser]
+    formats = [markers for markers in REASONING_FORMATS.values() if markers]
+    tokens = set(tokenizer.added_tokens.values())
+    found = [markers for markers in formats if any(map(template.mentions, markers))]
+    found += [markers for markers in formats if markers.closing in tokens]
+    return found[0] if found else None
+
+
+def tool_support(template: ChatTemplate, settings: ChatSettings, *, parts: bool) -> ToolSupport:
+    def shown(messages: list[Message], **variables: Any) -> str:
+        return _try_render(template, as_parts(messages) if parts else messages, **variables)
+
+    def has_history(text: str) -> bool:
+        return "probe-value" in text and "probe-result" in text
+
+    system = "probe-rule" in shown([_RULE, _QUESTION])
+    glm4, chosen = CALL_FORMATS["glm4"], CALL_FORMATS.get(settings.tool_call_parser or "")
+    text = shown(_EXCHANGE, tools=_TOOLS)
+    if not has_history(text) and chosen in (None, glm4):
+        turns = shown(as_glm4_turns(_EXCHANGE, _TOOLS), tools=_TOOLS)
+        if has_history(turns) and re.search(glm4.signature, turns):
+            return ToolSupport(glm4, "probe-purpose" in turns, True, True, system)
+
+    definitions, history = "probe-purpose" in text, has_history(text)
+    written = text.partition("probe-question")[2]
+    found = next((f for f in CALL_FORMATS.values() if re.search(f.signature, written)), None)
+    if chosen is None and not (found and history):
+        # Its calls, if it has any, are in a format that no parser here reads.
+        return ToolSupport(CALL_FORMATS["hermes"], False, False, False, system)
+    # One of vLLM's names covers both of Mistral's formats.
+    calls = found if chosen is None or isinstance(found, type(chosen)) else chosen
+    assert calls is not None
+    return ToolSupport(calls, definitions, history, has_history(shown(_EXCHANGE)), system)
+
+
+def _try_render(template: ChatTemplate, messages: list[Message], **variables: Any) -> str:
+    try:
+        return template.render(messages, **variables)
+    except RequestError:
+        return ""

@@ -1,0 +1,189 @@
+"""From a request to the engine's checked requests: template, tokens, constraint and truncation.
+
+Tokenizing and compiling a grammar take time, so keep all of this off an event loop.
+"""
+
+from collections.abc import Sequence, Sized
+from dataclasses import replace
+from uuid import uuid4
+
+from skipstone.chat.prompt import ChatPrompt
+from skipstone.errors import RequestError
+from skipstone.frontend.errors import rename_fields
+from skipstone.frontend.events import Prompt
+from skipstone.frontend.generation import Generation
+from skipstone.frontend.infill import Infill
+from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
+from skipstone.loaded import LoadedModel
+from skipstone.text.tokenizer import OverlongError
+from skipstone.types import Markup, Request, SamplingParams
+
+# An appended suffix is repeated for every choice at no cost in passes, so only this bounds a reply.
+MAX_SUFFIX_CHARS = 2**16
+
+
+def prepare(model: LoadedModel, request: ChatRequest | CompletionRequest) -> Generation:
+    """Raises every RequestError that running the request would, before any work is queued."""
+    with rename_fields(request.options.field_names):
+        if isinstance(request, ChatRequest):
+            return _prepare_chat(model, request)
+        return _prepare_completion(model, request)
+
+
+def chat_token_ids(model: LoadedModel, request: ChatRequest) -> Sequence[int]:
+    """A chat's prompt, however long it is, unless the request truncates it."""
+    with rename_fields(request.options.field_names):
+        return _truncate(model, request.options, _render(model, request, None).token_ids)
+
+
+def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
+    options, rendered = chat.options, _render(model, chat, _token_limit(model, chat.options))
+    params, markup = _with_structural_tag(model, options, rendered.markup)
+    tool_set, warnings, blamed = rendered.reply_format.tool_set, list[str](), {}
+    # A beam search takes no constraint, which is an error only if the request demands one.
+    wanted = tool_set.needs_constraint or not params.beam_width
+    if tool_set.tools and chat.constrain_tool_calls and wanted:
+        from skipstone.frontend.constraints.tools import tool_constraint
+
+        constraint, warnings = tool_constraint(model, rendered.reply_format, params.constraint)
+        params, blamed = replace(params, constraint=constraint), {"constraint": "tools"}
+    with rename_fields(blamed):
+        request = _check(model, options, rendered.token_ids, params, markup)
+    prompt = Prompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
+    return Generation(model, options, [request], [prompt], rendered.reply_format, warnings)
+
+
+def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPrompt:
+    return model.chat.prompt(
+        chat.messages,
+        tools=chat.tools,
+        tool_choice=chat.tool_choice,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        documents=chat.documents,
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        add_special_tokens=chat.add_special_tokens,
+        chat_template_kwargs=chat.chat_template_kwargs,
+        thinking_token_budget=chat.thinking_token_budget,
+        limit=limit,
+    )
+
+
+def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Generation:
+    options, tokenizer, infill = completion.options, model.tokenizer, _infill(model, completion)
+    params, markup = _with_structural_tag(model, options, None)
+    if infill and not params.ignore_eos:
+        params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_ids])
+    special, limit = completion.add_special_tokens and not infill, _token_limit(model, options)
+    requests, prompts = [], []
+    for given in completion.prompts:
+        ids: Sequence[int]
+        if isinstance(given, str):
+            text, ids = given, tokenizer.encode(given, add_special_tokens=special, limit=limit)
+        else:
+            text, ids = None, given
+        if infill:  # Only the prefix may be cut, or the markers would go.
+            ids = infill.wrap(_truncate(model, options, ids, infill.added_tokens))
+        heal = text is not None and not infill and params.max_tokens != 0
+        request = _check(model, options, ids, params, markup, heal=heal)
+        healed = request.grammar.healed.decode() if request.grammar else ""
+        echo = ""
+        if completion.echo:
+            uncut = len(request.prompt) + bool(healed) == len(ids)
+            echo = text if text is not None and uncut else tokenizer.decode(request.prompt) + healed
+        suffix = "" if infill else completion.suffix
+        requests.append(request)
+        prompts.append(Prompt(token_ids=request.prompt, echo=echo, healed=healed, suffix=suffix))
+    return Generation(model, options, requests, prompts)
+
+
+def _infill(model: LoadedModel, completion: CompletionRequest) -> Infill | None:
+    if not (suffix := completion.suffix):
+        return None
+    model.tokenizer.check(suffix, model.max_model_len)
+    infill = Infill.of(model.tokenizer, suffix, add_special_tokens=completion.add_special_tokens)
+    if not infill and len(suffix) > MAX_SUFFIX_CHARS:
+        raise RequestError(
+            f"This model only appends a `suffix`, which may have {MAX_SUFFIX_CHARS:,} characters. "
+            "Append a longer one in the client.",
+            "suffix",
+        )
+    if infill and completion.echo:
+        raise RequestError(
+            "This model fills in before a `suffix`, which `echo` cannot show. Send only one.",
+            "echo",
+        )
+    return infill
+
+
+def _with_structural_tag(
+    model: LoadedModel, options: GenerationOptions, markup: Markup | None
+) -> tuple[SamplingParams, Markup | None]:
+    """The tag becomes the constraint, and the special tokens that it spells stay in the text."""
+    if options.structural_tag is None:
+        return options.params, markup
+    from skipstone.frontend.constraints.structural_tags import tag_constraint
+
+    try:
+        constraint, shown_ids = tag_constraint(options.structural_tag, model.tokenizer)
+    except RequestError as error:
+        raise RequestError(str(error), "constraint") from None
+    if shown_ids:
+        markup = markup or Markup()
+        markup = replace(markup, shown_ids=markup.shown_ids | shown_ids)
+    return replace(options.params, constraint=constraint), markup
+
+
+def _check(
+    model: LoadedModel,
+    options: GenerationOptions,
+    token_ids: Sequence[int],
+    params: SamplingParams,
+    markup: Markup | None,
+    *,
+    heal: bool = False,
+) -> Request:
+    if options.sample_by_default and params.temperature is None and not model.defaults.temperature:
+        params = replace(params, temperature=1.0)
+    request = Request(
+        id=uuid4().hex,
+        prompt=_truncate(model, options, token_ids),
+        params=params,
+        cache_salt=options.cache_salt,
+        priority=options.priority,
+        markup=markup,
+        heal=heal,
+    )
+    try:
+        return model.check(request)
+    except RequestError as error:
+        # Agents trim their history when they see this kind of error.
+        length = len(request.prompt) if isinstance(request.prompt, Sized) else 0
+        if error.param == "prompt" and length >= model.max_model_len:
+            raise OverlongError(str(error), "prompt") from None
+        raise
+
+
+def _token_limit(model: LoadedModel, options: GenerationOptions) -> int | None:
+    """The length past which a prompt will be refused, and so need not be tokenized."""
+    return model.max_model_len if options.truncate_prompt_tokens is None else None
+
+
+def _truncate(
+    model: LoadedModel, options: GenerationOptions, prompt: Sequence[int], reserved: int = 0
+) -> Sequence[int]:
+    """`reserved` counts the tokens that will be added to the prompt, and may not be cut."""
+    if (limit := options.truncate_prompt_tokens) is None:
+        return prompt
+    if limit == -1:
+        # A `max_tokens` that fills the context means no limit, rather than no prompt.
+        max_tokens = options.params.max_tokens
+        fits = max_tokens is not None and 0 <= max_tokens < model.max_model_len
+        limit = model.max_model_len - ((max_tokens or 0) if fits else 1)
+    if limit < reserved:
+        raise RequestError(
+            "The `suffix` alone is longer than `truncate_prompt_tokens` allows. Shorten it.",
+            "suffix",
+        )
+    kept = min(len(prompt), limit - reserved)
+    return prompt[:kept] if options.truncation_side == "right" else prompt[len(prompt) - kept :]

@@ -1,0 +1,69 @@
+"""Reads one choice's deltas from the engine as events."""
+
+from dataclasses import replace
+
+from skipstone.chat.formats.base import Call, to_json
+from skipstone.chat.parser import Content, Reasoning, ReplyFormat, ReplyParser
+from skipstone.frontend.events import CallArguments, CallFinished, CallStarted, Event, Finished
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Choice, Delta, ToolCall
+
+
+class ChoiceReader:
+    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._call_format = reply_format.call_format
+        self._parser = ReplyParser(reply_format)
+        self._calls = 0
+        # A second parser reads a token at a time, so that the count of reasoning tokens does not
+        # depend on how deltas group them.
+        reasoning_only = ReplyFormat(reply_format.reasoning, reply_format.starts_in_reasoning)
+        self._counter = ReplyParser(reasoning_only) if reply_format.reasoning else None
+        self._tokens_since_opening = 0  # The last of them may begin the closing marker.
+        self.reasoning_tokens = 0
+
+    def read(self, delta: Delta) -> list[Event]:
+        if self._counter:
+            self._count_reasoning(self._counter, delta)
+        events: list[Event] = []
+        for part in self._parser.push(delta.text, delta.finish_reason):
+            if isinstance(part, Call):
+                events += self._call_events(part)
+            else:
+                events.append(part)
+        if reason := delta.finish_reason:
+            called = reason == "stop" and self._calls
+            events.append(Finished("tool_calls" if called else reason, delta.stop_reason))
+        return events
+
+    def parse(self, choice: Choice) -> Choice:
+        """A finished choice, with its text split into content, reasoning and tool calls."""
+        whole = Delta(index=0, text=choice.text, token_ids=(), finish_reason=choice.finish_reason)
+        events = self.read(whole)
+        return replace(
+            choice,
+            content="".join(event.text for event in events if isinstance(event, Content)),
+            reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+            tool_calls=tuple(event.call for event in events if isinstance(event, CallFinished)),
+        )
+
+    def _call_events(self, parsed: Call) -> list[Event]:
+        assert self._call_format
+        call = ToolCall(id=self._call_format.new_id(), name=parsed.name, arguments=parsed.arguments)
+        number, self._calls = self._calls, self._calls + 1
+        return [
+            CallStarted(call.id, call.name, number),
+            CallArguments(to_json(call.arguments), number),
+            CallFinished(call),
+        ]
+
+    def _count_reasoning(self, counter: ReplyParser, delta: Delta) -> None:
+        for token in delta.token_ids:
+            was_reasoning = counter.in_reasoning
+            parts = counter.push(self._tokenizer.token_text(token))
+            self._tokens_since_opening += was_reasoning or (counter.in_reasoning and bool(parts))
+            if parts and isinstance(parts[0], Reasoning):
+                self.reasoning_tokens = self._tokens_since_opening
+            if parts and isinstance(parts[-1], Content):
+                self._counter = None
+                return

@@ -1,0 +1,50 @@
+"""What a protocol provides for each route that generates: a body and a renderer."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, ClassVar
+
+from skipstone.frontend.events import Update
+from skipstone.frontend.generation import Generation
+from skipstone.frontend.request import ChatRequest, CompletionRequest
+from skipstone.protocols.body import Body, ModelName, doc
+from skipstone.protocols.errors import ApiError
+from skipstone.protocols.wire import Json
+
+
+class Renderer(ABC):
+    """Turns one request's updates into a stream of frames, or into one whole reply."""
+
+    def start_stream(self) -> bytes:
+        """The frames that precede the first token."""
+        return b""
+
+    @abstractmethod
+    def stream(self, update: Update) -> bytes:
+        """The frames for an update. The one with a `summary` also ends the stream."""
+
+    @abstractmethod
+    def fail_stream(self, error: ApiError) -> bytes:
+        """The last frames of a stream that fails after its status has been sent."""
+
+    @abstractmethod
+    def collect(self, update: Update) -> None:
+        """Add an update to the reply that is not streamed."""
+
+    @abstractmethod
+    def reply(self) -> Json:
+        """That reply, once every update has been collected."""
+
+
+class GenerationBody(Body, kw_only=True):
+    """The JSON body of a request that generates. A subclass adds the protocol's own fields."""
+
+    model: ModelName = None
+    stream: Annotated[bool, doc("Reply with server-sent events.")] = False
+
+    ID_PREFIX: ClassVar[str]  # Of a reply's id.
+
+    def to_request(self) -> ChatRequest | CompletionRequest:
+        raise NotImplementedError
+
+    def renderer(self, generation: Generation, reply_id: str) -> Renderer:
+        raise NotImplementedError

@@ -1,0 +1,97 @@
+"""Parses a request's JSON body into a typed struct."""
+
+import codecs
+import logging
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+
+from skipstone.datafiles.json_limits import check_json_limits
+from skipstone.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+# Tokenizing takes over a hundred times a text's size in memory, so larger bodies take turns.
+LARGE_BODY_BYTES = 64 * 1024
+_LOGGED_FIELDS = 8  # Of one request, so that a body cannot flood the log.
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """The base of request bodies. Null means unset, and unknown fields are logged and skipped."""
+
+    # Fields of the API that would change the reply, and so are refused rather than skipped. Each
+    # lists its neutral values, which some clients always send.
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Fields of the API that have no bearing on the reply.
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+    # A request that works, for the OpenAPI document.
+    EXAMPLE: ClassVar[Mapping[str, Any]] = {}
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def doc(description: str, **schema: Any) -> msgspec.Meta:
+    """What the OpenAPI document says of a field. It checks nothing."""
+    return msgspec.Meta(description=description, extra_json_schema=schema or None)
+
+
+ModelName = Annotated[str | None, doc("A name from `/v1/models`; by default, the first.")]
+
+
+def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
+    check_json_limits(raw)
+    fields = _parse_object(raw)
+    unknown = []
+    for name in sorted(fields.keys() - kind.__struct_fields__ - kind.IGNORED):
+        if name not in kind.UNSUPPORTED:
+            unknown.append(name)
+        elif fields[name] not in kind.UNSUPPORTED[name]:
+            raise unsupported(name)
+    for name in unknown[:_LOGGED_FIELDS]:
+        _log_once(name[:64])
+    try:
+        # Not strict, as clients of other servers get away with 16.0 or "16" for a count.
+        return msgspec.convert(fields, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _explain(error) from None
+
+
+def unsupported(name: str) -> RequestError:
+    return RequestError(
+        f"This server cannot honour `{name}` as given. Leave it out of the request.", name
+    )
+
+
+def _parse_object(raw: bytes) -> dict[str, Any]:
+    try:
+        # It also refuses NaN and lone surrogates, which the standard library lets through.
+        value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(
+            f"The body is not valid JSON ({error}). Send one object in UTF-8, without NaN or "
+            "Infinity."
+        ) from None
+    if not isinstance(value, dict):
+        raise RequestError("The body must be a JSON object that holds the request's fields.")
+    return {name: field for name, field in value.items() if field is not None}
+
+
+@lru_cache(maxsize=256)
+def _log_once(name: str) -> None:
+    logger.warning("Ignoring the unknown request field %a.", name)
+
+
+def _explain(error: msgspec.ValidationError) -> RequestError:
+    if isinstance(error.__cause__, RequestError):  # From a body's `__post_init__`.
+        return error.__cause__
+    # The library names the field only in its text: "Expected `str`, got `int` - at `$.stop[0]`".
+    if found := re.fullmatch(r"(.+) - at (?:`key` in )?`\$\.((\w+).*)`", str(error)):
+        reason, path, name = found.groups()
+        return RequestError(f"`{path}` is invalid. {reason[:200]}.", name)
+    if found := re.search(r"missing required field `(\w+)`", str(error)):
+        return RequestError(f"The request has no `{found[1]}`, which is required.", found[1])
+    return RequestError(f"The request is invalid. {error}.")

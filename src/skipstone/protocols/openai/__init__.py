@@ -1,0 +1,1 @@
+"""OpenAI's completions, chat completions and Responses API, with vLLM's extensions."""

@@ -1,0 +1,106 @@
+"""What completions and chat completions share: a stream of chunks, or their sum as one reply."""
+
+import time
+from abc import abstractmethod
+
+from skipstone.frontend.events import Update
+from skipstone.frontend.generation import Generation
+from skipstone.frontend.summary import Summary
+from skipstone.protocols import wire
+from skipstone.protocols.base import Renderer
+from skipstone.protocols.errors import ApiError
+from skipstone.protocols.openai.errors import error_details
+from skipstone.protocols.openai.replies import TokenCounts
+from skipstone.protocols.openai.usage import statistics, token_counts
+from skipstone.protocols.wire import Json
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChunkRenderer(Renderer):
+    chunk_object: str  # The `object` of a chunk, and of the whole reply.
+    reply_object: str
+
+    def __init__(self, generation: Generation, reply_id: str, include_usage: bool) -> None:
+        self._generation = generation
+        self._tokenizer = generation.model.tokenizer
+        self._include_usage = include_usage
+        self._sum = ChunkSum()
+        self._envelope: Json = {
+            "id": reply_id,
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": generation.model.name,
+            **({"usage": None} if include_usage else {}),
+        }
+
+    @abstractmethod
+    def chunks(self, update: Update) -> list[Json]:
+        """An update's chunks, without their envelope. A finish reason is in the last of them."""
+
+    def finish_choice(self, summed: Json) -> Json:
+        """A choice of the whole reply, from the sum of its chunks."""
+        return summed
+
+    def usage(self, summary: Summary) -> TokenCounts:
+        return token_counts(summary)
+
+    def stream(self, update: Update) -> bytes:
+        data = b"".join([wire.event(self._envelope | chunk) for chunk in self._all_chunks(update)])
+        return data + _DONE if update.summary else data
+
+    def fail_stream(self, error: ApiError) -> bytes:
+        return wire.event({"error": error_details(error)}) + _DONE
+
+    def collect(self, update: Update) -> None:
+        for chunk in self._all_chunks(update):
+            self._sum.add(chunk)
+
+    def reply(self) -> Json:
+        choices = [self.finish_choice(choice) for choice in self._sum.choices]
+        envelope = {name: value for name, value in self._envelope.items() if name != "usage"}
+        return {**envelope, "object": self.reply_object, "choices": choices, **self._sum.fields}
+
+    def _all_chunks(self, update: Update) -> list[Json]:
+        """The usage appears exactly once, on the request's very last chunk."""
+        chunks = self.chunks(update)
+        if summary := update.summary:
+            if self._include_usage:
+                chunks.append({"choices": []})
+            last = chunks[-1]
+            last |= {"usage": self.usage(summary), **statistics(summary, self._generation.model)}
+            if self._generation.warnings:
+                last["warnings"] = self._generation.warnings
+            if summary.hidden_states_path:
+                last["kv_transfer_params"] = {"hidden_states_path": summary.hidden_states_path}
+        return chunks
+
+
+class ChunkSum:
+    """Adds up chunks as a client would, so that a whole reply cannot differ from its stream."""
+
+    def __init__(self) -> None:
+        self.fields: Json = {}  # All but `choices`.
+        self._choices: dict[int, Json] = {}
+
+    @property
+    def choices(self) -> list[Json]:
+        return [self._choices[index] for index in sorted(self._choices)]
+
+    def add(self, chunk: Json) -> None:
+        """The chunk is kept, not copied, and its lists may grow later."""
+        for choice in chunk.pop("choices"):
+            _accumulate(self._choices.setdefault(choice["index"], {}), choice)
+        self.fields.update(chunk)
+
+
+def _accumulate(total: Json, part: Json) -> None:
+    """Text and lists are joined. Anything else keeps its first value that is not null."""
+    for key, value in part.items():
+        held = total.get(key)
+        if held is None:
+            total[key] = value
+        elif isinstance(value, dict):
+            _accumulate(held, value)
+        elif isinstance(value, str | list):
+            total[key] += value

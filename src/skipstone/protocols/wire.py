@@ -1,0 +1,25 @@
+"""JSON and server-sent events, as they go on the wire."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+Json: TypeAlias = dict[str, Any]
+
+HEARTBEAT = b": keep-alive\n\n"  # A comment, which readers of events skip.
+
+# JSON leaves these bare, but clients that use `splitlines` would cut an event at them.
+_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
+
+def json_line(value: Json) -> bytes:
+    data = msgspec.json.encode(value)
+    if not data.isascii():
+        for character, escape in _LINE_ENDS:
+            data = data.replace(character, escape)
+    return data + b"\n"
+
+
+def event(value: Json) -> bytes:
+    """A server-sent event."""
+    return b"data: %b\n" % json_line(value)

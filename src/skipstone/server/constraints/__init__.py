@@ -1,1 +1,0 @@
-"""The many ways in which a request asks for a form, as the engine's one `Constraint`."""

@@ -1,0 +1,1 @@
+"""The server's description of itself: an OpenAPI document, and a page that shows it."""

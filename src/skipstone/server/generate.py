@@ -1,0 +1,141 @@
+"""Answers a route that generates, in any protocol: streamed or whole, while the client listens."""
+
+import asyncio
+import logging
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from skipstone.errors import RequestError, SkipstoneError
+from skipstone.frontend.events import Update
+from skipstone.frontend.generation import Generation, UpdateStream
+from skipstone.frontend.prepare import prepare
+from skipstone.frontend.summary import sampled_sequences
+from skipstone.protocols import wire
+from skipstone.protocols.base import GenerationBody, Renderer
+from skipstone.protocols.errors import ApiError
+from skipstone.server.http.body import read_body
+from skipstone.server.http.exchange import Exchange, hold_model, run_in_thread, while_connected
+from skipstone.server.http.responses import JsonResponse, stream_start
+from skipstone.server.metrics.monitor import RequestMonitor
+
+logger = logging.getLogger(__name__)
+
+_WRITE_BYTES = 16 * 1024
+_MAX_INLINE_ENTRIES = 64  # Of logprobs or of a trace, in an update that the event loop renders.
+
+
+async def generate(http: Request, body_type: type[GenerationBody]) -> Response:
+    body = await read_body(http, body_type)
+    model = await hold_model(http, body.model)
+    generation = await run_in_thread(http, lambda: prepare(model, body.to_request()))
+    exchange = Exchange.of(http.scope)
+    renderer = body.renderer(generation, exchange.reply_id(body.ID_PREFIX))
+    return _GenerationResponse(exchange, generation, renderer, body.stream)
+
+
+class _GenerationResponse(Response):
+    """Submits the request only when the response is sent, so that no path leaves it running."""
+
+    def __init__(
+        self, exchange: Exchange, generation: Generation, renderer: Renderer, streams: bool
+    ) -> None:
+        super().__init__()
+        self._exchange = exchange
+        self._generation = generation
+        self._renderer = renderer
+        self._streams = streams
+        self._unsent = bytearray()
+        self._silent = True  # Whether nothing was sent since the heartbeat last looked.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, generation, state = self._exchange, self._generation, self._exchange.state
+        self._admit()
+        monitor = RequestMonitor(generation, state.metrics, state.settings.traffic_log)
+        stream_started = failed = False
+        try:
+            async with generation.run(
+                exporter=state.settings.exporter,
+                throttled=self._streams,
+                arrived_at=exchange.started,
+            ) as running:
+                if self._streams:
+                    await send(stream_start())
+                    stream_started = True
+                    await while_connected(self._stream(running, monitor), receive)
+                else:
+                    await while_connected(self._collect(running, monitor), receive)
+                    await JsonResponse(self._renderer.reply())(scope, receive, send)
+        except ClientDisconnect:
+            if not stream_started:
+                raise
+        except Exception as error:
+            failed = True
+            if not stream_started:
+                raise
+            if not isinstance(error, SkipstoneError):
+                logger.exception("A stream failed.")
+            self._unsent += self._renderer.fail_stream(ApiError.of(error))
+            await self._flush(last=True)
+        finally:
+            exchange.notes.update(monitor.close(failed))
+            state.trim_heap_soon()
+
+    def _admit(self) -> None:
+        state, requests = self._exchange.state, self._generation.requests
+        sequences = sum(each.params.beam_width or sampled_sequences(each) for each in requests)
+        if sequences > state.settings.max_queue:  # Waiting would not help, so this is no 429.
+            raise RequestError(
+                f"The request needs {sequences:,} sequences, but the server holds at most "
+                f"{state.settings.max_queue:,}. Send fewer prompts, or lower `n`.",
+                "n",
+            )
+        self._exchange.acquire(state.sequences, sequences - 1)  # Reading the body took the first.
+        if seeds := state.seeds:
+            self._generation.reseed(lambda: seeds.getrandbits(64))
+
+    async def _collect(self, running: UpdateStream, monitor: RequestMonitor) -> None:
+        async for update in running.updates:
+            monitor.add(update)
+            if _is_large(update):
+                await asyncio.to_thread(self._renderer.collect, update)
+            else:
+                self._renderer.collect(update)
+
+    async def _stream(self, running: UpdateStream, monitor: RequestMonitor) -> None:
+        render, heartbeat = self._renderer.stream, asyncio.create_task(self._send_heartbeats())
+        try:
+            self._unsent += self._renderer.start_stream()
+            await self._flush()
+            async for update in running.updates:
+                monitor.add(update)
+                large = _is_large(update)
+                self._unsent += await asyncio.to_thread(render, update) if large else render(update)
+                # Updates that arrive together, as an accepted draft's do, leave in one write.
+                if not running.has_next() or len(self._unsent) >= _WRITE_BYTES:
+                    await self._flush()
+        finally:
+            heartbeat.cancel()
+        await self._flush(last=True)
+
+    async def _flush(self, *, last: bool = False) -> None:
+        if self._unsent or last:
+            data, self._silent = bytes(self._unsent), False
+            self._unsent.clear()
+            await self._exchange.send_body(data, last=last)
+
+    async def _send_heartbeats(self) -> None:
+        """A queue, a long prefill or a long tool call outlasts the read timeout of most proxies."""
+        while True:
+            self._silent = True
+            await asyncio.sleep(self._exchange.state.settings.heartbeat_s)
+            if self._silent:
+                await self._exchange.send_body(wire.HEARTBEAT)
+
+
+def _is_large(update: Update) -> bool:
+    """Rendering thousands of entries on the event loop would stall every other stream."""
+    delta = update.delta
+    entries = len(delta.trace or delta.logprobs or ())
+    return delta.prompt_logprobs is not None or entries >= _MAX_INLINE_ENTRIES

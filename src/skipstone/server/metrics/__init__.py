@@ -1,0 +1,1 @@
+"""The metrics of `/metrics`: counted as replies pass, and written out when they are asked for."""

@@ -1,0 +1,116 @@
+"""The totals and the engines' state, in Prometheus's text format and under vLLM's names."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from skipstone.engine.events import EngineStats
+from skipstone.server.metrics.totals import BUCKETS_S, ModelMetrics
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_GAUGES = {
+    "vllm:num_requests_running": "Sequences in the running batch.",
+    "vllm:num_requests_waiting": "Sequences that wait for a place in it.",
+    "vllm:kv_cache_usage_perc": "The share of the KV cache that live requests hold, from 0 to 1.",
+    "skipstone:kv_cache_pages_used": "Pages that live requests hold.",
+    "skipstone:kv_cache_pages_cached": "Pages that only the prefix cache holds.",
+    "skipstone:kv_cache_pages_free": "Pages that nothing holds.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Tokens of prompts, cached ones included.",
+    "generation_tokens": "Tokens generated.",
+    "prefix_cache_queries": "Prompt tokens that were looked for in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens that were found there.",
+}
+# The engine keeps these, each in the field named, so they start again when a model is reloaded.
+_ENGINE_COUNTERS = {
+    "num_preemptions": ("preemptions", "Sequences set aside for lack of pages."),
+    "spec_decode_num_drafts": ("drafts", "Drafts checked."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Tokens of those that were kept."),
+}
+_HISTOGRAMS = {
+    "time_to_first_token": "From a request's arrival to its first token.",
+    "inter_token_latency": "Between one token of a choice and the next.",
+    "e2e_request_latency": "From a request's arrival to its last token.",
+    "request_time_per_output_token": "A request's mean time between tokens.",
+    "request_queue_time": "From a request's submission to its first pass.",
+    "request_prefill_time": "From a request's first pass to its first token.",
+    "request_decode_time": "From a request's first token to its last.",
+}
+_MODEL = ["model_name"]
+
+
+class Exposition(Collector):
+    def __init__(
+        self, totals: Mapping[str, ModelMetrics], engines: Mapping[str, EngineStats]
+    ) -> None:
+        self._totals = totals
+        self._engines = engines
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._engine_state()
+        yield from self._engine_counters()
+        yield from self._counters()
+        yield from self._histograms()
+
+    def _engine_state(self) -> Iterator[Metric]:
+        gauges = [GaugeMetricFamily(name, text, labels=_MODEL) for name, text in _GAUGES.items()]
+        for model, stats in self._engines.items():
+            pages = (stats.pages_used, stats.pages_cached, stats.pages_free)
+            values = (stats.running, stats.waiting, stats.kv_cache_usage, *pages)
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.add_metric([model], value)
+        yield from gauges
+
+    def _engine_counters(self) -> Iterator[Metric]:
+        for name, (field, text) in _ENGINE_COUNTERS.items():
+            counter = CounterMetricFamily(f"vllm:{name}", text, labels=_MODEL)
+            for model, stats in self._engines.items():
+                counter.add_metric([model], getattr(stats, field))
+            yield counter
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Tokens kept, by their position in the draft.",
+            labels=[*_MODEL, "position"],
+        )
+        for model, stats in self._engines.items():
+            for position, count in enumerate(stats.accepted_by_position or [0]):
+                by_position.add_metric([model, str(position)], count)
+        yield by_position
+
+    def _counters(self) -> Iterator[Metric]:
+        for name, text in _COUNTERS.items():
+            counter = CounterMetricFamily(f"vllm:{name}", text, labels=_MODEL)
+            for model, totals in self._totals.items():
+                counter.add_metric([model], totals.counters[name])
+            yield counter
+        finished = CounterMetricFamily(
+            "vllm:request_success", "Choices that ended.", labels=[*_MODEL, "finished_reason"]
+        )
+        for model, totals in self._totals.items():
+            for reason in ("stop", "length", "abort", "error"):
+                finished.add_metric([model, reason], totals.finished[reason])
+        yield finished
+
+    def _histograms(self) -> Iterator[Metric]:
+        edges = [*map(str, BUCKETS_S), "+Inf"]
+        for name, text in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"vllm:{name}_seconds", text, labels=_MODEL)
+            for model, totals in self._totals.items():
+                histogram = totals.histograms[name]
+                buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
+                family.add_metric([model], buckets, histogram.sum)
+            yield family

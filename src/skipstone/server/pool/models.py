@@ -1,0 +1,227 @@
+"""The models that a server answers for: which are loaded, and when each is unloaded.
+
+Everything here runs on the event loop, and hands slow work to threads. So between two awaits
+nothing else can hold, load or unload a model.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from skipstone.errors import EngineError, OutOfMemoryError, SkipstoneError
+from skipstone.loaded import LoadedModel
+from skipstone.machine import available_memory_bytes
+from skipstone.protocols.errors import ApiError
+from skipstone.server.pool.catalog import Catalog, Entry
+from skipstone.types import Progress
+
+logger = logging.getLogger(__name__)
+
+_LOW_MEMORY_BYTES = 200_000_000  # With less than this available, idle models are unloaded early.
+_MEMORY_CHECK_S = 5.0  # How often that is checked, while a model is idle.
+
+
+@dataclass(eq=False)
+class PooledModel:
+    """A model that the pool knows, whether or not it is loaded."""
+
+    name: str
+    entry: Entry | None  # None for the model that stays loaded.
+    model: LoadedModel | None = None
+    loading: asyncio.Task[LoadedModel] | None = None
+    watchers: list[Progress] = field(default_factory=list)
+    holders: int = 0
+    used_at: float = 0.0
+    unload_when_idle: bool = False
+
+    @property
+    def ready(self) -> LoadedModel | None:
+        """A dead engine counts as unloaded, if it can be loaded again."""
+        model = self.model
+        return model if model and (model.alive or self.entry is None) else None
+
+
+class ModelPool:
+    """`resident` stays loaded, and answers to `aliases` too. `catalog`'s load on demand."""
+
+    def __init__(
+        self,
+        resident: LoadedModel | None,
+        *,
+        aliases: Sequence[str] = (),
+        catalog: Catalog | None = None,
+        idle_timeout_s: float = 300.0,
+    ) -> None:
+        self.resident = resident
+        self.created = int(time.time())
+        self._catalog = catalog
+        self._idle_timeout_s = idle_timeout_s
+        self._slots: dict[str, PooledModel] = {}  # By every name that has been asked for and found.
+        if resident:
+            slot = PooledModel(resident.name, None, resident)
+            self._slots = dict.fromkeys([resident.name, *aliases], slot)
+        self.default = resident.name if resident else catalog.default if catalog else ""
+        self._load_lock = asyncio.Lock()  # Concurrent loads would count on the same memory.
+        self._closing: set[asyncio.Future[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def loaded(self) -> list[LoadedModel]:
+        return [slot.model for slot in dict.fromkeys(self._slots.values()) if slot.model]
+
+    async def listing(self) -> dict[str, LoadedModel | None]:
+        """The names to offer, with the default first, and the models that are loaded."""
+        own = [name for name, slot in self._slots.items() if slot.entry is None]
+        others = await asyncio.to_thread(self._catalog.names) if self._catalog else []
+        slots = self._slots
+        return {name: slots[name].ready if name in slots else None for name in (*own, *others)}
+
+    async def find(self, name: str | None) -> PooledModel:
+        """A request that names no model gets the default."""
+        name = name or self.default
+        slot = self._slots.get(name) or self._slots.get(name.removesuffix("@main"))
+        if slot and (slot.model or slot.loading):
+            return slot
+        entry = await asyncio.to_thread(self._catalog.find, name) if self._catalog else None
+        if entry is None:
+            known = ", ".join(map(repr, list(await self.listing())[:10]))
+            raise ApiError(
+                404,
+                f"The model {name[:200]!r} is not served here. Name one of {known}, or leave "
+                "`model` out.",
+                param="model",
+                code="model_not_found",
+            )
+        slot = self._slots[name] = self._slots.setdefault(
+            entry.name, PooledModel(entry.name, entry)
+        )
+        if slot.entry:
+            slot.entry = entry  # The cache may have moved on to another commit.
+        return slot
+
+    @contextmanager
+    def hold(self, slot: PooledModel) -> Iterator[None]:
+        """Inside this, the slot's model is not unloaded."""
+        slot.holders += 1
+        try:
+            yield
+        finally:
+            slot.holders -= 1
+            slot.used_at = time.monotonic()
+            if slot.entry:
+                self._unload_idle()
+
+    async def load(self, slot: PooledModel) -> LoadedModel:
+        """Callers share one load, which goes on even if all of them leave."""
+        if model := slot.ready:
+            return model
+        if slot.loading is None:
+            slot.loading = asyncio.create_task(self._load(slot))
+            slot.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(slot.loading)
+
+    async def reset(self) -> None:
+        """Unload the models that were loaded on demand: now, or as their requests end."""
+        for slot in self._slots.values():
+            slot.unload_when_idle = bool(slot.entry and (slot.model or slot.loading))
+        self._unload_idle()
+        await self._wait_for_unloads()
+
+    def close(self) -> None:
+        for model in self.loaded:
+            model.close()
+
+    async def _load(self, slot: PooledModel) -> LoadedModel:
+        assert self._catalog and slot.entry  # noqa: PT018
+        catalog, loop, abandoned = self._catalog, asyncio.get_running_loop(), False
+
+        def progress(stage: str, done: int, total: int) -> None:
+            if abandoned:  # The one way to stop a thread that would keep the process for minutes.
+                raise EngineError("The server is stopping.")
+            for watcher in tuple(slot.watchers):
+                loop.call_soon_threadsafe(watcher, stage, done, total)
+
+        try:
+            with self.hold(slot):
+                self._unload(slot, "its engine has died")
+                folder = await asyncio.to_thread(catalog.fetch, slot.entry, progress)
+                async with self._load_lock:
+                    spare = await self._make_room(catalog, folder)
+                    model = await asyncio.to_thread(catalog.load, folder, spare, progress)
+                model.name, slot.model = slot.name, model
+                logger.info("Loaded %a.", slot.name)
+                return model
+        except SkipstoneError as error:
+            logger.error("Cannot load %a: %a", slot.name, str(error))
+            raise _refusal(slot.name, error) from None
+        finally:
+            abandoned, slot.loading = True, None
+            slot.unload_when_idle &= slot.model is not None
+
+    async def _make_room(self, catalog: Catalog, folder: Path) -> int | None:
+        """Unload idle models until this one fits. Gives the spare bytes, or None if it is alone."""
+        needed = await asyncio.to_thread(catalog.least_bytes, folder)
+        while True:
+            await self._wait_for_unloads()
+            if not self.loaded:
+                return None
+            spare = available_memory_bytes() - sum(map(_committed_bytes, self.loaded)) - needed
+            if spare >= 0:
+                return spare
+            if not (idle := self._idle()):
+                raise OutOfMemoryError(
+                    f"It needs {-spare / 1e6:,.0f} MB more than the models in use leave. Try again "
+                    "when they are idle, or give each a smaller cache with --kv-cache-bytes."
+                )
+            self._unload(idle[0], "another needs the memory")
+
+    def _idle(self) -> list[PooledModel]:
+        """The models that may be unloaded, with the longest unused first."""
+        slots = {slot for slot in self._slots.values() if slot.entry and slot.model}
+        return sorted((slot for slot in slots if not slot.holders), key=lambda slot: slot.used_at)
+
+    def _unload_idle(self, watch_memory: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+        now = time.monotonic()
+        for slot in self._idle():
+            if slot.unload_when_idle:
+                self._unload(slot, "it was asked to go")
+            elif now - slot.used_at >= self._idle_timeout_s:
+                self._unload(slot, "it is idle")
+        if watch_memory and (idle := self._idle()) and available_memory_bytes() < _LOW_MEMORY_BYTES:
+            self._unload(idle[0], "memory is short")
+        if idle := self._idle():
+            wait_s = min(_MEMORY_CHECK_S, idle[0].used_at + self._idle_timeout_s - now)
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self._unload_idle, True)
+
+    def _unload(self, slot: PooledModel, reason: str) -> None:
+        model, slot.model, slot.unload_when_idle = slot.model, None, False
+        if model:
+            logger.info("Unloading %a: %s.", slot.name, reason)
+            closing = asyncio.get_running_loop().run_in_executor(None, model.close)
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
+
+    async def _wait_for_unloads(self) -> None:
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+
+def _committed_bytes(model: LoadedModel) -> int:
+    """Memory that the system reports as free but the model needs: mapped or not yet touched."""
+    stats, info = model.stats(), model.info
+    untouched = stats.pages_free * stats.page_size * info.kv_bytes_per_token
+    return info.weight_bytes + untouched
+
+
+def _refusal(name: str, error: SkipstoneError) -> ApiError:
+    message = f"Cannot load {name!r}. {error}"
+    if isinstance(error, OutOfMemoryError):
+        return ApiError(503, message, code="out_of_memory", headers={"Retry-After": "5"})
+    # Clients retry a 5xx, and no retry repairs a checkpoint.
+    return ApiError(400, message, param="model", code="model_not_loadable")

@@ -1,0 +1,1 @@
+from tests.server.conftest import serve, serve_fake, smol, stream  # noqa: F401
