@@ -13,7 +13,7 @@ from skipstone.backends.cpu.quantizer import quantize_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
-from skipstone.quantize.samples import choose_samples
+from skipstone.quantize.calibration_data import choose_samples
 from tests.backends.cpu.harness import (
     edit_config,
     load,

@@ -14,7 +14,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
 from skipstone.graph.plan import Buffer, Plan, Product
 from skipstone.graph.values import Projection
-from skipstone.quantize.mix import choose_codes
+from skipstone.quantize.mixed_precision import choose_codes
 from skipstone.types import Quantization
 
 Stored: TypeAlias = Literal["q4", "q6", "q8", "bf16", "f16", "f32"]

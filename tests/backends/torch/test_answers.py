@@ -11,7 +11,7 @@ import torch
 from skipstone import LLM
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.torch import load_backend
-from skipstone.backends.torch.products import CoreLinear
+from skipstone.backends.torch.linear import CoreLinear
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.load_options import LoadOptions

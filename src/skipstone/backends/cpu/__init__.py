@@ -25,9 +25,9 @@ from skipstone.machine import available_memory_bytes
 from skipstone.models.architectures import describe
 from skipstone.models.drafter import plan_drafter
 from skipstone.quantize.cache import PackedFile
+from skipstone.quantize.calibration_data import LONGEST, choose_samples
 from skipstone.quantize.layout import Arrays, Layout, choose_format
 from skipstone.quantize.pack import pack
-from skipstone.quantize.samples import LONGEST, choose_samples
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import KVCacheDtype, Progress, Quantization
 

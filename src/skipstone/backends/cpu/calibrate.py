@@ -16,11 +16,11 @@ from skipstone.backends.protocol import Draw, Floats, SamplingRule
 from skipstone.cache.store import Span
 from skipstone.graph.plan import Plan
 from skipstone.models.drafter import DrafterPlan
-from skipstone.quantize import samples as sampling
+from skipstone.quantize import calibration_data as sampling
+from skipstone.quantize.activations import Recording
+from skipstone.quantize.gptq import round_product
 from skipstone.quantize.layout import Arrays, Layout
 from skipstone.quantize.pack import Rounding, pack
-from skipstone.quantize.recording import Recording
-from skipstone.quantize.rounding import round_product
 from skipstone.quantize.scratch import scratch_file, spilled
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import Progress

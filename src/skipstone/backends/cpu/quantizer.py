@@ -19,8 +19,8 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
+from skipstone.quantize.calibration_data import LONGEST, SEQUENCES, Samples, choose_samples
 from skipstone.quantize.layout import Layout
-from skipstone.quantize.samples import LONGEST, SEQUENCES, Samples, choose_samples
 from skipstone.quantize.save import annotate, new_folder, write_model
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import Progress

@@ -8,7 +8,7 @@ from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu.memory import fit_kv_cache
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.torch.backend import TorchBackend
-from skipstone.backends.torch.decoder import Decoder
+from skipstone.backends.torch.linear import move_products, packed_bytes
 from skipstone.backends.torch.loading import (
     context_of,
     explained,
@@ -16,8 +16,8 @@ from skipstone.backends.torch.loading import (
     load_network,
     open_device,
 )
-from skipstone.backends.torch.products import move_products, packed_bytes
-from skipstone.backends.torch.trial import find_path
+from skipstone.backends.torch.model import Decoder
+from skipstone.backends.torch.selection import find_path
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.load_options import LoadOptions
 from skipstone.types import Progress

@@ -9,9 +9,9 @@ import skipstone._core as _core
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.protocol import Backend, BackendInfo, Floats, Pass
 from skipstone.backends.torch.batched import Batched
-from skipstone.backends.torch.decoder import Decoder
-from skipstone.backends.torch.products import packed_bytes
-from skipstone.backends.torch.trial import Path
+from skipstone.backends.torch.linear import packed_bytes
+from skipstone.backends.torch.model import Decoder
+from skipstone.backends.torch.selection import Path
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.store import Span
 

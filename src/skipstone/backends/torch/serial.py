@@ -16,7 +16,7 @@ from torch import Tensor
 
 from skipstone._core import PAGE_TOKENS
 from skipstone.backends.torch.attention import slots_of
-from skipstone.backends.torch.decoder import Decoder
+from skipstone.backends.torch.model import Decoder
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.store import Span, StateId
 

@@ -10,8 +10,8 @@ import skipstone._core as _core
 from skipstone.checkpoint.quantized import BITS, Rounded
 from skipstone.graph.plan import Product
 from skipstone.graph.values import Tensor
+from skipstone.quantize.activations import FIRST_WEIGHT, Recording
 from skipstone.quantize.layout import Layout, padded
-from skipstone.quantize.recording import FIRST_WEIGHT, Recording
 from skipstone.quantize.smooth import Doubles, balance, balance_compensated, signs
 from skipstone.quantize.tensors import add_column_power, read_norm
 

@@ -9,8 +9,8 @@ import torch
 
 from skipstone.backends.torch.attention import UnbatchableError
 from skipstone.backends.torch.batched import Batched
-from skipstone.backends.torch.decoder import Decoder
 from skipstone.backends.torch.loading import one_line
+from skipstone.backends.torch.model import Decoder
 from skipstone.backends.torch.serial import Serial, Stride
 from skipstone.cache.store import Span
 from skipstone.errors import ModelError
