@@ -167,7 +167,7 @@ def load_model(
     choice = choose_backend(checkpoint.config, options)
     backend: Backend
     if choice.backend == "torch":
-        if checkpoint.quantized:
+        if checkpoint.tensors.quantization:
             raise ConfigError(
                 f"{folder} is quantized, and only the native back end runs such a folder. Leave "
                 "out `backend` and `device`, or name the model that it was made from."

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
+from skipstone.graph.values import Tensor
 from tests.tiny import DTYPES, tiny_weights, write_tiny_model
 
 INDEX = "model.safetensors.index.json"
@@ -24,8 +25,7 @@ def refusal(folder):
 def test_every_tensor_comes_back_as_it_was_stored(tmp_path, dtype, shards):
     checkpoint = Checkpoint(write_tiny_model(tmp_path, dtype=dtype, shards=shards))
     for name, weight in tiny_weights(checkpoint.config).items():
-        checkpoint.require(name, weight.shape)
-        assert checkpoint.dtype(name) == dtype
+        assert checkpoint.tensors.encoding(Tensor(name, weight.shape)) == dtype
         np.testing.assert_array_equal(
             checkpoint.tensor(name), weight.astype(DTYPES[dtype]), strict=True
         )
@@ -75,14 +75,14 @@ def test_an_absent_tensor_is_named(tmp_path):
     del weights["model.norm.weight"]
     save_file(weights, tmp_path / "model.safetensors")
     checkpoint = Checkpoint(tmp_path)
-    assert not checkpoint.has("model.norm.weight")
+    assert not checkpoint.tensors.has("model.norm.weight")
     with pytest.raises(ModelError, match=r"no tensor model\.norm\.weight\. Download"):
-        checkpoint.require("model.norm.weight", (96,))
+        checkpoint.require_all([Tensor("model.norm.weight", (96,))])
 
 
 def test_a_misshapen_tensor_is_named_with_both_shapes(tiny_model):
     with pytest.raises(ModelError, match=r"model\.norm\.weight .* \[96\], .* \[128\]"):
-        Checkpoint(tiny_model).require("model.norm.weight", (128,))
+        Checkpoint(tiny_model).require_all([Tensor("model.norm.weight", (128,))])
 
 
 @pytest.mark.parametrize("shard", ["../other/model.safetensors", "ABSOLUTE", "..\\x", "", 7, []])
@@ -138,7 +138,7 @@ def test_quantized_weights_are_refused(tmp_path):
     folder = write_tiny_model(tmp_path / "undeclared")
     save_file({"lm_head.weight": np.zeros((301, 96), np.int8)}, folder / "model.safetensors")
     with pytest.raises(ModelError, match=r"lm_head\.weight .* stored as I8"):
-        Checkpoint(folder).require("lm_head.weight", (301, 96))
+        Checkpoint(folder).require_all([Tensor("lm_head.weight", (301, 96))])
 
 
 def test_generation_config_falls_back_on_the_end_ids_of_config(tmp_path):

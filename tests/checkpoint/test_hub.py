@@ -99,7 +99,7 @@ def hub(tmp_path, monkeypatch):
 def test_only_the_needed_files_are_downloaded_with_progress_in_bytes(hub):
     reports = []
     folder = resolve_model(REPO, lambda stage, done, total: reports.append((done, total)))
-    assert Checkpoint(folder).has("model.norm.weight")
+    assert Checkpoint(folder).tensors.has("model.norm.weight")
     assert sorted(hub.downloads) == sorted(hub.needed)
     large = hub.needed - {"config.json", "model.safetensors.index.json"}
     total = sum(len(hub.files[name]) for name in large)

@@ -34,9 +34,11 @@ def checkpoint(tmp_path):
 @pytest.mark.parametrize(("view", "expected"), VIEWS)
 def test_a_view_is_read_whole_or_in_part(checkpoint, view, expected):
     assert view.shape == expected.shape
-    assert checkpoint.dtype(view) == f"f{8 * expected.itemsize}"
+    assert checkpoint.tensors.dtype(view) == f"f{8 * expected.itemsize}"
     for part in (slice(None), slice(1, 3), slice(1, 99)):
-        np.testing.assert_array_equal(checkpoint.read(view, part), expected[part], strict=True)
+        np.testing.assert_array_equal(
+            checkpoint.tensors.read(view, part), expected[part], strict=True
+        )
 
 
 def test_views_have_names_of_their_own():
@@ -47,4 +49,4 @@ def test_a_file_that_is_cut_short_after_it_was_opened_is_named(checkpoint, tmp_p
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-2])
     with pytest.raises(ModelError, match=r"model\.safetensors is truncated"):
-        checkpoint.read(STACK)
+        checkpoint.tensors.read(STACK)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from skipstone import LLM, EngineError, SkipstoneError
 from skipstone.bench.results import Results
-from skipstone.checkpoint.files import MANIFEST, QUANTIZED_WEIGHTS
+from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
 from skipstone.train.exported import read_exported
 from skipstone.train.target import Target
 from tests.fuzz.mutate import mutate_file

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from skipstone import ModelError
-from skipstone.checkpoint.multimodal import reads_images, text_name
+from skipstone.checkpoint.multimodal import is_vision_tensor, text_name
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
 from skipstone.models.qwen3_5 import LINEAR
@@ -93,7 +93,7 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
             config
         )
     shapes = {
-        text_name(n): tuple(w.shape) for n, w in model.named_parameters() if not reads_images(n)
+        text_name(n): tuple(w.shape) for n, w in model.named_parameters() if not is_vision_tensor(n)
     }
     assert {t.source.name: t.source.shape for t in plan.tensors()} == shapes
     assert {product.norm.eps for product in plan.products if product.norm} == {text.rms_norm_eps}

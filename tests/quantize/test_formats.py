@@ -51,7 +51,7 @@ def test_smollm2_in_q4_is_smaller_than_in_q4_0(hidden, inner, layers, heads, kv_
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": 49152}
     plan = make_plan(describe(CONFIG | sizes | {"tie_word_embeddings": True}))
-    layout = Layout(SimpleNamespace(quantization=None, quantized=None), plan, "q4")
+    layout = Layout(SimpleNamespace(tensors=SimpleNamespace(quantization=None)), plan, "q4")
     assert layout.nbytes + 4e6 < gguf_bytes  # With room for the tokenizer.
 
 

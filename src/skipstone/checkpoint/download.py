@@ -2,7 +2,8 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from skipstone.checkpoint import files
+from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
+from skipstone.checkpoint.safetensors import INDEX, WEIGHTS, shard_names
 from skipstone.errors import ModelError, SkipstoneError
 from skipstone.types import Progress
 
 _STAGE = "Downloading"
+_WEIGHT_FILES = (QUANTIZED_WEIGHTS, WEIGHTS, INDEX)  # The first that a repository has is used.
 
 
 def download_model(
@@ -26,22 +30,17 @@ def download_model(
     whole: bool,
 ) -> Path:
     """Fetch whatever the cache lacks, and return the snapshot's folder."""
-    try:
+    with _translate_errors(repo, revision, cache):
         # The other calls retry for half a minute. This one reports having no network at once.
         HfApi().model_info(repo, revision=revision, timeout=60)
         listing = HfApi().list_repo_tree(repo, revision=revision)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
-        single = (files.QUANTIZED_WEIGHTS, files.WEIGHTS)
-        weights = next((name for name in single if name in sizes), files.INDEX)
-        if weights not in sizes:
-            raise files.missing_file_error(repo, files.WEIGHTS, sizes)
+        weights = next((name for name in _WEIGHT_FILES if name in sizes), None)
+        if weights is None:
+            raise files.missing_file_error(repo, WEIGHTS, sizes)
         if files.CONFIG not in sizes:
             raise files.missing_file_error(repo, files.CONFIG, sizes)
-        folder = _fetch(repo, revision, files.CONFIG, cache, lambda _: None).parent
-    except SkipstoneError:
-        raise
-    except Exception as error:
-        raise _explain(error, repo, revision, cache) from error
+        folder = _fetch(repo, revision, files.CONFIG, cache).parent
 
     config = files.read_config(folder)
     tokenizer = [name for name in files.tokenizer_names(config) if name in sizes][:1]
@@ -52,35 +51,29 @@ def download_model(
 
     # The folder is named for the commit, which pins the other files even if the branch moves.
     commit = folder.name
-    try:
+    with _translate_errors(repo, revision, cache):
         if tokenizer == [files.TIKTOKEN]:
-            settings = _fetch(repo, commit, files.TOKENIZER_CONFIG, cache, lambda _: None)
+            settings = _fetch(repo, commit, files.TOKENIZER_CONFIG, cache)
             if not files.is_tiktoken(files.read_json(settings)):
                 raise files.missing_file_error(repo, files.TOKENIZER, sizes)
         shards = [weights]
-        if weights == files.INDEX:
-            shards = files.shard_names(_fetch(repo, commit, weights, cache, lambda _: None), whole)
+        if weights == INDEX:
+            shards = shard_names(_fetch(repo, commit, weights, cache), whole)
         # Weights come last, so that having them all proves that the download was finished.
-        extras = (name for name in (*files.EXTRAS, files.MANIFEST) if name in sizes)
+        extras = (name for name in (*files.EXTRAS, MANIFEST) if name in sizes)
         names = [*tokenizer, *extras, *shards]
         absent = {name: sizes.get(name, 0) for name in names if not (folder / name).is_file()}
         _fetch_all(repo, commit, absent, cache, progress or (lambda *_: None))
-    except SkipstoneError:
-        raise
-    except Exception as error:
-        raise _explain(error, repo, revision, cache) from error
     return folder
 
 
 def download_code(repo: str, commit: str, cache: Path, last: Collection[str]) -> None:
     """Fetch a repository's Python files. Having the `last` modules proves that all have arrived."""
-    try:
+    with _translate_errors(repo, commit, cache):
         listing = HfApi().list_repo_tree(repo, revision=commit)
         names = [entry.path for entry in listing if entry.path.endswith(".py")]
         for name in sorted(names, key=lambda name: name.removesuffix(".py") in last):
-            _fetch(repo, commit, name, cache, lambda _: None)
-    except Exception as error:
-        raise _explain(error, repo, commit, cache) from error
+            _fetch(repo, commit, name, cache)
 
 
 def _fetch_all(
@@ -103,7 +96,9 @@ def _fetch_all(
         done += size
 
 
-def _fetch(repo: str, revision: str, name: str, cache: Path, report: Callable[[int], None]) -> Path:
+def _fetch(
+    repo: str, revision: str, name: str, cache: Path, report: Callable[[int], None] = lambda _: None
+) -> Path:
     class Bar(tqdm):
         """Draws nothing, and passes on how many of the file's bytes have arrived."""
 
@@ -125,6 +120,16 @@ def _fetch(repo: str, revision: str, name: str, cache: Path, report: Callable[[i
             pass
 
     return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache, tqdm_class=Bar))
+
+
+@contextmanager
+def _translate_errors(repo: str, revision: str, cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except SkipstoneError:
+        raise
+    except Exception as error:
+        raise _explain(error, repo, revision, cache) from error
 
 
 def _explain(error: Exception, repo: str, revision: str, cache: Path) -> ModelError:

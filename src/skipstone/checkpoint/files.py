@@ -1,22 +1,17 @@
-"""Which files make up a checkpoint, and what to tell the user when one is absent or damaged."""
+"""A model's files other than its weights, and the errors for files that are absent or damaged."""
 
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from skipstone.checkpoint.multimodal import is_multimodal, reads_images
 from skipstone.errors import ModelError
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-# What `skipstone quantize` writes in their place.
-MANIFEST, QUANTIZED_WEIGHTS = "quantized.json", "quantized.safetensors"
 TOKENIZER = "tokenizer.json"
-TIKTOKEN = "tokenizer.model"  # What ChatGLM has in its place. Other models' is SentencePiece's.
+TIKTOKEN = "tokenizer.model"  # A tiktoken file in GLM-4, and SentencePiece in other models.
 TOKENIZER_CONFIG = "tokenizer_config.json"
-# A model may lack these, but behaves wrongly if it has one and it is left behind.
+# Optional files, which must be downloaded or copied with a model that has them.
 EXTRAS = (
     "generation_config.json",
     TOKENIZER_CONFIG,
@@ -24,11 +19,10 @@ EXTRAS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-# In the config.json of a speculator, which has no tokenizer of its own.
+# In the config.json of a draft head in speculators' format, which has no tokenizer.
 SPECULATOR_KEY = "speculators_model_type"
 
 DOWNLOAD_AGAIN = "Download the model again."
-QUANTIZE_AGAIN = "Copy the folder again, or run `skipstone quantize` again."
 
 
 def read_json(file: Path, remedy: str | None = None) -> dict[str, Any]:
@@ -50,9 +44,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     """The model's configuration, unless it shows that the weights cannot be read."""
     file = folder / CONFIG
     if not file.exists():
-        raise missing_file_error(str(folder), CONFIG, _names(folder))
+        raise missing_from_folder(folder, CONFIG)
     config = read_json(file)
-    # transformers also obeys a text part's, which may have it fetch kernels. MLX writes the last.
+    # transformers also obeys a nested quantization_config, which may make it download kernels.
+    # MLX writes the key "quantization".
     parts = (part for part in (config, *config.values()) if isinstance(part, dict))
     declared = next(filter(None, (part.get("quantization_config") for part in parts)), None)
     if scheme := declared or config.get("quantization"):
@@ -71,53 +66,8 @@ def tokenizer_names(config: Mapping[str, Any]) -> list[str]:
 
 
 def is_tiktoken(tokenizer_config: Mapping[str, Any]) -> bool:
-    """Whether tokenizer.model is GLM-4's. That of ChatGLM2 and 3 is SentencePiece's."""
+    """Whether tokenizer.model is GLM-4's tiktoken file. ChatGLM2 and 3 use SentencePiece."""
     return tokenizer_config.get("tokenizer_class") == "ChatGLM4Tokenizer"
-
-
-def shard_names(index: Path, whole: bool = False) -> list[str]:
-    """The files that an index of shards lists, relative to its folder.
-
-    Unless the `whole` model is wanted, those that only serve to read images are left out.
-    """
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ModelError(f"{index} lists no tensors under weight_map. {DOWNLOAD_AGAIN}")
-    for name in weight_map.values():
-        if not _stays_inside(name):
-            raise ModelError(
-                f"{index} lists the shard {name!r}, which is not a file inside the model's "
-                f"folder. {DOWNLOAD_AGAIN}"
-            )
-    config = index.with_name(CONFIG)
-    if not whole and config.is_file() and is_multimodal(read_json(config)):
-        weight_map = {name: file for name, file in weight_map.items() if not reads_images(name)}
-    return sorted(set(weight_map.values()))
-
-
-def is_quantized(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / QUANTIZED_WEIGHTS).is_file()
-
-
-def weight_files(folder: Path, whole: bool = False) -> list[Path]:
-    """The folder's weights files, all present. A single file wins over an index."""
-    if is_quantized(folder):
-        if not (folder / QUANTIZED_WEIGHTS).is_file():
-            raise ModelError(f"{folder} has no {QUANTIZED_WEIGHTS}. {QUANTIZE_AGAIN}")
-        return [folder / QUANTIZED_WEIGHTS]
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        raise missing_file_error(str(folder), WEIGHTS, _names(folder))
-    shards = [folder / name for name in shard_names(folder / INDEX, whole)]
-    for shard in shards:
-        if not shard.is_file():
-            raise ModelError(f"{shard} is missing, though {INDEX} lists it. {DOWNLOAD_AGAIN}")
-    return shards
-
-
-def stored_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in weight_files(folder))
 
 
 def missing_file_error(model: str, wanted: str, present: Collection[str]) -> ModelError:
@@ -141,19 +91,9 @@ def missing_file_error(model: str, wanted: str, present: Collection[str]) -> Mod
     return ModelError(f"{model} has no {wanted}. {remedy}")
 
 
-def _stays_inside(name: object) -> bool:
-    # Judged by name, since the files of a cached download are links that lead out of the folder.
-    if not isinstance(name, str) or not name or any(char in name for char in "\\:\0"):
-        return False
-    if len(name.encode(errors="replace")) > 255:  # The system would refuse to look for it.
-        return False
-    path = PurePosixPath(name)
-    return not path.is_absolute() and ".." not in path.parts
-
-
-def _names(folder: Path) -> list[str]:
+def missing_from_folder(folder: Path, wanted: str) -> ModelError:
     try:
-        return [path.name for path in folder.iterdir()]
+        return missing_file_error(str(folder), wanted, [path.name for path in folder.iterdir()])
     except OSError as error:
         raise ModelError(
             f"Cannot read the model folder {folder}: {error.strerror}. Check the path."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.checkpoint import files
+from skipstone.checkpoint.reader import source_for
 from skipstone.errors import ModelError
 from skipstone.types import Progress
 
@@ -24,9 +25,9 @@ def resolve_model(
 ) -> Path:
     """The folder of a model, given as a path or as `owner/name` with an optional `@revision`.
 
-    A model that is whole in the cache is used as it is, with no look at the network. Otherwise
-    `check` sees its configuration, and may raise, before any weights are downloaded. Of a
-    multimodal model only the text part is needed, unless the `whole` is asked for.
+    A model that is complete in the cache is used without touching the network. Otherwise `check`
+    sees its configuration, and may raise, before any weights are downloaded. A multimodal model's
+    vision encoder is downloaded only with `whole`.
     """
     name = os.fspath(name_or_path)
     if not name:
@@ -77,20 +78,20 @@ def hub_cache() -> Path:
 
 
 def cached_models() -> dict[str, Path]:
-    """The models that are whole in the cache, by every name that `resolve_model` knows them by.
+    """The models that are complete in the cache, by every name that `resolve_model` knows them by.
 
-    Of a folder's names the plainest is first: `owner/name`, then with a branch, then a commit.
+    A folder's shortest name comes first: `owner/name`, then with a branch, then a commit.
     """
     found: dict[str, Path] = {}
     for root in sorted(hub_cache().glob("models--*")):
         repo = _repo_of(root)
         refs = sorted(ref.relative_to(root / "refs").as_posix() for ref in root.glob("refs/**/*"))
         commits = sorted(snapshot.name for snapshot in root.glob("snapshots/*"))
-        whole = {name for name in commits if _is_complete(root / "snapshots" / name)}
+        complete = {name for name in commits if _is_complete(root / "snapshots" / name)}
         for name in (repo, *(f"{repo}@{revision}" for revision in (*refs, *commits))):
             if match := _HUB_NAME.fullmatch(name):
                 folder = _cached_snapshot(repo, match["revision"] or "main")
-                if folder is not None and folder.name in whole:
+                if folder is not None and folder.name in complete:
                     found[name] = root / "snapshots" / folder.name
     return found
 
@@ -110,10 +111,10 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
 
 
 def _is_complete(folder: Path, or_speculator: bool = False, whole: bool = False) -> bool:
-    # A file appears in a snapshot only once it is whole, and `download_model` fetches the weights
+    # A file appears in a snapshot only once it is complete, and `download_model` fetches weights
     # last. Other programs fetch in any order, but leave a listing of what the repository holds.
     try:
-        files.weight_files(folder, whole)
+        source_for(folder).find_files(folder, whole)
         config = files.read_json(folder / files.CONFIG)
         if or_speculator and files.SPECULATOR_KEY in config:
             return True

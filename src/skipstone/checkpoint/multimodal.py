@@ -1,18 +1,18 @@
-"""The text part of a checkpoint that also reads images."""
+"""The language model inside a vision-language checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
 
-# Wrappers whose text part computes alone what it does inside them, and its usual model_type.
+# Multimodal model_types whose language model can run alone, and that model's default model_type.
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-# transformers has saved the text part under each of these.
+# transformers has saved the language model under each of these prefixes.
 _PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
-_IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.", "visual.")
+_VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "visual.")
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
@@ -22,7 +22,7 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The configuration of the text part, which for most models is the whole."""
+    """The configuration of the language model, which for a text-only model is all of `config`."""
     if not is_multimodal(config):
         return config
     text = {"model_type": _TEXT_TYPES[config["model_type"]], **config["text_config"]}
@@ -32,12 +32,12 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def text_name(name: str) -> str:
-    """What a tensor would be called in a checkpoint of the text part alone."""
+    """The name that a tensor would have in a text-only checkpoint."""
     for prefix, plain in _PREFIXES.items():
         if name.startswith(prefix):
             return plain + name.removeprefix(prefix)
     return name
 
 
-def reads_images(name: str) -> bool:
-    return name.removeprefix("model.").startswith(_IMAGE_PARTS)
+def is_vision_tensor(name: str) -> bool:
+    return name.removeprefix("model.").startswith(_VISION_PREFIXES)

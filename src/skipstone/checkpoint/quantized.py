@@ -1,42 +1,33 @@
-"""Reads the folder that `skipstone quantize` writes. docs/formats.md defines it.
+"""The format that `skipstone quantize` writes, which docs/formats.md defines.
 
-The folder is users' data, so nothing here may follow the kernels' layout or the planner's names.
+The folder is users' data, so nothing here may depend on the kernels' layout or on op names.
 """
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from skipstone.checkpoint.files import MANIFEST, QUANTIZE_AGAIN, QUANTIZED_WEIGHTS, read_json
+from skipstone.checkpoint.files import read_json
+from skipstone.checkpoint.safetensors import SafetensorsSource
+from skipstone.checkpoint.source import BITS, QUANT_TYPES, Encoding, QuantizedMatrix, QuantType
 from skipstone.errors import ModelError
 from skipstone.graph.values import Tensor
+from skipstone.storage.safetensors import TensorSpec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+MANIFEST, QUANTIZED_WEIGHTS = "quantized.json", "quantized.safetensors"
 VERSION_KEY, VERSION = "skipstone_quantized_version", 1
 
-Codes: TypeAlias = Literal["q4", "q6", "q8"]
-BITS: dict[Codes, int] = {"q4": 4, "q6": 6, "q8": 8}
-# A safetensors type and a shape.
-Form: TypeAlias = tuple[str, tuple[int, ...]]
-
-_PADDING = 64
-
-
-class Rounded(NamedTuple):
-    """A matrix whose row i is rotate(scales[i] * codes[i]) * gain."""
-
-    type: Codes
-    codes: "NDArray[Any]"
-    scales: "NDArray[Any]"
-    gain: "NDArray[Any]"
+_QUANTIZE_AGAIN = "Copy the folder again, or run `skipstone quantize` again."
+_ROW_PADDING = 64
 
 
 def stored_name(tensor: Tensor) -> str:
-    """The original tensor's name, and which part of it this is."""
+    """The original tensor's name, followed by which of its rows this view has."""
     view, name = tensor.source, tensor.source.name
     if view.rows is None:
         return name
@@ -46,21 +37,20 @@ def stored_name(tensor: Tensor) -> str:
     return f"{name}[#{hashlib.sha256(','.join(map(str, rows)).encode()).hexdigest()[:8]}]"
 
 
-def forms(name: str, shape: tuple[int, ...], codes: Codes) -> dict[str, Form]:
-    """The tensors that hold one matrix, in the order of `Rounded`."""
-    rows, columns = shape
-    row_bytes = -(-columns // _PADDING) * _PADDING * BITS[codes] // 8
+def stored_tensors(matrix: Tensor, quant_type: QuantType) -> dict[str, TensorSpec]:
+    """The three tensors that hold a quantized matrix, in the order of `QuantizedMatrix`."""
+    name, (rows, columns) = stored_name(matrix), matrix.shape
+    row_bytes = -(-columns // _ROW_PADDING) * _ROW_PADDING * BITS[quant_type] // 8
     return {
-        f"{name}/{codes}": ("U8", (rows, row_bytes)),
-        f"{name}/scales": ("F32", (rows,)),
-        f"{name}/gain": ("F32", (columns,)),
+        f"{name}/{quant_type}": TensorSpec("U8", (rows, row_bytes)),
+        f"{name}/scales": TensorSpec("F32", (rows,)),
+        f"{name}/gain": TensorSpec("F32", (columns,)),
     }
 
 
 class Manifest:
     def __init__(self, folder: Path) -> None:
-        file, self.weights = folder / MANIFEST, folder / QUANTIZED_WEIGHTS
-        fields = read_json(file, QUANTIZE_AGAIN)
+        fields = read_json(file := folder / MANIFEST, _QUANTIZE_AGAIN)
         version = fields.get(VERSION_KEY)
         if type(version) is int and version > VERSION:
             raise ModelError(
@@ -70,72 +60,90 @@ class Manifest:
         quantization, digest = fields.get("quantization"), fields.get("sha256")
         checks = {
             VERSION_KEY: type(version) is int and version == VERSION,
-            "quantization": quantization in list(BITS),
+            "quantization": quantization in list(QUANT_TYPES),
             "sha256": isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest),
         }
         for key, valid in checks.items():
             if not valid:
-                raise ModelError(f"{file} is damaged: it has no valid {key}. {QUANTIZE_AGAIN}")
-        self.quantization: Codes = fields["quantization"]
-        self._sha256: str = fields["sha256"]
-
-    def verify(self) -> None:
-        """Reads all the weights, so it is done when they are packed, and not on every start."""
-        try:
-            with self.weights.open("rb") as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        except OSError as error:
-            raise ModelError(
-                f"Cannot read {self.weights}: {error.strerror}. {QUANTIZE_AGAIN}"
-            ) from error
-        if digest != self._sha256:
-            raise self.damaged(f"it does not have the checksum that {MANIFEST} gives")
-
-    def damaged(self, how: str) -> ModelError:
-        return ModelError(f"{self.weights} is damaged: {how}. {QUANTIZE_AGAIN}")
+                raise ModelError(f"{file} is damaged: it has no valid {key}. {_QUANTIZE_AGAIN}")
+        self.quantization: QuantType = fields["quantization"]
+        self.sha256: str = fields["sha256"]
 
 
-class RoundedMatrices:
-    """The matrices that a folder holds as codes. Its other tensors are as in the original."""
+class QuantizedSource(SafetensorsSource):
+    """Most matrices are stored as codes, and the other tensors as in the original checkpoint."""
 
-    def __init__(
-        self, manifest: Manifest, held: Mapping[str, Form], read: Callable[[str], "NDArray[Any]"]
-    ) -> None:
-        self.manifest, self._held, self._read = manifest, held, read
+    MARKERS = (QUANTIZED_WEIGHTS, MANIFEST)
 
-    def codes(self, name: str) -> Codes | None:
-        return next((codes for codes in BITS if f"{name}/{codes}" in self._held), None)
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        manifest = Manifest(folder)  # First, since a newer version may store its weights otherwise.
+        self.quantization, self._sha256 = manifest.quantization, manifest.sha256
+        super().__init__(folder, config)
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        codes = self.codes(name)
-        if codes is None or len(shape) != 2:
-            raise self.manifest.damaged(f"it has no codes that fit {name}")
-        for part, form in forms(name, shape, codes).items():
-            if self._held.get(part) != form:
-                raise ModelError(
-                    f"{part} in {self.manifest.weights} is not {form[0]} {list(form[1])}, as "
-                    "config.json implies. Undo any edit to config.json, if there was one. "
-                    f"{QUANTIZE_AGAIN}"
-                )
+    @staticmethod
+    def find_files(folder: Path, whole: bool = False) -> list[Path]:
+        if not (folder / QUANTIZED_WEIGHTS).is_file():
+            raise ModelError(f"{folder} has no {QUANTIZED_WEIGHTS}. {_QUANTIZE_AGAIN}")
+        return [folder / QUANTIZED_WEIGHTS]
 
-    def read(self, name: str) -> Rounded:
-        import numpy as np
+    def has(self, name: str) -> bool:
+        return bool(self._quant_type(name)) or super().has(name)
 
-        vectors = (self._held.get(f"{name}/{part}", ("", ())) for part in ("scales", "gain"))
-        shape = tuple(size for _, sizes in vectors for size in sizes)
-        self.require(name, shape)
-        codes = self.codes(name)
-        assert codes
-        rounded = Rounded(codes, *map(self._read, forms(name, shape, codes)))
-        if 0 in shape or not (
-            np.isfinite(rounded.scales).all() and np.isfinite(rounded.gain).all()
-        ):
-            raise self.manifest.damaged(f"the scales or the gain of {name} are not finite numbers")
-        return rounded
+    def shape(self, name: str) -> tuple[int, ...]:
+        if not self._quant_type(name):
+            return super().shape(name)
+        return super().shape(f"{name}/scales") + super().shape(f"{name}/gain")
 
-    def restore(self, name: str, part: slice = slice(None)) -> "NDArray[Any]":
-        """The weights that the codes stand for, in float32."""
+    def encoding(self, tensor: Tensor) -> Encoding:
+        if self._quant_type(stored_name(tensor)):
+            return self._check_matrix(tensor)
+        return super().encoding(tensor)
+
+    def read(self, tensor: Tensor, rows: slice = slice(None)) -> "NDArray[Any]":
         import skipstone._core as _core
 
-        kind, codes, scales, gain = self.read(name)
-        return _core.restore_rows(codes[part].copy(), _core.DType[kind], scales[part].copy(), gain)
+        if not self._quant_type(stored_name(tensor)):
+            return super().read(tensor, rows)
+        [(kind, codes, scales, gain)] = self.read_quantized([tensor])
+        return _core.restore_rows(codes[rows].copy(), _core.DType[kind], scales[rows].copy(), gain)
+
+    def read_quantized(self, matrices: Iterable[Tensor]) -> Iterator[QuantizedMatrix]:
+        import numpy as np
+
+        shared = None
+        for tensor in matrices:
+            name, kind = stored_name(tensor), self._check_matrix(tensor)
+            codes, scales, gain = map(self._read_rows, stored_tensors(tensor, kind))
+            if not (np.isfinite(scales).all() and np.isfinite(gain).all()):
+                raise self._damaged(f"the scales or the gain of {name} are not finite numbers")
+            shared = shared or (name, kind, gain.tobytes())
+            if (kind, gain.tobytes()) != shared[1:]:
+                raise self._damaged(f"{name} and {shared[0]} differ in type or gain")
+            yield QuantizedMatrix(kind, codes, scales, gain)
+
+    def verify(self) -> None:
+        with self._reading(self.files[0]), self.files[0].open("rb") as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() != self._sha256:
+                raise self._damaged(f"it does not have the checksum that {MANIFEST} gives")
+
+    def _quant_type(self, name: str) -> QuantType | None:
+        return next((t for t in QUANT_TYPES.values() if f"{name}/{t}" in self._entries), None)
+
+    def _check_matrix(self, matrix: Tensor) -> QuantType:
+        kind = self._quant_type(name := stored_name(matrix))
+        if kind is None or len(matrix.shape) != 2 or 0 in matrix.shape:
+            raise self._damaged(f"it has no codes that fit {name}")
+        for part, spec in stored_tensors(matrix, kind).items():
+            if not (entry := self._entries.get(part)) or (entry.dtype, entry.shape) != spec:
+                raise ModelError(
+                    f"{part} in {self.files[0]} is not {spec.dtype} {list(spec.shape)}, as "
+                    "config.json implies. Undo any edit to config.json, if there was one. "
+                    f"{_QUANTIZE_AGAIN}"
+                )
+        return kind
+
+    def _damaged(self, how: str) -> ModelError:
+        return ModelError(f"{self.files[0]} is damaged: {how}. {_QUANTIZE_AGAIN}")
+
+    def _remedy(self, file: Path) -> str:
+        return _QUANTIZE_AGAIN

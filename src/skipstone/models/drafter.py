@@ -54,7 +54,7 @@ def check_drafter_config(config: dict[str, Any]) -> None:
 def ships_drafter(model: Checkpoint) -> bool:
     """Whether it holds a head of its own, and so can be given as its own drafter."""
     graph = describe(model.config).drafter
-    if graph is None or not model.has((plan := make_plan(graph)).products[0].name):
+    if graph is None or not model.tensors.has((plan := make_plan(graph)).products[0].name):
         return False
     try:
         model.require_all(plan.tensors())
@@ -105,7 +105,7 @@ def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Draft
     if theirs and ours and set(theirs).isdisjoint(ours):
         raise mismatch(head, f"its verifier is a {theirs[0]!r}, and this model is a {ours[0]!r}")
 
-    borrows = not head.has(EMBEDDING) and width == hidden
+    borrows = not head.tensors.has(EMBEDDING) and width == hidden
     plan = make_plan(eagle3(config, len(taps), embedding if borrows else None))
     head.require_all(plan.tensors())
     # A name proves nothing, since models are moved and fine-tuned. But a head that froze a copy of

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.checkpoint.quantized import BITS, Rounded
+from skipstone.checkpoint.source import BITS, QuantizedMatrix
 from skipstone.graph.plan import Product
 from skipstone.graph.values import Tensor
 from skipstone.quantize.activations import FIRST_WEIGHT, Recording
@@ -26,7 +26,7 @@ _WEIGHTS_AT_ONCE = 2**24
 
 def round_product(
     runtime: _core.Runtime, layout: Layout, recording: Recording, product: Product
-) -> Iterator[Rounded]:
+) -> Iterator[QuantizedMatrix]:
     """Yield each projection. They share one gain, since they share one input."""
     checkpoint, codes, width = layout.checkpoint, layout.codes[product.name], product.source.width
     norm, weight_power = read_norm(checkpoint, product), np.zeros(width)
@@ -48,19 +48,19 @@ def round_product(
     for weight in (projection.weight for projection in product.projections):
         out = np.empty((weight.shape[0], padded(width) * BITS[codes] // 8), np.uint8)
         scales = np.empty(weight.shape[0], np.float32)
-        source, target = _core.DType[checkpoint.dtype(weight)], _core.DType[codes]
+        source, target = _core.DType[checkpoint.tensors.dtype(weight)], _core.DType[codes]
         for part, rows in _in_parts(layout, weight):
             _core.round_rows(
                 runtime, rows, source, factors, feedback, target, out[part], scales[part]
             )
-        yield Rounded(codes, out, scales, gain)
+        yield QuantizedMatrix(codes, out, scales, gain)
 
 
 def _in_parts(layout: Layout, matrix: Tensor) -> Iterator[tuple[slice, NDArray[Any]]]:
     step = padded(_WEIGHTS_AT_ONCE // matrix.shape[1])
     for first in range(0, matrix.shape[0], step):
         part = slice(first, first + step)
-        yield part, layout.checkpoint.read(matrix, part).view(np.uint8)
+        yield part, layout.checkpoint.tensors.read(matrix, part).view(np.uint8)
 
 
 def _feedback(

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone._core import LANES, TILE
-from skipstone.checkpoint.quantized import BITS, Codes, stored_name
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.source import QUANT_TYPES, QuantType
 from skipstone.errors import ConfigError
 from skipstone.graph.plan import Buffer, Plan, Product
 from skipstone.graph.values import Projection
@@ -43,7 +43,7 @@ def padded(width: int) -> int:
 
 
 def choose_format(checkpoint: Checkpoint, asked: Quantization | None) -> Quantization:
-    own = checkpoint.quantization
+    own = checkpoint.tensors.quantization
     if own and asked and asked != own:
         raise ConfigError(
             f"{checkpoint.folder} is quantized to {own}, so it cannot run as {asked}. Ask for "
@@ -72,11 +72,13 @@ class Layout:
         self.lender = lender  # Holds the borrowed tensors, which have no slots here.
         self.plan = plan
         # A quantized folder keeps the prediction head that its model ships in floats.
-        self.from_folder = bool(checkpoint.quantized) and not plan.head.borrowed
-        self.quantization = (self.from_folder and checkpoint.quantization) or quantization
+        self.from_folder = bool(checkpoint.tensors.quantization) and not plan.head.borrowed
+        self.quantization = (self.from_folder and checkpoint.tensors.quantization) or quantization
         self.products = plan.products
         self.table: Product | None = None  # The product in whose strips tokens are looked up.
-        self.codes: dict[str, Codes] = {}  # By the name of each product that comes from plain rows.
+        self.codes: dict[
+            str, QuantType
+        ] = {}  # By the name of each product that comes from plain rows.
         small = self.quantization in ("q4", "q6")
         if self.quantization != "none" and (self.from_folder or small or plain_rows):
             self.table = _as_product(plan)
@@ -97,7 +99,9 @@ class Layout:
         # Last, because theirs are the only sizes that need not be whole vectors.
         for table in self.tables:
             rows, columns = table.shape
-            self.slots[table.name] = Slot((rows, columns * _BITS[checkpoint.dtype(table)] // 8))
+            self.slots[table.name] = Slot(
+                (rows, columns * _BITS[checkpoint.tensors.dtype(table)] // 8)
+            )
         self.nbytes = sum(slot.nbytes for slot in self.slots.values())
 
     @property
@@ -124,14 +128,14 @@ class Layout:
             return self.codes[product.name]
         if self.quantization == "q8" and not product.exact and not self.table:
             return "q8"
-        dtypes = {self.checkpoint.dtype(p.weight) for p in product.projections}
+        dtypes = {self.checkpoint.tensors.dtype(p.weight) for p in product.projections}
         return dtypes.pop() if len(dtypes) == 1 else "f32"
 
     def parts(self, product: Product) -> dict[str, Slot]:
         """The arrays of one product, most of them named as the arguments of `_core.Linear`."""
         stored, depth = self.stored(product), padded(product.source.width)
         channels = padded(int(channels_of(product, -1)[-1]) + 1)
-        rounded, normed = stored in BITS, product.norm is not None
+        rounded, normed = stored in QUANT_TYPES, product.norm is not None
         biased = any(projection.bias for projection in product.projections)
         parts = {
             "packed": (True, (channels // LANES, depth * LANES * _BITS[stored] // 8)),
@@ -152,10 +156,9 @@ def _as_product(plan: Plan) -> Product:
     return Product(source, None, (Projection(table),), "store", out)
 
 
-def _stored_codes(checkpoint: Checkpoint, products: list[Product]) -> dict[str, Codes]:
-    assert checkpoint.quantized
-    first = (checkpoint.quantized.codes(stored_name(p.projections[0].weight)) for p in products)
-    return {product.name: codes for product, codes in zip(products, first, strict=True) if codes}
+def _stored_codes(checkpoint: Checkpoint, products: list[Product]) -> dict[str, QuantType]:
+    stored = {p.name: checkpoint.tensors.encoding(p.projections[0].weight) for p in products}
+    return {name: QUANT_TYPES[kind] for name, kind in stored.items() if kind in QUANT_TYPES}
 
 
 def key(product: Product, part: str) -> str:

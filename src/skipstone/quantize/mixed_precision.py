@@ -4,7 +4,7 @@ The order comes from rounding one group of products at a time and measuring KL d
 bytes, the MLP loses the most, its down product above all, and most of that in the outer layers.
 """
 
-from skipstone.checkpoint.quantized import Codes
+from skipstone.checkpoint.source import QuantType
 from skipstone.graph.plan import Plan, Product, Tap
 
 # Of the layers' weights in q4, at most this share is q6: the least that was measured to halve the
@@ -14,7 +14,7 @@ _RAISED_SHARE = 0.05
 _DOWN_PREFERENCE = 2
 
 
-def choose_codes(plan: Plan, table: Product, usual: Codes) -> dict[str, Codes]:
+def choose_codes(plan: Plan, table: Product, usual: QuantType) -> dict[str, QuantType]:
     """By name. A product that is left out stays in floats."""
     body = [product for product in plan.products[:-1] if not product.exact]
     codes = dict.fromkeys((product.name for product in body), usual)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.checkpoint.quantized import Rounded, stored_name
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.source import QuantizedMatrix
 from skipstone.graph.plan import Product
 from skipstone.graph.values import Tensor
 from skipstone.quantize.layout import Arrays, Layout, channels_of, key, padded, strips_of
@@ -17,7 +17,7 @@ from skipstone.quantize.tensors import finite, read_norm, read_vector
 from skipstone.types import Progress
 
 # Gives the plain rows of each of a product's projections.
-Rounding: TypeAlias = Callable[[Product], Iterable[Rounded]]
+Rounding: TypeAlias = Callable[[Product], Iterable[QuantizedMatrix]]
 
 
 def pack(
@@ -32,8 +32,7 @@ def pack(
 
     Plain rows come from `rounding`, or else from the checkpoint, which is then a quantized one.
     """
-    if layout.checkpoint.quantized:
-        layout.checkpoint.quantized.manifest.verify()
+    layout.checkpoint.tensors.verify()
     products = layout.products
     for done, product in enumerate(products):
         progress(stage, done, len(products))
@@ -57,31 +56,23 @@ def pack(
 
 class _Matrix:
     def __init__(self, checkpoint: Checkpoint, tensor: Tensor, widen: bool = False) -> None:
-        values = checkpoint.read(tensor)
-        self.type = _core.DType["f32" if widen else checkpoint.dtype(tensor)]
+        values = checkpoint.tensors.read(tensor)
+        self.type = _core.DType["f32" if widen else checkpoint.tensors.dtype(tensor)]
         self.bytes = (values.astype(np.float32, copy=False) if widen else values).view(np.uint8)
         power = np.zeros(tensor.shape[1])
         _core.add_power(self.bytes, self.type, power)
         self.column_power = finite(power, tensor)
 
 
-def _stored_rows(layout: Layout, product: Product) -> Iterator[Rounded]:
-    stored = layout.checkpoint.quantized
-    assert stored
-    first = None
-    for projection in product.projections:
-        matrix = stored.read(name := stored_name(projection.weight))
-        first = first or (matrix.type, matrix.gain.tobytes())
-        if (matrix.type, matrix.gain.tobytes()) != first:
-            raise stored.manifest.damaged(f"{name} and {product.name} differ in type or gain")
-        yield matrix
+def _stored_rows(layout: Layout, product: Product) -> Iterator[QuantizedMatrix]:
+    return layout.checkpoint.tensors.read_quantized(p.weight for p in product.projections)
 
 
 def _pack_rows(
     runtime: _core.Runtime,
     layout: Layout,
     product: Product,
-    matrices: Iterable[Rounded],
+    matrices: Iterable[QuantizedMatrix],
     parts: Arrays,
 ) -> None:
     width = product.source.width

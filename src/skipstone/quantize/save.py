@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import secrets
 import shutil
@@ -15,14 +14,21 @@ from numpy.typing import NDArray
 
 from skipstone import __version__
 from skipstone.checkpoint import files
-from skipstone.checkpoint.quantized import VERSION, VERSION_KEY, Form, forms, stored_name
+from skipstone.checkpoint.quantized import (
+    MANIFEST,
+    QUANTIZED_WEIGHTS,
+    VERSION,
+    VERSION_KEY,
+    stored_tensors,
+)
 from skipstone.errors import ConfigError
+from skipstone.graph.values import Tensor
 from skipstone.models.drafter import plan_drafter, ships_drafter
 from skipstone.quantize.layout import Layout
 from skipstone.quantize.pack import Rounding
+from skipstone.storage.safetensors import TensorSpec, encode_header
 from skipstone.types import Progress
 
-_ITEM_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4}
 _OTHER_FILES = ("additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
 
 
@@ -55,7 +61,7 @@ def write_model(folder: Path, layout: Layout, rounding: Rounding, progress: Prog
                 copy = folder / file.relative_to(source)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
-        with (folder / files.QUANTIZED_WEIGHTS).open("wb") as stream:
+        with (folder / QUANTIZED_WEIGHTS).open("wb") as stream:
             for data in _weights(layout, rounding, progress):
                 digest.update(data)
                 stream.write(data)
@@ -65,7 +71,7 @@ def write_model(folder: Path, layout: Layout, rounding: Rounding, progress: Prog
 
 def annotate(folder: Path, fields: Mapping[str, object]) -> None:
     """Add to the manifest."""
-    file = folder / files.MANIFEST
+    file = folder / MANIFEST
     manifest = files.read_json(file) if file.exists() else {}
     with _writing(folder):
         file.write_text(json.dumps({**manifest, **fields}, indent=2) + "\n")
@@ -77,35 +83,27 @@ def _weights(
     """A safetensors file, in pieces. Its library would want every tensor in memory at once."""
     checkpoint = layout.checkpoint
     products = [product for product in layout.products if product.name in layout.codes]
-    held: dict[str, Form] = {}
+    held: dict[str, TensorSpec] = {}
     for product in products:
         for weight in (projection.weight for projection in product.projections):
-            held |= forms(stored_name(weight), weight.shape, layout.codes[product.name])
+            held |= stored_tensors(weight, layout.codes[product.name])
     rounded = {projection.weight for product in products for projection in product.projections}
     tensors = [tensor for tensor in layout.plan.tensors() if tensor not in rounded]
     if ships_drafter(checkpoint):
         tensors += plan_drafter(checkpoint, checkpoint, layout.plan).plan.tensors()
     kept = {tensor.source.name: tensor.source.shape for tensor in tensors}
-    held |= {name: (checkpoint.dtype(name).upper(), shape) for name, shape in kept.items()}
+    held |= {
+        name: TensorSpec(checkpoint.tensors.dtype(Tensor(name, shape)).upper(), shape)
+        for name, shape in kept.items()
+    }
 
-    yield _header(held)
+    yield encode_header(held, compact=True)
     for done, product in enumerate(products):
         progress("Rounding", done, len(products))
         for matrix in rounding(product):
             yield from map(_bytes, (matrix.codes, matrix.scales, matrix.gain))
     yield from (_bytes(checkpoint.tensor(name)) for name in kept)
     progress("Rounding", len(products), len(products))
-
-
-def _header(held: Mapping[str, Form]) -> bytes:
-    entries, start = {}, 0
-    for name, (dtype, shape) in held.items():
-        end = start + math.prod(shape) * _ITEM_BYTES[dtype]
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
-        start = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 def _bytes(array: NDArray[Any]) -> memoryview:

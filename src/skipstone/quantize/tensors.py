@@ -14,7 +14,7 @@ from skipstone.quantize.smooth import Doubles
 
 
 def read_vector(checkpoint: Checkpoint, tensor: Tensor) -> Doubles:
-    return finite(checkpoint.read(tensor).astype(np.float64), tensor)
+    return finite(checkpoint.tensors.read(tensor).astype(np.float64), tensor)
 
 
 def read_norm(checkpoint: Checkpoint, product: Product) -> Doubles:
@@ -27,7 +27,7 @@ def read_norm(checkpoint: Checkpoint, product: Product) -> Doubles:
 def add_column_power(
     checkpoint: Checkpoint, tensor: Tensor, rows: NDArray[Any], power: Doubles
 ) -> None:
-    _core.add_power(rows, _core.DType[checkpoint.dtype(tensor)], power)
+    _core.add_power(rows, _core.DType[checkpoint.tensors.dtype(tensor)], power)
     finite(power, tensor)
 
 

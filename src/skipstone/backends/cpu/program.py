@@ -39,7 +39,9 @@ def build_linear(layout: Layout, arrays: Arrays, product: Product) -> _core.Line
 def _embed(program: _core.Program, owner: Layout, arrays: Arrays, out: int, scale: float) -> None:
     table, product = owner.plan.embedding, owner.table
     if product is None:
-        program.embed(arrays[table.name], _core.DType[owner.checkpoint.dtype(table)], out, scale)
+        program.embed(
+            arrays[table.name], _core.DType[owner.checkpoint.tensors.dtype(table)], out, scale
+        )
         return
     packed, scales, gain = (arrays[name] for name in owner.table_keys)
     (rows, columns), stored = table.shape, _core.DType[owner.stored(product)]

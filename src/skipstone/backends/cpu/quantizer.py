@@ -14,8 +14,8 @@ from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.protocol import Floats
 from skipstone.cache.store import Span
 from skipstone.checkpoint.hub import resolve_model
-from skipstone.checkpoint.quantized import Codes
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.source import QuantType
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
@@ -41,7 +41,7 @@ class Outcome:
 def quantize_model(
     model: str,
     output: Path,
-    quantization: Codes,
+    quantization: QuantType,
     texts: Sequence[Path],
     threads: int | None,
     progress: Progress,
@@ -50,7 +50,7 @@ def quantize_model(
     runtime = open_runtime(threads)
     with new_folder(output) as folder:
         original = Checkpoint(resolve_model(model, progress, check=describe))
-        if original.quantized:
+        if original.tensors.quantization:
             raise ModelError(f"{model} is quantized already. Name the model that it was made from.")
         plan = make_plan(describe(original.config, LONGEST))
         original.require_all(plan.tensors())

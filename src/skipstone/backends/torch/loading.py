@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging as transformers_logging
 
-from skipstone.checkpoint.files import DOWNLOAD_AGAIN, stored_bytes
+from skipstone.checkpoint.files import DOWNLOAD_AGAIN
 from skipstone.checkpoint.hub import fetch_code
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError, SkipstoneError
@@ -62,7 +62,7 @@ def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code
             f"The config.json in {checkpoint.folder} names weights of its own choice. Remove its "
             "key transformers_weights."
         )
-    size, free = stored_bytes(checkpoint.folder), free_bytes(device)
+    size, free = checkpoint.file_bytes, free_bytes(device)
     if size > free:
         raise OutOfMemoryError(
             f"This model's weights take {size / 1e6:,.0f} MB, but only {free / 1e6:,.0f} MB of "

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from skipstone.backends.registry import check_config, choose_backend, seems_runnable
-from skipstone.checkpoint.files import read_config, stored_bytes
+from skipstone.checkpoint.files import read_config
 from skipstone.checkpoint.hub import cached_models, resolve_model
 from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
@@ -98,7 +98,7 @@ class Catalog:
         from skipstone.quantize.layout import Layout
 
         if self._on_torch(folder):  # An estimate: on a CPU, 16-bit weights may be widened.
-            stored = stored_bytes(folder)
+            stored = Checkpoint(folder).file_bytes
             return 2 * stored, self.options.kv_cache_bytes or stored
         checkpoint, options = Checkpoint(folder), self.options
         plan = make_plan(describe(checkpoint.config, options.max_model_len), options.kv_cache_dtype)

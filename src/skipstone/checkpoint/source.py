@@ -1,0 +1,77 @@
+"""`TensorSource`: a checkpoint's tensors by name, whatever file format holds them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+from skipstone.graph.values import Tensor
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+FloatType: TypeAlias = Literal["bf16", "f16", "f32"]
+QuantType: TypeAlias = Literal["q4", "q6", "q8"]
+Encoding: TypeAlias = FloatType | QuantType
+
+FLOAT_TYPES: dict[str, FloatType] = {"bf16": "bf16", "f16": "f16", "f32": "f32"}
+QUANT_TYPES: dict[str, QuantType] = {"q4": "q4", "q6": "q6", "q8": "q8"}
+BITS: dict[Encoding, int] = {"q4": 4, "q6": 6, "q8": 8, "bf16": 16, "f16": 16, "f32": 32}
+
+
+class QuantizedMatrix(NamedTuple):
+    """A row-major matrix whose row i is rotate(scales[i] * codes[i]) * gain."""
+
+    type: QuantType
+    codes: "NDArray[Any]"
+    scales: "NDArray[Any]"
+    gain: "NDArray[Any]"
+
+
+class TensorSource(ABC):
+    """One subclass for each checkpoint format. Opening one checks its files and reads no weights.
+
+    Names are those of a text-only transformers checkpoint with one tensor for each expert, so a
+    source undoes its format's renaming and stacking. Every failure is a `ModelError`.
+    """
+
+    MARKERS: ClassVar[tuple[str, ...]]  # A folder with any of these files is in this format.
+    quantization: QuantType | None = None  # Set if the weights can run in this format only.
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.folder = folder
+        self.files = self.find_files(folder)
+
+    @staticmethod
+    @abstractmethod
+    def find_files(folder: Path, whole: bool = False) -> list[Path]:
+        """The weight files, or an error if one is missing. `whole` adds a vision encoder's."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def encoding(self, tensor: Tensor) -> Encoding:
+        """How a tensor is stored. Raises if it is missing, misshapen or of an unreadable type."""
+
+    @abstractmethod
+    def read(self, tensor: Tensor, rows: slice = slice(None)) -> "NDArray[Any]":
+        """A copy of a tensor or a view, or of some of its rows, in the type that `dtype` gives."""
+
+    @abstractmethod
+    def read_integers(self, name: str) -> "NDArray[Any]": ...
+
+    def dtype(self, tensor: Tensor) -> FloatType:
+        """The stored float type; or f32, for values that are dequantized or have an offset."""
+        stored = FLOAT_TYPES.get(self.encoding(tensor), "f32")
+        return "f32" if tensor.source.offset else stored
+
+    def read_quantized(self, matrices: Iterable[Tensor]) -> Iterator[QuantizedMatrix]:
+        """The codes of quantized matrices that read one input, and so share a type and a gain."""
+        raise NotImplementedError("this format holds no quantized matrices")
+
+    def verify(self) -> None:  # noqa: B027 (few formats have a checksum)
+        """Test the weights' checksum. Called before packing, and not on every start."""
