@@ -14,7 +14,7 @@ from tokenizers import decoders, models
 
 from skipstone.backends.protocol import Backend, BackendInfo, Pass
 from skipstone.cache.pages import PagedStore
-from skipstone.engine.masks import has
+from skipstone.engine.masks import is_allowed
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import TokenLogprob
 
@@ -47,7 +47,7 @@ class FakeSampler:
             token = self.script(draw.history)
         elif self.script is not None and len(reply) < len(self.script):
             token = self.script[len(reply)]
-        if token is not None and has(draw.mask, token):
+        if token is not None and is_allowed(draw.mask, token):
             return token
         for token, bias in rule.logit_bias.items():
             row[token] += bias

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from skipstone.cache.store import Span
-from skipstone.engine.request import Reply
-from skipstone.engine.runner import SCORED_ROWS
+from skipstone.engine.request import ChoiceState
+from skipstone.engine.runner import MAX_SCORED_ROWS
 from skipstone.types import Probe
 from tests.engine.driver import Driver, alone, answer
 from tests.fake_backend import END, FakeBackend
@@ -138,7 +138,7 @@ def test_prompt_logprobs_never_hold_a_long_prompts_logits_at_once():
     driver = Driver()
     done = driver.run(text(500), prompt_logprobs=1, max_tokens=0)
     assert [entry.token_id for entry in done.prompt_logprobs[1:]] == text(500)[1:]
-    assert max(driver.backend.head_rows) == SCORED_ROWS
+    assert max(driver.backend.head_rows) == MAX_SCORED_ROWS
     assert (done.text, done.choices[0].finish_reason, done.usage.completion_tokens) == (
         "",
         "length",
@@ -177,8 +177,10 @@ def test_a_drafter_that_fails_fails_no_request():
 
 
 def test_a_request_that_fails_after_a_pass_fails_alone(monkeypatch):
-    push = Reply.push
-    monkeypatch.setattr(Reply, "push", lambda r, *sample: 5 // r.tokens[0] and push(r, *sample))
+    push = ChoiceState.push
+    monkeypatch.setattr(
+        ChoiceState, "push", lambda r, *sample: 5 // r.tokens[0] and push(r, *sample)
+    )
     driver = Driver()
     bad, good = driver.add([0], n=2), driver.add([5], max_tokens=8)
     driver.finish()

@@ -4,7 +4,7 @@ import pytest
 
 from skipstone.cache.pages import PagedStore
 from skipstone.engine.cost import StepCost
-from skipstone.engine.scheduler import Limits, Scheduler, Track
+from skipstone.engine.scheduler import Limits, Scheduler, SequenceState
 from skipstone.errors import ConfigError
 
 COST = StepCost(base_s=0.02, row_s=0.0025, head_row_s=0.0005, pair_s=1.5e-6)
@@ -19,7 +19,9 @@ class Bench:
 
     def add(self, length, priority=0, tokens=None, **fields):
         arrival = next(self.arrivals)
-        track = Track(rank=(priority, arrival, 0), tokens=tokens or [arrival] * length, **fields)
+        track = SequenceState(
+            rank=(priority, arrival, 0), tokens=tokens or [arrival] * length, **fields
+        )
         self.scheduler.add(track)
         return track
 

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from skipstone import Constraint, Usage
-from skipstone.grammar.parsers import Matcher
+from skipstone.grammar.parsers import MatcherParser
 from tests.fake_backend import END
 from tests.grammar.pieces import PIECES, PROMPT, driver, run
 
@@ -70,8 +70,8 @@ def test_a_draft_that_the_grammar_forbids_costs_no_row():
 
 
 def test_masks_are_computed_while_the_pass_runs(monkeypatch):
-    masked, mask = threading.Event(), Matcher.mask
-    monkeypatch.setattr(Matcher, "mask", lambda self: (mask(self), masked.set())[0])
+    masked, mask = threading.Event(), MatcherParser.mask
+    monkeypatch.setattr(MatcherParser, "mask", lambda self: (mask(self), masked.set())[0])
     engine = driver()
     forward = engine.backend.forward
     engine.backend.forward = lambda *args: masked.wait(20) and forward(*args)

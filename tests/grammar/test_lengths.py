@@ -5,7 +5,7 @@ import json
 import pytest
 
 from skipstone import Constraint, RequestError
-from skipstone.engine.spelling import Speller
+from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.grammar.lengths import MAX_FORCED, check_regex
 from skipstone.grammar.source import source_of
 from tests.engine.driver import compiler_for
@@ -75,8 +75,10 @@ def test_the_shortest_text_of_a_regex(pattern, length):
 
 @pytest.mark.parametrize("attribute", ["", "[capture]"])
 def test_a_long_run_that_shows_only_in_a_reply_fails_it_without_being_spelt(monkeypatch, attribute):
-    sizes, spell = [], Speller.spell
-    monkeypatch.setattr(Speller, "spell", lambda self, d: sizes.append(len(d)) or spell(self, d))
+    sizes, spell = [], ContinuationTokenizer.spell
+    monkeypatch.setattr(
+        ContinuationTokenizer, "spell", lambda self, d: sizes.append(len(d)) or spell(self, d)
+    )
     compiler_for.cache_clear()
     # Each bracket that the model opens adds to what the dot forces.
     grammar = f'start: nest\nnest{attribute}: "(" nest A{{10}} | "."\nA: "{WORD}"'

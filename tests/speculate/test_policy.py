@@ -5,7 +5,7 @@ import random
 import pytest
 
 from skipstone.cache.store import Span
-from skipstone.speculate.policy import Bid, Budget
+from skipstone.speculate.policy import DraftPolicy, Guess
 from skipstone.speculate.timing import PassTimes, Work
 
 
@@ -55,16 +55,16 @@ def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
 
 def test_rows_that_once_looked_dear_are_offered_again():
     times = trained(machine(1, 0.009))
-    assert Budget(times, spans(1), 0).best([Bid(0.4, 1)])[1] > 0.4
+    assert DraftPolicy(times, spans(1), 0).best([Guess(0.4, 1)])[1] > 0.4
     for _ in range(12_000):
         times.observe(spans(1), 0.01)
-    assert Budget(times, [Span(0, 100, [0], 1)], 0).best([Bid(0.4, 1)])[1] == 0.4
+    assert DraftPolicy(times, [Span(0, 100, [0], 1)], 0).best([Guess(0.4, 1)])[1] == 0.4
 
 
 def kept(streams, chance, other_rows=0):
     """How many of one reply's guesses get a row."""
-    budget = Budget(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
-    bids = [Bid(chance**n, 1) for n in range(1, 33)]
+    budget = DraftPolicy(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
+    bids = [Guess(chance**n, 1) for n in range(1, 33)]
     least = budget.best(bids)[1]
     assert least >= budget.floor
     return sum(bid.gain >= least for bid in bids)
@@ -78,11 +78,11 @@ def test_drafts_shrink_with_their_chances_and_with_the_load_down_to_none():
 
 
 def test_the_free_rows_go_to_the_likeliest_guesses_of_any_reply():
-    budget = Budget(trained(machine(8, 0.004)), spans(1) * 5, 0)
+    budget = DraftPolicy(trained(machine(8, 0.004)), spans(1) * 5, 0)
     drafts = [(0.9, 0.8, 0.1), (0.3, 0.2), (0.6,)]
-    assert budget.best([Bid(gain, 1) for draft in drafts for gain in draft])[1] == 0.6
+    assert budget.best([Guess(gain, 1) for draft in drafts for gain in draft])[1] == 0.6
 
 
 def test_a_certain_guess_is_worth_a_row_even_when_rows_are_nearly_all_of_the_cost():
-    budget = Budget(trained(machine(4, 0.002)), spans(1) * 16, 0)
-    assert budget.best([Bid(1.0, 1), Bid(0.85, 1)])[1] == 1.0
+    budget = DraftPolicy(trained(machine(4, 0.002)), spans(1) * 16, 0)
+    assert budget.best([Guess(1.0, 1), Guess(0.85, 1)])[1] == 1.0

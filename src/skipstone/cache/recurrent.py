@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from skipstone.cache.pages import PagedStore
-from skipstone.cache.slots import Slots
+from skipstone.cache.slots import SlotPool
 from skipstone.cache.store import Span, StateId, StoreStats
 
 # A chat's next turn may drop the prompt's last tokens, such as an empty reasoning block.
@@ -65,7 +65,7 @@ class RecurrentStore(PagedStore):
     ) -> None:
         super().__init__(page_count, page_size, copy_page, prefix_cache)
         self.most_pending = most_pending
-        self._slots, self._slot_bytes, self._copy_slot = Slots(slot_count), slot_bytes, copy_slot
+        self._slots, self._slot_bytes, self._copy_slot = SlotPool(slot_count), slot_bytes, copy_slot
         self._memories: dict[StateId, _Memory] = {}
         self._passing: set[int] = set()  # Pages whose snapshot its writer's next one replaces.
 

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
-class Slots:
+class SlotPool:
     """Reference-counted slots. A snapshot is filed under the cached page at whose end it stands."""
 
     def __init__(self, count: int) -> None:

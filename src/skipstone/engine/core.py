@@ -8,17 +8,17 @@ from itertools import count
 
 from skipstone.backends.protocol import Backend
 from skipstone.cache.store import Span
-from skipstone.engine.beams import next_round
+from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.cost import CostModel, attended_pairs
+from skipstone.engine.decoding.beam import next_round
+from skipstone.engine.decoding.guided import GuidedChoice, course_for
 from skipstone.engine.drafting import Drafter, with_drafts, with_held_text
 from skipstone.engine.events import EngineStats, Event, Failure, Totals
-from skipstone.engine.guided import GuidedReply, course_for
-from skipstone.engine.masker import Masker
+from skipstone.engine.masker import MaskWorker
 from skipstone.engine.ranking import best_deltas
-from skipstone.engine.request import Job, Reply
-from skipstone.engine.runner import Outcome, run_pass
+from skipstone.engine.request import ChoiceState, RequestState
+from skipstone.engine.runner import SpanOutput, run_pass
 from skipstone.engine.scheduler import Limits, Scheduler
-from skipstone.engine.spelling import Speller
 from skipstone.errors import RequestError
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta, Request
@@ -40,13 +40,13 @@ class Engine:
     ) -> None:
         self.backend = backend
         self._tokenizer = tokenizer
-        self._speller = Speller(tokenizer)
-        self._masker = Masker()
+        self._speller = ContinuationTokenizer(tokenizer)
+        self._masker = MaskWorker()
         self._eos_token_ids = eos_token_ids
         self._drafter = drafter
-        self._scheduler = Scheduler[Reply](backend.state, limits or Limits())
+        self._scheduler = Scheduler[ChoiceState](backend.state, limits or Limits())
         self._cost = CostModel()
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, RequestState] = {}
         self._arrivals = count()
         self._events: list[Event] = []
         self._totals = Totals()
@@ -65,7 +65,7 @@ class Engine:
         """Queue a request that `check_request` returned. The time is `time.perf_counter`'s."""
         if request.id in self._jobs:
             raise ValueError(f"the request id {request.id!r} is in use")
-        job = Job(
+        job = RequestState(
             request,
             arrival=next(self._arrivals),
             submitted_at=time.perf_counter() if submitted_at is None else submitted_at,
@@ -75,7 +75,9 @@ class Engine:
             eos_token_ids=self._eos_token_ids,
         )
         course = course_for(job)
-        job.start(lambda index: GuidedReply(job, index, course) if course else Reply(job, index))
+        job.start(
+            lambda index: GuidedChoice(job, index, course) if course else ChoiceState(job, index)
+        )
         self._jobs[request.id] = job
         self._scheduler.add(job.replies[0])
 
@@ -97,7 +99,7 @@ class Engine:
         """Wake the choice that sent a `StepContext`. Gives the events that follow at once."""
         job = self._jobs.get(request_id)
         reply = next((r for r in job.replies if r.index == index), None) if job else None
-        if job and isinstance(reply, GuidedReply) and reply.asleep:
+        if job and isinstance(reply, GuidedChoice) and reply.asleep:
             try:
                 intact = min(reply.resume(injected), len(reply.tokens) - 1)
                 reply.asleep = False
@@ -130,11 +132,11 @@ class Engine:
             state_bytes_cached=pages.state_bytes_cached,
         )
 
-    def plan(self) -> list[tuple[Reply, Span]]:
+    def plan(self) -> list[tuple[ChoiceState, Span]]:
         """The first half of a step, which is quick. Pass its result straight to `run`."""
         return self._scheduler.plan(self._cost.fit, self._cost.reach())
 
-    def run(self, plan: Sequence[tuple[Reply, Span]]) -> list[Event]:
+    def run(self, plan: Sequence[tuple[ChoiceState, Span]]) -> list[Event]:
         """The second half. A fault in the model's work fails only the requests that cause it."""
         if plan:
             self._totals.steps += 1
@@ -144,7 +146,7 @@ class Engine:
         events, self._events = self._events, []
         return events
 
-    def _attempt(self, plan: Sequence[tuple[Reply, Span]]) -> None:
+    def _attempt(self, plan: Sequence[tuple[ChoiceState, Span]]) -> None:
         started = time.perf_counter()
         try:
             outcomes = run_pass(self.backend, plan, self._masker)
@@ -177,7 +179,7 @@ class Engine:
                 self._fail(job, error)
         self._cost.observe(rows, head_rows, pairs, now - started)
 
-    def _commit(self, outcome: Outcome, now: float) -> None:
+    def _commit(self, outcome: SpanOutput, now: float) -> None:
         reply, job = outcome.reply, outcome.reply.job
         stop = outcome.span.start + len(outcome.span.tokens)
         job.prompt_logprobs += outcome.prompt_logprobs
@@ -194,14 +196,14 @@ class Engine:
             self._totals.prompt_tokens += job.prompt_len
         if job.params.beam_width:
             self._search(reply, outcome, now)
-        elif isinstance(reply, GuidedReply):
+        elif isinstance(reply, GuidedChoice):
             self._guide(reply, outcome, now, first)
         elif not first:
             self._extend(reply, outcome, now)
         else:
             self._begin(reply, outcome, now)
 
-    def _begin(self, leader: Reply, outcome: Outcome, now: float) -> None:
+    def _begin(self, leader: ChoiceState, outcome: SpanOutput, now: float) -> None:
         """The prompt is computed: fork the choices, and give each its first token."""
         job = leader.job
         self._scheduler.advance(leader, job.prompt_len)
@@ -214,7 +216,7 @@ class Engine:
             )
             self._conclude(reply, delta, now)
 
-    def _extend(self, reply: Reply, outcome: Outcome, now: float) -> None:
+    def _extend(self, reply: ChoiceState, outcome: SpanOutput, now: float) -> None:
         """Keep samples for as long as the draft guessed them, since each row assumed that."""
         before = reply.generated
         delta = reply.push(*outcome.samples[0])
@@ -229,13 +231,13 @@ class Engine:
         self._scheduler.advance(reply, len(reply.tokens) - 1)
         self._conclude(reply, delta, now)
 
-    def _guide(self, leader: GuidedReply, outcome: Outcome, now: float, first: bool) -> None:
+    def _guide(self, leader: GuidedChoice, outcome: SpanOutput, now: float, first: bool) -> None:
         """`_extend` for a guided reply; or `_begin`, if this is the end of its prompt."""
         known, span = len(leader.tokens), outcome.span
         ahead = span.tokens[known - span.start :]
         replies = [leader]
         if first:
-            replies = [reply for reply in leader.job.replies if isinstance(reply, GuidedReply)]
+            replies = [reply for reply in leader.job.replies if isinstance(reply, GuidedChoice)]
             for reply in replies[1:]:
                 reply.tokens += leader.tokens
         samples, waited_s = iter(outcome.samples), outcome.waited_s / len(replies)
@@ -248,7 +250,7 @@ class Engine:
         for reply in replies:
             self._release(reply, now)
 
-    def _release(self, reply: GuidedReply, now: float) -> None:
+    def _release(self, reply: GuidedChoice, now: float) -> None:
         """Send the tokens that are final, and the call to the step callback if one is due."""
         deltas = reply.release(now)
         last = deltas.pop() if deltas and deltas[-1].finish_reason else None
@@ -260,7 +262,7 @@ class Engine:
             reply.asleep = True
             self._events.append((reply.job.request.id, reply.call))
 
-    def _conclude(self, reply: Reply, delta: Delta, now: float) -> None:
+    def _conclude(self, reply: ChoiceState, delta: Delta, now: float) -> None:
         """Send a reply's last delta of the step, and retire it if that was its last."""
         job = reply.job
         self._emit(reply, delta)
@@ -271,17 +273,17 @@ class Engine:
             if not job.replies:
                 self._finish(job, now)
 
-    def _retire(self, reply: Reply) -> None:
+    def _retire(self, reply: ChoiceState) -> None:
         self._scheduler.remove(reply)
         if self._drafter:
             self._drafter.retire(reply)
 
-    def _count_draft(self, job: Job, tokens: int, accepted: int) -> None:
+    def _count_draft(self, job: RequestState, tokens: int, accepted: int) -> None:
         self._totals.count_draft(tokens, accepted)
         job.tally.drafted += tokens
         job.tally.accepted += accepted
 
-    def _search(self, beam: Reply, outcome: Outcome, now: float) -> None:
+    def _search(self, beam: ChoiceState, outcome: SpanOutput, now: float) -> None:
         """Keep a beam's offers. When the last beam has made its own, replace them all."""
         job = beam.job
         self._scheduler.advance(beam, len(beam.tokens))
@@ -297,7 +299,7 @@ class Engine:
         if not grown:
             self._finish(job, now)
 
-    def _emit(self, reply: Reply, delta: Delta) -> None:
+    def _emit(self, reply: ChoiceState, delta: Delta) -> None:
         self._totals.generation_tokens += len(delta.token_ids)
         if reply.job.ranked:
             reply.held.append(delta)
@@ -305,7 +307,7 @@ class Engine:
         else:
             self._events.append((reply.job.request.id, delta))
 
-    def _finish(self, job: Job, now: float) -> None:
+    def _finish(self, job: RequestState, now: float) -> None:
         """Send what the request held back, and put its usage on its last delta."""
         request_id = job.request.id
         if job.ranked:
@@ -320,7 +322,7 @@ class Engine:
         del self._jobs[request_id]
         job.finished.clear()  # They refer to the job, and so would wait for the collector.
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: RequestState, error: Exception) -> None:
         if not isinstance(error, RequestError):  # The caller's own fault, and the caller is told.
             logger.error("A request failed.", exc_info=error)
         self.cancel(job.request.id)

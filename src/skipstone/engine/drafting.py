@@ -9,26 +9,26 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from skipstone.cache.store import Span, StateStore
-from skipstone.engine.guided import GuidedReply
-from skipstone.engine.request import Reply
+from skipstone.engine.decoding.guided import GuidedChoice
+from skipstone.engine.request import ChoiceState
 
 logger = logging.getLogger(__name__)
 
 
 class Drafter(Protocol):
-    def draft(self, replies: Sequence[tuple[Reply, Span]], other_rows: int) -> None:
+    def draft(self, replies: Sequence[tuple[ChoiceState, Span]], other_rows: int) -> None:
         """Give drafts to some of the replies that a pass extends. Its other rows are of prompts."""
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
         """A pass, drafts included, took this long."""
 
-    def retire(self, reply: Reply) -> None:
+    def retire(self, reply: ChoiceState) -> None:
         """The reply has ended, in whatever way."""
 
 
 def with_drafts(
-    plan: Sequence[tuple[Reply, Span]], drafter: Drafter, store: StateStore
-) -> Sequence[tuple[Reply, Span]]:
+    plan: Sequence[tuple[ChoiceState, Span]], drafter: Drafter, store: StateStore
+) -> Sequence[tuple[ChoiceState, Span]]:
     """The plan, with the drafts for which there is room. A draft never preempts a reply."""
     replies, other_rows = [], 0
     for reply, span in plan:
@@ -50,8 +50,8 @@ def with_drafts(
 
 
 def with_held_text(
-    plan: Sequence[tuple[Reply, Span]], store: StateStore
-) -> Sequence[tuple[Reply, Span]]:
+    plan: Sequence[tuple[ChoiceState, Span]], store: StateStore
+) -> Sequence[tuple[ChoiceState, Span]]:
     """The plan, with a draft for each reply that has none and whose grammar held back text.
 
     That is the last of a forced run, such as a string's opening quote. The model seldom prefers a
@@ -59,7 +59,7 @@ def with_held_text(
     """
     extended = []
     for reply, span in plan:
-        if type(reply) is GuidedReply and reply.job.params.fast_forward and not reply.draft:
+        if type(reply) is GuidedChoice and reply.job.params.fast_forward and not reply.draft:
             whole = len(span.tokens) == reply.gap + len(reply.forced)
             if whole and reply.job.first_token_at is not None:
                 reply.propose(reply.course.likely())
@@ -68,7 +68,7 @@ def with_held_text(
     return extended
 
 
-def _extended(reply: Reply, span: Span, store: StateStore) -> Span:
+def _extended(reply: ChoiceState, span: Span, store: StateStore) -> Span:
     tokens = [*span.tokens, *reply.draft]
     if store.reserve(span.state, span.start + len(tokens)):
         return Span(span.state, span.start, tokens, span.outputs + len(reply.draft))

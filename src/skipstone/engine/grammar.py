@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self
 from skipstone.backends.protocol import TokenMask
 
 
-class Move(NamedTuple):
+class ParserUpdate(NamedTuple):
     """What follows from a token: drop `backtrack` tokens, itself first, then add `forced`."""
 
     backtrack: int = 0
@@ -29,7 +29,7 @@ class Parser(Protocol):
     def temperature(self) -> float | None:
         """The grammar's own temperature for the next token, if it has named one."""
 
-    def open(self) -> Move:
+    def open(self) -> ParserUpdate:
         """Force what the grammar begins with. Without this call, masks give it token by token."""
 
     def pending(self) -> bytes:
@@ -37,7 +37,7 @@ class Parser(Protocol):
 
     def allows(self, token: int) -> bool: ...
 
-    def advance(self, token: int) -> Move: ...
+    def advance(self, token: int) -> ParserUpdate: ...
 
     def mask(self) -> TokenMask:
         """The tokens that may come next. It may run on another thread, and releases the GIL."""

@@ -6,16 +6,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from skipstone.backends.protocol import TokenMask
-from skipstone.engine.course import Course
+from skipstone.engine.decoding.constraint import ConstraintState
 from skipstone.errors import RequestError
 
 
 @dataclass(slots=True)
-class Slot:
+class NextToken:
     """The token that follows one row of the next pass: it is forced, or drawn under a course."""
 
     forced: int | None = None
-    course: Course | None = None
+    course: ConstraintState | None = None
     sampled: bool = True  # False where nobody needs the row's logits.
     mask: TokenMask | None = None
     mask_s: float | None = None  # None until the mask is computed.
@@ -31,16 +31,16 @@ class Slot:
             self.mask_s = time.perf_counter() - started
 
 
-class Masker:
+class MaskWorker:
     """Its thread starts with the first mask."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="skipstone-masks")
-        self._slots: Sequence[Slot] = ()
+        self._slots: Sequence[NextToken] = ()
         self._work: Future[None] | None = None
         self._spent_s = 0.0
 
-    def start(self, slots: Sequence[Slot]) -> None:
+    def start(self, slots: Sequence[NextToken]) -> None:
         started = time.perf_counter()
         self._slots, self._work = slots, self._pool.submit(_compute, slots)
         self._spent_s = time.perf_counter() - started
@@ -60,6 +60,6 @@ class Masker:
         self._pool.shutdown()
 
 
-def _compute(slots: Sequence[Slot]) -> None:
+def _compute(slots: Sequence[NextToken]) -> None:
     for slot in slots:
         slot.compute_mask()

@@ -19,7 +19,7 @@ def token_mask(
     return np.packbits(bits, bitorder="little").view("<u4")
 
 
-def without(mask: TokenMask | None, vocab_size: int, banned: Collection[int]) -> TokenMask:
+def ban_tokens(mask: TokenMask | None, vocab_size: int, banned: Collection[int]) -> TokenMask:
     """A copy of `mask` less a few tokens."""
     words = np.full(-(-vocab_size // 32), 2**32 - 1, "<u4") if mask is None else mask.copy()
     for token in banned:
@@ -27,7 +27,7 @@ def without(mask: TokenMask | None, vocab_size: int, banned: Collection[int]) ->
     return words
 
 
-def including(mask: TokenMask, allowed: Collection[int]) -> TokenMask:
+def allow_tokens(mask: TokenMask, allowed: Collection[int]) -> TokenMask:
     """A copy of `mask` with a few more tokens."""
     words = mask.copy()
     for token in allowed:
@@ -35,15 +35,15 @@ def including(mask: TokenMask, allowed: Collection[int]) -> TokenMask:
     return words
 
 
-def only(vocab_size: int, token: int) -> TokenMask:
-    return including(np.zeros(-(-vocab_size // 32), "<u4"), (token,))
+def single_token_mask(vocab_size: int, token: int) -> TokenMask:
+    return allow_tokens(np.zeros(-(-vocab_size // 32), "<u4"), (token,))
 
 
-def has(mask: TokenMask | None, token: int) -> bool:
+def is_allowed(mask: TokenMask | None, token: int) -> bool:
     return mask is None or bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
-def narrowed(mask: TokenMask, wish: TokenMask | None) -> TokenMask:
+def intersect(mask: TokenMask, wish: TokenMask | None) -> TokenMask:
     """The tokens in both; or all of `mask`, if `wish` would leave none."""
     if wish is None:
         return mask

@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 
 from skipstone.backends.protocol import Draw, SamplingRule
 from skipstone.engine.bad_words import BadWords
+from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.history import Extended
-from skipstone.engine.masks import token_mask, without
+from skipstone.engine.masks import ban_tokens, token_mask
 from skipstone.engine.params import ending_ids
-from skipstone.engine.scheduler import Track
-from skipstone.engine.spelling import Speller
-from skipstone.engine.tally import Tally
+from skipstone.engine.scheduler import SequenceState
+from skipstone.engine.tally import UsageCounters
 from skipstone.text.detokenizer import Detokenizer
 from skipstone.text.stops import StopMatcher
 from skipstone.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ from skipstone.types import (
 )
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     """A token that a beam could take next."""
 
     token: int
@@ -35,7 +35,7 @@ class Offer(NamedTuple):
     logprob: TokenLogprob | None
 
 
-class Job:
+class RequestState:
     """What the choices of a checked request share."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Job:
         arrival: int,
         submitted_at: float,
         tokenizer: Tokenizer,
-        speller: Speller,
+        speller: ContinuationTokenizer,
         vocab_size: int,
         eos_token_ids: frozenset[int],
     ) -> None:
@@ -65,7 +65,7 @@ class Job:
         self.early_mask = token_mask(vocab_size, params.allowed_token_ids, early)
         # Whether replies compete, and so hold their deltas until they are all in `finished`.
         self.ranked = bool(params.best_of or params.beam_width)
-        self.finished: list[Reply] = []
+        self.finished: list[ChoiceState] = []
         # Alternatives to score beside each sample, or None to score nothing.
         wishes = (params.logprobs, params.trace, 0 if params.best_of else None)
         self.top = max((wish for wish in wishes if wish is not None), default=None)
@@ -74,13 +74,13 @@ class Job:
         self.prompt_trace: Sequence[TokenTrace] = ()  # Made once, for all the choices.
         self.cached_tokens = 0
         self.completion_tokens = 0
-        self.tally = Tally()
+        self.tally = UsageCounters()
         self.submitted_at = submitted_at
         self.started_at: float | None = None
         self.first_token_at: float | None = None
-        self.replies: list[Reply] = []  # The unfinished ones.
+        self.replies: list[ChoiceState] = []  # The unfinished ones.
 
-    def start(self, make_reply: "Callable[[int], Reply]") -> None:
+    def start(self, make_reply: "Callable[[int], ChoiceState]") -> None:
         """Make the replies. The first computes the prompt, and the others fork from it."""
         request, params = self.request, self.params
         choices = 1 if params.beam_width else params.best_of or params.n
@@ -117,10 +117,10 @@ class Job:
         )
 
 
-class Reply(Track):
+class ChoiceState(SequenceState):
     """One choice of a request."""
 
-    def __init__(self, job: Job, index: int) -> None:
+    def __init__(self, job: RequestState, index: int) -> None:
         request, params = job.request, job.params
         super().__init__(
             rank=(request.priority, job.arrival, index), tokens=[], salt=request.cache_salt
@@ -132,7 +132,7 @@ class Reply(Track):
         self.generated = 0  # Tokens that have been shown.
         self.held: list[Delta] = []  # In a ranked job, as is the next.
         self.total = 0.0  # The sum of its tokens' logprobs.
-        self.offers: Sequence[Offer] = ()  # A beam's, while it waits for the other beams'.
+        self.offers: Sequence[Candidate] = ()  # A beam's, while it waits for the other beams'.
         self._rule = _sampling_rule(params, index)
         shown = request.markup.shown_ids if request.markup else frozenset()
         self._text = Detokenizer(job.tokenizer, request.prompt, params.skip_special_tokens, shown)
@@ -161,7 +161,7 @@ class Reply(Track):
         early = len(history) - job.prompt_len < job.params.min_tokens
         mask = job.early_mask if early else job.mask
         if job.bad_words and (banned := job.bad_words.after(history, job.prompt_len)):
-            mask = without(mask, job.vocab_size, banned)
+            mask = ban_tokens(mask, job.vocab_size, banned)
         return Draw(row, self._rule, history, job.prompt_len, mask)
 
     def branch(self, index: int) -> Self:

@@ -8,23 +8,23 @@ from dataclasses import dataclass
 
 from skipstone.backends.protocol import Backend, Draw, Floats, Pass
 from skipstone.cache.store import Span
-from skipstone.engine.beams import make_offers
+from skipstone.engine.decoding.beam import make_offers
+from skipstone.engine.decoding.guided import GuidedChoice
 from skipstone.engine.events import ProbeRows
-from skipstone.engine.guided import GuidedReply
 from skipstone.engine.history import Extended
-from skipstone.engine.masker import Masker, Slot
-from skipstone.engine.request import Offer, Reply
+from skipstone.engine.masker import MaskWorker, NextToken
+from skipstone.engine.request import Candidate, ChoiceState
 from skipstone.types import TokenLogprob
 
 # A long prompt's logits would fill gigabytes, so only this many rows of them exist at once.
-SCORED_ROWS = 64
+MAX_SCORED_ROWS = 64
 
 
 @dataclass(slots=True)
-class Outcome:
+class SpanOutput:
     """What a pass gave one span."""
 
-    reply: Reply
+    reply: ChoiceState
     span: Span
     # A (token, logprob) for each row of a draft and the one before it; or, at the end of a prompt,
     # for each choice. A guided reply has one for each sampled slot, choice after choice.
@@ -32,18 +32,20 @@ class Outcome:
     samples: list[tuple[int, TokenLogprob | None]]
     prompt_logprobs: Sequence[TokenLogprob] = ()
     probed: ProbeRows | None = None
-    offers: Sequence[Offer] = ()  # What a beam gets in place of a sample.
+    offers: Sequence[Candidate] = ()  # What a beam gets in place of a sample.
     waited_s: float = 0.0  # Its share of the time for masks that the pass did not hide.
 
 
-def run_pass(backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Masker) -> list[Outcome]:
+def run_pass(
+    backend: Backend, plan: Sequence[tuple[ChoiceState, Span]], masker: MaskWorker
+) -> list[SpanOutput]:
     for reply, span in plan:
         if not (reply.plain and reply.generated and span.start + 1 == len(reply.tokens)):
             return _run_mixed(backend, plan, masker)
     return _run_plain(backend, plan)
 
 
-def _run_plain(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Outcome]:
+def _run_plain(backend: Backend, plan: Sequence[tuple[ChoiceState, Span]]) -> list[SpanOutput]:
     """The usual step, in which every row only needs a token.
 
     The weights have just flushed the CPU's caches, so here Python pays for each line of code and
@@ -60,17 +62,17 @@ def _run_plain(backend: Backend, plan: Sequence[tuple[Reply, Span]]) -> list[Out
         samples: list[tuple[int, TokenLogprob | None]] = []
         for token in tokens[row : row + span.outputs]:
             samples.append((token, None))
-        outcomes.append(Outcome(reply, span, samples))
+        outcomes.append(SpanOutput(reply, span, samples))
         row += span.outputs
     return outcomes
 
 
 def _run_mixed(
-    backend: Backend, plan: Sequence[tuple[Reply, Span]], masker: Masker
-) -> list[Outcome]:
+    backend: Backend, plan: Sequence[tuple[ChoiceState, Span]], masker: MaskWorker
+) -> list[SpanOutput]:
     probes = [probe for reply, _ in plan if (probe := reply.job.request.probe)]
     layers = sorted({layer for probe in probes for layer in probe.layers}) if probes else ()
-    guided = {reply: _slots(reply, span) for reply, span in plan if type(reply) is GuidedReply}
+    guided = {reply: _slots(reply, span) for reply, span in plan if type(reply) is GuidedChoice}
     masked = [
         slot
         for reply, slots in guided.items()
@@ -88,12 +90,12 @@ def _run_mixed(
     outcomes = []
     sampled_rows: list[int] = []  # Of `result.hidden`; a draw's row is an index into this list.
     draws: list[Draw] = []
-    owners: list[Outcome] = []
-    beams: list[tuple[Outcome, Draw]] = []
+    owners: list[SpanOutput] = []
+    beams: list[tuple[SpanOutput, Draw]] = []
     first_rows = []
     end = 0
     for reply, span in plan:
-        outcome = Outcome(reply, span, [])
+        outcome = SpanOutput(reply, span, [])
         outcomes.append(outcome)
         end += span.outputs
         sampled = max(0, span.start + len(span.tokens) - len(reply.tokens) + 1)
@@ -136,20 +138,20 @@ def _run_mixed(
     return outcomes
 
 
-def _slots(reply: GuidedReply, span: Span) -> list[tuple[GuidedReply, int, Slot]]:
+def _slots(reply: GuidedChoice, span: Span) -> list[tuple[GuidedChoice, int, NextToken]]:
     """What to draw from a span: for which choice, and how many rows past the last known token."""
     rows = max(0, span.start + len(span.tokens) - len(reply.tokens) + 1)
     choices = reply.job.replies if reply.job.first_token_at is None else [reply]
     return [
         (choice, row, slot)
         for choice in choices
-        if isinstance(choice, GuidedReply)
+        if isinstance(choice, GuidedChoice)
         for row, slot in enumerate(choice.slots[:rows])
         if slot.sampled
     ]
 
 
-def _draws(reply: Reply, row: int, rows: int) -> list[Draw]:
+def _draws(reply: ChoiceState, row: int, rows: int) -> list[Draw]:
     if not reply.generated:  # The end of the prompt: every choice samples from the one row.
         choices = reply.job.replies if reply.job.params.max_tokens else []
         return [choice.draw(row, reply.tokens) for choice in choices]
@@ -159,7 +161,7 @@ def _draws(reply: Reply, row: int, rows: int) -> list[Draw]:
     return draws
 
 
-def _sample(backend: Backend, logits: Floats, draws: list[Draw], owners: list[Outcome]) -> None:
+def _sample(backend: Backend, logits: Floats, draws: list[Draw], owners: list[SpanOutput]) -> None:
     tokens = backend.sampler.sample(logits, draws)
     tops = {at: top for at, owner in enumerate(owners) if (top := owner.reply.job.top) is not None}
     scores: dict[int, TokenLogprob] = {}
@@ -172,13 +174,13 @@ def _sample(backend: Backend, logits: Floats, draws: list[Draw], owners: list[Ou
 
 
 def _score_prompt(
-    backend: Backend, reply: Reply, hidden: Floats, position: int
+    backend: Backend, reply: ChoiceState, hidden: Floats, position: int
 ) -> list[TokenLogprob]:
     """Score the token after each row of `hidden`, whose first row is at `position`."""
     top = reply.job.params.prompt_logprobs or 0
     scores: list[TokenLogprob] = []
-    for start in range(0, len(hidden), SCORED_ROWS):
-        chunk = hidden[start : start + SCORED_ROWS]
+    for start in range(0, len(hidden), MAX_SCORED_ROWS):
+        chunk = hidden[start : start + MAX_SCORED_ROWS]
         rows, following = len(chunk), position + start + 1
         tokens = reply.tokens[following : following + rows]
         scores += backend.sampler.score(
@@ -188,7 +190,7 @@ def _score_prompt(
 
 
 def _probe(
-    result: Pass, outcomes: list[Outcome], logits: Floats | None, first_rows: list[int | None]
+    result: Pass, outcomes: list[SpanOutput], logits: Floats | None, first_rows: list[int | None]
 ) -> None:
     end = 0
     for outcome, row in zip(outcomes, first_rows, strict=True):

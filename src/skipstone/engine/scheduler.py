@@ -31,7 +31,7 @@ class Limits:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Track:
+class SequenceState:
     """A sequence, as the scheduler sees it."""
 
     rank: tuple[int, int, int]  # Priority, arrival, choice. Lower goes first and is kept longer.
@@ -57,7 +57,7 @@ class Track:
         return len(self.tokens) - self.computed
 
 
-T = TypeVar("T", bound=Track)
+T = TypeVar("T", bound=SequenceState)
 _rank = attrgetter("rank")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Tally:
+class UsageCounters:
     """Each token is charged a pass unless it is counted here as saved or as forced."""
 
     saved: int = 0  # Drawn from a pass that had already given a token, thanks to a draft.

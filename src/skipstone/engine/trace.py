@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from skipstone.backends.protocol import TokenMask
-from skipstone.engine.masks import has
+from skipstone.engine.masks import is_allowed
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Alternative, Origin, TokenLogprob, TokenTrace
 
@@ -39,7 +39,7 @@ class Tracer:
                 token_id=other,
                 data=self._bytes_of(other),
                 prob=math.exp(logprob),
-                masked=not has(mask, other),
+                masked=not is_allowed(mask, other),
             )
             for other, logprob in (score.top[: self._alternatives] if score else ())
         )

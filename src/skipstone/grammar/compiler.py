@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from llguidance import LLInterpreter, LLMatcher, LLParserLimits
 
+from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.grammar import Parser
-from skipstone.engine.spelling import Speller
-from skipstone.grammar.parsers import Interpreter, Matcher, first_line
+from skipstone.grammar.parsers import InterpreterParser, MatcherParser, first_line
 from skipstone.grammar.schema import refuse
-from skipstone.grammar.source import Source, source_of
+from skipstone.grammar.source import GrammarSource, source_of
 from skipstone.grammar.trial import survives
 from skipstone.grammar.vocabulary import grammar_tokenizer
 from skipstone.text.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledGrammar:
     """An `engine.parser.Grammar`."""
 
     start: Callable[[], Parser]
@@ -78,7 +78,9 @@ class Compiler:
                 return replace(request, prompt=request.prompt[:-1], grammar=healing)
         return replace(request, grammar=grammar)
 
-    def compile(self, source: Source, prefix: str = "", salt: str | None = None) -> Compiled:
+    def compile(
+        self, source: GrammarSource, prefix: str = "", salt: str | None = None
+    ) -> CompiledGrammar:
         """Only callers with one `salt` share the result, whose speed tells that it was used."""
         key = _Key(salt, document := source.document(prefix))
         # Even for an interpreter, which compiles under the GIL: refusals stall nobody this way.
@@ -86,17 +88,20 @@ class Compiler:
         parser: Parser
         if source.interpreted:
             inner = LLInterpreter(self._vocabulary, document, log_level=0, limits=_LIMITS)
-            parser = Interpreter(inner, self._tokenizer.token_bytes)
+            parser = InterpreterParser(inner, self._tokenizer.token_bytes)
         else:
-            parser = Matcher(matcher, partial(self._forget, key))
+            parser = MatcherParser(matcher, partial(self._forget, key))
         parser.copy().open()  # A grammar that forces text without end fails here, and not later.
-        return Compiled(parser.copy, self._vocabulary.eos_token, prefix.encode())
+        return CompiledGrammar(parser.copy, self._vocabulary.eos_token, prefix.encode())
 
     def reader(self, constraint: Constraint) -> Callable[[str], int | None]:
         """A function that gives how far a text fits, in characters; or None if it is all valid."""
         source = source_of(constraint)
         self.compile(source)
-        matcher, speller = self._matcher(_Key(None, source.document())), Speller(self._tokenizer)
+        matcher, speller = (
+            self._matcher(_Key(None, source.document())),
+            ContinuationTokenizer(self._tokenizer),
+        )
 
         def read(text: str) -> int | None:
             tokens = speller.spell(text.encode(errors="surrogatepass"))

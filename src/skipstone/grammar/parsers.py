@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLInterpreter, LLMatcher
 
 from skipstone.backends.protocol import TokenMask
-from skipstone.engine.grammar import Move
-from skipstone.engine.masks import has
+from skipstone.engine.grammar import ParserUpdate
+from skipstone.engine.masks import is_allowed
 from skipstone.errors import RequestError
 from skipstone.grammar.lengths import MAX_FORCED, too_long
 
@@ -35,7 +35,7 @@ def _stuck(reason: str) -> RequestError:
     )
 
 
-class Matcher:
+class MatcherParser:
     """For most grammars: it compiles and masks without the GIL, and masks only when asked."""
 
     unsettled = 0
@@ -46,7 +46,7 @@ class Matcher:
         self._on_fault = on_fault
         self.done = False
 
-    def open(self) -> Move:
+    def open(self) -> ParserUpdate:
         inner = self._inner
         if not inner.is_stopped() and len(inner.compute_ff_bytes()) > MAX_FORCED:
             raise too_long()
@@ -55,7 +55,7 @@ class Matcher:
             inner.consume_tokens(forced)
         self._check()
         self.done = inner.is_stopped()
-        return Move(forced=forced)
+        return ParserUpdate(forced=forced)
 
     def pending(self) -> bytes:
         return b"" if self.done else self._inner.compute_ff_bytes()
@@ -63,7 +63,7 @@ class Matcher:
     def allows(self, token: int) -> bool:
         return self._inner.validate_tokens([token]) == 1
 
-    def advance(self, token: int) -> Move:
+    def advance(self, token: int) -> ParserUpdate:
         self._inner.consume_token(token)
         return self.open()
 
@@ -83,7 +83,7 @@ class Matcher:
             raise _stuck(self._inner.get_error())
 
 
-class Interpreter:
+class InterpreterParser:
     """For grammars that stop, capture, count tokens or set a temperature.
 
     It tells of those only along with the next mask, so that is computed as each token is read.
@@ -101,14 +101,14 @@ class Interpreter:
         inner.start_without_prompt()
         self._look()
 
-    def open(self) -> Move:
+    def open(self) -> ParserUpdate:
         # At the start, it forces a token only by allowing no other.
         words = np.flatnonzero(self._mask)
         word = int(self._mask[words[0]]) if len(words) == 1 else 0
         token = int(words[0]) * 32 + word.bit_length() - 1 if word.bit_count() == 1 else None
         if self.done or token is None or self._inner.is_accepting():
             captures, self._captures = self._captures, []
-            return Move(captures=captures)
+            return ParserUpdate(captures=captures)
         move = self.advance(token)
         return move._replace(backtrack=0, forced=[token, *move.forced][move.backtrack :])
 
@@ -116,9 +116,9 @@ class Interpreter:
         return b""  # It does not tell.
 
     def allows(self, token: int) -> bool:
-        return not self.done and has(self._mask, token)
+        return not self.done and is_allowed(self._mask, token)
 
-    def advance(self, token: int) -> Move:
+    def advance(self, token: int) -> ParserUpdate:
         try:
             backtrack, added = self._inner.commit_token(token)
         except ValueError as error:
@@ -132,7 +132,11 @@ class Interpreter:
         self._sizes, self.unsettled = sizes + new, self.unsettled + sum(new)
         self._look()
         captures, self._captures = self._captures, []
-        return Move(0, added[1:], captures) if kept else Move(backtrack + 1, added, captures)
+        return (
+            ParserUpdate(0, added[1:], captures)
+            if kept
+            else ParserUpdate(backtrack + 1, added, captures)
+        )
 
     def mask(self) -> TokenMask:
         return self._mask

@@ -28,7 +28,7 @@ _LARK_START = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]?start[ \t]*[:\[])", re.M
 _GREEDY = "0.0000001"
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     text: str  # One grammar, as a JSON object.
     interpreted: bool  # Whether it has attributes that only llguidance's interpreter honours.
 
@@ -40,7 +40,7 @@ class Source(NamedTuple):
         return f'{{"grammars": [{outer}, {{"name": "reply", {self.text[1:]}]}}'
 
 
-def source_of(constraint: Constraint) -> Source:
+def source_of(constraint: Constraint) -> GrammarSource:
     kinds = [kind for kind in _KINDS if getattr(constraint, kind) is not None]
     if len(kinds) != 1:
         raise refuse(
@@ -70,7 +70,7 @@ def source_of(constraint: Constraint) -> Source:
         raise refuse(f"The constraint holds something that JSON cannot: {error}.") from None
     if size > MAX_BYTES:
         raise too_large()
-    return Source(text, interpreted)
+    return GrammarSource(text, interpreted)
 
 
 def _text(name: str, value: object) -> str:

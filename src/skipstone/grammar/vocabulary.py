@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from skipstone.engine.spelling import Speller
+from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.grammar.lengths import MAX_FORCED
 from skipstone.text.tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ class _Vocabulary:
         # As wide as the logits: rows that only pad them have no bytes, and are never allowed.
         self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
         self.special_token_ids = list(tokenizer.special_tokens)
-        self._spell = Speller(tokenizer).spell
+        self._spell = ContinuationTokenizer(tokenizer).spell
         # A schema forces the same keys and punctuation again and again.
         self._recall = lru_cache(4096)(self._spell)
 

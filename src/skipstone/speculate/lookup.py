@@ -23,7 +23,7 @@ def new_history(tokens: int = HISTORY_TOKENS) -> _core.History:
     return _core.History(tokens, _WEIGHTS, _LEARNING_RATE)
 
 
-class Lookup:
+class NgramLookup:
     """One reply's view of its own text, and of the earlier replies that had its salt."""
 
     def __init__(self, history: _core.History, prompt: Sequence[int], salt: str | None) -> None:

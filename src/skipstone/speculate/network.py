@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from skipstone.backends.protocol import DraftNetwork, Floats
 from skipstone.cache.store import Span, StateStore
-from skipstone.engine.request import Reply
-from skipstone.speculate.chain import Chain
-from skipstone.speculate.policy import Budget, bids_of
+from skipstone.engine.request import ChoiceState
+from skipstone.speculate.draft import DraftBuilder
+from skipstone.speculate.policy import DraftPolicy, chain_guesses
 from skipstone.speculate.timing import PassTimes, Work
 
 # A guess is filed by the probability that the network gave it, between these edges.
@@ -53,7 +53,7 @@ class NetworkDrafter:
     ) -> None:
         self._network, self._store, self._clock = network, store, clock
         self._times = PassTimes()
-        self._records: dict[Reply, _Record] = {}
+        self._records: dict[ChoiceState, _Record] = {}
         self._tallies: dict[_Kind, tuple[float, float]] = {}  # The share right, and of how many.
         self._chance = 0.6
         self._trial_s = 0.0
@@ -62,10 +62,10 @@ class NetworkDrafter:
         """The target has run for this long."""
         self._trial_s = min(self._trial_s + _TRIAL_SHARE * seconds, 1.0)
 
-    def forget(self, reply: Reply) -> None:
+    def forget(self, reply: ChoiceState) -> None:
         self._records.pop(reply, None)
 
-    def draft(self, chains: Sequence[Chain], budget: Budget) -> float:
+    def draft(self, chains: Sequence[DraftBuilder], budget: DraftPolicy) -> float:
         """Add to the chains for which it pays. Gives the seconds that it took."""
         began, network = self._clock(), self._network
         for chain in chains:
@@ -73,7 +73,7 @@ class NetworkDrafter:
         able = [chain for chain in chains if chain.room > 0]
         going = self._worthwhile(able, chains, budget, 0.0, self._opening_s) or self._trial(able)
         hidden: Floats | None = None
-        reached: dict[Chain, int] = {}  # The positions that it has run.
+        reached: dict[DraftBuilder, int] = {}  # The positions that it has run.
         while going := [chain for chain in going if self._reserve(chain)]:
             if hidden is None:
                 going, hidden = self._catch_up(going)
@@ -106,19 +106,19 @@ class NetworkDrafter:
 
     def _worthwhile(
         self,
-        able: Sequence[Chain],
-        chains: Sequence[Chain],
-        budget: Budget,
+        able: Sequence[DraftBuilder],
+        chains: Sequence[DraftBuilder],
+        budget: DraftPolicy,
         spent_s: float,
-        first_s: Callable[[Sequence[Chain]], float],
-    ) -> list[Chain]:
+        first_s: Callable[[Sequence[DraftBuilder]], float],
+    ) -> list[DraftBuilder]:
         """Those of `able` for which to run another pass, rather than leave the rest to lookup."""
         hopeful = [c for c in able if c.chance * self._records[c.reply].chance >= budget.floor]
         if not hopeful or self._times.passes < 4:  # Until it has been timed, it is always tried.
             return hopeful
         looked = {chain: chain.look_up(budget.floor)[1] for chain in chains}
         settled = [bid for chain in chains for bid in chain.bids]
-        plain = {chain: bids_of(chain.chance, looked[chain]) for chain in chains}
+        plain = {chain: chain_guesses(chain.chance, looked[chain]) for chain in chains}
         rate, least = budget.best(
             [*settled, *(b for bids in plain.values() for b in bids)], spent_s
         )
@@ -128,7 +128,7 @@ class NetworkDrafter:
                 own, theirs = self._records[chain.reply].chance, looked[chain]
                 if own > min([*theirs, 0.0][:depth]):
                     chances = [max(own, c) for c in [*theirs, *[0.0] * depth][:depth]]
-                    better[chain] = bids_of(chain.chance, chances + theirs[depth:])
+                    better[chain] = chain_guesses(chain.chance, chances + theirs[depth:])
             if better:
                 cost_s = first_s(list(better)) + (depth - 1) * self._pass_s(list(better))
                 bids = [b for bids in (plain | better).values() for b in bids]
@@ -137,7 +137,7 @@ class NetworkDrafter:
                     return [chain for chain, own in better.items() if own[0].gain >= least]
         return []
 
-    def _trial(self, able: Sequence[Chain]) -> list[Chain]:
+    def _trial(self, able: Sequence[DraftBuilder]) -> list[DraftBuilder]:
         """Now and then one reply gets a guess anyway, or no change in the traffic would be seen."""
         if not able or self._trial_s < self._pass_s(able[:1]):
             return []
@@ -147,15 +147,15 @@ class NetworkDrafter:
         self._trial_s -= cost_s
         return [chain]
 
-    def _backlog(self, chain: Chain) -> int:
+    def _backlog(self, chain: DraftBuilder) -> int:
         return chain.span.start - self._network.known(chain.span.state, chain.span.start)
 
-    def _pass_s(self, chains: Sequence[Chain], more_rows: int = 0) -> float:
+    def _pass_s(self, chains: Sequence[DraftBuilder], more_rows: int = 0) -> float:
         rows, positions = len(chains) + more_rows, sum(chain.span.start for chain in chains)
         pairs = positions + more_rows * positions // (2 * len(chains))
         return self._times.seconds(Work(rows, len(chains), positions, pairs))
 
-    def _opening_s(self, chains: Sequence[Chain]) -> float:
+    def _opening_s(self, chains: Sequence[DraftBuilder]) -> float:
         """A step's first pass. A long backlog is worked off once, for many steps."""
         rows = 0
         for chain in chains:
@@ -163,11 +163,11 @@ class NetworkDrafter:
             rows += min(backlog, _USUAL_BACKLOG) + int(backlog / steps)
         return self._pass_s(chains, rows)
 
-    def _reserve(self, chain: Chain) -> bool:
+    def _reserve(self, chain: DraftBuilder) -> bool:
         length = len(chain.reply.tokens) + len(chain.tail)
         return self._store.reserve(chain.span.state, length)
 
-    def _catch_up(self, chains: Sequence[Chain]) -> tuple[list[Chain], Floats]:
+    def _catch_up(self, chains: Sequence[DraftBuilder]) -> tuple[list[DraftBuilder], Floats]:
         """Read on to the first token that the target has not run. Gives those that got there."""
         left = int(_CATCH_UP_ROWS / min(1.0, self._network.size))
         spans, ready = [], []
@@ -180,7 +180,9 @@ class NetworkDrafter:
             left -= rows
         return ready, self._network.read(spans)
 
-    def _add(self, chain: Chain, token: int, logprob: float, sampled: bool, masked: bool) -> int:
+    def _add(
+        self, chain: DraftBuilder, token: int, logprob: float, sampled: bool, masked: bool
+    ) -> int:
         """Add the network's guess or lookup's, whichever is likelier."""
         tail, record = chain.tail, self._records[chain.reply]
         others, chances = chain.lookup.guess(tail, 1, 0.0)
@@ -193,7 +195,7 @@ class NetworkDrafter:
             return grown
         return chain.add(token, chance)
 
-    def _settle(self, reply: Reply) -> None:
+    def _settle(self, reply: ChoiceState) -> None:
         """Learn from the last draft's guesses, also from those that got no row."""
         record = self._records.get(reply) or self._records.setdefault(reply, _Record(self._chance))
         since = reply.tokens[record.start :] if record.guesses else []

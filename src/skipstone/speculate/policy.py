@@ -14,19 +14,19 @@ _WASTE_ALONE, _WASTE_IN_COMPANY = 0.2, 2.0
 _LEAST_GAIN = 0.02
 
 
-class Bid(NamedTuple):
+class Guess(NamedTuple):
     """A guess, with the tokens that a grammar would force after it."""
 
     gain: float  # The chance that it saves a pass: that it and all guesses before it are right.
     rows: float  # What it is expected to add to the rows that the reply takes in the end.
 
 
-def bids_of(gain: float, chances: Sequence[float]) -> list[Bid]:
+def chain_guesses(gain: float, chances: Sequence[float]) -> list[Guess]:
     """For guesses with these chances, after a draft that is all right with the chance `gain`."""
-    return [Bid(gain := gain * chance, 1) for chance in chances]
+    return [Guess(gain := gain * chance, 1) for chance in chances]
 
 
-class Budget:
+class DraftPolicy:
     """The prices of a step that extends `replies`, and also has `other_rows` of prompts.
 
     Those use up the cheap rows. But a token is worth only what it takes in a pass without them.
@@ -42,7 +42,7 @@ class Budget:
         price = (times.least_row_s(self._rows) + self._output_s) * streams / self._step_s
         self.floor = max(_LEAST_GAIN, price * (1 + waste) / (1 + price * waste))
 
-    def best(self, bids: Sequence[Bid], spent_s: float = 0.0) -> tuple[float, float]:
+    def best(self, bids: Sequence[Guess], spent_s: float = 0.0) -> tuple[float, float]:
         """The most tokens a second that some of `bids` give, and the least gain among those.
 
         A reply's bids never gain more than its earlier ones, so that keeps a prefix of each draft.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from skipstone.backends.protocol import Backend
 from skipstone.cache.store import Span
-from skipstone.engine.request import Reply
-from skipstone.speculate.chain import LONGEST, Chain
-from skipstone.speculate.lookup import Lookup, new_history
+from skipstone.engine.request import ChoiceState
+from skipstone.speculate.draft import LONGEST, DraftBuilder
+from skipstone.speculate.lookup import NgramLookup, new_history
 from skipstone.speculate.network import NetworkDrafter
-from skipstone.speculate.policy import Budget, bids_of
+from skipstone.speculate.policy import DraftPolicy, chain_guesses
 from skipstone.speculate.timing import PassTimes
 
 logger = logging.getLogger(__name__)
@@ -24,18 +24,20 @@ class Speculator:
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
         self._times = PassTimes()
         self._history = new_history()
-        self._lookups: dict[Reply, Lookup] = {}
+        self._lookups: dict[ChoiceState, NgramLookup] = {}
         self._steps = 0
         self._longest = backend.info.max_draft_tokens or LONGEST
-        self._promising: set[Reply] = set()  # Those that had a guess at the last step.
+        self._promising: set[ChoiceState] = set()  # Those that had a guess at the last step.
         self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
 
-    def draft(self, replies: Sequence[tuple[Reply, Span]], other_rows: int) -> None:
-        budget = Budget(self._times, [span for _, span in replies], other_rows)
+    def draft(self, replies: Sequence[tuple[ChoiceState, Span]], other_rows: int) -> None:
+        budget = DraftPolicy(self._times, [span for _, span in replies], other_rows)
         self._steps += 1
         if budget.floor > _HIGH_FLOOR and self._steps % _GLANCE_STEPS and not self._network:
             replies = [(reply, span) for reply, span in replies if reply in self._promising]
-        chains = [Chain(reply, span, self._lookup(reply), self._longest) for reply, span in replies]
+        chains = [
+            DraftBuilder(reply, span, self._lookup(reply), self._longest) for reply, span in replies
+        ]
         spent_s = self._run_network(chains, budget)
         found = [(chain, *chain.look_up(budget.floor)) for chain in chains]
         found = [
@@ -44,7 +46,9 @@ class Speculator:
         self._promising = {chain.reply for chain, _, _ in found}
         if not found:
             return
-        bids = [bid for c, _, chances in found for bid in (*c.bids, *bids_of(c.chance, chances))]
+        bids = [
+            bid for c, _, chances in found for bid in (*c.bids, *chain_guesses(c.chance, chances))
+        ]
         # A first cut, so that no grammar is asked about guesses that could not get a row.
         _, least = budget.best(bids, spent_s)
         for chain, tokens, chances in found:
@@ -59,7 +63,7 @@ class Speculator:
         if self._network:
             self._network.earn(seconds)
 
-    def retire(self, reply: Reply) -> None:
+    def retire(self, reply: ChoiceState) -> None:
         if reply in self._lookups:
             self._lookup(reply).publish()
             del self._lookups[reply]
@@ -67,14 +71,14 @@ class Speculator:
         if self._network:
             self._network.forget(reply)
 
-    def _lookup(self, reply: Reply) -> Lookup:
+    def _lookup(self, reply: ChoiceState) -> NgramLookup:
         if (lookup := self._lookups.get(reply)) is None:
             prompt = reply.job.request.prompt
-            lookup = self._lookups[reply] = Lookup(self._history, prompt, reply.salt)
+            lookup = self._lookups[reply] = NgramLookup(self._history, prompt, reply.salt)
         lookup.catch_up(reply.tokens)
         return lookup
 
-    def _run_network(self, chains: Sequence[Chain], budget: Budget) -> float:
+    def _run_network(self, chains: Sequence[DraftBuilder], budget: DraftPolicy) -> float:
         try:
             return self._network.draft(chains, budget) if self._network else 0.0
         except Exception:

@@ -12,7 +12,7 @@ from skipstone.engine.events import Failure
 from skipstone.types import StepContext, Steps
 
 
-class Caller:
+class StepCallbackRunner:
     """Calls come one at a time, on a thread that lasts as long as the request."""
 
     def __init__(

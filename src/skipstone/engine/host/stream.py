@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from skipstone.engine.events import Event, Failure, ProbeRows
-from skipstone.engine.host.callbacks import Caller
+from skipstone.engine.host.callbacks import StepCallbackRunner
 from skipstone.engine.host.handle import EngineHandle, Listener
 from skipstone.errors import EngineError
 from skipstone.types import Choice, Completion, Delta, Request, StepContext, fold_captures
@@ -49,7 +49,7 @@ class _Mailbox:
     notify: Callable[[], None] | None
     items: SimpleQueue[Delta | Failure | None] = field(default_factory=SimpleQueue)  # None: closed.
     waiter: asyncio.Future[None] | None = None
-    caller: Caller | None = None
+    caller: StepCallbackRunner | None = None
 
 
 class Stream:
@@ -224,7 +224,7 @@ class Router:
         if steps := request.params.steps:
             resume = partial(self.handle.resume, request.id)
             fail = partial(_abort, self._mailboxes, self.handle.cancel, request.id)
-            mailbox.caller = Caller(steps, resume, fail)
+            mailbox.caller = StepCallbackRunner(steps, resume, fail)
         stream = Stream(request.prompt, mailbox, partial(self._cancel, request.id))
         try:
             self.handle.submit(request)

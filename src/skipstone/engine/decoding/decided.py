@@ -17,7 +17,7 @@ _end = attrgetter("end")
 
 
 @dataclass(slots=True)
-class Entry:
+class DecidedToken:
     token: int
     origin: Origin
     start: int  # In the transcript's text, as is the next.
@@ -38,28 +38,30 @@ class _Found:
     earliest: int  # A capture is reported by the move in which it ends, or by the next.
 
 
-class Transcript:
+class DecidedTokens:
     """The reader has `entries[:shown]`. Those are final; the others may yet be dropped."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._bytes_of = tokenizer.token_bytes
-        self.entries: list[Entry] = []
+        self.entries: list[DecidedToken] = []
         self.text = bytearray()
         self.shown = 0
         self.moves: list[int] = []  # Every token that the course was given, dropped ones included.
         self._found: list[_Found] = []
         self._reported = 0
 
-    def add(self, token: int, origin: Origin, *, chosen: bool = False) -> Entry:
+    def add(self, token: int, origin: Origin, *, chosen: bool = False) -> DecidedToken:
         start = len(self.text)
         self.text += self._bytes_of(token)
-        entry = Entry(token, origin, start, len(self.text), len(self.moves) if chosen else None)
+        entry = DecidedToken(
+            token, origin, start, len(self.text), len(self.moves) if chosen else None
+        )
         self.entries.append(entry)
         if chosen:
             self.moves.append(token)
         return entry
 
-    def cut(self, count: int) -> list[Entry]:
+    def cut(self, count: int) -> list[DecidedToken]:
         """Keep `count` entries, and give the others."""
         if count < self.shown:
             raise ValueError("the grammar took back text that had been sent")

@@ -1,19 +1,21 @@
 """One reply's draft for one step, as the drafters add to it."""
 
 from skipstone.cache.store import Span
-from skipstone.engine.request import Reply
-from skipstone.speculate.lookup import Lookup
-from skipstone.speculate.policy import Bid
+from skipstone.engine.request import ChoiceState
+from skipstone.speculate.lookup import NgramLookup
+from skipstone.speculate.policy import Guess
 
 LONGEST = 32
 
 
-class Chain:
-    def __init__(self, reply: Reply, span: Span, lookup: Lookup, longest: int = LONGEST) -> None:
+class DraftBuilder:
+    def __init__(
+        self, reply: ChoiceState, span: Span, lookup: NgramLookup, longest: int = LONGEST
+    ) -> None:
         self.reply, self.span, self.lookup = reply, span, lookup
         self._longest = longest
         self.chance = 1.0  # That all of the draft is right.
-        self.bids: list[Bid] = []
+        self.bids: list[Guess] = []
         self._ends = [0]  # The draft's length after each bid.
 
     @property
@@ -32,7 +34,7 @@ class Chain:
         if grown:
             self.chance *= chance
             # If the guess is right, the tokens that it forces would have needed rows anyway.
-            self.bids.append(Bid(self.chance, 1 + (grown - 1) * (1 - self.chance)))
+            self.bids.append(Guess(self.chance, 1 + (grown - 1) * (1 - self.chance)))
             self._ends.append(len(self.reply.draft))
         return grown
 

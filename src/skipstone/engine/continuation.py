@@ -6,7 +6,7 @@ from functools import cached_property
 from skipstone.text.tokenizer import Tokenizer
 
 
-class Speller:
+class ContinuationTokenizer:
     """Unlike `encode`, it adds no space, normalises nothing and never gives a special token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 
 from skipstone.backends.protocol import Draw, Floats, Sampler
 from skipstone.engine.ranking import score
-from skipstone.engine.request import Job, Offer, Reply
+from skipstone.engine.request import Candidate, ChoiceState, RequestState
 from skipstone.types import TokenLogprob
 
 
-def make_offers(sampler: Sampler, logits: Floats, draw: Draw, job: Job) -> list[Offer]:
+def make_offers(sampler: Sampler, logits: Floats, draw: Draw, job: RequestState) -> list[Candidate]:
     """A beam's best next tokens: enough to fill every beam even if each end token is among them."""
     width, top = job.params.beam_width or 1, job.params.logprobs
     row = logits[draw.row]
@@ -35,7 +35,7 @@ def make_offers(sampler: Sampler, logits: Floats, draw: Draw, job: Job) -> list[
         if rest := [token for token in best if token not in logprobs]:
             scored = sampler.score(logits, [draw.row] * len(rest), rest, [top] * len(rest))
             logprobs.update(zip(rest, scored, strict=True))
-    return [Offer(token, float(gains[token]), logprobs.get(token)) for token in best]
+    return [Candidate(token, float(gains[token]), logprobs.get(token)) for token in best]
 
 
 def _adjust(logprobs: Floats, draw: Draw) -> Floats:
@@ -56,7 +56,7 @@ def _adjust(logprobs: Floats, draw: Draw) -> Floats:
     return logprobs
 
 
-def next_round(job: Job) -> list[tuple[Reply, Reply]]:
+def next_round(job: RequestState) -> list[tuple[ChoiceState, ChoiceState]]:
     """Each next beam, after the one it grows from; none when the search is over.
 
     Call it once every beam has made its offers. Replies that end go to `job.finished`.
@@ -65,7 +65,7 @@ def next_round(job: Job) -> list[tuple[Reply, Reply]]:
     offers = [(beam, offer) for beam in job.replies for offer in beam.offers]
     offers.sort(key=lambda pair: -(pair[0].total + pair[1].gain))  # Ties stay in order.
     last_round = job.replies[0].generated + 1 == job.params.max_tokens
-    grown: list[tuple[Reply, Reply]] = []
+    grown: list[tuple[ChoiceState, ChoiceState]] = []
     for place, (beam, offer) in enumerate(offers[:width] if last_round else offers):
         child = beam.branch(len(grown))
         child.total += offer.gain
@@ -81,7 +81,7 @@ def next_round(job: Job) -> list[tuple[Reply, Reply]]:
     return [] if grown and _settled(job, best_beam=grown[0][1]) else grown
 
 
-def _settled(job: Job, best_beam: Reply) -> bool:
+def _settled(job: RequestState, best_beam: ChoiceState) -> bool:
     """Whether `early_stopping` takes it that no beam can displace a finished reply."""
     params = job.params
     if len(job.finished) < (params.beam_width or 1):

@@ -1,11 +1,11 @@
 """When a reply's step callback is due, and what it is told."""
 
-from skipstone.engine.transcript import Transcript
+from skipstone.engine.decoding.decided import DecidedTokens
 from skipstone.types import StepContext, Steps, fold_captures
 
 
-class StepWatch:
-    def __init__(self, steps: Steps, transcript: Transcript, index: int, healed: int) -> None:
+class StepTracker:
+    def __init__(self, steps: Steps, transcript: DecidedTokens, index: int, healed: int) -> None:
         self._every = steps.every
         self._triggers = [trigger.encode() for trigger in steps.triggers]
         self._transcript = transcript

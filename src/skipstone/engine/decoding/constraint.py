@@ -9,13 +9,13 @@ from enum import Enum, auto
 from typing import Self
 
 from skipstone.backends.protocol import TokenMask
-from skipstone.engine.grammar import Grammar, Move, Parser
-from skipstone.engine.masks import has, including, without
-from skipstone.engine.spelling import Speller
+from skipstone.engine.continuation import ContinuationTokenizer
+from skipstone.engine.grammar import Grammar, Parser, ParserUpdate
+from skipstone.engine.masks import allow_tokens, ban_tokens, is_allowed
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Thinking
 
-_NOTHING = Move()
+_NOTHING = ParserUpdate()
 
 
 class _Phase(Enum):
@@ -26,7 +26,7 @@ class _Phase(Enum):
     FREE = auto()
 
 
-class Course:
+class ConstraintState:
     def __init__(
         self,
         *,
@@ -34,7 +34,7 @@ class Course:
         trigger: str | None,
         thinking: Thinking | None,
         tokenizer: Tokenizer,
-        speller: Speller,
+        speller: ContinuationTokenizer,
         vocab_size: int,
         eos_token_ids: frozenset[int],
     ) -> None:
@@ -76,7 +76,7 @@ class Course:
         twin._parser = self._parser and self._parser.copy()
         return twin
 
-    def open(self) -> Move:
+    def open(self) -> ParserUpdate:
         """Call this once, before the first token."""
         if self._thinking is None:
             return self._answer()
@@ -102,13 +102,13 @@ class Course:
         """The tokens that may come next, or None for all. It may run on another thread."""
         if self._grammar is None or self._parser is None:
             # A reply that ended in its reasoning would finish without its answer.
-            return without(None, self._vocab_size, self._eos_ids) if self._binding else None
+            return ban_tokens(None, self._vocab_size, self._eos_ids) if self._binding else None
         mask, more = self._parser.mask(), self._opener[:1]
-        if len(self._eos_ids) > 1 and has(mask, self._grammar.end_token):
+        if len(self._eos_ids) > 1 and is_allowed(mask, self._grammar.end_token):
             more += self._eos_ids
-        return including(mask, more) if more else mask
+        return allow_tokens(mask, more) if more else mask
 
-    def advance(self, token: int) -> Move:
+    def advance(self, token: int) -> ParserUpdate:
         if self._parser is not None:
             opener, self._opener = self._opener, []
             if opener[:1] == [token] and not self._parser.allows(token):
@@ -126,7 +126,7 @@ class Course:
             return self._think(self._tail + piece, piece)
         return self._watch(self._tail + piece, piece)
 
-    def _begin(self, piece: bytes) -> Move:
+    def _begin(self, piece: bytes) -> ParserUpdate:
         assert self._thinking is not None
         opening = self._thinking.opening.encode()
         self._tail += piece
@@ -139,7 +139,7 @@ class Course:
         self._answer()
         return self._watch(text, piece) if self._grammar else _NOTHING
 
-    def _think(self, text: bytes, piece: bytes) -> Move:
+    def _think(self, text: bytes, piece: bytes) -> ParserUpdate:
         assert self._thinking is not None
         self._phase = _Phase.THINKING
         closing, budget = self._thinking.closing.encode(), self._thinking.budget
@@ -154,20 +154,20 @@ class Course:
             return _NOTHING
         return _after(0, list(self._thinking.endings[len(self._tail)]), self._answer())
 
-    def _answer(self) -> Move:
+    def _answer(self) -> ParserUpdate:
         self._tail = b""
         if self._binding:
             return self._arm(b"", 0)
         self._phase = _Phase.WATCHING if self._grammar else _Phase.FREE
         return _NOTHING
 
-    def _watch(self, text: bytes, piece: bytes) -> Move:
+    def _watch(self, text: bytes, piece: bytes) -> ParserUpdate:
         if self._trigger in text:
             return self._arm(piece, len(text.partition(self._trigger)[2]))
         self._tail = _beginning(self._trigger, text)
         return _NOTHING
 
-    def _arm(self, piece: bytes, beyond: int) -> Move:
+    def _arm(self, piece: bytes, beyond: int) -> ParserUpdate:
         """Start the grammar. The latest token, `piece`, went `beyond` bytes past the marker."""
         assert self._grammar is not None
         self._phase, self._parser = _Phase.PARSING, self._grammar.start()
@@ -176,7 +176,7 @@ class Course:
         # The grammar had no say in those bytes, so the token gives way to its first part.
         return _after(1, self._speller.spell(piece[:-beyond]), move) if beyond else move
 
-    def _parse(self, parser: Parser, token: int) -> Move:
+    def _parse(self, parser: Parser, token: int) -> ParserUpdate:
         move = parser.advance(self._as_parsed(token))
         if token in self._eos_ids and (move.forced or not parser.done):
             # It ended one rule and not the grammar, so the model must not see it.
@@ -196,9 +196,9 @@ class Course:
         return special[:1] or self._speller.spell(marker.encode())
 
 
-def _after(backtrack: int, forced: list[int], move: Move) -> Move:
+def _after(backtrack: int, forced: list[int], move: ParserUpdate) -> ParserUpdate:
     """`move`, which takes nothing back, preceded by another."""
-    return Move(backtrack, [*forced, *move.forced], move.captures)
+    return ParserUpdate(backtrack, [*forced, *move.forced], move.captures)
 
 
 def _beginning(marker: bytes, text: bytes) -> bytes:

@@ -10,15 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from skipstone.backends.protocol import Draw
-from skipstone.engine.annotator import Annotator
-from skipstone.engine.course import Course
-from skipstone.engine.grammar import Move
+from skipstone.engine.decoding.annotator import Annotator
+from skipstone.engine.decoding.constraint import ConstraintState
+from skipstone.engine.decoding.decided import DecidedToken, DecidedTokens
+from skipstone.engine.decoding.steps import StepTracker
+from skipstone.engine.grammar import ParserUpdate
 from skipstone.engine.history import Extended
-from skipstone.engine.masker import Slot
-from skipstone.engine.masks import narrowed, only, without
-from skipstone.engine.request import Job, Reply
-from skipstone.engine.steps import StepWatch
-from skipstone.engine.transcript import Entry, Transcript
+from skipstone.engine.masker import NextToken
+from skipstone.engine.masks import ban_tokens, intersect, single_token_mask
+from skipstone.engine.request import ChoiceState, RequestState
 from skipstone.errors import RequestError
 from skipstone.types import Delta, FinishReason, Origin, StepContext, TokenLogprob
 
@@ -27,7 +27,7 @@ _STRIDE = 16  # Forced tokens that a pass takes whatever they cost; more share i
 _LEAST_BACKTRACKS = 256
 
 
-def course_for(job: Job) -> Course | None:
+def course_for(job: RequestState) -> ConstraintState | None:
     """The course of a job's replies, or None if they only sample."""
     request, params = job.request, job.params
     thinking = request.markup.thinking if request.markup else None
@@ -35,7 +35,7 @@ def course_for(job: Job) -> Course | None:
     wanted = request.grammar or budgeted or params.steps or params.trace is not None
     if not (wanted and params.max_tokens):
         return None
-    return Course(
+    return ConstraintState(
         grammar=request.grammar,
         trigger=params.constraint.trigger if params.constraint else None,
         thinking=thinking,
@@ -46,30 +46,32 @@ def course_for(job: Job) -> Course | None:
     )
 
 
-class GuidedReply(Reply):
-    def __init__(self, job: Job, index: int, course: Course) -> None:
+class GuidedChoice(ChoiceState):
+    def __init__(self, job: RequestState, index: int, course: ConstraintState) -> None:
         super().__init__(job, index)
         self.plain = False
         params, grammar = job.params, job.request.grammar
         healed: bytes = grammar.healed if grammar else b""
         self._repeated = len(healed.decode())
-        self._transcript = Transcript(job.tokenizer)
+        self._transcript = DecidedTokens(job.tokenizer)
         self._unopened, self.course = course, course.copy()
         self._steps = (
-            StepWatch(params.steps, self._transcript, index, len(healed)) if params.steps else None
+            StepTracker(params.steps, self._transcript, index, len(healed))
+            if params.steps
+            else None
         )
         self._annotator = Annotator(job, self._transcript)
         self._hurried = params.fast_forward and job.top is None  # Forced tokens need no pass.
         self._taken = 0
         self._backtracks = 0
         self._intact = 0  # Known tokens that no backtracking has touched since the step began.
-        self._fresh: list[Entry] = []  # Taken in this step.
+        self._fresh: list[DecidedToken] = []  # Taken in this step.
         self._since = job.submitted_at
         self._ahead_s = 0.0  # Spent on vetting drafts, since the last token was drawn.
         # Where the grammar got stuck. A stop string among the tokens before that ends it well.
         self._fault: RequestError | None = None
         self.call: StepContext | None = None  # Set while the reply waits for its callback.
-        self.slots: list[Slot] = []  # One more than `forced` and `draft` have tokens.
+        self.slots: list[NextToken] = []  # One more than `forced` and `draft` have tokens.
         self._apply(self.course.open())
         self._ready()
 
@@ -98,7 +100,7 @@ class GuidedReply(Reply):
             if move.forced and not self.job.params.fast_forward:
                 break
             self.draft = [*self.draft, *run]
-            self.slots += [*map(self._forced_slot, move.forced), Slot(course=course)]
+            self.slots += [*map(self._forced_slot, move.forced), NextToken(course=course)]
             if list(guesses[at : at + len(run)]) != run:
                 break
             at += len(run)
@@ -111,17 +113,17 @@ class GuidedReply(Reply):
         # On a copy, since drawing narrows a slot's mask.
         return self.draw_for(replace(slot), row, Extended(self.tokens, [*self.forced, *self.draft]))
 
-    def draw_for(self, slot: Slot, row: int, history: Sequence[int]) -> Draw:
+    def draw_for(self, slot: NextToken, row: int, history: Sequence[int]) -> Draw:
         """`draw`, under the slot's course. That outranks the request's own masks."""
         job, draw = self.job, self.draw(row, history)
         if slot.course is None:
             assert slot.forced is not None
-            slot.mask = only(job.vocab_size, slot.forced)
+            slot.mask = single_token_mask(job.vocab_size, slot.forced)
             return replace(draw, mask=slot.mask)
         wish = draw.mask
         if slot.mask is not None and job.params.ignore_eos:
-            wish = without(wish, job.vocab_size, job.eos_token_ids)
-        slot.mask = wish if slot.mask is None else narrowed(slot.mask, wish)
+            wish = ban_tokens(wish, job.vocab_size, job.eos_token_ids)
+        slot.mask = wish if slot.mask is None else intersect(slot.mask, wish)
         temperature = slot.course.temperature
         rule = draw.rule if temperature is None else replace(draw.rule, temperature=temperature)
         return Draw(row, rule, history, draw.prompt_len, slot.mask)
@@ -225,7 +227,7 @@ class GuidedReply(Reply):
         if self._steps and self._taken == len(entries) and not self._ended():
             self.call = self._steps.due()
 
-    def _take_next(self) -> Entry:
+    def _take_next(self) -> DecidedToken:
         entry = self._transcript.entries[self._taken]
         self._taken += 1
         self.tokens.append(entry.token)
@@ -233,7 +235,12 @@ class GuidedReply(Reply):
         return entry
 
     def _take(
-        self, slot: Slot, token: int, logprob: TokenLogprob | None, origin: Origin, waited_s: float
+        self,
+        slot: NextToken,
+        token: int,
+        logprob: TokenLogprob | None,
+        origin: Origin,
+        waited_s: float,
     ) -> None:
         if slot.fault:
             raise slot.fault
@@ -248,7 +255,7 @@ class GuidedReply(Reply):
                 spent_s, self._ahead_s = time.perf_counter() - started + self._ahead_s, 0.0
                 self.job.tally.count_mask((slot.mask_s or 0) + spent_s, waited_s + spent_s)
 
-    def _apply(self, move: Move, cause: Entry | None = None) -> None:
+    def _apply(self, move: ParserUpdate, cause: DecidedToken | None = None) -> None:
         transcript = self._transcript
         count = len(transcript.entries)
         if move.backtrack:
@@ -323,14 +330,14 @@ class GuidedReply(Reply):
         riders = min(_MOST_SCORED, left - 1) if self.job.params.fast_forward else 0
         self.slots = [self._forced_slot(token) for token in owed]
         if not self.course.done:
-            self.slots.append(Slot(course=self.course))
+            self.slots.append(NextToken(course=self.course))
         del self.slots[riders + 1 :]
         self.forced, self.draft = owed[: max(0, len(self.slots) - 1)], ()
 
-    def _forced_slot(self, token: int) -> Slot:
-        return Slot(forced=token, sampled=not self._hurried)
+    def _forced_slot(self, token: int) -> NextToken:
+        return NextToken(forced=token, sampled=not self._hurried)
 
-    def _show(self, entry: Entry, ending: FinishReason | None) -> Delta:
+    def _show(self, entry: DecidedToken, ending: FinishReason | None) -> Delta:
         params, score = self.job.params, entry.logprob
         if params.logprobs is None and not params.best_of:
             score = None
