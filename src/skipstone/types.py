@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Quantization: TypeAlias = Literal["q4", "q6", "q8", "none"]
 KVCacheDtype: TypeAlias = Literal["auto", "int8"]
@@ -144,6 +144,15 @@ class Markup:
     thinking: Thinking | None = None
 
 
+class CacheKey(NamedTuple):
+    """Everything beside the tokens that decides whether sequences may share keys and values."""
+
+    salt: str | None = None
+
+
+DEFAULT_CACHE_KEY = CacheKey()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     id: str  # Unique among an engine's requests in flight.
@@ -159,6 +168,10 @@ class Request:
     # The compiled constraint, an `engine.parser.Grammar`, which checking sets. Unlike all else it
     # is not plain data: an engine in another process would compile its own.
     grammar: Any = None
+
+    @property
+    def cache_key(self) -> CacheKey:
+        return CacheKey(self.cache_salt)
 
 
 @dataclass(frozen=True)

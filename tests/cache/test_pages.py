@@ -3,6 +3,7 @@ import random
 import pytest
 
 from skipstone.cache.pages import PagedStore
+from skipstone.types import CacheKey
 
 SIZE = 4
 
@@ -29,7 +30,7 @@ class Pool:
         return held[: len(tokens)] == [(salt, tokens[: at + 1]) for at in range(len(tokens))]
 
     def compute(self, tokens, salt=None):
-        state, cached = self.store.create(tokens, salt)
+        state, cached = self.store.create(tokens, CacheKey(salt))
         assert self.write(state, tokens, cached, salt)
         self.store.commit(state, tokens, len(tokens))
         return state
@@ -38,7 +39,7 @@ class Pool:
         self.store.free(self.compute(tokens, salt))
 
     def cached(self, tokens, salt=None):
-        state, length = self.store.create(tokens, salt)
+        state, length = self.store.create(tokens, CacheKey(salt))
         self.store.free(state)
         return length
 
@@ -52,7 +53,7 @@ def test_random_use_keeps_accounts_and_contents(seed):
         action = rng.choice(["create", "grow", "grow", "grow", "fork", "truncate", "free", "free"])
         if action == "create" or not live:
             wanted, salt = rng.choices([0, 0, 0, 1], k=rng.randint(0, 16)), rng.choice([None, "a"])
-            state, length = store.create(wanted, salt)
+            state, length = store.create(wanted, CacheKey(salt))
             live[state] = (wanted[:length], salt)
         else:
             state = rng.choice(list(live))

@@ -4,6 +4,7 @@ import pytest
 
 from skipstone.cache.recurrent import RecurrentStore
 from skipstone.cache.store import Span
+from skipstone.types import CacheKey
 from tests.cache.test_pages import SIZE, Pool
 
 PENDING = 3
@@ -77,7 +78,7 @@ def test_random_use_keeps_accounts_and_states(seed):
         action = rng.choice(["create", *["grow"] * 4, "fail", "fork", "truncate", "free", "free"])
         if action == "create" or not live:
             wanted, salt = rng.choices([0] * 9 + [1], k=rng.randint(0, 24)), rng.choice([None, "a"])
-            state, length = store.create(wanted, salt)
+            state, length = store.create(wanted, CacheKey(salt))
             live[state] = (wanted[:length], salt)
         else:
             state = rng.choice(list(live))

@@ -25,14 +25,14 @@ class Guesser:
     def __init__(self, guess):
         self.guess = guess
 
-    def draft(self, replies, other_rows):
-        for reply, _ in replies:
-            reply.propose(self.guess([*reply.tokens, *reply.forced]))
+    def draft(self, decodes, other_rows, cost):
+        for choice, _ in decodes:
+            choice.propose(self.guess([*choice.tokens, *choice.forced]))
 
     def observe(self, spans, seconds):
         pass
 
-    def retire(self, reply):
+    def retire(self, choice):
         pass
 
 

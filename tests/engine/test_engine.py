@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from skipstone.cache.store import Span
-from skipstone.engine.request import ChoiceState
+from skipstone.engine.decoding.base import ChoiceState
 from skipstone.engine.runner import MAX_SCORED_ROWS
 from skipstone.types import Probe
 from tests.engine.driver import Driver, alone, answer
@@ -177,9 +177,9 @@ def test_a_drafter_that_fails_fails_no_request():
 
 
 def test_a_request_that_fails_after_a_pass_fails_alone(monkeypatch):
-    push = ChoiceState.push
+    push = ChoiceState.append_token
     monkeypatch.setattr(
-        ChoiceState, "push", lambda r, *sample: 5 // r.tokens[0] and push(r, *sample)
+        ChoiceState, "append_token", lambda r, *sample: 5 // r.tokens[0] and push(r, *sample)
     )
     driver = Driver()
     bad, good = driver.add([0], n=2), driver.add([5], max_tokens=8)
@@ -235,7 +235,7 @@ def test_many_different_prompts_leave_nothing_behind_but_a_bounded_cache():
             driver.add(text(20, seed=f"{batch} {index}"), max_tokens=1, cache_salt=str(batch))
         driver.finish()
     store, engine = driver.backend.state, driver.engine
-    assert len(store._tree.children) <= len(store._tree.keys) <= 32
-    assert len(engine._cost._recent) < 30
+    assert len(store._tree.children) <= len(store._tree.nodes) <= 32
+    assert sum(map(len, engine._cost._queued.values())) < 30
     assert not store._states
     assert not engine.request_ids

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from skipstone.engine import core
-from skipstone.engine.cost import attended_pairs
+from skipstone.engine.cost import CostModel, attended_pairs
 from skipstone.engine.scheduler import Limits
+from skipstone.speculate.speculator import Speculator
 from tests.engine.driver import Driver
 from tests.fake_backend import FakeBackend
 
@@ -33,10 +34,12 @@ class Machine(FakeBackend):
 
 @pytest.fixture
 def start(monkeypatch):
-    def start(row_s):
+    def start(row_s, speculate=False):
         machine = Machine(row_s)
         monkeypatch.setattr(core, "time", SimpleNamespace(perf_counter=lambda: machine.now))
-        return Driver(machine, step_ms=Limits.step_ms)
+        return Driver(
+            machine, drafter=Speculator(machine) if speculate else None, step_ms=Limits.step_ms
+        )
 
     return start
 
@@ -78,3 +81,25 @@ def test_a_stream_that_joins_a_lone_prompt_waits_under_a_second_and_then_keeps_i
         driver.step()
     assert max(driver.backend.steps_s[:21]) < 1
     assert max(driver.backend.steps_s[21:]) < 0.15
+
+
+def test_speculation_and_the_scheduler_learn_from_the_same_passes(start):
+    def run(row_s):
+        driver = start(row_s, speculate=True)
+        driver.backend.sampler.script = lambda history: random.Random(len(history)).randrange(3)
+        for index in range(4):
+            driver.add([index], max_tokens=4000)
+        driver.step(100)
+        drafted = driver.engine.stats().draft_tokens
+        request_id = driver.add(LONG_PROMPT[:600], max_tokens=1)
+        while not driver.deltas[request_id]:
+            driver.step()
+        assert max(driver.backend.steps_s[100:]) < 0.15
+        return drafted
+
+    assert run(row_s=0.0001) > 4 * run(row_s=0.006)
+
+
+def test_decoding_without_speculation_runs_no_update_of_the_cost_model(start, monkeypatch):
+    monkeypatch.setattr(CostModel, "_learn", lambda *_, **__: pytest.fail("NumPy ran in a step"))
+    assert start(0.003).run([1] * 300, max_tokens=100).usage.completion_tokens == 100

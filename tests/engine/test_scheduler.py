@@ -1,45 +1,65 @@
 from itertools import count
+from typing import NamedTuple
 
 import pytest
 
 from skipstone.cache.pages import PagedStore
-from skipstone.engine.cost import StepCost
+from skipstone.engine.cost import PassSize
 from skipstone.engine.scheduler import Limits, Scheduler, SequenceState
 from skipstone.errors import ConfigError
 
-COST = StepCost(base_s=0.02, row_s=0.0025, head_row_s=0.0005, pair_s=1.5e-6)
+
+class LinearCost(NamedTuple):
+    """A cost model that has nothing to learn."""
+
+    base_s: float
+    row_s: float
+    logit_row_s: float
+    pair_s: float
+
+    def seconds(self, size):
+        rows_s = self.row_s * size.rows + self.logit_row_s * size.logit_rows
+        return self.base_s + rows_s + self.pair_s * size.pairs
+
+    def update(self):
+        pass
+
+    def max_trusted_rows(self):
+        return 10**6
+
+
+COST = LinearCost(base_s=0.02, row_s=0.0025, logit_row_s=0.0005, pair_s=1.5e-6)
 
 
 class Bench:
     def __init__(self, pages=1000, cost=COST, **limits):
         limits = Limits(**{"max_rows": 512, **limits})
-        self.scheduler = Scheduler(PagedStore(pages, 32, lambda *_: None), limits)
-        self.cost = cost
+        self.scheduler = Scheduler(PagedStore(pages, 32, lambda *_: None), limits, cost)
         self.arrivals = count()
 
     def add(self, length, priority=0, tokens=None, **fields):
         arrival = next(self.arrivals)
-        track = SequenceState(
-            rank=(priority, arrival, 0), tokens=tokens or [arrival] * length, **fields
+        seq = SequenceState(
+            order=(priority, arrival, 0), tokens=tokens or [arrival] * length, **fields
         )
-        self.scheduler.add(track)
-        return track
+        self.scheduler.add(seq)
+        return seq
 
     def step(self):
         """Run a step, and give each sequence's rows in it."""
-        plan = self.scheduler.plan(lambda: self.cost)
+        plan = self.scheduler.plan()
         spans = [span for _, span in plan]
-        self.seconds = COST.base_s + sum(COST.span_s(s.start, len(s.tokens), 0) for s in spans)
-        for track, span in plan:
-            self.scheduler.advance(track, span.start + len(span.tokens))
-            if not track.gap:
-                track.tokens.append(0)
-        return {track: len(span.tokens) for track, span in plan}
+        self.seconds = COST.seconds(PassSize.of(spans)._replace(logit_rows=0))
+        for seq, span in plan:
+            self.scheduler.advance(seq, span.start + len(span.tokens))
+            if not seq.num_uncomputed:
+                seq.tokens.append(0)
+        return {seq: len(span.tokens) for seq, span in plan}
 
     def streams(self, number):
-        tracks = [self.add(2) for _ in range(number)]
+        seqs = [self.add(2) for _ in range(number)]
         self.step()
-        return tracks
+        return seqs
 
 
 def test_with_nothing_streaming_a_prompt_runs_in_full_chunks():
@@ -69,12 +89,12 @@ def test_beside_a_stream_steps_stay_near_the_budget_as_the_context_grows():
 
 
 def test_no_budget_cuts_a_stream_or_stops_the_oldest_prompt():
-    bench = Bench(step_ms=0.001, cost=StepCost(0, 0, 0, 1.0))
+    bench = Bench(step_ms=0.001, cost=LinearCost(0, 0, 0, 1.0))
     old, young = bench.add(4000), bench.add(5000)
     bench.step()
     streams = bench.streams(5)
     assert bench.step() == {**dict.fromkeys(streams, 1), old: 8}
-    assert young.computed == 0
+    assert young.num_computed == 0
 
 
 def test_prompts_get_half_of_a_step_that_streams_alone_would_fill():
@@ -101,15 +121,15 @@ def test_a_prompt_reuses_what_another_computed_while_it_waited():
 
 def test_the_cap_counts_the_choices_that_will_fork():
     bench = Bench(max_running=4)
-    fitting = [bench.add(5, seats=3), bench.add(5)]
+    fitting = [bench.add(5, reserved_slots=3), bench.add(5)]
     bench.add(5)
     assert list(bench.step()) == fitting
 
 
 def test_more_choices_than_the_cap_still_run():
     bench = Bench(max_running=4)
-    track = bench.add(5, seats=9)
-    assert bench.step() == {track: 5}
+    seq = bench.add(5, reserved_slots=9)
+    assert bench.step() == {seq: 5}
 
 
 def test_lower_priority_values_go_first_and_displace_higher_ones():
@@ -135,7 +155,7 @@ def test_the_youngest_is_preempted_when_pages_run_out():
     while not bench.scheduler.preemptions:
         bench.step()
     assert (bench.scheduler.running, bench.scheduler.waiting) == ([old], [young])
-    assert (young.computed, len(young.tokens)) == (0, 65)
+    assert (young.num_computed, len(young.tokens)) == (0, 65)
 
 
 def test_limits_must_be_positive():

@@ -247,7 +247,7 @@ def test_a_start_does_not_import_llguidance():
 def test_text_is_spelt_exactly_and_never_as_a_special_token(smol_135m):
     tokenizer = Tokenizer.load(smol_135m)
     for data in (b" a  b\n", b"<|im_end|>", "🦊".encode()[:3], b""):
-        tokens = ContinuationTokenizer(tokenizer).spell(data)
+        tokens = ContinuationTokenizer(tokenizer).encode(data)
         assert b"".join(map(tokenizer.token_bytes, tokens)) == data
         assert not tokenizer.special_tokens.keys() & set(tokens)
 

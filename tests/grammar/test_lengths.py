@@ -75,9 +75,9 @@ def test_the_shortest_text_of_a_regex(pattern, length):
 
 @pytest.mark.parametrize("attribute", ["", "[capture]"])
 def test_a_long_run_that_shows_only_in_a_reply_fails_it_without_being_spelt(monkeypatch, attribute):
-    sizes, spell = [], ContinuationTokenizer.spell
+    sizes, encode = [], ContinuationTokenizer.encode
     monkeypatch.setattr(
-        ContinuationTokenizer, "spell", lambda self, d: sizes.append(len(d)) or spell(self, d)
+        ContinuationTokenizer, "encode", lambda self, d: sizes.append(len(d)) or encode(self, d)
     )
     compiler_for.cache_clear()
     # Each bracket that the model opens adds to what the dot forces.

@@ -5,34 +5,35 @@ import random
 import pytest
 
 from skipstone.cache.store import Span
+from skipstone.engine.cost import CostModel, PassSize
 from skipstone.speculate.policy import DraftPolicy, Guess
-from skipstone.speculate.timing import PassTimes, Work
 
 
 def machine(free_rows, row_s):
     """Rows cost nothing until computing takes longer than reading the weights."""
-    return lambda work: 0.01 + row_s * max(0, work.rows - free_rows) + 1e-6 * work.positions
+    return lambda size: 0.01 + row_s * max(0, size.rows - free_rows) + 1e-6 * size.positions
 
 
 def spans(rows):
     return [Span(0, 100, [0] * rows, rows)]
 
 
-def work(rows):
-    return Work.of(spans(rows))
+def size(rows):
+    return PassSize.of(spans(rows))
 
 
-def trained(true_s, disturb=lambda step: 1.0, times=None, steps=1200):
-    rng, times = random.Random(0), times or PassTimes()
+def trained(true_s, disturb=lambda step: 1.0, cost=None, steps=1200):
+    rng, cost = random.Random(0), cost or CostModel()
     for step in range(steps):
         done = spans(rng.choice([1, 1, 2, 3, 4, 6, 8, 12, 16, 24]))
-        times.observe(done, true_s(Work.of(done)) * rng.gauss(1, 0.03) * disturb(step))
-    return times
+        cost.observe(done, true_s(PassSize.of(done)) * rng.gauss(1, 0.03) * disturb(step))
+        cost.update()
+    return cost
 
 
-def worst_error(times, true_s):
-    base = times.seconds(work(1)) / true_s(work(1))
-    return max(abs(times.seconds(work(n)) / true_s(work(n)) / base - 1) for n in (4, 8, 16, 24))
+def worst_error(cost, true_s):
+    base = cost.seconds(size(1)) / true_s(size(1))
+    return max(abs(cost.seconds(size(n)) / true_s(size(n)) / base - 1) for n in (4, 8, 16, 24))
 
 
 @pytest.mark.parametrize(
@@ -40,9 +41,9 @@ def worst_error(times, true_s):
 )
 def test_the_table_finds_where_rows_stop_being_free(free_rows, row_s):
     true_s = machine(free_rows, row_s)
-    times = trained(true_s)
-    assert worst_error(times, true_s) < 0.1
-    assert times.seconds(work(8)) == pytest.approx(true_s(work(8)), rel=0.1)
+    cost = trained(true_s)
+    assert worst_error(cost, true_s) < 0.1
+    assert cost.seconds(size(8)) == pytest.approx(true_s(size(8)), rel=0.1)
 
 
 def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
@@ -54,11 +55,12 @@ def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
 
 
 def test_rows_that_once_looked_dear_are_offered_again():
-    times = trained(machine(1, 0.009))
-    assert DraftPolicy(times, spans(1), 0).best([Guess(0.4, 1)])[1] > 0.4
+    cost = trained(machine(1, 0.009))
+    assert DraftPolicy(cost, spans(1), 0).best([Guess(0.4, 1)])[1] > 0.4
     for _ in range(12_000):
-        times.observe(spans(1), 0.01)
-    assert DraftPolicy(times, [Span(0, 100, [0], 1)], 0).best([Guess(0.4, 1)])[1] == 0.4
+        cost.observe(spans(1), 0.01)
+        cost.update()
+    assert DraftPolicy(cost, [Span(0, 100, [0], 1)], 0).best([Guess(0.4, 1)])[1] == 0.4
 
 
 def kept(streams, chance, other_rows=0):

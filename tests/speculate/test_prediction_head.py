@@ -10,9 +10,11 @@ from skipstone import LLM
 from skipstone.loaded import load_model
 from skipstone.speculate.speculator import Speculator
 from tests.backends.cpu.harness import random_tokens
+from tests.engine.driver import Driver
 from tests.models.catalog import QWEN3_5, reference_model
 from tests.quantize.conftest import quantize
 from tests.speculate.heads import draft_logits
+from tests.speculate.timed import Timed
 from tests.test_identical_bits import Subject
 
 TOKENS = random_tokens(100)
@@ -98,7 +100,8 @@ def test_it_changes_no_answer(folder):
     with subject.engine(threads=1, network=subject.checkpoint, kv_cache_tokens=512) as driver:
         guess, guesses = driver.backend.drafter.guess, []
         driver.backend.drafter.guess = lambda *args: guesses.append(1) or guess(*args)
-        speculator = driver.engine._drafter = Speculator(driver.backend)
+        speculator = Speculator(driver.backend)
+        driver = Driver(driver.backend, subject.tokenizer, (), speculator, max_rows=512)
         subject.check(driver, 0, stagger=2)
     assert guesses
     assert speculator._network, "it failed, and was dropped"
@@ -127,7 +130,8 @@ def test_no_draft_outruns_the_journal(folder):
     subject = Subject(folder, "q8")
     prompt = list(random.Random(0).randbytes(5))
     with subject.engine(threads=1, prefix_cache=False) as driver:
-        speculator = driver.engine._drafter = Speculator(driver.backend)
+        speculator = Timed(driver.backend)
+        driver = Driver(driver.backend, subject.tokenizer, (), speculator, max_rows=512)
         speculator.observe = lambda spans, _: rows.extend(span.outputs for span in spans)
         rows = []
         for _ in range(4):

@@ -2,8 +2,8 @@
 
 from itertools import count
 
+from skipstone.engine.cost import CostModel, PassSize
 from skipstone.speculate.speculator import Speculator
-from skipstone.speculate.timing import Work
 
 
 class Timed(Speculator):
@@ -12,9 +12,13 @@ class Timed(Speculator):
     def __init__(self, backend, row_s=0.0002, draft_s=0.0001):
         ticks = count()
         super().__init__(backend, clock=lambda: next(ticks) * draft_s)
-        self.row_s, self.total_s = row_s, 0.0
+        self.row_s, self.total_s, self.cost = row_s, 0.0, CostModel()
+
+    def draft(self, decodes, other_rows, cost):
+        super().draft(decodes, other_rows, self.cost)
 
     def observe(self, spans, seconds):
-        seconds = 0.01 + self.row_s * max(0, Work.of(spans).rows - 4)
+        seconds = 0.01 + self.row_s * max(0, PassSize.of(spans).rows - 4)
         self.total_s += seconds
+        self.cost.observe(spans, seconds)
         super().observe(spans, seconds)

@@ -1,57 +1,20 @@
 """Which page of the KV cache holds which positions of which sequence, and the prefix cache."""
 
-from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import TypeAlias
 
+from skipstone.cache.prefix_tree import PrefixTree
 from skipstone.cache.store import StateId, StoreStats
-
-_Tokens: TypeAlias = tuple[int, ...]
-# What precedes a page: another page or, at the start of a sequence, the salt.
-_Parent: TypeAlias = int | str | None
-
-
-class _PrefixTree:
-    """Full pages, keyed by their parent and their very tokens, so that no hash can collide."""
-
-    def __init__(self) -> None:
-        self.keys: dict[int, tuple[_Parent, _Tokens]] = {}
-        # Sorted, which puts the longest match beside the place where a query would be inserted.
-        self.children: dict[_Parent, list[tuple[_Tokens, int]]] = {}
-
-    def match(self, parent: _Parent, tokens: _Tokens) -> tuple[int, int]:
-        """The most leading `tokens` that a child of `parent` has, and that child."""
-        children = self.children.get(parent, [])
-        at = bisect_left(children, (tokens,))
-        neighbours = children[max(0, at - 1) : at + 1]
-        return max(((_shared(held, tokens), page) for held, page in neighbours), default=(0, -1))
-
-    def add(self, parent: _Parent, tokens: _Tokens, page: int) -> None:
-        self.keys[page] = (parent, tokens)
-        insort(self.children.setdefault(parent, []), (tokens, page))
-
-    def remove(self, leaf: int) -> None:
-        parent, tokens = self.keys.pop(leaf)
-        siblings = self.children[parent]
-        del siblings[bisect_left(siblings, (tokens,))]
-        if not siblings:
-            del self.children[parent]
-
-
-def _shared(a: _Tokens, b: _Tokens) -> int:
-    if a == b:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
+from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 
 @dataclass(slots=True)
 class _State:
     pages: list[int]
     length: int  # Committed positions.
-    salt: str | None
+    key: CacheKey
 
 
 class PagedStore:
@@ -77,7 +40,7 @@ class PagedStore:
         # A stack: reusing the page freed last leaves untouched memory untouched.
         self._free = list(reversed(range(page_count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached, unheld; least recent first.
-        self._tree = _PrefixTree()
+        self._tree = PrefixTree()
         self._states: dict[StateId, _State] = {}
         self._ids = count()
 
@@ -85,17 +48,19 @@ class PagedStore:
         """The page table, to read and not to keep: `reserve` and `commit` may replace entries."""
         return self._states[state].pages
 
-    def create(self, tokens: Sequence[int] = (), salt: str | None = None) -> tuple[StateId, int]:
+    def create(
+        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+    ) -> tuple[StateId, int]:
         pages: list[int] = []
         length = 0
         while length % self.page_size == 0:  # A partial match is the last one.
             wanted = tuple(tokens[length : length + self.page_size])
-            matched, page = self._tree.match(pages[-1] if pages else salt, wanted)
+            matched, page = self._tree.match(pages[-1] if pages else key, wanted)
             if not matched:
                 break
             pages.append(page)
             length += matched
-        return self._open(pages, length, salt), length
+        return self._open(pages, length, key), length
 
     def room(self, state: StateId) -> int:
         held = self._states[state]
@@ -127,7 +92,7 @@ class PagedStore:
         filled = range(held.length // size, length // size) if self._prefix_cache else ()
         held.length = length
         for index in filled:
-            parent = held.pages[index - 1] if index else held.salt
+            parent = held.pages[index - 1] if index else held.key
             content = tuple(tokens[index * size : (index + 1) * size])
             matched, twin = self._tree.match(parent, content)
             if matched < size:
@@ -140,7 +105,7 @@ class PagedStore:
     def fork(self, state: StateId) -> StateId:
         held = self._states[state]
         self.truncate(state, held.length)
-        return self._open(held.pages.copy(), held.length, held.salt)
+        return self._open(held.pages.copy(), held.length, held.key)
 
     def truncate(self, state: StateId, length: int) -> None:
         # A last page that is shared or cached is copied by the next `reserve`, so this cannot
@@ -168,7 +133,7 @@ class PagedStore:
     def _rules(self) -> dict[str, bool]:
         held = Counter(page for state in self._states.values() for page in state.pages)
         tree, order = self._tree, {page: rank for rank, page in enumerate(self._idle)}
-        listed = {page: (up, key) for up, row in tree.children.items() for key, page in row}
+        listed = {page: (up, tokens) for up, row in tree.children.items() for tokens, page in row}
         return {
             "each page is used, cached or free": (
                 sorted([*held, *self._idle, *self._free]) == list(range(self.page_count))
@@ -177,26 +142,26 @@ class PagedStore:
                 self._holders == [held[page] for page in range(self.page_count)]
             ),
             "the idle pages are the unheld pages of the prefix tree": (
-                order.keys() == tree.keys.keys() - held.keys() and listed == tree.keys
+                order.keys() == tree.nodes.keys() - held.keys() and listed == tree.nodes
             ),
             "a cached page outlives its children": all(
-                up in tree.keys and order.get(page, len(order)) <= order.get(up, len(order))
-                for page, (up, _) in tree.keys.items()
+                up in tree.nodes and order.get(page, len(order)) <= order.get(up, len(order))
+                for page, (up, _) in tree.nodes.items()
                 if isinstance(up, int)
             ),
         }
 
-    def _open(self, pages: list[int], length: int, salt: str | None) -> StateId:
+    def _open(self, pages: list[int], length: int, key: CacheKey) -> StateId:
         for page in pages:
             self._hold(page)
         state = StateId(next(self._ids))
-        self._states[state] = _State(pages, length, salt)
+        self._states[state] = _State(pages, length, key)
         return state
 
     def _writable(self, page: int) -> int:
         """Trade a hold on `page` for a page with the same contents that nobody else reads."""
         if self._holders[page] == 1:
-            if page not in self._tree.keys:
+            if page not in self._tree.nodes:
                 return page
             if not self._free and not self._idle:
                 # With nothing idle it has no children, and a sequence as long as the whole pool
@@ -228,7 +193,7 @@ class PagedStore:
         self._holders[page] -= 1
         if self._holders[page]:
             return
-        if page in self._tree.keys:
+        if page in self._tree.nodes:
             self._idle[page] = None
         else:
             self._free.append(page)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.slots import SlotPool
 from skipstone.cache.store import Span, StateId, StoreStats
+from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 # A chat's next turn may drop the prompt's last tokens, such as an empty reasoning block.
 _UNSURE_TOKENS = 8
@@ -69,8 +70,10 @@ class RecurrentStore(PagedStore):
         self._memories: dict[StateId, _Memory] = {}
         self._passing: set[int] = set()  # Pages whose snapshot its writer's next one replaces.
 
-    def create(self, tokens: Sequence[int] = (), salt: str | None = None) -> tuple[StateId, int]:
-        state, matched = super().create(tokens, salt)
+    def create(
+        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+    ) -> tuple[StateId, int]:
+        state, matched = super().create(tokens, key)
         length, slot = self._last_snapshot(state, matched)
         super().truncate(state, length)
         if slot is not None:
@@ -187,7 +190,7 @@ class RecurrentStore(PagedStore):
         return {
             **super()._rules(),
             **self._slots.rules(holds),
-            "a snapshot's page is cached": self._slots.snapshots.keys() <= self._tree.keys.keys(),
+            "a snapshot's page is cached": self._slots.snapshots.keys() <= self._tree.nodes.keys(),
             "a journal fits its slot": all(
                 0 <= memory.reach - memory.settled <= self.most_pending for memory in memories
             ),

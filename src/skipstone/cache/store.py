@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NewType, Protocol
 
+from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
+
 StateId = NewType("StateId", int)
 
 
@@ -38,10 +40,12 @@ class StateStore(Protocol):
     layers, see recurrent.py.
     """
 
-    def create(self, tokens: Sequence[int] = (), salt: str | None = None) -> tuple[StateId, int]:
+    def create(
+        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+    ) -> tuple[StateId, int]:
         """A new state that holds the longest cached prefix of `tokens`, and that prefix's length.
 
-        Only states with the same salt share prefixes.
+        Only states with the same key share prefixes.
         """
 
     def room(self, state: StateId) -> int:

@@ -28,7 +28,7 @@ class BadWords:
         self._endings: dict[tuple[int, ...], list[int]] = {}
         for run in runs:
             self._endings.setdefault(run[:-1], []).append(run[-1])
-        self.always = self._endings.pop((), [])  # The words of one token.
+        self.single_tokens = self._endings.pop((), [])  # The words of one token.
         self._lengths = {len(start) for start in self._endings}
 
     def after(self, history: Sequence[int], prompt_len: int) -> list[int]:

@@ -1,23 +1,20 @@
-"""One step: plan a pass, run it, and commit what it gave."""
+"""The step loop: plan a pass, run it, and commit its output."""
 
 import logging
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from skipstone.backends.protocol import Backend
-from skipstone.cache.store import Span
 from skipstone.engine.continuation import ContinuationTokenizer
-from skipstone.engine.cost import CostModel, attended_pairs
-from skipstone.engine.decoding.beam import next_round
-from skipstone.engine.decoding.guided import GuidedChoice, course_for
-from skipstone.engine.drafting import Drafter, with_drafts, with_held_text
+from skipstone.engine.cost import CostModel
+from skipstone.engine.decoding import make_decoding
+from skipstone.engine.decoding.base import ChoiceState, Decoding, EngineContext, SpanOutput
+from skipstone.engine.drafting import Drafter, append_drafts, run_drafter
 from skipstone.engine.events import EngineStats, Event, Failure, Totals
-from skipstone.engine.masker import MaskWorker
-from skipstone.engine.ranking import best_deltas
-from skipstone.engine.request import ChoiceState, RequestState
-from skipstone.engine.runner import SpanOutput, run_pass
+from skipstone.engine.request import RequestState
+from skipstone.engine.runner import Batch, ModelRunner
 from skipstone.engine.scheduler import Limits, Scheduler
 from skipstone.errors import RequestError
 from skipstone.text.tokenizer import Tokenizer
@@ -39,82 +36,71 @@ class Engine:
         drafter: Drafter | None = None,
     ) -> None:
         self.backend = backend
-        self._tokenizer = tokenizer
-        self._speller = ContinuationTokenizer(tokenizer)
-        self._masker = MaskWorker()
+        self._continuations = ContinuationTokenizer(tokenizer)
         self._eos_token_ids = eos_token_ids
         self._drafter = drafter
-        self._scheduler = Scheduler[ChoiceState](backend.state, limits or Limits())
+        self._runner = ModelRunner(backend)
         self._cost = CostModel()
-        self._jobs: dict[str, RequestState] = {}
-        self._arrivals = count()
-        self._events: list[Event] = []
+        self._scheduler = Scheduler[ChoiceState](backend.state, limits or Limits(), self._cost)
         self._totals = Totals()
+        on_retire = drafter.retire if drafter else None
+        self._context = EngineContext(backend, self._scheduler, self._totals, [], on_retire)
+        self._decodings: dict[str, Decoding[Any]] = {}  # One for each request in flight.
+        self._arrivals = count()
 
     @property
     def request_ids(self) -> list[str]:
         """The requests in flight."""
-        return list(self._jobs)
+        return list(self._decodings)
 
     @property
     def idle(self) -> bool:
-        """Whether a step would find nothing to do. Paused and waiting replies do not count."""
+        """Whether a step would find nothing to do. Paused and suspended choices do not count."""
         return self._scheduler.idle
 
     def add(self, request: Request, submitted_at: float | None = None) -> None:
         """Queue a request that `check_request` returned. The time is `time.perf_counter`'s."""
-        if request.id in self._jobs:
+        if request.id in self._decodings:
             raise ValueError(f"the request id {request.id!r} is in use")
-        job = RequestState(
+        state = RequestState(
             request,
             arrival=next(self._arrivals),
             submitted_at=time.perf_counter() if submitted_at is None else submitted_at,
-            tokenizer=self._tokenizer,
-            speller=self._speller,
+            continuations=self._continuations,
             vocab_size=self.backend.info.vocab_size,
             eos_token_ids=self._eos_token_ids,
         )
-        course = course_for(job)
-        job.start(
-            lambda index: GuidedChoice(job, index, course) if course else ChoiceState(job, index)
-        )
-        self._jobs[request.id] = job
-        self._scheduler.add(job.replies[0])
+        decoding = self._decodings[request.id] = make_decoding(state, self._context)
+        self._scheduler.add(decoding.choices[0])
 
     def cancel(self, request_id: str) -> None:
-        if job := self._jobs.pop(request_id, None):
-            while job.replies:
-                self._retire(job.replies.pop())
+        if decoding := self._decodings.pop(request_id, None):
+            decoding.cancel()
 
     def pause(self, request_id: str, paused: bool) -> None:
         """Take a streaming request off the schedule, or put it back. No token changes."""
-        job = self._jobs.get(request_id)
-        if job is None or job.paused == paused or job.first_token_at is None or job.ranked:
+        if (decoding := self._decodings.get(request_id)) is None:
             return
-        job.paused = paused
-        for reply in job.replies:
-            (self._scheduler.remove if paused else self._scheduler.add)(reply)
+        request = decoding.request
+        if request.paused != paused and request.first_token_at is not None and not request.ranked:
+            request.paused = paused
+            for choice in decoding.choices:
+                (self._scheduler.remove if paused else self._scheduler.add)(choice)
 
     def resume(self, request_id: str, index: int, injected: bytes) -> list[Event]:
-        """Wake the choice that sent a `StepContext`. Gives the events that follow at once."""
-        job = self._jobs.get(request_id)
-        reply = next((r for r in job.replies if r.index == index), None) if job else None
-        if job and isinstance(reply, GuidedChoice) and reply.asleep:
+        """Continue the choice that sent a `StepContext`. Returns the events that follow at once."""
+        if decoding := self._decodings.get(request_id):
             try:
-                intact = min(reply.resume(injected), len(reply.tokens) - 1)
-                reply.asleep = False
-                if reply.state is not None:
-                    self._scheduler.advance(reply, min(reply.computed, intact))
-                elif not job.paused:
-                    self._scheduler.add(reply)
-                self._release(reply, time.perf_counter())
+                decoding.resume(index, injected, time.perf_counter())
+                if not decoding.choices:
+                    self._finish(decoding.request, time.perf_counter())
             except Exception as error:
-                self._fail(job, error)
-        events, self._events = self._events, []
+                self._fail(decoding.request, error)
+        events, self._context.events = self._context.events, []
         return events
 
     def close(self) -> None:
-        self._masker.close()
+        self._runner.close()
         self.backend.close()
 
     def stats(self) -> EngineStats:
@@ -132,198 +118,85 @@ class Engine:
             state_bytes_cached=pages.state_bytes_cached,
         )
 
-    def plan(self) -> list[tuple[ChoiceState, Span]]:
+    def plan(self) -> Batch:
         """The first half of a step, which is quick. Pass its result straight to `run`."""
-        return self._scheduler.plan(self._cost.fit, self._cost.reach())
+        return self._scheduler.plan()
 
-    def run(self, plan: Sequence[tuple[ChoiceState, Span]]) -> list[Event]:
-        """The second half. A fault in the model's work fails only the requests that cause it."""
-        if plan:
+    def run(self, batch: Batch) -> list[Event]:
+        """The second half. An error in the model's work fails only the requests that cause it."""
+        if batch:
             self._totals.steps += 1
             if self._drafter:
-                plan = with_drafts(plan, self._drafter, self.backend.state)
-            self._attempt(with_held_text(plan, self.backend.state))
-        events, self._events = self._events, []
+                run_drafter(self._drafter, batch, self._cost)
+            self._run_pass(append_drafts(batch, self.backend.state))
+        events, self._context.events = self._context.events, []
         return events
 
-    def _attempt(self, plan: Sequence[tuple[ChoiceState, Span]]) -> None:
+    def _run_pass(self, batch: Batch) -> None:
         started = time.perf_counter()
         try:
-            outcomes = run_pass(self.backend, plan, self._masker)
+            outputs = self._runner.run(batch)
         except Exception as error:
-            if len(plan) == 1:
-                self._fail(plan[0][0].job, error)
+            if len(batch) == 1:
+                self._fail(batch[0][0].request, error)
                 return
             logger.warning("A pass failed (%r); running its sequences one by one.", error)
-            for part in plan:
-                if part[0].job.replies:
-                    self._attempt([part])
+            for choice, span in batch:
+                if choice.decoding.choices:
+                    self._run_pass([(choice, span)])
             return
         now = time.perf_counter()
-        if self._drafter:
-            self._drafter.observe([span for _, span in plan], now - started)
-        rows = head_rows = pairs = 0
-        for outcome in outcomes:
-            span, job = outcome.span, outcome.reply.job
-            rows += len(span.tokens)
-            head_rows += span.outputs
-            pairs += attended_pairs(span.start, len(span.tokens))
-            if job.started_at is None:
-                job.started_at, job.cached_tokens = started, span.start
-                self._totals.prefix_cache_queries += job.prompt_len
-                self._totals.prefix_cache_hits += span.start
+        spans = []
+        for output in outputs:
+            spans.append(output.span)
             try:
-                if job.replies:  # Unless another of its choices has just failed.
-                    self._commit(outcome, now)
+                if output.choice.decoding.choices:  # Unless another of its choices has just failed.
+                    self._commit(output, started, now)
             except Exception as error:
-                self._fail(job, error)
-        self._cost.observe(rows, head_rows, pairs, now - started)
-
-    def _commit(self, outcome: SpanOutput, now: float) -> None:
-        reply, job = outcome.reply, outcome.reply.job
-        stop = outcome.span.start + len(outcome.span.tokens)
-        job.prompt_logprobs += outcome.prompt_logprobs
-        if outcome.probed:
-            self._events.append((job.request.id, outcome.probed))
-        if reply.unread is not None:
-            reply.unread = max(reply.unread, stop)
-        if stop < len(reply.tokens):
-            self._scheduler.advance(reply, stop)
-            return
-        if first := job.first_token_at is None:
-            job.first_token_at = now
-            reply.unread, reply.scored = None, False
-            self._totals.prompt_tokens += job.prompt_len
-        if job.params.beam_width:
-            self._search(reply, outcome, now)
-        elif isinstance(reply, GuidedChoice):
-            self._guide(reply, outcome, now, first)
-        elif not first:
-            self._extend(reply, outcome, now)
-        else:
-            self._begin(reply, outcome, now)
-
-    def _begin(self, leader: ChoiceState, outcome: SpanOutput, now: float) -> None:
-        """The prompt is computed: fork the choices, and give each its first token."""
-        job = leader.job
-        self._scheduler.advance(leader, job.prompt_len)
-        for reply in job.replies[1:]:
-            reply.tokens += leader.tokens
-            self._scheduler.fork(leader, reply)
-        for index, reply in enumerate(job.replies.copy()):
-            delta = (
-                reply.push(*outcome.samples[index]) if outcome.samples else reply.close("length")
-            )
-            self._conclude(reply, delta, now)
-
-    def _extend(self, reply: ChoiceState, outcome: SpanOutput, now: float) -> None:
-        """Keep samples for as long as the draft guessed them, since each row assumed that."""
-        before = reply.generated
-        delta = reply.push(*outcome.samples[0])
-        for guess, sample in zip(reply.draft, outcome.samples[1:], strict=False):
-            if delta.finish_reason or guess != reply.tokens[-1]:
-                break
-            self._emit(reply, delta)
-            delta = reply.push(*sample)
-        if guesses := len(outcome.samples) - 1:
-            self._count_draft(reply.job, guesses, reply.generated - before - 1)
-            reply.job.tally.saved += reply.generated - before - 1
-        self._scheduler.advance(reply, len(reply.tokens) - 1)
-        self._conclude(reply, delta, now)
-
-    def _guide(self, leader: GuidedChoice, outcome: SpanOutput, now: float, first: bool) -> None:
-        """`_extend` for a guided reply; or `_begin`, if this is the end of its prompt."""
-        known, span = len(leader.tokens), outcome.span
-        ahead = span.tokens[known - span.start :]
-        replies = [leader]
-        if first:
-            replies = [reply for reply in leader.job.replies if isinstance(reply, GuidedChoice)]
-            for reply in replies[1:]:
-                reply.tokens += leader.tokens
-        samples, waited_s = iter(outcome.samples), outcome.waited_s / len(replies)
-        valid = min([reply.absorb(ahead, samples, waited_s) for reply in replies])
-        if guesses := len(ahead) and len(leader.draft):
-            self._count_draft(leader.job, guesses, max(0, valid - known - len(leader.forced)))
-        self._scheduler.advance(leader, valid)
-        for reply in replies[1:]:
-            self._scheduler.fork(leader, reply)
-        for reply in replies:
-            self._release(reply, now)
-
-    def _release(self, reply: GuidedChoice, now: float) -> None:
-        """Send the tokens that are final, and the call to the step callback if one is due."""
-        deltas = reply.release(now)
-        last = deltas.pop() if deltas and deltas[-1].finish_reason else None
-        for delta in deltas:
-            self._emit(reply, delta)
-        if last:
-            self._conclude(reply, last, now)
-        elif reply.call:
-            reply.asleep = True
-            self._events.append((reply.job.request.id, reply.call))
-
-    def _conclude(self, reply: ChoiceState, delta: Delta, now: float) -> None:
-        """Send a reply's last delta of the step, and retire it if that was its last."""
-        job = reply.job
-        self._emit(reply, delta)
-        if delta.finish_reason:
-            self._retire(reply)
-            job.replies.remove(reply)
-            job.finished.append(reply)
-            if not job.replies:
-                self._finish(job, now)
-
-    def _retire(self, reply: ChoiceState) -> None:
-        self._scheduler.remove(reply)
+                self._fail(output.choice.request, error)
+        self._cost.observe(spans, now - started)
         if self._drafter:
-            self._drafter.retire(reply)
+            self._drafter.observe(spans, now - started)
 
-    def _count_draft(self, job: RequestState, tokens: int, accepted: int) -> None:
-        self._totals.count_draft(tokens, accepted)
-        job.tally.drafted += tokens
-        job.tally.accepted += accepted
-
-    def _search(self, beam: ChoiceState, outcome: SpanOutput, now: float) -> None:
-        """Keep a beam's offers. When the last beam has made its own, replace them all."""
-        job = beam.job
-        self._scheduler.advance(beam, len(beam.tokens))
-        beam.offers = outcome.offers
-        if not all(other.offers for other in job.replies):
-            return
-        grown = next_round(job)
-        for parent, child in grown:
-            self._scheduler.fork(parent, child)
-        for parent in job.replies:
-            self._scheduler.remove(parent)
-        job.replies = [child for _, child in grown]
-        if not grown:
-            self._finish(job, now)
-
-    def _emit(self, reply: ChoiceState, delta: Delta) -> None:
-        self._totals.generation_tokens += len(delta.token_ids)
-        if reply.job.ranked:
-            reply.held.append(delta)
-            reply.total += sum(entry.logprob for entry in delta.logprobs or ())
+    def _commit(self, output: SpanOutput, started: float, now: float) -> None:
+        choice, span = output.choice, output.span
+        request, decoding = choice.request, choice.decoding
+        stop = span.start + len(span.tokens)
+        if in_prefill := request.first_token_at is None:
+            self._record_prefill(output, stop, started)
+        if stop < len(choice.tokens):
+            self._scheduler.advance(choice, stop)
+        elif in_prefill:
+            request.first_token_at = now
+            choice.outputs_from, choice.needs_prompt_logits = None, False
+            self._totals.prompt_tokens += request.prompt_len
+            decoding.commit_prefill(choice, output, now)
         else:
-            self._events.append((reply.job.request.id, delta))
+            decoding.commit(choice, output, now)
+        if not decoding.choices:
+            self._finish(request, now)
 
-    def _finish(self, job: RequestState, now: float) -> None:
-        """Send what the request held back, and put its usage on its last delta."""
-        request_id = job.request.id
-        if job.ranked:
-            deltas = best_deltas(job)
-            self._events += [(request_id, delta) for delta in deltas]
-            if job.params.beam_width:  # Beams that were dropped are not counted.
-                job.completion_tokens = len(deltas)
-                self._totals.generation_tokens += len(deltas)
-        _, last = self._events[-1]
+    def _record_prefill(self, output: SpanOutput, stop: int, started: float) -> None:
+        choice, request = output.choice, output.choice.request
+        if request.started_at is None:
+            request.started_at, request.counters.cached = started, output.span.start
+            self._totals.prefix_cache_queries += request.prompt_len
+            self._totals.prefix_cache_hits += output.span.start
+        request.prompt_logprobs += output.prompt_logprobs
+        if output.probed:
+            self._context.events.append((request.id, output.probed))
+        if choice.outputs_from is not None:
+            choice.outputs_from = max(choice.outputs_from, stop)
+
+    def _finish(self, request: RequestState, now: float) -> None:
+        """Put the usage on the request's last delta, which its decoding has just sent."""
+        _, last = self._context.events[-1]
         assert isinstance(last, Delta)
-        self._events[-1] = (request_id, replace(last, usage=job.usage(now)))
-        del self._jobs[request_id]
-        job.finished.clear()  # They refer to the job, and so would wait for the collector.
+        self._context.events[-1] = (request.id, replace(last, usage=request.usage(now)))
+        del self._decodings[request.id]
 
-    def _fail(self, job: RequestState, error: Exception) -> None:
-        if not isinstance(error, RequestError):  # The caller's own fault, and the caller is told.
+    def _fail(self, request: RequestState, error: Exception) -> None:
+        if not isinstance(error, RequestError):  # That is the caller's mistake, and it is told.
             logger.error("A request failed.", exc_info=error)
-        self.cancel(job.request.id)
-        self._events.append((job.request.id, Failure.of(error)))
+        self.cancel(request.id)
+        self._context.events.append((request.id, Failure.of(error)))

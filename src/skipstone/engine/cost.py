@@ -1,83 +1,183 @@
-"""What a step costs on this machine, learned from the steps that it has run."""
+"""How long a forward pass takes on this machine, learned from the passes that it runs.
 
-import math
+The scheduler sizes prefill chunks by it, and speculation decides which draft tokens get a row.
+Time is piecewise linear in the rows: the first rows hide behind the reading of the weights, and
+whether a draft token is worth its row depends on just where that ends.
+"""
+
+from bisect import bisect
 from collections import deque
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
+from skipstone.cache.store import Span
 
-@dataclass(frozen=True, slots=True)
-class StepCost:
-    """Seconds, as a linear function of a step's work."""
-
-    base_s: float  # Reading the weights once.
-    row_s: float
-    head_row_s: float
-    pair_s: float  # One row attending to one position.
-
-    def span_s(self, start: int, rows: int, head_rows: int) -> float:
-        """What a span of `rows` tokens from position `start` adds to a step."""
-        pairs = attended_pairs(start, rows)
-        return rows * self.row_s + head_rows * self.head_row_s + pairs * self.pair_s
+# The row counts at which the slope may change. The last segment has no end.
+_KNOTS = (1, 4, 8, 12, 16, 24, 32, 64)
+_SEGMENT_STARTS = np.array(_KNOTS, float)
+_SEGMENT_WIDTHS = np.diff(_SEGMENT_STARTS, append=np.inf)
+# The coefficients for a small model on two cores, as multiples of a pass's fixed time: that time;
+# a row in each segment; a row of logits; a position read from the KV cache; an attended pair.
+_PRIOR = np.array([1.0, 0.02, 0.02, 0.025, 0.03, 0.04, 0.05, 0.05, 0.05, 0.005, 1.3e-4, 2.5e-5])
+_PRIOR_FIXED_S = 0.02
+_PRIOR_COVARIANCE = np.diag((_PRIOR * np.array([0, *[2.5] * len(_KNOTS), 0.5, 1, 5])) ** 2)
+# The slopes are also a random walk, so what one segment shows is assumed of the next, untried one.
+_PRIOR_COVARIANCE[1:-3, 1:-3] += 0.1**2 * np.fromfunction(np.minimum, (len(_KNOTS), len(_KNOTS)))
+_MIN_COEFFICIENTS, _MAX_COEFFICIENTS = _PRIOR / 30, _PRIOR * 50
+# Each update moves the estimate this far back towards the prior. Otherwise rows that once looked
+# expensive, perhaps because another program ran, would never be tried again.
+_DECAY = 2e-3
+_DRIFT = 0.025  # How much the whole machine's speed may change between two measurements.
+_COLD_PASSES = 2  # The first passes also pay for page faults, so they only set the scale.
+# After the first passes, one decode pass in this many is measured, in each segment.
+_WARMUP_PASSES, _MEASURE_EVERY = 64, 12
+_MIN_PREFILL_ROWS = 7  # A pass with this many rows that need no logits is always measured.
+_MAX_QUEUED = 4  # Measurements that wait for `update`, in each segment.
+_MIN_TRUSTED_ROWS = 16
 
 
 def attended_pairs(start: int, rows: int) -> int:
+    """The (query, key) pairs of causal attention for `rows` tokens from position `start`."""
     return rows * start + rows * (rows + 1) // 2
 
 
-# A small model on a slow machine. Once a step has been timed, only the proportions matter.
-_PRIOR = StepCost(base_s=20e-3, row_s=2.5e-3, head_row_s=0.4e-3, pair_s=1.5e-6)
-_PRIOR_WEIGHT = 1e-4
-_FADE = 0.8  # What is left of a measurement's weight after each later step...
-_MIN_WEIGHT = 0.01  # ...down to this, so that a long reply does not erase what prompts cost.
-_LEAST_REACH = 16
+class PassSize(NamedTuple):
+    """What a pass's time depends on."""
+
+    rows: int
+    logit_rows: int
+    positions: int  # Read from the KV cache.
+    pairs: int
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "PassSize":
+        rows = logit_rows = positions = pairs = 0
+        for span in spans:
+            count = len(span.tokens)
+            rows += count
+            logit_rows += span.outputs
+            positions += span.start + count
+            pairs += attended_pairs(span.start, count)
+        return cls(rows, logit_rows, positions, pairs)
 
 
 class CostModel:
-    """Keeps a recent measurement for each size of step, and fits a `StepCost` to them on demand.
+    """A Kalman filter over the coefficients, times a scale that follows the machine's load.
 
-    True costs bend: a few rows hide behind the reading of the weights, and other programs come and
-    go. Weighting recent steps makes the line right where the engine is working now.
+    A pass leaves the CPU's caches cold, so that even a small NumPy call takes 10 microseconds.
+    Only `update` makes any, and an engine that decodes without speculation never calls it.
     """
 
     def __init__(self) -> None:
-        self._steps = 0
-        self._last_rows: deque[int] = deque(maxlen=4)
-        self._recent: dict[tuple[int, int], tuple[int, int, int, int, float]] = {}
+        self.passes = 0
+        self._scale_s = _PRIOR_FIXED_S
+        self._coefficients = _PRIOR.copy()
+        self._covariance = _PRIOR_COVARIANCE + np.outer(_PRIOR, _PRIOR)  # The scale is unknown too.
+        self._has_scale = False
+        self._noise = 0.05**2  # The relative variance of a measured time.
+        self._outlier_scale_s: float | None = None  # Set if the last measurement was far too slow.
+        self._recent_rows: deque[int] = deque(maxlen=4)
+        self._measured_at = [0] * len(_KNOTS)  # By segment, the last pass that was measured.
+        self._queued: dict[int, deque[tuple[int, PassSize, float]]] = {}  # By segment.
+        self._tabulate()
 
-    def observe(self, rows: int, head_rows: int, pairs: int, seconds: float) -> None:
-        self._steps += 1
-        self._last_rows.append(rows)
-        size = (rows.bit_length(), pairs.bit_length())
-        self._recent[size] = (self._steps, rows, head_rows, pairs, max(seconds, 1e-9))
+    def observe(self, spans: Sequence[Span], seconds: float) -> None:
+        """Record a pass's time. Predictions change at the next `update`."""
+        self.passes += 1
+        rows = logit_rows = 0
+        for span in spans:
+            rows += len(span.tokens)
+            logit_rows += span.outputs
+        self._recent_rows.append(rows)
+        segment = bisect(_KNOTS, rows) - 1
+        if (
+            self.passes - self._measured_at[segment] >= _MEASURE_EVERY
+            or self.passes <= _WARMUP_PASSES
+            or rows - logit_rows >= _MIN_PREFILL_ROWS
+        ):
+            self._measured_at[segment] = self.passes
+            queue = self._queued.setdefault(segment, deque(maxlen=_MAX_QUEUED))
+            queue.append((self.passes, PassSize.of(spans), seconds))
 
-    def reach(self) -> int:
-        """The most rows that the fit can be trusted for.
+    def update(self) -> None:
+        """Learn from the queued measurements. Call this before asking for predictions."""
+        if self._queued:
+            for number, size, seconds in sorted(m for q in self._queued.values() for m in q):
+                self._learn(size, seconds, cold=number <= _COLD_PASSES)
+            self._queued.clear()
+            self._tabulate()
 
-        Steps of 1 to 4 rows all take the same time, so after a run of them a row looks free.
-        Chunks that at most double are never far from one that has just been timed.
+    def seconds(self, size: PassSize) -> float:
+        rows, logit_rows, positions, pairs = size
+        attention_s = self._position_s * positions + self._pair_s * pairs
+        return self.layers_s(rows) + self._logits_s * logit_rows + attention_s
+
+    def layers_s(self, rows: float) -> float:
+        """The time of a pass without its attention and logits."""
+        segment = max(0, bisect(_KNOTS, rows) - 1)
+        return self._knots_s[segment] + self._slopes_s[segment] * (rows - _KNOTS[segment])
+
+    def min_row_s(self, rows: int) -> float:
+        """The least that any row after the first `rows` adds to `layers_s`."""
+        return min(self._slopes_s[max(0, bisect(_KNOTS, rows) - 1) :])
+
+    def output_row_s(self, context: float) -> float:
+        """What attention and logits add for one row that follows `context` tokens."""
+        return self._logits_s + self._pair_s * context
+
+    def max_trusted_rows(self) -> int:
+        """The largest prefill chunk whose prediction can be trusted.
+
+        Small passes say nothing about large ones, but chunks that at most double are never far
+        from one that has just been timed. After a pass that was far too slow, they do not grow.
         """
-        return max(_LEAST_REACH, 2 * max(self._last_rows, default=0))
+        growth = 1 if self._outlier_scale_s else 2
+        return max(_MIN_TRUSTED_ROWS, growth * max(self._recent_rows, default=0))
 
-    def fit(self) -> StepCost:
-        if not self._recent:
-            return _PRIOR
-        table = np.array(list(self._recent.values()))
-        weights = np.maximum(_FADE ** (self._steps - table[:, 0]), _MIN_WEIGHT)
-        # The unknowns are factors on the prior's terms, and each equation is divided by its own
-        # time. With errors relative, a step that was held up for seconds counts for little.
-        prior = np.array(astuple(_PRIOR))
-        terms = np.column_stack([np.ones(len(table)), table[:, 1:4]]) * prior / table[:, 4:]
-        totals = terms.sum(axis=1)
-        scale = math.exp(np.average(np.log(totals), weights=weights))
-        terms /= scale
-        normal = terms.T @ (terms * weights[:, None]) + _PRIOR_WEIGHT * np.eye(4)
-        target = weights @ terms + _PRIOR_WEIGHT
-        kept = np.ones(4, dtype=bool)
-        while True:  # No work takes negative time: drop such terms and fit the others again.
-            factors = np.zeros(4)
-            factors[kept] = np.linalg.solve(normal[np.ix_(kept, kept)], target[kept])
-            if factors.min() >= 0:
-                return StepCost(*(factors * prior / scale).tolist())
-            kept[factors.argmin()] = False
+    def _tabulate(self) -> None:
+        """Copy the estimate into plain floats, so that predictions need no NumPy."""
+        terms_s: list[float] = (self._coefficients * self._scale_s).tolist()
+        fixed_s, *self._slopes_s, self._logits_s, self._position_s, self._pair_s = terms_s
+        widths = (end - start for start, end in pairwise(_KNOTS))
+        self._knots_s: list[float] = [
+            *accumulate(map(mul, self._slopes_s, widths), initial=fixed_s)
+        ]
+
+    def _learn(self, size: PassSize, seconds: float, cold: bool) -> None:
+        features, coefficients = np.ones(len(_PRIOR)), self._coefficients
+        features[1:-3] = np.minimum(np.maximum(size.rows - _SEGMENT_STARTS, 0), _SEGMENT_WIDTHS)
+        features[-3:] = size[1:]
+        expected = float(coefficients @ features)
+        scale_s = max(seconds, 1e-9) / expected  # The scale that would explain this time alone.
+        if cold or not self._has_scale:
+            self._scale_s = min(scale_s, self._scale_s) if self._has_scale else scale_s
+            self._has_scale = True
+            self._recent_rows.clear()  # Nothing has been learned about their rows.
+            return
+        error = (scale_s / self._scale_s - 1) * expected
+        covariance = self._covariance + 2 * _DECAY * (_PRIOR_COVARIANCE - self._covariance)
+        covariance += (_DRIFT**2 * coefficients)[:, None] * coefficients
+        cross = covariance @ features
+        variance = float(features @ cross) + self._noise * expected**2
+        self._noise += 0.02 * (min((error / expected) ** 2, 4 * self._noise) + 1e-5 - self._noise)
+        outlier_s, self._outlier_scale_s = self._outlier_scale_s, None
+        if error**2 > 9 * variance:
+            # No coefficients explain this, so the whole machine has changed speed. A single slow
+            # pass may only have stalled, so a slowdown counts once a second pass confirms it.
+            if error < 0 or outlier_s:
+                self._scale_s = min(scale_s, outlier_s or scale_s)
+            else:
+                self._outlier_scale_s = scale_s
+            return
+        coefficients = coefficients + cross * (error / variance)
+        fixed = max(float(coefficients[0]), 0.1)
+        self._scale_s *= fixed
+        coefficients = np.minimum(
+            np.maximum(coefficients / fixed, _MIN_COEFFICIENTS), _MAX_COEFFICIENTS
+        )
+        self._coefficients = coefficients + _DECAY * (_PRIOR - coefficients)
+        self._covariance = (covariance - (cross / variance)[:, None] * cross) / fixed**2

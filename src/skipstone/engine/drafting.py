@@ -1,6 +1,6 @@
-"""Where guesses join a planned pass.
+"""Adds draft tokens to a planned pass, for speculative decoding.
 
-Each guess costs a row, and saves a pass if it is what the model samples anyway. So a drafter
+Each draft token costs a row, and saves a pass if it is what the model samples anyway. So a drafter
 changes speed, and never a token.
 """
 
@@ -9,68 +9,51 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from skipstone.cache.store import Span, StateStore
-from skipstone.engine.decoding.guided import GuidedChoice
-from skipstone.engine.request import ChoiceState
+from skipstone.engine.cost import CostModel
+from skipstone.engine.decoding.base import ChoiceState
+from skipstone.engine.runner import Batch
 
 logger = logging.getLogger(__name__)
 
 
 class Drafter(Protocol):
-    def draft(self, replies: Sequence[tuple[ChoiceState, Span]], other_rows: int) -> None:
-        """Give drafts to some of the replies that a pass extends. Its other rows are of prompts."""
+    def draft(self, decodes: Batch, other_rows: int, cost: CostModel) -> None:
+        """`propose` tokens to any of the choices. The pass also has `other_rows`, as of prefill."""
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
         """A pass, drafts included, took this long."""
 
-    def retire(self, reply: ChoiceState) -> None:
-        """The reply has ended, in whatever way."""
+    def retire(self, choice: ChoiceState) -> None:
+        """The choice has finished, failed or been cancelled."""
 
 
-def with_drafts(
-    plan: Sequence[tuple[ChoiceState, Span]], drafter: Drafter, store: StateStore
-) -> Sequence[tuple[ChoiceState, Span]]:
-    """The plan, with the drafts for which there is room. A draft never preempts a reply."""
-    replies, other_rows = [], 0
-    for reply, span in plan:
-        decoding = reply.job.first_token_at is not None and not reply.job.params.beam_width
-        gap = reply.gap
-        if decoding and gap <= reply.stride and len(span.tokens) == gap + len(reply.forced):
-            replies.append((reply, span))
+def run_drafter(drafter: Drafter, batch: Batch, cost: CostModel) -> None:
+    decodes, other_rows = [], 0
+    for choice, span in batch:
+        if choice.decoding.accepts_draft(choice, span):
+            decodes.append((choice, span))
         else:
             other_rows += len(span.tokens)
-    if not replies:
-        return plan
     try:
-        drafter.draft(replies, other_rows)
+        if decodes:
+            drafter.draft(decodes, other_rows, cost)
     except Exception:
         logger.exception("Drafting failed, so this step goes without drafts.")
-        for reply, _ in replies:
-            reply.draft = ()
-    return [(reply, _extended(reply, span, store) if reply.draft else span) for reply, span in plan]
+        for choice, _ in decodes:
+            choice.draft = ()
 
 
-def with_held_text(
-    plan: Sequence[tuple[ChoiceState, Span]], store: StateStore
-) -> Sequence[tuple[ChoiceState, Span]]:
-    """The plan, with a draft for each reply that has none and whose grammar held back text.
-
-    That is the last of a forced run, such as a string's opening quote. The model seldom prefers a
-    longer token, so this is part of fast-forward and needs no drafter.
-    """
+def append_drafts(batch: Batch, store: StateStore) -> Batch:
+    """The batch, with each draft that fits in the KV cache. A draft never causes a preemption."""
     extended = []
-    for reply, span in plan:
-        if type(reply) is GuidedChoice and reply.job.params.fast_forward and not reply.draft:
-            whole = len(span.tokens) == reply.gap + len(reply.forced)
-            if whole and reply.job.first_token_at is not None:
-                reply.propose(reply.course.likely())
-                span = _extended(reply, span, store) if reply.draft else span
-        extended.append((reply, span))
+    for choice, span in batch:
+        if not choice.draft:
+            choice.decoding.propose_own_draft(choice, span)
+        if choice.draft:
+            tokens = [*span.tokens, *choice.draft]
+            if store.reserve(span.state, span.start + len(tokens)):
+                span = Span(span.state, span.start, tokens, span.outputs + len(choice.draft))
+            else:
+                choice.draft = ()
+        extended.append((choice, span))
     return extended
-
-
-def _extended(reply: ChoiceState, span: Span, store: StateStore) -> Span:
-    tokens = [*span.tokens, *reply.draft]
-    if store.reserve(span.state, span.start + len(tokens)):
-        return Span(span.state, span.start, tokens, span.outputs + len(reply.draft))
-    reply.draft = ()
-    return span

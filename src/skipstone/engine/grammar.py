@@ -22,7 +22,7 @@ class Parser(Protocol):
         """Whether the text is complete and nothing can follow it."""
 
     @property
-    def unsettled(self) -> int:
+    def unsettled_bytes(self) -> int:
         """How many of the last bytes a later token could still take back."""
 
     @property
@@ -32,7 +32,7 @@ class Parser(Protocol):
     def open(self) -> ParserUpdate:
         """Force what the grammar begins with. Without this call, masks give it token by token."""
 
-    def pending(self) -> bytes:
+    def held_back_text(self) -> bytes:
         """Text that must come next, and was not forced since a longer token could hold it."""
 
     def allows(self, token: int) -> bool: ...

@@ -102,7 +102,7 @@ def check_request(
     )
 
 
-def ending_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
+def all_stop_token_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
     """The tokens that end a reply."""
     return frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
 
@@ -193,7 +193,7 @@ def _check_a_token_is_left(
         choices = range(vocab_size) if allowed is None else allowed
         return all(token in masked for token in choices)
 
-    ends = ending_ids(params, eos_token_ids) if params.min_tokens else frozenset()
+    ends = all_stop_token_ids(params, eos_token_ids) if params.min_tokens else frozenset()
     if covers_all(ends):
         raise RequestError(
             "Every token that is allowed ends the reply, so it cannot reach `min_tokens`. "

@@ -1,29 +1,31 @@
-"""Which sequences run in the next pass, and how far. It reads no clock, text or tensor.
+"""Chooses which sequences run in the next pass, and how far. It reads no clock, text or tensor.
 
-There are no phases: each sequence has `known` tokens and `computed` ones, and a step narrows the
-gap. A prompt, the token sampled last, the tokens that a grammar forces and the replay after a
-preemption are all just gaps.
+As in vLLM, there is no prefill phase and no decode phase. Each sequence has known tokens and a
+count of computed ones, and a step computes some of the rest: a prompt, the token sampled last,
+tokens that a grammar forces, or the recomputation after a preemption.
 """
 
+import math
 from bisect import bisect_right, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
 from skipstone.cache.store import Span, StateId, StateStore
-from skipstone.engine.cost import StepCost
+from skipstone.engine.cost import CostModel, PassSize, attended_pairs
 from skipstone.errors import ConfigError, EngineError
+from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     max_running: int = 64  # Sequences. One request with more choices than this runs alone.
-    # Rows a step for the gaps wider than one token. More would not read a prompt any faster, and
-    # would keep a request that arrives meanwhile waiting for longer.
+    # Prefill rows in a step. More would not prefill any faster, and would keep a request that
+    # arrives meanwhile waiting for longer.
     max_rows: int = 128
-    min_rows: int = 8  # What the oldest of those gets, whatever it costs.
-    step_ms: float = 80.0  # The time to aim for while replies are streaming.
+    min_rows: int = 8  # What the oldest prefill gets, whatever it costs.
+    step_ms: float = 80.0  # The time to aim for while any sequence is decoding.
 
     def __post_init__(self) -> None:
         if min(self.max_running, self.max_rows, self.min_rows) < 1 or not self.step_ms > 0:
@@ -34,220 +36,221 @@ class Limits:
 class SequenceState:
     """A sequence, as the scheduler sees it."""
 
-    rank: tuple[int, int, int]  # Priority, arrival, choice. Lower goes first and is kept longer.
+    order: tuple[int, int, int]  # Priority, arrival, choice. Lower runs first, is preempted last.
     tokens: list[int]  # The known tokens.
-    salt: str | None = None
-    # Positions that `state` holds. Only a beam that waits for its siblings has no gap.
-    computed: int = 0
+    cache_key: CacheKey = DEFAULT_CACHE_KEY
     state: StateId | None = None  # None while it waits.
-    started: bool = False  # Whether `state` has been through a pass.
-    seats: int = 1  # Its share of `max_running`: itself, and the choices that will fork from it.
-    # The next tokens, where they are certain but each needs the logits before it; then guesses at
-    # those that follow. Both run past the known tokens if there is room.
+    num_computed: int = 0  # Positions that `state` holds.
+    has_run: bool = False  # Whether `state` has been through a pass.
+    reserved_slots: int = 1  # Of `max_running`: itself, and the choices that will fork from it.
+    # Tokens that run after the known ones, if the cache has room. `forced` are certain, but each
+    # needs the logits before it. `draft` are guesses at those that follow.
     forced: Sequence[int] = ()
     draft: Sequence[int] = ()
-    stride: int = 1  # A gap up to this wide is closed in one step, whatever it costs.
-    asleep: bool = False  # It gets no rows, and keeps its pages until another needs them.
-    # Rows from here on must come from a pass, since somebody reads what the cache does not keep.
-    unread: int | None = None
-    scored: bool = False  # Whether those rows need logits.
+    max_decode_rows: int = 1  # Up to this many uncomputed tokens are a decode, and more a prefill.
+    suspended: bool = False  # It gets no rows, and keeps its pages until another needs them.
+    # Prompt rows from here on cannot come from the prefix cache, since the request wants their
+    # hidden states or, with `needs_prompt_logits`, their logits.
+    outputs_from: int | None = None
+    needs_prompt_logits: bool = False
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        """Positive, except in a beam that waits for the other beams."""
+        return len(self.tokens) - self.num_computed
 
 
-T = TypeVar("T", bound=SequenceState)
-_rank = attrgetter("rank")
+S = TypeVar("S", bound=SequenceState)
+_order = attrgetter("order")
 
 
 @dataclass
-class Scheduler(Generic[T]):
+class Scheduler(Generic[S]):
     store: StateStore
     limits: Limits
-    running: list[T] = field(default_factory=list)  # Both in order of rank.
-    waiting: list[T] = field(default_factory=list)
+    cost: CostModel
+    running: list[S] = field(default_factory=list)  # Both sorted by `order`.
+    waiting: list[S] = field(default_factory=list)
     preemptions: int = 0
-    # The first in line did not fit, and asking again costs a look-up of its whole prompt.
+    # The first waiting sequence did not fit, and trying again costs a look-up of its whole prompt.
     _blocked: bool = False
 
-    def add(self, track: T) -> None:
-        if not track.asleep:
-            insort(self.waiting, track, key=_rank)
-            self._blocked &= self.waiting[0] is not track
+    def add(self, seq: S) -> None:
+        if not seq.suspended:
+            insort(self.waiting, seq, key=_order)
+            self._blocked &= self.waiting[0] is not seq
 
     @property
     def idle(self) -> bool:
-        if self.waiting or (self.running and not self.running[0].asleep):  # The quick, usual case.
+        if self.waiting or (self.running and not self.running[0].suspended):  # The usual case.
             return False
-        return all(track.asleep for track in self.running)
+        return all(seq.suspended for seq in self.running)
 
-    def fork(self, parent: T, child: T) -> None:
-        """Start `child`, on one of its parent's seats, from all that the parent has computed."""
-        if parent.state is None:  # A beam that lost its pages while it waited.
+    def fork(self, parent: S, child: S) -> None:
+        """Start `child` from all that `parent` has computed, in one of its reserved slots."""
+        if parent.state is None:  # A beam that was preempted while it waited.
             self.add(child)
             return
         child.state = self.store.fork(parent.state)
-        child.computed, child.started = parent.computed, True
-        parent.seats = max(1, parent.seats - 1)
-        insort(self.running, child, key=_rank)
+        child.num_computed, child.has_run = parent.num_computed, True
+        parent.reserved_slots = max(1, parent.reserved_slots - 1)
+        insort(self.running, child, key=_order)
 
-    def advance(self, track: T, computed: int) -> None:
-        """After a pass: the first `computed` positions hold known tokens. Drop any beyond."""
-        assert track.state is not None
-        if computed >= track.computed:
-            self.store.commit(track.state, track.tokens, computed)
-        if track.draft or computed < track.computed:
-            self.store.truncate(track.state, computed)
-            track.draft = ()
-        track.computed, track.started = computed, True
+    def advance(self, seq: S, num_computed: int) -> None:
+        """After a pass: commit the first `num_computed` positions, and drop any beyond."""
+        assert seq.state is not None
+        if num_computed >= seq.num_computed:
+            self.store.commit(seq.state, seq.tokens, num_computed)
+        if seq.draft or num_computed < seq.num_computed:
+            self.store.truncate(seq.state, num_computed)
+            seq.draft = ()
+        seq.num_computed, seq.has_run = num_computed, True
 
-    def remove(self, track: T) -> None:
-        """Forget a sequence, wherever it is."""
-        if track.state is not None:
-            self.running.remove(track)
-            self._detach(track)
-        elif track in self.waiting:
-            self.waiting.remove(track)
+    def remove(self, seq: S) -> None:
+        if seq.state is not None:
+            self.running.remove(seq)
+            self._free(seq)
+        elif seq in self.waiting:
+            self.waiting.remove(seq)
         self._blocked = False
 
-    def plan(self, cost: Callable[[], StepCost], reach: int | None = None) -> list[tuple[T, Span]]:
-        """The next pass, with its room reserved. It is empty only if the scheduler is idle.
-
-        `cost` is trusted for up to `reach` rows.
-        """
-        self._make_room()
+    def plan(self) -> list[tuple[S, Span]]:
+        """The next pass, with its pages reserved. It is empty only if the scheduler is idle."""
+        self._reserve_or_preempt()
         if self.waiting:
             self._admit()
-        plan: list[tuple[T, Span]] = []
-        wide: list[T] = []
-        for track in self.running:
-            if not (gap := track.gap) or track.asleep:
+        plan: list[tuple[S, Span]] = []
+        prefills: list[S] = []
+        for seq in self.running:
+            if not (rows := seq.num_uncomputed) or seq.suspended:
                 continue
-            # Replies get their next token whatever it costs: holding one back would save next to
-            # nothing, since the pass reads the weights anyway.
-            if gap <= track.stride:
-                plan.append((track, self._span(track, gap)))
+            # A decode runs whatever it costs. Holding one back would save next to nothing, since
+            # the pass reads the weights anyway.
+            if rows <= seq.max_decode_rows:
+                plan.append((seq, self._span(seq, rows)))
             else:
-                wide.append(track)
-        if wide:
-            shares = self._share(wide, [span for _, span in plan], cost, reach)
-            plan += [(track, self._span(track, rows)) for track, rows in shares.items()]
+                prefills.append(seq)
+        if prefills:
+            chunks = self._size_chunks(prefills, PassSize.of([span for _, span in plan]))
+            plan += [(seq, self._span(seq, rows)) for seq, rows in chunks.items()]
         return plan
 
-    def _make_room(self) -> None:
-        """Reserve room for every known token, at the expense of the lowest ranks."""
+    def _reserve_or_preempt(self) -> None:
+        """Reserve pages for every known token, at the expense of the last running sequences."""
         index = 0
         while index < len(self.running):
-            track = self.running[index]
-            assert track.state is not None
-            if self.store.reserve(track.state, len(track.tokens)):
+            seq = self.running[index]
+            assert seq.state is not None
+            if self.store.reserve(seq.state, len(seq.tokens)):
                 index += 1
             else:
                 self._preempt_last()
 
     def _admit(self) -> None:
         """Start waiting sequences strictly in order, so that a large one cannot starve."""
-        while self.waiting and not (self._blocked and self._busy()):
-            track = self.waiting[0]
-            seats = sum(other.seats for other in self.running)
-            seated = not seats or seats + track.seats <= self.limits.max_running
+        while self.waiting and not (self._blocked and self._has_runnable()):
+            seq = self.waiting[0]
+            slots = sum(other.reserved_slots for other in self.running)
+            fits = not slots or slots + seq.reserved_slots <= self.limits.max_running
             # A spare page for each of the others keeps it from being preempted at once.
-            if seated and self._attach(track, spare=seats * self.store.stats().page_size):
+            if fits and self._allocate(seq, spare_tokens=slots * self.store.stats().page_size):
                 self._blocked = False
-                insort(self.running, self.waiting.pop(0), key=_rank)
+                insort(self.running, self.waiting.pop(0), key=_order)
             elif not self.running:
-                raise EngineError(f"the KV cache cannot hold {len(track.tokens)} tokens")
-            elif self.running[-1].rank[0] > track.rank[0] or not self._busy():
+                raise EngineError(f"the KV cache cannot hold {len(seq.tokens)} tokens")
+            elif self.running[-1].order[0] > seq.order[0] or not self._has_runnable():
                 self._preempt_last()
             else:
                 self._blocked = True
 
-    def _busy(self) -> bool:
-        """False if all that run are asleep, or are beams that wait for their siblings."""
-        return any(track.gap and not track.asleep for track in self.running)
+    def _has_runnable(self) -> bool:
+        return any(seq.num_uncomputed and not seq.suspended for seq in self.running)
 
-    def _share(
-        self, wide: list[T], narrow: list[Span], fit: Callable[[], StepCost], reach: int | None
-    ) -> dict[T, int]:
-        """Divide a step among the wide gaps, and give each one's rows."""
-        rows_left = self.limits.max_rows
-        if narrow:
-            cost, rows_left = fit(), min(rows_left, reach or rows_left)
-            spent_s = cost.base_s + sum(
-                cost.span_s(s.start, len(s.tokens), s.outputs) for s in narrow
-            )
-            # Where the replies alone use up the step, prompts still get half of the machine.
-            left_s = max(self.limits.step_ms / 1000 - spent_s, spent_s)
-        else:  # Nobody is kept waiting for a next token, so only the rows are limited.
-            cost, left_s = StepCost(0, 0, 0, 0), 0.0
-        shares: dict[T, int] = {}
+    def _size_chunks(self, prefills: list[S], size: PassSize) -> dict[S, int]:
+        """The rows that each prefill gets in a pass whose decodes come to `size`."""
+        cost, rows_left = self.cost, self.limits.max_rows
+        limit_s = math.inf  # If no sequence is waiting for its next token, only rows are limited.
+        if size.rows:
+            cost.update()
+            rows_left = min(rows_left, cost.max_trusted_rows())
+            # Where decodes alone use up the step, prefill still gets half of the machine.
+            limit_s = max(self.limits.step_ms / 1000, 2 * cost.seconds(size))
+        chunks: dict[S, int] = {}
 
-        def grant(track: T, part: float, at_least: int = 0) -> None:
-            nonlocal rows_left, left_s
-            had = shares.get(track, 0)
+        def grant(seq: S, share: float, min_rows: int = 0) -> None:
+            nonlocal rows_left, size
+            granted, spent_s = chunks.get(seq, 0), cost.seconds(size)
 
-            def price_s(rows: int) -> float:
-                return cost.span_s(track.computed + had, rows, rows if track.scored else 0)
+            def size_with(rows: int) -> PassSize:
+                return PassSize(
+                    size.rows + rows,
+                    size.logit_rows + (rows if seq.needs_prompt_logits else 0),
+                    size.positions + rows + (0 if granted else seq.num_computed),
+                    size.pairs + attended_pairs(seq.num_computed + granted, rows),
+                )
 
-            if not at_least and (not rows_left or price_s(1) > left_s):
+            def added_s(rows: int) -> float:
+                return cost.seconds(size_with(rows)) - spent_s
+
+            if not min_rows and (not rows_left or added_s(1) > limit_s - spent_s):
                 return
-            if not track.started and not had:
-                self._look_up_again(track)
-            most = min(track.gap - had, rows_left)
-            affordable = bisect_right(range(1, most + 1), left_s * part, key=price_s)
-            if rows := min(most, max(at_least, min(affordable, int(rows_left * part)))):
-                shares[track] = had + rows
-                rows_left -= rows
-                left_s -= price_s(rows)
+            if not seq.has_run and not granted:
+                self._refresh_prefix(seq)
+            most = min(seq.num_uncomputed - granted, rows_left)
+            affordable = bisect_right(range(1, most + 1), (limit_s - spent_s) * share, key=added_s)
+            if rows := min(most, max(min_rows, min(affordable, int(rows_left * share)))):
+                chunks[seq] = granted + rows
+                rows_left, size = rows_left - rows, size_with(rows)
 
-        # Half goes to the oldest, so that it always advances, and the rest to the smallest gaps,
-        # so that a short prompt does not wait for a long one.
-        grant(wide[0], 0.5, at_least=self.limits.min_rows)
-        for track in sorted(wide, key=lambda t: (t.rank[0], t.gap - shares.get(t, 0))):
-            grant(track, 1.0)
-        return shares
+        # Half goes to the oldest, so that it always advances, and the rest to the shortest, so
+        # that a short prompt does not wait for a long one.
+        grant(prefills[0], 0.5, self.limits.min_rows)
+        for seq in sorted(
+            prefills, key=lambda s: (s.order[0], s.num_uncomputed - chunks.get(s, 0))
+        ):
+            grant(seq, 1.0)
+        return chunks
 
-    def _span(self, track: T, rows: int) -> Span:
-        assert track.state is not None
-        start, stop = track.computed, track.computed + rows
-        tokens = track.tokens[start:stop]
-        outputs = whole = int(stop == len(track.tokens))
-        if track.scored and track.unread is not None:
-            outputs = max(0, stop - max(start, track.unread))
-        if whole and track.forced and self.store.reserve(track.state, stop + len(track.forced)):
-            tokens += track.forced
-            outputs += len(track.forced)
-        return Span(track.state, start, tokens, outputs)
+    def _span(self, seq: S, rows: int) -> Span:
+        assert seq.state is not None
+        start, stop = seq.num_computed, seq.num_computed + rows
+        tokens = seq.tokens[start:stop]
+        outputs = reaches_end = int(stop == len(seq.tokens))
+        if seq.needs_prompt_logits and seq.outputs_from is not None:
+            outputs = max(0, stop - max(start, seq.outputs_from))
+        if reaches_end and seq.forced and self.store.reserve(seq.state, stop + len(seq.forced)):
+            tokens += seq.forced
+            outputs += len(seq.forced)
+        return Span(seq.state, start, tokens, outputs)
 
-    def _attach(self, track: T, spare: int) -> bool:
-        """Give a sequence its cached prefix and room for the rest, if `spare` more would fit."""
-        known = len(track.tokens)
+    def _allocate(self, seq: S, spare_tokens: int) -> bool:
+        """Give a sequence its cached prefix and pages for the rest, if `spare_tokens` more fit."""
+        known = len(seq.tokens)
         # The last token is always computed, since its logits are not cached.
-        reusable = known - 1 if track.unread is None else track.unread
-        track.state, track.computed = self.store.create(track.tokens[:reusable], track.salt)
-        if self.store.room(track.state) >= known + spare:
-            return self.store.reserve(track.state, known)
-        self._detach(track)
+        reusable = known - 1 if seq.outputs_from is None else seq.outputs_from
+        seq.state, seq.num_computed = self.store.create(seq.tokens[:reusable], seq.cache_key)
+        if self.store.room(seq.state) >= known + spare_tokens:
+            return self.store.reserve(seq.state, known)
+        self._free(seq)
         return False
 
-    def _look_up_again(self, track: T) -> None:
-        """While it waited for its first rows, another sequence may have computed its prefix."""
-        self._detach(track)
-        attached = self._attach(track, spare=0)
-        assert attached, "the pages that it gave back are enough"
+    def _refresh_prefix(self, seq: S) -> None:
+        """While `seq` waited for its first rows, another sequence may have computed its prefix."""
+        self._free(seq)
+        allocated = self._allocate(seq, spare_tokens=0)
+        assert allocated, "the pages that it gave back are enough"
 
-    def _detach(self, track: T) -> None:
-        assert track.state is not None
-        self.store.free(track.state)
-        track.state, track.computed, track.started = None, 0, False
+    def _free(self, seq: S) -> None:
+        assert seq.state is not None
+        self.store.free(seq.state)
+        seq.state, seq.num_computed, seq.has_run = None, 0, False
 
     def _preempt_last(self) -> None:
-        """Take back the lowest rank's pages. It will recompute whatever the cache loses."""
-        track = self.running.pop()
-        # A sleeper queues when it wakes. A beam with no gap never does: its children will.
-        if track.gap and not track.asleep:
-            insort(self.waiting, track, key=_rank)
-        self._detach(track)
+        """Free the last running sequence's pages. It will recompute whatever the cache loses."""
+        seq = self.running.pop()
+        # A suspended sequence queues when it resumes. A waiting beam never does: its children will.
+        if seq.num_uncomputed and not seq.suspended:
+            insort(self.waiting, seq, key=_order)
+        self._free(seq)
         self.preemptions += 1
         self._blocked = False

@@ -98,13 +98,13 @@ class Compiler:
         """A function that gives how far a text fits, in characters; or None if it is all valid."""
         source = source_of(constraint)
         self.compile(source)
-        matcher, speller = (
+        matcher, continuations = (
             self._matcher(_Key(None, source.document())),
             ContinuationTokenizer(self._tokenizer),
         )
 
         def read(text: str) -> int | None:
-            tokens = speller.spell(text.encode(errors="surrogatepass"))
+            tokens = continuations.encode(text.encode(errors="surrogatepass"))
             trial = matcher.deep_copy()
             kept = tokens[: trial.try_consume_tokens(tokens)]
             fitted = b"".join(map(self._tokenizer.token_bytes, kept)).decode(errors="ignore")

@@ -38,7 +38,7 @@ def _stuck(reason: str) -> RequestError:
 class MatcherParser:
     """For most grammars: it compiles and masks without the GIL, and masks only when asked."""
 
-    unsettled = 0
+    unsettled_bytes = 0
     temperature = None
 
     def __init__(self, inner: LLMatcher, on_fault: Callable[[], None]) -> None:
@@ -57,7 +57,7 @@ class MatcherParser:
         self.done = inner.is_stopped()
         return ParserUpdate(forced=forced)
 
-    def pending(self) -> bytes:
+    def held_back_text(self) -> bytes:
         return b"" if self.done else self._inner.compute_ff_bytes()
 
     def allows(self, token: int) -> bool:
@@ -96,7 +96,7 @@ class InterpreterParser:
         self._mask: TokenMask = np.zeros(0, "<u4")
         self._captures: list[tuple[str, bytes]] = []
         self.done = False
-        self.unsettled = 0
+        self.unsettled_bytes = 0
         self.temperature: float | None = None
         inner.start_without_prompt()
         self._look()
@@ -112,7 +112,7 @@ class InterpreterParser:
         move = self.advance(token)
         return move._replace(backtrack=0, forced=[token, *move.forced][move.backtrack :])
 
-    def pending(self) -> bytes:
+    def held_back_text(self) -> bytes:
         return b""  # It does not tell.
 
     def allows(self, token: int) -> bool:
@@ -125,11 +125,11 @@ class InterpreterParser:
             raise _stuck(str(error)) from None
         kept = not backtrack and added[:1] == [token]
         sizes = self._sizes[: len(self._sizes) - backtrack]
-        self.unsettled -= sum(self._sizes[len(sizes) :])
+        self.unsettled_bytes -= sum(self._sizes[len(sizes) :])
         new = tuple(len(self._token_bytes(each)) for each in added)
         if sum(new) > MAX_FORCED:
             raise too_long()
-        self._sizes, self.unsettled = sizes + new, self.unsettled + sum(new)
+        self._sizes, self.unsettled_bytes = sizes + new, self.unsettled_bytes + sum(new)
         self._look()
         captures, self._captures = self._captures, []
         return (
@@ -162,4 +162,4 @@ class InterpreterParser:
             if item["object"] == "capture":
                 self._captures.append((item["name"], bytes.fromhex(item["hex"])))
             elif item["object"] == "text":  # It reports only text that no stop can hide.
-                self.unsettled -= len(item["hex"]) // 2
+                self.unsettled_bytes -= len(item["hex"]) // 2

@@ -21,14 +21,14 @@ class _Vocabulary:
         # As wide as the logits: rows that only pad them have no bytes, and are never allowed.
         self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
         self.special_token_ids = list(tokenizer.special_tokens)
-        self._spell = ContinuationTokenizer(tokenizer).spell
+        self._encode = ContinuationTokenizer(tokenizer).encode
         # A schema forces the same keys and punctuation again and again.
-        self._recall = lru_cache(4096)(self._spell)
+        self._recall = lru_cache(4096)(self._encode)
 
     def __call__(self, data: bytes) -> list[int]:
         if len(data) <= _REMEMBERED_BYTES:
             return self._recall(data)
-        return self._spell(data[: 2 * MAX_FORCED])  # Enough for a parser to refuse the run.
+        return self._encode(data[: 2 * MAX_FORCED])  # Enough for a parser to refuse the run.
 
 
 def grammar_tokenizer(

@@ -1,7 +1,7 @@
 """One reply's draft for one step, as the drafters add to it."""
 
 from skipstone.cache.store import Span
-from skipstone.engine.request import ChoiceState
+from skipstone.engine.decoding.base import ChoiceState
 from skipstone.speculate.lookup import NgramLookup
 from skipstone.speculate.policy import Guess
 
@@ -10,9 +10,9 @@ LONGEST = 32
 
 class DraftBuilder:
     def __init__(
-        self, reply: ChoiceState, span: Span, lookup: NgramLookup, longest: int = LONGEST
+        self, choice: ChoiceState, span: Span, lookup: NgramLookup, longest: int = LONGEST
     ) -> None:
-        self.reply, self.span, self.lookup = reply, span, lookup
+        self.choice, self.span, self.lookup = choice, span, lookup
         self._longest = longest
         self.chance = 1.0  # That all of the draft is right.
         self.bids: list[Guess] = []
@@ -21,21 +21,21 @@ class DraftBuilder:
     @property
     def tail(self) -> list[int]:
         """What the pass would run after the known tokens."""
-        return [*self.reply.forced, *self.reply.draft]
+        return [*self.choice.forced, *self.choice.draft]
 
     @property
     def room(self) -> int:
-        return min(self.reply.room, self._longest - self._ends[-1])
+        return min(self.choice.draft_room, self._longest - self._ends[-1])
 
     def add(self, token: int, chance: float) -> int:
         """Gives how many tokens the draft grew by: none if the reply cannot take this one."""
-        self.reply.propose([token])
-        grown = len(self.reply.draft) - self._ends[-1]
+        self.choice.propose([token])
+        grown = len(self.choice.draft) - self._ends[-1]
         if grown:
             self.chance *= chance
             # If the guess is right, the tokens that it forces would have needed rows anyway.
             self.bids.append(Guess(self.chance, 1 + (grown - 1) * (1 - self.chance)))
-            self._ends.append(len(self.reply.draft))
+            self._ends.append(len(self.choice.draft))
         return grown
 
     def look_up(self, floor: float) -> tuple[list[int], list[float]]:
@@ -48,10 +48,10 @@ class DraftBuilder:
         while at < len(tokens) and self.room > 0 and self.chance * chances[at] >= floor:
             if grown := self.add(tokens[at], chances[at]):
                 run, at = tokens[at : at + grown], at + grown
-                if grown > 1 and (run != self.reply.draft[-grown:] or at >= len(tokens)):
+                if grown > 1 and (run != self.choice.draft[-grown:] or at >= len(tokens)):
                     (tokens, chances), at = self.look_up(floor), 0
                 continue
-            refused, mask = tokens[at], self.reply.next_draw(0).mask
+            refused, mask = tokens[at], self.choice.next_draw(0).mask
             tokens, chances = self.lookup.guess(self.tail, self.room, floor / self.chance, mask)
             if refused in tokens[:1]:
                 return
@@ -59,4 +59,4 @@ class DraftBuilder:
 
     def keep(self, least_gain: float) -> None:
         kept = sum(bid.gain >= least_gain for bid in self.bids)
-        self.reply.draft = self.reply.draft[: min(self._ends[kept], self._longest)]
+        self.choice.draft = self.choice.draft[: min(self._ends[kept], self._longest)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import skipstone._core as _core
 from skipstone.backends.protocol import TokenMask
+from skipstone.types import CacheKey
 
 HISTORY_TOKENS = 2**19  # About 14 MB when full.
 # The weights of the clues in csrc/lookup.h, where learning starts from. They were fitted to
@@ -26,8 +27,8 @@ def new_history(tokens: int = HISTORY_TOKENS) -> _core.History:
 class NgramLookup:
     """One reply's view of its own text, and of the earlier replies that had its salt."""
 
-    def __init__(self, history: _core.History, prompt: Sequence[int], salt: str | None) -> None:
-        digest = hashlib.blake2b(ascii(salt).encode(), digest_size=8).digest()
+    def __init__(self, history: _core.History, prompt: Sequence[int], key: CacheKey) -> None:
+        digest = hashlib.blake2b(ascii(key).encode(), digest_size=8).digest()
         self._opening = (history, int.from_bytes(digest), prompt)
         self._seen = self._last = 0  # How many tokens it has, and the last of them.
         self._restart()

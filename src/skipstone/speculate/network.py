@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from skipstone.backends.protocol import DraftNetwork, Floats
 from skipstone.cache.store import Span, StateStore
-from skipstone.engine.request import ChoiceState
+from skipstone.engine.cost import CostModel, PassSize
+from skipstone.engine.decoding.base import ChoiceState
 from skipstone.speculate.draft import DraftBuilder
 from skipstone.speculate.policy import DraftPolicy, chain_guesses
-from skipstone.speculate.timing import PassTimes, Work
 
 # A guess is filed by the probability that the network gave it, between these edges.
 _EDGES = (0.05, 0.15, 0.3, 0.45, 0.6, 0.75, 0.87, 0.95, 0.99)
@@ -52,7 +52,7 @@ class NetworkDrafter:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._network, self._store, self._clock = network, store, clock
-        self._times = PassTimes()
+        self._cost = CostModel()
         self._records: dict[ChoiceState, _Record] = {}
         self._tallies: dict[_Kind, tuple[float, float]] = {}  # The share right, and of how many.
         self._chance = 0.6
@@ -62,14 +62,14 @@ class NetworkDrafter:
         """The target has run for this long."""
         self._trial_s = min(self._trial_s + _TRIAL_SHARE * seconds, 1.0)
 
-    def forget(self, reply: ChoiceState) -> None:
-        self._records.pop(reply, None)
+    def forget(self, choice: ChoiceState) -> None:
+        self._records.pop(choice, None)
 
     def draft(self, chains: Sequence[DraftBuilder], budget: DraftPolicy) -> float:
         """Add to the chains for which it pays. Gives the seconds that it took."""
         began, network = self._clock(), self._network
         for chain in chains:
-            self._settle(chain.reply)
+            self._settle(chain.choice)
         able = [chain for chain in chains if chain.room > 0]
         going = self._worthwhile(able, chains, budget, 0.0, self._opening_s) or self._trial(able)
         hidden: Floats | None = None
@@ -80,7 +80,7 @@ class NetworkDrafter:
                 if not going:
                     break
                 reached = {chain: chain.span.start + 1 for chain in going}
-            texts = [[*c.span.tokens, *c.reply.draft] for c in going]
+            texts = [[*c.span.tokens, *c.choice.draft] for c in going]
             spans = {
                 row: Span(c.span.state, reached[c], text[reached[c] - c.span.start :], 1)
                 for row, (c, text) in enumerate(zip(going, texts, strict=True))
@@ -89,10 +89,11 @@ class NetworkDrafter:
             started = self._clock()
             if spans:
                 hidden[list(spans)] = network.follow(list(spans.values()), hidden[list(spans)])
-            draws = [chain.reply.next_draw(row) for row, chain in enumerate(going)]
+            draws = [chain.choice.next_draw(row) for row, chain in enumerate(going)]
             guesses = network.guess(hidden, draws)
             if len(spans) == len(going):
-                self._times.observe(list(spans.values()), self._clock() - started)
+                self._cost.observe(list(spans.values()), self._clock() - started)
+                self._cost.update()
             reached = {chain: len(draw.history) for chain, draw in zip(going, draws, strict=True)}
             grown = [
                 chain
@@ -113,8 +114,8 @@ class NetworkDrafter:
         first_s: Callable[[Sequence[DraftBuilder]], float],
     ) -> list[DraftBuilder]:
         """Those of `able` for which to run another pass, rather than leave the rest to lookup."""
-        hopeful = [c for c in able if c.chance * self._records[c.reply].chance >= budget.floor]
-        if not hopeful or self._times.passes < 4:  # Until it has been timed, it is always tried.
+        hopeful = [c for c in able if c.chance * self._records[c.choice].chance >= budget.floor]
+        if not hopeful or self._cost.passes < 4:  # Until it has been timed, it is always tried.
             return hopeful
         looked = {chain: chain.look_up(budget.floor)[1] for chain in chains}
         settled = [bid for chain in chains for bid in chain.bids]
@@ -125,7 +126,7 @@ class NetworkDrafter:
         for depth in _DEPTHS:
             better = {}
             for chain in hopeful:
-                own, theirs = self._records[chain.reply].chance, looked[chain]
+                own, theirs = self._records[chain.choice].chance, looked[chain]
                 if own > min([*theirs, 0.0][:depth]):
                     chances = [max(own, c) for c in [*theirs, *[0.0] * depth][:depth]]
                     better[chain] = chain_guesses(chain.chance, chances + theirs[depth:])
@@ -141,7 +142,7 @@ class NetworkDrafter:
         """Now and then one reply gets a guess anyway, or no change in the traffic would be seen."""
         if not able or self._trial_s < self._pass_s(able[:1]):
             return []
-        chain = min(able, key=lambda chain: len(chain.reply.tokens))
+        chain = min(able, key=lambda chain: len(chain.choice.tokens))
         if self._trial_s < (cost_s := self._pass_s([chain], self._backlog(chain))):
             return []
         self._trial_s -= cost_s
@@ -153,18 +154,18 @@ class NetworkDrafter:
     def _pass_s(self, chains: Sequence[DraftBuilder], more_rows: int = 0) -> float:
         rows, positions = len(chains) + more_rows, sum(chain.span.start for chain in chains)
         pairs = positions + more_rows * positions // (2 * len(chains))
-        return self._times.seconds(Work(rows, len(chains), positions, pairs))
+        return self._cost.seconds(PassSize(rows, len(chains), positions, pairs))
 
     def _opening_s(self, chains: Sequence[DraftBuilder]) -> float:
         """A step's first pass. A long backlog is worked off once, for many steps."""
         rows = 0
         for chain in chains:
-            backlog, steps = self._backlog(chain), min(chain.reply.room, _PAYBACK_TOKENS) / 2
+            backlog, steps = self._backlog(chain), min(chain.choice.draft_room, _PAYBACK_TOKENS) / 2
             rows += min(backlog, _USUAL_BACKLOG) + int(backlog / steps)
         return self._pass_s(chains, rows)
 
     def _reserve(self, chain: DraftBuilder) -> bool:
-        length = len(chain.reply.tokens) + len(chain.tail)
+        length = len(chain.choice.tokens) + len(chain.tail)
         return self._store.reserve(chain.span.state, length)
 
     def _catch_up(self, chains: Sequence[DraftBuilder]) -> tuple[list[DraftBuilder], Floats]:
@@ -174,7 +175,7 @@ class NetworkDrafter:
         for backlog, _, chain in sorted((self._backlog(c), i, c) for i, c in enumerate(chains)):
             start, done = chain.span.start - backlog, backlog <= max(left, _USUAL_BACKLOG)
             if rows := backlog + 1 if done else max(0, left):
-                tokens = chain.reply.tokens[start : start + rows]
+                tokens = chain.choice.tokens[start : start + rows]
                 spans.append(Span(chain.span.state, start, tokens, int(done)))
             ready += [chain] * done
             left -= rows
@@ -184,7 +185,7 @@ class NetworkDrafter:
         self, chain: DraftBuilder, token: int, logprob: float, sampled: bool, masked: bool
     ) -> int:
         """Add the network's guess or lookup's, whichever is likelier."""
-        tail, record = chain.tail, self._records[chain.reply]
+        tail, record = chain.tail, self._records[chain.choice]
         others, chances = chain.lookup.guess(tail, 1, 0.0)
         kind = _Kind(bisect(_EDGES, math.exp(logprob)), others == [token], sampled, masked)
         chance, _ = self._tallies.setdefault(kind, (math.exp(logprob), _PRIOR_GUESSES))
@@ -195,13 +196,15 @@ class NetworkDrafter:
             return grown
         return chain.add(token, chance)
 
-    def _settle(self, reply: ChoiceState) -> None:
+    def _settle(self, choice: ChoiceState) -> None:
         """Learn from the last draft's guesses, also from those that got no row."""
-        record = self._records.get(reply) or self._records.setdefault(reply, _Record(self._chance))
-        since = reply.tokens[record.start :] if record.guesses else []
+        record = self._records.get(choice) or self._records.setdefault(
+            choice, _Record(self._chance)
+        )
+        since = choice.tokens[record.start :] if record.guesses else []
         for tail, token, kind in record.guesses:
             if len(since) > len(tail) and since[: len(tail)] == tail:
                 share, count = self._tallies[kind]
                 count = min(count + 1, _REMEMBERED_GUESSES)
                 self._tallies[kind] = (share + ((since[len(tail)] == token) - share) / count, count)
-        record.start, record.guesses = len(reply.tokens), []
+        record.start, record.guesses = len(choice.tokens), []

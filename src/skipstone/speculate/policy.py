@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from skipstone.cache.store import Span
-from skipstone.speculate.timing import PassTimes, Work
+from skipstone.engine.cost import CostModel, PassSize
 
 _MOST_ROWS = 64  # For all the guesses of a step.
 # A wasted row is priced this much above the table. Alone, so that an error in the table or in a
@@ -32,14 +32,14 @@ class DraftPolicy:
     Those use up the cheap rows. But a token is worth only what it takes in a pass without them.
     """
 
-    def __init__(self, times: PassTimes, replies: Sequence[Span], other_rows: int) -> None:
-        work, streams = Work.of(replies), len(replies)
-        self._times, self._streams, self._rows = times, streams, work.rows + other_rows
-        self._step_s = times.seconds(work)
-        self._output_s = times.output_s(work.positions / streams)
+    def __init__(self, cost: CostModel, decodes: Sequence[Span], other_rows: int) -> None:
+        size, streams = PassSize.of(decodes), len(decodes)
+        self._cost, self._streams, self._rows = cost, streams, size.rows + other_rows
+        self._step_s = cost.seconds(size)
+        self._output_s = cost.output_row_s(size.positions / streams)
         self._waste = waste = _WASTE_ALONE + _WASTE_IN_COMPANY * (1 - 1 / streams)
         # Of the cheapest row, in tokens. No bid that gains less than `floor` can pay for it.
-        price = (times.least_row_s(self._rows) + self._output_s) * streams / self._step_s
+        price = (cost.min_row_s(self._rows) + self._output_s) * streams / self._step_s
         self.floor = max(_LEAST_GAIN, price * (1 + waste) / (1 + price * waste))
 
     def best(self, bids: Sequence[Guess], spent_s: float = 0.0) -> tuple[float, float]:
@@ -47,11 +47,11 @@ class DraftPolicy:
 
         A reply's bids never gain more than its earlier ones, so that keeps a prefix of each draft.
         """
-        table_s, tokens, rows = self._times.rows_s, float(self._streams), float(self._rows)
+        table_s, tokens, rows = self._cost.layers_s, float(self._streams), float(self._rows)
         seconds = self._step_s + spent_s
         rate, least = tokens / seconds, float("inf")
         for gain, more in sorted(bids, reverse=True):
-            if rows + more > self._rows + _MOST_ROWS:
+            if gain < _LEAST_GAIN or rows + more > self._rows + _MOST_ROWS:
                 break
             rows_s = table_s(rows + more) - table_s(rows) + more * self._output_s
             seconds += rows_s * (1 + self._waste * (1 - gain))

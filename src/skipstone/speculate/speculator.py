@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 from skipstone.backends.protocol import Backend
 from skipstone.cache.store import Span
-from skipstone.engine.request import ChoiceState
+from skipstone.engine.cost import CostModel
+from skipstone.engine.decoding.base import ChoiceState
+from skipstone.engine.runner import Batch
 from skipstone.speculate.draft import LONGEST, DraftBuilder
 from skipstone.speculate.lookup import NgramLookup, new_history
 from skipstone.speculate.network import NetworkDrafter
 from skipstone.speculate.policy import DraftPolicy, chain_guesses
-from skipstone.speculate.timing import PassTimes
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,6 @@ _HIGH_FLOOR, _GLANCE_STEPS = 0.5, 4
 
 class Speculator:
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._times = PassTimes()
         self._history = new_history()
         self._lookups: dict[ChoiceState, NgramLookup] = {}
         self._steps = 0
@@ -30,20 +30,22 @@ class Speculator:
         self._promising: set[ChoiceState] = set()  # Those that had a guess at the last step.
         self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
 
-    def draft(self, replies: Sequence[tuple[ChoiceState, Span]], other_rows: int) -> None:
-        budget = DraftPolicy(self._times, [span for _, span in replies], other_rows)
+    def draft(self, replies: Batch, other_rows: int, cost: CostModel) -> None:
+        cost.update()
+        budget = DraftPolicy(cost, [span for _, span in replies], other_rows)
         self._steps += 1
         if budget.floor > _HIGH_FLOOR and self._steps % _GLANCE_STEPS and not self._network:
-            replies = [(reply, span) for reply, span in replies if reply in self._promising]
+            replies = [(choice, span) for choice, span in replies if choice in self._promising]
         chains = [
-            DraftBuilder(reply, span, self._lookup(reply), self._longest) for reply, span in replies
+            DraftBuilder(choice, span, self._lookup(choice), self._longest)
+            for choice, span in replies
         ]
         spent_s = self._run_network(chains, budget)
         found = [(chain, *chain.look_up(budget.floor)) for chain in chains]
         found = [
             (chain, tokens, chances) for chain, tokens, chances in found if tokens or chain.bids
         ]
-        self._promising = {chain.reply for chain, _, _ in found}
+        self._promising = {chain.choice for chain, _, _ in found}
         if not found:
             return
         bids = [
@@ -59,23 +61,22 @@ class Speculator:
                 chain.keep(least)
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
-        self._times.observe(spans, seconds)
         if self._network:
             self._network.earn(seconds)
 
-    def retire(self, reply: ChoiceState) -> None:
-        if reply in self._lookups:
-            self._lookup(reply).publish()
-            del self._lookups[reply]
-        self._promising.discard(reply)
+    def retire(self, choice: ChoiceState) -> None:
+        if choice in self._lookups:
+            self._lookup(choice).publish()
+            del self._lookups[choice]
+        self._promising.discard(choice)
         if self._network:
-            self._network.forget(reply)
+            self._network.forget(choice)
 
-    def _lookup(self, reply: ChoiceState) -> NgramLookup:
-        if (lookup := self._lookups.get(reply)) is None:
-            prompt = reply.job.request.prompt
-            lookup = self._lookups[reply] = NgramLookup(self._history, prompt, reply.salt)
-        lookup.catch_up(reply.tokens)
+    def _lookup(self, choice: ChoiceState) -> NgramLookup:
+        if (lookup := self._lookups.get(choice)) is None:
+            prompt = choice.request.prompt
+            lookup = self._lookups[choice] = NgramLookup(self._history, prompt, choice.cache_key)
+        lookup.catch_up(choice.tokens)
         return lookup
 
     def _run_network(self, chains: Sequence[DraftBuilder], budget: DraftPolicy) -> float:

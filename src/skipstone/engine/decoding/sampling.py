@@ -1,0 +1,66 @@
+"""The default decoding: each choice samples its own tokens, greedily or at a temperature."""
+
+from collections.abc import Sequence
+
+from skipstone.backends.protocol import Draw
+from skipstone.cache.store import Span
+from skipstone.engine.decoding.base import ChoiceState, Decoding, SpanOutput
+from skipstone.engine.history import Extended
+
+
+class Sampling(Decoding[ChoiceState]):
+    def _make_choices(self) -> list[ChoiceState]:
+        params = self.request.params
+        return [ChoiceState(self, index) for index in range(params.best_of or params.n)]
+
+    def token_only_draws(
+        self, choice: ChoiceState, span: Span, first_row: int
+    ) -> list[Draw] | None:
+        decoding = choice.num_generated and span.start + 1 == len(choice.tokens)
+        if decoding and self.request.num_logprobs is None:
+            return _draws(choice, span.outputs, first_row)
+        return None
+
+    def request_rows(
+        self, choice: ChoiceState, num_rows: int, first_row: int
+    ) -> tuple[Sequence[int], list[Draw]]:
+        if choice.num_generated:
+            return range(num_rows), _draws(choice, num_rows, first_row)
+        if not self.request.params.max_tokens:
+            return (), []
+        return (0,), [each.draw(first_row, choice.tokens) for each in self.choices]
+
+    def commit_prefill(self, choice: ChoiceState, output: SpanOutput, now: float) -> None:
+        self._engine.scheduler.advance(choice, self.request.prompt_len)
+        for sibling in self.choices[1:]:
+            sibling.tokens += choice.tokens
+            self._engine.scheduler.fork(choice, sibling)
+        samples = output.samples
+        for index, each in enumerate(self.choices.copy()):
+            self._send(
+                each, each.append_token(*samples[index]) if samples else each.finish("length")
+            )
+
+    def commit(self, choice: ChoiceState, output: SpanOutput, now: float) -> None:
+        delta = choice.append_token(*output.samples[0])
+        if drafted := len(output.samples) - 1:
+            # Each later row assumed the draft before it, so it counts only while that was right.
+            accepted = 0
+            for guess, sample in zip(choice.draft, output.samples[1:], strict=False):
+                if delta.finish_reason or guess != choice.tokens[-1]:
+                    break
+                self._send(choice, delta)
+                delta = choice.append_token(*sample)
+                accepted += 1
+            self._count_draft(drafted, accepted)
+            self.request.counters.speculated += accepted
+        self._engine.scheduler.advance(choice, len(choice.tokens) - 1)
+        self._send(choice, delta)
+
+
+def _draws(choice: ChoiceState, num_rows: int, first_row: int) -> list[Draw]:
+    """A draw after the last known token, and one after each token of the draft."""
+    draws = [choice.draw(first_row, choice.tokens)]
+    for row in range(1, num_rows):
+        draws.append(choice.draw(first_row + row, Extended(choice.tokens, choice.draft[:row])))
+    return draws
