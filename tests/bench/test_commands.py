@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from skipstone.bench import limits, quality, resources
-from skipstone.bench.tables import print_report
+from skipstone.bench import machine as limits
+from skipstone.bench import quality, resources
+from skipstone.bench.harness.tables import print_report
 from skipstone.cli import bench, bench_compare, main
 from skipstone.cli.terminal import printable
 

@@ -8,9 +8,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from skipstone.bench import limits, peers, steps, workloads
-from skipstone.bench.report import new_report
-from skipstone.bench.results import Results
+from skipstone.bench import machine as limits
+from skipstone.bench.compare import checks as steps
+from skipstone.bench.compare import peers
+from skipstone.bench.compare.results import Results
+from skipstone.bench.harness import workloads
+from skipstone.bench.harness.results import new_report
 from skipstone.cli import bench, bench_compare, main
 from tests.tiny import write_tiny_model
 

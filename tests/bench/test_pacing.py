@@ -5,9 +5,9 @@ import json
 import pytest
 
 from skipstone.bench import pacing
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.harness.tables import print_report
 from skipstone.bench.pacing import Reading, gaps_during
-from skipstone.bench.report import BenchError
-from skipstone.bench.tables import print_report
 from skipstone.cli import main
 from tests.tiny import write_tiny_model
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from tokenizers import processors
 
-from skipstone.bench.report import BenchError
-from skipstone.bench.scoring import Text, score, score_peer
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.quality.scoring import Text, score, score_peer
 from skipstone.bench.texts import read_text, read_windows
 from skipstone.text.tokenizer import Tokenizer
 from tests.tiny import tiny_tokenizer

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from skipstone.bench.servers import skipstone_command
+from skipstone.bench.harness.servers import skipstone_command
+from skipstone.bench.harness.tables import print_report
 from skipstone.bench.soak import run
 from skipstone.bench.soak.cases import FEATURES
-from skipstone.bench.tables import print_report
 from skipstone.cli import main
 from tests.tiny import write_tiny_model
 

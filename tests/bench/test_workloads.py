@@ -6,13 +6,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from skipstone.bench.limits import Bound, Limits, ModelCost, decode_bound, prompt_bound
-from skipstone.bench.model import Words
-from skipstone.bench.report import BenchError, Subject
-from skipstone.bench.servers import Address, run_server, skipstone_command, split_command
-from skipstone.bench.sides import Name, Served
-from skipstone.bench.streams import TimedReply
-from skipstone.bench.workloads import Load, arrivals, decode_rate, rates, run_load
+from skipstone.bench.compare.engines import Name, Served
+from skipstone.bench.harness.model import Words
+from skipstone.bench.harness.results import BenchError, Subject
+from skipstone.bench.harness.servers import Address, run_server, skipstone_command, split_command
+from skipstone.bench.harness.streams import TimedReply
+from skipstone.bench.harness.workloads import Load, arrivals, decode_rate, rates, run_load
+from skipstone.bench.machine import Bound, Limits, ModelCost, decode_bound, prompt_bound
 from skipstone.text.tokenizer import Tokenizer
 from tests.bench.mock_peer import MockPeer
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from skipstone.bench.schema_cases import Case, read_cases
+from skipstone.bench.schemas.cases import Case, read_cases
 from skipstone.datafiles.text import DataFileError
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skipstone import LLM, EngineError, SkipstoneError
-from skipstone.bench.results import Results
+from skipstone.bench.compare.results import Results
 from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
 from skipstone.train.exported import read_exported
 from skipstone.train.target import Target

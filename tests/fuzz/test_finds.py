@@ -5,8 +5,8 @@ import json
 import pytest
 
 from skipstone import LLM, ModelError
-from skipstone.bench.report import BenchError
-from skipstone.bench.results import Results
+from skipstone.bench.compare.results import Results
+from skipstone.bench.harness.results import BenchError
 from skipstone.client import InvalidResponseError
 from skipstone.client.recording import Recording, read_body
 from skipstone.client.result import fold

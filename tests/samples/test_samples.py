@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from skipstone import LLM
-from skipstone.bench.results import Results
-from skipstone.bench.scoring import Text
+from skipstone.bench.compare.results import Results
+from skipstone.bench.quality.scoring import Text
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.cli import main
 from skipstone.datafiles.prompts import read_prompts

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from skipstone.bench import workloads
-from skipstone.bench.model import Words
-from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.servers import skipstone_command
-from skipstone.bench.sides import SKIPSTONE, Name, Served, run_in_process
-from skipstone.bench.workloads import Load, Workload
+from skipstone.bench.compare.engines import SKIPSTONE, Name, Served, run_in_process
+from skipstone.bench.harness import workloads
+from skipstone.bench.harness.model import Words
+from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
+from skipstone.bench.harness.servers import skipstone_command
+from skipstone.bench.harness.workloads import Load, Workload
 from skipstone.loaded import load_model
 from skipstone.types import Progress
 

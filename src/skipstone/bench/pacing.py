@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import httpx
 
-from skipstone.bench.model import Words, prepare_model
-from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.servers import Address, run_server, skipstone_command
-from skipstone.bench.workloads import Load, run_load
+from skipstone.bench.harness.model import Words, prepare_model
+from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
+from skipstone.bench.harness.servers import Address, run_server, skipstone_command
+from skipstone.bench.harness.workloads import Load, run_load
 from skipstone.types import Progress
 
 PROMPT_TOKENS = 4000

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from skipstone.bench.report import BenchError, Report
+from skipstone.bench.harness.results import BenchError, Report
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _SPREADS = {"ttft_s": "Time to first token", "time_per_output_token_s": "Time per output token"}

@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from skipstone.bench.model import ModelFacts, prepare_model
-from skipstone.bench.report import BenchError, Report, Subject, new_report
-from skipstone.bench.servers import Server, run_server, skipstone_command
-from skipstone.bench.streams import stream_completions
-from skipstone.bench.workloads import Load, run_load
+from skipstone.bench.harness.model import ModelFacts, prepare_model
+from skipstone.bench.harness.results import BenchError, Report, Subject, new_report
+from skipstone.bench.harness.servers import Server, run_server, skipstone_command
+from skipstone.bench.harness.streams import stream_completions
+from skipstone.bench.harness.workloads import Load, run_load
 from skipstone.chat.template import ChatTemplate
 from skipstone.types import Progress
 

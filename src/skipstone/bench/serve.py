@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from skipstone.bench.report import BenchError, Report, new_report
+from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.traffic import Job, Pace, Sent, payload_of, send_all
 from skipstone.client import APIError, AsyncOpenAIClient, InvalidResponseError, Result
 from skipstone.client.http import encode

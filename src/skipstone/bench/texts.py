@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from skipstone.bench.report import BenchError
+from skipstone.bench.harness.results import BenchError
 from skipstone.datafiles import text
 from skipstone.text.tokenizer import Tokenizer
 

@@ -9,15 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from skipstone.cli import bench_options
+from skipstone.cli.bench import flags as bench_options
 from skipstone.cli.options import add_backend_arguments, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.load_options import LoadOptions
 from skipstone.types import Progress, Quantization
 
 if TYPE_CHECKING:
-    from skipstone.bench.model import Words
-    from skipstone.bench.sides import Side
+    from skipstone.bench.compare.engines import Side
+    from skipstone.bench.harness.model import Words
 
 # Spelt out, so that `--help` need not import the benchmarks.
 WORKLOADS = ("decode", "prompt-512", "streams-16", "prompt-4096", "decode-4096", "streams-8")
@@ -89,10 +89,10 @@ def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     from skipstone.backends.cpu.runtime import open_runtime
     from skipstone.backends.registry import check_config, choose_backend
     from skipstone.bench import compare
-    from skipstone.bench.model import Words, context_of
+    from skipstone.bench.compare.results import Results
+    from skipstone.bench.harness.model import Words, context_of
+    from skipstone.bench.harness.results import BenchError, Subject, new_report
     from skipstone.bench.plot import check_plot
-    from skipstone.bench.report import BenchError, Subject, new_report
-    from skipstone.bench.results import Results
     from skipstone.bench.texts import read_text
     from skipstone.checkpoint.hub import resolve_model
     from skipstone.checkpoint.reader import Checkpoint
@@ -141,7 +141,7 @@ def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 
 
 def conclude(args: argparse.Namespace, report: dict[str, Any]) -> None:
-    from skipstone.bench.chart import chart_points, draw_chart
+    from skipstone.bench.compare.chart import chart_points, draw_chart
 
     def say(news: str) -> None:
         print(printable(news), file=sys.stderr)
@@ -158,8 +158,9 @@ def conclude(args: argparse.Namespace, report: dict[str, Any]) -> None:
 
 
 def _rounds(args: argparse.Namespace, context: int) -> dict[str, int]:
-    from skipstone.bench import steps, workloads
-    from skipstone.bench.report import BenchError
+    from skipstone.bench.compare import checks as steps
+    from skipstone.bench.harness import workloads
+    from skipstone.bench.harness.results import BenchError
 
     needs = {each.name: each.load.context for each in workloads.WORKLOADS}
     needs |= {check.name: check.context for check in steps.CHECKS}
@@ -181,10 +182,10 @@ def _sides(
     torch: LoadOptions | None,
     progress: Progress,
 ) -> Iterator["Side"]:
-    from skipstone.bench.model import find_model
-    from skipstone.bench.peers import peer_sides
-    from skipstone.bench.servers import Address, split_server_command
-    from skipstone.bench.sides import Name, Own, Served, on_torch
+    from skipstone.bench.compare.engines import Name, Own, Served, on_torch
+    from skipstone.bench.compare.peers import peer_sides
+    from skipstone.bench.harness.model import find_model
+    from skipstone.bench.harness.servers import Address, split_server_command
 
     served = args.peer_url is not None or args.peer_command is not None
     every = [name for name in get_args(Quantization) if name != "none"]

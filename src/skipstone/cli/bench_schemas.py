@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
-    from skipstone.bench.report import Subject
-    from skipstone.bench.schema_cases import read_cases
+    from skipstone.bench.harness.results import Subject
     from skipstone.bench.schemas import bench_schemas
+    from skipstone.bench.schemas.cases import read_cases
 
     return bench_schemas(
         Subject(args.model, args.quantization, args.threads),

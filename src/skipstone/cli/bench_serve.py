@@ -85,8 +85,8 @@ def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 
 def conclude(args: argparse.Namespace, report: dict[str, Any]) -> None:
     """After the report is printed, so that a failure here does not lose it."""
+    from skipstone.bench.harness.results import BenchError
     from skipstone.bench.plot import plot_serve
-    from skipstone.bench.report import BenchError
 
     text = json.dumps(report, indent=2, allow_nan=False) + "\n"
     _save(args.output, lambda file: file.write_text(text))

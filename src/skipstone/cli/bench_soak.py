@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
-    from skipstone.bench.report import Subject
+    from skipstone.bench.harness.results import Subject
     from skipstone.bench.soak.run import bench_soak
 
     return bench_soak(
@@ -35,7 +35,7 @@ def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
 
 def conclude(report: dict[str, Any]) -> None:
     """After the report is printed, so that a failure does not lose it."""
-    from skipstone.bench.report import BenchError
+    from skipstone.bench.harness.results import BenchError
 
     if failed := [check["title"] for check in report["checks"] if not check["passed"]]:
         raise BenchError(

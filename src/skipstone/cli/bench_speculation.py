@@ -62,9 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
-    from skipstone.bench import tasks
-    from skipstone.bench.report import BenchError, Subject
-    from skipstone.bench.speculation import Settings, bench_speculation
+    from skipstone.bench.harness.results import BenchError, Subject
+    from skipstone.bench.speculation import Settings, bench_speculation, tasks
     from skipstone.datafiles.prompts import read_prompts
 
     groups: dict[str, list[tasks.Task]] = {}

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from skipstone.bench.report import Report
+from skipstone.bench.harness.results import Report
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError

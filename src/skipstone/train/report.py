@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.report import Report, Subject, new_report
+from skipstone.bench.harness.results import Report, Subject, new_report
 from skipstone.bench.speculation import Settings, bench_speculation
-from skipstone.bench.tasks import Task
+from skipstone.bench.speculation.tasks import Task
 from skipstone.train.files import write_whole
 from skipstone.train.folder import RunFolder
 from skipstone.train.objective import DRAFT_TOKENS

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, cycle
 from random import Random
 
-from skipstone.bench.report import BenchError
+from skipstone.bench.harness.results import BenchError
 from skipstone.bench.soak import cases
 from skipstone.bench.soak.cases import COMPLETIONS, FEATURES, Case, Json
 from skipstone.bench.soak.replies import Answer, Caller

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from skipstone.bench.servers import Address
+from skipstone.bench.harness.servers import Address
 from skipstone.bench.soak.cases import RESPONSES, Case, Json
 
 _TIMEOUT_S = 600  # It only turns a hang into a finding.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from skipstone.bench.model import prepare_model
-from skipstone.bench.report import Report, Subject, new_report
-from skipstone.bench.servers import Server, run_server, skipstone_command
+from skipstone.bench.harness.model import prepare_model
+from skipstone.bench.harness.results import Report, Subject, new_report
+from skipstone.bench.harness.servers import Server, run_server, skipstone_command
 from skipstone.bench.soak.cases import FEATURES, Json
 from skipstone.bench.soak.phases import MAX_QUEUE, MAX_SEQUENCES, Findings, Soak
 from skipstone.bench.soak.replies import Caller

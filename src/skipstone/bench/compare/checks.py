@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from skipstone.bench import limits
-from skipstone.bench.limits import Limits
-from skipstone.bench.sides import Own
-from skipstone.bench.workloads import Load
+from skipstone.bench import machine as limits
+from skipstone.bench.compare.engines import Own
+from skipstone.bench.harness.workloads import Load
+from skipstone.bench.machine import Limits
 from skipstone.cache.store import Span
 from skipstone.types import Request, SamplingParams
 

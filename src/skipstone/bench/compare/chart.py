@@ -5,8 +5,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.report import BenchError, Report, replacing
-from skipstone.bench.sides import SKIPSTONE
+from skipstone.bench.compare.engines import SKIPSTONE
+from skipstone.bench.harness.results import BenchError, Report, replacing
 
 # The page shows through, so every colour has a contrast of 3 or more with white and with black.
 _INK = "#768390"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from skipstone.bench.report import BenchError
+from skipstone.bench.harness.results import BenchError
 from skipstone.datafiles.records import read_records
 from skipstone.datafiles.text import DataFileError
 

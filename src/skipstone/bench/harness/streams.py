@@ -13,8 +13,8 @@ from typing import Any
 
 from httptools import HttpParserError, HttpResponseParser
 
-from skipstone.bench.report import BenchError
-from skipstone.bench.servers import Address
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.harness.servers import Address
 from skipstone.client.errors import APIError, InvalidResponseError
 from skipstone.client.recording import Recording, read_body
 from skipstone.client.result import Output

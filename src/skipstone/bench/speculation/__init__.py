@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from skipstone.bench import tasks
-from skipstone.bench.model import prepare_model
-from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.servers import (
+from skipstone.bench.harness.model import prepare_model
+from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
+from skipstone.bench.harness.servers import (
     Address,
     run_server,
     skipstone_command,
     split_server_command,
 )
-from skipstone.bench.streams import stream_completions
-from skipstone.bench.tasks import Task
+from skipstone.bench.harness.streams import stream_completions
+from skipstone.bench.speculation import tasks
+from skipstone.bench.speculation.tasks import Task
 from skipstone.chat.prompt import Chat
 from skipstone.chat.template import ChatTemplate
 from skipstone.text.tokenizer import Tokenizer

@@ -10,12 +10,16 @@ from typing import Any
 
 import psutil
 
-from skipstone.bench import limits, peers, quality, steps, workloads
-from skipstone.bench.limits import Limits
-from skipstone.bench.report import Subject, settle
-from skipstone.bench.results import Entry, Results, median_rate, rivalry
-from skipstone.bench.sides import SKIPSTONE, Name, Own, Side
-from skipstone.bench.workloads import WORKLOADS, Load
+from skipstone.bench import machine as limits
+from skipstone.bench import quality
+from skipstone.bench.compare import checks as steps
+from skipstone.bench.compare import peers
+from skipstone.bench.compare.engines import SKIPSTONE, Name, Own, Side
+from skipstone.bench.compare.results import Entry, Results, median_rate, rivalry
+from skipstone.bench.harness import workloads
+from skipstone.bench.harness.results import Subject, settle
+from skipstone.bench.harness.workloads import WORKLOADS, Load
+from skipstone.bench.machine import Limits
 from skipstone.types import Progress
 
 METHOD = (

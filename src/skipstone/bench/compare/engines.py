@@ -7,14 +7,15 @@ from contextlib import ExitStack, closing
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
-from skipstone.bench import quality, workloads
-from skipstone.bench.limits import ModelCost
-from skipstone.bench.model import Words, cost_of, find_model, open_backend
-from skipstone.bench.report import BenchError, Subject
-from skipstone.bench.scoring import Text
-from skipstone.bench.servers import Address, run_server, skipstone_command
-from skipstone.bench.streams import TimedReply
-from skipstone.bench.workloads import Arrivals, Load, Rates
+from skipstone.bench import quality
+from skipstone.bench.harness import workloads
+from skipstone.bench.harness.model import Words, cost_of, find_model, open_backend
+from skipstone.bench.harness.results import BenchError, Subject
+from skipstone.bench.harness.servers import Address, run_server, skipstone_command
+from skipstone.bench.harness.streams import TimedReply
+from skipstone.bench.harness.workloads import Arrivals, Load, Rates
+from skipstone.bench.machine import ModelCost
+from skipstone.bench.quality.scoring import Text
 from skipstone.engine.host.stream import Stream
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel

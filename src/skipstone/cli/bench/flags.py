@@ -10,8 +10,8 @@ from skipstone.cli.options import positive_int
 from skipstone.types import KVCacheDtype, Quantization
 
 if TYPE_CHECKING:
+    from skipstone.bench.harness.results import Subject
     from skipstone.bench.quality import Exam
-    from skipstone.bench.report import Subject
 
 _FORMATS = get_args(Quantization)
 
@@ -77,7 +77,7 @@ def add_formats(parser: argparse.ArgumentParser, usual: str) -> None:
 
 def subjects(args: argparse.Namespace, usual: Sequence[Quantization]) -> dict[str, "Subject"]:
     """What `add_formats` asks for, by name."""
-    from skipstone.bench.report import BenchError, Subject
+    from skipstone.bench.harness.results import BenchError, Subject
     from skipstone.checkpoint.quantized import Manifest
 
     formats: Sequence[Quantization] = args.quantization or usual

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.backends.protocol import Floats
-from skipstone.bench import divergence
-from skipstone.bench.divergence import Doubles, log_softmax, scored_positions
-from skipstone.bench.report import BenchError, replacing
-from skipstone.bench.servers import last_lines, run_program
+from skipstone.bench.harness.results import BenchError, replacing
+from skipstone.bench.harness.servers import last_lines, run_program
+from skipstone.bench.quality import divergence
+from skipstone.bench.quality.divergence import Doubles, log_softmax, scored_positions
 
 _BLOCK_ROWS = 32  # Of logits that are held in double precision at once.
 

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from skipstone.bench.report import BenchError, Subject
+from skipstone.bench.harness.results import BenchError, Subject
 
 PORT_MARK = "{port}"
 _LOOPBACK = "127.0.0.1"

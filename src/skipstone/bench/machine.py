@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Final
 
 from skipstone import machine
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.bench.report import Report, new_report
+from skipstone.bench.harness.results import Report, new_report
 
 if TYPE_CHECKING:
-    from skipstone.bench.workloads import Load
+    from skipstone.bench.harness.workloads import Load
 
 _MAC_KINDS: Final = ("int8", "int16", "float32")
 # Several times any CPU's last cache, so that the reads come from memory.

@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 
-from skipstone.bench.compare_tables import draw_model
-from skipstone.bench.report import Report
+from skipstone.bench.compare.tables import draw_model
+from skipstone.bench.harness.results import Report
 
 # The lines that say what was measured, and the figures.
 Drawn = tuple[list[str], RenderableType]

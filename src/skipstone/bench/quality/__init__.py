@@ -12,10 +12,10 @@ from typing import Any
 
 from skipstone import machine
 from skipstone.backends.protocol import Backend, Floats
-from skipstone.bench.model import check_loadable, find_model, open_backend
-from skipstone.bench.report import BenchError, Report, Subject, new_report
-from skipstone.bench.scoring import Predict, Text, score, score_peer
-from skipstone.bench.servers import split_command
+from skipstone.bench.harness.model import check_loadable, find_model, open_backend
+from skipstone.bench.harness.results import BenchError, Report, Subject, new_report
+from skipstone.bench.harness.servers import split_command
+from skipstone.bench.quality.scoring import Predict, Text, score, score_peer
 from skipstone.bench.texts import read_windows
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skipstone.bench.model import Words
-from skipstone.bench.report import BenchError
-from skipstone.bench.servers import Address
-from skipstone.bench.streams import TimedReply, stream_completions
+from skipstone.bench.harness.model import Words
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.harness.servers import Address
+from skipstone.bench.harness.streams import TimedReply, stream_completions
 
 METHOD = (
     "Requests are streamed, greedy and with ignore_eos; a server gets them at /v1/completions, and "

@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from skipstone.bench.report import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.schema_cases import PROMPT_CHARS, Case, why_rejected, why_unfinished
-from skipstone.bench.servers import Address, run_server, split_server_command
+from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
+from skipstone.bench.harness.servers import Address, run_server, split_server_command
+from skipstone.bench.schemas.cases import PROMPT_CHARS, Case, why_rejected, why_unfinished
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import EngineError, RequestError
 from skipstone.loaded import LoadedModel, load_model

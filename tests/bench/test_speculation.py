@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from skipstone.bench import tasks
+from skipstone.bench.speculation import tasks
 from skipstone.cli import main
 from skipstone.datafiles.prompts import Prompt
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.cli import bench_compare, bench_schemas, bench_serve, bench_soak, bench_speculation
-from skipstone.cli.bench_options import (
+from skipstone.cli.bench.flags import (
     add_count,
     add_exam,
     add_format,
@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(report, indent=2, allow_nan=False))
     else:
-        from skipstone.bench.tables import print_report
+        from skipstone.bench.harness.tables import print_report
 
         print_report(report, printable)
     if args.benchmark == "serve":
@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
-    from skipstone.bench.report import Subject
+    from skipstone.bench.harness.results import Subject
 
     if args.benchmark == "serve":
         return bench_serve.measure(args, progress)
@@ -135,7 +135,7 @@ def _measure(args: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     if args.benchmark == "schemas":
         return bench_schemas.measure(args, progress)
     if args.benchmark == "machine":
-        from skipstone.bench.limits import bench_machine
+        from skipstone.bench.machine import bench_machine
 
         return bench_machine(args.threads, args.rounds)
     if args.benchmark == "quality":

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from skipstone.bench import quality
-from skipstone.bench.report import BenchError
-from skipstone.bench.scoring import Text, score
-from skipstone.bench.servers import output_of
-from skipstone.bench.sides import Name, Side
-from skipstone.bench.workloads import Load, Rates
+from skipstone.bench.compare.engines import Name, Side
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.harness.servers import output_of
+from skipstone.bench.harness.workloads import Load, Rates
+from skipstone.bench.quality.scoring import Text, score
 from skipstone.storage.cache_dir import cache_dir
 from skipstone.types import Progress
 

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.schema_cases import read_cases
+from skipstone.bench.schemas.cases import read_cases
 from skipstone.datafiles.prompts import Message, Prompt
 
 COPY, SCHEMA, SCHEMA_WITH_VALUES = "copy", "schema", "schema+values"

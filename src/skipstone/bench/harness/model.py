@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skipstone.backends.cpu import CpuBackend, load_backend
-from skipstone.bench.limits import ModelCost
-from skipstone.bench.report import BenchError, Subject
+from skipstone.bench.harness.results import BenchError, Subject
+from skipstone.bench.machine import ModelCost
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan

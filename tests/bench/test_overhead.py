@@ -3,7 +3,7 @@ import json
 import pytest
 
 from skipstone.bench import overhead
-from skipstone.bench.workloads import WORKLOADS
+from skipstone.bench.harness.workloads import WORKLOADS
 from skipstone.cli import main
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from skipstone.bench.report import FORMAT_VERSION, BenchError, Report, replacing, spread
-from skipstone.bench.sides import SKIPSTONE, Name
-from skipstone.bench.steps import CHECKS
-from skipstone.bench.workloads import WORKLOADS
+from skipstone.bench.compare.checks import CHECKS
+from skipstone.bench.compare.engines import SKIPSTONE, Name
+from skipstone.bench.harness.results import FORMAT_VERSION, BenchError, Report, replacing, spread
+from skipstone.bench.harness.workloads import WORKLOADS
 
 # One side's turn at a workload or a check, or its score on a text; see docs/formats.md.
 Entry: TypeAlias = dict[str, Any]
