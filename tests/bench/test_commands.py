@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from skipstone.bench import machine as limits
-from skipstone.bench import quality, resources
-from skipstone.bench.harness.tables import print_report
-from skipstone.cli import bench, bench_compare, main
-from skipstone.cli.terminal import printable
+from skipstone.bench import machine, quality, resources
+from skipstone.cli import main
+from skipstone.cli.bench import flags, print_tables
 
 HERE = Path(__file__).parent
 
@@ -19,7 +17,7 @@ HERE = Path(__file__).parent
 @pytest.fixture
 def run(capsys, monkeypatch):
     """Gives a benchmark's JSON, and the table that is drawn from it."""
-    monkeypatch.setattr(limits, "_READ_BYTES", 1 << 24)
+    monkeypatch.setattr(machine, "_READ_BYTES", 1 << 24)
 
     def run(*arguments):
         status = main(["bench", *map(str, arguments), "--json"])
@@ -27,7 +25,7 @@ def run(capsys, monkeypatch):
         assert status == 0, output.err
         report = json.loads(output.out)
         assert (report["format_version"], report["benchmark"]) == (1, arguments[0])
-        print_report(report, printable)
+        print_tables(report)
         table = capsys.readouterr().out
         assert report["hardware"]["cpu"] in table
         return report, table
@@ -44,7 +42,7 @@ def text(tmp_path, monkeypatch):
 
 
 def test_the_help_lists_what_exists():
-    assert tuple(resources.CHECKS) == bench.CHECKS
+    assert tuple(resources.CHECKS) == flags.RESOURCE_CHECKS
 
 
 def test_machine_reports_every_rate(run):
@@ -61,7 +59,7 @@ def test_compare_runs_every_workload_without_a_peer(run, smol_135m, tmp_path):
     report, table = run("compare", smol_135m, *options)
     [model] = report["models"]
     assert len(model["speeds"]) == 5
-    assert {row["workload"] for row in model["checks"]} == set(bench_compare.CHECKS)
+    assert {row["workload"] for row in model["checks"]} == set(flags.ENGINE_CHECKS)
     assert "Ratio" not in table
 
 

@@ -8,13 +8,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from skipstone.bench import machine as limits
-from skipstone.bench.compare import checks as steps
-from skipstone.bench.compare import peers
-from skipstone.bench.compare.results import Results
-from skipstone.bench.harness import workloads
+from skipstone.bench import machine
+from skipstone.bench.compare import peers, trials, workloads
+from skipstone.bench.compare.results import ComparisonFile
 from skipstone.bench.harness.results import new_report
-from skipstone.cli import bench, bench_compare, main
+from skipstone.cli import bench, main
+from skipstone.cli.bench import flags
 from tests.tiny import write_tiny_model
 
 HERE = Path(__file__).parent
@@ -29,8 +28,8 @@ def model(tmp_path_factory):
 def run(model, tmp_path, monkeypatch, capsys):
     """Gives the model's summary and the tables; or the error, if it should fail."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(limits, "QUICK_READ_BYTES", 1 << 20)
-    monkeypatch.setattr("skipstone.bench.compare.settle", lambda: None)
+    monkeypatch.setattr(machine, "_READ_BYTES", 1 << 21)
+    monkeypatch.setattr(trials, "settle", lambda: None)
     Path("m-Q8_0.gguf").write_text('{"rate": 100}')
     Path("m-Q4_0.gguf").write_text('{"rate": 300}')
     for name, command in {
@@ -63,8 +62,8 @@ ONE = "--llama-cpp . --flash-attention off --peer-model m-Q8_0.gguf"
 
 
 def test_the_help_lists_what_exists():
-    assert tuple(workload.name for workload in workloads.WORKLOADS) == bench_compare.WORKLOADS
-    assert tuple(check.name for check in steps.CHECKS) == bench_compare.CHECKS
+    assert tuple(workload.name for workload in workloads.WORKLOADS) == flags.WORKLOADS
+    assert tuple(check.name for check in workloads.CHECKS) == flags.ENGINE_CHECKS
 
 
 @pytest.mark.parametrize("words", ["", "owner/model", "--threads 2", "gpt2 --json"])
@@ -77,7 +76,7 @@ def test_a_benchmark_or_its_misspelling_is_no_model(word):
     assert bench.with_default([word]) == [word]
 
 
-def test_sides_take_turns_and_one_far_behind_gets_one_round(run):
+def test_engines_alternate_and_one_far_behind_gets_one_round(run):
     summary, tables = run(f"{BOTH} m-Q4_0.gguf --workloads streams-16=3")
     order = [
         "llama on",
@@ -89,15 +88,15 @@ def test_sides_take_turns_and_one_far_behind_gets_one_round(run):
         "llama off",
         "ik off",
     ]
-    assert calls() == [f"{side} 16 48 16" for side in order]
-    ours = [turn for turn in saved()["entries"] if turn["engine"] == "Skipstone"]
-    assert [saved()["entries"].index(turn) for turn in ours] == [0, 7, 8]
+    assert calls() == [f"{engine} 16 48 16" for engine in order]
+    ours = [trial for trial in saved()["entries"] if trial["engine"] == "Skipstone"]
+    assert [saved()["entries"].index(trial) for trial in ours] == [0, 7, 8]
     [row] = summary["ratios"]
     assert list(row["peer"].values()) == ["ik_llama.cpp", "Q8_0", "flash attention off"]
-    assert row["ratio"]["rounds"] == [turn["tokens_per_s"] / 110 for turn in ours]
+    assert row["ratio"]["rounds"] == [trial["tokens_per_s"] / 110 for trial in ours]
     assert f"{row['ratio']['median']:.2f}" in tables
     assert summary["speeds"][0]["share_of_limit"]["rounds"] == [
-        turn["tokens_per_s"] / turn["limit_tokens_per_s"] for turn in ours
+        trial["tokens_per_s"] / trial["limit_tokens_per_s"] for trial in ours
     ]
 
 
@@ -121,7 +120,7 @@ def test_a_run_that_was_cut_short_goes_on_where_it_stopped(run):
     assert (saved()["entries"][:2], len(saved()["entries"]), len(calls())) == (before, 4, 3)
 
 
-def test_timing_one_side_again_keeps_the_other_and_says_so(run):
+def test_timing_one_engine_again_keeps_the_other_and_says_so(run):
     first, tables = run(f"{ONE} --workloads decode=2")
     assert "different runs" not in tables
     second, tables = run("--workloads decode=1 --again")
@@ -187,7 +186,7 @@ def test_a_small_format_is_set_against_the_fastest_in_each_small_format(tmp_path
         ("b", "Q4_K_M"): [1],
         ("b", "Q8_0"): [7],
     }
-    results = Results.continued(tmp_path / "r", new_report("compare", [], isa="", threads=1))
+    results = ComparisonFile.resume(tmp_path / "r", new_report("compare", [], isa="", threads=1))
     same = {"model": "m", "workload": "decode", "setting": "", "run": ""}
     same |= {"limit_tokens_per_s": 10, "limited_by": "memory"}
     results.add(
@@ -195,7 +194,7 @@ def test_a_small_format_is_set_against_the_fastest_in_each_small_format(tmp_path
         for (engine, name), each in rates.items()
         for rate in each
     )
-    rows = Results.read(tmp_path / "r").report["models"][0]["ratios"]
+    rows = ComparisonFile.read(tmp_path / "r").report["models"][0]["ratios"]
     assert [(row["peer"]["engine"], row["ratio"]["rounds"]) for row in rows] == [
         ("a", [1, 5, 3]),
         ("b", [2]),
@@ -213,7 +212,7 @@ def test_a_small_format_is_set_against_the_fastest_in_each_small_format(tmp_path
     ],
 )
 def test_a_format_is_read_from_the_name(name, expected):
-    assert peers.format_of(Path(name)) == expected
+    assert peers.parse_format(Path(name)) == expected
 
 
 @pytest.mark.parametrize(
@@ -231,7 +230,7 @@ def test_a_format_is_read_from_the_name(name, expected):
         ("--output none/r.json", "Cannot write"),
     ],
 )
-def test_a_run_that_cannot_work_is_refused_before_any_turn(run, options, message):
+def test_a_run_that_cannot_work_is_refused_before_any_trial(run, options, message):
     assert message in run(options, fails=True)
     assert not Path("r.json").exists()
 

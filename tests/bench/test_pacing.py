@@ -6,21 +6,21 @@ import pytest
 
 from skipstone.bench import pacing
 from skipstone.bench.harness.results import BenchError
-from skipstone.bench.harness.tables import print_report
-from skipstone.bench.pacing import Reading, gaps_during
+from skipstone.bench.pacing import gaps_during
 from skipstone.cli import main
+from skipstone.cli.bench import print_tables
 from tests.tiny import write_tiny_model
 
 
-def test_a_gap_counts_if_any_of_it_falls_in_the_reading():
-    assert gaps_during([0, 9, 12, 13, 20, 40], Reading(10, 14)) == [3, 1, 7]
-    assert gaps_during([0, 50], Reading(10, 14)) == [50]
+def test_a_gap_counts_if_any_of_it_falls_in_the_prefill():
+    assert gaps_during([0, 9, 12, 13, 20, 40], 10, 14) == [3, 1, 7]
+    assert gaps_during([0, 50], 10, 14) == [50]
 
 
 @pytest.mark.parametrize("arrivals", [[], [9, 13], [11, 15]])
-def test_a_reply_that_misses_part_of_the_reading_proves_nothing(arrivals):
+def test_a_reply_that_misses_part_of_the_prefill_proves_nothing(arrivals):
     with pytest.raises(BenchError, match="did not last"):
-        gaps_during(arrivals, Reading(10, 14))
+        gaps_during(arrivals, 10, 14)
 
 
 def test_a_short_context_is_refused(tiny_model, capsys):
@@ -29,7 +29,7 @@ def test_a_short_context_is_refused(tiny_model, capsys):
 
 
 def test_the_share_is_taken_within_each_round(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pacing, "PROMPT_TOKENS", 300)
+    monkeypatch.setattr(pacing, "_PROMPT_TOKENS", 300)
     model = write_tiny_model(tmp_path, max_position_embeddings=32768)
     assert main(["bench", "pacing", str(model), "--rounds", "2", "--threads", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -39,6 +39,6 @@ def test_the_share_is_taken_within_each_round(tmp_path, monkeypatch, capsys):
 
     report["share"]["median"] = 0.7
     report["longest_gap_s"] |= {"median": 0.1, "max": 0.2}
-    print_report(report, str)
+    print_tables(report)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [row[-1] for row in rows if {"met", "MISSED"} & set(row)] == ["met", "MISSED"]

@@ -4,8 +4,7 @@ import threading
 import numpy as np
 import pytest
 
-from skipstone.bench.serve import summarize
-from skipstone.bench.traffic import Pace, Sent
+from skipstone.bench.serve import SentRequest, poisson_arrivals_s, summarize
 from skipstone.cli import main
 from skipstone.client import APIError
 from tests.client.scripted import HELLO, delta, events
@@ -59,8 +58,8 @@ def test_requests_overlap_as_the_pace_says(scripted, bench, flags, together):
 
 
 def test_arrivals_are_a_seeded_poisson_process():
-    times = Pace(rate_per_s=4, seed=1).arrivals_s(5000)
-    assert times == Pace(rate_per_s=4, seed=1).arrivals_s(5000)
+    times = poisson_arrivals_s(5000, rate_per_s=4, seed=1)
+    assert times == poisson_arrivals_s(5000, rate_per_s=4, seed=1)
     assert [np.diff(times).mean(), np.diff(times).std()] == pytest.approx([0.25, 0.25], rel=0.05)
 
 
@@ -107,7 +106,13 @@ def test_the_figures_follow_from_the_times_of_the_chunks():
     word = events(delta(content="a"), done=False)
     end = events({"usage": {"prompt_tokens": 7, "completion_tokens": 5}})
     quick, slow = result(word, word, word + end), result(b"", word, b"", b"", b"", word + end)
-    summary = summarize([Sent(1, 0, 6, quick), Sent(2, 8, 20, slow), Sent(3, 0, 1, APIError("no"))])
+    summary = summarize(
+        [
+            SentRequest(1, 0, 6, quick),
+            SentRequest(2, 8, 20, slow),
+            SentRequest(3, 0, 1, APIError("no")),
+        ]
+    )
     assert (summary["requests_per_s"], summary["output_tokens_per_s"]) == (2 / 20, 10 / 20)
     assert summary["errors"] == [{"message": "no", "count": 1}]
     assert {name: (got["p50"], got["max"]) for name, got in summary["latency"].items()} == {

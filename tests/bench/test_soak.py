@@ -1,15 +1,15 @@
 """The soak passes a sound server, and each of its checks fails a server that has that fault."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
-from skipstone.bench.harness.servers import skipstone_command
-from skipstone.bench.harness.tables import print_report
-from skipstone.bench.soak import run
-from skipstone.bench.soak.cases import FEATURES
+from skipstone.bench.soak import memory_growth
+from skipstone.bench.soak.requests import FEATURES
 from skipstone.cli import main
+from skipstone.cli.bench import print_tables
 from tests.tiny import write_tiny_model
 
 FAULTS = {
@@ -29,12 +29,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def soak(model, monkeypatch, capsys):
-    def faulty(*args):
-        python, _, _, *rest = skipstone_command(*args)
-        return [python, str(Path(__file__).with_name("faulty_server.py")), *rest]
+    faulty = sys.executable, str(Path(__file__).with_name("faulty_server.py"))
+    monkeypatch.setattr("skipstone.bench.harness.model._SKIPSTONE", faulty)
 
     def start(faults="", seconds=6):
-        monkeypatch.setattr(run, "skipstone_command", faulty)
         monkeypatch.setenv("FAULTS", faults)
         status = main(
             ["bench", "soak", str(model), "--threads=1", f"--seconds={seconds}", "--json"]
@@ -54,7 +52,7 @@ def test_a_sound_server_passes(soak, capsys):
     assert report["replies"].keys() == FEATURES.keys()
     assert all([*report["replies"].values(), *report["engine"].values()])
     assert report["hang_ups"] * report["bad_requests"] * report["streams"]
-    print_report(report, str)
+    print_tables(report)
     assert "Leaked pages" in capsys.readouterr().out
 
 
@@ -75,7 +73,7 @@ def test_a_server_that_dies_fails_the_soak(soak):
 
 def test_growth_is_counted_from_the_end_of_the_warm_up():
     def growth(sizes):
-        return run.memory_growth(list(enumerate(sizes)))
+        return memory_growth(list(enumerate(sizes)))
 
     assert growth([50] * 10 + [100] * 90) == 0
     assert growth([100] * 98 + [900, 100]) == 0

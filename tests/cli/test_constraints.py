@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from skipstone.bench.schemas.cases import Case, read_cases
+from skipstone.bench.schemas.cases import SchemaCase, read_cases
 from skipstone.datafiles.text import DataFileError
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -115,7 +115,7 @@ def test_a_peers_replies_are_timed_and_judged(cli, tiny_model, tmp_path):
 def test_a_schema_may_be_json_text(tmp_path):
     record = {"schema": json.dumps(CLOSED), "tests": None}
     (file := tmp_path / "schemas.jsonl").write_text(json.dumps(record))
-    assert read_cases(file) == [Case("1", CLOSED, [])]
+    assert read_cases(file) == [SchemaCase("1", CLOSED, [])]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_record_of_another_form_is_refused_by_its_line(tmp_path, record):
 
 
 def test_the_judge_tells_a_wrong_reply_from_a_schema_that_it_cannot_read():
-    flag, letters = Case("", CLOSED, []), Case("", {"pattern": r"\p{L}"}, [])
-    verdicts = [flag.judge(text)[0] for text in ('{"ok": true}', '{"ok": 1}', '{"ok"')]
+    flag, letters = SchemaCase("", CLOSED, []), SchemaCase("", {"pattern": r"\p{L}"}, [])
+    verdicts = [flag.validate(text)[0] for text in ('{"ok": true}', '{"ok": 1}', '{"ok"')]
     assert verdicts == ["valid", "invalid", "invalid"]
-    assert letters.judge('"a"')[0] == "unjudged"
+    assert letters.validate('"a"')[0] == "unjudged"

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skipstone import LLM, EngineError, SkipstoneError
-from skipstone.bench.compare.results import Results
+from skipstone.bench.compare.results import ComparisonFile
 from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
 from skipstone.train.exported import read_exported
 from skipstone.train.target import Target
@@ -153,7 +153,7 @@ def comparisons(folder):
         file = Path(shutil.copy(FILES / "comparison-v1.json", folder))
         mutate_file(rng, file)
         with suppress(SkipstoneError):
-            Results.read(file)
+            ComparisonFile.read(file)
 
     return case
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from skipstone import LLM, ModelError
-from skipstone.bench.compare.results import Results
+from skipstone.bench.compare.results import ComparisonFile
 from skipstone.bench.harness.results import BenchError
 from skipstone.client import InvalidResponseError
 from skipstone.client.recording import Recording, read_body
@@ -45,7 +45,7 @@ def test_a_comparison_with_a_number_for_a_table_is_refused(tmp_path):
     report["entries"][0]["limits"]["macs_per_s"] = 1
     (tmp_path / "results.json").write_text(json.dumps(report))
     with pytest.raises(BenchError, match="does not hold this version's results"):
-        Results.read(tmp_path / "results.json")
+        ComparisonFile.read(tmp_path / "results.json")
 
 
 def test_a_shard_with_an_overlong_name_is_refused(tmp_path):

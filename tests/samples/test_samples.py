@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from skipstone import LLM
-from skipstone.bench.compare.results import Results
-from skipstone.bench.quality.scoring import Text
+from skipstone.bench.compare.results import ComparisonFile
+from skipstone.bench.quality.scoring import EvalText
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.cli import main
 from skipstone.datafiles.prompts import read_prompts
@@ -137,13 +137,13 @@ def test_a_training_run_goes_on(llm):
 def test_reference_logits():
     (file,) = Path("reference-v1").glob("*.logits")
     window = Tokenizer.load("model").encode(Path("text.txt").read_text())[:16]
-    (stored,) = Text("text", np.array([window]), file).reference()
+    (stored,) = EvalText("text", np.array([window]), file).reference()
     expected = log_softmax(native_logits("model", window[:-1])[8:])
     np.testing.assert_allclose(stored, expected, atol=1e-3)
 
 
 def test_a_comparison():
-    (model,) = Results.read(Path("comparison-v1.json")).report["models"]
+    (model,) = ComparisonFile.read(Path("comparison-v1.json")).report["models"]
     (speed,), (quality,) = model["speeds"], model["quality"]
     turn, score = read("comparison-v1.json")["entries"]
     assert (speed["workload"], speed["tokens_per_s"]["median"]) == ("decode", turn["tokens_per_s"])

@@ -1,16 +1,15 @@
 """What serving over HTTP costs: the same decoding, through a server and in this process."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from argparse import Namespace
+from contextlib import closing
 from typing import Any
 
-from skipstone.bench.compare.engines import SKIPSTONE, Name, Served, run_in_process
 from skipstone.bench.harness import workloads
-from skipstone.bench.harness.model import Words
-from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.harness.servers import skipstone_command
-from skipstone.bench.harness.workloads import Load, Workload
-from skipstone.loaded import load_model
+from skipstone.bench.harness.model import EngineSpec, RandomPrompts
+from skipstone.bench.harness.results import BenchError, Report, new_report
+from skipstone.bench.harness.rounds import interleave, ratio_spread, spread
+from skipstone.bench.harness.tables import Drawing, format_spread, new_table, verdict
+from skipstone.bench.harness.workloads import BatchShape, Rates
 from skipstone.types import Progress
 
 _METHOD = (
@@ -20,67 +19,46 @@ _METHOD = (
     "off. The HTTP client shares the server's cores.",
     *workloads.METHOD,
 )
-_TARGET = 0.95
+_TARGET_RATIO = 0.95
 _WORKLOADS = (
-    Workload("decode", "One stream", Load(1, 16, 65), "decode"),
-    Workload("streams-16", "16 streams", Load(16, 8, 49), "decode"),
+    ("decode", "One stream", BatchShape(1, 16, 65)),
+    ("streams-16", "16 streams", BatchShape(16, 8, 49)),
 )
 
 
-def bench_overhead(subject: Subject, *, rounds: int, progress: Progress) -> Report:
-    with ExitStack() as stack:
-        model = load_model(
-            subject.model,
-            quantization=subject.quantization,
-            threads=subject.threads,
-            speculate="off",
-            progress=progress,
-        )
-        stack.enter_context(closing(model))
+def measure(args: Namespace, progress: Progress) -> Report:
+    spec, rows = EngineSpec.from_args(args), []
+    with closing(spec.load_model(progress)) as model:
         if model.max_model_len < 128:
             raise BenchError("The workloads need a context of 128 tokens. Use another model.")
-        words = Words(model.tokenizer)
-        server = Served(Name(SKIPSTONE, subject.quantization), skipstone_command(subject), words)
-        server.open(stack, progress)
-
-        def over_http(workload: Workload) -> float:
-            return server.run(workload.load)["decode"]
-
-        def in_process(workload: Workload) -> float:
-            return run_in_process(model, workload.load, words)["decode"]
-
-        rows = [_compare(w, over_http, in_process, rounds, progress) for w in _WORKLOADS]
-    return new_report(
-        "overhead",
-        _METHOD,
-        model=subject.model,
-        quantization=subject.quantization,
-        isa=model.info.isa,
-        threads=model.info.threads,
-        rounds=rounds,
-        target_ratio=_TARGET,
-        workloads=rows,
-    )
+        prompts = RandomPrompts(model.tokenizer)
+        with spec.serve() as server:
+            runners = {
+                "http": workloads.http_runner(server.address, prompts),
+                "in_process": workloads.in_process_runner(model, prompts),
+            }
+            for name, title, shape in _WORKLOADS:
+                rates = interleave(runners, [shape] * (1 + args.rounds), title, progress)
+                rows.append({"name": name, "title": title, **_summarize(rates)})
+    results = {"rounds": args.rounds, "target_ratio": _TARGET_RATIO, "workloads": rows}
+    return new_report("overhead", _METHOD, **spec.describe(model.info), **results)
 
 
-def _compare(
-    workload: Workload,
-    over_http: Callable[[Workload], float],
-    in_process: Callable[[Workload], float],
-    rounds: int,
-    progress: Progress,
-) -> dict[str, Any]:
-    rates: dict[Callable[[Workload], float], list[float]] = {over_http: [], in_process: []}
-    for index in range(rounds + 1):
-        for side in list(rates)[:: -1 if index % 2 else 1]:
-            settle()
-            rates[side].append(side(workload))
-        progress(workload.title, index, rounds)
-    served, direct = rates[over_http][1:], rates[in_process][1:]  # The first was the warm-up.
+def _summarize(rates: dict[str, list[Rates]]) -> dict[str, Any]:
+    """The first round is a warm-up."""
+    http, in_process = ([r["decode"] for r in rates[key][1:]] for key in ("http", "in_process"))
     return {
-        "name": workload.name,
-        "title": workload.title,
-        "http_tokens_per_s": spread(served),
-        "in_process_tokens_per_s": spread(direct),
-        "ratio": spread([a / b for a, b in zip(served, direct, strict=True)]),
+        "http_tokens_per_s": spread(http),
+        "in_process_tokens_per_s": spread(in_process),
+        "ratio": ratio_spread(http, in_process),
     }
+
+
+def draw(report: Report) -> Drawing:
+    target = report["target_ratio"]
+    table = new_table("Tokens a second", "In process", "Over HTTP", "Ratio", f"Target {target}")
+    for row in report["workloads"]:
+        rates = [f"{row[f'{key}_tokens_per_s']['median']:,.1f}" for key in ("in_process", "http")]
+        met = row["ratio"]["median"] >= target
+        table.add_row(row["title"], *rates, format_spread(row["ratio"], ".3f"), verdict(met))
+    yield table

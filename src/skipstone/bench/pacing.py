@@ -1,26 +1,26 @@
-"""How well a reply keeps streaming while the server reads a long prompt, and what that costs."""
+"""How smoothly a reply streams during another request's long prefill, and what that costs."""
 
-import threading
+import statistics
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import pairwise
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import httpx
 
-from skipstone.bench.harness.model import Words, prepare_model
-from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.harness.servers import Address, run_server, skipstone_command
-from skipstone.bench.harness.workloads import Load, run_load
+from skipstone.bench.harness.model import EngineSpec, PackedModel, RandomPrompts
+from skipstone.bench.harness.results import BenchError, Report, new_report
+from skipstone.bench.harness.rounds import interleave, ratio_spread, run_in_background, spread
+from skipstone.bench.harness.servers import ServerAddress
+from skipstone.bench.harness.tables import Drawing, format_spread, new_table, verdict
+from skipstone.bench.harness.workloads import BatchShape, send_batch
 from skipstone.types import Progress
 
-PROMPT_TOKENS = 4000
-GAP_BUDGET_S = 0.15
-LEAST_SHARE = 0.7
-
-_STREAM_PROMPT_TOKENS = 16
+_PROMPT_TOKENS = 4000
+_GAP_BUDGET_S = 0.15
+_MIN_SHARE = 0.7
 _METHOD = (
     "Each round sends a new prompt of random words to /v1/completions twice: alone, and while "
     "another reply streams. Their order changes every round. A prompt's rate is its tokens over "
@@ -32,117 +32,103 @@ _METHOD = (
 )
 
 
-class Reading(NamedTuple):
-    """From sending a prompt to its first token, by `time.perf_counter`."""
+class PrefillTrial(NamedTuple):
+    """Times are `time.perf_counter`'s."""
 
-    start: float
-    stop: float
+    sent_at: float
+    first_token_at: float
+    gaps_s: Sequence[float] = ()  # Between the chunks of the reply that streamed meanwhile.
 
 
-def bench_pacing(subject: Subject, *, rounds: int, progress: Progress) -> Report:
-    facts = prepare_model(subject, progress)
-    if facts.max_model_len <= PROMPT_TOKENS:
+def measure(args: Namespace, progress: Progress) -> Report:
+    model = PackedModel(EngineSpec.from_args(args), progress)
+    if model.info.max_model_len <= _PROMPT_TOKENS:
         raise BenchError(
-            f"This benchmark needs a context of {PROMPT_TOKENS + 1} tokens, and the model has "
-            f"{facts.max_model_len}. Use another model."
+            f"This benchmark needs a context of {_PROMPT_TOKENS + 1} tokens, and the model has "
+            f"{model.info.max_model_len}. Use another model."
         )
-    alone, beside, gaps = [], [], []
-    with run_server("Skipstone", skipstone_command(subject)) as server:
-        client = _Client(server.address, facts.words)
-        client.read(min(PROMPT_TOKENS, 128))  # A warm-up.
-        for done in range(2 * rounds):
-            progress("Measuring", done, 2 * rounds)
-            settle()
-            if done % 4 in (0, 3):
-                alone.append(_rate(client.read(PROMPT_TOKENS)))
-                continue
-            with client.streaming() as arrivals:
-                reading = client.read(PROMPT_TOKENS)
-            beside.append(_rate(reading))
-            gaps.append(gaps_during(arrivals, reading))
-    progress("Measuring", 2 * rounds, 2 * rounds)
+    with model.spec.serve() as server:
+        runners = {
+            "alone": partial(_prefill, server.address, model.prompts),
+            "beside": partial(_prefill_beside_stream, server.address, model.prompts),
+        }
+        runners["alone"](128)  # A warm-up.
+        trials = interleave(runners, [_PROMPT_TOKENS] * args.rounds, "Measuring", progress)
+    alone, beside = (
+        [_PROMPT_TOKENS / (trial.first_token_at - trial.sent_at) for trial in trials[name]]
+        for name in runners
+    )
+    gaps = [trial.gaps_s for trial in trials["beside"]]
     return new_report(
         "pacing",
         _METHOD,
-        model=subject.model,
-        quantization=subject.quantization,
-        threads=facts.threads,
-        isa=facts.isa,
-        rounds=rounds,
-        prompt_tokens=PROMPT_TOKENS,
+        **model.facts,
+        rounds=args.rounds,
+        prompt_tokens=_PROMPT_TOKENS,
         alone_tokens_per_s=spread(alone),
         beside_tokens_per_s=spread(beside),
-        share=spread([shared / solo for shared, solo in zip(beside, alone, strict=True)]),
-        least_share=LEAST_SHARE,
-        median_gap_s=spread([spread(each)["median"] for each in gaps]),
+        share=ratio_spread(beside, alone),
+        least_share=_MIN_SHARE,
+        median_gap_s=spread([statistics.median(each) for each in gaps]),
         longest_gap_s=spread([max(each) for each in gaps]),
-        gap_budget_s=GAP_BUDGET_S,
+        gap_budget_s=_GAP_BUDGET_S,
     )
 
 
-def gaps_during(arrivals: Sequence[float], reading: Reading) -> list[float]:
-    """The times between neighbouring arrivals, for those that overlap the reading at all."""
-    if not arrivals or arrivals[0] > reading.start or arrivals[-1] < reading.stop:
+def _prefill(address: ServerAddress, prompts: RandomPrompts, tokens: int) -> PrefillTrial:
+    [reply] = send_batch(address, prompts, BatchShape(1, tokens, 1))
+    return PrefillTrial(reply.sent_at, reply.chunks[0][0])
+
+
+def _prefill_beside_stream(
+    address: ServerAddress, prompts: RandomPrompts, tokens: int
+) -> PrefillTrial:
+    """Read a reply from one chunk before the prefill starts until one after it ends."""
+    # The server stops this reply at the end of the context.
+    body = {"prompt": prompts.token_ids(16), "max_tokens": 2**30, "stream": True}
+    body |= {"temperature": 0, **prompts.sampling}
+    url = f"http://{address.host}:{address.port}{address.api}/completions"
+    try:
+        with httpx.stream("POST", url, json=body, timeout=600, trust_env=False) as response:
+            lines = response.raise_for_status().iter_lines()
+            chunks = (line for line in lines if line.startswith("data: {"))
+            arrivals = [time.perf_counter() for _ in islice(chunks, 1)]
+            prefill = run_in_background(partial(_prefill, address, prompts, tokens))
+            for _ in chunks:
+                done = prefill.done()  # Read first, so that the last arrival is after its end.
+                arrivals.append(time.perf_counter())
+                if done:
+                    break
+    except httpx.HTTPError as error:
+        raise address.unreachable(error) from error
+    start, stop, _gaps = prefill.result()
+    return PrefillTrial(start, stop, gaps_during(arrivals, start, stop))
+
+
+def gaps_during(arrivals: Sequence[float], start: float, stop: float) -> list[float]:
+    """The times between neighbouring arrivals, for those that overlap the interval at all."""
+    if not arrivals or arrivals[0] > start or arrivals[-1] < stop:
         raise BenchError(
             "The other reply did not last for the whole of the prompt. Use a model with a longer "
             "context."
         )
-    pairs = pairwise(arrivals)
-    return [late - early for early, late in pairs if late > reading.start and early < reading.stop]
+    return [late - early for early, late in pairwise(arrivals) if late > start and early < stop]
 
 
-def _rate(reading: Reading) -> float:
-    return PROMPT_TOKENS / (reading.stop - reading.start)
+def draw(report: Report) -> Drawing:
+    table = new_table("Figure", "Median (range)", "Target", "")
 
+    def add(title: str, key: str, style: str, *target: str, scale: float = 1) -> None:
+        table.add_row(title, format_spread(report[key], style, scale), *target)
 
-class _Client:
-    def __init__(self, address: Address, words: Words) -> None:
-        self._address = address
-        self._words = words
-        self._model_id = address.model_id()
-
-    def read(self, tokens: int) -> Reading:
-        [reply] = run_load(self._address, self._model_id, Load(1, tokens, 1), self._words)
-        return Reading(reply.sent_at, reply.chunks[0][0])
-
-    @contextmanager
-    def streaming(self) -> Iterator[list[float]]:
-        """The times of a reply's chunks, from before the block starts until after it ends."""
-        arrivals: list[float] = []
-        begun, enough = threading.Event(), threading.Event()
-        with ThreadPoolExecutor(1) as pool:
-            listener = pool.submit(self._listen, arrivals, begun, enough)
-            listener.add_done_callback(lambda _: begun.set())
-            try:
-                begun.wait()
-                yield arrivals
-            finally:
-                enough.set()
-            listener.result()
-
-    def _listen(
-        self, arrivals: list[float], begun: threading.Event, enough: threading.Event
-    ) -> None:
-        address = self._address
-        body = {
-            "model": self._model_id,
-            "prompt": self._words.prompt(_STREAM_PROMPT_TOKENS),
-            "max_tokens": 2**30,  # The server stops at the end of the context.
-            "temperature": 0,
-            "ignore_eos": True,
-            "logit_bias": {str(self._words.forced_id): 100},
-            "stream": True,
-        }
-        url = f"http://{address.host}:{address.port}{address.api}/completions"
-        try:
-            with httpx.stream("POST", url, json=body, timeout=600, trust_env=False) as response:
-                response.raise_for_status()
-                for line in response.iter_lines():
-                    if line.startswith("data: {"):
-                        last = enough.is_set()  # Read first, so that the last stamp is later.
-                        arrivals.append(time.perf_counter())
-                        begun.set()
-                        if last:
-                            return
-        except httpx.HTTPError as error:
-            raise address.unreachable(error) from error
+    min_share, budget_s = report["least_share"], report["gap_budget_s"]
+    kept = verdict(report["share"]["median"] >= min_share)
+    # A stall is felt whenever it comes, so the worst round decides.
+    smooth = verdict(report["longest_gap_s"]["max"] < budget_s)
+    add("Prefill alone, tokens a second", "alone_tokens_per_s", ",.0f")
+    add("Prefill beside a stream", "beside_tokens_per_s", ",.0f")
+    add("Share of its rate kept", "share", ".0%", f"{min_share:.0%}", kept)
+    add("The stream's median gap, ms", "median_gap_s", ",.0f", scale=1e3)
+    add("Its longest gap, ms", "longest_gap_s", ",.0f", f"{budget_s * 1e3:.0f}", smooth, scale=1e3)
+    yield f"The prompt has {report['prompt_tokens']:,} tokens."
+    yield table

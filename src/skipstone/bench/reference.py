@@ -28,4 +28,4 @@ def open_transformers(folder: Path, threads: int) -> Iterator[Callable[[list[int
     try:
         yield predict
     finally:
-        model = None  # Gigabytes, which the next model to be measured needs.
+        model = None  # Frees gigabytes for the next model, while the caller still holds `predict`.

@@ -1,22 +1,25 @@
 """Latency and throughput of any OpenAI-compatible server, under a prompt file's requests."""
 
 import asyncio
+import json
+import os
+import random
 import time
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from itertools import cycle, islice, pairwise
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from skipstone.bench.harness.results import BenchError, Report, new_report
-from skipstone.bench.traffic import Job, Pace, Sent, payload_of, send_all
+from skipstone.bench.harness.results import BenchError, Report, check_plot, new_report, safe_label
+from skipstone.bench.harness.tables import Drawing, new_table
 from skipstone.client import APIError, AsyncOpenAIClient, InvalidResponseError, Result
 from skipstone.client.http import encode
 from skipstone.client.result import cached_tokens, figure
-from skipstone.datafiles.prompts import read_prompts
+from skipstone.datafiles.prompts import Prompt, read_prompts
 from skipstone.types import Progress
 
 _METHOD = (
@@ -27,62 +30,131 @@ _METHOD = (
     "out of every figure. Percentiles are interpolated.",
 )
 _PERCENTILES = (50, 90, 95, 99)
-_SET_HERE = ("messages", "prompt", "stream", "n")
+_RESERVED_FIELDS = ("messages", "prompt", "stream", "n")
+_LATENCY_TITLES = {
+    "ttft_s": "Time to first token",
+    "time_per_output_token_s": "Time per output token",
+    "chunk_gap_s": "Between chunks",
+    "wall_s": "Whole request",
+}
+# The flags that a report repeats as they were given. The API key must never be one.
+_REPORTED_FLAGS = ("url", "field", "max_tokens", "raw", "extra_body", "seed")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What to send. The report repeats it, so it holds no key."""
-
-    url: str
-    prompts: Path
-    field: str | None = None
-    model: str | None = None  # The server's first, by default.
-    requests: int | None = None  # One for each prompt, by default.
-    max_tokens: int = 128
-    raw: bool = False
-    extra_body: Mapping[str, Any] | None = None
-    timeout_s: float = 600
+class SentRequest(NamedTuple):
+    line: int  # Of the prompt file.
+    start_s: float  # From the start of the run, as is `end_s`.
+    end_s: float
+    outcome: Result | APIError | InvalidResponseError
 
 
-def bench_serve(plan: Plan, pace: Pace, api_key: str | None, progress: Progress) -> Report:
-    extra = plan.extra_body or {}
-    for name in _SET_HERE:
-        if name in extra:
-            raise BenchError(f"The benchmark sets `{name}` itself. Take it out of --extra-body.")
-    prompts = read_prompts(plan.prompts, plan.field)
-    chosen = list(islice(cycle(prompts), plan.requests or len(prompts)))
+def measure(args: Namespace, progress: Progress) -> Report:
+    _check_flags(args)
+    prompts = read_prompts(args.prompts, args.field)
+    args.concurrency = None if args.rate else args.concurrency or 1
+    api_key = args.api_key or os.environ.get("SKIPSTONE_API_KEY")
 
-    async def run() -> tuple[str, list[Sent], float]:
-        async with AsyncOpenAIClient(plan.url, api_key, plan.timeout_s) as client:
-            model = await _choose_model(client, plan.model)
-            shared = {"model": model, "max_tokens": plan.max_tokens, **extra}
-            jobs: list[Job] = [(p.line, shared | payload_of(p, plan.raw)) for p in chosen]
-            for _, payload in jobs[: len(prompts)]:
-                encode(payload)  # What cannot be sent should fail now, not in mid-run.
+    async def run() -> tuple[str, list[SentRequest], float]:
+        async with AsyncOpenAIClient(args.url, api_key, args.timeout) as client:
+            model = await _choose_model(client, args.model)
+            shared = {"model": model, "max_tokens": args.max_tokens, **(args.extra_body or {})}
+            bodies = [(p.line, shared | _prompt_fields(p, args.raw)) for p in prompts]
+            for _, body in bodies[: args.requests]:
+                encode(body)  # What cannot be sent should fail now, not in mid-run.
+            requests = list(islice(cycle(bodies), args.requests or len(bodies)))
             cpu_s = time.process_time()
-            sent = await send_all(client, jobs, pace, progress)
+            sent = await _send_all(client, requests, args, progress)
             return model, sent, time.process_time() - cpu_s
 
     model, sent, cpu_s = asyncio.run(run())
-    if not any(isinstance(each.outcome, Result) for each in sent):
+    summary = summarize(sent)
+    if not summary["succeeded"]:
         raise BenchError(
             f"Every request failed. The first, from line {sent[0].line}: {sent[0].outcome}"
         )
-    summary = summarize(sent)
     return new_report(
         "serve",
         _METHOD,
-        **asdict(plan) | {"prompts": str(plan.prompts), "model": model, "requests": len(sent)},
-        **asdict(pace),
+        **{name: getattr(args, name) for name in _REPORTED_FLAGS},
+        prompts=str(args.prompts),
+        model=model,
+        requests=len(sent),
+        timeout_s=args.timeout,
+        concurrency=args.concurrency,
+        rate_per_s=args.rate,
         repeated_prompts=max(0, len(sent) - len(prompts)),
         client_cpu_share=cpu_s / summary["duration_s"],
         **summary,
     )
 
 
+def _check_flags(args: Namespace) -> None:
+    if args.plot:
+        check_plot(args.plot)
+    for file in filter(None, (args.output, args.plot)):
+        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+            raise BenchError(f"Cannot write {file}. Name a file in a folder that you can write to.")
+        if file.resolve() == args.prompts.resolve():
+            raise BenchError(f"{file} is the prompt file. Save the results under another name.")
+    for name in _RESERVED_FIELDS:
+        if name in (args.extra_body or {}):
+            raise BenchError(f"The benchmark sets `{name}` itself. Take it out of --extra-body.")
+
+
+def _prompt_fields(prompt: Prompt, raw: bool) -> dict[str, Any]:
+    """Token ids always go to /completions, and a conversation always to /chat/completions."""
+    if prompt.token_ids is not None:
+        return {"prompt": prompt.token_ids}
+    if raw and prompt.text is not None:
+        return {"prompt": prompt.text}
+    tools = prompt.record.get("tools")
+    offered = {"tools": tools} if tools and isinstance(tools, list) else {}
+    return {"messages": prompt.question(), **offered}
+
+
+def poisson_arrivals_s(requests: int, rate_per_s: float, seed: int) -> list[float]:
+    """Start times as independent users would make them. The first is at once."""
+    rng = random.Random(seed)
+    return list(accumulate((rng.expovariate(rate_per_s) for _ in range(requests - 1)), initial=0.0))
+
+
+async def _send_all(
+    client: AsyncOpenAIClient,
+    requests: Sequence[tuple[int, dict[str, Any]]],
+    args: Namespace,
+    progress: Progress,
+) -> list[SentRequest]:
+    """Send each (line, body), and return the outcomes in order. A failure is never retried."""
+    sent: dict[int, SentRequest] = {}
+    unsent = iter(range(len(requests)))
+    began_at = time.perf_counter()
+
+    async def send(indices: Iterable[int]) -> None:
+        for index in indices:
+            line, body = requests[index]
+            start_s = time.perf_counter() - began_at
+            outcome: Result | APIError | InvalidResponseError
+            try:
+                outcome = await client.complete(body, stream=True, max_retries=0)
+            except (APIError, InvalidResponseError) as error:
+                outcome = error.with_traceback(None)
+            sent[index] = SentRequest(line, start_s, time.perf_counter() - began_at, outcome)
+            progress("Requests", len(sent), len(requests))
+
+    progress("Requests", 0, len(requests))
+    async with asyncio.TaskGroup() as tasks:
+        if args.rate:  # Open loop: a request starts on time, however many are unfinished.
+            for index, due_s in enumerate(poisson_arrivals_s(len(requests), args.rate, args.seed)):
+                await asyncio.sleep(began_at + due_s - time.perf_counter())
+                tasks.create_task(send([index]))
+        else:  # Closed loop: a request starts when another ends.
+            for _ in range(min(args.concurrency, len(requests))):
+                tasks.create_task(send(unsent))
+    return [sent[index] for index in range(len(requests))]
+
+
 async def _choose_model(client: AsyncOpenAIClient, named: str | None) -> str:
-    """Asking also warms the client up, so that its own start is not timed as the server's."""
+    """Listing the models also warms the client up, so that its start is not timed."""
     try:
         listed = await client.models(max_retries=0)
     except (APIError, InvalidResponseError) as error:
@@ -100,8 +172,8 @@ async def _choose_model(client: AsyncOpenAIClient, named: str | None) -> str:
     return named or listed[0]
 
 
-def summarize(sent: Sequence[Sent]) -> dict[str, Any]:
-    rows = [_row(each) for each in sent]
+def summarize(sent: Sequence[SentRequest]) -> dict[str, Any]:
+    rows = [_result_row(each) for each in sent]
     good = [row for row in rows if row["error"] is None]
     duration_s = max(each.end_s for each in sent)
     results = [each.outcome for each in sent if isinstance(each.outcome, Result)]
@@ -134,7 +206,7 @@ def summarize(sent: Sequence[Sent]) -> dict[str, Any]:
     }
 
 
-def _row(sent: Sent) -> dict[str, Any]:
+def _result_row(sent: SentRequest) -> dict[str, Any]:
     row = {"line": sent.line, "start_s": sent.start_s}
     if not isinstance(result := sent.outcome, Result):
         return {**row, "wall_s": sent.end_s - sent.start_s, "error": str(result)}
@@ -159,3 +231,73 @@ def _distribution(values: Sequence[float | None]) -> dict[str, float] | None:
         return None
     marks = {f"p{percent}": float(np.percentile(known, percent)) for percent in _PERCENTILES}
     return {"count": len(known), "mean": float(np.mean(known)), **marks, "max": max(known)}
+
+
+def draw(report: Report) -> Drawing:
+    pace = "{rate_per_s:g} a second" if report["rate_per_s"] else "{concurrency} at once"
+    yield f"Requests: {report['requests']:,}, {pace.format_map(report)}"
+    yield "In {duration_s:,.1f} s, {requests_per_s:,.2f} were answered a second.".format_map(report)
+    if None in (report["output_tokens"], report["prompt_tokens"]):
+        yield "The server does not report token counts."
+    else:
+        yield (
+            "Tokens: {prompt_tokens:,} in prompts ({cached_tokens:,} cached) and "
+            "{output_tokens:,} out, at {output_tokens_per_s:,.1f} a second"
+        ).format_map(report)
+    yield f"The client used {report['client_cpu_share']:.1%} of a core."
+    if repeated := report["repeated_prompts"]:
+        yield f"Repeated prompts, which a server's cache may have helped: {repeated:,}"
+    yield from (f"Failed ({e['count']:,}): {e['message'][:300]}" for e in report["errors"][:5])
+    stats = ("mean", *(f"p{percent}" for percent in _PERCENTILES), "max")
+    table = new_table("Milliseconds", *stats)
+    for key, seconds in report["latency"].items():
+        cells = (f"{seconds[stat] * 1e3:,.1f}" if seconds else "-" for stat in stats)
+        table.add_row(_LATENCY_TITLES[key], *cells)
+    yield table
+
+
+def finish(args: Namespace, report: Report) -> None:
+    try:  # Written in place, so that these may be devices or pipes.
+        if file := args.output:
+            file.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
+        if file := args.plot:
+            _plot(report, file)
+    except OSError as error:
+        raise BenchError(f"Cannot write {file}: {error.strerror}. Choose another.") from error
+    if report["failed"]:
+        raise BenchError(f"{report['failed']:,} of {report['requests']:,} requests failed.")
+
+
+def _plot(report: Report, file: Path) -> None:
+    """A timeline of the requests, and the distributions of two of their latencies."""
+    from matplotlib.figure import Figure
+
+    latencies = ["ttft_s", "time_per_output_token_s"]
+    picture = Figure(figsize=(10, 7), layout="constrained")
+    axes = picture.subplot_mosaic([["timeline", "timeline"], [*latencies]])
+    title = f"{safe_label(report['model'][:80])}: {report['requests_per_s']:.2f} requests a second"
+    picture.suptitle(title, parse_math=False)
+
+    bars: dict[tuple[str, str], list[tuple[int, float, float]]] = {}
+    for number, row in enumerate(report["results"], 1):
+        start, end = row["start_s"], row["start_s"] + row["wall_s"]
+        if row["error"] is not None:
+            bars.setdefault(("Failed", "tab:red"), []).append((number, start, end))
+            continue
+        first = end if row["ttft_s"] is None else start + row["ttft_s"]
+        bars.setdefault(("Before the first token", "tab:orange"), []).append((number, start, first))
+        bars.setdefault(("Decoding", "tab:blue"), []).append((number, first, end))
+    timeline, width = axes["timeline"], min(6.0, max(0.5, 150 / len(report["results"])))
+    for (label, colour), spans in bars.items():
+        numbers, starts, ends = zip(*spans, strict=True)
+        timeline.hlines(numbers, starts, ends, colors=colour, linewidth=width, label=label)
+    timeline.set(xlabel="Seconds from the start", ylabel="Request")
+    timeline.locator_params(axis="y", integer=True)
+    timeline.legend(loc="upper left")
+
+    for key in latencies:
+        if values := [1e3 * row[key] for row in report["results"] if row.get(key) is not None]:
+            axes[key].ecdf(values)
+        axes[key].set(xlabel=f"{_LATENCY_TITLES[key]}, ms", ylabel="Share of requests")
+        axes[key].grid(alpha=0.3)
+    picture.savefig(file, dpi=120)

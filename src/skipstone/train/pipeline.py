@@ -1,4 +1,4 @@
-"""A whole run: collect, train, measure. Each stage goes on from where an earlier run stopped."""
+"""A whole run: collect, train, measure. Each stage resumes where an earlier run stopped."""
 
 import logging
 
@@ -15,7 +15,7 @@ from skipstone.train.device import choose_device, keep_freed_memory
 from skipstone.train.exported import read_exported
 from skipstone.train.folder import RunFolder, open_run
 from skipstone.train.options import Options
-from skipstone.train.report import conclude
+from skipstone.train.report import write_report
 from skipstone.train.seeds import Seed, read_seeds
 from skipstone.train.start import check_trainable, earlier_head, new_head
 from skipstone.train.target import Target
@@ -24,9 +24,9 @@ from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")
 
-_FEW_PROMPTS = 300
+_MIN_USEFUL_PROMPTS = 300
 _MEASURING_SHARE = 0.03  # Of the time budget.
-_LEAST_TRAINING_SHARE = 0.1
+_MIN_TRAINING_SHARE = 0.1
 
 
 def train(options: Options, progress: Progress) -> Report:
@@ -35,10 +35,10 @@ def train(options: Options, progress: Progress) -> Report:
     if options.threads:
         torch.set_num_threads(options.threads)
     target = Target(options.model, options.quantization, progress)
-    earlier = _earlier(options, target, progress)
-    seeds, taps = _read(options, target, earlier)
+    earlier = _initial_drafter(options, target, progress)
+    seeds, taps = _read_data(options, target, earlier)
     with open_run(options.out, target) as run:
-        _settle_taps(run, taps, target)
+        _record_taps(run, taps, target)
         gather(run, target, seeds, options, progress)
         _require_examples(run)
         if run.checkpoint.exists():
@@ -51,11 +51,11 @@ def train(options: Options, progress: Progress) -> Report:
         keep_freed_memory()
         total_s = 60 * options.minutes
         left_s = (1 - _MEASURING_SHARE) * total_s - run.ledger.data_s
-        trainer.train(max(left_s, _LEAST_TRAINING_SHARE * total_s), options.epochs, progress)
-        return conclude(run, trainer, options, progress)
+        trainer.train(max(left_s, _MIN_TRAINING_SHARE * total_s), options.epochs, progress)
+        return write_report(run, trainer, options, progress)
 
 
-def _earlier(options: Options, target: Target, progress: Progress) -> DrafterPlan | None:
+def _initial_drafter(options: Options, target: Target, progress: Progress) -> DrafterPlan | None:
     if options.init is None:
         return None
     folder = resolve_model(options.init, progress, check=check_drafter_config)
@@ -64,36 +64,36 @@ def _earlier(options: Options, target: Target, progress: Progress) -> DrafterPla
     return earlier
 
 
-def _read(
+def _read_data(
     options: Options, target: Target, earlier: DrafterPlan | None
 ) -> tuple[list[Seed], list[int] | None]:
-    """The seeds, and the taps if anything dictates them."""
+    """The prompts, and the target's layers to tap, if a flag or an input file fixes them."""
     taps = list(choose_layers(options.layers, target.num_layers)) if options.layers else None
     if earlier:
-        taps = _agreed(taps, list(earlier.taps), "The drafter of --init reads")
+        taps = _require_same_layers(taps, list(earlier.taps), "The drafter of --init reads")
     seeds: list[Seed] = []
     for file in options.prompts:
         seeds += read_seeds(file, target, options.field, options.regenerate)
     if options.states:
         exported, theirs = read_exported(options.states, target, taps)
-        taps = _agreed(taps, theirs, "The files of --states hold")
+        taps = _require_same_layers(taps, theirs, "The files of --states hold")
         seeds += exported
     if (count := len({seed.key for seed in seeds})) < 2:
         raise ConfigError(
             f"The data has {count} distinct prompts that fit the model, and a run needs one to "
             "learn from and one to hold out. Give a few thousand."
         )
-    if count < _FEW_PROMPTS:
+    if count < _MIN_USEFUL_PROMPTS:
         _log.warning(
             "%d distinct prompts are too few to learn much from. A drafter needs at least %d, and "
             "does best with a few thousand.",
             count,
-            _FEW_PROMPTS,
+            _MIN_USEFUL_PROMPTS,
         )
     return seeds, taps
 
 
-def _agreed(asked: list[int] | None, found: list[int], source: str) -> list[int]:
+def _require_same_layers(asked: list[int] | None, found: list[int], source: str) -> list[int]:
     if asked and asked != found:
         raise ConfigError(
             f"{source} the layers {found}, but other arguments call for {asked}. Make them agree."
@@ -101,9 +101,9 @@ def _agreed(asked: list[int] | None, found: list[int], source: str) -> list[int]
     return found
 
 
-def _settle_taps(run: RunFolder, taps: list[int] | None, target: Target) -> None:
+def _record_taps(run: RunFolder, taps: list[int] | None, target: Target) -> None:
     if run.train.rows or run.held_out.rows:
-        _agreed(taps, run.ledger.layers, f"The run in {run.path} has collected")
+        _require_same_layers(taps, run.ledger.layers, f"The run in {run.path} has collected")
     else:
         run.ledger.layers = taps or list(choose_layers(None, target.num_layers)[:-1])
         run.save_ledger()

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.harness.results import Report, Subject, new_report
-from skipstone.bench.speculation import Settings, bench_speculation
-from skipstone.bench.speculation.tasks import Task
+from skipstone.bench.harness.model import EngineSpec
+from skipstone.bench.harness.results import Report, new_report
+from skipstone.bench.speculation import SpeculationSettings, measure_groups
+from skipstone.bench.speculation.tasks import PromptTask
 from skipstone.train.files import write_whole
 from skipstone.train.folder import RunFolder
 from skipstone.train.objective import DRAFT_TOKENS
@@ -25,18 +26,18 @@ _METHOD = (
 )
 _GROUP = "held out"
 _TIMED_PROMPTS, _TIMED_TOKENS = 8, 192
-_TIMED_WITH = ("quantization", "threads", "max_tokens", "temperature")
-_LEAST_GAIN = 1.05  # Less than this is within the noise of so short a timing.
+_TIMING_OPTIONS = ("quantization", "threads", "max_tokens", "temperature")
+_MIN_SPEEDUP = 1.05  # Less than this is within the noise of so short a timing.
 
 
-def conclude(run: RunFolder, trainer: Trainer, options: Options, progress: Progress) -> Report:
+def write_report(run: RunFolder, trainer: Trainer, options: Options, progress: Progress) -> Report:
     course, file = trainer.course, run.path / "report.json"
     plot = run.path / "acceptance.svg"
     report = new_report(
         "train",
         _METHOD,
         model=options.model,
-        **{name: getattr(options, name) for name in _TIMED_WITH},
+        **{name: getattr(options, name) for name in _TIMING_OPTIONS},
         data={
             "examples": len(run.train.rows),
             "held_out_examples": len(run.held_out.rows),
@@ -70,36 +71,33 @@ def _write(file: Path, report: Report) -> None:
 
 
 def _earlier_speed(file: Path, report: Report) -> Any:
+    """The speed that an earlier run measured, if that was of this drafter and these options."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         earlier = json.loads(file.read_bytes())
-        if all(earlier[key] == report[key] for key in ("training", "hardware", *_TIMED_WITH)):
+        if all(earlier[key] == report[key] for key in ("training", "hardware", *_TIMING_OPTIONS)):
             return earlier["speed"]
     return None
 
 
 def _measure(run: RunFolder, options: Options, progress: Progress) -> dict[str, Any] | None:
     examples = (run.held_out.read(key) for key in sorted(run.held_out.rows))
-    tasks = [Task(e.token_ids[: e.reply_start].tolist()) for e in examples]
+    tasks = [PromptTask(e.token_ids[: e.reply_start].tolist()) for e in examples]
     drafter = str(run.path.absolute())
-    settings = Settings(
+    settings = SpeculationSettings(
         speculate=("auto", drafter),
-        peer_commands=(),
-        streams=(1,),
-        prompts=_TIMED_PROMPTS,
+        per_row=_TIMED_PROMPTS,
         max_tokens=min(_TIMED_TOKENS, options.max_tokens),
         temperature=options.temperature,
-        keep_history=False,
     )
-    subject = Subject(options.model, options.quantization, options.threads)
+    spec = EngineSpec(options.model, options.quantization, options.threads)
     # Replies that loop would flatter lookup and the drafter alike, so they count only if all do.
-    rows = bench_speculation(subject, {_GROUP: tasks}, settings, progress)["rows"]
+    rows = measure_groups(spec, {_GROUP: tasks}, settings, progress)["rows"]
     if not rows:
         return None
-    sides = rows[0]["sides"]
     names = {"off": "off", "lookup": "auto", "drafter": drafter}
-    rates = {name: sides[side]["tokens_per_s"] for name, side in names.items()}
+    rates = {name: rows[0]["sides"][server]["tokens_per_s"] for name, server in names.items()}
     return {
         "prompts": rows[0]["prompts"],
         "tokens_per_s": rates,
-        "helps": rates["drafter"] >= _LEAST_GAIN * max(rates["off"], rates["lookup"]),
+        "helps": rates["drafter"] >= _MIN_SPEEDUP * max(rates["off"], rates["lookup"]),
     }

@@ -1,171 +1,156 @@
-"""Skipstone beside its peers: whose turn is next, and what a turn records."""
+"""Skipstone's speed and quality beside peers. This is what a bare `skipstone bench` runs."""
 
-import hashlib
-import secrets
+import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import get_args
 
-import psutil
-
-from skipstone.bench import machine as limits
+from skipstone.backends.cpu.runtime import open_runtime
+from skipstone.backends.registry import check_config, choose_backend
 from skipstone.bench import quality
-from skipstone.bench.compare import checks as steps
-from skipstone.bench.compare import peers
-from skipstone.bench.compare.engines import SKIPSTONE, Name, Own, Side
-from skipstone.bench.compare.results import Entry, Results, median_rate, rivalry
-from skipstone.bench.harness import workloads
-from skipstone.bench.harness.results import Subject, settle
-from skipstone.bench.harness.workloads import WORKLOADS, Load
-from skipstone.bench.machine import Limits
-from skipstone.types import Progress
+from skipstone.bench.compare import peers, workloads
+from skipstone.bench.compare.chart import chart_points, draw_chart
+from skipstone.bench.compare.engines import (
+    SKIPSTONE,
+    EngineLabel,
+    EngineUnderTest,
+    NativeEngine,
+    ServerEngine,
+)
+from skipstone.bench.compare.results import ComparisonFile
+from skipstone.bench.compare.tables import draw as draw
+from skipstone.bench.compare.trials import Comparison
+from skipstone.bench.harness.model import EngineSpec, RandomPrompts, specs_by_format
+from skipstone.bench.harness.results import (
+    BenchError,
+    Report,
+    check_plot,
+    new_report,
+    safe_label,
+)
+from skipstone.bench.harness.servers import ServerAddress, split_server_command
+from skipstone.bench.harness.workloads import METHOD as WORKLOADS_METHOD
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.datafiles.text import read_text
+from skipstone.graph.plan import make_plan
+from skipstone.load_options import LoadOptions
+from skipstone.models.architectures import describe
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress, Quantization
 
-METHOD = (
+_METHOD = (
     "The sides take turns on each workload, in an order that is reversed every round. A ratio is "
     "taken within each round, against the peer with the best median; figures are medians, with "
     "the rounds' range. A peer under 85% of the fastest gets no more rounds. Skipstone runs its "
     "whole engine, with speculation off and no help from the prefix cache.",
-    *workloads.METHOD,
+    *WORKLOADS_METHOD,
     peers.METHOD,
     "The limit is the tighter of two bounds: the weights, keys and values to read at the memory's "
     "rate, and the multiply-adds of the matrix products and of attention at their types' rates. "
     "Those rates are the better of the engine's own probes just before and just after each turn.",
-    steps.METHOD,
+    workloads.CHECKS_METHOD,
     *quality.METHOD,
 )
-_FAR_BEHIND = 0.85
-_SMALL_FORMATS_RUN = ("decode", "rows-8", "shares")  # They exist for single streams.
+_ONLY_IF_NAMED = ("streams-8",)
 
 
-@dataclass
-class Comparison:
-    """One run on one model. It takes only the turns that `results` lacks, unless `again`."""
+def measure(args: Namespace, progress: Progress) -> Report:
+    if args.plot:
+        check_plot(args.plot)
+    if not args.measure:
+        if args.output is None:
+            raise BenchError("--no-measure draws earlier results. Name their file with --output.")
+        return ComparisonFile.read(args.output).report
+    if args.workloads and "quality" in args.workloads and not args.text:
+        raise BenchError("Quality is measured on texts. Name them with --text.")
 
-    model: Subject
-    sides: Sequence[Side]
-    results: Results
-    progress: Progress
-    again: bool = False
-    own_processes: bool = True  # Whether every side is this process or a child of it.
-    _run: str = field(default_factory=lambda: secrets.token_hex(4))
-    _opened: list[Side] = field(default_factory=list)
-    _stack: ExitStack = field(default_factory=ExitStack)
-
-    def measure(self, rounds: Mapping[str, int], exam: quality.Exam | None) -> None:
-        """`rounds` names the workloads and checks to run."""
-        with self._stack:
-            for load in dict.fromkeys(w.load for w in WORKLOADS if w.name in rounds):
-                self._race(load, rounds)
-            for check in steps.CHECKS:
-                if check.name in rounds:
-                    self._check(check, rounds[check.name])
-            if exam:
-                self._score(exam)
-
-    def _race(self, load: Load, rounds: Mapping[str, int]) -> None:
-        shared = [workload for workload in WORKLOADS if workload.load == load]
-        first, wanted = shared[0], max(rounds.get(workload.name, 0) for workload in shared)
-        sides = [side for side in self.sides if not side.small or first.name in _SMALL_FORMATS_RUN]
-        for index in range(wanted):
-            due = [
-                side
-                for side in sides[:: -1 if index % 2 else 1]
-                if len(self._turns(first.name, side.name)) <= index
-                and not all(self._far_behind(side, w.name, sides) for w in shared)
-            ]
-            self._open(due)
-            for done, side in enumerate(due):
-                self.progress(f"{first.title}, round {index + 1}", done, len(due))
-                self._take_turn(side, shared)
-                self.progress(f"{first.title}, round {index + 1}", done + 1, len(due))
-
-    def _take_turn(self, side: Side, shared: Sequence[workloads.Workload]) -> None:
-        before = self._probe() if isinstance(side, Own) else None
-        settle()
-        other_s, began_at = _other_cpu_s(), time.perf_counter()
-        rates = side.run(shared[0].load)
-        seconds = time.perf_counter() - began_at
-        other = max(0.0, _other_cpu_s() - other_s) / seconds if self.own_processes else None
-        machine = before and before.best(self._probe())
-        entries = []
-        for workload in shared:
-            figures = {"tokens_per_s": rates[workload.phase], "other_cpu_share": other}
-            entry = self._entry(workload.name, side, seconds=seconds, **figures)
-            if machine and isinstance(side, Own):
-                bound = limits.bound(side.cost, machine, workload.load, workload.phase)
-                entry |= {"limit_tokens_per_s": bound.tokens_per_s, "limited_by": bound.by}
-                entry["limits"] = asdict(machine)
-            entries.append(entry)
-        self._record(entries, side.name)
-
-    def _far_behind(self, side: Side, workload: str, sides: Sequence[Side]) -> bool:
-        if side.name.engine == SKIPSTONE or not (turns := self._turns(workload, side.name)):
-            return False
-        others = [
-            self._turns(workload, each.name) for each in sides if each.name.engine != SKIPSTONE
-        ]
-        rivals = [each for each in others if each and rivalry(each[0]) == rivalry(turns[0])]
-        return median_rate(turns) < _FAR_BEHIND * max(map(median_rate, rivals))
-
-    def _check(self, check: steps.Check, rounds: int) -> None:
-        for side in self.sides:
-            if isinstance(side, Own) and (not side.small or check.name in _SMALL_FORMATS_RUN):
-                for index in range(len(self._turns(check.name, side.name)), rounds):
-                    self._open([side])
-                    self.progress(f"{check.name}, {side.name}", index, rounds)
-                    values = check.measure(side, self._probe())
-                    figures = dict(zip(check.figures, values, strict=True))
-                    self._record([self._entry(check.name, side, **figures)], side.name)
-                    self.progress(f"{check.name}, {side.name}", index + 1, rounds)
-
-    def _score(self, exam: quality.Exam) -> None:
-        """A format is scored once, in the first of its settings."""
-        sides = {side.name._replace(setting=""): side for side in reversed(self.sides)}
-        for_peers = any(isinstance(side, peers.Llama) for side in self.sides)
-        with quality.open_texts(self.model, exam, for_peers, self.progress) as texts:
-            tokens = repr([text.windows.tolist() for text in texts]).encode()
-            digest = hashlib.sha256(tokens).hexdigest()[:12]
-            for name, side in reversed(sides.items()):
-                if any(score["exam"] == digest for score in self._turns("quality", name)):
-                    continue
-                if isinstance(side, peers.OpenVino):
-                    self._open([side])
-                entry = self._entry("quality", side, exam=digest) | name._asdict()
-                if scores := side.score(texts, self.progress):
-                    stale = self.results.of(self.model.model, "quality", name)
-                    self.results.add([score | entry for score in scores], stale)
-
-    def _open(self, sides: Sequence[Side]) -> None:
-        for side in sides:
-            if side not in self._opened:
-                side.open(self._stack, self.progress)
-                self._opened.append(side)
-
-    def _probe(self) -> Limits:
-        return limits.measure_limits(self.model.threads, 1, limits.QUICK_READ_BYTES)
-
-    def _turns(self, workload: str, name: Name) -> list[Entry]:
-        turns = self.results.of(self.model.model, workload, name)
-        return [turn for turn in turns if turn["run"] == self._run or not self.again]
-
-    def _entry(self, workload: str, side: Side, **figures: Any) -> Entry:
-        facts = {"model": self.model.model, "workload": workload, **side.name._asdict()}
-        return {**facts, "small": side.small, "run": self._run, **figures}
-
-    def _record(self, entries: Sequence[Entry], name: Name) -> None:
-        """With `again`, a side's earlier turns go only once a new one stands in their place."""
-        earlier = [t for e in entries for t in self.results.of(e["model"], e["workload"], name)]
-        self.results.add(entries, [t for t in earlier if self.again and t["run"] != self._run])
+    runtime = open_runtime(args.threads)
+    fresh = new_report("compare", _METHOD, isa=runtime.isa, threads=runtime.threads)
+    del runtime  # Stops its threads.
+    chosen = {name: getattr(args, name) for name in ("backend", "device", "trust_remote_code")}
+    options = LoadOptions(**chosen, threads=args.threads)
+    folder = resolve_model(args.model, progress, partial(check_config, options=options))
+    config, prompts = Checkpoint(folder).config, RandomPrompts(Tokenizer.load(folder))
+    if choose_backend(config, options).backend == "torch":
+        # Where config.json does not say, the server refuses a workload that is too long.
+        context = config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
+        engines = [_torch_engine(args, prompts)]
+    else:
+        context = make_plan(describe(config)).context
+        engines = list(_native_engines(args, prompts, progress))
+    rounds = _rounds_by_workload(args, context)
+    engines += [*_peer_server(args, prompts), *peers.peer_engines(args, fresh["threads"])]
+    if args.text and "quality" in rounds:
+        for file in args.text:  # An unreadable file should fail now, not after an hour of timing.
+            read_text(file, 1024)
+    args.output = args.output or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
+    results = ComparisonFile.resume(args.output, fresh)
+    Comparison(args, engines, results, progress).run(rounds)
+    return results.report
 
 
-def _other_cpu_s() -> float:
-    """CPU time that went neither to this process nor to its children, and so disturbed them."""
-    times = psutil.cpu_times()
-    busy_s = times.user + times.nice + times.system + getattr(times, "steal", 0.0)
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        with suppress(psutil.Error):
-            own = process.cpu_times()
-            busy_s -= own.user + own.system + own.children_user + own.children_system
-    return busy_s
+def finish(args: Namespace, report: Report) -> None:
+    def say(news: str) -> None:
+        print(safe_label(news), file=sys.stderr)
+
+    say(f"The results are in {args.output}.")
+    charts = chart_points(report)
+    if not args.plot and not charts:
+        say("For the chart, run the workload `decode` and give --text.")
+    elif not find_spec("matplotlib"):
+        say("The chart needs matplotlib. In Skipstone's folder: pip install '.[plot]'")
+    else:
+        file = args.plot or args.output.with_name(f"{args.output.name.removesuffix('.json')}.svg")
+        draw_chart(charts, "{hardware[cpu]}, threads: {threads}".format_map(report), file)
+        say(f"The chart is in {file}.")
+
+
+def _rounds_by_workload(args: Namespace, context: int) -> dict[str, int]:
+    needs = {workload.name: workload.shape.context for workload in workloads.WORKLOADS}
+    needs |= {check.name: check.context for check in workloads.CHECKS} | {"quality": 0}
+    usual = [name for name in needs if needs[name] <= context and name not in _ONLY_IF_NAMED]
+    chosen = args.workloads or dict.fromkeys(usual)
+    for name in chosen:
+        if needs[name] > context:
+            raise BenchError(
+                f"The workload {name} needs a context of {needs[name]} tokens, and the model has "
+                f"{context}. Pick others with --workloads."
+            )
+    return {name: rounds or args.rounds for name, rounds in chosen.items()}
+
+
+def _native_engines(
+    args: Namespace, prompts: RandomPrompts, progress: Progress
+) -> Iterator[EngineUnderTest]:
+    over_http = args.peer_url is not None or args.peer_command is not None
+    every = [name for name in get_args(Quantization) if name != "none"]
+    default: list[Quantization] = ["q8"] if over_http or args.quantized else every
+    for name, spec in specs_by_format(args, default, progress).items():
+        yield NativeEngine(name, spec, prompts, over_http=over_http)
+
+
+def _torch_engine(args: Namespace, prompts: RandomPrompts) -> EngineUnderTest:
+    formats = {*(args.quantization or ()), *args.kv_cache_dtype} - {"none", "auto"}
+    if formats or args.quantized or args.text:
+        raise BenchError(
+            "Formats and their quality are the native back end's, and this model would run on "
+            "PyTorch. Leave out --quantization, --quantized, --kv-cache-dtype and --text."
+        )
+    flags = ["--backend", "torch", "--device", args.device]
+    flags += ["--trust-remote-code"] * args.trust_remote_code
+    command = EngineSpec(args.model, "none", args.threads).serve_command(*flags)
+    return ServerEngine(EngineLabel(SKIPSTONE, "on PyTorch", "over HTTP"), command, prompts)
+
+
+def _peer_server(args: Namespace, prompts: RandomPrompts) -> Iterator[EngineUnderTest]:
+    if args.peer_url is not None:
+        address = ServerAddress.from_url("The peer", args.peer_url)
+        yield ServerEngine(EngineLabel(f"{address.host}:{address.port}", ""), address, prompts)
+    elif args.peer_command is not None:
+        argv = split_server_command(args.peer_command)
+        yield ServerEngine(EngineLabel(Path(argv[0]).name, "", " ".join(argv[1:])), argv, prompts)

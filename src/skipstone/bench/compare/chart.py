@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.bench.compare.engines import SKIPSTONE
-from skipstone.bench.harness.results import BenchError, Report, replacing
+from skipstone.bench.harness.results import BenchError, Report, replace_file, safe_label
 
 # The page shows through, so every colour has a contrast of 3 or more with white and with black.
 _INK = "#768390"
@@ -25,7 +25,7 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "skipstone",  # The same results give the same file.
 }
 
-# By engine: each format's KL divergence, tokens a second and name, in the order of the first.
+# By engine, each format's (KL divergence, tokens a second, name), in order of divergence.
 Points = dict[str, list[tuple[float, float, str]]]
 
 
@@ -45,12 +45,12 @@ def chart_points(report: Report) -> dict[str, Points]:
     return charts
 
 
-def draw_chart(report: Report, file: Path) -> None:
+def draw_chart(charts: dict[str, Points], caption: str, file: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    if not (charts := chart_points(report)):
+    if not charts:
         raise BenchError("The chart needs speed and quality. Run `decode`, and give --text.")
     theirs = [(e, each) for c in charts.values() for e, each in c.items() if e != SKIPSTONE]
     engines = sorted({engine for engine, _ in theirs})
@@ -61,22 +61,18 @@ def draw_chart(report: Report, file: Path) -> None:
         figure = Figure(figsize=(2.2 + max(5.6, 4.2 * len(charts)), 4.2), layout="constrained")
         panels = figure.subplots(1, len(charts), squeeze=False)[0]
         for axes, (model, points) in zip(panels, charts.items(), strict=True):
-            axes.set_title(_plain(Path(model).name))
+            axes.set_title(_short_label(Path(model).name))
             _draw_panel(axes, points, colours, shapes)
-        keys = [Line2D([], [], color=c, lw=2.2, label=_plain(e)) for e, c in colours.items()]
+        keys = [Line2D([], [], color=c, lw=2.2, label=_short_label(e)) for e, c in colours.items()]
         keys += [
-            Line2D([], [], color=_INK, lw=0, marker=shape, label=_plain(name))
+            Line2D([], [], color=_INK, lw=0, marker=shape, label=_short_label(name))
             for name, shape in shapes.items()
         ]
         figure.legend(handles=keys, loc="outside right center", frameon=False)
-        machine = f"{report['hardware']['cpu']}, threads: {report['threads']}"
-        figure.supxlabel(_plain(machine), fontsize=9)
+        figure.supxlabel(_short_label(caption), fontsize=9)
         undated = {"Date": None} if file.suffix.lower() == ".svg" else None
-        try:
-            with replacing(file) as partial:
-                figure.savefig(partial, format=file.suffix[1:], transparent=True, metadata=undated)
-        except OSError as error:
-            raise BenchError(f"Cannot write {file}: {error.strerror}. Check --plot.") from error
+        with replace_file(file, "Check --plot.") as partial:
+            figure.savefig(partial, format=file.suffix[1:], transparent=True, metadata=undated)
 
 
 def _draw_panel(axes: Any, points: Points, colours: dict[str, str], shapes: dict[str, str]) -> None:
@@ -87,9 +83,13 @@ def _draw_panel(axes: Any, points: Points, colours: dict[str, str], shapes: dict
         for divergence, rate, name in formats:
             axes.plot(divergence, rate, color=colour, marker="o" if ours else shapes[name], ms=7)
             if ours:
-                look = {"color": colour, "weight": "bold", "ha": "center"}
+                style = {"color": colour, "weight": "bold", "ha": "center"}
                 axes.annotate(
-                    _plain(name), (divergence, rate), (0, 9), textcoords="offset points", **look
+                    _short_label(name),
+                    (divergence, rate),
+                    (0, 9),
+                    textcoords="offset points",
+                    **style,
                 )
     axes.set_xscale("log")
     axes.margins(x=0.12)
@@ -101,5 +101,5 @@ def _draw_panel(axes: Any, points: Points, colours: dict[str, str], shapes: dict
     axes.grid(color=_INK, alpha=0.2)
 
 
-def _plain(text: str) -> str:
-    return "".join(char if char.isprintable() else "?" for char in text[:60])
+def _short_label(text: str) -> str:
+    return safe_label(text[:60])

@@ -1,151 +1,86 @@
-"""The sides of a comparison that take requests: Skipstone in this process, and any server."""
+"""The engines under test: their interface, Skipstone in this process, and any server."""
 
-import asyncio
-import time
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from http import HTTPStatus
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Self
 
-from skipstone.bench import quality
-from skipstone.bench.harness import workloads
-from skipstone.bench.harness.model import Words, cost_of, find_model, open_backend
-from skipstone.bench.harness.results import BenchError, Subject
-from skipstone.bench.harness.servers import Address, run_server, skipstone_command
-from skipstone.bench.harness.streams import TimedReply
-from skipstone.bench.harness.workloads import Arrivals, Load, Rates
-from skipstone.bench.machine import ModelCost
-from skipstone.bench.quality.scoring import Text
-from skipstone.engine.host.stream import Stream
-from skipstone.load_options import LoadOptions
+from skipstone.bench.harness.model import EngineSpec, RandomPrompts, find_model
+from skipstone.bench.harness.servers import ServerAddress, run_server
+from skipstone.bench.harness.workloads import BatchRunner, http_runner, in_process_runner
+from skipstone.bench.quality import Scores, score_format
+from skipstone.bench.quality.scoring import EvalText
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Progress, Request, SamplingParams
+from skipstone.types import Progress
 
 SKIPSTONE = "Skipstone"
-_WARM_UP = Load(1, 16, 4)  # Enough to bring every weight into memory.
 
 
-class Name(NamedTuple):
+class EngineLabel(NamedTuple):
     engine: str
     format: str
     setting: str = ""  # One of the ways in which the engine runs this format.
 
+    @classmethod
+    def of(cls, row: Mapping[str, str]) -> Self:
+        return cls(*(row[key] for key in cls._fields))
+
     def __str__(self) -> str:
-        return f"{self.engine} {self.format}".strip() + f", {self.setting}" * bool(self.setting)
+        return ", ".join(filter(None, (f"{self.engine} {self.format}".strip(), self.setting)))
 
 
-class Side(Protocol):
-    name: Name
-    small: bool  # Whether its weights have under 8 bits.
+class EngineUnderTest(ABC):
+    label: EngineLabel
+    low_bit = False  # Whether its weights have under 8 bits.
 
-    def open(self, stack: ExitStack, progress: Progress) -> None:
-        """Get ready for turns, which may take minutes. `stack` ends whatever that starts."""
+    @abstractmethod
+    def start(self, stack: ExitStack, progress: Progress) -> BatchRunner:
+        """Get ready for trials, which may take minutes. `stack` ends whatever that starts."""
 
-    def run(self, load: Load) -> Rates: ...
-
-    def score(self, texts: Sequence[Text], progress: Progress) -> list[dict[str, Any]]:
-        """Its quality on each text; nothing, if that cannot be measured."""
-
-
-class Served:
-    """An OpenAI-compatible server: one that runs, or a command that starts one."""
-
-    small = False
-
-    def __init__(self, name: Name, server: Address | Sequence[str], words: Words) -> None:
-        self.name = name
-        self._server = server
-        self._words = words
-        self._plain = False
-
-    def open(self, stack: ExitStack, progress: Progress) -> None:
-        if isinstance(self._server, Address):
-            self._address = self._server
-        else:
-            self._address = stack.enter_context(run_server(self.name.engine, self._server)).address
-        self._model_id = self._address.model_id()
-        try:
-            self._send(_WARM_UP)
-        except BenchError as error:
-            if getattr(error.__cause__, "status_code", None) != HTTPStatus.UNPROCESSABLE_ENTITY:
-                raise
-            self._plain = True
-            self._send(_WARM_UP)
-
-    def _send(self, load: Load) -> list[TimedReply]:
-        return workloads.run_load(
-            self._address, self._model_id, load, self._words, plain=self._plain
-        )
-
-    def run(self, load: Load) -> Rates:
-        replies = self._send(load)
-        streams = [workloads.arrivals(reply, self._words.forced_text) for reply in replies]
-        return workloads.rates(self._address.label, load, replies[0].sent_at, streams)
-
-    def score(self, texts: Sequence[Text], progress: Progress) -> list[dict[str, Any]]:
+    def score(self, texts: Sequence[EvalText], progress: Progress) -> Scores:
+        """The engine's quality on each text, or nothing if that cannot be measured."""
         return []
 
 
-class Own:
-    """Skipstone's whole engine, in this process or, beside a peer's server, in a server too."""
+class ServerEngine(EngineUnderTest):
+    """An OpenAI-compatible server: one that is running, or a command that starts one."""
 
-    cost: ModelCost
+    def __init__(
+        self, label: EngineLabel, server: ServerAddress | Sequence[str], prompts: RandomPrompts
+    ) -> None:
+        self.label = label
+        self._server = server
+        self._prompts = prompts
 
-    def __init__(self, label: str, subject: Subject, words: Words, *, served: bool) -> None:
-        self.name = Name(SKIPSTONE, label, "over HTTP" * served)
-        self.small = subject.quantization not in ("q8", "none")
-        self.subject = subject
-        self.words = words
-        self._served = Served(self.name, skipstone_command(subject), words) if served else None
+    def start(self, stack: ExitStack, progress: Progress) -> BatchRunner:
+        if not isinstance(address := self._server, ServerAddress):
+            address = stack.enter_context(run_server(self.label.engine, address)).address
+        return http_runner(address, self._prompts)
 
-    def open(self, stack: ExitStack, progress: Progress) -> None:
-        checkpoint = find_model(self.subject.model, progress)
+
+class NativeEngine(EngineUnderTest):
+    """Skipstone's whole engine in this process. Beside a peer's server, it is timed as one too."""
+
+    def __init__(
+        self, name: str, spec: EngineSpec, prompts: RandomPrompts, *, over_http: bool
+    ) -> None:
+        self.label = EngineLabel(SKIPSTONE, name, "over HTTP" if over_http else "")
+        self.low_bit = spec.quantization not in ("q8", "none")
+        self.prompts = prompts
+        self._spec = spec
+        self._over_http = over_http
+
+    def start(self, stack: ExitStack, progress: Progress) -> BatchRunner:
+        checkpoint = find_model(self._spec.model, progress)
         tokenizer = Tokenizer.load(checkpoint.folder)
-        self.backend = open_backend(checkpoint, self.subject, progress, prefix_cache=False)
-        self.model = LoadedModel(self.subject.model, self.backend, tokenizer)
+        self.backend = self._spec.load_backend(checkpoint, progress, prefix_cache=False)
+        self.model = LoadedModel(self._spec.model, self.backend, tokenizer)
         stack.enter_context(closing(self.model))
-        self.cost = cost_of(self.backend)
-        run_in_process(self.model, _WARM_UP, self.words)
-        if self._served:
-            self._served.open(stack, progress)
+        self.run = in_process_runner(self.model, self.prompts)
+        if self._over_http:
+            self.run = http_runner(stack.enter_context(self._spec.serve()).address, self.prompts)
+        return self.run
 
-    def run(self, load: Load) -> Rates:
-        if self._served:
-            return self._served.run(load)
-        return run_in_process(self.model, load, self.words)
-
-    def score(self, texts: Sequence[Text], progress: Progress) -> list[dict[str, Any]]:
-        return quality.score_format(str(self.name), self.subject, texts, progress)
-
-
-def on_torch(model: str, options: LoadOptions, words: Words) -> Served:
-    """Skipstone's server on the PyTorch back end. It has no limit to be set against."""
-    flags = ["--backend", "torch", "--device", options.device]
-    flags += ["--trust-remote-code"] * options.trust_remote_code
-    command = skipstone_command(Subject(model, "none", options.threads), *flags)
-    return Served(Name(SKIPSTONE, "on PyTorch", "over HTTP"), command, words)
-
-
-def run_in_process(model: LoadedModel, load: Load, words: Words) -> Rates:
-    """The same requests that a server gets, read by an event loop."""
-    params = SamplingParams(
-        max_tokens=load.new_tokens,
-        temperature=0,
-        ignore_eos=True,
-        logit_bias={words.forced_id: 100},
-    )
-    prompts = [words.prompt(load.prompt_tokens) for _ in range(load.streams)]
-    requests = [Request(id="bench", prompt=prompt, params=params) for prompt in prompts]
-    return workloads.rates("The engine", load, *asyncio.run(_read_all(model.submit, requests)))
-
-
-async def _read_all(
-    submit: Callable[[Request], Stream], requests: Sequence[Request]
-) -> tuple[float, list[Arrivals]]:
-    async def read(stream: Stream) -> Arrivals:
-        with stream:
-            return [(time.perf_counter(), len(delta.token_ids)) async for delta in stream]
-
-    sent_at = time.perf_counter()
-    return sent_at, await asyncio.gather(*[read(submit(request)) for request in requests])
+    def score(self, texts: Sequence[EvalText], progress: Progress) -> Scores:
+        return score_format(str(self.label), self._spec, texts, progress)

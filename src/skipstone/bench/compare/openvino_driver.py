@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-_KV_CACHE_STEP = 32  # Tokens in one of its blocks.
+_KV_CACHE_STEP = 32  # Tokens in one of OpenVINO's KV cache blocks.
 _WARM_UP_TOKENS = 512  # A longer prompt is not run twice.
 
 
 def convert(args: argparse.Namespace) -> None:
-    """It saves what it makes of a GGUF file beside that file, so it is given a link."""
+    """OpenVINO saves a converted model beside its GGUF file, so it is given a link to the file."""
     args.model.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.model.parent) as scratch:
         (folder := Path(scratch, "model")).mkdir()
@@ -36,22 +36,22 @@ def time_steps(args: argparse.Namespace) -> None:
     random = np.random.default_rng(0)
 
     def run(first_id: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
-        wish = genai.GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True)
+        sampling = genai.GenerationConfig(max_new_tokens=steps + 1, ignore_eos=True)
         prompts = random.integers(100, 1000, (args.npl, 1, prompt_tokens))
         replies = [
-            pipeline.add_request(first_id + index, tensor(prompt), wish)
+            pipeline.add_request(first_id + index, tensor(prompt), sampling)
             for index, prompt in enumerate(prompts)
         ]
         times = [time.perf_counter()]
         while pipeline.has_non_finished_requests():
             pipeline.step()
             times.append(time.perf_counter())
-        made = {len(reply.read_all()[0].generated_ids) for reply in replies}
-        if made != {steps + 1} or len(times) != steps + 2:
-            sys.exit(f"It made {made} tokens in {len(times) - 1} steps, not {steps + 1}.")
+        lengths = {len(reply.read_all()[0].generated_ids) for reply in replies}
+        if lengths != {steps + 1} or len(times) != steps + 2:
+            sys.exit(f"It made {lengths} tokens in {len(times) - 1} steps, not {steps + 1}.")
         return times[1] - times[0], times[-1] - times[1]
 
-    # It compiles kernels and allocates for the shapes that it meets, and is new in every turn.
+    # A warm-up: OpenVINO compiles kernels and allocates for each new shape, in every process.
     run(0, min(args.npp, _WARM_UP_TOKENS), min(args.ntg, 2))
     prompt_s, decode_s = run(args.npl, args.npp, args.ntg)
     rates = args.npl * args.npp / prompt_s, args.ntg and args.npl * args.ntg / decode_s
@@ -77,7 +77,7 @@ def predict(args: argparse.Namespace) -> None:
 
 
 def _properties(args: argparse.Namespace) -> dict[str, Any]:
-    # Without the second, it may take two virtual cores for one.
+    # Without hyper-threading, OpenVINO may count two virtual cores as one.
     return {"INFERENCE_NUM_THREADS": args.threads, "ENABLE_HYPER_THREADING": True}
 
 

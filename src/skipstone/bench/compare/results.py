@@ -1,24 +1,25 @@
-"""A comparison's turns, in a file that later runs add to, and the figures drawn from them."""
+"""The comparison file, which later runs add to, and the summary that is drawn from its entries."""
 
 import json
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from skipstone.bench.compare.checks import CHECKS
-from skipstone.bench.compare.engines import SKIPSTONE, Name
-from skipstone.bench.harness.results import FORMAT_VERSION, BenchError, Report, replacing, spread
-from skipstone.bench.harness.workloads import WORKLOADS
+from skipstone.bench.compare.engines import SKIPSTONE, EngineLabel
+from skipstone.bench.compare.workloads import CHECKS, WORKLOADS
+from skipstone.bench.harness.results import FORMAT_VERSION, BenchError, Report, replace_file
+from skipstone.bench.harness.rounds import group_by, ratio_spread, spread
 
-# One side's turn at a workload or a check, or its score on a text; see docs/formats.md.
+# One engine's trial at a workload or a check, or its score on a text; see docs/formats.md.
 Entry: TypeAlias = dict[str, Any]
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+# What summarizing JSON of the wrong shape can raise.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
-class Results:
-    """Written out after every change, so that an interrupted run loses only its last turn."""
+class ComparisonFile:
+    """Written out after every change, so that an interrupted run loses only its last trial."""
 
     def __init__(self, file: Path, report: Report) -> None:
         self.file = file
@@ -35,7 +36,7 @@ class Results:
             results.conditions()
         except OSError as error:
             raise BenchError(f"Cannot read {file}: {error.strerror}. Check --output.") from error
-        except _DAMAGE as error:
+        except _MALFORMED as error:
             raise BenchError(
                 f"{file} does not hold this version's results ({error!r}). It has been left as it "
                 "is; give --output another name."
@@ -43,7 +44,7 @@ class Results:
         return results
 
     @classmethod
-    def continued(cls, file: Path, fresh: Report) -> Self:
+    def resume(cls, file: Path, fresh: Report) -> Self:
         """The file's results, if they were taken under the conditions of `fresh`; or new ones."""
         results = cls(file, fresh | {"entries": []})
         if file.exists():
@@ -62,11 +63,12 @@ class Results:
     def conditions(self) -> str:
         return "{hardware[cpu]}, {isa} kernels, threads {threads}".format_map(self.report)
 
-    def of(self, model: str, workload: str, name: Name) -> list[Entry]:
+    def find(self, model: str, workload: str, label: EngineLabel) -> list[Entry]:
         return [
             entry
             for entry in self.report["entries"]
-            if (entry["model"], entry["workload"], _name(entry)) == (model, workload, name)
+            if (entry["model"], entry["workload"], EngineLabel.of(entry))
+            == (model, workload, label)
         ]
 
     def add(self, entries: Iterable[Entry], replaced: Sequence[Entry] = ()) -> None:
@@ -76,112 +78,97 @@ class Results:
 
     def save(self) -> None:
         self.summarize()
-        try:
-            with replacing(self.file) as partial:
-                partial.write_text(json.dumps(self.report, indent=1, allow_nan=False))
-        except OSError as error:
-            raise BenchError(
-                f"Cannot write {self.file}: {error.strerror}. Check --output."
-            ) from error
+        with replace_file(self.file, "Check --output.") as partial:
+            partial.write_text(json.dumps(self.report, indent=1, allow_nan=False))
 
     def summarize(self) -> None:
-        by_model = _grouped(self.report["entries"], lambda entry: entry["model"])
+        by_model = group_by(self.report["entries"], itemgetter("model"))
         self.report["models"] = [{"model": m, **_summary(each)} for m, each in by_model.items()]
 
 
 def _summary(entries: Sequence[Entry]) -> dict[str, Any]:
-    by_workload = _grouped(entries, lambda entry: entry["workload"])
+    by_workload = group_by(entries, itemgetter("workload"))
     speeds, ratios, checks = [], [], []
     for workload in WORKLOADS:
-        sides = _grouped(by_workload[workload.name], _name)
+        engines = group_by(by_workload[workload.name], EngineLabel.of)
         facts = {"workload": workload.name, "title": workload.title}
-        speeds += [facts | _speed(name, turns) for name, turns in sides.items()]
-        ratios += [facts | row for row in _ratios(sides)]
+        speeds += [facts | label._asdict() | _speed(trials) for label, trials in engines.items()]
+        ratios += [facts | row for row in _ratios(engines)]
     for check in CHECKS:
-        for name, turns in _grouped(by_workload[check.name], _name).items():
+        for label, trials in group_by(by_workload[check.name], EngineLabel.of).items():
             for key, figure in check.figures.items():
-                value = spread([float(turn[key]) for turn in turns])
-                facts = {"workload": check.name, "figure": key, "format": name.format}
-                checks.append({**facts, **vars(figure), "value": value})
-    disturbed = [e["other_cpu_share"] for e in entries if e.get("other_cpu_share") is not None]
+                facts = {"workload": check.name, "figure": key, "format": label.format}
+                checks.append(facts | figure._asdict() | {"value": spread(_column(trials, key))})
+    other_cpu = [e["other_cpu_share"] for e in entries if e.get("other_cpu_share") is not None]
     probes = [entry["limits"] for entry in entries if "limits" in entry]
-    rates = _grouped(
-        (pair for each in probes for pair in each["macs_per_s"].items()), lambda pair: pair[0]
-    )
+    macs = group_by((pair for each in probes for pair in each["macs_per_s"].items()), itemgetter(0))
     return {
         "speeds": speeds,
         "ratios": ratios,
         "checks": checks,
         "quality": _quality(by_workload["quality"]),
         "read_bytes_per_s": spread([p["read_bytes_per_s"] for p in probes]) if probes else None,
-        "macs_per_s": {kind: spread([rate for _, rate in each]) for kind, each in rates.items()},
-        "other_cpu_share": spread(disturbed) if disturbed else None,
+        "macs_per_s": {kind: spread([rate for _, rate in each]) for kind, each in macs.items()},
+        "other_cpu_share": spread(other_cpu) if other_cpu else None,
     }
 
 
-def _speed(name: Name, turns: Sequence[Entry]) -> dict[str, Any]:
-    row: dict[str, Any] = {**name._asdict(), "tokens_per_s": spread(_rates(turns))}
-    if "limit_tokens_per_s" in turns[-1]:  # Only the native back end has one.
-        row["share_of_limit"] = spread([t["tokens_per_s"] / t["limit_tokens_per_s"] for t in turns])
-        row["limited_by"] = turns[-1]["limited_by"]
+def _speed(trials: Sequence[Entry]) -> dict[str, Any]:
+    row = {"tokens_per_s": spread(rates := _column(trials))}
+    if "limit_tokens_per_s" in trials[-1]:  # Only the native back end has a roofline.
+        row["share_of_limit"] = ratio_spread(rates, _column(trials, "limit_tokens_per_s"))
+        row["limited_by"] = trials[-1]["limited_by"]
     return row
 
 
-def _ratios(sides: Mapping[Name, Sequence[Entry]]) -> Iterable[dict[str, Any]]:
+def _ratios(engines: Mapping[EngineLabel, list[Entry]]) -> Iterator[dict[str, Any]]:
     """Each of Skipstone's formats over the fastest peer in each format of about its size."""
-    peers = [name for name in sides if name.engine != SKIPSTONE]
-    for name, ours in sides.items():
-        if name.engine != SKIPSTONE:
-            continue
-        alike = [peer for peer in peers if rivalry(sides[peer][0])[0] == rivalry(ours[0])[0]]
-        for rivals in _grouped(alike, lambda peer: rivalry(sides[peer][0])).values():
-            fastest = max(rivals, key=lambda peer: median_rate(sides[peer]))
-            pairs = list(zip(ours, sides[fastest], strict=False))
-            yield {
-                **name._asdict(),
-                "peer": fastest._asdict(),
-                "tokens_per_s": median_rate(ours),
-                "peer_tokens_per_s": median_rate(sides[fastest]),
-                "ratio": spread([a["tokens_per_s"] / b["tokens_per_s"] for a, b in pairs]),
-                "interleaved": all(a["run"] == b["run"] for a, b in pairs),
-            }
+    baselines = fastest_peers(engines.values()).values()
+    for label, ours in engines.items():
+        for theirs in baselines:
+            if label.engine == SKIPSTONE and ours[0]["small"] == theirs[0]["small"]:
+                yield {
+                    **label._asdict(),
+                    "peer": EngineLabel.of(theirs[0])._asdict(),
+                    "tokens_per_s": median_rate(ours),
+                    "peer_tokens_per_s": median_rate(theirs),
+                    "ratio": ratio_spread(_column(ours), _column(theirs)),
+                    "interleaved": all(
+                        a["run"] == b["run"] for a, b in zip(ours, theirs, strict=False)
+                    ),
+                }
 
 
-def rivalry(turn: Entry) -> tuple[bool, str]:
-    """Peers compete with all of 8 bits or more, or with those that have their own small format."""
-    return turn["small"], turn["format"] if turn["small"] else ""
+def fastest_peers(engines: Iterable[list[Entry]]) -> dict[str, list[Entry]]:
+    """From each engine's trials at one workload, those of the fastest peer by `size_class`."""
+    peers = [trials for trials in engines if trials and trials[0]["engine"] != SKIPSTONE]
+    return {size: max(each, key=median_rate) for size, each in group_by(peers, size_class).items()}
 
 
-def median_rate(turns: Sequence[Entry]) -> float:
-    return statistics.median(_rates(turns))
+def size_class(trials: Sequence[Entry]) -> str:
+    """Formats of 8 bits or more all compete with each other. A smaller one is a class apart."""
+    return str(trials[0]["format"]) if trials[0]["small"] else ""
+
+
+def median_rate(trials: Sequence[Entry]) -> float:
+    return statistics.median(_column(trials))
 
 
 def _quality(scores: Sequence[Entry]) -> list[dict[str, Any]]:
-    """Only scores on the texts that were used last can stand side by side."""
+    """Scores on different texts cannot be compared, so only those on the latest texts count."""
     current = [score for score in scores if score["exam"] == scores[-1]["exam"]]
     return [
         {
-            **name._asdict(),
+            **label._asdict(),
             "weight_bytes": each[0]["weight_bytes"],
             "step_bytes": each[0]["step_bytes"],
             "positions": sum(score["positions"] for score in each),
             "clipped_kl": statistics.fmean(score["clipped_kl"] for score in each),
             "by_text": [[score["text"], score["clipped_kl"]] for score in each],
         }
-        for name, each in _grouped(current, _name).items()
+        for label, each in group_by(current, EngineLabel.of).items()
     ]
 
 
-def _rates(turns: Sequence[Entry]) -> list[float]:
-    return [float(turn["tokens_per_s"]) for turn in turns]
-
-
-def _name(entry: Entry) -> Name:
-    return Name(entry["engine"], entry["format"], entry["setting"])
-
-
-def _grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> defaultdict[Any, list[Any]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
+def _column(trials: Sequence[Entry], key: str = "tokens_per_s") -> list[float]:
+    return [float(trial[key]) for trial in trials]

@@ -1,23 +1,102 @@
-"""What the benchmarks need to know of a model before they start a server on it."""
+"""The model under test: how Skipstone loads and serves it, and synthetic prompts for it."""
 
 import random
 import re
-from dataclasses import dataclass
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from skipstone.backends.cpu import CpuBackend, load_backend
-from skipstone.bench.harness.results import BenchError, Subject
-from skipstone.bench.machine import ModelCost
+from skipstone.backends.protocol import BackendInfo
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.harness.servers import LOOPBACK, PORT_MARK, ServerProcess, run_server
 from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.quantized import Manifest
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.graph.plan import make_plan
+from skipstone.loaded import LoadedModel, load_model
 from skipstone.models.architectures import describe
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Progress
+from skipstone.types import KVCacheDtype, Progress, Quantization
+
+_SKIPSTONE = (sys.executable, "-m", "skipstone")
 
 
-class Words:
-    """Prompts of random whole words, as token ids, so that their lengths are exact."""
+@dataclass(frozen=True)
+class EngineSpec:
+    """A model, and the options that Skipstone runs it with."""
+
+    model: str
+    quantization: Quantization = "q8"
+    threads: int | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
+
+    @classmethod
+    def from_args(cls, args: Namespace) -> Self:
+        return cls(args.model, args.quantization, args.threads)
+
+    def serve_command(self, *options: object) -> list[str]:
+        """Speculation is off, unless `options` turns it on."""
+        command = [*_SKIPSTONE, "serve", "--host", LOOPBACK, "--port", PORT_MARK]
+        command += ["--quantization", self.quantization, "--kv-cache-dtype", self.kv_cache_dtype]
+        if self.threads is not None:
+            command += ["--threads", str(self.threads)]
+        return [*command, "--speculate", "off", *map(str, options), "--", self.model]
+
+    def serve(
+        self, *options: object, label: str = "Skipstone"
+    ) -> AbstractContextManager[ServerProcess]:
+        return run_server(label, self.serve_command(*options))
+
+    def load_backend(
+        self, checkpoint: Checkpoint, progress: Progress, *, prefix_cache: bool = True
+    ) -> CpuBackend:
+        return load_backend(
+            checkpoint,
+            quantization=self.quantization,
+            threads=self.threads,
+            kv_cache_dtype=self.kv_cache_dtype,
+            prefix_cache=prefix_cache,
+            progress=progress,
+        )
+
+    def load_model(self, progress: Progress) -> LoadedModel:
+        """The engine that `serve` runs, in this process."""
+        return load_model(**asdict(self), speculate="off", progress=progress)
+
+    def describe(self, info: BackendInfo) -> dict[str, Any]:
+        """The keys of a report that say what ran."""
+        kernels = {"isa": info.isa, "threads": info.threads}
+        return {"model": self.model, "quantization": self.quantization, **kernels}
+
+
+def specs_by_format(
+    args: Namespace, default: Sequence[Quantization], progress: Progress
+) -> dict[str, EngineSpec]:
+    """What --quantization, --quantized and --kv-cache-dtype ask for, by the name to report."""
+    formats: Sequence[Quantization] = args.quantization or default
+    specs = {str(name): EngineSpec(args.model, name, args.threads) for name in formats}
+    for folder in args.quantized:
+        if (name := Path(folder).resolve().name) in specs:
+            raise BenchError(f"Two formats would be called {name}. Rename {folder}.")
+        specs[name] = EngineSpec(folder, Manifest(Path(folder)).quantization, args.threads)
+        find_model(folder, progress)  # A bad folder should fail now, not in mid-run.
+    return {
+        name if dtype == "auto" else f"{name} ({dtype} cache)": replace(spec, kv_cache_dtype=dtype)
+        for name, spec in specs.items()
+        for dtype in args.kv_cache_dtype
+    }
+
+
+def find_model(name: str, progress: Progress) -> Checkpoint:
+    return Checkpoint(resolve_model(name, progress, check=describe))
+
+
+class RandomPrompts:
+    """Prompts of random whole words, with exact lengths in tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         pieces = {token: tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)}
@@ -27,89 +106,38 @@ class Words:
         # Not seeded: a peer that outlives one run would have the next run's prompts in its cache.
         self._random = random.Random()
         self._tokenizer = tokenizer
-        self.forced_id = self._ids[-1]
-        self.forced_text = pieces[self.forced_id].decode().strip()
+        # These sampling parameters make a reply repeat one word, so that no token is held back as
+        # part of a character, and tokens can be counted in the text.
+        self.reply_id = self._ids[-1]
+        self.reply_word = pieces[self.reply_id].decode().strip()
+        self.sampling: dict[str, Any] = {"ignore_eos": True, "logit_bias": {self.reply_id: 100}}
 
-    def prompt(self, tokens: int) -> list[int]:
-        return self._random.choices(self._ids, k=tokens)
+    def token_ids(self, length: int) -> list[int]:
+        return self._random.choices(self._ids, k=length)
 
-    def text(self, tokens: int) -> str:
-        """A prompt of that many tokens too, for a server that takes no ids."""
+    def text(self, length: int) -> str:
+        """A prompt that encodes to `length` tokens, for a server that takes no token ids."""
         encode, words = self._tokenizer.encode, []
-        frame = len(encode(""))
-        for token in self.prompt(100 * tokens):
+        special_tokens = len(encode(""))
+        for token in self.token_ids(100 * length):
             word = self._tokenizer.token_bytes(token).decode()
             if word.startswith(" ") and encode(word, add_special_tokens=False) == [token]:
                 words.append(word)
-                if frame + len(words) == tokens:
+                if special_tokens + len(words) == length:
                     return "".join(words)
         raise BenchError("The tokenizer has too few whole words for prompts. Use another model.")
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    folder: Path
-    words: Words
-    threads: int
-    isa: str
-    max_model_len: int
-    weight_bytes: int
-    page_size: int
-    kv_bytes_per_token: int
+class PackedModel:
+    """Downloads and packs a model here, with progress, so that its servers start warm."""
 
-
-def find_model(name: str, progress: Progress) -> Checkpoint:
-    return Checkpoint(resolve_model(name, progress, check=describe))
-
-
-def check_loadable(checkpoint: Checkpoint) -> None:
-    """Refuse what the engine would, before transformers spends minutes on it."""
-    checkpoint.require_all(make_plan(describe(checkpoint.config)).tensors())
-
-
-def context_of(checkpoint: Checkpoint) -> int:
-    return make_plan(describe(checkpoint.config)).context
-
-
-def open_backend(
-    checkpoint: Checkpoint, subject: Subject, progress: Progress, *, prefix_cache: bool = True
-) -> CpuBackend:
-    return load_backend(
-        checkpoint,
-        quantization=subject.quantization,
-        threads=subject.threads,
-        kv_cache_dtype=subject.kv_cache_dtype,
-        prefix_cache=prefix_cache,
-        progress=progress,
-    )
-
-
-def cost_of(backend: CpuBackend) -> ModelCost:
-    return ModelCost(
-        weight_bytes_per_step=backend.cost.weight_bytes_per_step,
-        kv_bytes_per_token=backend.info.kv_bytes_per_token,
-        layer_macs_per_token=backend.cost.layer_macs_per_token,
-        head_macs_per_token=backend.cost.head_macs_per_token,
-        attention_macs_per_pair=backend.cost.attention_macs_per_pair,
-        product_kind="float32" if backend.info.quantization == "none" else "int8",
-        attention_kind="int16",
-    )
-
-
-def prepare_model(subject: Subject, progress: Progress) -> ModelFacts:
-    """Download and pack the model here, with progress, so that a server's start is a warm one."""
-    checkpoint = find_model(subject.model, progress)
-    backend = open_backend(checkpoint, subject, progress)
-    try:
-        return ModelFacts(
-            folder=checkpoint.folder,
-            words=Words(Tokenizer.load(checkpoint.folder)),
-            threads=backend.info.threads,
-            isa=backend.info.isa,
-            max_model_len=backend.info.max_model_len,
-            weight_bytes=backend.info.weight_bytes,
-            page_size=backend.state.stats().page_size,
-            kv_bytes_per_token=backend.info.kv_bytes_per_token,
-        )
-    finally:
-        backend.close()
+    def __init__(self, spec: EngineSpec, progress: Progress) -> None:
+        checkpoint = find_model(spec.model, progress)
+        with closing(spec.load_backend(checkpoint, progress)) as backend:
+            self.info = backend.info
+            self.page_size = backend.state.stats().page_size
+        self.spec = spec
+        self.folder = checkpoint.folder
+        self.tokenizer = Tokenizer.load(checkpoint.folder)
+        self.prompts = RandomPrompts(self.tokenizer)
+        self.facts = spec.describe(self.info)

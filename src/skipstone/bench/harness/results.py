@@ -1,25 +1,23 @@
-"""What every benchmark's result carries, so that a figure can be read without its command."""
+"""The report that every benchmark returns, and the files that results are saved in."""
 
 import os
 import platform
-import statistics
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import psutil
 
-from skipstone import machine
+from skipstone import __version__, machine
 from skipstone.errors import SkipstoneError
-from skipstone.types import KVCacheDtype, Quantization
+from skipstone.storage.atomic import PARTIAL, atomic_path
 
 # Raise it when a key is removed or changes its meaning.
 FORMAT_VERSION = 1
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 Report: TypeAlias = dict[str, Any]
 
@@ -28,21 +26,12 @@ class BenchError(SkipstoneError):
     """A measurement could not be made, or could not be trusted."""
 
 
-@dataclass(frozen=True)
-class Subject:
-    """The model to measure, and how Skipstone runs it."""
-
-    model: str
-    quantization: Quantization = "q8"
-    threads: int | None = None
-    kv_cache_dtype: KVCacheDtype = "auto"
-
-
 def new_report(benchmark: str, method: Sequence[str], **results: Any) -> Report:
+    """`results` with their hardware and method, so that they can be read without the command."""
     return {
         "format_version": FORMAT_VERSION,
         "benchmark": benchmark,
-        "skipstone_version": _version(),
+        "skipstone_version": __version__,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "hardware": {
             "cpu": machine.cpu_name(),
@@ -55,34 +44,26 @@ def new_report(benchmark: str, method: Sequence[str], **results: Any) -> Report:
     }
 
 
-def settle() -> None:
-    """Wait between two turns, until the workers of the side that ran last have stopped spinning."""
-    time.sleep(0.1)
-
-
-def spread(values: Sequence[float]) -> dict[str, Any]:
-    """A few rounds cannot support a confidence interval, so give their range and all of them."""
-    return {
-        "median": statistics.median(values),
-        "min": min(values),
-        "max": max(values),
-        "rounds": list(values),
-    }
-
-
 @contextmanager
-def replacing(file: Path) -> Iterator[Path]:
-    """A file to write, which gets the name of `file` only once it is whole."""
-    partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
+def replace_file(file: Path, advice: str) -> Iterator[Path]:
+    """Yield a path to write, which replaces `file`. `advice` ends the error if that fails."""
+    # Named for this process, since runs that share a --reference-dir may write one file at once.
+    partial = file.parent / f"{file.name}.{os.getpid()}{PARTIAL}"
     try:
-        yield partial
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+        with atomic_path(file, partial):
+            yield partial
+    except OSError as error:
+        raise BenchError(f"Cannot write {file}: {error.strerror}. {advice}") from error
 
 
-def _version() -> str | None:
-    try:
-        return metadata.version("skipstone")
-    except metadata.PackageNotFoundError:  # Run from a source tree.
-        return None
+def check_plot(file: Path) -> None:
+    """Refuse a plot that cannot be drawn, before a run is spent on it."""
+    if file.suffix.lower() not in _PLOT_SUFFIXES:
+        raise BenchError(f"Cannot plot to {file}. End its name with {', '.join(_PLOT_SUFFIXES)}.")
+    if find_spec("matplotlib") is None:
+        raise BenchError("A plot needs matplotlib. In Skipstone's folder: pip install '.[plot]'")
+
+
+def safe_label(text: str) -> str:
+    """Text from a user or a server, with its control characters replaced."""
+    return "".join(char if char.isprintable() else "?" for char in text)

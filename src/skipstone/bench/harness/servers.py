@@ -1,4 +1,4 @@
-"""Starting and stopping the servers that a benchmark measures, and finding those that run."""
+"""The servers and programs that a benchmark measures: starting, reaching and stopping them."""
 
 import contextlib
 import http.client
@@ -8,27 +8,27 @@ import shlex
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, NoReturn
+from functools import cached_property
+from typing import Any, NoReturn, Self
 from urllib.parse import urlsplit
 
 import psutil
 
-from skipstone.bench.harness.results import BenchError, Subject
+from skipstone.bench.harness.results import BenchError
 
 PORT_MARK = "{port}"
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     """Where an OpenAI-compatible server listens. `label` names it in messages."""
 
     label: str
@@ -38,8 +38,8 @@ class Address:
     api: str = "/v1"
 
     @classmethod
-    def from_url(cls, label: str, url: str) -> "Address":
-        """Takes the server's root, or the base URL that an OpenAI client takes."""
+    def from_url(cls, label: str, url: str) -> Self:
+        """`url` is the server's root, or the base URL that an OpenAI client takes."""
         try:
             parts = urlsplit(url)
             port = parts.port
@@ -53,18 +53,20 @@ class Address:
         api = parts.path.rstrip("/") or "/v1"
         return cls(label, parts.hostname, port or (443 if tls else 80), tls, api)
 
-    def fetch(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
-        """GET, or POST if there is a body. Returns the status and the reply."""
+    def fetch(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+        """GET, or POST if there is a JSON body. Returns the status and the response's body."""
         connect = http.client.HTTPSConnection if self.tls else http.client.HTTPConnection
+        payload = json.dumps(body).encode() if body else None
+        headers = {"Content-Type": "application/json"} if body else {}
         try:
             with contextlib.closing(connect(self.host, self.port, timeout=3600)) as connection:
-                headers = {"Content-Type": "application/json"} if body else {}
-                connection.request("POST" if body else "GET", path, body, headers)
+                connection.request("POST" if body else "GET", path, payload, headers)
                 response = connection.getresponse()
                 return response.status, response.read()
         except (OSError, http.client.HTTPException) as error:
             raise self.unreachable(error) from error
 
+    @cached_property
     def model_id(self) -> str:
         """The first model that the server lists."""
         status, body = self.fetch(f"{self.api}/models")
@@ -84,8 +86,8 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Server:
-    address: Address
+class ServerProcess:
+    address: ServerAddress
     process: psutil.Process
     launched_at: float  # By `time.perf_counter`.
 
@@ -112,51 +114,57 @@ def split_server_command(command: str) -> list[str]:
     return words
 
 
-def skipstone_command(subject: Subject, *options: str) -> list[str]:
-    command = [sys.executable, "-m", "skipstone", "serve", "--host", _LOOPBACK, "--port", PORT_MARK]
-    command += ["--quantization", subject.quantization, "--speculate", "off", *options]
-    command += ["--kv-cache-dtype", subject.kv_cache_dtype]
-    if subject.threads is not None:
-        command += ["--threads", str(subject.threads)]
-    return [*command, "--", subject.model]
-
-
 @contextlib.contextmanager
-def run_server(label: str, command: Sequence[str]) -> Iterator[Server]:
+def run_server(label: str, command: Sequence[str]) -> Iterator[ServerProcess]:
     """Run a server on a free port, from when it answers until the block ends."""
     with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
-        address = Address(label, _LOOPBACK, probe.getsockname()[1])
-    words = [word.replace(PORT_MARK, str(address.port)) for word in command]
+        probe.bind((LOOPBACK, 0))
+        address = ServerAddress(label, LOOPBACK, probe.getsockname()[1])
+    argv = [word.replace(PORT_MARK, str(address.port)) for word in command]
     launched_at = time.perf_counter()
-    with run_program(label, words) as (process, log):
+    with _run_process(label, argv) as (process, read_output):
         while not _is_ready(address):
             if process.poll() is not None:
-                raise BenchError(
-                    f"{label} ended with status {process.returncode} before it answered. "
-                    f"Its last output: {last_lines(log)}"
-                )
+                problem = f"ended with status {process.returncode} before it answered"
+                raise program_error(label, problem, read_output())
             if time.perf_counter() - launched_at > _START_TIMEOUT_S:
-                raise BenchError(
-                    f"{label} did not answer on port {address.port} within {_START_TIMEOUT_S} s. "
-                    f"Its last output: {last_lines(log)}"
-                )
+                problem = f"did not answer on port {address.port} within {_START_TIMEOUT_S} s"
+                raise program_error(label, problem, read_output())
             time.sleep(0.01)
-        yield Server(address, psutil.Process(process.pid), launched_at)
+        yield ServerProcess(address, psutil.Process(process.pid), launched_at)
+
+
+def run_program(label: str, argv: Sequence[str], *, check: bool = True) -> tuple[int, str]:
+    """Run a program to its end, and return its status and output. `check` requires status 0."""
+    with _run_process(label, argv) as (process, read_output):
+        status, output = process.wait(), read_output()
+    if check and status:
+        raise program_error(label, f"ended with status {status}", output)
+    return status, output
+
+
+def program_error(label: str, problem: str, output: str) -> BenchError:
+    tail = "\n".join(output[-2000:].strip().splitlines()[-5:]) or "(none)"
+    return BenchError(f"{label} {problem}. Its last output: {tail}")
 
 
 @contextlib.contextmanager
-def run_program(
-    label: str, words: Sequence[str]
-) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]:
-    """A process and its output. It and its children end with the block, however that ends."""
+def _run_process(
+    label: str, argv: Sequence[str]
+) -> Iterator[tuple["subprocess.Popen[bytes]", Callable[[], str]]]:
+    """A process, and a reader of its output. The process and its children end with the block."""
     # A server would ask for a key that it inherits, and the benchmarks send none.
     env = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     # A file, since a pipe that nobody drains would stall a talkative server.
     with tempfile.TemporaryFile("a+b") as log, _unwind_on_termination():
+
+        def read_output() -> str:
+            log.seek(0)
+            return log.read().decode(errors="replace")
+
         try:
             process = subprocess.Popen(
-                words,
+                argv,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -165,31 +173,15 @@ def run_program(
             )
         except OSError as error:
             raise BenchError(
-                f"Cannot run {words[0]!r} as {label}: {error.strerror}. Check its path."
+                f"Cannot run {argv[0]!r} as {label}: {error.strerror}. Check its path."
             ) from error
         try:
-            yield process, log
+            yield process, read_output
         finally:
             _stop(process)
 
 
-def output_of(label: str, words: Sequence[str]) -> str:
-    """Run a program to its end, which must be a good one."""
-    with run_program(label, words) as (process, log):
-        if status := process.wait():
-            raise BenchError(
-                f"{label} ended with status {status}. Its last output: {last_lines(log)}"
-            )
-        log.seek(0)
-        return log.read().decode(errors="replace")
-
-
-def last_lines(log: IO[bytes]) -> str:
-    log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
-    return "\n".join(log.read().decode(errors="replace").strip().splitlines()[-5:]) or "(none)"
-
-
-def _is_ready(address: Address) -> bool:
+def _is_ready(address: ServerAddress) -> bool:
     # A server answers 503 while it loads. One without /health has still shown that it is up.
     try:
         return address.fetch("/health")[0] != http.HTTPStatus.SERVICE_UNAVAILABLE
@@ -208,7 +200,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 @contextlib.contextmanager
 def _unwind_on_termination() -> Iterator[None]:
-    """These signals would end Python without running `finally`, and leave the servers behind."""
+    """SIGTERM and SIGHUP would end Python without running `finally`, and orphan the servers."""
 
     def unwind(signum: int, _: object) -> NoReturn:
         raise SystemExit(128 + signum)

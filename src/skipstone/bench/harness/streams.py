@@ -1,7 +1,7 @@
-"""Timing streamed completions, with next to no CPU, since the client shares the server's cores.
+"""Timing streamed completions with next to no CPU, since the client shares the server's cores.
 
-It records replies on bare sockets, since httpx does more work for each chunk, and leaves reading
-them to `skipstone.client`.
+Responses are recorded on bare sockets, because httpx does more work for each chunk, and are parsed
+by `skipstone.client` once they have ended.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from typing import Any
 from httptools import HttpParserError, HttpResponseParser
 
 from skipstone.bench.harness.results import BenchError
-from skipstone.bench.harness.servers import Address
+from skipstone.bench.harness.servers import ServerAddress
 from skipstone.client.errors import APIError, InvalidResponseError
 from skipstone.client.recording import Recording, read_body
 from skipstone.client.result import Output
@@ -25,11 +25,11 @@ _TIMEOUT_S = 3600
 @dataclass(frozen=True)
 class TimedReply:
     sent_at: float
-    chunks: list[tuple[float, str]]  # When each piece of text arrived.
+    chunks: list[tuple[float, str]]  # Each piece of text, with its time of arrival.
     usage: Mapping[str, Any]  # Empty if the server sent none.
 
 
-class _Recorder(asyncio.Protocol):
+class _ResponseRecorder(asyncio.Protocol):
     def __init__(self) -> None:
         self.parser = HttpResponseParser(self)
         self.pieces: list[tuple[float, bytes]] = []
@@ -56,17 +56,21 @@ class _Recorder(asyncio.Protocol):
         self.done.set()
 
 
-def stream_completions(address: Address, bodies: Sequence[Mapping[str, Any]]) -> list[TimedReply]:
+def stream_completions(
+    address: ServerAddress, bodies: Sequence[Mapping[str, Any]]
+) -> list[TimedReply]:
     """Send the requests at the same moment, each on its own connection, and time the replies."""
+    requests = [_encode_request(address, body) for body in bodies]
     try:
-        sent_at, recorders = asyncio.run(_exchange(address, [_encode(address, b) for b in bodies]))
+        sent_at, recorders = asyncio.run(_send_all(address, requests))
     except (OSError, HttpParserError) as error:
         raise address.unreachable(error) from error
     return [_parse(address.label, sent_at, recorder) for recorder in recorders]
 
 
-def _encode(address: Address, body: Mapping[str, Any]) -> bytes:
-    payload = json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}})
+def _encode_request(address: ServerAddress, body: Mapping[str, Any]) -> bytes:
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    payload = json.dumps({"model": address.model_id, **body, **streaming})
     host = f"[{address.host}]" if ":" in address.host else address.host
     return (
         f"POST {address.api}/completions HTTP/1.1\r\nHost: {host}:{address.port}\r\n"
@@ -74,14 +78,16 @@ def _encode(address: Address, body: Mapping[str, Any]) -> bytes:
     ).encode()
 
 
-async def _exchange(address: Address, requests: Sequence[bytes]) -> tuple[float, list[_Recorder]]:
+async def _send_all(
+    address: ServerAddress, requests: Sequence[bytes]
+) -> tuple[float, list[_ResponseRecorder]]:
     loop = asyncio.get_running_loop()
     transports, recorders = [], []
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             for _ in requests:
                 transport, recorder = await loop.create_connection(
-                    _Recorder, address.host, address.port, ssl=address.tls or None
+                    _ResponseRecorder, address.host, address.port, ssl=address.tls or None
                 )
                 transports.append(transport)
                 recorders.append(recorder)
@@ -98,7 +104,7 @@ async def _exchange(address: Address, requests: Sequence[bytes]) -> tuple[float,
             transport.abort()
 
 
-def _parse(label: str, sent_at: float, recorder: _Recorder) -> TimedReply:
+def _parse(label: str, sent_at: float, recorder: _ResponseRecorder) -> TimedReply:
     recording = Recording(sent_at, recorder.parser.get_status_code(), pieces=recorder.pieces)
     try:
         output = Output(read_body(recording))

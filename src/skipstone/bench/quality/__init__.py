@@ -1,24 +1,33 @@
-"""How far each weight format, and a peer's, strays from the float32 model on real text."""
+"""KL divergence from the float32 model on real text, for Skipstone's formats and for peers."""
 
 import hashlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from skipstone import machine
 from skipstone.backends.protocol import Backend, Floats
-from skipstone.bench.harness.model import check_loadable, find_model, open_backend
-from skipstone.bench.harness.results import BenchError, Report, Subject, new_report
+from skipstone.bench.harness.model import EngineSpec, find_model, specs_by_format
+from skipstone.bench.harness.results import BenchError, Report, new_report
+from skipstone.bench.harness.rounds import group_by, track
 from skipstone.bench.harness.servers import split_command
-from skipstone.bench.quality.scoring import Predict, Text, score, score_peer
-from skipstone.bench.texts import read_windows
+from skipstone.bench.harness.tables import Drawing, format_mb, new_table
+from skipstone.bench.quality.scoring import (
+    EvalText,
+    Predict,
+    read_windows,
+    score_logits,
+    score_program,
+)
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import make_plan
+from skipstone.models.architectures import describe
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
@@ -30,146 +39,137 @@ METHOD = (
     "16 bits, and leaves out tokens below e^-16. Clipped KL is worked out in that way for all.",
 )
 _PEER_MIN_POSITIONS = 100  # Below this, llama-perplexity prints no summary.
-# Raise it whenever a kept reference would hold other bytes.
+# Raise it whenever a stored reference would hold other bytes.
 REFERENCE_VERSION = 1
 
-
-@dataclass(frozen=True)
-class Exam:
-    """What is scored, and against what."""
-
-    files: Sequence[Path]
-    tokens: int = 1024
-    context: int = 512
-    reference: str = "native"  # Or "transformers".
-    folder: Path | None = None  # Keeps the reference's logits for later runs.
+Scores: TypeAlias = list[dict[str, Any]]  # One model's, with a row for each text.
 
 
-def bench_quality(
-    model: Subject,
-    exam: Exam,
-    subjects: Mapping[str, Subject],
-    peer_commands: Sequence[str],
-    progress: Progress,
-) -> Report:
+def measure(args: Namespace, progress: Progress) -> Report:
     """One model at a time is in memory, and each is loaded once."""
-    peers = [split_command(command) for command in peer_commands]
-    if exam.reference == "native" and replace(model, quantization="none") in subjects.values():
+    specs = specs_by_format(args, [] if args.quantized or args.peer_command else ["q8"], progress)
+    peers = [split_command(command) for command in args.peer_command]
+    if args.reference == "native" and _float32_spec(args) in specs.values():
         raise BenchError(
             "`none` is itself the reference. To measure it, add --reference transformers."
         )
-    for subject in subjects.values():  # A mistyped folder must not cost a reference.
-        find_model(subject.model, progress)
     results = []
-    with open_texts(model, exam, bool(peers), progress) as texts:
-        for name, subject in subjects.items():
-            results += score_format(f"Skipstone {name}", subject, texts, progress)
-        for words in peers:
-            results += score_program(_peer_name(words), words, texts, progress)
-    return new_report(
-        "quality",
-        METHOD,
-        model=model.model,
-        reference=exam.reference,
-        context=exam.context,
-        peers=list(peer_commands),
-        results=results,
-    )
+    with open_texts(args, progress, for_peers=bool(peers)) as texts:
+        for name, spec in specs.items():
+            results += score_format(f"Skipstone {name}", spec, texts, progress)
+        for argv in peers:
+            results += score_peer((_gguf_file(argv) or Path(argv[0])).name, argv, texts, progress)
+    settings = {"model": args.model, "reference": args.reference, "context": args.context}
+    return new_report("quality", METHOD, **settings, peers=args.peer_command, results=results)
+
+
+def draw(report: Report) -> Drawing:
+    yield "Windows of {context:,} tokens. Reference: {reference}, in float32".format_map(report)
+    yield from (f"Peer: {peer}" for peer in report["peers"])
+    headers = ("Text", "Engine", "MB", "Read a step", "Positions", "KL", "Clipped KL", "Top-1")
+    table = new_table(*headers, labels=2)
+    for text, rows in group_by(report["results"], lambda row: row["text"]).items():
+        for index, row in enumerate(rows):
+            table.add_row(
+                "" if index else text,
+                row["engine"],
+                *(format_mb(row[key]) for key in ("weight_bytes", "step_bytes")),
+                f"{row['positions']:,}",
+                "-" if row["kl"] is None else f"{row['kl']:.3g}",
+                f"{row['clipped_kl']:.5f} ± {row['clipped_kl_standard_error']:.5f}",
+                f"{row['top1_agreement']:.1%}",
+            )
+    yield table
 
 
 @contextmanager
-def open_texts(
-    model: Subject, exam: Exam, for_peers: bool, progress: Progress
-) -> Iterator[list[Text]]:
-    """The texts, each with its reference, which is computed only if the folder lacks it."""
-    checkpoint = find_model(model.model, progress)
-    check_loadable(checkpoint)
-    longest = min(exam.tokens, checkpoint.config.get("max_position_embeddings", exam.tokens))
-    if not 4 <= exam.context <= longest:
+def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Iterator[list[EvalText]]:
+    """The texts of --text, each with its reference, computed unless --reference-dir has it."""
+    checkpoint = find_model(args.model, progress)
+    # Refuse what the engine would, before transformers spends minutes on it.
+    checkpoint.require_all(make_plan(describe(checkpoint.config)).tensors())
+    longest = min(args.tokens, checkpoint.config.get("max_position_embeddings", args.tokens))
+    if not 4 <= args.context <= longest:
         raise BenchError(
             f"--context must be from 4 to {longest}, so as to fit in --tokens and in the model."
         )
     tokenizer = Tokenizer.load(checkpoint.folder)
-    with _reference_folder(exam.folder) as folder:
+    with _reference_folder(args.reference_dir) as folder:
         texts = []
-        for file in exam.files:
-            windows = read_windows(file, tokenizer, exam.tokens, exam.context)
-            key = repr((checkpoint.fingerprint, exam.reference, windows.tolist())).encode()
+        for file in args.text:
+            windows = read_windows(file, tokenizer, args.tokens, args.context)
+            key = repr((checkpoint.fingerprint, args.reference, windows.tolist())).encode()
             name = f"reference-v{REFERENCE_VERSION}-{hashlib.sha256(key).hexdigest()[:24]}.logits"
-            texts.append(text := Text(str(file), windows, folder / name))
+            texts.append(text := EvalText(str(file), windows, folder / name))
             if for_peers and text.targets.size < _PEER_MIN_POSITIONS:
                 raise BenchError(
                     f"{text.name} gives {text.targets.size} scored positions, and a peer needs "
                     f"{_PEER_MIN_POSITIONS}. Give a longer text, or more --tokens."
                 )
         if missing := [text for text in texts if not text.file.exists()]:
-            with _open_reference(checkpoint, model, exam.reference, progress) as predict:
-                for text in each(missing, "Running the reference", progress):
+            with _open_reference(checkpoint, args, progress) as predict:
+                for text in track(missing, "Running the reference", progress):
                     text.record_reference(predict)
         yield texts
 
 
+def score_texts(
+    name: str,
+    score: Callable[[EvalText], dict[str, Any]],
+    texts: Sequence[EvalText],
+    progress: Progress,
+    weight_bytes: int | None,
+    step_bytes: int | None = None,
+) -> Scores:
+    facts = {"engine": name, "weight_bytes": weight_bytes, "step_bytes": step_bytes}
+    return [facts | score(text) for text in track(texts, f"Scoring {name}", progress)]
+
+
 def score_format(
-    name: str, subject: Subject, texts: Sequence[Text], progress: Progress
-) -> list[dict[str, Any]]:
-    checkpoint = find_model(subject.model, progress)
-    with closing(open_backend(checkpoint, subject, progress)) as backend:
+    name: str, spec: EngineSpec, texts: Sequence[EvalText], progress: Progress
+) -> Scores:
+    with closing(spec.load_backend(find_model(spec.model, progress), progress)) as backend:
         if backend.info.vocab_size != next(texts[0].reference()).shape[1]:
             raise BenchError(f"{name} has another vocabulary. Quantize it from the same model.")
-        facts = {
-            "engine": name,
-            "weight_bytes": backend.info.weight_bytes,
-            "step_bytes": backend.cost.weight_bytes_per_step,
-        }
-        return [
-            facts | score(text, partial(_predict, backend))
-            for text in each(texts, f"Scoring {name}", progress)
-        ]
+        score = partial(score_logits, predict=partial(_predict, backend))
+        sizes = backend.info.weight_bytes, backend.cost.weight_bytes_per_step
+        return score_texts(name, score, texts, progress, *sizes)
 
 
-def score_program(
-    name: str, words: Sequence[str], texts: Sequence[Text], progress: Progress
-) -> list[dict[str, Any]]:
-    file = _model_file(words)
+def score_peer(
+    name: str, argv: Sequence[str], texts: Sequence[EvalText], progress: Progress
+) -> Scores:
+    file = _gguf_file(argv)
     size = file.stat().st_size if file and file.is_file() else None
-    facts = {"engine": name, "weight_bytes": size, "step_bytes": None}
-    return [facts | score_peer(text, words) for text in each(texts, f"Scoring {name}", progress)]
+    return score_texts(name, partial(score_program, argv=argv), texts, progress, size)
 
 
-def each(texts: Sequence[Text], stage: str, progress: Progress) -> Iterator[Text]:
-    for done, text in enumerate(texts):
-        progress(stage, done, len(texts))
-        yield text
-    progress(stage, len(texts), len(texts))
+def _gguf_file(argv: Sequence[str]) -> Path | None:
+    return next((Path(word) for word in argv if word.endswith(".gguf")), None)
 
 
-def _model_file(words: Sequence[str]) -> Path | None:
-    return next((Path(word) for word in words if word.endswith(".gguf")), None)
+def _float32_spec(args: Namespace) -> EngineSpec:
+    return EngineSpec(args.model, "none", args.threads)
 
 
-def _peer_name(words: Sequence[str]) -> str:
-    return (_model_file(words) or Path(words[0])).name
-
-
+@contextmanager
 def _open_reference(
-    checkpoint: Checkpoint, model: Subject, reference: str, progress: Progress
-) -> AbstractContextManager[Predict]:
-    if reference == "native":
-        return _open_native(checkpoint, replace(model, quantization="none"), progress)
-    if not (find_spec("torch") and find_spec("transformers")):
+    checkpoint: Checkpoint, args: Namespace, progress: Progress
+) -> Iterator[Predict]:
+    if args.reference == "native":
+        with closing(_float32_spec(args).load_backend(checkpoint, progress)) as backend:
+            yield partial(_predict, backend)
+    elif find_spec("torch") and find_spec("transformers"):
+        from skipstone.bench.reference import open_transformers
+
+        threads = args.threads or machine.default_threads()
+        with open_transformers(checkpoint.folder, threads) as predict:
+            yield predict
+    else:
         raise BenchError(
             "This reference needs torch and transformers. In Skipstone's folder: "
             "pip install '.[torch]'"
         )
-    from skipstone.bench.reference import open_transformers
-
-    return open_transformers(checkpoint.folder, model.threads or machine.default_threads())
-
-
-@contextmanager
-def _open_native(checkpoint: Checkpoint, subject: Subject, progress: Progress) -> Iterator[Predict]:
-    with closing(open_backend(checkpoint, subject, progress)) as backend:
-        yield partial(_predict, backend)
 
 
 def _predict(backend: Backend, tokens: list[int], rows: int) -> Floats:
@@ -190,7 +190,7 @@ def _reference_folder(kept: Path | None) -> Iterator[Path]:
                 kept.mkdir(parents=True, exist_ok=True)
             yield kept or Path(stack.enter_context(tempfile.TemporaryDirectory("", "skipstone-")))
     except OSError as error:
-        if error.errno is None:  # A library's own complaint, not the disk's.
+        if error.errno is None:  # Raised by a library, not by the file system.
             raise
         raise BenchError(
             f"Cannot keep the reference's logits in {kept or tempfile.gettempdir()}: "

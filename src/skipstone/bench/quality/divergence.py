@@ -7,9 +7,9 @@ reference in that format makes it score the same tokens and positions that we do
     for each scored position: float32 scale, float32 floor, and a uint16 code for each token,
     padded to an even count. A token's log-probability is `floor + scale * code`.
 
-The codes span at most 16 nats below the likeliest token, and its sum leaves out every token whose
-reference log-probability is -16 or less. That shifts the result slightly, so a figure that is set
-beside the peer's is worked out in the same way.
+The codes span at most 16 nats below the likeliest token, and llama-perplexity leaves out every
+token whose reference log-probability is -16 or less. That shifts the result slightly, so a figure
+that is compared with its own is worked out in the same way.
 """
 
 import math
@@ -25,13 +25,7 @@ from skipstone.backends.protocol import Floats
 Doubles: TypeAlias = NDArray[np.float64]
 
 _RANGE_NATS = 16
-_TOP_CODE = 65535
-
-
-def scored_positions(context: int) -> slice:
-    """The second half of a window, so that each has some context, less the last, which has no
-    next token."""
-    return slice(context // 2, context - 1)
+_MAX_CODE = 65535
 
 
 def log_softmax(logits: Floats) -> Doubles:
@@ -47,16 +41,11 @@ def kl_divergence(reference: Doubles, candidate: Doubles) -> Doubles:
 
 
 def clipped_kl_divergence(reference: Doubles, candidate: Doubles) -> Doubles:
-    """The same, as llama-perplexity would give it from the stored reference."""
-    stored = stored_logprobs(reference)
+    """`kl_divergence` as llama-perplexity would give it, from the reference stored in 16 bits."""
+    rows = _encode(reference)
+    stored = (rows["floor"] + rows["scale"] * rows["codes"][:, : reference.shape[1]]).astype(float)
     terms = np.exp(stored) * (stored - candidate)
     return np.asarray(terms.sum(axis=-1, where=stored > -_RANGE_NATS))
-
-
-def stored_logprobs(reference: Doubles) -> Doubles:
-    """What is left of the reference once it has been through the file."""
-    rows = _encode(reference)
-    return np.asarray(rows["floor"] + rows["scale"] * rows["codes"][:, : reference.shape[1]], float)
 
 
 def write_reference(
@@ -72,7 +61,7 @@ def write_reference(
 
 
 def stored_perplexity(file: Path, vocab_size: int, targets: NDArray[np.int32]) -> float:
-    """Of the tokens that follow the scored positions, by the reference in this file."""
+    """The perplexity of `targets` under the reference in this file."""
     layout = _row_layout(vocab_size)
     rows = np.memmap(file, layout, "r", file.stat().st_size - len(targets) * layout.itemsize)
     codes = rows["codes"][np.arange(len(targets)), targets]
@@ -88,7 +77,7 @@ def _encode(logprobs: Doubles) -> NDArray[Any]:
     count, vocab = logprobs.shape
     top = logprobs.max(axis=-1, keepdims=True)
     floor = np.maximum(logprobs.min(axis=-1, keepdims=True), top - _RANGE_NATS)
-    scale = (top - floor) / _TOP_CODE
+    scale = (top - floor) / _MAX_CODE
     rows = np.zeros(count, _row_layout(vocab))
     rows["scale"], rows["floor"] = scale, floor
     rows["codes"][:, :vocab] = np.rint(np.maximum(logprobs - floor, 0) / np.where(scale, scale, 1))

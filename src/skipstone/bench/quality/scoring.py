@@ -1,4 +1,4 @@
-"""Scoring one model's predictions of a text against the reference's."""
+"""Scoring a model's logits on a text against the reference's."""
 
 import math
 import re
@@ -13,19 +13,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.backends.protocol import Floats
-from skipstone.bench.harness.results import BenchError, replacing
-from skipstone.bench.harness.servers import last_lines, run_program
+from skipstone.bench.harness.results import BenchError, replace_file
+from skipstone.bench.harness.servers import program_error, run_program
 from skipstone.bench.quality import divergence
-from skipstone.bench.quality.divergence import Doubles, log_softmax, scored_positions
+from skipstone.bench.quality.divergence import Doubles, log_softmax
+from skipstone.datafiles.text import read_text
+from skipstone.text.tokenizer import Tokenizer
 
-_BLOCK_ROWS = 32  # Of logits that are held in double precision at once.
+# More than a token of any real text takes, so that a large corpus is never read whole.
+_MAX_BYTES_PER_TOKEN = 256
+_DISK_ADVICE = "Give --reference-dir a folder with room, or give fewer --tokens."
+_BLOCK_ROWS = 32  # Rows of logits that are held in double precision at once.
 
-# The logits of the last so many positions of these tokens.
+# Takes (tokens, rows), and returns the logits of the last `rows` positions.
 Predict: TypeAlias = Callable[[list[int], int], Floats]
 
 
+def read_windows(file: Path, tokenizer: Tokenizer, tokens: int, context: int) -> NDArray[np.int32]:
+    """The text's first `tokens` tokens, in whole windows: [windows, context]."""
+    text = read_text(file, tokens * _MAX_BYTES_PER_TOKEN).strip()
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    # A model that is trained with a BOS token needs one at the start of every window.
+    bos = tokenizer.opening
+    step = context - len(bos)
+    count = min(tokens // context, len(ids) // step)
+    if count == 0:
+        raise BenchError(
+            f"{file} has {len(ids)} tokens, fewer than one window of {context}. Give a longer "
+            "text, or a smaller --context."
+        )
+    return np.array([bos + ids[i * step : (i + 1) * step] for i in range(count)], np.int32)
+
+
 @dataclass(frozen=True)
-class Text:
+class EvalText:
     """A text's tokens, and its reference logits in a file, since they can be gigabytes."""
 
     name: str
@@ -34,10 +55,10 @@ class Text:
 
     @property
     def targets(self) -> NDArray[np.int32]:
-        """The token that follows each scored position: [windows, positions]."""
-        return self.windows[:, scored_positions(self.windows.shape[1]).start + 1 :]
+        """The token after each scored position. Only a window's second half has enough context."""
+        return self.windows[:, self.windows.shape[1] // 2 + 1 :]
 
-    def predict(self, predict: Predict) -> Iterator[Floats]:
+    def logit_blocks(self, predict: Predict) -> Iterator[Floats]:
         """A model's logits at the scored positions, a block at a time."""
         for window in self.windows:
             logits = predict(window[:-1].tolist(), self.targets.shape[1])
@@ -45,12 +66,12 @@ class Text:
                 yield logits[start : start + _BLOCK_ROWS]
 
     def record_reference(self, predict: Predict) -> None:
-        with replacing(self.file) as partial, partial.open("wb") as stream:
-            for block in self.predict(predict):
+        with replace_file(self.file, _DISK_ADVICE) as partial, partial.open("wb") as stream:
+            for block in self.logit_blocks(predict):
                 np.save(stream, block)
 
     def reference(self) -> Iterator[Doubles]:
-        """The recorded log-probabilities, in the same blocks."""
+        """The recorded log-probabilities, in the blocks of `logit_blocks`."""
         rows = 0
         with self.file.open("rb") as stream, suppress(ValueError, EOFError):
             while stream.peek(1):
@@ -61,19 +82,19 @@ class Text:
             raise BenchError(f"The reference in {self.file} is damaged. Delete it, and run again.")
 
     @cached_property
-    def for_peers(self) -> tuple[Path, float]:
+    def kld_reference(self) -> tuple[Path, float]:
         """The reference in llama-perplexity's format, and its perplexity as stored there."""
         file = self.file.with_suffix(".kld")
         vocab_size = next(self.reference()).shape[1]
         if not file.exists():
-            with replacing(file) as partial:
+            with replace_file(file, _DISK_ADVICE) as partial:
                 divergence.write_reference(partial, self.windows, vocab_size, self.reference())
         return file, divergence.stored_perplexity(file, vocab_size, self.targets.ravel())
 
 
-def score(text: Text, predict: Predict) -> dict[str, Any]:
+def score_logits(text: EvalText, predict: Predict) -> dict[str, Any]:
     exact, clipped, same_top = [], [], []
-    for reference, logits in zip(text.reference(), text.predict(predict), strict=True):
+    for reference, logits in zip(text.reference(), text.logit_blocks(predict), strict=True):
         candidate = log_softmax(logits)
         exact.append(divergence.kl_divergence(reference, candidate))
         clipped.append(divergence.clipped_kl_divergence(reference, candidate))
@@ -91,16 +112,12 @@ def score(text: Text, predict: Predict) -> dict[str, Any]:
     }
 
 
-def score_peer(text: Text, words: Sequence[str]) -> dict[str, Any]:
+def score_program(text: EvalText, argv: Sequence[str]) -> dict[str, Any]:
     """Have a program with llama-perplexity's options and output score itself on the reference."""
-    file, expected = text.for_peers
+    file, expected = text.kld_reference
     options = ["--kl-divergence", "--kl-divergence-base", str(file)]
     options += ["--ctx-size", str(text.windows.shape[1])]
-    with run_program("the peer", [*words, *options]) as (process, log):
-        status = process.wait()
-        log.seek(0)
-        output, tail = log.read().decode(errors="replace"), last_lines(log)
-
+    status, output = run_program("the peer", [*argv, *options], check=False)
     if mismatch := re.search(r"inconsistent vocabulary.*", output):
         raise BenchError(f"The peer reports an {mismatch[0]}. Give it the same model.")
     number = r"(-?\d+\.\d+)"
@@ -108,11 +125,11 @@ def score_peer(text: Text, words: Sequence[str]) -> dict[str, Any]:
     same_top = re.search(rf"Same top p:\s*{number}", output)
     perplexity = re.search(rf"Mean PPL\(base\)\s*:\s*{number}", output)
     if status != 0 or not (kl and same_top and perplexity):
-        raise BenchError(
-            f"The peer gave no KL divergence (status {status}). It must be llama-perplexity, or "
-            f"take the same options. Its last output: {tail}"
+        advice = "It must be llama-perplexity, or take the same options"
+        raise program_error(
+            "The peer", f"gave no KL divergence (status {status}). {advice}", output
         )
-    # It also prints the reference's own perplexity, which shows what it read and where it scored.
+    # The reference's own perplexity shows which file the peer read, and which positions it scored.
     if not math.isclose(float(perplexity[1]), expected, rel_tol=1e-4):
         raise BenchError(
             f"The peer read a reference perplexity of {perplexity[1]}, not {expected:.6f}, so it "

@@ -2,19 +2,29 @@
 
 import json
 import time
+from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from skipstone.bench.harness.results import BenchError, Report, Subject, new_report, settle, spread
-from skipstone.bench.harness.servers import Address, run_server, split_server_command
-from skipstone.bench.schemas.cases import PROMPT_CHARS, Case, why_rejected, why_unfinished
+from skipstone.bench.harness.model import EngineSpec
+from skipstone.bench.harness.results import BenchError, Report, new_report
+from skipstone.bench.harness.rounds import interleave, spread, track
+from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
+from skipstone.bench.harness.tables import Drawing, new_table
+from skipstone.bench.schemas.cases import (
+    PROMPT_CHARS,
+    SchemaCase,
+    read_cases,
+    rejection_reason,
+    unfinished_reason,
+)
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import EngineError, RequestError
-from skipstone.loaded import LoadedModel, load_model
+from skipstone.loaded import LoadedModel
 from skipstone.types import Constraint, Progress, Request, SamplingParams, Usage
 
 _METHODS = {
@@ -28,10 +38,10 @@ _METHODS = {
     "process for Skipstone and by one unstreamed request for a peer, which writes its own text. "
     "Unhidden time is all that the engine's thread spends on the grammar or waits for masks.",
 }
-_BATCH = 32
+_MAX_IN_FLIGHT = 64  # Requests of the `replies` check.
 
 
-class _Timed(NamedTuple):
+class _Generation(NamedTuple):
     seconds: float
     tokens: int
     text: str
@@ -39,80 +49,61 @@ class _Timed(NamedTuple):
     usage: Usage | None = None
 
 
-def bench_schemas(
-    subject: Subject,
-    cases: Sequence[Case],
-    checks: Sequence[str],
-    *,
-    max_tokens: int,
-    peer_url: str | None = None,
-    peer_command: str | None = None,
-    progress: Progress,
-) -> Report:
-    peer = None if peer_url is None else Address.from_url("The peer", peer_url)
-    peer_words = None if peer_command is None else split_server_command(peer_command)
-    if (peer or peer_command) and "speed" not in checks:
+def measure(args: Namespace, progress: Progress) -> Report:
+    cases = read_cases(args.schemas, args.only)[:: args.stride]
+    peer = None if args.peer_url is None else ServerAddress.from_url("The peer", args.peer_url)
+    peer_argv = None if args.peer_command is None else split_server_command(args.peer_command)
+    if (peer or peer_argv) and "speed" not in args.checks:
         raise BenchError("A peer takes part only in the speed check. Add it to --checks.")
-    with ExitStack() as stack:
-        options: dict[str, Any] = {"quantization": subject.quantization, "threads": subject.threads}
-        model = load_model(subject.model, **options, speculate="off", progress=progress)
-        stack.enter_context(closing(model))
-        coverage, usable = _coverage(model, cases, progress)
-        results: dict[str, Any] = {"coverage": coverage if "coverage" in checks else None}
-        results["replies"] = results["speed"] = None
-        if "replies" in checks:
-            results["replies"] = _replies(model, usable, max_tokens, progress)
-        if "speed" in checks and usable:
-            if peer_words:
-                peer = stack.enter_context(run_server("The peer", peer_words)).address
-            results["speed"] = _speed(model, usable, max_tokens, peer, progress)
-    return new_report(
-        "schemas",
-        [_METHODS[check] for check in checks],
-        model=subject.model,
-        quantization=subject.quantization,
-        threads=model.info.threads,
-        peer=peer_url or peer_command,
-        max_tokens=max_tokens,
-        **results,
-    )
+    spec, results = EngineSpec.from_args(args), dict.fromkeys(_METHODS)
+    with closing(spec.load_model(progress)) as model, ExitStack() as stack:
+        coverage, compiled = _coverage(model, cases, progress)
+        if "coverage" in args.checks:
+            results["coverage"] = coverage
+        if "replies" in args.checks:
+            results["replies"] = _replies(model, compiled, args.max_tokens, progress)
+        if "speed" in args.checks and compiled:
+            if peer_argv:
+                peer = stack.enter_context(run_server("The peer", peer_argv)).address
+            results["speed"] = _speed(model, compiled, args.max_tokens, peer, progress)
+    results |= {"peer": args.peer_url or args.peer_command, "max_tokens": args.max_tokens}
+    method = [_METHODS[check] for check in args.checks]
+    return new_report("schemas", method, **spec.describe(model.info), **results)
 
 
 def _coverage(
-    model: LoadedModel, cases: Sequence[Case], progress: Progress
-) -> tuple[dict[str, Any], list[Case]]:
+    model: LoadedModel, cases: Sequence[SchemaCase], progress: Progress
+) -> tuple[dict[str, Any], list[SchemaCase]]:
     refused: dict[str, list[str]] = defaultdict(list)
     rejected: dict[str, list[str]] = defaultdict(list)
-    usable, let_through, valid, invalid = [], [], 0, 0
-    for done, case in enumerate(cases):
-        progress("Compiling", done, len(cases))
+    compiled, wrongly_accepted, valid, invalid = [], [], 0, 0
+    for case in track(cases, "Compiling", progress):
         try:
             read = model.compiler.reader(Constraint(json=case.schema))
         except RequestError as error:
             refused[str(error).partition(". ")[0][:100]].append(case.id)
             continue
-        usable.append(case)
+        compiled.append(case)
         for is_valid, text in case.instances:
             valid, invalid = valid + is_valid, invalid + (not is_valid)
             stuck_at = read(text)
             if is_valid and stuck_at is not None:
-                rejected[why_rejected(text, stuck_at)].append(case.id)
+                rejected[rejection_reason(text, stuck_at)].append(case.id)
             elif not is_valid and stuck_at is None:
-                let_through.append(case.id)
-    progress("Compiling", len(cases), len(cases))
+                wrongly_accepted.append(case.id)
     return {
         "schemas": len(cases),
-        "compiled": len(usable),
+        "compiled": len(compiled),
         "refused": dict(refused),
         "valid_instances": valid,
         "valid_accepted": valid - sum(map(len, rejected.values())),
         "valid_rejected": dict(rejected),
         "invalid_instances": invalid,
-        "invalid_accepted": let_through,
-    }, usable
+        "invalid_accepted": wrongly_accepted,
+    }, compiled
 
 
-def _request(model: LoadedModel, case: Case, max_tokens: int) -> Request:
+def _request(model: LoadedModel, case: SchemaCase, max_tokens: int) -> Request:
     prompt = model.chat.prompt(case.messages)
     params = SamplingParams(
         max_tokens=max_tokens, temperature=0, constraint=Constraint(json=case.schema)
@@ -123,14 +114,13 @@ def _request(model: LoadedModel, case: Case, max_tokens: int) -> Request:
 
 
 def _replies(
-    model: LoadedModel, cases: Sequence[Case], max_tokens: int, progress: Progress
+    model: LoadedModel, cases: Sequence[SchemaCase], max_tokens: int, progress: Progress
 ) -> dict[str, Any]:
     unfinished: dict[str, list[str]] = defaultdict(list)
     verdicts: dict[str, dict[str, str]] = {"valid": {}, "invalid": {}, "unjudged": {}}
     streams: dict[int, Stream] = {}
-    for done, case in enumerate(cases):
-        progress("Generating", done, len(cases))
-        for at in range(done + len(streams), min(done + 2 * _BATCH, len(cases))):
+    for done, case in enumerate(track(cases, "Generating", progress)):
+        for at in range(done + len(streams), min(done + _MAX_IN_FLIGHT, len(cases))):
             streams[at] = model.submit(_request(model, cases[at], max_tokens))
         try:
             choice = streams.pop(done).result().choices[0]
@@ -138,11 +128,10 @@ def _replies(
             unfinished[str(error).partition(". ")[0][:100]].append(case.id)
             continue
         if choice.finish_reason != "stop":
-            unfinished[why_unfinished(choice.text)].append(case.id)
+            unfinished[unfinished_reason(choice.text)].append(case.id)
         else:
-            verdict, reason = case.judge(choice.text)
+            verdict, reason = case.validate(choice.text)
             verdicts[verdict][case.id] = reason
-    progress("Generating", len(cases), len(cases))
     return {
         "replies": len(cases),
         "finished": len(cases) - sum(map(len, unfinished.values())),
@@ -154,31 +143,25 @@ def _replies(
 
 def _speed(
     model: LoadedModel,
-    cases: Sequence[Case],
+    cases: Sequence[SchemaCase],
     max_tokens: int,
-    peer: Address | None,
+    peer: ServerAddress | None,
     progress: Progress,
 ) -> dict[str, Any]:
-    sides: dict[str, Callable[[Case], _Timed]] = {
-        "fast_forward": partial(_ours, model, max_tokens, True),
-        "one_pass_each": partial(_ours, model, max_tokens, False),
+    engines = {
+        "fast_forward": partial(_generate, model, max_tokens, fast_forward=True),
+        "one_pass_each": partial(_generate, model, max_tokens, fast_forward=False),
     }
     if peer:
-        sides["peer"] = partial(_theirs, peer, peer.model_id(), max_tokens)
-    runs: dict[str, list[_Timed]] = {side: [] for side in sides}
-    for done, case in enumerate(cases):
-        progress("Timing", done, len(cases))
-        for side in list(sides)[:: -1 if done % 2 else 1]:
-            settle()
-            runs[side].append(sides[side](case))
-    progress("Timing", len(cases), len(cases))
+        engines["peer"] = partial(_generate_on_peer, peer, max_tokens)
+    runs = interleave(engines, cases, "Timing", progress)
     pairs = list(zip(runs["fast_forward"], runs["one_pass_each"], strict=True))
     if any(fast.text != slow.text for fast, slow in pairs):
         raise BenchError("Fast-forward changed a reply, so its speed means nothing. Report this.")
     usage = sum((run.usage for run in runs["fast_forward"] if run.usage), Usage())
     return {
         "replies": len(cases),
-        "sides": {side: _summary(cases, timed) for side, timed in runs.items()},
+        "sides": {name: _summary(cases, timed) for name, timed in runs.items()},
         "ratio": sum(slow.seconds for _, slow in pairs) / sum(fast.seconds for fast, _ in pairs),
         "ratio_by_reply": spread([slow.seconds / fast.seconds for fast, slow in pairs]),
         "tokens_per_pass": usage.completion_tokens / usage.forward_passes,
@@ -188,7 +171,7 @@ def _speed(
     }
 
 
-def _summary(cases: Sequence[Case], timed: Sequence[_Timed]) -> dict[str, Any]:
+def _summary(cases: Sequence[SchemaCase], timed: Sequence[_Generation]) -> dict[str, Any]:
     finished = [(case, run) for case, run in zip(cases, timed, strict=True) if run.finished]
     seconds = sum(run.seconds for run in timed)
     return {
@@ -197,37 +180,73 @@ def _summary(cases: Sequence[Case], timed: Sequence[_Timed]) -> dict[str, Any]:
         "tokens_per_s": sum(run.tokens for run in timed) / seconds if seconds else None,
         "refused": sum(not run.tokens for run in timed),
         "finished": len(finished),
-        "valid": sum(case.judge(run.text)[0] == "valid" for case, run in finished),
+        "valid": sum(case.validate(run.text)[0] == "valid" for case, run in finished),
     }
 
 
-def _ours(model: LoadedModel, max_tokens: int, fast_forward: bool, case: Case) -> _Timed:
+def _generate(
+    model: LoadedModel, max_tokens: int, case: SchemaCase, fast_forward: bool
+) -> _Generation:
     request = _request(model, case, max_tokens)
+    # An untimed prefill puts the prompt in the prefix cache.
     model.submit(replace(request, params=replace(request.params, max_tokens=0))).result()
     request = replace(request, params=replace(request.params, fast_forward=fast_forward))
     started = time.perf_counter()
     done = model.submit(request).result()
     finished = done.choices[0].finish_reason == "stop"
     seconds = time.perf_counter() - started
-    return _Timed(seconds, done.usage.completion_tokens, done.text, finished, done.usage)
+    return _Generation(seconds, done.usage.completion_tokens, done.text, finished, done.usage)
 
 
-def _theirs(peer: Address, model_id: str, max_tokens: int, case: Case) -> _Timed:
+def _generate_on_peer(peer: ServerAddress, max_tokens: int, case: SchemaCase) -> _Generation:
     def ask(**fields: Any) -> tuple[int, bytes]:
-        body = {"model": model_id, "messages": case.messages, "temperature": 0, **fields}
-        return peer.fetch(f"{peer.api}/chat/completions", json.dumps(body).encode())
+        body = {"model": peer.model_id, "messages": case.messages, "temperature": 0, **fields}
+        return peer.fetch(f"{peer.api}/chat/completions", body)
 
-    ask(max_tokens=1)
+    ask(max_tokens=1)  # The untimed prefill.
     form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": case.schema}}
     started = time.perf_counter()
     status, body = ask(max_tokens=max_tokens, response_format=form)
     seconds = time.perf_counter() - started
     if status != 200:
-        return _Timed(0.0, 0, "", False)
+        return _Generation(0.0, 0, "", False)
     try:
         reply = json.loads(body)
         choice, tokens = reply["choices"][0], int(reply["usage"]["completion_tokens"])
         text = choice["message"]["content"] or ""
-        return _Timed(seconds, tokens, text, choice["finish_reason"] == "stop")
+        return _Generation(seconds, tokens, text, choice["finish_reason"] == "stop")
     except (ValueError, LookupError, TypeError) as error:
         raise BenchError(f"The peer's reply is not a chat completion ({error!r}).") from error
+
+
+def draw(report: Report) -> Drawing:
+    table = new_table("Measure", "Result")
+
+    def share(name: str, part: int, whole: int, reasons: Mapping[str, Any] | None = None) -> None:
+        table.add_row(name, f"{part:,} of {whole:,}" + (f" ({part / whole:.1%})" if whole else ""))
+        for reason, ids in sorted((reasons or {}).items(), key=lambda item: -len(item[1])):
+            table.add_row(f"  {reason}", f"{len(ids):,}")
+
+    if coverage := report["coverage"]:
+        share("Schemas compiled", coverage["compiled"], coverage["schemas"], coverage["refused"])
+        valid = coverage["valid_accepted"], coverage["valid_instances"], coverage["valid_rejected"]
+        share("Valid instances accepted", *valid)
+        invalid = len(coverage["invalid_accepted"]), coverage["invalid_instances"]
+        share("Invalid instances accepted", *invalid)
+    if replies := report["replies"]:
+        share("Replies finished", replies["finished"], replies["replies"], replies["unfinished"])
+        for verdict in ("invalid", "unjudged"):
+            faults = {f"{name}: {reason}": [name] for name, reason in replies[verdict].items()}
+            share(f"Finished replies that are {verdict}", len(faults), replies["finished"], faults)
+    if speed := report["speed"]:
+        for name, totals in speed["sides"].items():
+            title = name.replace("_", " ").capitalize()
+            table.add_row(f"{title}: tokens a second", f"{totals['tokens_per_s'] or 0:,.1f}")
+            share("  finished and valid", totals["valid"], speed["replies"])
+        table.add_row("Fast forward over one pass each", f"{speed['ratio']:.2f}")
+        table.add_row("Tokens a pass", f"{speed['tokens_per_pass']:.2f}")
+        table.add_row("Tokens forced", f"{speed['forced_share']:.1%}")
+        table.add_row("Time on masks outside a pass", f"{speed['unhidden_mask_share']:.2%}")
+    if report["peer"]:
+        yield f"Peer: {report['peer']}"
+    yield table

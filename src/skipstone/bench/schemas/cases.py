@@ -1,4 +1,4 @@
-"""A file of JSON Schemas with instances, and an independent judge of what fits them."""
+"""A file of JSON Schemas with instances, and an independent validator of replies."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _JSON_PART = re.compile(r'"(?:\\.|[^"\\])*"(?P<key>: )?|(?P<number>-?\d[\d.eE+-]
 
 
 @dataclass(frozen=True)
-class Case:
+class SchemaCase:
     id: str
     schema: Any
     instances: list[tuple[bool, str]]  # Whether each is valid, and its text.
@@ -26,8 +26,8 @@ class Case:
         ask = f"Here is a JSON Schema:\n{schema}\nWrite one short, realistic example that fits it."
         return [{"role": "user", "content": ask}]
 
-    def judge(self, text: str) -> tuple[Literal["valid", "invalid", "unjudged"], str]:
-        """What `jsonschema` makes of a reply, and why."""
+    def validate(self, text: str) -> tuple[Literal["valid", "invalid", "unjudged"], str]:
+        """Whether `jsonschema` accepts a reply, and if not, why."""
         try:
             import jsonschema
             import referencing
@@ -46,12 +46,12 @@ class Case:
         return "valid", ""
 
 
-def read_cases(file: Path, prefix: str = "") -> list[Case]:
+def read_cases(file: Path, prefix: str = "") -> list[SchemaCase]:
     """Each line has a `schema`, and may have an `id` and `tests`, each with `valid` and `data`."""
     cases = []
     for line, record in read_records(file, ("schema",), lambda _: False):
         try:
-            cases.append(_case(record, line))
+            cases.append(_parse_case(record, line))
         except (AttributeError, KeyError, TypeError, ValueError):
             hint = 'write a record as {"schema": {...}, "tests": [{"valid": true, "data": ...}]}.'
             raise DataFileError.at(file, line, hint) from None
@@ -61,19 +61,19 @@ def read_cases(file: Path, prefix: str = "") -> list[Case]:
     return chosen
 
 
-def _case(record: Any, line: int) -> Case:
+def _parse_case(record: Any, line: int) -> SchemaCase:
     schema, tests = record["schema"], record.get("tests") or ()
-    if isinstance(schema, str):  # As tables hold it.
+    if isinstance(schema, str):  # A CSV cell, or a data set's column, holds the schema as text.
         schema = json.loads(schema)
     # The text "false" would count as valid.
     if not isinstance(schema, dict | bool) or any(t["valid"] not in (True, False) for t in tests):
         raise TypeError
     instances = [(bool(t["valid"]), json.dumps(t["data"], ensure_ascii=False)) for t in tests]
-    return Case(str(record.get("id", line)), schema, instances)
+    return SchemaCase(str(record.get("id", line)), schema, instances)
 
 
-def why_rejected(text: str, accepted_chars: int) -> str:
-    """What stands at the place where a valid instance leaves its grammar."""
+def rejection_reason(text: str, accepted_chars: int) -> str:
+    """Classify a valid instance by what stands where the grammar stopped accepting it."""
     part = next((p for p in _JSON_PART.finditer(text) if p.end() > accepted_chars), None)
     if part is None or part["key"] or part[0] in ("}", ", "):
         return "keys in another order than the schema's"
@@ -82,7 +82,7 @@ def why_rejected(text: str, accepted_chars: int) -> str:
     return "a string that breaks its format or is escaped" if part[0][0] == '"' else "another value"
 
 
-def why_unfinished(text: str) -> str:
-    # Digits aside, so that counting upwards is a repeat too.
+def unfinished_reason(text: str) -> str:
+    # All digits count as one, so that counting upwards is a repeat too.
     plain = re.sub(r"\d", "0", text)
     return "the model repeats itself" if plain.count(plain[-24:]) > 2 else "the reply is that long"

@@ -1,4 +1,4 @@
-"""What the soak does to a server, and what it finds."""
+"""The soak's two phases, a mixed load and then an overload, and what they find."""
 
 import asyncio
 import time
@@ -9,40 +9,40 @@ from itertools import count, cycle
 from random import Random
 
 from skipstone.bench.harness.results import BenchError
-from skipstone.bench.soak import cases
-from skipstone.bench.soak.cases import COMPLETIONS, FEATURES, Case, Json
-from skipstone.bench.soak.replies import Answer, Caller
+from skipstone.bench.soak import requests
+from skipstone.bench.soak.client import SoakClient, SoakReply
+from skipstone.bench.soak.requests import COMPLETIONS, FEATURES, Json, SoakRequest
 
 MAX_SEQUENCES = 16
 MAX_QUEUE = 64
-OVERLOAD = 10
-# Drafts pay only in small batches, and pages run out only in large ones.
+_OVERLOAD_FACTOR = 10
+# Clients in each wave. Speculation runs only in small batches, and preemption only in large ones.
 _CLIENTS = (8, 1, 12, 3)
 _WAVE_S = 15
-_CASES_KEPT = 4 * len(FEATURES)
-# The choices of each request in the overload. Light ones would come faster than Python can send.
-_HEAVY = 8
-_EXAMPLES = 5
-_SETTLE_S = 60.0
+_MAX_KNOWN_REQUESTS = 4 * len(FEATURES)
+# With fewer choices a request, the overload would need more requests than Python can send.
+_OVERLOAD_CHOICES = 8
+_MAX_EXAMPLES = 5
+_DRAIN_TIMEOUT_S = 60.0
 
-assert max(_CLIENTS) * cases.MOST_SEQUENCES < MAX_QUEUE  # So that a 429 in the mix is a fault.
+assert max(_CLIENTS) * requests.MAX_CHOICES < MAX_QUEUE  # So that a 429 in the mix is a fault.
 
 
 @dataclass
-class Findings:
+class SoakFindings:
     counts: Counter[str] = field(default_factory=Counter)
     features: Counter[str] = field(default_factory=Counter)  # Replies that were compared.
     examples: list[Json] = field(default_factory=list)
     leaked_pages: int = 0
     memory: list[tuple[float, int]] = field(default_factory=list)  # Seconds, and resident bytes.
 
-    def judge(self, case: Case, got: Answer, expected: Answer) -> bool:
+    def compare(self, request: SoakRequest, got: SoakReply, expected: SoakReply) -> bool:
         if got == expected:
             return True
         kind = "unanswered" if not got.status else "5xx" if got.status >= 500 else "wrong"
         self.counts[kind] += 1
-        if len(self.examples) < _EXAMPLES:
-            self.examples.append({**vars(case), "got": vars(got), "expected": vars(expected)})
+        if len(self.examples) < _MAX_EXAMPLES:
+            self.examples.append({**vars(request), "got": vars(got), "expected": vars(expected)})
         return False
 
 
@@ -50,22 +50,26 @@ class Soak:
     """`reference` is a second server, which gets one request at a time."""
 
     def __init__(
-        self, server: Caller, reference: Caller, seed: int, resident_bytes: Callable[[], int | None]
+        self,
+        server: SoakClient,
+        reference: SoakClient,
+        seed: int,
+        resident_bytes: Callable[[], int | None],
     ) -> None:
-        self.findings = Findings()
+        self.findings = SoakFindings()
         self._server = server
         self._reference = reference
         self._resident_bytes = resident_bytes  # None once the server has ended.
         self._rng = Random(seed)
-        self._alone = asyncio.Lock()
+        self._reference_lock = asyncio.Lock()
         self._features = cycle(FEATURES)
-        self._known: deque[tuple[Case, Answer]] = deque(maxlen=_CASES_KEPT)
-        self._usual_s = 0.1  # What a reply took lately, so that hang-ups fall in every stage.
+        self._known: deque[tuple[SoakRequest, SoakReply]] = deque(maxlen=_MAX_KNOWN_REQUESTS)
+        self._last_latency_s = 0.1  # Scales hang-ups, so that they fall in every stage of a reply.
 
     async def mix(self, seconds: float, progress: Callable[[float], None]) -> None:
         """Waves of clients. After each the server is idle, and so must hold no page."""
         for _ in FEATURES:
-            await self._learn()
+            await self._add_request()
         began = time.monotonic()
         for clients in cycle(_CLIENTS):
             until = min(time.monotonic() + min(_WAVE_S, seconds / 10), began + seconds)
@@ -80,32 +84,34 @@ class Soak:
 
     async def overload(self, seconds: float) -> Json:
         """Measure what the server can serve, offer it ten times that, and see it recover."""
-        body = {"n": _HEAVY, "max_tokens": 32, "ignore_eos": True}
-        case = cases.new_case("completions", self._rng)
-        case = replace(case, feature="overload", body=case.body | body)
-        expected = await self._expected(case)
-        capacity = await self._capacity(case, expected, seconds / 2)
+        body = {"n": _OVERLOAD_CHOICES, "max_tokens": 32, "ignore_eos": True}
+        request = requests.new_request("completions", self._rng)
+        request = replace(request, feature="overload", body=request.body | body)
+        expected = await self._expected(request)
+        capacity = await self._capacity(request, expected, seconds / 2)
         statuses: Counter[int] = Counter()
 
         async def arrive() -> None:
-            got = await self._server.ask(cases.varied(case, self._rng))
+            got = await self._server.send(requests.vary(request, self._rng))
             statuses[got.status] += 1
             if got.status != 429:
-                self.findings.judge(case, got, expected)
+                self.findings.compare(request, got, expected)
 
         async with asyncio.TaskGroup() as group:
             began = time.monotonic()
             for sent in count(1):
                 group.create_task(arrive())
-                await asyncio.sleep(began + sent / (OVERLOAD * capacity) - time.monotonic())
+                await asyncio.sleep(began + sent / (_OVERLOAD_FACTOR * capacity) - time.monotonic())
                 # However slow the server is, enough must arrive to fill its queue.
                 offered_s = time.monotonic() - began
-                if offered_s >= seconds and sent * _HEAVY >= 8 * MAX_QUEUE:
+                if offered_s >= seconds and sent * _OVERLOAD_CHOICES >= 8 * MAX_QUEUE:
                     break
         await self._count_leaks()
-        # It takes every place in the queue, so it is refused if even one was not given back.
-        whole_queue = Case("recovery", COMPLETIONS, case.body | {"n": MAX_QUEUE, "max_tokens": 1})
-        recovered = await self._server.ask(whole_queue) == await self._expected(whole_queue)
+        # This request needs the whole queue, so it is refused if even one place has leaked.
+        whole_queue = SoakRequest(
+            "recovery", COMPLETIONS, request.body | {"n": MAX_QUEUE, "max_tokens": 1}
+        )
+        recovered = await self._server.send(whole_queue) == await self._expected(whole_queue)
         return {
             "capacity_per_s": capacity,
             "offered_per_s": sent / offered_s,
@@ -116,69 +122,71 @@ class Soak:
             "recovery_s": time.monotonic() - began - offered_s,
         }
 
-    async def _capacity(self, case: Case, expected: Answer, seconds: float) -> float:
+    async def _capacity(self, request: SoakRequest, expected: SoakReply, seconds: float) -> float:
         """Replies a second, with the batch always full."""
         began = time.monotonic()
 
         async def client() -> int:
             done = 0
             while not done or time.monotonic() - began < seconds:
-                got = await self._server.ask(cases.varied(case, self._rng))
-                self.findings.judge(case, got, expected)
+                got = await self._server.send(requests.vary(request, self._rng))
+                self.findings.compare(request, got, expected)
                 done += 1
             return done
 
-        done = await asyncio.gather(*(client() for _ in range(2 * MAX_SEQUENCES // _HEAVY)))
+        done = await asyncio.gather(
+            *(client() for _ in range(2 * MAX_SEQUENCES // _OVERLOAD_CHOICES))
+        )
         return sum(done) / (time.monotonic() - began)
 
     async def _client(self, until: float) -> None:
         rng, findings = self._rng, self.findings
         while time.monotonic() < until:
-            luck = rng.random()
-            if luck < 0.1:
-                route, body, status = cases.bad_request(rng)
+            draw = rng.random()
+            if draw < 0.1:
+                route, body, status = requests.bad_request(rng)
                 got = await self._server.post(route, body)
                 findings.counts["bad_requests"] += 1
-                case = Case("bad request", route, {"bytes": repr(body[:100])})
-                findings.judge(case, got, Answer(status, got.content))
+                request = SoakRequest("bad request", route, {"bytes": repr(body[:100])})
+                findings.compare(request, got, SoakReply(status, got.content))
                 continue
-            # The reference is slow, so the others go on with known cases while one client waits.
-            fresh = luck > 0.85 and not self._alone.locked()
-            case, expected = await self._learn() if fresh else rng.choice(self._known)
-            case = cases.varied(case, rng)
-            if luck < 0.25:
-                share = rng.random() if luck < 0.13 else 1
-                wait_s = self._usual_s * rng.random() ** 2
-                await self._server.hang_up(case, share_sent=share, after_s=wait_s)
+            # The reference is slow, so the others go on with known requests while one client waits.
+            fresh = draw > 0.85 and not self._reference_lock.locked()
+            request, expected = await self._add_request() if fresh else rng.choice(self._known)
+            request = requests.vary(request, rng)
+            if draw < 0.25:
+                share = rng.random() if draw < 0.13 else 1
+                wait_s = self._last_latency_s * rng.random() ** 2
+                await self._server.hang_up(request, share_sent=share, after_s=wait_s)
                 findings.counts["hang_ups"] += 1
                 continue
             began = time.monotonic()
-            findings.judge(case, await self._server.ask(case), expected)
-            self._usual_s = time.monotonic() - began
-            findings.features[case.feature] += expected.status == 200
-            findings.counts["streams"] += case.body["stream"]
+            findings.compare(request, await self._server.send(request), expected)
+            self._last_latency_s = time.monotonic() - began
+            findings.features[request.feature] += expected.status == 200
+            findings.counts["streams"] += request.body["stream"]
 
-    async def _learn(self) -> tuple[Case, Answer]:
-        case = cases.new_case(next(self._features), self._rng)
-        known = case, await self._expected(case)
+    async def _add_request(self) -> tuple[SoakRequest, SoakReply]:
+        request = requests.new_request(next(self._features), self._rng)
+        known = request, await self._expected(request)
         self._known.append(known)
         self.findings.counts["cases"] += 1
         return known
 
-    async def _expected(self, case: Case) -> Answer:
-        """It may be a 400, as for a chat with a model that has no template."""
-        async with self._alone:
-            answer = await self._reference.ask(cases.plain(case))
+    async def _expected(self, request: SoakRequest) -> SoakReply:
+        """The reference's reply, which may be a 400, as for a chat without a template."""
+        async with self._reference_lock:
+            answer = await self._reference.send(requests.without_fast_forward(request))
         if not 0 < answer.status < 500:
             raise BenchError(
                 f"The reference server failed on a request that it got alone: {answer.content}. "
-                f"The request was {case.route} with {case.body}."
+                f"The request was {request.route} with {request.body}."
             )
         return answer
 
     async def _count_leaks(self) -> None:
-        """The work of clients that hung up may take a step to end."""
-        deadline = time.monotonic() + _SETTLE_S
+        """Wait for the server to go idle, since a hang-up takes a step to end, and count pages."""
+        deadline = time.monotonic() + _DRAIN_TIMEOUT_S
         while metrics := await self._server.metrics():
             busy = metrics["num_requests_running"] + metrics["num_requests_waiting"]
             held = int(metrics["kv_cache_pages_used"])

@@ -12,33 +12,35 @@ from skipstone.bench.schemas.cases import read_cases
 from skipstone.datafiles.prompts import Message, Prompt
 
 COPY, SCHEMA, SCHEMA_WITH_VALUES = "copy", "schema", "schema+values"
-_SMALL_SHARE = 0.05  # A category with less of the file than this joins the group "chat".
+_MIN_CATEGORY_SHARE = 0.05  # A category with less of the file joins the group "chat".
 _PASSAGE_CHARS = 700
-_COPIED_SHARE = 0.8
+_MIN_COPIED_SHARE = 0.8
 _LOOP_WORDS, _LOOP_SHARE = 6, 0.3
 
 
 @dataclass(frozen=True)
-class Task:
+class PromptTask:
     prompt: list[Message] | list[int]
     passage: str | None = None  # What the reply should copy.
     schema: dict[str, Any] | None = None
 
 
-def grouped(prompts: Sequence[Prompt]) -> dict[str, list[Task]]:
-    """By the records' `category`, as Spec-Bench is reported."""
+def category_tasks(prompts: Sequence[Prompt]) -> dict[str, list[PromptTask]]:
+    """The prompts, grouped by their records' `category`, as Spec-Bench is reported."""
     categories = defaultdict(list)
     for prompt in prompts:
-        task = Task(prompt.question() or prompt.token_ids or [])
+        task = PromptTask(prompt.question() or prompt.token_ids or [])
         categories[str(prompt.record.get("category", "prompts"))].append(task)
-    groups: dict[str, list[tuple[int, Task]]] = defaultdict(list)
+    groups: dict[str, list[tuple[int, PromptTask]]] = defaultdict(list)
     for name, tasks in categories.items():
-        groups["chat" if len(tasks) < _SMALL_SHARE * len(prompts) else name] += enumerate(tasks)
-    # The pooled categories take turns, so that the first few prompts are not all of one.
+        groups["chat" if len(tasks) < _MIN_CATEGORY_SHARE * len(prompts) else name] += enumerate(
+            tasks
+        )
+    # The pooled categories alternate, so that the first few prompts are not all of one.
     return {name: [t for _, t in sorted(g, key=lambda pair: pair[0])] for name, g in groups.items()}
 
 
-def copies(prompts: Sequence[Prompt]) -> list[Task]:
+def copy_tasks(prompts: Sequence[Prompt]) -> list[PromptTask]:
     """A passage from the middle of each long prompt, with a misspelling in every 25 words."""
     tasks = []
     for prompt in prompts:
@@ -54,28 +56,30 @@ def copies(prompts: Sequence[Prompt]) -> list[Task]:
                     words[at] = word[:2] + word[3] + word[2] + word[4:]
                     break
         passage = " ".join(words) + "."
-        order = "Repeat the text above word for word, correcting its spelling mistakes."
-        tasks.append(Task(_asking(f"{passage}\n\n{order}"), passage=passage))
+        instruction = "Repeat the text above word for word, correcting its spelling mistakes."
+        tasks.append(PromptTask(_user_turn(f"{passage}\n\n{instruction}"), passage=passage))
     return tasks
 
 
-def schemas(file: Path) -> dict[str, list[Task]]:
-    """Each record's `schema`: alone, and with the values of the first valid one of its `tests`."""
+def schema_tasks(file: Path) -> dict[str, list[PromptTask]]:
+    """Prompts for each record's `schema`: alone, and with the values of its first valid test."""
     groups = defaultdict(list)
     for case in read_cases(file):
         schema = case.schema
         ask = f"Answer in JSON that follows this schema:\n{json.dumps(schema)}"
-        groups[SCHEMA].append(Task(_asking(f"{ask}\nMake up an example."), schema=schema))
+        groups[SCHEMA].append(PromptTask(_user_turn(f"{ask}\nMake up an example."), schema=schema))
         if valid := [json.loads(text) for is_valid, text in case.instances if is_valid]:
             facts = " ".join(
                 f"The {name} is {value}." for name, value in _leaves("value", valid[0])
             )
-            groups[SCHEMA_WITH_VALUES].append(Task(_asking(f"{ask}\n{facts}"), schema=schema))
+            groups[SCHEMA_WITH_VALUES].append(
+                PromptTask(_user_turn(f"{ask}\n{facts}"), schema=schema)
+            )
     return groups
 
 
-def loops(reply: str) -> bool:
-    """Whether much of it repeats itself, which any lookup would make look fast."""
+def is_loop(reply: str) -> bool:
+    """Whether much of a reply repeats itself, which would flatter n-gram lookup."""
     words = reply.split()
     runs = [tuple(words[at : at + _LOOP_WORDS]) for at in range(len(words) - _LOOP_WORDS + 1)]
     # A loop without spaces is one long word.
@@ -91,10 +95,10 @@ def copied_share(passage: str, reply: str) -> float:
 
 
 def is_copy(passage: str, reply: str) -> bool:
-    return len(reply) > len(passage) / 2 and copied_share(passage, reply) >= _COPIED_SHARE
+    return len(reply) > len(passage) / 2 and copied_share(passage, reply) >= _MIN_COPIED_SHARE
 
 
-def _asking(text: str) -> list[Message]:
+def _user_turn(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
 
 

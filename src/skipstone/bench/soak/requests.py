@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 Json: TypeAlias = dict[str, Any]
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-MOST_SEQUENCES = 4  # Of one case.
+MAX_CHOICES = 4  # The most sequences that one request decodes.
 
-_THINGS = ("harbour", "lighthouse", "ferry", "tide", "anchor", "café", "島", "fox 🦊", "storm")
-_ASKS = ("Describe a {} in {} words.", "Why is the {} {} miles away?", "Sell me a {} for ${}.")
+_NOUNS = ("harbour", "lighthouse", "ferry", "tide", "anchor", "café", "島", "fox 🦊", "storm")
+_QUESTIONS = ("Describe a {} in {} words.", "Why is the {} {} miles away?", "Sell me a {} for ${}.")
 # Long enough to fill pages, so that requests share them.
 _PREFIXES = tuple(
     f"You keep the log of the {place}. Answer briefly and in plain words, name the day's weather "
@@ -22,13 +22,13 @@ _GRAMMAR = 'start: "Log: " ITEM (", " ITEM)~1..3 "."\nITEM: /[a-z]{2,8}/ | /[0-9
 
 
 @dataclass(frozen=True)
-class Case:
+class SoakRequest:
     feature: str
     route: str
     body: Json
 
 
-def new_case(feature: str, rng: Random) -> Case:
+def new_request(feature: str, rng: Random) -> SoakRequest:
     route, fields = FEATURES[feature](rng)
     sampling: Json = rng.choice(
         [
@@ -38,18 +38,18 @@ def new_case(feature: str, rng: Random) -> Case:
             {"temperature": 1, "min_p": 0.05, "presence_penalty": 0.5},
         ]
     )
-    usual = {
+    defaults = {
         "seed": rng.getrandbits(32),
         "max_tokens": rng.randint(1, 40),
         "return_token_ids": route != RESPONSES,
         # An export reads its whole prompt again, which would leave the prefix cache unused.
         "kv_transfer_params": {"export_hidden_states": False},
     }
-    return Case(feature, route, usual | sampling | fields)
+    return SoakRequest(feature, route, defaults | sampling | fields)
 
 
-def varied(case: Case, rng: Random) -> Case:
-    """The same request, in ways that must not change its reply."""
+def vary(request: SoakRequest, rng: Random) -> SoakRequest:
+    """The same request, with random options that must not change its reply."""
     fields = {
         "stream": rng.random() < 0.5,
         "stream_options": rng.choice([None, {"include_usage": True}]),
@@ -57,12 +57,11 @@ def varied(case: Case, rng: Random) -> Case:
         "priority": rng.choice([0, 0, 0, -1, 1]),
         "fast_forward": rng.random() < 0.8,
     }
-    return replace(case, body=case.body | fields)
+    return replace(request, body=request.body | fields)
 
 
-def plain(case: Case) -> Case:
-    """The same request, with a pass for every token."""
-    return replace(case, body=case.body | {"fast_forward": False})
+def without_fast_forward(request: SoakRequest) -> SoakRequest:
+    return replace(request, body=request.body | {"fast_forward": False})
 
 
 def bad_request(rng: Random) -> tuple[str, bytes, int]:
@@ -89,7 +88,7 @@ def bad_request(rng: Random) -> tuple[str, bytes, int]:
 
 
 def _question(rng: Random) -> str:
-    return rng.choice(_ASKS).format(rng.choice(_THINGS), rng.randint(2, 999))
+    return rng.choice(_QUESTIONS).format(rng.choice(_NOUNS), rng.randint(2, 999))
 
 
 def _chat(rng: Random, **fields: Any) -> tuple[str, Json]:
@@ -100,12 +99,12 @@ def _completion(rng: Random, **fields: Any) -> tuple[str, Json]:
     return COMPLETIONS, {"prompt": _question(rng), **fields}
 
 
-def _either(rng: Random, **fields: Any) -> tuple[str, Json]:
+def _any_route(rng: Random, **fields: Any) -> tuple[str, Json]:
     return rng.choice([_chat, _completion])(rng, **fields)
 
 
 def _schema(rng: Random) -> Json:
-    """A new one each time, so that a cache of compiled schemas without a bound would show."""
+    """A new schema each time, so that a cache of compiled schemas without a bound would show."""
     properties = {
         "port": {"enum": ["Dover", "Oban", "Ålesund"]},
         f"berth_{rng.randint(0, 99999)}": {"type": "integer", "minimum": 0, "maximum": 99},
@@ -122,8 +121,8 @@ def _tools(rng: Random) -> tuple[str, Json]:
 
 
 def _grammar(rng: Random) -> tuple[str, Json]:
-    forms = [{"grammar": _GRAMMAR}, {"regex": r"(🦊|語|tide ){2,6}\."}, {"choice": list(_THINGS)}]
-    return _either(rng, structured_outputs=rng.choice(forms))
+    forms = [{"grammar": _GRAMMAR}, {"regex": r"(🦊|語|tide ){2,6}\."}, {"choice": list(_NOUNS)}]
+    return _any_route(rng, structured_outputs=rng.choice(forms))
 
 
 def _logprobs(rng: Random) -> tuple[str, Json]:
@@ -139,7 +138,7 @@ def _responses(rng: Random) -> tuple[str, Json]:
 
 
 def _repeating(rng: Random) -> tuple[str, Json]:
-    """Lookup guesses this well."""
+    """A prompt whose reply n-gram lookup drafts well."""
     return COMPLETIONS, {"prompt": f"{_question(rng)} " * 4, "temperature": 0, "max_tokens": 40}
 
 
@@ -151,7 +150,7 @@ def _shared_prefix(rng: Random) -> tuple[str, Json]:
 
 def _hidden_states(rng: Random) -> tuple[str, Json]:
     options = {"export_hidden_states": True, "include_output_tokens": rng.random() < 0.5}
-    return _either(rng, kv_transfer_params=options, max_tokens=rng.randint(1, 8))
+    return _any_route(rng, kv_transfer_params=options, max_tokens=rng.randint(1, 8))
 
 
 FEATURES: dict[str, Callable[[Random], tuple[str, Json]]] = {
@@ -159,11 +158,11 @@ FEATURES: dict[str, Callable[[Random], tuple[str, Json]]] = {
     "completions": _completion,
     "responses": _responses,
     "batched prompts": lambda rng: _completion(rng, prompt=[_question(rng), _question(rng)], n=2),
-    "n": lambda rng: _either(rng, n=rng.randint(2, 3), best_of=rng.choice([None, MOST_SEQUENCES])),
-    "beams": lambda rng: _either(rng, use_beam_search=True, n=2, best_of=3, temperature=0),
+    "n": lambda rng: _any_route(rng, n=rng.randint(2, 3), best_of=rng.choice([None, MAX_CHOICES])),
+    "beams": lambda rng: _any_route(rng, use_beam_search=True, n=2, best_of=3, temperature=0),
     "logprobs": _logprobs,
-    "stops": lambda rng: _either(rng, stop=["e t", ", ", "is"], min_tokens=1, bad_words=["the"]),
-    "schemas": lambda rng: _either(
+    "stops": lambda rng: _any_route(rng, stop=["e t", ", ", "is"], min_tokens=1, bad_words=["the"]),
+    "schemas": lambda rng: _any_route(
         rng, structured_outputs={"json": _schema(rng)}, n=rng.randint(1, 2), max_tokens=40
     ),
     "grammars": _grammar,

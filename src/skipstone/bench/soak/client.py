@@ -9,25 +9,25 @@ from typing import Any
 
 import httpx
 
-from skipstone.bench.harness.servers import Address
-from skipstone.bench.soak.cases import RESPONSES, Case, Json
+from skipstone.bench.harness.servers import ServerAddress
+from skipstone.bench.soak.requests import RESPONSES, Json, SoakRequest
 
-_TIMEOUT_S = 600  # It only turns a hang into a finding.
-_NAMES = frozenset({"id", "call_id", "index"})  # Random, or only a stream has them.
-_COUNTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
-_KEPT = ("choices", "output", "status", "prompt_token_ids", "prompt_logprobs", "error")
+_TIMEOUT_S = 600  # Only so that a hang is reported.
+_ID_KEYS = frozenset({"id", "call_id", "index"})  # Random, or only a stream has them.
+_USAGE_KEYS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+_COMPARED_KEYS = ("choices", "output", "status", "prompt_token_ids", "prompt_logprobs", "error")
 
 
 @dataclass(frozen=True)
-class Answer:
+class SoakReply:
     """`status` is 0 if no whole reply came, and 500 if a stream ended with an error."""
 
     status: int
     content: Any
 
 
-class Caller:
-    def __init__(self, address: Address) -> None:
+class SoakClient:
+    def __init__(self, address: ServerAddress) -> None:
         self._address = address
         self._http = httpx.AsyncClient(
             base_url=f"http://{address.host}:{address.port}",
@@ -40,32 +40,32 @@ class Caller:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def ask(self, case: Case) -> Answer:
-        return await self.post(case.route, json.dumps(case.body).encode())
+    async def send(self, request: SoakRequest) -> SoakReply:
+        return await self.post(request.route, json.dumps(request.body).encode())
 
-    async def post(self, route: str, body: bytes) -> Answer:
+    async def post(self, route: str, body: bytes) -> SoakReply:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 response = await self._http.post(route, content=body)
             if response.status_code == 429 and "retry-after" not in response.headers:
-                return Answer(0, "a 429 without Retry-After")
+                return SoakReply(0, "a 429 without Retry-After")
             if response.headers.get("content-type", "").startswith("text/event-stream"):
-                reply = _folded(route, response.text)
-                return Answer(500 if reply.get("error") else 200, _essence(reply))
-            return Answer(response.status_code, _essence(response.json()))
+                reply = _merge_stream(route, response.text)
+                return SoakReply(500 if reply.get("error") else 200, _comparable(reply))
+            return SoakReply(response.status_code, _comparable(response.json()))
         except (httpx.HTTPError, OSError, ValueError, LookupError, TypeError) as error:
-            return Answer(0, repr(error))
+            return SoakReply(0, repr(error))
 
-    async def hang_up(self, case: Case, *, share_sent: float, after_s: float) -> None:
+    async def hang_up(self, request: SoakRequest, *, share_sent: float, after_s: float) -> None:
         """Send some or all of a request, and leave without reading."""
-        body, address = json.dumps(case.body), self._address
-        head = f"POST {case.route} HTTP/1.1\r\nHost: {address.host}\r\nContent-Length: {len(body)}"
-        request = f"{head}\r\n\r\n{body}".encode()
+        body, address = json.dumps(request.body), self._address
+        head = f"POST {request.route} HTTP/1.1\r\nHost: {address.host}\r\n"
+        message = f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
         try:
             _, writer = await asyncio.open_connection(address.host, address.port)
         except OSError:
             return  # The requests that wait for replies will report it.
-        writer.write(request[: round(share_sent * len(request))])
+        writer.write(message[: round(share_sent * len(message))])
         await asyncio.sleep(after_s)
         writer.transport.abort()
 
@@ -85,8 +85,8 @@ class Caller:
         return totals
 
 
-def _folded(route: str, text: str) -> Json:
-    """A stream as the whole reply that it stands for. It shares no code with the server's fold."""
+def _merge_stream(route: str, text: str) -> Json:
+    """The unstreamed reply that a stream stands for, made without any of the server's code."""
     data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
     if route == RESPONSES:
         events = [json.loads(line) for line in data]
@@ -105,35 +105,35 @@ def _folded(route: str, text: str) -> Json:
             if "delta" in choice:
                 choice["message"] = choice.pop("delta")
             index = choice.pop("index")
-            choices[index] = _joined(choices.get(index), choice)
+            choices[index] = _concatenate(choices.get(index), choice)
         reply |= {key: value for key, value in chunk.items() if value is not None}
     return reply | {"choices": [choices[index] for index in sorted(choices)]}
 
 
-def _joined(before: Any, after: Any) -> Any:
+def _concatenate(before: Any, after: Any) -> Any:
     if before is None or after is None:
         return after if before is None else before
     if isinstance(before, dict):
-        return {key: _joined(before.get(key), after.get(key)) for key in before | after}
+        return {key: _concatenate(before.get(key), after.get(key)) for key in before | after}
     return before + after
 
 
-def _essence(reply: Json) -> Any:
-    kept = {key: reply.get(key) for key in _KEPT}
-    kept["usage"] = {key: (reply.get("usage") or {}).get(key) for key in _COUNTS}
+def _comparable(reply: Json) -> Any:
+    kept = {key: reply.get(key) for key in _COMPARED_KEYS}
+    kept["usage"] = {key: (reply.get("usage") or {}).get(key) for key in _USAGE_KEYS}
     if exported := reply.get("kv_transfer_params"):
         file = Path(exported["hidden_states_path"])
         kept["hidden_states"] = hashlib.sha256(file.read_bytes()).hexdigest()
         file.unlink()
         Path(f"{file}.lock").unlink()
-    return _pruned(kept)
+    return _prune(kept)
 
 
-def _pruned(value: Any) -> Any:
-    """Without names, or the empty fields that streams and whole replies spell differently."""
+def _prune(value: Any) -> Any:
+    """Drop ids, and the empty fields that streams and whole replies spell differently."""
     if isinstance(value, list):
-        return [_pruned(item) for item in value]
+        return [_prune(item) for item in value]
     if isinstance(value, dict):
-        fields = ((key, _pruned(item)) for key, item in value.items() if key not in _NAMES)
+        fields = ((key, _prune(item)) for key, item in value.items() if key not in _ID_KEYS)
         return {key: item for key, item in fields if item not in (None, "", [], {})}
     return value
