@@ -3,36 +3,21 @@
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import get_args
 
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.registry import check_config, choose_backend
 from skipstone.bench import quality
 from skipstone.bench.compare import peers, workloads
 from skipstone.bench.compare.chart import chart_points, draw_chart
-from skipstone.bench.compare.engines import (
-    SKIPSTONE,
-    EngineLabel,
-    EngineUnderTest,
-    NativeEngine,
-    ServerEngine,
-)
+from skipstone.bench.compare.engines import native_engines, peer_server, torch_engine
 from skipstone.bench.compare.results import ComparisonFile
 from skipstone.bench.compare.tables import draw as draw
 from skipstone.bench.compare.trials import Comparison
-from skipstone.bench.harness.model import EngineSpec, RandomPrompts, specs_by_format
-from skipstone.bench.harness.results import (
-    BenchError,
-    Report,
-    check_plot,
-    new_report,
-    safe_label,
-)
-from skipstone.bench.harness.servers import ServerAddress, split_server_command
+from skipstone.bench.harness.model import RandomPrompts
+from skipstone.bench.harness.results import BenchError, Report, check_plot, new_report, safe_label
 from skipstone.bench.harness.workloads import METHOD as WORKLOADS_METHOD
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
@@ -41,7 +26,7 @@ from skipstone.graph.plan import make_plan
 from skipstone.load_options import LoadOptions
 from skipstone.models.architectures import describe
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Progress, Quantization
+from skipstone.types import Progress
 
 _METHOD = (
     "The sides take turns on each workload, in an order that is reversed every round. A ratio is "
@@ -79,12 +64,12 @@ def measure(args: Namespace, progress: Progress) -> Report:
     if choose_backend(config, options).backend == "torch":
         # Where config.json does not say, the server refuses a workload that is too long.
         context = config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
-        engines = [_torch_engine(args, prompts)]
+        engines = [torch_engine(args, prompts)]
     else:
         context = make_plan(describe(config)).context
-        engines = list(_native_engines(args, prompts, progress))
+        engines = list(native_engines(args, prompts, progress))
     rounds = _rounds_by_workload(args, context)
-    engines += [*_peer_server(args, prompts), *peers.peer_engines(args, fresh["threads"])]
+    engines += [*peer_server(args, prompts), *peers.peer_engines(args, fresh["threads"])]
     if args.text and "quality" in rounds:
         for file in args.text:  # An unreadable file should fail now, not after an hour of timing.
             read_text(file, 1024)
@@ -122,35 +107,3 @@ def _rounds_by_workload(args: Namespace, context: int) -> dict[str, int]:
                 f"{context}. Pick others with --workloads."
             )
     return {name: rounds or args.rounds for name, rounds in chosen.items()}
-
-
-def _native_engines(
-    args: Namespace, prompts: RandomPrompts, progress: Progress
-) -> Iterator[EngineUnderTest]:
-    over_http = args.peer_url is not None or args.peer_command is not None
-    every = [name for name in get_args(Quantization) if name != "none"]
-    default: list[Quantization] = ["q8"] if over_http or args.quantized else every
-    for name, spec in specs_by_format(args, default, progress).items():
-        yield NativeEngine(name, spec, prompts, over_http=over_http)
-
-
-def _torch_engine(args: Namespace, prompts: RandomPrompts) -> EngineUnderTest:
-    formats = {*(args.quantization or ()), *args.kv_cache_dtype} - {"none", "auto"}
-    if formats or args.quantized or args.text:
-        raise BenchError(
-            "Formats and their quality are the native back end's, and this model would run on "
-            "PyTorch. Leave out --quantization, --quantized, --kv-cache-dtype and --text."
-        )
-    flags = ["--backend", "torch", "--device", args.device]
-    flags += ["--trust-remote-code"] * args.trust_remote_code
-    command = EngineSpec(args.model, "none", args.threads).serve_command(*flags)
-    return ServerEngine(EngineLabel(SKIPSTONE, "on PyTorch", "over HTTP"), command, prompts)
-
-
-def _peer_server(args: Namespace, prompts: RandomPrompts) -> Iterator[EngineUnderTest]:
-    if args.peer_url is not None:
-        address = ServerAddress.from_url("The peer", args.peer_url)
-        yield ServerEngine(EngineLabel(f"{address.host}:{address.port}", ""), address, prompts)
-    elif args.peer_command is not None:
-        argv = split_server_command(args.peer_command)
-        yield ServerEngine(EngineLabel(Path(argv[0]).name, "", " ".join(argv[1:])), argv, prompts)

@@ -1,18 +1,20 @@
 """The engines under test: their interface, Skipstone in this process, and any server."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import NamedTuple, Self, get_args
 
-from skipstone.bench.harness.model import EngineSpec, RandomPrompts, find_model
-from skipstone.bench.harness.servers import ServerAddress, run_server
+from skipstone.bench.harness.model import EngineSpec, RandomPrompts, find_model, specs_by_format
+from skipstone.bench.harness.results import BenchError
+from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
 from skipstone.bench.harness.workloads import BatchRunner, http_runner, in_process_runner
-from skipstone.bench.quality import Scores, score_format
-from skipstone.bench.quality.scoring import EvalText
+from skipstone.bench.quality.scoring import EvalText, Scores, score_format
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Progress
+from skipstone.types import Progress, Quantization
 
 SKIPSTONE = "Skipstone"
 
@@ -84,3 +86,35 @@ class NativeEngine(EngineUnderTest):
 
     def score(self, texts: Sequence[EvalText], progress: Progress) -> Scores:
         return score_format(str(self.label), self._spec, texts, progress)
+
+
+def native_engines(
+    args: Namespace, prompts: RandomPrompts, progress: Progress
+) -> Iterator[EngineUnderTest]:
+    over_http = args.peer_url is not None or args.peer_command is not None
+    every = [name for name in get_args(Quantization) if name != "none"]
+    default: list[Quantization] = ["q8"] if over_http or args.quantized else every
+    for name, spec in specs_by_format(args, default, progress).items():
+        yield NativeEngine(name, spec, prompts, over_http=over_http)
+
+
+def torch_engine(args: Namespace, prompts: RandomPrompts) -> EngineUnderTest:
+    formats = {*(args.quantization or ()), *args.kv_cache_dtype} - {"none", "auto"}
+    if formats or args.quantized or args.text:
+        raise BenchError(
+            "Formats and their quality are the native back end's, and this model would run on "
+            "PyTorch. Leave out --quantization, --quantized, --kv-cache-dtype and --text."
+        )
+    flags = ["--backend", "torch", "--device", args.device]
+    flags += ["--trust-remote-code"] * args.trust_remote_code
+    command = EngineSpec(args.model, "none", args.threads).serve_command(*flags)
+    return ServerEngine(EngineLabel(SKIPSTONE, "on PyTorch", "over HTTP"), command, prompts)
+
+
+def peer_server(args: Namespace, prompts: RandomPrompts) -> Iterator[EngineUnderTest]:
+    if args.peer_url is not None:
+        address = ServerAddress.from_url("The peer", args.peer_url)
+        yield ServerEngine(EngineLabel(f"{address.host}:{address.port}", ""), address, prompts)
+    elif args.peer_command is not None:
+        argv = split_server_command(args.peer_command)
+        yield ServerEngine(EngineLabel(Path(argv[0]).name, "", " ".join(argv[1:])), argv, prompts)

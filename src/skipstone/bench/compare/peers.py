@@ -18,8 +18,7 @@ from skipstone.bench.compare.engines import EngineLabel, EngineUnderTest
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import program_error, run_program
 from skipstone.bench.harness.workloads import BatchRunner, BatchShape, Rates
-from skipstone.bench.quality import Scores, score_peer, score_texts
-from skipstone.bench.quality.scoring import EvalText, score_logits
+from skipstone.bench.quality.scoring import EvalText, Scores, score_logits, score_peer, score_texts
 from skipstone.storage.cache_dir import cache_dir
 from skipstone.types import Progress
 

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -123,34 +124,37 @@ def _speed(trials: Sequence[Entry]) -> dict[str, Any]:
 
 def _ratios(engines: Mapping[EngineLabel, list[Entry]]) -> Iterator[dict[str, Any]]:
     """Each of Skipstone's formats over the fastest peer in each format of about its size."""
-    baselines = fastest_peers(engines.values()).values()
-    for label, ours in engines.items():
-        for theirs in baselines:
-            if label.engine == SKIPSTONE and ours[0]["small"] == theirs[0]["small"]:
-                yield {
-                    **label._asdict(),
-                    "peer": EngineLabel.of(theirs[0])._asdict(),
-                    "tokens_per_s": median_rate(ours),
-                    "peer_tokens_per_s": median_rate(theirs),
-                    "ratio": ratio_spread(_column(ours), _column(theirs)),
-                    "interleaved": all(
-                        a["run"] == b["run"] for a, b in zip(ours, theirs, strict=False)
-                    ),
-                }
+    baselines = _fastest_peers(engines.values()).values()
+    for (label, ours), theirs in product(engines.items(), baselines):
+        if label.engine == SKIPSTONE and ours[0]["small"] == theirs[0]["small"]:
+            pairs = zip(ours, theirs, strict=False)
+            yield {
+                **label._asdict(),
+                "peer": EngineLabel.of(theirs[0])._asdict(),
+                "tokens_per_s": _median_rate(ours),
+                "peer_tokens_per_s": _median_rate(theirs),
+                "ratio": ratio_spread(_column(ours), _column(theirs)),
+                "interleaved": all(a["run"] == b["run"] for a, b in pairs),
+            }
 
 
-def fastest_peers(engines: Iterable[list[Entry]]) -> dict[str, list[Entry]]:
-    """From each engine's trials at one workload, those of the fastest peer by `size_class`."""
+def share_of_fastest(trials: list[Entry], engines: Iterable[list[Entry]]) -> float:
+    """A peer's rate over that of the fastest in its size class."""
+    return _median_rate(trials) / _median_rate(_fastest_peers(engines)[_size_class(trials)])
+
+
+def _fastest_peers(engines: Iterable[list[Entry]]) -> dict[str, list[Entry]]:
+    """From each engine's trials at one workload, those of the fastest peer by `_size_class`."""
     peers = [trials for trials in engines if trials and trials[0]["engine"] != SKIPSTONE]
-    return {size: max(each, key=median_rate) for size, each in group_by(peers, size_class).items()}
+    return {key: max(each, key=_median_rate) for key, each in group_by(peers, _size_class).items()}
 
 
-def size_class(trials: Sequence[Entry]) -> str:
+def _size_class(trials: Sequence[Entry]) -> str:
     """Formats of 8 bits or more all compete with each other. A smaller one is a class apart."""
     return str(trials[0]["format"]) if trials[0]["small"] else ""
 
 
-def median_rate(trials: Sequence[Entry]) -> float:
+def _median_rate(trials: Sequence[Entry]) -> float:
     return statistics.median(_column(trials))
 
 

@@ -8,8 +8,7 @@ import asyncio
 import json
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from httptools import HttpParserError, HttpResponseParser
 
@@ -22,8 +21,7 @@ from skipstone.client.result import Output
 _TIMEOUT_S = 3600
 
 
-@dataclass(frozen=True)
-class TimedReply:
+class TimedReply(NamedTuple):
     sent_at: float
     chunks: list[tuple[float, str]]  # Each piece of text, with its time of arrival.
     usage: Mapping[str, Any]  # Empty if the server sent none.
@@ -33,8 +31,7 @@ class _ResponseRecorder(asyncio.Protocol):
     def __init__(self) -> None:
         self.parser = HttpResponseParser(self)
         self.pieces: list[tuple[float, bytes]] = []
-        self.done = asyncio.Event()
-        self.error: Exception | None = None
+        self.ended = asyncio.Future[Exception | None]()  # With the error that ended it, if any.
         self._now = 0.0
 
     def data_received(self, data: bytes) -> None:
@@ -45,15 +42,14 @@ class _ResponseRecorder(asyncio.Protocol):
             self.connection_lost(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self.done.is_set():
-            self.error = exc
-            self.done.set()
+        if not self.ended.done():
+            self.ended.set_result(exc)
 
     def on_body(self, body: bytes) -> None:
         self.pieces.append((self._now, body))
 
     def on_message_complete(self) -> None:
-        self.done.set()
+        self.connection_lost(None)
 
 
 def stream_completions(
@@ -95,9 +91,8 @@ async def _send_all(
             for transport, request in zip(transports, requests, strict=True):
                 transport.write(request)
             for recorder in recorders:
-                await recorder.done.wait()
-                if recorder.error is not None:
-                    raise recorder.error
+                if error := await recorder.ended:
+                    raise error
             return sent_at, recorders
     finally:
         for transport in transports:

@@ -3,28 +3,20 @@
 import hashlib
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias
 
 from skipstone import machine
-from skipstone.backends.protocol import Backend, Floats
 from skipstone.bench.harness.model import EngineSpec, find_model, specs_by_format
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import group_by, track
 from skipstone.bench.harness.servers import split_command
 from skipstone.bench.harness.tables import Drawing, format_mb, new_table
-from skipstone.bench.quality.scoring import (
-    EvalText,
-    Predict,
-    read_windows,
-    score_logits,
-    score_program,
-)
-from skipstone.cache.store import Span
+from skipstone.bench.quality import scoring
+from skipstone.bench.quality.scoring import EvalText, Predict
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
@@ -42,8 +34,6 @@ _PEER_MIN_POSITIONS = 100  # Below this, llama-perplexity prints no summary.
 # Raise it whenever a stored reference would hold other bytes.
 REFERENCE_VERSION = 1
 
-Scores: TypeAlias = list[dict[str, Any]]  # One model's, with a row for each text.
-
 
 def measure(args: Namespace, progress: Progress) -> Report:
     """One model at a time is in memory, and each is loaded once."""
@@ -56,9 +46,10 @@ def measure(args: Namespace, progress: Progress) -> Report:
     results = []
     with open_texts(args, progress, for_peers=bool(peers)) as texts:
         for name, spec in specs.items():
-            results += score_format(f"Skipstone {name}", spec, texts, progress)
+            results += scoring.score_format(f"Skipstone {name}", spec, texts, progress)
         for argv in peers:
-            results += score_peer((_gguf_file(argv) or Path(argv[0])).name, argv, texts, progress)
+            name = (scoring.gguf_file(argv) or Path(argv[0])).name
+            results += scoring.score_peer(name, argv, texts, progress)
     settings = {"model": args.model, "reference": args.reference, "context": args.context}
     return new_report("quality", METHOD, **settings, peers=args.peer_command, results=results)
 
@@ -97,7 +88,7 @@ def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Itera
     with _reference_folder(args.reference_dir) as folder:
         texts = []
         for file in args.text:
-            windows = read_windows(file, tokenizer, args.tokens, args.context)
+            windows = scoring.read_windows(file, tokenizer, args.tokens, args.context)
             key = repr((checkpoint.fingerprint, args.reference, windows.tolist())).encode()
             name = f"reference-v{REFERENCE_VERSION}-{hashlib.sha256(key).hexdigest()[:24]}.logits"
             texts.append(text := EvalText(str(file), windows, folder / name))
@@ -113,41 +104,6 @@ def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Itera
         yield texts
 
 
-def score_texts(
-    name: str,
-    score: Callable[[EvalText], dict[str, Any]],
-    texts: Sequence[EvalText],
-    progress: Progress,
-    weight_bytes: int | None,
-    step_bytes: int | None = None,
-) -> Scores:
-    facts = {"engine": name, "weight_bytes": weight_bytes, "step_bytes": step_bytes}
-    return [facts | score(text) for text in track(texts, f"Scoring {name}", progress)]
-
-
-def score_format(
-    name: str, spec: EngineSpec, texts: Sequence[EvalText], progress: Progress
-) -> Scores:
-    with closing(spec.load_backend(find_model(spec.model, progress), progress)) as backend:
-        if backend.info.vocab_size != next(texts[0].reference()).shape[1]:
-            raise BenchError(f"{name} has another vocabulary. Quantize it from the same model.")
-        score = partial(score_logits, predict=partial(_predict, backend))
-        sizes = backend.info.weight_bytes, backend.cost.weight_bytes_per_step
-        return score_texts(name, score, texts, progress, *sizes)
-
-
-def score_peer(
-    name: str, argv: Sequence[str], texts: Sequence[EvalText], progress: Progress
-) -> Scores:
-    file = _gguf_file(argv)
-    size = file.stat().st_size if file and file.is_file() else None
-    return score_texts(name, partial(score_program, argv=argv), texts, progress, size)
-
-
-def _gguf_file(argv: Sequence[str]) -> Path | None:
-    return next((Path(word) for word in argv if word.endswith(".gguf")), None)
-
-
 def _float32_spec(args: Namespace) -> EngineSpec:
     return EngineSpec(args.model, "none", args.threads)
 
@@ -158,7 +114,7 @@ def _open_reference(
 ) -> Iterator[Predict]:
     if args.reference == "native":
         with closing(_float32_spec(args).load_backend(checkpoint, progress)) as backend:
-            yield partial(_predict, backend)
+            yield partial(scoring.backend_logits, backend)
     elif find_spec("torch") and find_spec("transformers"):
         from skipstone.bench.reference import open_transformers
 
@@ -170,16 +126,6 @@ def _open_reference(
             "This reference needs torch and transformers. In Skipstone's folder: "
             "pip install '.[torch]'"
         )
-
-
-def _predict(backend: Backend, tokens: list[int], rows: int) -> Floats:
-    state, _ = backend.state.create()
-    try:
-        if not backend.state.reserve(state, len(tokens)):
-            raise BenchError("The KV cache cannot hold a window. Give a smaller --context.")
-        return backend.head(backend.forward([Span(state, 0, tokens, rows)]).hidden)
-    finally:
-        backend.state.free(state)
 
 
 @contextmanager

@@ -3,22 +3,26 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from skipstone.backends.protocol import Floats
+from skipstone.backends.protocol import Backend, Floats
+from skipstone.bench.harness.model import EngineSpec, find_model
 from skipstone.bench.harness.results import BenchError, replace_file
+from skipstone.bench.harness.rounds import track
 from skipstone.bench.harness.servers import program_error, run_program
 from skipstone.bench.quality import divergence
 from skipstone.bench.quality.divergence import Doubles, log_softmax
+from skipstone.cache.store import Span
 from skipstone.datafiles.text import read_text
 from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress
 
 # More than a token of any real text takes, so that a large corpus is never read whole.
 _MAX_BYTES_PER_TOKEN = 256
@@ -27,6 +31,7 @@ _BLOCK_ROWS = 32  # Rows of logits that are held in double precision at once.
 
 # Takes (tokens, rows), and returns the logits of the last `rows` positions.
 Predict: TypeAlias = Callable[[list[int], int], Floats]
+Scores: TypeAlias = list[dict[str, Any]]  # One model's, with a row for each text.
 
 
 def read_windows(file: Path, tokenizer: Tokenizer, tokens: int, context: int) -> NDArray[np.int32]:
@@ -66,7 +71,7 @@ class EvalText:
                 yield logits[start : start + _BLOCK_ROWS]
 
     def record_reference(self, predict: Predict) -> None:
-        with replace_file(self.file, _DISK_ADVICE) as partial, partial.open("wb") as stream:
+        with replace_file(self.file, _DISK_ADVICE) as path, path.open("wb") as stream:
             for block in self.logit_blocks(predict):
                 np.save(stream, block)
 
@@ -87,8 +92,8 @@ class EvalText:
         file = self.file.with_suffix(".kld")
         vocab_size = next(self.reference()).shape[1]
         if not file.exists():
-            with replace_file(file, _DISK_ADVICE) as partial:
-                divergence.write_reference(partial, self.windows, vocab_size, self.reference())
+            with replace_file(file, _DISK_ADVICE) as path:
+                divergence.write_reference(path, self.windows, vocab_size, self.reference())
         return file, divergence.stored_perplexity(file, vocab_size, self.targets.ravel())
 
 
@@ -143,3 +148,48 @@ def score_program(text: EvalText, argv: Sequence[str]) -> dict[str, Any]:
         "clipped_kl_standard_error": float(kl[2]),
         "top1_agreement": float(same_top[1]) / 100,
     }
+
+
+def score_texts(
+    name: str,
+    score: Callable[[EvalText], dict[str, Any]],
+    texts: Sequence[EvalText],
+    progress: Progress,
+    weight_bytes: int | None,
+    step_bytes: int | None = None,
+) -> Scores:
+    facts = {"engine": name, "weight_bytes": weight_bytes, "step_bytes": step_bytes}
+    return [facts | score(text) for text in track(texts, f"Scoring {name}", progress)]
+
+
+def score_format(
+    name: str, spec: EngineSpec, texts: Sequence[EvalText], progress: Progress
+) -> Scores:
+    with closing(spec.load_backend(find_model(spec.model, progress), progress)) as backend:
+        if backend.info.vocab_size != next(texts[0].reference()).shape[1]:
+            raise BenchError(f"{name} has another vocabulary. Quantize it from the same model.")
+        score = partial(score_logits, predict=partial(backend_logits, backend))
+        sizes = backend.info.weight_bytes, backend.cost.weight_bytes_per_step
+        return score_texts(name, score, texts, progress, *sizes)
+
+
+def score_peer(
+    name: str, argv: Sequence[str], texts: Sequence[EvalText], progress: Progress
+) -> Scores:
+    file = gguf_file(argv)
+    size = file.stat().st_size if file and file.is_file() else None
+    return score_texts(name, partial(score_program, argv=argv), texts, progress, size)
+
+
+def gguf_file(argv: Sequence[str]) -> Path | None:
+    return next((Path(word) for word in argv if word.endswith(".gguf")), None)
+
+
+def backend_logits(backend: Backend, tokens: list[int], rows: int) -> Floats:
+    state, _ = backend.state.create()
+    try:
+        if not backend.state.reserve(state, len(tokens)):
+            raise BenchError("The KV cache cannot hold a window. Give a smaller --context.")
+        return backend.head(backend.forward([Span(state, 0, tokens, rows)]).hidden)
+    finally:
+        backend.state.free(state)

@@ -1,6 +1,7 @@
 """Constraints on a file of JSON Schemas: how many compile, what they accept, and how fast."""
 
 import json
+import re
 import time
 from argparse import Namespace
 from collections import defaultdict
@@ -15,13 +16,7 @@ from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import interleave, spread, track
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
 from skipstone.bench.harness.tables import Drawing, new_table
-from skipstone.bench.schemas.cases import (
-    PROMPT_CHARS,
-    SchemaCase,
-    read_cases,
-    rejection_reason,
-    unfinished_reason,
-)
+from skipstone.bench.schemas.cases import PROMPT_CHARS, SchemaCase, read_cases
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import EngineError, RequestError
 from skipstone.loaded import LoadedModel
@@ -39,6 +34,7 @@ _METHODS = {
     "Unhidden time is all that the engine's thread spends on the grammar or waits for masks.",
 }
 _MAX_IN_FLIGHT = 64  # Requests of the `replies` check.
+_JSON_PART = re.compile(r'"(?:\\.|[^"\\])*"(?P<key>: )?|(?P<number>-?\d[\d.eE+-]*)|\w+|, |.')
 
 
 class _Generation(NamedTuple):
@@ -88,7 +84,7 @@ def _coverage(
             valid, invalid = valid + is_valid, invalid + (not is_valid)
             stuck_at = read(text)
             if is_valid and stuck_at is not None:
-                rejected[rejection_reason(text, stuck_at)].append(case.id)
+                rejected[_rejection_reason(text, stuck_at)].append(case.id)
             elif not is_valid and stuck_at is None:
                 wrongly_accepted.append(case.id)
     return {
@@ -128,7 +124,7 @@ def _replies(
             unfinished[str(error).partition(". ")[0][:100]].append(case.id)
             continue
         if choice.finish_reason != "stop":
-            unfinished[unfinished_reason(choice.text)].append(case.id)
+            unfinished[_unfinished_reason(choice.text)].append(case.id)
         else:
             verdict, reason = case.validate(choice.text)
             verdicts[verdict][case.id] = reason
@@ -139,6 +135,22 @@ def _replies(
         "invalid": verdicts["invalid"],
         "unjudged": verdicts["unjudged"],
     }
+
+
+def _rejection_reason(text: str, accepted_chars: int) -> str:
+    """Classify a valid instance by what stands where the grammar stopped accepting it."""
+    part = next((p for p in _JSON_PART.finditer(text) if p.end() > accepted_chars), None)
+    if part is None or part["key"] or part[0] in ("}", ", "):
+        return "keys in another order than the schema's"
+    if part["number"]:
+        return "a number spelt another way, such as 1.0 for an integer"
+    return "a string that breaks its format or is escaped" if part[0][0] == '"' else "another value"
+
+
+def _unfinished_reason(text: str) -> str:
+    # All digits count as one, so that counting upwards is a repeat too.
+    plain = re.sub(r"\d", "0", text)
+    return "the model repeats itself" if plain.count(plain[-24:]) > 2 else "the reply is that long"
 
 
 def _speed(

@@ -1,7 +1,6 @@
 """A file of JSON Schemas with instances, and an independent validator of replies."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +10,6 @@ from skipstone.datafiles.records import read_records
 from skipstone.datafiles.text import DataFileError
 
 PROMPT_CHARS = 1500
-_JSON_PART = re.compile(r'"(?:\\.|[^"\\])*"(?P<key>: )?|(?P<number>-?\d[\d.eE+-]*)|\w+|, |.')
 
 
 @dataclass(frozen=True)
@@ -70,19 +68,3 @@ def _parse_case(record: Any, line: int) -> SchemaCase:
         raise TypeError
     instances = [(bool(t["valid"]), json.dumps(t["data"], ensure_ascii=False)) for t in tests]
     return SchemaCase(str(record.get("id", line)), schema, instances)
-
-
-def rejection_reason(text: str, accepted_chars: int) -> str:
-    """Classify a valid instance by what stands where the grammar stopped accepting it."""
-    part = next((p for p in _JSON_PART.finditer(text) if p.end() > accepted_chars), None)
-    if part is None or part["key"] or part[0] in ("}", ", "):
-        return "keys in another order than the schema's"
-    if part["number"]:
-        return "a number spelt another way, such as 1.0 for an integer"
-    return "a string that breaks its format or is escaped" if part[0][0] == '"' else "another value"
-
-
-def unfinished_reason(text: str) -> str:
-    # All digits count as one, so that counting upwards is a repeat too.
-    plain = re.sub(r"\d", "0", text)
-    return "the model repeats itself" if plain.count(plain[-24:]) > 2 else "the reply is that long"

@@ -6,17 +6,14 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, aclosing
-from functools import partial
 from pathlib import Path
-
-import psutil
 
 from skipstone.bench.harness.model import EngineSpec, PackedModel
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.servers import ServerProcess
 from skipstone.bench.harness.tables import Drawing, new_table
 from skipstone.bench.soak.client import SoakClient
-from skipstone.bench.soak.phases import MAX_QUEUE, MAX_SEQUENCES, Soak, SoakFindings
+from skipstone.bench.soak.phases import MAX_QUEUE, MAX_SEQUENCES, Soak
 from skipstone.bench.soak.requests import FEATURES, Json
 from skipstone.types import Progress
 
@@ -53,7 +50,7 @@ def measure(args: Namespace, progress: Progress) -> Report:
         serve("server", f"--speculate={args.speculate}") as server,
         serve("reference", "--no-enable-prefix-caching") as reference,
     ):
-        results = asyncio.run(_soak(server, reference, args.seconds, args.seed, progress))
+        results = asyncio.run(_soak(SoakClient(server), SoakClient(reference), args, progress))
     return new_report("soak", _METHOD, **model.facts, seed=args.seed, **results)
 
 
@@ -90,39 +87,34 @@ def finish(args: Namespace, report: Report) -> None:
 
 
 async def _soak(
-    server: ServerProcess, reference: ServerProcess, seconds: float, seed: int, progress: Progress
+    server: SoakClient, reference: SoakClient, args: Namespace, progress: Progress
 ) -> Json:
-    resident_bytes = partial(_resident_bytes, server.process)
-    async with (
-        aclosing(SoakClient(server.address)) as client,
-        aclosing(SoakClient(reference.address)) as reference_client,
-    ):
-        soak = Soak(client, reference_client, seed, resident_bytes)
-        await soak.mix(seconds, lambda done: progress("Soaking", int(done), int(seconds)))
-        metrics = await client.metrics()
-        overload = await soak.overload(min(_OVERLOAD_S, seconds / 4)) if resident_bytes() else None
-    found = soak.findings
+    async with aclosing(server), aclosing(reference):
+        soak = Soak(server, reference, args.seed)
+        await soak.mix(args.seconds, progress)
+        metrics, alive = await server.metrics(), server.resident_bytes()
+        overload = await soak.overload(min(_OVERLOAD_S, args.seconds / 4)) if alive else None
     return {
-        "seconds": found.memory[-1][0] if found.memory else 0,
-        "replies": {feature: found.features[feature] for feature in FEATURES},
-        **{name: found.counts[name] for name in ("cases", "streams", "hang_ups", "bad_requests")},
+        "seconds": soak.memory[-1][0] if soak.memory else 0,
+        "replies": {feature: soak.compared[feature] for feature in FEATURES},
+        **{name: soak.counts[name] for name in ("cases", "streams", "hang_ups", "bad_requests")},
         "engine": {name: int(metrics.get(f"{name}_total", 0)) for name in _ENGINE_COUNTS},
-        "memory": found.memory,
+        "memory": soak.memory,
         "overload": overload,
-        "checks": _checks(found, overload),
-        "examples": found.examples,
+        "checks": _checks(soak, overload),
+        "examples": soak.examples,
     }
 
 
-def _checks(found: SoakFindings, overload: Json | None) -> list[Json]:
+def _checks(soak: Soak, overload: Json | None) -> list[Json]:
     """`overload` is None if the server ended before that phase."""
-    growth = memory_growth(found.memory)
+    counts, growth = soak.counts, memory_growth(soak.memory)
     refused, recovered = (overload["refused"], overload["recovered"]) if overload else (0, False)
     checks = [
-        ("wrong", "Wrong replies", found.counts["wrong"], not found.counts["wrong"]),
-        ("5xx", "5xx replies", found.counts["5xx"], not found.counts["5xx"]),
-        ("unanswered", "Unanswered", found.counts["unanswered"], not found.counts["unanswered"]),
-        ("leaked_pages", "Leaked pages", found.leaked_pages, not found.leaked_pages),
+        ("wrong", "Wrong replies", counts["wrong"], not counts["wrong"]),
+        ("5xx", "5xx replies", counts["5xx"], not counts["5xx"]),
+        ("unanswered", "Unanswered", counts["unanswered"], not counts["unanswered"]),
+        ("leaked_pages", "Leaked pages", counts["leaked_pages"], not counts["leaked_pages"]),
         ("memory_growth", "Memory growth after warm-up", growth, growth < _MAX_GROWTH),
         ("refused", "429s under overload", refused, refused > 0),
         ("recovered", "Recovered from overload", recovered, recovered),
@@ -136,10 +128,3 @@ def memory_growth(readings: Sequence[tuple[float, int]]) -> float:
     sizes = [size for _, size in readings]
     tenth, warm = max(1, len(sizes) // 10), max(1, round(_WARM_UP_SHARE * len(sizes)))
     return statistics.median(sizes[-tenth:]) / statistics.median(sizes[warm - tenth : warm]) - 1
-
-
-def _resident_bytes(process: psutil.Process) -> int | None:
-    try:
-        return process.memory_info().rss or None  # A zombie has none.
-    except psutil.Error:
-        return None

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
-from skipstone.bench.harness.servers import ServerAddress
+from skipstone.bench.harness.servers import ServerProcess
 from skipstone.bench.soak.requests import RESPONSES, Json, SoakRequest
 
 _TIMEOUT_S = 600  # Only so that a hang is reported.
@@ -27,10 +28,10 @@ class SoakReply:
 
 
 class SoakClient:
-    def __init__(self, address: ServerAddress) -> None:
-        self._address = address
+    def __init__(self, server: ServerProcess) -> None:
+        self._server = server
         self._http = httpx.AsyncClient(
-            base_url=f"http://{address.host}:{address.port}",
+            base_url=f"http://{server.address.host}:{server.address.port}",
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
             timeout=None,
             trust_env=False,
@@ -58,7 +59,7 @@ class SoakClient:
 
     async def hang_up(self, request: SoakRequest, *, share_sent: float, after_s: float) -> None:
         """Send some or all of a request, and leave without reading."""
-        body, address = json.dumps(request.body), self._address
+        body, address = json.dumps(request.body), self._server.address
         head = f"POST {request.route} HTTP/1.1\r\nHost: {address.host}\r\n"
         message = f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
         try:
@@ -68,6 +69,13 @@ class SoakClient:
         writer.write(message[: round(share_sent * len(message))])
         await asyncio.sleep(after_s)
         writer.transport.abort()
+
+    def resident_bytes(self) -> int | None:
+        """None once the server has ended."""
+        try:
+            return self._server.process.memory_info().rss or None  # A zombie has none.
+        except psutil.Error:
+            return None
 
     async def metrics(self) -> dict[str, float]:
         """Each metric without its prefix, summed over its labels. Empty if the server has gone."""

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count, cycle
 from random import Random
 
@@ -12,6 +11,7 @@ from skipstone.bench.harness.results import BenchError
 from skipstone.bench.soak import requests
 from skipstone.bench.soak.client import SoakClient, SoakReply
 from skipstone.bench.soak.requests import COMPLETIONS, FEATURES, Json, SoakRequest
+from skipstone.types import Progress
 
 MAX_SEQUENCES = 16
 MAX_QUEUE = 64
@@ -28,45 +28,23 @@ _DRAIN_TIMEOUT_S = 60.0
 assert max(_CLIENTS) * requests.MAX_CHOICES < MAX_QUEUE  # So that a 429 in the mix is a fault.
 
 
-@dataclass
-class SoakFindings:
-    counts: Counter[str] = field(default_factory=Counter)
-    features: Counter[str] = field(default_factory=Counter)  # Replies that were compared.
-    examples: list[Json] = field(default_factory=list)
-    leaked_pages: int = 0
-    memory: list[tuple[float, int]] = field(default_factory=list)  # Seconds, and resident bytes.
-
-    def compare(self, request: SoakRequest, got: SoakReply, expected: SoakReply) -> bool:
-        if got == expected:
-            return True
-        kind = "unanswered" if not got.status else "5xx" if got.status >= 500 else "wrong"
-        self.counts[kind] += 1
-        if len(self.examples) < _MAX_EXAMPLES:
-            self.examples.append({**vars(request), "got": vars(got), "expected": vars(expected)})
-        return False
-
-
 class Soak:
     """`reference` is a second server, which gets one request at a time."""
 
-    def __init__(
-        self,
-        server: SoakClient,
-        reference: SoakClient,
-        seed: int,
-        resident_bytes: Callable[[], int | None],
-    ) -> None:
-        self.findings = SoakFindings()
+    def __init__(self, server: SoakClient, reference: SoakClient, seed: int) -> None:
+        self.counts = Counter[str]()  # Of events and of faults, by their names in the report.
+        self.compared = Counter[str]()  # Replies, by feature.
+        self.examples: list[Json] = []  # The first requests at fault.
+        self.memory: list[tuple[float, int]] = []  # Seconds, and resident bytes.
         self._server = server
         self._reference = reference
-        self._resident_bytes = resident_bytes  # None once the server has ended.
         self._rng = Random(seed)
         self._reference_lock = asyncio.Lock()
         self._features = cycle(FEATURES)
         self._known: deque[tuple[SoakRequest, SoakReply]] = deque(maxlen=_MAX_KNOWN_REQUESTS)
         self._last_latency_s = 0.1  # Scales hang-ups, so that they fall in every stage of a reply.
 
-    async def mix(self, seconds: float, progress: Callable[[float], None]) -> None:
+    async def mix(self, seconds: float, progress: Progress) -> None:
         """Waves of clients. After each the server is idle, and so must hold no page."""
         for _ in FEATURES:
             await self._add_request()
@@ -75,10 +53,10 @@ class Soak:
             until = min(time.monotonic() + min(_WAVE_S, seconds / 10), began + seconds)
             await asyncio.gather(*(self._client(until) for _ in range(clients)))
             await self._count_leaks()
-            if (resident := self._resident_bytes()) is None:
+            if (resident := self._server.resident_bytes()) is None:
                 return
-            self.findings.memory.append((time.monotonic() - began, resident))
-            progress(min(seconds, time.monotonic() - began))
+            self.memory.append((time.monotonic() - began, resident))
+            progress("Soaking", int(min(seconds, time.monotonic() - began)), int(seconds))
             if time.monotonic() >= began + seconds:
                 return
 
@@ -95,7 +73,7 @@ class Soak:
             got = await self._server.send(requests.vary(request, self._rng))
             statuses[got.status] += 1
             if got.status != 429:
-                self.findings.compare(request, got, expected)
+                self._compare(request, got, expected)
 
         async with asyncio.TaskGroup() as group:
             began = time.monotonic()
@@ -122,6 +100,13 @@ class Soak:
             "recovery_s": time.monotonic() - began - offered_s,
         }
 
+    def _compare(self, request: SoakRequest, got: SoakReply, expected: SoakReply) -> None:
+        if got != expected:
+            kind = "unanswered" if not got.status else "5xx" if got.status >= 500 else "wrong"
+            self.counts[kind] += 1
+            if len(self.examples) < _MAX_EXAMPLES:
+                self.examples.append(dict(vars(request), got=vars(got), expected=vars(expected)))
+
     async def _capacity(self, request: SoakRequest, expected: SoakReply, seconds: float) -> float:
         """Replies a second, with the batch always full."""
         began = time.monotonic()
@@ -130,7 +115,7 @@ class Soak:
             done = 0
             while not done or time.monotonic() - began < seconds:
                 got = await self._server.send(requests.vary(request, self._rng))
-                self.findings.compare(request, got, expected)
+                self._compare(request, got, expected)
                 done += 1
             return done
 
@@ -140,15 +125,15 @@ class Soak:
         return sum(done) / (time.monotonic() - began)
 
     async def _client(self, until: float) -> None:
-        rng, findings = self._rng, self.findings
+        rng = self._rng
         while time.monotonic() < until:
             draw = rng.random()
             if draw < 0.1:
                 route, body, status = requests.bad_request(rng)
                 got = await self._server.post(route, body)
-                findings.counts["bad_requests"] += 1
+                self.counts["bad_requests"] += 1
                 request = SoakRequest("bad request", route, {"bytes": repr(body[:100])})
-                findings.compare(request, got, SoakReply(status, got.content))
+                self._compare(request, got, SoakReply(status, got.content))
                 continue
             # The reference is slow, so the others go on with known requests while one client waits.
             fresh = draw > 0.85 and not self._reference_lock.locked()
@@ -158,31 +143,31 @@ class Soak:
                 share = rng.random() if draw < 0.13 else 1
                 wait_s = self._last_latency_s * rng.random() ** 2
                 await self._server.hang_up(request, share_sent=share, after_s=wait_s)
-                findings.counts["hang_ups"] += 1
+                self.counts["hang_ups"] += 1
                 continue
             began = time.monotonic()
-            findings.compare(request, await self._server.send(request), expected)
+            self._compare(request, await self._server.send(request), expected)
             self._last_latency_s = time.monotonic() - began
-            findings.features[request.feature] += expected.status == 200
-            findings.counts["streams"] += request.body["stream"]
+            self.compared[request.feature] += expected.status == 200
+            self.counts["streams"] += request.body["stream"]
 
     async def _add_request(self) -> tuple[SoakRequest, SoakReply]:
         request = requests.new_request(next(self._features), self._rng)
         known = request, await self._expected(request)
         self._known.append(known)
-        self.findings.counts["cases"] += 1
+        self.counts["cases"] += 1
         return known
 
     async def _expected(self, request: SoakRequest) -> SoakReply:
         """The reference's reply, which may be a 400, as for a chat without a template."""
         async with self._reference_lock:
-            answer = await self._reference.send(requests.without_fast_forward(request))
-        if not 0 < answer.status < 500:
+            reply = await self._reference.send(requests.without_fast_forward(request))
+        if not 0 < reply.status < 500:
             raise BenchError(
-                f"The reference server failed on a request that it got alone: {answer.content}. "
+                f"The reference server failed on a request that it got alone: {reply.content}. "
                 f"The request was {request.route} with {request.body}."
             )
-        return answer
+        return reply
 
     async def _count_leaks(self) -> None:
         """Wait for the server to go idle, since a hang-up takes a step to end, and count pages."""
@@ -191,7 +176,7 @@ class Soak:
             busy = metrics["num_requests_running"] + metrics["num_requests_waiting"]
             held = int(metrics["kv_cache_pages_used"])
             if not busy or time.monotonic() > deadline:
-                self.findings.leaked_pages = max(self.findings.leaked_pages, held)
-                self.findings.counts["unanswered"] += int(busy)
+                self.counts["leaked_pages"] = max(self.counts["leaked_pages"], held)
+                self.counts["unanswered"] += int(busy)
                 return
             await asyncio.sleep(0.05)

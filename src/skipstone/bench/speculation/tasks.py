@@ -8,6 +8,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
+from skipstone.bench.harness.rounds import group_by
 from skipstone.bench.schemas.cases import read_cases
 from skipstone.datafiles.prompts import Message, Prompt
 
@@ -27,12 +28,10 @@ class PromptTask:
 
 def category_tasks(prompts: Sequence[Prompt]) -> dict[str, list[PromptTask]]:
     """The prompts, grouped by their records' `category`, as Spec-Bench is reported."""
-    categories = defaultdict(list)
-    for prompt in prompts:
-        task = PromptTask(prompt.question() or prompt.token_ids or [])
-        categories[str(prompt.record.get("category", "prompts"))].append(task)
+    categories = group_by(prompts, lambda prompt: str(prompt.record.get("category", "prompts")))
     groups: dict[str, list[tuple[int, PromptTask]]] = defaultdict(list)
-    for name, tasks in categories.items():
+    for name, members in categories.items():
+        tasks = [PromptTask(prompt.question() or prompt.token_ids or []) for prompt in members]
         groups["chat" if len(tasks) < _MIN_CATEGORY_SHARE * len(prompts) else name] += enumerate(
             tasks
         )

@@ -10,7 +10,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias, get_args
+from typing import Any, TypeAlias, get_args
 
 from skipstone.cli.options import (
     DEFAULT_MODEL,
@@ -27,6 +27,7 @@ WORKLOADS = ("decode", "prompt-512", "streams-16", "prompt-4096", "decode-4096",
 ENGINE_CHECKS = ("rows-8", "shares", "growth-streams", "growth-prompt")
 RESOURCE_CHECKS = ("start", "memory", "idle", "health", "logprobs", "growth")
 _COMPARED = (*WORKLOADS, *ENGINE_CHECKS, "quality")
+_PATH_LIST: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend"}
 
 
 def _machine(parser: ArgumentParser) -> None:
@@ -51,15 +52,8 @@ def _compare(parser: ArgumentParser) -> None:
     _add_texts(parser, required=False)
 
     peers = parser.add_argument_group("peers")
-    peers.add_argument(
-        "--peer-model",
-        type=Path,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help="MODEL as GGUF files or OpenVINO folders, named as in model-Q8_0.gguf or model-int8",
-    )
+    files = "MODEL as GGUF files or OpenVINO folders, named as in model-Q8_0.gguf or model-int8"
+    peers.add_argument("--peer-model", **_PATH_LIST, default=[], metavar="PATH", help=files)
     _add_path(peers, "--llama-cpp", "where llama.cpp's programs are", "FOLDER")
     _add_path(peers, "--ik-llama-cpp", "where ik_llama.cpp's programs are", "FOLDER")
     _add_names(peers, "--flash-attention", ("on", "off"), "how those two run")
@@ -226,15 +220,8 @@ def _add_formats(parser: ArgumentParser, default: str) -> None:
 def _add_texts(parser: ArgumentParser, *, required: bool) -> None:
     """The flags that `quality.open_texts` reads."""
     group = parser.add_argument_group("quality")
-    group.add_argument(
-        "--text",
-        type=Path,
-        nargs="+",
-        action="extend",
-        required=required,
-        metavar="FILE",
-        help="text files to measure KL divergence on, each scored apart",
-    )
+    files = "text files to measure KL divergence on, each scored apart"
+    group.add_argument("--text", **_PATH_LIST, required=required, metavar="FILE", help=files)
     _add_count(group, "--tokens", 1024, "the most tokens to read of each text")
     _add_count(group, "--context", 512, "tokens in a window, whose second half is scored")
     group.add_argument(
