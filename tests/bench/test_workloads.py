@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from skipstone.bench.harness.model import EngineSpec, RandomPrompts
+from skipstone.bench.harness.model import BenchSpec, RandomPrompts
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_command
 from skipstone.bench.harness.streams import TimedReply
@@ -155,7 +155,7 @@ def test_a_started_server_and_its_children_end_with_the_block():
 
 def test_a_started_server_does_not_ask_for_the_users_key(tiny_model, monkeypatch):
     monkeypatch.setenv("SKIPSTONE_API_KEY", "for-another-server")
-    with EngineSpec(str(tiny_model), threads=1).serve() as server:
+    with BenchSpec(str(tiny_model), threads=1).serve() as server:
         assert server.address.model_id == str(tiny_model)
 
 

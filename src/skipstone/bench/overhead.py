@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from skipstone.bench.harness import workloads
-from skipstone.bench.harness.model import EngineSpec, RandomPrompts
+from skipstone.bench.harness.model import BenchSpec, RandomPrompts
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import interleave, ratio_spread, spread
 from skipstone.bench.harness.tables import Drawing, format_spread, new_table, verdict
@@ -27,7 +27,7 @@ _WORKLOADS = (
 
 
 def measure(args: Namespace, progress: Progress) -> Report:
-    spec, rows = EngineSpec.from_args(args), []
+    spec, rows = BenchSpec.from_args(args), []
     with closing(spec.load_model(progress)) as model:
         if model.max_model_len < 128:
             raise BenchError("The workloads need a context of 128 tokens. Use another model.")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import httpx
 
-from skipstone.bench.harness.model import EngineSpec, PackedModel, RandomPrompts
+from skipstone.bench.harness.model import BenchSpec, PackedModel, RandomPrompts
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import interleave, ratio_spread, run_in_background, spread
 from skipstone.bench.harness.servers import ServerAddress
@@ -41,7 +41,7 @@ class PrefillTrial(NamedTuple):
 
 
 def measure(args: Namespace, progress: Progress) -> Report:
-    model = PackedModel(EngineSpec.from_args(args), progress)
+    model = PackedModel(BenchSpec.from_args(args), progress)
     if model.info.max_model_len <= _PROMPT_TOKENS:
         raise BenchError(
             f"This benchmark needs a context of {_PROMPT_TOKENS + 1} tokens, and the model has "

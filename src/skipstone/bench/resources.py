@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from skipstone.bench.harness.model import EngineSpec, PackedModel
+from skipstone.bench.harness.model import BenchSpec, PackedModel
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import run_in_background, track
 from skipstone.bench.harness.servers import ServerProcess
@@ -152,7 +152,7 @@ CHECKS: dict[str, Callable[[PackedModel, Namespace], Iterator[Reading]]] = {
 
 
 def measure(args: Namespace, progress: Progress) -> Report:
-    model = PackedModel(EngineSpec.from_args(args), progress)
+    model = PackedModel(BenchSpec.from_args(args), progress)
     checks = track(args.checks, "Measuring", progress)
     figures = [reading._asdict() for name in checks for reading in CHECKS[name](model, args)]
     size = model.info.weight_bytes

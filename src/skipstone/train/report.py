@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.harness.model import EngineSpec
+from skipstone.bench.harness.model import BenchSpec
 from skipstone.bench.harness.results import Report, new_report
 from skipstone.bench.speculation import SpeculationSettings, measure_groups
 from skipstone.bench.speculation.tasks import PromptTask
@@ -89,7 +89,7 @@ def _measure(run: RunFolder, options: Options, progress: Progress) -> dict[str, 
         max_tokens=min(_TIMED_TOKENS, options.max_tokens),
         temperature=options.temperature,
     )
-    spec = EngineSpec(options.model, options.quantization, options.threads)
+    spec = BenchSpec(options.model, options.quantization, options.threads)
     # Replies that loop would flatter lookup and the drafter alike, so they count only if all do.
     rows = measure_groups(spec, {_GROUP: tasks}, settings, progress)["rows"]
     if not rows:

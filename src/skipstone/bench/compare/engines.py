@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
-from skipstone.bench.harness.model import EngineSpec, RandomPrompts, find_model, specs_by_format
+from skipstone.bench.harness.model import BenchSpec, RandomPrompts, find_model, specs_by_format
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
 from skipstone.bench.harness.workloads import BatchRunner, http_runner, in_process_runner
@@ -65,7 +65,7 @@ class NativeEngine(EngineUnderTest):
     """Skipstone's whole engine in this process. Beside a peer's server, it is timed as one too."""
 
     def __init__(
-        self, name: str, spec: EngineSpec, prompts: RandomPrompts, *, over_http: bool
+        self, name: str, spec: BenchSpec, prompts: RandomPrompts, *, over_http: bool
     ) -> None:
         self.label = EngineLabel(SKIPSTONE, name, "over HTTP" if over_http else "")
         self.low_bit = spec.quantization not in ("q8", "none")
@@ -107,7 +107,7 @@ def torch_engine(args: Namespace, prompts: RandomPrompts) -> EngineUnderTest:
         )
     flags = ["--backend", "torch", "--device", args.device]
     flags += ["--trust-remote-code"] * args.trust_remote_code
-    command = EngineSpec(args.model, "none", args.threads).serve_command(*flags)
+    command = BenchSpec(args.model, "none", args.threads).serve_command(*flags)
     return ServerEngine(EngineLabel(SKIPSTONE, "on PyTorch", "over HTTP"), command, prompts)
 
 

@@ -26,7 +26,7 @@ _SKIPSTONE = (sys.executable, "-m", "skipstone")
 
 
 @dataclass(frozen=True)
-class EngineSpec:
+class BenchSpec:
     """A model, and the options that Skipstone runs it with."""
 
     model: str
@@ -75,14 +75,14 @@ class EngineSpec:
 
 def specs_by_format(
     args: Namespace, default: Sequence[Quantization], progress: Progress
-) -> dict[str, EngineSpec]:
+) -> dict[str, BenchSpec]:
     """What --quantization, --quantized and --kv-cache-dtype ask for, by the name to report."""
     formats: Sequence[Quantization] = args.quantization or default
-    specs = {str(name): EngineSpec(args.model, name, args.threads) for name in formats}
+    specs = {str(name): BenchSpec(args.model, name, args.threads) for name in formats}
     for folder in args.quantized:
         if (name := Path(folder).resolve().name) in specs:
             raise BenchError(f"Two formats would be called {name}. Rename {folder}.")
-        specs[name] = EngineSpec(folder, Manifest(Path(folder)).quantization, args.threads)
+        specs[name] = BenchSpec(folder, Manifest(Path(folder)).quantization, args.threads)
         find_model(folder, progress)  # A bad folder should fail now, not in mid-run.
     return {
         name if dtype == "auto" else f"{name} ({dtype} cache)": replace(spec, kv_cache_dtype=dtype)
@@ -131,7 +131,7 @@ class RandomPrompts:
 class PackedModel:
     """Downloads and packs a model here, with progress, so that its servers start warm."""
 
-    def __init__(self, spec: EngineSpec, progress: Progress) -> None:
+    def __init__(self, spec: BenchSpec, progress: Progress) -> None:
         checkpoint = find_model(spec.model, progress)
         with closing(spec.load_backend(checkpoint, progress)) as backend:
             self.info = backend.info

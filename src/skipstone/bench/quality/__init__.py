@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from skipstone import machine
-from skipstone.bench.harness.model import EngineSpec, find_model, specs_by_format
+from skipstone.bench.harness.model import BenchSpec, find_model, specs_by_format
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import group_by, track
 from skipstone.bench.harness.servers import split_command
@@ -104,8 +104,8 @@ def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Itera
         yield texts
 
 
-def _float32_spec(args: Namespace) -> EngineSpec:
-    return EngineSpec(args.model, "none", args.threads)
+def _float32_spec(args: Namespace) -> BenchSpec:
+    return BenchSpec(args.model, "none", args.threads)
 
 
 @contextmanager

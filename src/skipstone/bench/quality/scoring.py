@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.backends.protocol import Backend, Floats
-from skipstone.bench.harness.model import EngineSpec, find_model
+from skipstone.bench.harness.model import BenchSpec, find_model
 from skipstone.bench.harness.results import BenchError, replace_file
 from skipstone.bench.harness.rounds import track
 from skipstone.bench.harness.servers import program_error, run_program
@@ -163,7 +163,7 @@ def score_texts(
 
 
 def score_format(
-    name: str, spec: EngineSpec, texts: Sequence[EvalText], progress: Progress
+    name: str, spec: BenchSpec, texts: Sequence[EvalText], progress: Progress
 ) -> Scores:
     with closing(spec.load_backend(find_model(spec.model, progress), progress)) as backend:
         if backend.info.vocab_size != next(texts[0].reference()).shape[1]:

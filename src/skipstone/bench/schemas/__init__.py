@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from skipstone.bench.harness.model import EngineSpec
+from skipstone.bench.harness.model import BenchSpec
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import interleave, spread, track
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
@@ -51,7 +51,7 @@ def measure(args: Namespace, progress: Progress) -> Report:
     peer_argv = None if args.peer_command is None else split_server_command(args.peer_command)
     if (peer or peer_argv) and "speed" not in args.checks:
         raise BenchError("A peer takes part only in the speed check. Add it to --checks.")
-    spec, results = EngineSpec.from_args(args), dict.fromkeys(_METHODS)
+    spec, results = BenchSpec.from_args(args), dict.fromkeys(_METHODS)
     with closing(spec.load_model(progress)) as model, ExitStack() as stack:
         coverage, compiled = _coverage(model, cases, progress)
         if "coverage" in args.checks:

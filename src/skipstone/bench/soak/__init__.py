@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, aclosing
 from pathlib import Path
 
-from skipstone.bench.harness.model import EngineSpec, PackedModel
+from skipstone.bench.harness.model import BenchSpec, PackedModel
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.servers import ServerProcess
 from skipstone.bench.harness.tables import Drawing, new_table
@@ -36,7 +36,7 @@ _METHOD = (
 
 
 def measure(args: Namespace, progress: Progress) -> Report:
-    model = PackedModel(EngineSpec.from_args(args), progress)
+    model = PackedModel(BenchSpec.from_args(args), progress)
     context = min(_KV_TOKENS, model.info.max_model_len)
 
     def serve(name: str, option: str) -> AbstractContextManager[ServerProcess]:

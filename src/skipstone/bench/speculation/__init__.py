@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from skipstone.bench.harness.model import EngineSpec, PackedModel
+from skipstone.bench.harness.model import BenchSpec, PackedModel
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import ratio_spread, round_order, settle, spread, track
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
@@ -163,11 +163,11 @@ def measure(args: Namespace, progress: Progress) -> Report:
     flags["speculate"] = args.speculate or ["auto"]
     chosen = {name: groups[name] for name in args.groups or groups}
     settings = SpeculationSettings(**flags)
-    return measure_groups(EngineSpec.from_args(args), chosen, settings, progress)
+    return measure_groups(BenchSpec.from_args(args), chosen, settings, progress)
 
 
 def measure_groups(
-    spec: EngineSpec,
+    spec: BenchSpec,
     groups: Mapping[str, Sequence[PromptTask]],
     settings: SpeculationSettings,
     progress: Progress,

@@ -201,7 +201,7 @@ def _add_model(parser: ArgumentParser) -> None:
 
 
 def _add_engine(parser: ArgumentParser) -> None:
-    """The flags that `EngineSpec.from_args` reads."""
+    """The flags that `BenchSpec.from_args` reads."""
     _add_model(parser)
     meaning = "the weights' format (default: q8)"
     parser.add_argument(
