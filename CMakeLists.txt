@@ -19,7 +19,8 @@ if(SKIPSTONE_SANITIZE)
   add_link_options(-fsanitize=${SKIPSTONE_SANITIZE})
 endif()
 include_directories(csrc)
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS
+  csrc/runtime/*.cpp csrc/quantize/*.cpp csrc/ops/*.cpp csrc/lookup/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 
 add_library(core STATIC ${core_sources})

@@ -2,7 +2,7 @@
 // set shares. The build names the set in SKIPSTONE_ISA and its header in SKIPSTONE_ISA_HEADER.
 #pragma once
 
-#include "common.h"
+#include "isa/common.h"
 
 #include SKIPSTONE_ISA_HEADER
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #ifdef SKIPSTONE_EMULATE
-#include "tests/emulate.h"
+#include "isa/x86_emulated.h"
 #define SKIPSTONE_UNROLL _Pragma("GCC unroll 1")  // Unrolled, it would take minutes to compile.
 #else
 #include <immintrin.h>

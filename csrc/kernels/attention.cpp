@@ -1,4 +1,4 @@
-// Attention over one block of paged keys and values, with both products in int16; see kv.h.
+// Attention over one block of paged keys and values, with both products in int16; see kv_cache.h.
 //
 // Order: the products are exact, and each row's softmax is its own, so a row's result does not
 // depend on its neighbours. Positions past a row's length hold stale data; they get a weight of 0.

@@ -1,8 +1,8 @@
-// Loads a strip's vectors, in any of the integer formats, as `dot_bytes` takes them; see narrow.h.
+// Loads a strip's vectors, in any of the integer formats, as `dot_bytes` takes them; see low_bit.h.
 #pragma once
 
 #include "isa/vector.h"
-#include "kernels/narrow.h"
+#include "kernels/low_bit.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 

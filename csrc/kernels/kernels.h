@@ -2,9 +2,9 @@
 // all copies give the same bits. Kernels run on one thread, allocate nothing and check nothing.
 #pragma once
 
-#include "common.h"
-#include "kernels/delta.h"
-#include "kernels/kv.h"
+#include "isa/common.h"
+#include "kernels/gated_delta.h"
+#include "kernels/kv_cache.h"
 #include "kernels/q8.h"
 
 namespace skipstone {
@@ -40,7 +40,7 @@ SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
 // y = x W^T + bias, for some rows of x.
 struct Product {
   DType type;
-  const uint8_t* weights;  // See q8.h and narrow.h; floats are [strips][depth][16].
+  const uint8_t* weights;  // See q8.h and low_bit.h; floats are [strips][depth][16].
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;

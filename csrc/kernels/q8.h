@@ -18,7 +18,7 @@
 // the sum as they widen it, which costs nothing.
 #pragma once
 
-#include "common.h"
+#include "isa/common.h"
 
 namespace skipstone::q8 {
 

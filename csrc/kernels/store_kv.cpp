@@ -1,4 +1,4 @@
-// Rounds queries, keys and values, and writes a token into its page; see kv.h.
+// Rounds queries, keys and values, and writes a token into its page; see kv_cache.h.
 #include "kernels/hadamard.h"
 
 namespace skipstone::SKIPSTONE_ISA {

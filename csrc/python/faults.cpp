@@ -2,7 +2,7 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "python/arrays.h"
+#include "python/bindings.h"
 
 namespace skipstone::python {
 namespace {

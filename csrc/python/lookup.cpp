@@ -1,9 +1,9 @@
 // Bindings for lookup drafting.
-#include "lookup.h"
+#include "lookup/drafter.h"
 
 #include <nanobind/stl/array.h>
 
-#include "python/arrays.h"
+#include "python/bindings.h"
 
 namespace skipstone::python {
 

@@ -1,7 +1,7 @@
 // The module skipstone._core. Its types are declared in _core.pyi; none of it is public.
-#include "dispatch.h"
-#include "machine_limits.h"
-#include "python/arrays.h"
+#include "python/bindings.h"
+#include "runtime/dispatch.h"
+#include "runtime/roofline.h"
 
 using namespace skipstone;
 namespace nb = nanobind;

@@ -1,7 +1,7 @@
 // Bindings for gated delta layers and their states.
-#include "recurrent.h"
+#include "ops/gated_delta.h"
 
-#include "python/arrays.h"
+#include "python/bindings.h"
 
 namespace skipstone::python {
 

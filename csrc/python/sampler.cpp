@@ -1,10 +1,10 @@
 // Bindings for sampling and scoring, and for a whole step that ends in sampling.
-#include "sampler.h"
+#include "ops/sampler.h"
 
 #include <algorithm>
 
-#include "program.h"
-#include "python/arrays.h"
+#include "ops/program.h"
+#include "python/bindings.h"
 
 namespace skipstone::python {
 namespace {

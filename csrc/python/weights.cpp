@@ -1,6 +1,6 @@
 // Bindings for packing weights and multiplying by them.
-#include "linear.h"
-#include "python/arrays.h"
+#include "ops/linear.h"
+#include "python/bindings.h"
 
 namespace skipstone::python {
 namespace {

@@ -6,9 +6,9 @@
 #include <random>
 #include <string>
 
-#include "dispatch.h"
-#include "linear.h"
-#include "machine_limits.h"
+#include "ops/linear.h"
+#include "runtime/dispatch.h"
+#include "runtime/roofline.h"
 
 namespace skipstone {
 namespace {

@@ -9,8 +9,8 @@
 #include <random>
 #include <string>
 
-#include "dispatch.h"
-#include "exact_math.h"
+#include "runtime/dispatch.h"
+#include "runtime/exact_math.h"
 #include "tests/harness.h"
 
 namespace skipstone {

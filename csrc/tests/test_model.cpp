@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 
-#include "program.h"
-#include "tests/layers.h"
+#include "ops/program.h"
+#include "tests/random_layer.h"
 
 namespace skipstone::test {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "attention.h"
+#include "ops/attention.h"
 #include "tests/harness.h"
 
 namespace skipstone::test {

@@ -2,7 +2,7 @@
 #include <bit>
 #include <cmath>
 
-#include "linear.h"
+#include "ops/linear.h"
 #include "tests/harness.h"
 
 namespace skipstone::test {

@@ -1,0 +1,53 @@
+// How keys and values are stored: int16 or int8 codes, with one scale for each token and head.
+//
+// A chunk is one head's share of one page in one layer. With `dim` padded to a multiple of 16:
+//   keys    [2 runs of 16 tokens][dim / 2][16 tokens][2 dims]
+//   values  [dim / 16][16 pairs of tokens][16 dims][2 tokens]
+//   then 32 key scales and 32 value scales, as floats.
+// So in both products an output keeps its own lane, and the inner loop reads consecutive vectors.
+//
+// Overflow: queries and keys are scaled to a Euclidean length of 32,000, so by Cauchy-Schwarz a
+// score is near 2^30 at most. A block's attention weights are scaled to sum to 32,000 and values
+// to 32,000 at most, which gives the same bound. Both leave room for rounding.
+//
+// int8 codes have the same layout in half the bytes, and widen as they load. A key's few large
+// dimensions would set a coarse scale for the rest, so there keys and queries are rotated first.
+#pragma once
+
+#include "isa/common.h"
+
+namespace skipstone::kv {
+
+inline constexpr int kPageTokens = 32;
+inline constexpr float kFullScale = 32000.0f;
+inline constexpr int kMaxDim = 512;
+
+// Attention is computed for blocks of this many positions, counted from position 0, and the blocks
+// are merged in order. The cuts are fixed, so threads may share out blocks and change no bit.
+inline constexpr int kBlockTokens = 256;
+inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
+
+// The sizes in a chunk.
+struct Shape {
+  int dim;
+  int code_bytes = 2;
+
+  SKIPSTONE_INLINE constexpr int values_offset() const { return dim * kPageTokens * code_bytes; }
+  SKIPSTONE_INLINE constexpr int key_scales_offset() const { return 2 * values_offset(); }
+  SKIPSTONE_INLINE constexpr int value_scales_offset() const {
+    return key_scales_offset() + kPageTokens * 4;
+  }
+  SKIPSTONE_INLINE constexpr int chunk_bytes() const {
+    return value_scales_offset() + kPageTokens * 4;
+  }
+};
+
+// When `dim` does not fill a register tile, the kernel reads up to this far past a chunk, and
+// discards what it finds.
+inline constexpr int kOverreadBytes = 3 * kPageTokens / 2 * kVectorBytes;
+
+// A partial result is `dim` weighted sums of values, the largest score (in base 2), and the sum of
+// the weights, each of which is 2^(score - largest).
+SKIPSTONE_INLINE constexpr int partial_floats(int dim) { return dim + kLanes; }
+
+}  // namespace skipstone::kv

@@ -1,0 +1,68 @@
+// The paged KV cache, and causal attention with rotary positions over it.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "ops/batch.h"
+#include "runtime/runtime.h"
+
+namespace skipstone {
+
+// Pages of kv::kPageTokens positions. A page holds all layers, so that it is one run of memory.
+class KVCache {
+ public:
+  KVCache(int pages, int layers, int heads, int head_dim, int code_bytes = 2);
+  static size_t page_bytes(int layers, int heads, int head_dim, int code_bytes = 2);
+
+  uint8_t* chunk(int page, int layer, int head) const {
+    return memory_.data() + page * page_bytes_ +
+           static_cast<size_t>(layer * heads + head) * shape.chunk_bytes();
+  }
+  void copy_page(int from, int to);
+
+  const int pages, layers, heads, head_dim;
+  const kv::Shape shape;  // Its `dim` is `head_dim`, padded to whole vectors.
+
+ private:
+  size_t page_bytes_;
+  Pages memory_;
+};
+
+// Turns dimension i of a head with dimension i + n, for n frequencies; any others stay as they are.
+class Rope {
+ public:
+  Rope(std::vector<float> frequencies, float factor)
+      : frequencies_(std::move(frequencies)), factor_(factor) {}
+
+  int width() const { return 2 * static_cast<int>(frequencies_.size()); }
+  // Works out the angles of each row, once for all layers.
+  void prepare(const Batch& batch);
+  void turn(int row, float* head) const;
+
+ private:
+  std::vector<float> frequencies_;
+  float factor_;
+  std::vector<float> waves_;  // For each row, the cosines and then the sines.
+};
+
+struct Attention {
+  int layer, query_heads;
+  float scale;
+  // Where they start in a row of `qkv`, which opens with the queries.
+  int key_column, value_column;
+  int window = 0;  // A row sees at most this many positions, itself included. 0 for no limit.
+  int first = 0;   // Positions before this are seen only by themselves.
+
+  // The first position that the row at `position` sees.
+  int horizon(int position) const {
+    return std::max(window ? position + 1 - window : 0, std::min(first, position));
+  }
+
+  void store(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
+             KVCache& cache) const;
+  void attend(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
+              const KVCache& cache, const Buffer& out) const;
+};
+
+}  // namespace skipstone

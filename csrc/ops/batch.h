@@ -1,0 +1,44 @@
+// The rows of one pass, and the activations that ops hand to each other.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "runtime/platform.h"
+
+namespace skipstone {
+
+// What a pass does with a sequence's recurrent state. It has taken in the positions below `from`,
+// and its journal holds the rest up to the span. The pass moves it to `to`, and journals the rest.
+struct Recurrence {
+  int slot = -1, from = 0, to = 0;
+  std::vector<std::pair<int, int>> snapshots = {};  // Positions at which to copy it, and where to.
+};
+
+// Consecutive positions of one sequence, which are consecutive rows of the pass.
+struct Span {
+  int start;    // The first position.
+  int length;   // How many rows.
+  int outputs;  // How many of the last rows the caller wants back.
+  std::vector<int> pages;
+  Recurrence recurrence = {};
+};
+
+struct Batch {
+  std::vector<int> tokens;  // One for each row.
+  std::vector<Span> spans;
+  std::vector<const float*> inputs = {};  // Dense matrices, each with a row for each row.
+
+  int rows() const { return static_cast<int>(tokens.size()); }
+};
+
+// A matrix with a row for each row of the pass.
+struct Buffer {
+  int width;   // Floats that mean something.
+  int stride;  // Floats that an op may write.
+  Pages memory;
+
+  float* row(int index) const { return memory.data<float>() + static_cast<size_t>(index) * stride; }
+};
+
+}  // namespace skipstone

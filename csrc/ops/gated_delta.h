@@ -1,0 +1,69 @@
+// Gated delta layers, and the slots that hold their states between passes.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ops/batch.h"
+#include "runtime/runtime.h"
+
+namespace skipstone {
+
+// A slot holds, for each layer and head, a state and a journal. The journal has the last inputs
+// that the state took in, for the convolution, and then those of the rows that are still pending.
+class StateCache {
+ public:
+  static constexpr int kMostPending = 16;
+
+  StateCache(int slots, int layers, int heads, DeltaShape shape);
+  static size_t slot_bytes(int layers, int heads, DeltaShape shape);
+
+  float* state(int slot, int layer, int head) const;
+  float* journal(int slot, int layer, int head) const;
+  void copy(Runtime& runtime, int from, int to, int pending);
+  void check(const Span& span) const;
+
+  const int slots, layers, heads;
+  const DeltaShape shape;
+
+ private:
+  size_t slot_floats_;
+  Pages memory_;
+};
+
+class DeltaLayer {
+ public:
+  // Where each starts in a row of the input, which opens with all queries, all keys and all values.
+  struct Columns {
+    int z, b, a;
+  };
+  struct Weights {
+    std::span<const float> filters;                 // [channel of the input][tap]
+    std::span<const float> log_rates, step_biases;  // [heads]
+    std::span<const float> gain;                    // [value_dim]
+    float norm_eps;
+  };
+
+  // Each key head serves a run of the cache's heads. The weights are copied.
+  DeltaLayer(const StateCache& cache, int layer, int key_heads, Columns columns, const Weights&);
+
+  const StateCache& cache() const { return cache_; }
+  int inputs() const;  // Floats of a row that it reads.
+  int outputs() const { return cache_.heads * cache_.shape.value_dim; }
+  void apply(Runtime& runtime, const Batch& batch, const Buffer& in, const Buffer& out) const;
+
+ private:
+  // Calls `copy(column of the input, column of the head's row, count)` for q, k and v.
+  template <typename Copy>
+  void for_each_part(int head, Copy copy) const;
+  void run_head(const Kernels& kernels, const Span& span, int first_row, int head, const Buffer& in,
+                const Buffer& out, float* scratch) const;
+
+  const StateCache& cache_;
+  int layer_, key_heads_;
+  Columns columns_;
+  std::vector<float> filters_, log_rates_, step_biases_, gain_;
+  float norm_eps_;
+};
+
+}  // namespace skipstone

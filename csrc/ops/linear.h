@@ -1,0 +1,55 @@
+// A linear layer over packed weights: the norm before it, the product, and the epilogue.
+#pragma once
+
+#include <vector>
+
+#include "runtime/runtime.h"
+
+namespace skipstone {
+
+// The matrix that mixes the Hadamard blocks of a row, scaled so that the rotation is orthogonal.
+std::vector<float> rotation_table(int depth);
+
+// Borrowed arrays, padded to whole tiles. The optional ones may be null.
+struct LinearWeights {
+  DType type;
+  int inputs;    // Before padding.
+  int channels;  // After padding; gate and up count apart.
+  const uint8_t* packed;
+  const float *scales, *bias;  // [channels]
+  const float* gain;           // [depth]
+  float norm_eps;              // Negative for no norm.
+  Epilogue epilogue;
+};
+
+class Linear {
+ public:
+  explicit Linear(const LinearWeights& weights);
+
+  int inputs() const { return w_.inputs; }
+  // How many floats of each row of `y` it writes: a multiple of 32.
+  int outputs() const { return is_gated(w_.epilogue) ? w_.channels / 2 : w_.channels; }
+  bool accumulates() const { return w_.epilogue == Epilogue::kAdd; }
+
+  Reads reads() const;
+  // `next` is what the product after this one reads.
+  void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
+             ptrdiff_t y_stride, const Reads& next = {}) const;
+
+  // The two halves of `apply`, each on one thread, for ops that share out the work themselves.
+  int tiles() const { return w_.channels / kTile; }
+  size_t prepared_floats() const;
+  size_t scratch_floats() const { return 2 * depth_; }
+  // Norms, rotates and rounds one row into `prepared`, and returns its scale.
+  float prepare(const Kernels& kernels, const float* x, float* scratch, float* prepared) const;
+  // One tile, for at most `kBandRows` of the prepared rows.
+  void multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
+                int first_row, int rows, float* y, ptrdiff_t y_stride) const;
+
+ private:
+  LinearWeights w_;
+  int depth_;
+  std::vector<float> rotation_;
+};
+
+}  // namespace skipstone

@@ -1,0 +1,59 @@
+// A mixture of experts: each row adds to itself the weighted outputs of the few gated MLPs that
+// its router scored highest.
+//
+// Order: ties between scores go to the lower id, and a row's experts are summed in id order. Each
+// product is a `Linear`'s, so which other rows chose an expert changes no bit.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "ops/batch.h"
+#include "ops/linear.h"
+
+namespace skipstone {
+
+class Experts {
+ public:
+  // Sees each row that enters a product; see `product`.
+  using Witness = std::function<void(int product, const float* row)>;
+
+  // `gate_up` holds all the experts, each in the same number of whole tiles, so that a row is
+  // normed, rotated and rounded once for all. With `renormalize`, the softmax that weighs the
+  // experts runs over the chosen ones alone. The layers must outlive this.
+  Experts(const Linear& gate_up, std::vector<const Linear*> downs, int chosen, bool renormalize);
+
+  int count() const { return static_cast<int>(downs_.size()); }
+  const Linear& gate_up() const { return gate_up_; }
+  const Linear& down(int expert) const { return *downs_[expert]; }
+  const Linear& product(int index) const { return index ? down(index - 1) : gate_up_; }
+
+  // y += the mixture of x, by the router's `scores`. `y` may be `x`.
+  void apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
+             const Witness& witness = nullptr) const;
+
+ private:
+  // One of a row's experts. Slots number the choices by expert, and then by row.
+  struct Choice {
+    int expert, slot;
+    float weight;
+  };
+  // Consecutive slots of one expert, which pass by a tile of its weights together.
+  struct Band {
+    int expert, first, rows;
+  };
+
+  void choose(const Kernels& kernels, const float* scores, float* scratch, Choice* out) const;
+  std::vector<Band> assign_slots(std::span<Choice> choices) const;
+  void mix(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
+           const Buffer& y, const Witness& witness) const;
+
+  const Linear& gate_up_;
+  std::vector<const Linear*> downs_;
+  int chosen_;
+  bool renormalize_;
+  size_t down_floats_ = 0;  // The most that any `down` prepares for a row.
+};
+
+}  // namespace skipstone

@@ -1,0 +1,240 @@
+#include "ops/program.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/require.h"
+
+namespace skipstone {
+
+int Program::add_buffer(int width) {
+  require(width > 0, "a buffer needs a width");
+  // The odd vector keeps the rows of a register tile out of each other's cache sets.
+  buffers_.push_back({width, round_up(width, kTile) + kLanes, {}});
+  return static_cast<int>(buffers_.size()) - 1;
+}
+
+int Program::add_rope(Rope rope) {
+  require(rope.width() <= cache_.head_dim, "there are more frequencies than a head has pairs");
+  ropes_.push_back(std::move(rope));
+  return static_cast<int>(ropes_.size()) - 1;
+}
+
+const Buffer& Program::buffer(int index, int64_t least_width) const {
+  require(index >= 0 && index < std::ssize(buffers_), "there is no such buffer");
+  require(buffers_[index].width >= least_width, "a buffer is too narrow for its op");
+  return buffers_[index];
+}
+
+void Program::embed(const Matrix& table, int out, float scale) {
+  buffer(out, table.columns);
+  vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    for (int r = 0; r < batch.rows(); ++r) {
+      float* y = buffers_[out].row(r);
+      table.read_row(batch.tokens[r], y);
+      for (int i = 0; scale != 1 && i < table.columns; ++i) y[i] *= scale;
+    }
+  });
+}
+
+void Program::embed(const PackedTable& table, int out, float scale) {
+  buffer(out, table.restorer.columns());
+  vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    runtime_.run(batch.rows(), table.scratch_floats(), [&](int r, float* scratch) {
+      table.read_row(runtime_.kernels, batch.tokens[r], scale, scratch, buffers_[out].row(r));
+    });
+  });
+}
+
+void Program::feed(int out) {
+  require(!narrowed_, "an input has all rows");
+  const size_t input = input_widths_.size(), width = buffer(out, 1).width;
+  input_widths_.push_back(static_cast<int>(width));
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    for (int r = 0; r < batch.rows(); ++r) {
+      std::copy_n(batch.inputs[input] + r * width, width, buffers_[out].row(r));
+    }
+  });
+}
+
+void Program::copy(int in, int out, int out_column) {
+  require(in != out && out_column >= 0, "a copy needs another place");
+  buffer(out, int64_t{out_column} + buffer(in, 1).width);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const Buffer &x = buffers_[in], &y = buffers_[out];
+    for (int r = 0; r < batch.rows(); ++r) std::copy_n(x.row(r), x.width, y.row(r) + out_column);
+  });
+}
+
+void Program::normalize(std::span<const float> gain, float eps, int groups, int column, int in,
+                        int out, bool adds) {
+  const int width = static_cast<int>(gain.size()), depth = round_up(width, kTile);
+  require(width > 0 && eps >= 0 && groups > 0 && column >= 0, "a norm's numbers are out of range");
+  for (int index : {in, out}) buffer(index, column + int64_t{groups} * width);
+  std::vector<float> padded(gain.begin(), gain.end());
+  padded.resize(depth);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const RowTransform transform{width, depth, eps, padded.data(), nullptr};
+    runtime_.run(batch.rows(), depth, [&](int r, float* normed) {
+      for (int at = column; at < column + groups * width; at += width) {
+        runtime_.kernels.transform_row(transform, buffers_[in].row(r) + at, nullptr, normed);
+        float* y = buffers_[out].row(r) + at;
+        if (adds)
+          std::transform(normed, normed + width, y, y, std::plus{});
+        else
+          std::copy_n(normed, width, y);
+      }
+    });
+  });
+}
+
+void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
+  require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
+  buffer(in, layer.inputs());
+  require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
+  reads_.back() = layer.reads();
+  const size_t next = reads_.size();
+  reads_.emplace_back();
+  ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
+    const Buffer &x = buffers_[in], &y = buffers_[out];
+    for (int r = 0; observer && r < batch.rows(); ++r) observer->see(x.row(r));
+    layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride, reads_[next]);
+  });
+}
+
+void Program::mix(const Experts& experts, int in, int scores, int out,
+                  std::vector<Observer*> observers) {
+  buffer(in, experts.gate_up().inputs());
+  buffer(scores, experts.count());
+  require(buffer(out, 1).width <= experts.down(0).outputs(),
+          "a buffer is too wide for its experts");
+  Experts::Witness witness;
+  if (!observers.empty()) {
+    require(std::ssize(observers) == 1 + experts.count(), "a product has no observer");
+    for (int i = 0; i <= experts.count(); ++i) {
+      require(observers[i] && observers[i]->width == experts.product(i).inputs(),
+              "an observer has the wrong width");
+    }
+    witness = [observers](int product, const float* row) { observers[product]->see(row); };
+  }
+  ops_.push_back([=, this, &experts](Batch& batch, const Taps&) {
+    experts.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], witness);
+  });
+}
+
+void Program::check(const Attention& a, int rope, int qkv) const {
+  require(a.layer >= 0 && a.layer < cache_.layers, "the cache has no such layer");
+  require(a.query_heads > 0 && a.query_heads % cache_.heads == 0, "the heads do not divide");
+  require(rope >= 0 && rope < std::ssize(ropes_), "there is no such rope");
+  require(a.key_column >= 0 && a.value_column >= 0, "a column is negative");
+  require(a.window >= 0 && a.first >= 0, "a window or a first position is negative");
+  buffer(qkv, a.query_heads * cache_.head_dim);
+  buffer(qkv, std::max(a.key_column, a.value_column) + cache_.heads * cache_.head_dim);
+}
+
+void Program::store_kv(const Attention& attention, int rope, int qkv) {
+  check(attention, rope, qkv);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    attention.store(runtime_, batch, ropes_[rope], buffers_[qkv], cache_);
+  });
+}
+
+void Program::attend(const Attention& attention, int rope, int qkv, int out) {
+  check(attention, rope, qkv);
+  buffer(out, attention.query_heads * cache_.head_dim);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    attention.attend(runtime_, batch, ropes_[rope], buffers_[qkv], cache_, buffers_[out]);
+  });
+}
+
+void Program::gate(int in, int column, int out) {
+  require(in != out && column >= 0, "a gate needs another place");
+  buffer(in, int64_t{column} + buffer(out, 1).width);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const Buffer &gates = buffers_[in], &y = buffers_[out];
+    runtime_.pool.run(batch.rows(), [&](int r, int) {
+      runtime_.kernels.gate_row(gates.row(r) + column, y.width, y.row(r));
+    });
+  });
+}
+
+void Program::recur(const DeltaLayer& layer, int in, int out) {
+  require(!narrowed_, "a recurrent layer takes in all rows");
+  require(in != out && (!states_ || states_ == &layer.cache()), "a recurrent layer is misplaced");
+  buffer(in, layer.inputs());
+  buffer(out, layer.outputs());
+  states_ = &layer.cache();
+  ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
+    layer.apply(runtime_, batch, buffers_[in], buffers_[out]);
+  });
+}
+
+void Program::tap(int id, int index) {
+  require(taps_.insert({id, {buffer(index, 1).width, !narrowed_}}).second, "that tap exists");
+  ops_.push_back([=, this](Batch& batch, const Taps& taps) {
+    const auto found = taps.find(id);
+    if (found == taps.end()) return;
+    const Buffer& from = buffers_[index];
+    for (int r = 0; r < batch.rows(); ++r) {
+      std::copy_n(from.row(r), from.width, found->second + static_cast<size_t>(r) * from.width);
+    }
+  });
+}
+
+void Program::keep_outputs(const std::vector<int>& kept) {
+  for (int index : kept) buffer(index, 1);
+  narrowed_ = true;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    int from = 0, to = 0;
+    for (Span& span : batch.spans) {
+      const int dropped = span.length - span.outputs;
+      span.start += dropped;
+      span.length = span.outputs;
+      from += dropped;
+      for (int i = 0; i < span.outputs; ++i, ++from, ++to) {
+        if (from == to) continue;
+        batch.tokens[to] = batch.tokens[from];
+        for (int index : kept) {
+          std::copy_n(buffers_[index].row(from), buffers_[index].width, buffers_[index].row(to));
+        }
+      }
+    }
+    if (from == to) return;
+    batch.tokens.resize(to);
+    for (Rope& rope : ropes_) rope.prepare(batch);
+  });
+}
+
+int Program::tap_width(int id) const {
+  require(taps_.contains(id), "there is no such tap");
+  return taps_.at(id).width;
+}
+
+void Program::check(const Batch& batch) const {
+  for (int token : batch.tokens) {
+    require(!vocabulary_ || (token >= 0 && token < vocabulary_), "a token is unknown");
+  }
+  require(batch.inputs.size() == input_widths_.size(), "the inputs are too few or too many");
+  int64_t rows = 0;
+  for (const Span& span : batch.spans) {
+    require(span.start >= 0 && span.outputs >= 0 && span.outputs <= span.length,
+            "a span's numbers are out of range");
+    require(int64_t{span.start} + span.length <= std::ssize(span.pages) * kv::kPageTokens,
+            "a span runs past its pages");
+    for (int page : span.pages) require(page >= 0 && page < cache_.pages, "there is no such page");
+    if (states_) states_->check(span);
+    rows += span.length;
+  }
+  require(rows == batch.rows(), "the spans do not add up to the tokens");
+}
+
+void Program::run(Batch batch, const Taps& taps) {
+  const Runtime::Turn turn(runtime_);
+  for (Buffer& b : buffers_) b.memory.reserve<float>(static_cast<size_t>(batch.rows()) * b.stride);
+  for (Rope& rope : ropes_) rope.prepare(batch);
+  for (const auto& op : ops_) op(batch, taps);
+}
+
+}  // namespace skipstone

@@ -1,0 +1,43 @@
+// Turns rows of logits into tokens and log-probabilities.
+//
+// Sampling is Gumbel-max, written as a race: token t finishes at E_t / p_t, where E_t is an
+// exponential variate keyed by seed, choice, position and t, and the first to finish wins. So a
+// draw depends on nothing else in the batch, and a drafter that shares the noise tends to agree.
+// Wherever two logits tie, the lower token id counts as the likelier.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "runtime/runtime.h"
+
+namespace skipstone {
+
+struct Draw {
+  const float* logits;
+  std::vector<std::pair<int, float>> bias;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  std::vector<int> history;  // May be left empty if there is no penalty.
+  int prompt_length;
+  const uint32_t* mask;  // One bit for each token, or null.
+  float temperature, min_p, top_p;
+  int top_k;
+  uint64_t seed;
+  int choice, position;
+};
+
+struct Score {
+  const float* logits;
+  int token;
+  int alternatives;
+  // The results.
+  float logprob = 0;
+  int rank = 0;
+  std::vector<std::pair<int, float>> top = {};
+};
+
+// Both throw std::invalid_argument for an id outside the vocabulary.
+std::vector<int> sample(Runtime& runtime, int vocabulary, const std::vector<Draw>& draws);
+void score(Runtime& runtime, int vocabulary, std::vector<Score>& scores);
+
+}  // namespace skipstone

@@ -1,0 +1,70 @@
+// The NumPy arrays that the bindings accept, and the parts of the module.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "quantize/pack.h"
+#include "runtime/require.h"
+
+namespace skipstone::python {
+
+namespace nb = nanobind;
+
+template <typename T, int Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+// A matrix whose rows may have gaps between them.
+using Rows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using NewRows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+// The core borrows arrays, so none may be converted into a temporary copy.
+inline auto array(const char* name) { return nb::arg(name).noconvert(); }
+
+inline const float* row_of(const Rows& rows, int index) {
+  require(index >= 0 && static_cast<size_t>(index) < rows.shape(0), "there is no such row");
+  require(rows.stride(1) == 1, "a row's numbers must be adjacent");
+  return rows.data() + index * rows.stride(0);
+}
+
+// `bytes` is a matrix of `type` viewed as bytes, since not every NumPy has bfloat16.
+inline Matrix matrix_of(const Array<const uint8_t, 2>& bytes, DType type) {
+  require(!is_rounded(type) && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
+  return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
+          static_cast<int>(bytes.shape(1) / size_of(type))};
+}
+
+// Checks that every strip of a matrix lands inside `packed`, which is [strips, bytes of a strip].
+template <typename Byte>
+StripPlaces places_in(const Array<Byte, 2>& packed, int rows, int columns, DType stored, int first,
+                      int step) {
+  const StripPlaces places{first, step};
+  require(first >= 0 && step > 0 &&
+              places.of(ceil_div(rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
+          "the strips do not fit");
+  require(packed.shape(1) == static_cast<size_t>(strip_bytes(stored, round_up(columns, kTile))),
+          "a strip has the wrong size");
+  return places;
+}
+
+// An uninitialised array, with rows `stride` floats apart and aligned to a vector.
+inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
+  constexpr std::align_val_t kAlignment{kVectorBytes};
+  void* data = ::operator new(rows * stride * sizeof(float), kAlignment);
+  const nb::capsule owner(data, [](void* p) noexcept { ::operator delete(p, kAlignment); });
+  return NewRows(data, {rows, width}, owner, {static_cast<int64_t>(stride), 1});
+}
+
+void bind_weights(nb::module_& m);
+void bind_rounding(nb::module_& m);
+void bind_recurrent(nb::module_& m);
+void bind_program(nb::module_& m);
+void bind_sampler(nb::module_& m);
+void bind_lookup(nb::module_& m);
+void bind_faults(nb::module_& m);
+
+}  // namespace skipstone::python

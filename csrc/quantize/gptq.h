@@ -1,0 +1,44 @@
+// Error-compensated rounding: GPTQ (Frantar et al., 2022), in the form of LDLQ (Chee et al., 2023).
+//
+// With H the Gram matrix of a product's inputs, a row of rounding errors e costs e H e^T. Write
+// H = L D L^T, with ones on L's diagonal. The cost is then the sum over k of
+//   D[k] * (e[k] + the sum over j > k of e[j] L[j][k])^2.
+// So weights are rounded from last to first, each towards the value that cancels that inner sum.
+//
+// Order: every sum runs over blocks of 64 from a fixed end, and threads split only outputs.
+#pragma once
+
+#include "runtime/runtime.h"
+
+namespace skipstone {
+
+class Feedback {
+ public:
+  // Takes a Gram matrix from `add_gram`, which it overwrites, into the basis in which weights are
+  // rounded: each of its `width` channels times its `gain`, and rotated. A sample of tokens leaves
+  // most directions looking quieter than they are. So the diagonal first grows by `shrinkage`
+  // times itself, and by `damping` times its mean.
+  Feedback(Runtime& runtime, float* gram, int width, const float* gain, float shrinkage,
+           float damping);
+
+  int depth() const { return depth_; }
+
+  // Rounds a tile of 64 rows, as [depth][64] in units of their scales, to codes of `type`, in
+  // place. It needs as many floats of `scratch`.
+  void round_tile(const Kernels& kernels, DType type, float* tile, float* scratch) const;
+
+ private:
+  // The 64 by 64 block in row p and column q of the lower triangle.
+  float* block(int p, int q) const {
+    return blocks_.data<float>() + (static_cast<size_t>(p) * (p + 1) / 2 + q) * kTile * kTile;
+  }
+  void factorize(Runtime& runtime, float least_pivot);
+
+  int depth_;
+  Pages blocks_;  // Of L, each transposed.
+};
+
+// Rounds each of `n` weights, in units of its scale, to the nearest code of q4 or q6.
+void round_to_codes(DType type, float* x, int n);
+
+}  // namespace skipstone

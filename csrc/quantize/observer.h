@@ -1,0 +1,31 @@
+// Watches the rows that enter a product while a model is calibrated.
+#pragma once
+
+#include <bit>
+#include <vector>
+
+#include "quantize/pack.h"
+
+namespace skipstone {
+
+struct Observer {
+  Observer(int width, bool keeps_rows) : width(width), keeps_rows(keeps_rows), power(width) {}
+
+  // Only one thread at a time may call it.
+  void see(const float* row) {
+    add_power({DType::kF32, row, 1, width}, power.data());
+    if (!keeps_rows) return;
+    rows.resize(rows.size() + width);
+    uint16_t* out = rows.data() + rows.size() - width;
+    for (int k = 0; k < width; ++k) {
+      out[k] = static_cast<uint16_t>((std::bit_cast<uint32_t>(row[k]) + 0x8000u) >> 16);
+    }
+  }
+
+  const int width;
+  const bool keeps_rows;
+  std::vector<double> power;   // See `add_power`.
+  std::vector<uint16_t> rows;  // In bfloat16, until the caller takes them away.
+};
+
+}  // namespace skipstone

@@ -1,0 +1,37 @@
+// Lays out a checkpoint's matrices for the kernels, and gathers the statistics that q8 needs.
+#pragma once
+
+#include "runtime/runtime.h"
+
+namespace skipstone {
+
+// A row-major matrix of floats in any stored precision.
+struct Matrix {
+  DType type;
+  const void* data;
+  int rows, columns;
+
+  void read_row(int row, float* out) const;
+};
+
+// In one order on every machine.
+double sum_of_squares(const float* x, int n);
+
+// Where a matrix's strips go among those of a fused matrix: `first`, then every `step`th.
+struct StripPlaces {
+  int first, step;
+  ptrdiff_t of(int strip) const { return first + static_cast<ptrdiff_t>(strip) * step; }
+};
+
+// Copies `w` into zeroed strips of the same precision.
+void pack_floats(Runtime& runtime, const Matrix& w, StripPlaces places, uint8_t* packed);
+
+// Multiplies each column of `w` by its `factors` (padded to the depth), rotates and rounds.
+void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, StripPlaces places,
+             uint8_t* packed, float* scales);
+
+// Scales each row to an RMS of 1, so that a few huge rows cannot drown the rest, and adds its
+// squares to `power`, top to bottom.
+void add_power(const Matrix& x, double* power);
+
+}  // namespace skipstone

@@ -1,0 +1,62 @@
+// A matrix of q4, q6 or q8 codes in plain rows, as a quantized model's folder stores it.
+//
+// Unlike the kernels' strips, this layout must never change (see docs/formats.md). A row is a
+// little-endian stream of unsigned numbers of 4, 6 or 8 bits: the index of a q4 level, or a code
+// plus 32 or 128. Its weights are rotate(scale * codes), times a gain for each column.
+#pragma once
+
+#include "quantize/gptq.h"
+#include "quantize/pack.h"
+
+namespace skipstone {
+
+SKIPSTONE_INLINE constexpr ptrdiff_t row_bytes(DType type, int depth) {
+  return depth / 8 * bits_of(type);
+}
+
+struct RoundedRows {
+  DType type;
+  const uint8_t* data;
+  int rows, depth;
+
+  void read_codes(int row, int8_t* codes) const;
+};
+
+// Multiplies each column of `w` by its `factors` (padded to the depth), rotates, and rounds into
+// plain rows. Errors are compensated if there is `feedback`, except in q8, where they are too small
+// to matter.
+void round_rows(Runtime& runtime, const Matrix& w, const float* factors, DType type,
+                const Feedback* feedback, uint8_t* out, float* scales);
+
+void pack_rounded(Runtime& runtime, const RoundedRows& w, StripPlaces places, uint8_t* packed);
+
+// Turns a row's codes back into weights.
+class Restorer {
+ public:
+  Restorer(const float* gain, int columns);
+
+  int columns() const { return columns_; }
+  int depth() const { return depth_; }
+  size_t scratch_floats() const { return 2 * depth_; }
+  void restore(const Kernels& kernels, const int8_t* codes, float scale, float* scratch,
+               float* out) const;
+
+ private:
+  const float* gain_;
+  int columns_, depth_;
+  std::vector<float> rotation_;
+};
+
+// An embedding that is stored as the strips of a product, and may be the output head's own.
+struct PackedTable {
+  DType type;
+  const uint8_t* packed;
+  const float* scales;
+  int rows;
+  Restorer restorer;
+
+  size_t scratch_floats() const { return restorer.scratch_floats() + restorer.depth() / 4; }
+  void read_row(const Kernels& kernels, int row, float factor, float* scratch, float* out) const;
+};
+
+}  // namespace skipstone

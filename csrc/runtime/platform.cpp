@@ -1,0 +1,76 @@
+#include "runtime/platform.h"
+
+#include <sys/mman.h>
+
+#include <new>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace skipstone {
+
+Pages::Pages(size_t bytes) : size_(bytes) {
+  if (bytes == 0) return;
+  data_ =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  if (data_ == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  // A huge page is resident as a whole, so it only pays in a large region.
+  if (bytes >= 8 << 20) madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+Pages::Pages(Pages&& other) noexcept { *this = std::move(other); }
+
+Pages& Pages::operator=(Pages&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Pages::~Pages() {
+  if (data_) munmap(data_, size_);
+}
+
+bool has_byte_dot() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  const bool has_subleaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1;
+  return has_subleaf && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  // macOS 11 does not know the name, and runs only on chips that have the feature.
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) != 0 || present;
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+
+#if defined(__x86_64__)
+void relax() { _mm_pause(); }
+DefaultFloatMode::DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
+DefaultFloatMode::~DefaultFloatMode() { _mm_setcsr(static_cast<unsigned>(saved_)); }
+#elif defined(__aarch64__)
+void relax() { asm volatile("isb"); }  // On most cores `yield` takes no time at all.
+DefaultFloatMode::DefaultFloatMode() {
+  // Two lines, since Apple's assembler reads a semicolon as the start of a comment.
+  asm volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_));
+}
+DefaultFloatMode::~DefaultFloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+#else
+void relax() {}
+DefaultFloatMode::DefaultFloatMode() = default;
+DefaultFloatMode::~DefaultFloatMode() = default;
+#endif
+
+}  // namespace skipstone

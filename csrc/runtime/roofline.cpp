@@ -1,0 +1,47 @@
+#include "runtime/roofline.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+namespace skipstone {
+namespace {
+
+template <typename Body>
+double seconds(const Body& body) {
+  const auto start = std::chrono::steady_clock::now();
+  body();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+double measure_read_rate(Runtime& runtime, size_t bytes) {
+  const Runtime::Turn turn(runtime);
+  constexpr size_t kTaskBytes = 8 * kProbeStreamBytes * 8;
+  const int tasks = static_cast<int>(bytes / kTaskBytes) + 1;
+  const Pages memory(tasks * kTaskBytes);
+  const auto start_of = [&](int task) { return memory.data() + task * kTaskBytes; };
+  runtime.pool.run(tasks, [&](int task, int) { std::memset(start_of(task), 0x3F, kTaskBytes); });
+  double quickest = kInfinity;
+  for (int streams : {1, 2, 4, 8}) {
+    const auto read = [&](int task, int) {
+      runtime.kernels.probe_read(start_of(task), kTaskBytes, streams);
+    };
+    quickest = std::min(quickest, seconds([&] { runtime.pool.run(tasks, read); }));
+  }
+  return static_cast<double>(memory.size()) / quickest;
+}
+
+double measure_multiply_rate(Runtime& runtime, int operand_bytes) {
+  const Runtime::Turn turn(runtime);
+  const int tasks = 64 * runtime.pool.threads();
+  std::atomic<double> each{0};
+  const auto multiply = [&](int, int) {
+    each = runtime.kernels.probe_multiply(operand_bytes, 2000);
+  };
+  const double elapsed = seconds([&] { runtime.pool.run(tasks, multiply); });
+  return each * tasks / elapsed;
+}
+
+}  // namespace skipstone

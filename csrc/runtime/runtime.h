@@ -1,0 +1,53 @@
+// What one engine computes with: its kernels, its threads and their scratch memory.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/platform.h"
+#include "runtime/thread_pool.h"
+
+namespace skipstone {
+
+class Runtime {
+ public:
+  Runtime(const Kernels& kernels, int threads)
+      : kernels(kernels), pool(threads), scratch_(threads) {}
+
+  // Held for the length of each call from outside, so that callers on two threads take turns.
+  class Turn {
+   public:
+    explicit Turn(Runtime& runtime) : lock_(runtime.mutex_), busy_s_(runtime.busy_s) {}
+    ~Turn() { busy_s_ = busy_s_ + seconds(); }
+    double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+   private:
+    using Clock = std::chrono::steady_clock;
+    std::lock_guard<std::mutex> lock_;
+    std::atomic<double>& busy_s_;
+    Clock::time_point start_ = Clock::now();
+    DefaultFloatMode mode_;
+  };
+
+  // Calls `body(task, scratch)` for each task, with `floats` of scratch that it alone uses.
+  template <typename Body>
+  void run(int tasks, size_t floats, const Body& body) {
+    for (Pages& pages : scratch_) pages.reserve<float>(floats);
+    pool.run(tasks, [&](int task, int thread) { body(task, scratch_[thread].data<float>()); });
+  }
+
+  const Kernels& kernels;
+  Pool pool;
+  Pages staging;                      // Carries data between the phases of one op.
+  std::atomic<double> busy_s{0};      // The length of all turns so far.
+  std::atomic<double> sampling_s{0};  // Of those that sampled.
+
+ private:
+  std::vector<Pages> scratch_;
+  std::mutex mutex_;
+};
+
+}  // namespace skipstone

@@ -1,0 +1,214 @@
+// Gated delta layers, against their equations in double precision.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <stdexcept>
+
+#include "ops/gated_delta.h"
+#include "tests/harness.h"
+
+namespace skipstone::test {
+namespace {
+
+constexpr int kKeyHeads = 2, kHeads = 4, kLength = 150;
+constexpr float kEps = 1e-6f;
+constexpr DeltaShape kShapes[] = {{1, 1, 1}, {16, 16, 4}, {21, 35, 2}, {40, 64, 4}};
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+Buffer rows_of(int rows, int width) {
+  return {width, width + kLanes, Pages(sizeof(float) * rows * (width + kLanes))};
+}
+
+// The second of two layers, and the inputs of one sequence.
+struct Layer {
+  Layer(const Kernels& kernels, DeltaShape shape, int threads)
+      : shape(shape), runtime(kernels, threads) {
+    // Gates that are shut or wide open.
+    for (float extreme : {-200.0f, -30.0f, 30.0f, 200.0f}) {
+      for (int column : {z, b, a}) x[random_below(kLength) * width + column] = extreme;
+    }
+  }
+
+  std::vector<double> convolve(int t, int column, int count) const {
+    std::vector<double> out(count);
+    for (int i = 0; i < count; ++i) {
+      for (int back = 0; back < shape.taps && back <= t; ++back) {
+        out[i] += static_cast<double>(x[(t - back) * width + column + i]) *
+                  filters[(column + i + 1) * shape.taps - 1 - back];
+      }
+      out[i] *= sigmoid(out[i]);
+    }
+    return out;
+  }
+
+  std::vector<double> unit(int t, int column) const {
+    std::vector<double> out = convolve(t, column, shape.key_dim);
+    double power = 1e-6;
+    for (double value : out) power += value * value;
+    for (double& value : out) value /= std::sqrt(power);
+    return out;
+  }
+
+  std::vector<double> expected() const {
+    const int n = shape.key_dim, m = shape.value_dim;
+    std::vector<double> y(kLength * values);
+    for (int head = 0; head < kHeads; ++head) {
+      std::vector<double> state(n * m), read(m);
+      for (int t = 0; t < kLength; ++t) {
+        const float* row = &x[t * width];
+        const int key_head = head / (kHeads / kKeyHeads);
+        const auto q = unit(t, key_head * n), k = unit(t, (kKeyHeads + key_head) * n);
+        const auto v = convolve(t, 2 * kKeyHeads * n + head * m, m);
+        const double step = std::log1p(std::exp(double{row[a + head]} + step_biases[head]));
+        for (double& cell : state) cell *= std::exp(-std::exp(double{log_rates[head]}) * step);
+        double power = 0;
+        for (int j = 0; j < m; ++j) {
+          double error = v[j];
+          for (int i = 0; i < n; ++i) error -= state[i * m + j] * k[i];
+          read[j] = 0;
+          for (int i = 0; i < n; ++i) {
+            state[i * m + j] += k[i] * error * sigmoid(row[b + head]);
+            read[j] += state[i * m + j] * q[i] / std::sqrt(n);
+          }
+          power += read[j] * read[j] / m;
+        }
+        for (int j = 0; j < m; ++j) {
+          const double gate = row[z + head * m + j];
+          y[t * values + head * m + j] =
+              read[j] / std::sqrt(power + kEps) * gain[j] * gate * sigmoid(gate);
+        }
+      }
+    }
+    return y;
+  }
+
+  // The outputs of one pass. From the position `wrong` on, its rows are of other tokens.
+  Floats run(const std::vector<Span>& spans, int wrong = kLength) {
+    Batch batch{{}, spans};
+    const Buffer in = rows_of(spans.size() * kLength, width);
+    const Buffer out = rows_of(spans.size() * kLength, values);
+    for (const Span& span : spans) {
+      cache.check(span);
+      for (int t = span.start; t < span.start + span.length; ++t) {
+        std::copy_n(&x[(t < wrong ? t : t / 2) * width], width, in.row(batch.rows()));
+        batch.tokens.push_back(0);
+      }
+    }
+    layer.apply(runtime, batch, in, out);
+    Floats y;
+    for (int r = 0; r < batch.rows(); ++r) y.insert(y.end(), out.row(r), out.row(r) + values);
+    return y;
+  }
+
+  Floats whole() { return run({{0, kLength, 0, {}, {0, 0, kLength}}}); }
+
+  DeltaShape shape;
+  Runtime runtime;
+  int values = kHeads * shape.value_dim, z = 2 * kKeyHeads * shape.key_dim + values;
+  int b = z + values, a = b + kHeads, width = a + kHeads;
+  Floats x = random_floats(kLength * width, 2), filters = random_floats(z * shape.taps, 0.5);
+  Floats log_rates{-5, -3, -1, 1}, step_biases = random_floats(kHeads);
+  Floats gain = random_floats(shape.value_dim);
+  StateCache cache{4, 2, kHeads, shape};
+  DeltaLayer layer{cache, 1, kKeyHeads, {z, b, a}, {filters, log_rates, step_biases, gain, kEps}};
+};
+
+KERNEL_TEST(gated_delta_matches_its_equations) {
+  for (DeltaShape shape : kShapes) {
+    describe("%d keys, %d values, %d taps", shape.key_dim, shape.value_dim, shape.taps);
+    Layer layer(kernels, shape, 1);
+    const Floats y = layer.whole();
+    same_on_every_set(y);
+    const std::vector<double> expected = layer.expected();
+    double error = 0, size = 0;
+    for (size_t i = 0; i < y.size(); ++i) {
+      // Where a read all but cancels, the norm magnifies its rounding.
+      CHECK_NEAR(y[i], expected[i], 2e-3 * (1 + std::abs(expected[i])));
+      error += std::abs(y[i] - expected[i]);
+      size += std::abs(expected[i]);
+    }
+    CHECK_NEAR(error / size, 0, 5e-6);
+  }
+}
+
+KERNEL_TEST(gated_delta_keeps_its_bits_across_cuts_rejected_rows_and_copies) {
+  for (DeltaShape shape : kShapes) {
+    describe("%d keys, %d values, %d taps", shape.key_dim, shape.value_dim, shape.taps);
+    Layer layer(kernels, shape, 3);
+    const Floats whole = layer.whole();
+    for (int most : {1, 5, 20, 100}) {
+      for (int start = 0, settled = 0, slot = 0; start < kLength;) {
+        const int end = least(kLength, start + 1 + random_below(most));
+        const int to = end - random_below(1 + least(end - start, StateCache::kMostPending));
+        const int right = to + random_below(end - to + 1);
+        const Floats y = layer.run({{start, end - start, 0, {}, {slot, settled, to}}}, right);
+        CHECK(std::equal(y.begin(), y.begin() + (right - start) * layer.values,
+                         whole.begin() + start * layer.values));
+        start = right, settled = to;
+        if (random_below(4)) continue;
+        layer.cache.copy(layer.runtime, slot, 1 - slot, start - settled);
+        slot = 1 - slot;
+      }
+    }
+  }
+}
+
+KERNEL_TEST(a_snapshot_goes_on_as_its_sequence_did) {
+  Layer layer(kernels, kShapes[2], 2);
+  const Floats whole = layer.whole();
+  for (int to : {110, 120}) {
+    layer.run({{0, 10, 0, {}, {0, 0, 2}}});
+    // One among the pending rows, one inside the span, and one where the state stops.
+    const Floats y = layer.run({{10, 110, 0, {}, {0, 2, to, {{5, 1}, {90, 2}, {to, 3}}}}});
+    CHECK(std::equal(y.begin(), y.end(), whole.begin() + 10 * layer.values));
+    std::vector<Span> spans;
+    Floats expected;
+    for (auto [slot, from, start] : {std::array{0, to, 120}, {1, 5, 5}, {2, 90, 90}, {3, to, to}}) {
+      spans.push_back({start, kLength - start, 0, {}, {slot, from, kLength}});
+      expected.insert(expected.end(), whole.begin() + start * layer.values, whole.end());
+    }
+    CHECK(layer.run(spans) == expected);
+  }
+}
+
+TEST(a_span_cannot_reach_outside_its_slot) {
+  const StateCache cache(2, 1, 1, kShapes[0]);
+  const Recurrence bad[] = {{2, 40, 60},
+                            {0, 41, 60},
+                            {0, 23, 60},
+                            {0, 40, 43},
+                            {0, 40, 61},
+                            {0, 40, 60, {{50, 0}}},
+                            {0, 40, 60, {{50, 2}}},
+                            {0, 40, 60, {{61, 1}}},
+                            {0, 40, 60, {{40, 1}}}};
+  cache.check({40, 20, 0, {}, {0, 24, 44, {{44, 1}}}});
+  for (const Recurrence& recurrence : bad) {
+    bool refused = false;
+    try {
+      cache.check({40, 20, 0, {}, recurrence});
+    } catch (const std::invalid_argument&) {
+      refused = true;
+    }
+    CHECK(refused);
+  }
+}
+
+KERNEL_TEST(gate_row_multiplies_by_the_sigmoid_and_leaves_the_padding) {
+  for (int n : {1, 15, 16, 17, 50}) {
+    Floats gates = random_floats(round_up(n, kLanes), 5);
+    gates[random_below(n)] = -1e30f;
+    gates[random_below(n)] = 1e30f;
+    const Floats before = random_floats(gates.size());
+    Floats x = before;
+    kernels.gate_row(gates.data(), n, x.data());
+    same_on_every_set(x);
+    for (int i = 0; i < std::ssize(x); ++i) {
+      CHECK_NEAR(x[i], before[i] * (i < n ? sigmoid(gates[i]) : 1), i < n ? 2e-6 : 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace skipstone::test

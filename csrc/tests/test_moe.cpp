@@ -1,0 +1,117 @@
+// The mixture of experts: routing, ties, and rows that come out the same in any company.
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+#include "ops/moe.h"
+#include "tests/random_layer.h"
+
+namespace skipstone::test {
+namespace {
+
+constexpr int kExperts = 7, kChosen = 3, kHidden = 70, kInner = 40;
+
+struct Mixture {
+  RandomLayer gate_up;
+  std::deque<RandomLayer> downs;
+  std::vector<const Linear*> layers;
+
+  // With `mixed`, every other expert's `down` stays in floats.
+  Mixture(Runtime& runtime, DType type, bool mixed = false)
+      : gate_up(runtime, type, kHidden, kInner, Epilogue::kGatedSilu, true, 2 * kExperts) {
+    for (int id = 0; id < kExperts; ++id) {
+      const DType own = mixed && id % 2 ? DType::kF32 : type;
+      downs.emplace_back(runtime, own, kInner, kHidden, Epilogue::kStore);
+      layers.push_back(&downs.back().linear());
+    }
+  }
+
+  std::vector<double> expected(const float* row, const float* scores, bool renormalize) const {
+    std::vector<int> ids(kExperts);
+    std::iota(ids.begin(), ids.end(), 0);
+    std::stable_sort(ids.begin(), ids.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+    double total = 0;
+    for (int i = 0; i < (renormalize ? kChosen : kExperts); ++i) total += std::exp(scores[ids[i]]);
+    const std::vector<double> x(row, row + kHidden);
+    std::vector<double> y = x;
+    for (int id : std::span(ids).first(kChosen)) {
+      std::vector<double> gated = gate_up.times(x, 2 * id);
+      const std::vector<double> up = gate_up.times(x, 2 * id + 1);
+      for (int i = 0; i < kInner; ++i) gated[i] *= up[i] / (1 + std::exp(-gated[i]));
+      const std::vector<double> out = downs[id].times(gated);
+      for (int i = 0; i < kHidden; ++i) y[i] += std::exp(scores[id]) / total * out[i];
+    }
+    return y;
+  }
+};
+
+// Runs the rows in place, in passes of `chunk`.
+Floats mix(Runtime& runtime, const Experts& experts, Floats x, const Floats& scores, int chunk) {
+  const int rows = x.size() / kHidden;
+  const Buffer in{kHidden, kHidden, Pages(chunk * kHidden * sizeof(float))};
+  const Buffer routes{kExperts, kExperts, Pages(chunk * kExperts * sizeof(float))};
+  for (int first = 0; first < rows; first += chunk) {
+    const int height = least(chunk, rows - first);
+    std::copy_n(&x[first * kHidden], height * kHidden, in.row(0));
+    std::copy_n(&scores[first * kExperts], height * kExperts, routes.row(0));
+    experts.apply(runtime, in, routes, height, in);
+    std::copy_n(in.row(0), height * kHidden, &x[first * kHidden]);
+  }
+  return x;
+}
+
+// Whole numbers, so that most rows have a tie at the cut.
+Floats tied_scores(int rows) {
+  Floats scores(rows * kExperts);
+  for (float& score : scores) score = random_below(4) - 1;
+  return scores;
+}
+
+KERNEL_TEST(experts_match_the_equations_and_ties_go_to_the_lower_id) {
+  constexpr int kRows = 20;
+  Runtime runtime(kernels, 1);
+  for (const auto& [type, mixed] :
+       {std::pair{DType::kF32, false}, {DType::kQ8, false}, {DType::kQ8, true}}) {
+    const Mixture m(runtime, type, mixed);
+    for (bool renormalize : {false, true}) {
+      describe("type %d, mixed %d, renormalize %d", static_cast<int>(type), mixed, renormalize);
+      const Experts experts(m.gate_up.linear(), m.layers, kChosen, renormalize);
+      const Floats x = random_floats(kRows * kHidden), scores = tied_scores(kRows);
+      const Floats y = mix(runtime, experts, x, scores, kRows);
+      same_on_every_set(y);
+      for (int r = 0; r < kRows; ++r) {
+        const auto expected = m.expected(&x[r * kHidden], &scores[r * kExperts], renormalize);
+        for (int i = 0; i < kHidden; ++i) {
+          CHECK_NEAR(y[r * kHidden + i], expected[i], type == DType::kQ8 ? 0.05 : 1e-5);
+        }
+      }
+    }
+  }
+}
+
+TEST(experts_give_a_row_the_same_bits_in_any_batch) {
+  constexpr int kRows = 530;  // Several bands for each expert, and more than go through at once.
+  Runtime one(kernels, 1), three(kernels, 3);
+  const Mixture m(one, DType::kQ8);
+  const Experts experts(m.gate_up.linear(), m.layers, kChosen, true);
+  const Floats x = random_floats(kRows * kHidden), scores = random_floats(kRows * kExperts);
+  const Floats alone = mix(one, experts, x, scores, 1);
+  CHECK(mix(three, experts, x, scores, 37) == alone);
+  CHECK(mix(three, experts, x, scores, kRows) == alone);
+}
+
+TEST(scores_that_are_not_numbers_harm_no_other_row) {
+  Runtime runtime(kernels, 1);
+  const Mixture m(runtime, DType::kQ8);
+  const Experts experts(m.gate_up.linear(), m.layers, kChosen, true);
+  const Floats x = random_floats(4 * kHidden);
+  Floats scores = random_floats(4 * kExperts);
+  const Floats before = mix(runtime, experts, x, scores, 4);
+  std::fill_n(&scores[0], kExperts + 2, NAN);
+  std::fill_n(&scores[2 * kExperts], kExperts, kInfinity);
+  const Floats after = mix(runtime, experts, x, scores, 4);
+  CHECK(std::equal(after.end() - kHidden, after.end(), before.end() - kHidden));
+}
+
+}  // namespace
+}  // namespace skipstone::test

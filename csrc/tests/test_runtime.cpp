@@ -1,0 +1,45 @@
+// What stands around the kernels: exact functions, the choice of a set, and the probes.
+#include <cmath>
+#include <stdexcept>
+
+#include "runtime/dispatch.h"
+#include "runtime/exact_math.h"
+#include "tests/harness.h"
+
+namespace skipstone::test {
+namespace {
+
+TEST(exact_functions_match_libm) {
+  for (int i = 0; i < 20000; ++i) {
+    const double x = std::exp(random_normal() * (i % 2 ? 50 : 0.01));
+    CHECK_NEAR(exact::log(x), std::log(x), 1e-15 * std::fabs(std::log(x)));
+    const double angle = std::fmod(random_normal() * (i % 2 ? 2 : 4e6), 0x1p23);
+    CHECK_NEAR(exact::sincos(angle).sin, std::sin(angle), 2e-15);
+    CHECK_NEAR(exact::sincos(angle).cos, std::cos(angle), 2e-15);
+  }
+}
+
+TEST(a_set_is_chosen_by_name_or_else_the_fastest) {
+  for (const Kernels* set : supported_kernels()) CHECK(&choose_kernels(set->name) == set);
+  CHECK(&choose_kernels("") == supported_kernels().back());
+  bool refused = false;
+  try {
+    choose_kernels("mmx");
+  } catch (const std::invalid_argument&) {
+    refused = true;
+  }
+  CHECK(refused);
+}
+
+// The read probe returns nothing; running it on a buffer of the exact size is for the sanitizers.
+KERNEL_TEST(probes_count_their_work_and_stay_inside_their_memory) {
+  const Array<uint8_t> memory(9 * kProbeStreamBytes + 5);
+  for (int streams : {1, 2, 4, 8}) kernels.probe_read(memory.data(), memory.size(), streams);
+  const double floats = kernels.probe_multiply(4, 1);
+  CHECK(floats >= kLanes);
+  CHECK_NEAR(kernels.probe_multiply(2, 3), 6 * floats, 0);
+  CHECK_NEAR(kernels.probe_multiply(1, 1), 4 * floats, 0);
+}
+
+}  // namespace
+}  // namespace skipstone::test
