@@ -8,7 +8,7 @@ namespace skipstone::SKIPSTONE_ISA {
 
 inline constexpr int kTileRows = 5;
 // With VNNI a tile's weights are all in registers at once, and a wider one has no room for them.
-inline constexpr int kAccumulators = kHasByteDot ? 3 : 5;
+inline constexpr int kAccumulators = kHasInt8Dot ? 3 : 5;
 
 struct F {
   __m256 lo, hi;
@@ -52,8 +52,8 @@ SKIPSTONE_INLINE F abs(F a) {
   const __m256 sign = _mm256_set1_ps(-0.0f);
   return {_mm256_andnot_ps(sign, a.lo), _mm256_andnot_ps(sign, a.hi)};
 }
-SKIPSTONE_INLINE float first(F a) { return _mm_cvtss_f32(_mm256_castps256_ps128(a.lo)); }
-SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
+SKIPSTONE_INLINE float first_lane(F a) { return _mm_cvtss_f32(_mm256_castps256_ps128(a.lo)); }
+SKIPSTONE_INLINE F select_first(int n, F a, F rest) {
   const auto below = [](int count) {
     const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
     return _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
@@ -61,7 +61,7 @@ SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
   return {_mm256_blendv_ps(rest.lo, a.lo, below(n)), _mm256_blendv_ps(rest.hi, a.hi, below(n - 8))};
 }
 template <int Distance>
-SKIPSTONE_INLINE F exchange(F a) {
+SKIPSTONE_INLINE F swap_lanes(F a) {
   if constexpr (Distance == 1)
     return {_mm256_permute_ps(a.lo, 0xB1), _mm256_permute_ps(a.hi, 0xB1)};
   if constexpr (Distance == 2)
@@ -86,7 +86,8 @@ SKIPSTONE_INLINE F to_float(I a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvte
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
 SKIPSTONE_INLINE I load_int(const void* p) {
   const auto* halves = static_cast<const __m256i*>(p);
-  return {held(_mm256_loadu_si256(halves)), held(_mm256_loadu_si256(halves + 1))};
+  return {keep_in_register(_mm256_loadu_si256(halves)),
+          keep_in_register(_mm256_loadu_si256(halves + 1))};
 }
 SKIPSTONE_INLINE void store_int(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), a.lo);
@@ -117,7 +118,7 @@ template <int Bits>
 SKIPSTONE_INLINE I shift_right(I a) {
   return {_mm256_srli_epi32(a.lo, Bits), _mm256_srli_epi32(a.hi, Bits)};
 }
-SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   const __m256i twice =
       _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
   return {_mm256_shuffle_epi8(twice, indexes.lo), _mm256_shuffle_epi8(twice, indexes.hi)};
@@ -136,14 +137,14 @@ SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
   return {vpdpwssd(sum.lo, a.lo, b.lo), vpdpwssd(sum.hi, a.hi, b.hi)};
 }
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
+SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) {
   return {vpdpbusd(sum.lo, u8.lo, s8.lo), vpdpbusd(sum.hi, u8.hi, s8.hi)};
 }
 #else
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
   return {vpmaddwd(sum.lo, a.lo, b.lo), vpmaddwd(sum.hi, a.hi, b.hi)};
 }
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) {
+SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) {
   return {vpmaddubsw(sum.lo, u8.lo, s8.lo), vpmaddubsw(sum.hi, u8.hi, s8.hi)};
 }
 #endif

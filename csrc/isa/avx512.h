@@ -34,12 +34,12 @@ SKIPSTONE_INLINE F fma(F a, F b, F c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)};
 SKIPSTONE_INLINE F max(F a, F b) { return {_mm512_max_ps(a.v, b.v)}; }
 SKIPSTONE_INLINE F min(F a, F b) { return {_mm512_min_ps(a.v, b.v)}; }
 SKIPSTONE_INLINE F abs(F a) { return {_mm512_andnot_ps(_mm512_set1_ps(-0.0f), a.v)}; }
-SKIPSTONE_INLINE float first(F a) { return _mm_cvtss_f32(_mm512_castps512_ps128(a.v)); }
-SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
+SKIPSTONE_INLINE float first_lane(F a) { return _mm_cvtss_f32(_mm512_castps512_ps128(a.v)); }
+SKIPSTONE_INLINE F select_first(int n, F a, F rest) {
   return {_mm512_mask_blend_ps(static_cast<__mmask16>((1u << n) - 1), rest.v, a.v)};
 }
 template <int Distance>
-SKIPSTONE_INLINE F exchange(F a) {
+SKIPSTONE_INLINE F swap_lanes(F a) {
   if constexpr (Distance == 1) return {_mm512_shuffle_ps(a.v, a.v, 0xB1)};
   if constexpr (Distance == 2) return {_mm512_shuffle_ps(a.v, a.v, 0x4E)};
   if constexpr (Distance == 4) return {_mm512_shuffle_f32x4(a.v, a.v, 0xB1)};
@@ -53,7 +53,7 @@ SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
 SKIPSTONE_INLINE I round_to_int(F a) { return {_mm512_cvtps_epi32(a.v)}; }
 SKIPSTONE_INLINE F to_float(I a) { return {_mm512_cvtepi32_ps(a.v)}; }
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
-SKIPSTONE_INLINE I load_int(const void* p) { return {held(_mm512_loadu_si512(p))}; }
+SKIPSTONE_INLINE I load_int(const void* p) { return {keep_in_register(_mm512_loadu_si512(p))}; }
 SKIPSTONE_INLINE void store_int(void* p, I a) { _mm512_storeu_si512(p, a.v); }
 SKIPSTONE_INLINE void store_int8(void* p, I a) {
   _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(a.v));
@@ -69,7 +69,7 @@ template <int Bits>
 SKIPSTONE_INLINE I shift_right(I a) {
   return {_mm512_srli_epi32(a.v, Bits)};
 }
-SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   const __m128i once = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(once), indexes.v)};
 }
@@ -82,10 +82,10 @@ SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
 }
 #ifdef SKIPSTONE_VNNI
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {vpdpwssd(sum.v, a.v, b.v)}; }
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return {vpdpbusd(sum.v, u8.v, s8.v)}; }
+SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return {vpdpbusd(sum.v, u8.v, s8.v)}; }
 #else
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {vpmaddwd(sum.v, a.v, b.v)}; }
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return {vpmaddubsw(sum.v, u8.v, s8.v)}; }
+SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return {vpmaddubsw(sum.v, u8.v, s8.v)}; }
 #endif
 
 }  // namespace skipstone::SKIPSTONE_ISA

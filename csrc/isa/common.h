@@ -22,7 +22,7 @@ inline constexpr float kRoundingShift = 0x1.8p23f;
 enum class DType { kF32, kBF16, kF16, kQ8, kQ6, kQ4 };
 
 // Whether it is integer codes with a scale for each row.
-SKIPSTONE_INLINE constexpr bool is_rounded(DType type) { return type >= DType::kQ8; }
+SKIPSTONE_INLINE constexpr bool is_quantized(DType type) { return type >= DType::kQ8; }
 SKIPSTONE_INLINE constexpr int bits_of(DType type) {
   constexpr int kBits[] = {32, 16, 16, 8, 6, 4};
   return kBits[static_cast<int>(type)];
@@ -35,9 +35,9 @@ SKIPSTONE_INLINE constexpr ptrdiff_t strip_bytes(DType type, ptrdiff_t depth) {
 }
 SKIPSTONE_INLINE constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 SKIPSTONE_INLINE constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
-SKIPSTONE_INLINE constexpr int least(int a, int b) { return a < b ? a : b; }
+SKIPSTONE_INLINE constexpr int min_int(int a, int b) { return a < b ? a : b; }
 SKIPSTONE_INLINE constexpr int clamp(int n, int low, int high) {
-  return n < low ? low : least(n, high);
+  return n < low ? low : min_int(n, high);
 }
 
 SKIPSTONE_INLINE float from_bf16(uint16_t bits) {

@@ -8,7 +8,7 @@
 
 namespace skipstone::SKIPSTONE_ISA {
 
-inline constexpr bool kHasByteDot = true;
+inline constexpr bool kHasInt8Dot = true;
 inline constexpr int kByteOffset = 0;  // sdot is signed on both sides.
 // 20 registers of sums, which leaves room for a vector of weights and for unpacking q4 and q6. A
 // lone row takes two strips, since four would need 16 more registers for their weights.
@@ -87,8 +87,8 @@ SKIPSTONE_INLINE F fma(F x, F y, F z) {
 SKIPSTONE_INLINE F abs(F x) {
   return by_quarters<F>([](auto p) { return vabsq_f32(p); }, x);
 }
-SKIPSTONE_INLINE float first(F x) { return vgetq_lane_f32(x.a, 0); }
-SKIPSTONE_INLINE F keep_first(int n, F x, F rest) {
+SKIPSTONE_INLINE float first_lane(F x) { return vgetq_lane_f32(x.a, 0); }
+SKIPSTONE_INLINE F select_first(int n, F x, F rest) {
   const I lanes{{0, 1, 2, 3}, {4, 5, 6, 7}, {8, 9, 10, 11}, {12, 13, 14, 15}};
   const auto keep = [n](auto lane, auto p, auto q) {
     return vbslq_f32(vcltq_s32(lane, vdupq_n_s32(n)), p, q);
@@ -96,7 +96,7 @@ SKIPSTONE_INLINE F keep_first(int n, F x, F rest) {
   return by_quarters<F>(keep, lanes, x, rest);
 }
 template <int Distance>
-SKIPSTONE_INLINE F exchange(F x) {
+SKIPSTONE_INLINE F swap_lanes(F x) {
   if constexpr (Distance == 1) return by_quarters<F>([](auto p) { return vrev64q_f32(p); }, x);
   if constexpr (Distance == 2) return by_quarters<F>([](auto p) { return vextq_f32(p, p, 2); }, x);
   if constexpr (Distance == 4) return {x.b, x.a, x.d, x.c};
@@ -151,7 +151,7 @@ SKIPSTONE_INLINE I shift_right(I x) {
   };
   return by_quarters<I>(shift, x);
 }
-SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   const auto find = [table](int32x4_t p) {
     return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(p)));
   };
@@ -198,7 +198,7 @@ SKIPSTONE_INLINE I dot_int16(I sum, I x, I y) {
   return sum + by_quarters<I>(pairs, x, y);
 }
 SKIPSTONE_INLINE void add_dot_int16(I* total, I x, I y) { *total = dot_int16(*total, x, y); }
-SKIPSTONE_INLINE I dot_bytes(I sum, I x, Splat y) {
+SKIPSTONE_INLINE I dot_int8(I sum, I x, Splat y) {
   const auto add = [word = y.word](int32x4_t total, int32x4_t p) {
     asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(total) : "w"(p), "w"(word));
     return total;

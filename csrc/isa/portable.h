@@ -11,10 +11,10 @@
 
 namespace skipstone::SKIPSTONE_ISA {
 
-// Whether `dot_bytes` sums four products into each 32-bit lane. If not, it sums two into each
+// Whether `dot_int8` sums four products into each 32-bit lane. If not, it sums two into each
 // 16-bit half, wrapping, and the kernel widens them in time; see q8.h.
-inline constexpr bool kHasByteDot = true;
-// The bytes of `dot_bytes`'s first factor are codes plus this: unsigned for 128, and signed for 0.
+inline constexpr bool kHasInt8Dot = true;
+// The bytes of `dot_int8`'s first factor are codes plus this: unsigned for 128, and signed for 0.
 inline constexpr int kByteOffset = 128;
 // A register tile has at most this many rows. It is widened only up to this many vectors of sums.
 inline constexpr int kTileRows = 1;
@@ -68,14 +68,14 @@ SKIPSTONE_INLINE F fma(F a, F b, F c) {
 SKIPSTONE_INLINE F abs(F a) {
   return lanewise<F>([&](int i) { return std::fabs(a.v[i]); });
 }
-SKIPSTONE_INLINE float first(F a) { return a.v[0]; }
+SKIPSTONE_INLINE float first_lane(F a) { return a.v[0]; }
 // The first n lanes of `a`, then those of `rest`. Requires 0 <= n <= 16.
-SKIPSTONE_INLINE F keep_first(int n, F a, F rest) {
+SKIPSTONE_INLINE F select_first(int n, F a, F rest) {
   return lanewise<F>([&](int i) { return i < n ? a.v[i] : rest.v[i]; });
 }
 // Swaps each lane with the one `Distance` (1, 2, 4 or 8) away.
 template <int Distance>
-SKIPSTONE_INLINE F exchange(F a) {
+SKIPSTONE_INLINE F swap_lanes(F a) {
   return lanewise<F>([&](int i) { return a.v[i ^ Distance]; });
 }
 // Adds the last 9 bits of each lane of `low_bits` to the exponent field of `a`.
@@ -135,7 +135,7 @@ SKIPSTONE_INLINE I shift_right(I a) {
       [&](int i) { return static_cast<int32_t>(static_cast<uint32_t>(a.v[i]) >> Bits); });
 }
 // Replaces each byte, which must be under 16, with that one of the table's.
-SKIPSTONE_INLINE I look_up(const uint8_t* table, I indexes) {
+SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   uint8_t bytes[kVectorBytes];
   std::memcpy(bytes, indexes.v, sizeof bytes);
   for (uint8_t& byte : bytes) byte = table[byte];
@@ -165,6 +165,6 @@ SKIPSTONE_INLINE I dot(I sum, I a, I b) {
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return dot<int16_t, int16_t>(sum, a, b); }
 // The same, for a sum that lives in memory.
 SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) { *total = dot_int16(*total, a, b); }
-SKIPSTONE_INLINE I dot_bytes(I sum, I u8, I s8) { return dot<uint8_t, int8_t>(sum, u8, s8); }
+SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return dot<uint8_t, int8_t>(sum, u8, s8); }
 
 }  // namespace skipstone::SKIPSTONE_ISA

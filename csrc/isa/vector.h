@@ -9,18 +9,18 @@
 namespace skipstone::SKIPSTONE_ISA {
 
 // One tree on every instruction set, because float addition is not associative.
-SKIPSTONE_INLINE float sum_lanes(F a) {
-  a = a + exchange<8>(a);
-  a = a + exchange<4>(a);
-  a = a + exchange<2>(a);
-  return first(a + exchange<1>(a));
+SKIPSTONE_INLINE float reduce_sum(F a) {
+  a = a + swap_lanes<8>(a);
+  a = a + swap_lanes<4>(a);
+  a = a + swap_lanes<2>(a);
+  return first_lane(a + swap_lanes<1>(a));
 }
 
-SKIPSTONE_INLINE float max_lane(F a) {
-  a = max(a, exchange<8>(a));
-  a = max(a, exchange<4>(a));
-  a = max(a, exchange<2>(a));
-  return first(max(a, exchange<1>(a)));
+SKIPSTONE_INLINE float reduce_max(F a) {
+  a = max(a, swap_lanes<8>(a));
+  a = max(a, swap_lanes<4>(a));
+  a = max(a, swap_lanes<2>(a));
+  return first_lane(max(a, swap_lanes<1>(a)));
 }
 
 // 2^x for x <= 80, with a relative error under 3e-7. Lower inputs than -80, and NaN, give 2^-80:

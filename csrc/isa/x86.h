@@ -20,9 +20,9 @@
 namespace skipstone::SKIPSTONE_ISA {
 
 #ifdef SKIPSTONE_VNNI
-inline constexpr bool kHasByteDot = true;
+inline constexpr bool kHasInt8Dot = true;
 #else
-inline constexpr bool kHasByteDot = false;
+inline constexpr bool kHasInt8Dot = false;
 #endif
 inline constexpr int kByteOffset = 128;
 
@@ -57,7 +57,7 @@ SKIPSTONE_INLINE Register vpdpbusd(Register sum, Register u8, Register s8) {
 
 // Keeps a loaded value in its register, where the optimiser would load it again for each use.
 template <typename Register>
-SKIPSTONE_INLINE Register held(Register value) {
+SKIPSTONE_INLINE Register keep_in_register(Register value) {
   asm("" : "+v"(value));
   return value;
 }

@@ -69,7 +69,7 @@ SKIPSTONE_INLINE simde__m512 wide_shuffle_f32x4(simde__m512 a, simde__m512 b, in
     sum = vpmaddwd(sum, mm##_maddubs_epi16(mm##_and_##si(even, u8), s8), one);         \
     return vpmaddwd(sum, mm##_maddubs_epi16(mm##_andnot_##si(even, u8), s8), one);     \
   }                                                                                    \
-  SKIPSTONE_INLINE Register held(Register value) { return value; }
+  SKIPSTONE_INLINE Register keep_in_register(Register value) { return value; }
 SKIPSTONE_STAND_INS(simde__m256i, simde_mm256, si256)
 SKIPSTONE_STAND_INS(simde__m512i, simde_mm512, si512)
 #undef SKIPSTONE_STAND_INS

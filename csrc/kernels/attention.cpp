@@ -12,17 +12,17 @@ namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
 constexpr int kPagePairs = kv::kPageTokens / 2;
-constexpr int kQueryStride = kv::kMaxDim + 2 * kLanes;
+constexpr int kQueryStride = kv::kMaxHeadDim + 2 * kLanes;
 // The bytes in which a vector of 16 pairs is stored.
 template <typename Code>
-constexpr int kStored = 2 * kLanes * sizeof(Code);
+constexpr int kVectorStride = 2 * kLanes * sizeof(Code);
 
 // Prefetches the keys or the values of as many pages of the next block as this one has. It takes a
 // little of each page in turn, because a core reads several streams faster than one.
 class Prefetcher {
  public:
-  Prefetcher(const AttentionBlock& b, int tokens, int offset)
-      : first_(b.chunks + kv::kBlockPages),
+  Prefetcher(const AttentionArgs& args, int tokens, int offset)
+      : first_(args.head_pages + kv::kBlockPages),
         end_(first_ + ceil_div(tokens, kv::kPageTokens)),
         page_(first_),
         offset_(offset) {}
@@ -44,13 +44,13 @@ class Prefetcher {
 // `at(c)`.
 template <typename Code, bool Prefetch, int Rows, int Wide, typename Address>
 SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride, Address at,
-                                 Prefetcher& ahead) {
+                                 Prefetcher& prefetcher) {
   SKIPSTONE_UNROLL for (int j = 0; j < 2; ++j) {
     I stored[Wide];
     SKIPSTONE_UNROLL for (int c = 0; c < Wide; ++c) {
-      const uint8_t* p = at(c) + j * kStored<Code>;
+      const uint8_t* p = at(c) + j * kVectorStride<Code>;
       stored[c] = sizeof(Code) == 1 ? load_int8_as_int16(p) : load_int(p);
-      if (Prefetch && c % 2 == j) ahead.advance<2 * kStored<Code>>();
+      if (Prefetch && c % 2 == j) prefetcher.advance<2 * kVectorStride<Code>>();
     }
     for_each_cell<Rows, Wide>([&](int r, int c) {
       sums[r][c] = dot_int16(sums[r][c], stored[c], splat_word(a + r * a_stride + 2 * j));
@@ -59,43 +59,44 @@ SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_
 }
 
 // The scales, at `offset` in each chunk, of the block's `run`th 16 positions.
-SKIPSTONE_INLINE F scales_of(const AttentionBlock& b, int offset, int run) {
-  return load(reinterpret_cast<const float*>(b.chunks[run / 2] + offset) + run % 2 * kLanes);
+SKIPSTONE_INLINE F scales_of(const AttentionArgs& args, int offset, int run) {
+  return load(reinterpret_cast<const float*>(args.head_pages[run / 2] + offset) + run % 2 * kLanes);
 }
 
 // Scores, still without the queries' scales.
 template <typename Code, int Rows, bool Prefetch>
-__attribute__((noinline)) void score(const AttentionBlock& b, int row,
-                                     float (*scores)[kv::kBlockTokens]) {
+__attribute__((noinline)) void compute_scores(const AttentionArgs& args, int row,
+                                              float (*scores)[kv::kBlockTokens]) {
   constexpr int kWide = tile_width(Rows);
-  const int dim = b.shape.dim, runs = ceil_div(b.lengths[row + Rows - 1], kLanes);
+  const int dim = args.shape.dim, runs = ceil_div(args.lengths[row + Rows - 1], kLanes);
   // A stride that is known here saves the inner loop a register for each row.
   alignas(64) int16_t queries[Rows][kQueryStride];
   for (int r = 0; r < Rows; ++r) {
     for (int i = 0; i < dim; i += kLanes) {
-      __builtin_memcpy(queries[r] + i, b.queries + (row + r) * dim + i, kLanes * sizeof(int16_t));
+      __builtin_memcpy(queries[r] + i, args.queries + (row + r) * dim + i,
+                       kLanes * sizeof(int16_t));
     }
   }
-  Prefetcher ahead(b, runs * kLanes, 0);
+  Prefetcher prefetcher(args, runs * kLanes, 0);
   for (int run = 0; run < runs; run += kWide) {
     const uint8_t* keys[kWide];
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
-      keys[c] = b.chunks[(run + c) / 2] + (run + c) % 2 * (dim / 2) * kStored<Code>;
+      keys[c] = args.head_pages[(run + c) / 2] + (run + c) % 2 * (dim / 2) * kVectorStride<Code>;
       if constexpr (Prefetch) {
         const uint8_t* next =
-            b.chunks[kv::kBlockPages + (run + c) / 2] + (run + c) % 2 * kVectorBytes;
-        prefetch<2>(next, b.shape.key_scales_offset());
-        prefetch<2>(next, b.shape.value_scales_offset());
+            args.head_pages[kv::kBlockPages + (run + c) / 2] + (run + c) % 2 * kVectorBytes;
+        prefetch<2>(next, args.shape.key_scales_offset());
+        prefetch<2>(next, args.shape.value_scales_offset());
       }
     }
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
     for (ptrdiff_t pair = 0; pair < dim / 2; pair += 2) {
-      const auto at = [&](int c) { return keys[c] + pair * kStored<Code>; };
-      accumulate<Code, Prefetch>(sums, queries[0] + 2 * pair, kQueryStride, at, ahead);
+      const auto at = [&](int c) { return keys[c] + pair * kVectorStride<Code>; };
+      accumulate<Code, Prefetch>(sums, queries[0] + 2 * pair, kQueryStride, at, prefetcher);
     }
     SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
-      const F scales = scales_of(b, b.shape.key_scales_offset(), run + c);
+      const F scales = scales_of(args, args.shape.key_scales_offset(), run + c);
       SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) {
         store(scores[r] + (run + c) * kLanes, to_float(sums[r][c]) * scales);
       }
@@ -108,24 +109,24 @@ __attribute__((noinline)) void score(const AttentionBlock& b, int row,
 SKIPSTONE_INLINE float softmax(float* scores, int length, int padded, float query_scale,
                                const float* value_scales, int16_t* codes, float* stats) {
   const int last = (length - 1) / kLanes * kLanes, tail = length - last;
-  F top = keep_first(tail, load(scores + last), splat(-kInfinity));
-  for (int i = 0; i < last; i += kLanes) top = max(top, load(scores + i));
-  stats[0] = max_lane(top) * query_scale;
+  F max_score = select_first(tail, load(scores + last), splat(-kInfinity));
+  for (int i = 0; i < last; i += kLanes) max_score = max(max_score, load(scores + i));
+  stats[0] = reduce_max(max_score) * query_scale;
 
   F total = splat(0), scaled_total = splat(0);
   const F factor = splat(query_scale), shift = splat(-stats[0]);
-  const auto weigh = [&](int i, auto keep) {
+  const auto exponentiate = [&](int i, auto keep) {
     const F weight = exp2(fma(load(scores + i), factor, shift));
     const F scaled = keep(weight * load(value_scales + i));
     total = total + keep(weight);
     scaled_total = scaled_total + scaled;
     store(scores + i, scaled);
   };
-  for (int i = 0; i < last; i += kLanes) weigh(i, [](F v) { return v; });
-  weigh(last, [tail](F v) { return keep_first(tail, v, splat(0)); });
-  stats[1] = sum_lanes(total);
+  for (int i = 0; i < last; i += kLanes) exponentiate(i, [](F v) { return v; });
+  exponentiate(last, [tail](F v) { return select_first(tail, v, splat(0)); });
+  stats[1] = reduce_sum(total);
 
-  const float scale = sum_lanes(scaled_total) / kv::kFullScale;
+  const float scale = reduce_sum(scaled_total) / kv::kFullScale;
   const F inverse = splat(1.0f / scale);
   for (int i = 0; i <= last; i += kLanes) {
     store_int16(codes + i, round_to_int(load(scores + i) * inverse));
@@ -135,79 +136,82 @@ SKIPSTONE_INLINE float softmax(float* scores, int length, int padded, float quer
 }
 
 template <typename Code, int Rows, bool Prefetch>
-__attribute__((noinline)) void sum_values(const AttentionBlock& b, int row, const int16_t* weights,
-                                          const float* scales) {
+__attribute__((noinline)) void sum_values(const AttentionArgs& args, int row,
+                                          const int16_t* weights, const float* scales) {
   constexpr int kWide = tile_width(Rows);
-  constexpr int kRun = kPagePairs * kStored<Code>;  // 16 dims of one page's values.
-  const int dim = b.shape.dim, runs = dim / kLanes;
-  const size_t pairs = round_up(b.lengths[row + Rows - 1], kLanes) / 2;
-  Prefetcher ahead(b, 2 * pairs, b.shape.values_offset());
+  constexpr int kRun = kPagePairs * kVectorStride<Code>;  // 16 dims of one page's values.
+  const int dim = args.shape.dim, runs = dim / kLanes;
+  const size_t pairs = round_up(args.lengths[row + Rows - 1], kLanes) / 2;
+  Prefetcher prefetcher(args, 2 * pairs, args.shape.values_offset());
   for (int run = 0; run < runs; run += kWide) {
-    const ptrdiff_t offset = b.shape.values_offset() + run * kRun;
+    const ptrdiff_t offset = args.shape.values_offset() + run * kRun;
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
     // One flat loop: the optimiser would copy every sum on each turn of a nested one.
     for (size_t pair = 0; pair < pairs; pair += 2) {
-      const uint8_t* const* chunk = b.chunks + pair / kPagePairs;
-      const uint8_t* values = *chunk + offset + pair % kPagePairs * kStored<Code>;
+      const uint8_t* const* head_page = args.head_pages + pair / kPagePairs;
+      const uint8_t* values = *head_page + offset + pair % kPagePairs * kVectorStride<Code>;
       const auto at = [&](int c) { return values + c * kRun; };
-      accumulate<Code, Prefetch>(sums, weights + 2 * pair, kv::kBlockTokens, at, ahead);
+      accumulate<Code, Prefetch>(sums, weights + 2 * pair, kv::kBlockTokens, at, prefetcher);
     }
     for_each_cell<Rows, kWide>([&](int r, int c) {
       if (run + c >= runs) return;  // The tile read past the values; see kv::kOverreadBytes.
-      float* partial = b.partials + (row + r) * kv::partial_floats(dim);
+      float* partial = args.partials + (row + r) * kv::partial_floats(dim);
       store(partial + (run + c) * kLanes, to_float(sums[r][c]) * splat(scales[r]));
     });
   }
 }
 
 template <typename Code>
-void attend(const AttentionBlock& b) {
+void attend(const AttentionArgs& args) {
   alignas(64) float scores[kTileRows][kv::kBlockTokens], value_scales[kv::kBlockTokens];
   alignas(64) int16_t weights[kTileRows][kv::kBlockTokens];
   float scales[kTileRows];
-  for_each_row_tile(b.rows, [&]<int Rows>(int row, int tile) {
+  for_each_row_tile(args.rows, [&]<int Rows>(int row, int tile) {
     if (tile == 0) {
-      score<Code, Rows, true>(b, row, scores);
-      for (int run = 0; run * kLanes < b.lengths[b.rows - 1]; ++run) {
-        store(value_scales + run * kLanes, scales_of(b, b.shape.value_scales_offset(), run));
+      compute_scores<Code, Rows, true>(args, row, scores);
+      for (int run = 0; run * kLanes < args.lengths[args.rows - 1]; ++run) {
+        store(value_scales + run * kLanes, scales_of(args, args.shape.value_scales_offset(), run));
       }
     } else {
-      score<Code, Rows, false>(b, row, scores);
+      compute_scores<Code, Rows, false>(args, row, scores);
     }
-    const int padded = round_up(b.lengths[row + Rows - 1], kLanes);
+    const int padded = round_up(args.lengths[row + Rows - 1], kLanes);
     _Pragma("GCC unroll 1") for (int r = 0; r < Rows; ++r) {
-      for (int i = 0; b.starts && i < b.starts[row + r]; ++i) {
+      for (int i = 0; args.starts && i < args.starts[row + r]; ++i) {
         scores[r][i] = -kInfinity;
         value_scales[i] = 0;  // exp2 never reaches 0, and a stale scale may be huge or NaN.
       }
-      float* stats = b.partials + (row + r) * kv::partial_floats(b.shape.dim) + b.shape.dim;
-      scales[r] = softmax(scores[r], b.lengths[row + r], padded, b.query_scales[row + r],
+      float* stats =
+          args.partials + (row + r) * kv::partial_floats(args.shape.dim) + args.shape.dim;
+      scales[r] = softmax(scores[r], args.lengths[row + r], padded, args.query_scales[row + r],
                           value_scales, weights[r], stats);
     }
     if (tile == 0)
-      sum_values<Code, Rows, true>(b, row, weights[0], scales);
+      sum_values<Code, Rows, true>(args, row, weights[0], scales);
     else
-      sum_values<Code, Rows, false>(b, row, weights[0], scales);
+      sum_values<Code, Rows, false>(args, row, weights[0], scales);
   });
 }
 
 }  // namespace
 
-void attend_block(const AttentionBlock& b) {
-  (b.shape.code_bytes == 1 ? attend<int8_t> : attend<int16_t>)(b);
+void attend_block(const AttentionArgs& args) {
+  (args.shape.code_bytes == 1 ? attend<int8_t> : attend<int16_t>)(args);
 }
 
-void merge_partials(const float* later, int rows, int dim, float* totals) {
+void merge_partials(const float* partials, int rows, int dim, float* totals) {
   for (int r = 0; r < rows; ++r) {
-    const F top = max(splat(totals[dim]), splat(later[dim]));
-    const F old_factor = exp2(splat(totals[dim]) - top), new_factor = exp2(splat(later[dim]) - top);
+    const F max_score = max(splat(totals[dim]), splat(partials[dim]));
+    const F old_factor = exp2(splat(totals[dim]) - max_score),
+            new_factor = exp2(splat(partials[dim]) - max_score);
     for (int i = 0; i < dim; i += kLanes) {
-      store(totals + i, fma(load(later + i), new_factor, load(totals + i) * old_factor));
+      store(totals + i, fma(load(partials + i), new_factor, load(totals + i) * old_factor));
     }
-    totals[dim] = first(top);
-    totals[dim + 1] = later[dim + 1] * first(new_factor) + totals[dim + 1] * first(old_factor);
-    later += kv::partial_floats(dim);
+    totals[dim] = first_lane(max_score);
+    totals[dim + 1] =
+        partials[dim + 1] * first_lane(new_factor) + totals[dim + 1] * first_lane(old_factor);
+    partials += kv::partial_floats(dim);
     totals += kv::partial_floats(dim);
   }
 }

@@ -1,4 +1,4 @@
-// Loads a strip's vectors, in any of the integer formats, as `dot_bytes` takes them; see low_bit.h.
+// Loads a strip's vectors, in any of the integer formats, as `dot_int8` takes them; see low_bit.h.
 #pragma once
 
 #include "isa/vector.h"
@@ -21,13 +21,13 @@ SKIPSTONE_INLINE I load_codes(const uint8_t* group, int step) {
     alignas(16) static constexpr struct Table {
       uint8_t of[16];
       constexpr Table() : of() {
-        for (int i = 0; i < 16; ++i) of[i] = narrow::kQ4Levels[i] + kByteOffset;
+        for (int i = 0; i < 16; ++i) of[i] = low_bit::kQ4Levels[i] + kByteOffset;
       }
     } kTable;
     const I pair = stored(step / 2);
-    return look_up(kTable.of, (step % 2 ? shift_right<4>(pair) : pair) & splat_byte(15));
+    return lookup_bytes(kTable.of, (step % 2 ? shift_right<4>(pair) : pair) & splat_byte(15));
   } else {
-    const I offset = splat_byte(static_cast<uint8_t>(kByteOffset - narrow::kQ6Offset));
+    const I offset = splat_byte(static_cast<uint8_t>(kByteOffset - low_bit::kQ6Offset));
     if (step < 3) return add_bytes(stored(step) & splat_byte(63), offset);
     const I top = splat_byte(0xC0);
     const I low = shift_right<2>(stored(0) & top) + (stored(1) & top);

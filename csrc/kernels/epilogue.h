@@ -18,22 +18,22 @@ SKIPSTONE_INLINE F gelu(F x) {
 }
 
 // `v` holds the row's four strips.
-SKIPSTONE_INLINE void finish_row(const Product& p, int tile, int row, F* v) {
-  if (p.bias) {
+SKIPSTONE_INLINE void apply_epilogue(const MatmulArgs& args, int tile, int row, F* v) {
+  if (args.bias) {
     SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c) {
-      v[c] = v[c] + load(p.bias + tile * kTile + c * kLanes);
+      v[c] = v[c] + load(args.bias + tile * kTile + c * kLanes);
     }
   }
-  if (is_gated(p.epilogue)) {
-    float* y = p.y + row * p.y_stride + tile * (kTile / 2);
-    const bool is_silu = p.epilogue == Epilogue::kGatedSilu;
+  if (is_gated(args.epilogue)) {
+    float* y = args.y + row * args.y_stride + tile * (kTile / 2);
+    const bool is_silu = args.epilogue == Epilogue::kGatedSilu;
     store(y, (is_silu ? silu(v[0]) : gelu(v[0])) * v[1]);
     store(y + kLanes, (is_silu ? silu(v[2]) : gelu(v[2])) * v[3]);
     return;
   }
-  float* y = p.y + row * p.y_stride + tile * kTile;
+  float* y = args.y + row * args.y_stride + tile * kTile;
   SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c, y += kLanes) {
-    store(y, p.epilogue == Epilogue::kAdd ? load(y) + v[c] : v[c]);
+    store(y, args.epilogue == Epilogue::kAdd ? load(y) + v[c] : v[c]);
   }
 }
 

@@ -6,14 +6,14 @@ namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
 // In a mixed row, the numbers that follow q, k and v.
-enum Scalar { kDecay, kStrength, kOverlap };
+enum Scalar { kDecay, kBeta, kQueryDotKey };
 
-constexpr float kLengthEps = 1e-6f;
+constexpr float kL2NormEps = 1e-6f;
 // Each strip has two chains of sums. A second strip hides their latency, where there is room.
 constexpr int kStrips = kAccumulators >= 8 ? 2 : 1;
 
 SKIPSTONE_INLINE F exp(F x) { return exp2(min(x * splat(kLog2E), splat(80.0f))); }
-SKIPSTONE_INLINE F one_plus_exp_of_minus(F x) { return splat(1.0f) + exp(splat(0.0f) - x); }
+SKIPSTONE_INLINE F sigmoid_denominator(F x) { return splat(1.0f) + exp(splat(0.0f) - x); }
 
 // max(x, 0) + log(1 + e) for e = exp(-|x|). That log is 2 atanh(s), with s = e / (2 + e) <= 1/3.
 SKIPSTONE_INLINE F softplus(F x) {
@@ -26,31 +26,32 @@ SKIPSTONE_INLINE F softplus(F x) {
 SKIPSTONE_INLINE float dot(const float* a, const float* b, int n) {
   F sum = splat(0.0f);
   for (int i = 0; i < n; i += kLanes) sum = fma(load(a + i), load(b + i), sum);
-  return sum_lanes(sum);
+  return reduce_sum(sum);
 }
 
-SKIPSTONE_INLINE void set_length(float* x, int n, float length) {
-  const F factor = splat(length / __builtin_sqrtf(dot(x, x, n) + kLengthEps));
+SKIPSTONE_INLINE void l2_normalize(float* x, int n, float norm) {
+  const F factor = splat(norm / __builtin_sqrtf(dot(x, x, n) + kL2NormEps));
   for (int i = 0; i < n; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
 // All that a token needs and that does not depend on the state. `window` ends with its inputs.
-void mix(const DeltaRun& run, const float* window, F rate, float* out) {
-  const DeltaShape shape = run.shape;
+void preprocess(const GatedDeltaArgs& args, const float* window, F rate, float* out) {
+  const DeltaShape shape = args.shape;
   const int keys = shape.keys(), channels = shape.channels(), stride = shape.row_floats();
   for (int c = 0; c < channels; c += kLanes) {
     F sum = splat(0.0f);
-    for (int tap = 0; tap < shape.taps; ++tap) {
-      sum = fma(load(run.filters + tap * channels + c), load(window + tap * stride + c), sum);
+    for (int tap = 0; tap < shape.conv_width; ++tap) {
+      sum = fma(load(args.conv_weights + tap * channels + c), load(window + tap * stride + c), sum);
     }
-    store(out + c, sum / one_plus_exp_of_minus(sum));
+    store(out + c, sum / sigmoid_denominator(sum));
   }
-  set_length(out, keys, 1.0f / __builtin_sqrtf(static_cast<float>(shape.key_dim)));
-  set_length(out + keys, keys, 1.0f);
-  const float* ab = window + (shape.taps - 1) * stride + channels;
-  out[channels + kDecay] = first(exp(splat(0.0f) - rate * softplus(splat(ab[0] + run.step_bias))));
-  out[channels + kStrength] = 1.0f / first(one_plus_exp_of_minus(splat(ab[1])));
-  out[channels + kOverlap] = dot(out, out + keys, keys);
+  l2_normalize(out, keys, 1.0f / __builtin_sqrtf(static_cast<float>(shape.key_dim)));
+  l2_normalize(out + keys, keys, 1.0f);
+  const float* ab = window + (shape.conv_width - 1) * stride + channels;
+  out[channels + kDecay] =
+      first_lane(exp(splat(0.0f) - rate * softplus(splat(ab[0] + args.dt_bias))));
+  out[channels + kBeta] = 1.0f / first_lane(sigmoid_denominator(splat(ab[1])));
+  out[channels + kQueryDotKey] = dot(out, out + keys, keys);
 }
 
 // Runs `Strips` strips over all the rows, and leaves in the place of each v what its q has read.
@@ -58,87 +59,89 @@ void mix(const DeltaRun& run, const float* window, F rate, float* out) {
 // A token's update is put off until the next token's sweep, which so loads and stores the strip
 // just once. Updates that are not to be kept go to `spare`.
 template <int Strips>
-void scan(const DeltaRun& run, int column, float* mixed, float* spare) {
-  const int dim = run.shape.key_dim, keys = run.shape.keys(), channels = run.shape.channels();
-  const int stride = run.shape.row_floats(), strip = dim * kLanes;
-  float* const state = run.state + column * dim;
+void scan(const GatedDeltaArgs& args, int column, float* prepared, float* spare) {
+  const int dim = args.shape.key_dim, keys = args.shape.keys(), channels = args.shape.channels();
+  const int stride = args.shape.row_floats(), strip = dim * kLanes;
+  float* const state = args.state + column * dim;
   const float* from = state;
-  F u[Strips] = {}, by_key[Strips], by_query[Strips];
+  F u[Strips] = {}, state_dot_key[Strips], state_dot_query[Strips];
 
   // `ahead` fetches half of the next strips, so that two sweeps hide the wait for memory.
-  const auto sweep = [&]<bool Updates>(const float* last, const float* row, float* to,
+  const auto sweep = [&]<bool Updates>(const float* previous, const float* row, float* to,
                                        const float* ahead) __attribute__((always_inline)) {
-    const F decay = splat(last[channels + kDecay]);
-    SKIPSTONE_UNROLL for (int c = 0; c < Strips; ++c) by_key[c] = by_query[c] = splat(0.0f);
+    const F decay = splat(previous[channels + kDecay]);
+    SKIPSTONE_UNROLL for (int c = 0; c < Strips; ++c) state_dot_key[c] = state_dot_query[c] =
+        splat(0.0f);
     for (int i = 0; i < dim; ++i) {
       prefetch<2>(ahead, i * (Strips * kVectorBytes / 2));
       SKIPSTONE_UNROLL for (int c = 0; c < Strips; ++c) {
         F s = load(from + c * strip + i * kLanes);
         if constexpr (Updates) {
-          s = fma(splat(last[keys + i]), u[c], s * decay);
+          s = fma(splat(previous[keys + i]), u[c], s * decay);
           store(to + c * strip + i * kLanes, s);
         }
-        by_key[c] = fma(splat(row[keys + i]), s, by_key[c]);
-        by_query[c] = fma(splat(row[i]), s, by_query[c]);
+        state_dot_key[c] = fma(splat(row[keys + i]), s, state_dot_key[c]);
+        state_dot_query[c] = fma(splat(row[i]), s, state_dot_query[c]);
       }
     }
     from = to;
   };
 
   const float *next = state + Strips * strip, *second_half = next + Strips * strip / 2;
-  float* row = mixed;
-  for (int t = 0; t < run.rows; ++t, row += stride) {
+  float* row = prepared;
+  for (int t = 0; t < args.rows; ++t, row += stride) {
     if (t == 0) {
       sweep.template operator()<false>(row, row, state, next);
     } else {
-      sweep.template operator()<true>(row - stride, row, t <= run.kept ? state : spare,
+      sweep.template operator()<true>(row - stride, row, t <= args.committed_rows ? state : spare,
                                       second_half);
     }
     const float* scalars = row + channels;
     SKIPSTONE_UNROLL for (int c = 0; c < Strips; ++c) {
       float* v = row + 2 * keys + column + c * kLanes;
-      u[c] = (load(v) - splat(scalars[kDecay]) * by_key[c]) * splat(scalars[kStrength]);
-      store(v, fma(splat(scalars[kOverlap]), u[c], splat(scalars[kDecay]) * by_query[c]));
+      u[c] = (load(v) - splat(scalars[kDecay]) * state_dot_key[c]) * splat(scalars[kBeta]);
+      store(v,
+            fma(splat(scalars[kQueryDotKey]), u[c], splat(scalars[kDecay]) * state_dot_query[c]));
     }
   }
-  if (run.kept == run.rows) {
+  if (args.committed_rows == args.rows) {
     sweep.template operator()<true>(row - stride, row - stride, state, second_half);
   }
 }
 
 }  // namespace
 
-void gated_delta(const DeltaRun& run) {
-  const DeltaShape shape = run.shape;
+void gated_delta(const GatedDeltaArgs& args) {
+  const DeltaShape shape = args.shape;
   const int stride = shape.row_floats(), values = shape.values();
-  float *mixed = run.scratch, *spare = mixed + run.rows * stride;
-  const F rate = exp(splat(run.log_rate));
-  for (int t = 0; t < run.rows; ++t) mix(run, run.inputs + t * stride, rate, mixed + t * stride);
+  float *prepared = args.scratch, *spare = prepared + args.rows * stride;
+  const F rate = exp(splat(args.a_log));
+  for (int t = 0; t < args.rows; ++t)
+    preprocess(args, args.inputs + t * stride, rate, prepared + t * stride);
 
   int column = 0;
   for (; column + kStrips * kLanes <= values; column += kStrips * kLanes) {
-    scan<kStrips>(run, column, mixed, spare);
+    scan<kStrips>(args, column, prepared, spare);
   }
-  if (column < values) scan<1>(run, column, mixed, spare);
+  if (column < values) scan<1>(args, column, prepared, spare);
 
-  for (int t = 0; t < run.rows - run.silent; ++t) {
-    float* read = mixed + (run.silent + t) * stride + 2 * shape.keys();
-    const float power = dot(read, read, values) / static_cast<float>(shape.value_dim);
-    const F factor = splat(1.0f / __builtin_sqrtf(power + run.norm_eps));
+  for (int t = 0; t < args.rows - args.replayed_rows; ++t) {
+    float* out = prepared + (args.replayed_rows + t) * stride + 2 * shape.keys();
+    const float mean_square = dot(out, out, values) / static_cast<float>(shape.value_dim);
+    const F factor = splat(1.0f / __builtin_sqrtf(mean_square + args.norm_eps));
     for (int c = 0; c < values; c += kLanes) {
-      const F z = load(run.z + t * run.z_stride + c);
-      store(read + c,
-            load(read + c) * factor * load(run.gain + c) * (z / one_plus_exp_of_minus(z)));
+      const F z = load(args.z + t * args.z_stride + c);
+      store(out + c, load(out + c) * factor * load(args.gain + c) * (z / sigmoid_denominator(z)));
     }
-    __builtin_memcpy(run.y + t * run.y_stride, read, shape.value_dim * sizeof(float));
+    __builtin_memcpy(args.y + t * args.y_stride, out, shape.value_dim * sizeof(float));
   }
 }
 
-void gate_row(const float* gates, int n, float* x) {
+void sigmoid_gate(const float* gates, int n, float* x) {
   for (int i = 0; i < n; i += kLanes) {
     const F plain = load(x + i);
-    store(x + i,
-          keep_first(least(n - i, kLanes), plain / one_plus_exp_of_minus(load(gates + i)), plain));
+    store(x + i, select_first(min_int(n - i, kLanes), plain / sigmoid_denominator(load(gates + i)),
+                              plain));
   }
 }
 

@@ -20,7 +20,7 @@ namespace skipstone {
 
 struct DeltaShape {
   int key_dim, value_dim;
-  int taps;  // Of the convolution, whose last tap is the token's own.
+  int conv_width;  // Of the convolution, whose last tap is the token's own.
 
   SKIPSTONE_INLINE int keys() const { return round_up(key_dim, kLanes); }
   SKIPSTONE_INLINE int values() const { return round_up(value_dim, kLanes); }
@@ -32,15 +32,15 @@ struct DeltaShape {
   }
 };
 
-struct DeltaRun {
+struct GatedDeltaArgs {
   DeltaShape shape;
-  const float* filters;  // [taps][channels]
-  const float* gain;     // [values]
-  float log_rate, step_bias, norm_eps;
+  const float* conv_weights;  // [taps][channels]
+  const float* gain;          // [values]
+  float a_log, dt_bias, norm_eps;
   const float* inputs;  // The taps - 1 rows before the run, and then its own.
   int rows;
-  int kept;    // `state` takes in the first so many rows, and is untouched by the others.
-  int silent;  // The first so many give no y, and have no place in `z` or `y`.
+  int committed_rows;  // `state` takes in the first so many rows, and is untouched by the others.
+  int replayed_rows;   // The first so many give no y, and have no place in `z` or `y`.
   float* state;
   const float* z;  // Each row may be read up to the next whole vector.
   float* y;

@@ -15,14 +15,14 @@ SKIPSTONE_INLINE F butterfly(F v) {
       for (int i = 0; i < kLanes; ++i) of[i] = i & Distance ? -1.0f : 1.0f;
     }
   } kSigns;
-  return fma(v, load(kSigns.of), exchange<Distance>(v));
+  return fma(v, load(kSigns.of), swap_lanes<Distance>(v));
 }
 
-SKIPSTONE_INLINE F hadamard_of_lanes(F v) {
+SKIPSTONE_INLINE F hadamard_16(F v) {
   return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
 }
 
-SKIPSTONE_INLINE void store_hadamard_of_four(F v0, F v1, F v2, F v3, float* p, int distance) {
+SKIPSTONE_INLINE void store_hadamard_4(F v0, F v1, F v2, F v3, float* p, int distance) {
   const F a = v0 + v1, b = v0 - v1, c = v2 + v3, d = v2 - v3;
   store(p, a + c);
   store(p + distance, b + d);
@@ -31,14 +31,14 @@ SKIPSTONE_INLINE void store_hadamard_of_four(F v0, F v1, F v2, F v3, float* p, i
 }
 
 // From transforms of runs of `done` floats to those of runs of `hadamard_width(depth)`.
-SKIPSTONE_INLINE void join_hadamards(float* x, int depth, int done) {
+SKIPSTONE_INLINE void finish_hadamard(float* x, int depth, int done) {
   const int width = hadamard_width(depth);
   int distance = done;
   for (; 4 * distance <= width; distance *= 4) {  // Two rounds for each load and store.
     for (float* block = x; block < x + depth; block += 4 * distance) {
       for (float* p = block; p < block + distance; p += kLanes) {
         const auto at = [&](int i) { return load(p + i * distance); };
-        store_hadamard_of_four(at(0), at(1), at(2), at(3), p, distance);
+        store_hadamard_4(at(0), at(1), at(2), at(3), p, distance);
       }
     }
   }

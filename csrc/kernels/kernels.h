@@ -38,7 +38,7 @@ SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
 }
 
 // y = x W^T + bias, for some rows of x.
-struct Product {
+struct MatmulArgs {
   DType type;
   const uint8_t* weights;  // See q8.h and low_bit.h; floats are [strips][depth][16].
   const float* weight_scales;
@@ -52,17 +52,17 @@ struct Product {
 };
 
 // Some queries of one KV head, against one block of its positions.
-struct AttentionBlock {
+struct AttentionArgs {
   kv::Shape shape;
   int rows;
-  const int16_t* queries;        // [rows][dim]
-  const float* query_scales;     // They include the softmax's factor, in base 2.
-  const int* lengths;            // Each row sees the block's positions below this; ascending.
-  const uint8_t* const* chunks;  // This block's 8, then the next 8 to prefetch. Any valid chunk
-                                 // stands in for a page past the end.
-  float* partials;               // [rows][kv::partial_floats(dim)]
-  const int* starts = nullptr;   // The first that each row sees, below its length; ascending.
-                                 // Null for 0.
+  const int16_t* queries;            // [rows][dim]
+  const float* query_scales;         // They include the softmax's factor, in base 2.
+  const int* lengths;                // Each row sees the block's positions below this; ascending.
+  const uint8_t* const* head_pages;  // This block's 8, then the next 8 to prefetch. Any valid chunk
+                                     // stands in for a page past the end.
+  float* partials;                   // [rows][kv::partial_floats(dim)]
+  const int* starts = nullptr;       // The first that each row sees, below its length; ascending.
+                                     // Null for 0.
 };
 
 // clang-format off
@@ -70,29 +70,29 @@ struct AttentionBlock {
   /* Writes `depth` floats to `out`, using as many in `scratch`. */                                \
   X(void, transform_row, (const RowTransform&, const float* x, float* scratch, float* out))        \
   /* Round a transformed row to q8, and return its scale. */                                       \
-  X(float, round_token, (const float* x, int depth, uint8_t* out))                                 \
-  X(float, round_weights, (const float* x, int depth, int8_t* codes))                              \
+  X(float, quantize_activations, (const float* x, int depth, uint8_t* out))                                 \
+  X(float, quantize_weights, (const float* x, int depth, int8_t* codes))                              \
   /* One tile of a product, for at most `kBandRows` rows. */                                       \
-  X(void, multiply_q8, (const Product&, int tile, int first_row, int rows))                        \
-  X(void, multiply_floats, (const Product&, int tile, int first_row, int rows))                        \
+  X(void, matmul_quantized, (const MatmulArgs&, int tile, int first_row, int rows))                        \
+  X(void, matmul_float, (const MatmulArgs&, int tile, int first_row, int rows))                        \
   /* Rounds a query to int16, to meet keys of that shape, and returns its scale. */                \
-  X(float, round_query, (const float* x, kv::Shape, int16_t* codes))                               \
-  X(void, store_kv, (const float* key, const float* value, kv::Shape, int slot, uint8_t* chunk))   \
-  X(void, attend_block, (const AttentionBlock&))                                                   \
+  X(float, quantize_query, (const float* x, kv::Shape, int16_t* codes))                               \
+  X(void, store_kv, (const float* key, const float* value, kv::Shape, int slot, uint8_t* head_page))   \
+  X(void, attend_block, (const AttentionArgs&))                                                   \
   /* Merges the partial results of a block into those of all the blocks before it. */              \
-  X(void, merge_partials, (const float* later, int rows, int dim, float* totals))                  \
-  X(void, gated_delta, (const DeltaRun&))                                                          \
+  X(void, merge_partials, (const float* partials, int rows, int dim, float* totals))                  \
+  X(void, gated_delta, (const GatedDeltaArgs&))                                                          \
   /* x *= sigmoid(gates). Both are read up to the next whole vector. */                            \
-  X(void, gate_row, (const float* gates, int n, float* x))                                         \
+  X(void, sigmoid_gate, (const float* gates, int n, float* x))                                         \
   /* The largest of `x`, ignoring NaN. */                                                          \
-  X(float, largest, (const float* x, int n))                                                       \
-  /* Writes 2^((x - top) * factor), padded with zeros to a multiple of 16, and returns the sum. */ \
-  X(float, exponentiate, (const float* x, int n, float top, float factor, float* out))             \
+  X(float, row_max, (const float* x, int n))                                                       \
+  /* Writes 2^((x - max_logit) * factor), padded with zeros to a multiple of 16, and returns the sum. */ \
+  X(float, exp_and_sum, (const float* x, int n, float max_logit, float factor, float* out))             \
   /* Writes a uniform number in (0, 1) for each id below n, which depends on the key and id. */    \
   X(void, uniform_noise, (uint64_t key, int n, float* out))                                        \
   /* Probes of the machine's limits. The second returns the multiply-adds that it did. */          \
   X(void, probe_read, (const uint8_t* p, size_t bytes, int streams))                               \
-  X(double, probe_multiply, (int operand_bytes, int rounds))
+  X(double, probe_mac, (int operand_bytes, int rounds))
 // clang-format on
 
 struct Kernels {

@@ -20,7 +20,7 @@ namespace skipstone::kv {
 
 inline constexpr int kPageTokens = 32;
 inline constexpr float kFullScale = 32000.0f;
-inline constexpr int kMaxDim = 512;
+inline constexpr int kMaxHeadDim = 512;
 
 // Attention is computed for blocks of this many positions, counted from position 0, and the blocks
 // are merged in order. The cuts are fixed, so threads may share out blocks and change no bit.
@@ -37,7 +37,7 @@ struct Shape {
   SKIPSTONE_INLINE constexpr int value_scales_offset() const {
     return key_scales_offset() + kPageTokens * 4;
   }
-  SKIPSTONE_INLINE constexpr int chunk_bytes() const {
+  SKIPSTONE_INLINE constexpr int head_page_bytes() const {
     return value_scales_offset() + kPageTokens * 4;
   }
 };

@@ -13,7 +13,7 @@
 
 #include "kernels/q8.h"
 
-namespace skipstone::narrow {
+namespace skipstone::low_bit {
 
 // One standard deviation is about 23.4.
 inline constexpr int8_t kQ4Levels[16] = {-64, -48, -38, -29, -22, -15, -9, -3,
@@ -28,4 +28,4 @@ SKIPSTONE_INLINE constexpr int group_bytes(DType type) { return strip_bytes(type
 void write_codes(DType type, const int8_t* codes, int depth, int lane, uint8_t* strip);
 void read_codes(DType type, const uint8_t* strip, int depth, int lane, int8_t* codes);
 
-}  // namespace skipstone::narrow
+}  // namespace skipstone::low_bit

@@ -8,12 +8,12 @@ namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
 template <DType Type, int Rows>
-void sum_tile(const Product& p, int tile, int row, F (*out)[kTileStrips]) {
+void sum_tile(const MatmulArgs& args, int tile, int row, F (*out)[kTileStrips]) {
   constexpr int kWide = tile_width(Rows), kStepBytes = kLanes * size_of(Type);
-  const ptrdiff_t depth = p.depth, strip_bytes = depth * kStepBytes;
-  const float* x = reinterpret_cast<const float*>(p.x) + row * depth;
+  const ptrdiff_t depth = args.depth, strip_bytes = depth * kStepBytes;
+  const float* x = reinterpret_cast<const float*>(args.x) + row * depth;
   for (int strip = 0; strip < kTileStrips; strip += kWide) {
-    const uint8_t* w = p.weights + (tile * kTileStrips + strip) * strip_bytes;
+    const uint8_t* w = args.weights + (tile * kTileStrips + strip) * strip_bytes;
     F sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat(0); });
     for (ptrdiff_t k = 0; k < depth; ++k, w += kStepBytes) {
@@ -31,15 +31,15 @@ void sum_tile(const Product& p, int tile, int row, F (*out)[kTileStrips]) {
 
 }  // namespace
 
-void multiply_floats(const Product& p, int tile, int first_row, int rows) {
+void matmul_float(const MatmulArgs& args, int tile, int first_row, int rows) {
   F sums[kBandRows][kTileStrips];
   for_each_row_tile(rows, [&]<int Rows>(int row, int) {
-    const auto sum = p.type == DType::kF32    ? sum_tile<DType::kF32, Rows>
-                     : p.type == DType::kBF16 ? sum_tile<DType::kBF16, Rows>
-                                              : sum_tile<DType::kF16, Rows>;
-    sum(p, tile, first_row + row, sums + row);
+    const auto sum = args.type == DType::kF32    ? sum_tile<DType::kF32, Rows>
+                     : args.type == DType::kBF16 ? sum_tile<DType::kBF16, Rows>
+                                                 : sum_tile<DType::kF16, Rows>;
+    sum(args, tile, first_row + row, sums + row);
   });
-  for (int r = 0; r < rows; ++r) finish_row(p, tile, first_row + r, sums[r]);
+  for (int r = 0; r < rows; ++r) apply_epilogue(args, tile, first_row + r, sums[r]);
 }
 
 }  // namespace skipstone::SKIPSTONE_ISA

@@ -9,7 +9,7 @@ namespace {
 constexpr int kSteps = q8::kGroup / 4;  // Vectors of a strip that one group meets.
 
 template <DType Type>
-constexpr int kStored = narrow::group_bytes(Type) / kVectorBytes;  // Those that hold them.
+constexpr int kStoredVectors = low_bit::group_bytes(Type) / kVectorBytes;  // Those that hold them.
 
 using Sums = I[kTileStrips];
 
@@ -20,7 +20,7 @@ struct Operands {
 
 // From byte `at` of a strip to where its stream will be shortly, when that many `streams` run side
 // by side. It may be in the next tile.
-SKIPSTONE_INLINE ptrdiff_t shortly_ahead(ptrdiff_t at, ptrdiff_t strip_bytes, int streams) {
+SKIPSTONE_INLINE ptrdiff_t prefetch_distance(ptrdiff_t at, ptrdiff_t strip_bytes, int streams) {
   return kPrefetchBytes + (at + kPrefetchBytes < strip_bytes ? 0 : (streams - 1) * strip_bytes);
 }
 
@@ -34,21 +34,21 @@ void sum_by_groups(Operands o, int rows, Sums* out) {
   }
   const uint8_t* groups = o.x;
   for (ptrdiff_t at = 0; at < o.strip_bytes;
-       at += narrow::group_bytes(Type), groups += sizeof(q8::Group)) {
-    const ptrdiff_t ahead = shortly_ahead(at, o.strip_bytes, kTileStrips);
+       at += low_bit::group_bytes(Type), groups += sizeof(q8::Group)) {
+    const ptrdiff_t ahead = prefetch_distance(at, o.strip_bytes, kTileStrips);
     SKIPSTONE_UNROLL for (int strip = 0; strip < kTileStrips; strip += kWide) {
       I weights[kWide][kSteps];
       for_each_cell<kWide, kSteps>([&](int c, int step) {
         const uint8_t* w = o.w + at + (strip + c) * o.strip_bytes;
         weights[c][step] = load_codes<Type>(w, step);
-        if (step < kStored<Type>) prefetch<1>(w + step * kVectorBytes, ahead);
+        if (step < kStoredVectors<Type>) prefetch<1>(w + step * kVectorBytes, ahead);
       });
       const uint8_t* x = groups;
       _Pragma("GCC unroll 2") for (Sums* row = out; row < out + rows; ++row, x += o.x_bytes) {
         I sums[kWide];
         SKIPSTONE_UNROLL for (I& sum : sums) sum = splat_word(x + offsetof(q8::Group, offsets));
         for_each_cell<kSteps, kWide>([&](int step, int c) {
-          sums[c] = dot_bytes(sums[c], weights[c][step], splat_word(x + step * 4));
+          sums[c] = dot_int8(sums[c], weights[c][step], splat_word(x + step * 4));
         });
         const I factors = splat_word(x + offsetof(q8::Group, factors));
         SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
@@ -65,29 +65,31 @@ template <DType Type, int Rows, bool OnlyPass>
 void sum_in_registers(Operands o, int pass, int passes, Sums* out) {
   constexpr int kWide = tile_width(Rows);
   // A turn of the loop takes the fewest vectors that are stored in whole cache lines.
-  constexpr int kTurn = Type == DType::kQ8 ? 1 : Type == DType::kQ4 ? 2 : kSteps;
-  constexpr int kLines = kTurn * kStored<Type> / kSteps;
-  const int pace = ceil_div(kVectorBytes, passes);
+  constexpr int kStepsPerIteration = Type == DType::kQ8 ? 1 : Type == DType::kQ4 ? 2 : kSteps;
+  constexpr int kLines = kStepsPerIteration * kStoredVectors<Type> / kSteps;
+  const int prefetch_step = ceil_div(kVectorBytes, passes);
   for (int strip = 0; strip < kTileStrips; strip += kWide) {
     const uint8_t *w = o.w + strip * o.strip_bytes, *x = o.x;
     ptrdiff_t next = kTileStrips * o.strip_bytes + pass * o.strip_bytes / passes;
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>(
         [&](int r, int c) { sums[r][c] = splat_word(x + r * o.x_bytes + o.depth); });
-    for (ptrdiff_t at = 0; at < o.strip_bytes; at += kLines * kVectorBytes, next += kLines * pace) {
-      SKIPSTONE_UNROLL for (int step = 0; step < kTurn; ++step, x += 4) {
+    for (ptrdiff_t at = 0; at < o.strip_bytes;
+         at += kLines * kVectorBytes, next += kLines * prefetch_step) {
+      SKIPSTONE_UNROLL for (int step = 0; step < kStepsPerIteration; ++step, x += 4) {
         I weights[kWide];
         SKIPSTONE_UNROLL for (int c = 0; c < kWide; ++c) {
           const uint8_t* start = w + c * o.strip_bytes;
           weights[c] = load_codes<Type>(start + at, step);
           if (step >= kLines) continue;
           if constexpr (OnlyPass)
-            prefetch<1>(start, at + step * kVectorBytes + shortly_ahead(at, o.strip_bytes, kWide));
+            prefetch<1>(start,
+                        at + step * kVectorBytes + prefetch_distance(at, o.strip_bytes, kWide));
           else
-            prefetch<2>(start, next + step * pace);
+            prefetch<2>(start, next + step * prefetch_step);
         }
         for_each_cell<Rows, kWide>([&](int r, int c) {
-          sums[r][c] = dot_bytes(sums[r][c], weights[c], splat_word(x + r * o.x_bytes));
+          sums[r][c] = dot_int8(sums[r][c], weights[c], splat_word(x + r * o.x_bytes));
         });
       }
     }
@@ -97,7 +99,7 @@ void sum_in_registers(Operands o, int pass, int passes, Sums* out) {
 
 template <DType Type>
 void sum_tile(Operands o, int rows, Sums* out) {
-  if constexpr (kHasByteDot) {
+  if constexpr (kHasInt8Dot) {
     const int passes = ceil_div(rows, kTileRows);
     for_each_row_tile(rows, [&]<int Rows>(int row, int pass) {
       const auto sum =
@@ -111,26 +113,28 @@ void sum_tile(Operands o, int rows, Sums* out) {
 
 }  // namespace
 
-void multiply_q8(const Product& p, int tile, int first_row, int rows) {
-  const ptrdiff_t strip = strip_bytes(p.type, p.depth), x_bytes = q8::token_bytes(p.depth);
-  const float* weight_scales = p.weight_scales + tile * kTile;
+void matmul_quantized(const MatmulArgs& args, int tile, int first_row, int rows) {
+  const ptrdiff_t strip = strip_bytes(args.type, args.depth),
+                  x_bytes = q8::activation_bytes(args.depth);
+  const float* weight_scales = args.weight_scales + tile * kTile;
   for (int c = 0; c < kTileStrips; ++c) prefetch<1>(weight_scales, c * kVectorBytes);
 
   Sums sums[kBandRows];
-  const auto sum = p.type == DType::kQ8   ? sum_tile<DType::kQ8>
-                   : p.type == DType::kQ6 ? sum_tile<DType::kQ6>
-                                          : sum_tile<DType::kQ4>;
-  sum({p.weights + tile * kTileStrips * strip, p.x + first_row * x_bytes, p.depth, strip, x_bytes},
+  const auto sum = args.type == DType::kQ8   ? sum_tile<DType::kQ8>
+                   : args.type == DType::kQ6 ? sum_tile<DType::kQ6>
+                                             : sum_tile<DType::kQ4>;
+  sum({args.weights + tile * kTileStrips * strip, args.x + first_row * x_bytes, args.depth, strip,
+       x_bytes},
       rows, sums);
   F scales[kTileStrips];
   for (int c = 0; c < kTileStrips; ++c) scales[c] = load(weight_scales + c * kLanes);
   for (int r = 0; r < rows; ++r) {
-    const F x_scale = splat(p.x_scales[first_row + r]);
+    const F x_scale = splat(args.x_scales[first_row + r]);
     F v[kTileStrips];
     SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c) {
       v[c] = to_float(sums[r][c]) * (scales[c] * x_scale);
     }
-    finish_row(p, tile, first_row + r, v);
+    apply_epilogue(args, tile, first_row + r, v);
   }
 }
 

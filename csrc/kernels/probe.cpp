@@ -47,13 +47,13 @@ void probe_read(const uint8_t* p, size_t bytes, int streams) {
       }
     }
   }
-  const float result = max_lane(top);
+  const float result = reduce_max(top);
   escape(&result);
 }
 
-double probe_multiply(int operand_bytes, int rounds) {
+double probe_mac(int operand_bytes, int rounds) {
   if (operand_bytes == 1) {
-    run_tile<I>(rounds, [](I sum, I a, const I* b) { return dot_bytes(sum, a, splat_word(b)); });
+    run_tile<I>(rounds, [](I sum, I a, const I* b) { return dot_int8(sum, a, splat_word(b)); });
   } else if (operand_bytes == 2) {
     run_tile<I>(rounds, [](I sum, I a, const I* b) { return dot_int16(sum, a, splat_word(b)); });
   } else {

@@ -24,7 +24,7 @@ namespace skipstone::q8 {
 
 inline constexpr int kGroup = 16;
 inline constexpr int kWeightOffset = 128;
-inline constexpr int kTokenPair = 128, kTokenLength = 179, kWeightLength = 183;
+inline constexpr int kMaxPairSum = 128, kMaxActivationNorm = 179, kMaxWeightNorm = 183;
 
 // The largest depth whose sum cannot overflow 32 bits.
 inline constexpr int kMaxDepth = 1 << 17;
@@ -39,7 +39,7 @@ struct Group {
 
 // Room for a token in either form. An odd number of cache lines keeps rows out of each other's
 // sets.
-SKIPSTONE_INLINE constexpr int token_bytes(int depth) {
+SKIPSTONE_INLINE constexpr int activation_bytes(int depth) {
   return (ceil_div(depth / kGroup * sizeof(Group), kVectorBytes) | 1) * kVectorBytes;
 }
 

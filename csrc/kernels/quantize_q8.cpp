@@ -6,42 +6,45 @@ namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
 // Under 127, so that half of it rounds to 63 and not 64.
-constexpr float kLargestCode = 126.9f;
+constexpr float kMaxCode = 126.9f;
 // Rounding adds at most sqrt(8) / 2 to a half's length.
-constexpr float kLongestHalf = q8::kWeightLength - 1.5f;
+constexpr float kMaxUnroundedNorm = q8::kMaxWeightNorm - 1.5f;
 
 // In each lane, the sum over the half that the lane belongs to.
 SKIPSTONE_INLINE F sum_halves(F v) {
-  v = v + exchange<8>(v);
-  v = v + exchange<4>(v);
-  return v + exchange<1>(v);
+  v = v + swap_lanes<8>(v);
+  v = v + swap_lanes<4>(v);
+  return v + swap_lanes<1>(v);
 }
 
-constexpr float kEnergy = q8::kTokenLength * q8::kTokenLength;
+constexpr float kMaxSquaredNorm = q8::kMaxActivationNorm * q8::kMaxActivationNorm;
 
-// Terms whose sum over a half is above `kEnergy` just if its codes break a bound. A pair that is
-// too large counts as a half that is too long, so that one sum finds both. All of it is exact.
-SKIPSTONE_INLINE F energies(F codes) {
-  const F excess = max(abs(codes + exchange<1>(codes)) - splat(q8::kTokenPair), splat(0));
-  return fma(excess, splat(kEnergy), codes * codes);
+// Terms whose sum over a half is above `kMaxSquaredNorm` just if its codes break a bound. A pair
+// that is too large counts as a half that is too long, so that one sum finds both. All of it is
+// exact.
+SKIPSTONE_INLINE F bound_terms(F codes) {
+  const F excess = max(abs(codes + swap_lanes<1>(codes)) - splat(q8::kMaxPairSum), splat(0));
+  return fma(excess, splat(kMaxSquaredNorm), codes * codes);
 }
 
-SKIPSTONE_INLINE F nearest(F v) { return (v + splat(kRoundingShift)) - splat(kRoundingShift); }
+SKIPSTONE_INLINE F round_nearest(F v) {
+  return (v + splat(kRoundingShift)) - splat(kRoundingShift);
+}
 
-float scale_by_largest(const float* x, int depth) {
+float absmax_scale(const float* x, int depth) {
   // The floor keeps an empty row's scale, and its inverse, finite.
   F even = splat(0x1p-60f), odd = even;
   for (int i = 0; i < depth; i += 2 * kLanes) {
     even = max(even, abs(load(x + i)));
     odd = max(odd, abs(load(x + i + kLanes)));
   }
-  return max_lane(max(even, odd)) / kLargestCode;
+  return reduce_max(max(even, odd)) / kMaxCode;
 }
 
 }  // namespace
 
-float round_token(const float* x, int depth, uint8_t* out) {
-  const float scale = scale_by_largest(x, depth);
+float quantize_activations(const float* x, int depth, uint8_t* out) {
+  const float scale = absmax_scale(x, depth);
   const F inverse = splat(1.0f / scale);
   F total = splat(0);
   for (int start = 0; start < depth; start += kTile) {
@@ -50,12 +53,14 @@ float round_token(const float* x, int depth, uint8_t* out) {
     const auto step = [](auto body) { for_each_cell<1, kGroups>([&](int, int g) { body(g); }); };
     F v[kGroups], halved[kGroups], codes[kGroups];
     step([&](int g) { v[g] = load(x + start + g * q8::kGroup) * inverse; });
-    step([&](int g) { codes[g] = nearest(v[g]); });
-    step([&](int g) { halved[g] = energies(codes[g]); });
+    step([&](int g) { codes[g] = round_nearest(v[g]); });
+    step([&](int g) { halved[g] = bound_terms(codes[g]); });
     step([&](int g) { halved[g] = sum_halves(halved[g]); });
-    step([&](int g) { halved[g] = min(max(halved[g] - splat(kEnergy), splat(0)), splat(1)); });
-    step([&](int g) { codes[g] = nearest(v[g] * fma(halved[g], splat(-0.5f), splat(1))); });
-    if constexpr (kHasByteDot) {
+    step([&](int g) {
+      halved[g] = min(max(halved[g] - splat(kMaxSquaredNorm), splat(0)), splat(1));
+    });
+    step([&](int g) { codes[g] = round_nearest(v[g] * fma(halved[g], splat(-0.5f), splat(1))); });
+    if constexpr (kHasInt8Dot) {
       step([&](int g) {
         const F whole = fma(codes[g], halved[g], codes[g]);
         store_int8(out + start + g * q8::kGroup, round_to_int(whole));
@@ -68,7 +73,7 @@ float round_token(const float* x, int depth, uint8_t* out) {
       step([&](int g) {
         // Lanes 0 and 2 carry the halves' sums, and lanes 4 and 6 their factors.
         uint32_t lanes[kLanes];
-        store_int(lanes, round_to_int(keep_first(4, codes[g], halved[g] + splat(1))));
+        store_int(lanes, round_to_int(select_first(4, codes[g], halved[g] + splat(1))));
         for (int half = 0; half < 2; ++half) {
           groups[g].offsets[half] = static_cast<int16_t>(0u - lanes[2 * half] * q8::kWeightOffset);
           groups[g].factors[half] = static_cast<int16_t>(lanes[4 + 2 * half]);
@@ -76,7 +81,7 @@ float round_token(const float* x, int depth, uint8_t* out) {
       });
     }
   }
-  if constexpr (kHasByteDot) {
+  if constexpr (kHasInt8Dot) {
     uint32_t lanes[kLanes], offset = 0;
     store_int(lanes, round_to_int(total));
     for (uint32_t sum : lanes) offset -= sum * kByteOffset;
@@ -85,14 +90,14 @@ float round_token(const float* x, int depth, uint8_t* out) {
   return scale;
 }
 
-float round_weights(const float* x, int depth, int8_t* codes) {
-  F energy = splat(0);
+float quantize_weights(const float* x, int depth, int8_t* codes) {
+  F squared_norm = splat(0);
   for (int i = 0; i < depth; i += q8::kGroup) {
-    energy = max(energy, sum_halves(load(x + i) * load(x + i)));
+    squared_norm = max(squared_norm, sum_halves(load(x + i) * load(x + i)));
   }
-  const float by_length = __builtin_sqrtf(max_lane(energy)) / kLongestHalf;
-  const float by_largest = scale_by_largest(x, depth);
-  const float scale = by_length > by_largest ? by_length : by_largest;
+  const float by_norm = __builtin_sqrtf(reduce_max(squared_norm)) / kMaxUnroundedNorm;
+  const float by_absmax = absmax_scale(x, depth);
+  const float scale = by_norm > by_absmax ? by_norm : by_absmax;
   const F inverse = splat(1.0f / scale);
   for (int i = 0; i < depth; i += kLanes) {
     store_int8(codes + i, round_to_int(load(x + i) * inverse));

@@ -14,7 +14,7 @@ SKIPSTONE_INLINE F load_tail(const float* x, int n) {
 
 // A bijection in which each input bit flips about half of the output bits. The multipliers are
 // those of MurmurHash3's finaliser.
-SKIPSTONE_INLINE uint32_t scramble(uint32_t h) {
+SKIPSTONE_INLINE uint32_t fmix32(uint32_t h) {
   h = (h ^ (h >> 16)) * 0x85EBCA6Bu;
   h = (h ^ (h >> 13)) * 0xC2B2AE35u;
   return h ^ (h >> 16);
@@ -22,32 +22,32 @@ SKIPSTONE_INLINE uint32_t scramble(uint32_t h) {
 
 }  // namespace
 
-float largest(const float* x, int n) {
+float row_max(const float* x, int n) {
   const int whole = n / kLanes * kLanes;
-  F top = max(load_tail(x + whole, n - whole), splat(-kInfinity));
-  for (int i = 0; i < whole; i += kLanes) top = max(load(x + i), top);
-  return max_lane(top);
+  F max_logit = max(load_tail(x + whole, n - whole), splat(-kInfinity));
+  for (int i = 0; i < whole; i += kLanes) max_logit = max(load(x + i), max_logit);
+  return reduce_max(max_logit);
 }
 
-float exponentiate(const float* x, int n, float top, float factor, float* out) {
+float exp_and_sum(const float* x, int n, float max_logit, float factor, float* out) {
   const int whole = n / kLanes * kLanes;
   F total = splat(0);
-  const auto weigh = [&](F v) { return exp2((v - splat(top)) * splat(factor)); };
+  const auto exponentiate = [&](F v) { return exp2((v - splat(max_logit)) * splat(factor)); };
   const auto add = [&](int i, F weight) {
     store(out + i, weight);
     total = total + weight;
   };
-  for (int i = 0; i < whole; i += kLanes) add(i, weigh(load(x + i)));
+  for (int i = 0; i < whole; i += kLanes) add(i, exponentiate(load(x + i)));
   if (whole < n) {
-    add(whole, keep_first(n - whole, weigh(load_tail(x + whole, n - whole)), splat(0)));
+    add(whole, select_first(n - whole, exponentiate(load_tail(x + whole, n - whole)), splat(0)));
   }
-  return sum_lanes(total);
+  return reduce_sum(total);
 }
 
 void uniform_noise(uint64_t key, int n, float* out) {
   const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
   for (int id = 0; id < n; ++id) {
-    const uint32_t bits = scramble(scramble(static_cast<uint32_t>(id) + low) ^ high);
+    const uint32_t bits = fmix32(fmix32(static_cast<uint32_t>(id) + low) ^ high);
     // The factor is the float just under 2^-31, so that a large value cannot round up to 1.
     out[id] = static_cast<float>(static_cast<int32_t>(bits >> 1 | 1)) * 0x1.fffffep-32f;
   }

@@ -13,21 +13,21 @@ float inverse_rms(const float* x, const RowTransform& t) {
       sums[j] = fma(v, v, sums[j]);
     }
   }
-  const float total = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  const float total = reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
   return 1.0f / __builtin_sqrtf(total / static_cast<float>(t.width) + t.norm_eps);
 }
 
 void hadamard(float* x, int depth) {
   for (float* p = x; p < x + depth; p += kTile) {
     F v[4];
-    SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) { v[j] = hadamard_of_lanes(load(p + j * kLanes)); }
-    store_hadamard_of_four(v[0], v[1], v[2], v[3], p, kLanes);
+    SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) { v[j] = hadamard_16(load(p + j * kLanes)); }
+    store_hadamard_4(v[0], v[1], v[2], v[3], p, kLanes);
   }
-  join_hadamards(x, depth, kTile);
+  finish_hadamard(x, depth, kTile);
 }
 
 // out[block i] = sum over j of table[i][j] * x[block j], left to right.
-void mix_blocks(const float* x, int depth, const float* table, float* out) {
+void hartley(const float* x, int depth, const float* table, float* out) {
   const int width = hadamard_width(depth), blocks = depth / width;
   for_each_row_tile(blocks, [&]<int Rows>(int row, int) {
     constexpr int kWide = tile_width(Rows);
@@ -63,7 +63,7 @@ void transform_row(const RowTransform& t, const float* x, float* scratch, float*
   }
   if (t.rotation) {
     hadamard(row, t.depth);
-    mix_blocks(row, t.depth, t.rotation, out);
+    hartley(row, t.depth, t.rotation, out);
   }
 }
 

@@ -11,87 +11,88 @@ namespace skipstone {
 
 // What speaks for a token. Its score is the weighted sum, and a softmax over all the candidates
 // and "none of them" turns the scores into probabilities.
-enum Clue {
-  kAny,
-  kOwn,        // It followed a match in the reply's own text, prompt included...
-  kOwnLength,  // ...the longest of which has this logarithm...
-  kOwnCount,   // ...as their number has this one...
-  kOwnShare,   // ...and they are this share of all such matches, weighted by length.
-  kOwnRecord,  // How often this reply's guesses have been right of late.
-  kPast,       // The same five, for earlier replies.
-  kPastLength,
-  kPastCount,
-  kPastShare,
-  kPastRecord,
-  kInReply,  // It followed a match in the reply rather than in the prompt.
-  kInStep,   // It comes next in the passage being copied, if the last tokens replaced as many.
-  kNearby,   // It followed a match close to that place, so the edit added or dropped tokens.
-  kCopying,  // It is either of those, times the logarithm of how much has been copied.
-  kClues
+enum Feature {
+  kBias,
+  kOwn,          // It followed a match in the reply's own text, prompt included...
+  kOwnLength,    // ...the longest of which has this logarithm...
+  kOwnCount,     // ...as their number has this one...
+  kOwnShare,     // ...and they are this share of all such matches, weighted by length.
+  kOwnAccuracy,  // How often this reply's guesses have been right of late.
+  kHistory,      // The same five, for earlier replies.
+  kHistoryLength,
+  kHistoryCount,
+  kHistoryShare,
+  kHistoryAccuracy,
+  kInReply,     // It followed a match in the reply rather than in the prompt.
+  kAtCursor,    // It comes next in the passage being copied, if the last tokens replaced as many.
+  kNearCursor,  // It followed a match close to that place, so the edit added or dropped tokens.
+  kCopying,     // It is either of those, times the logarithm of how much has been copied.
+  kFeatureCount
 };
-using Clues = std::array<float, kClues>;
+using Features = std::array<float, kFeatureCount>;
 
 // What all replies share: the finished ones, and the weights, which every token corrects a little.
-struct History {
-  History(uint32_t capacity, const Clues& weights, float learning_rate);
+struct LookupHistory {
+  LookupHistory(uint32_t capacity, const Features& weights, float learning_rate);
 
-  Corpus replies;
-  Clues weights;
+  NgramIndex replies;
+  Features weights;
   float learning_rate;
 };
 
-class Lookup {
+class LookupDrafter {
  public:
-  struct Guesses {
+  struct Draft {
     std::vector<int> tokens;
-    std::vector<float> chances;  // That each is right, if those before it are.
+    std::vector<float> probs;  // That each is right, if those before it are.
   };
 
-  // `history` must outlive it. It reads only replies that were published with the same `owner`.
-  Lookup(History& history, uint64_t owner, std::vector<int> prompt);
+  // `history` must outlive it. It reads only replies that were published with the same `salt`.
+  LookupDrafter(LookupHistory& history, uint64_t salt, std::vector<int> prompt);
 
   // Adds tokens to the reply, and learns from how well they would have been guessed.
   void extend(const std::vector<int>& tokens);
   // Up to `limit` tokens to follow the reply and then `tail`, for as long as the chance that all
-  // are right is at least `floor`. The first is one whose bit is set in `mask`, unless it is empty.
-  Guesses guess(const std::vector<int>& tail, int limit, float floor,
+  // are right is at least `min_prob`. The first is one whose bit is set in `mask`, unless it is
+  // empty.
+  Draft propose(const std::vector<int>& tail, int limit, float min_prob,
                 std::span<const uint32_t> mask);
   // Adds the reply to the history.
-  void publish();
+  void add_to_history();
 
  private:
   struct Candidate {
     int token;
-    Clues clues = {};
-    float chance = 0;
-    uint32_t place = 0;  // Of its best match in the reply's own text.
+    Features features = {};
+    float prob = 0;
+    uint32_t position = 0;  // Of its best match in the reply's own text.
     int length = 0;
   };
 
   // How the reply has been going.
-  struct Trail {
+  struct CopyState {
     uint32_t cursor = 0;  // The next place of the passage being copied.
     int copied = 0;       // Tokens taken from that passage. 0 if there is none.
     int missed = 0;       // Tokens since the last of them.
-    float record = 0.3f;
+    float accuracy = 0.3f;
   };
 
   Candidate& candidate(int token);
-  void gather(const Corpus& corpus, Clue first, const Trail& trail);
+  void add_matches(const NgramIndex& index, Feature first, const CopyState& state);
   // Fills `candidates_` for the token after `text_`.
-  void predict(const Trail& trail);
-  const Candidate* likeliest(std::span<const uint32_t> mask = {}) const;
-  void learn(int token);
+  void predict(const CopyState& state);
+  const Candidate* best_candidate(std::span<const uint32_t> mask = {}) const;
+  void update_weights(int token);
   // Appends to `text_` the token that came after the last `predict`.
-  void advance(int token, Trail& trail);
+  void advance(int token, CopyState& state);
 
-  History& history_;
-  uint64_t owner_;
+  LookupHistory& history_;
+  uint64_t salt_;
   std::vector<int> text_;
   size_t prompt_length_;
-  Corpus own_;
-  Trail trail_;
-  std::vector<Corpus::Match> matches_;
+  NgramIndex own_;
+  CopyState state_;
+  std::vector<NgramIndex::Match> matches_;
   std::vector<Candidate> candidates_;
 };
 

@@ -10,59 +10,60 @@ namespace skipstone {
 namespace {
 
 constexpr int kSeparator = -1;
-constexpr uint32_t kNowhere = UINT32_MAX;
+constexpr uint32_t kNoPosition = UINT32_MAX;
 
 }  // namespace
 
-Corpus::Corpus(uint32_t capacity, uint32_t buckets) : capacity_(capacity), buckets_(buckets) {
+NgramIndex::NgramIndex(uint32_t capacity, uint32_t buckets)
+    : capacity_(capacity), buckets_(buckets) {
   require(std::has_single_bit(capacity) && std::has_single_bit(buckets),
           "a corpus's sizes must be powers of two");
-  latest_.assign(kOrders.size() * buckets, kNowhere);
+  heads_.assign(kNgramSizes.size() * buckets, kNoPosition);
 }
 
-size_t Corpus::bucket(std::span<const int> past, size_t chain, uint64_t owner) const {
-  uint64_t hash = owner;
-  for (int token : past.last(kOrders[chain])) {
+size_t NgramIndex::bucket(std::span<const int> context, size_t chain, uint64_t salt) const {
+  uint64_t hash = salt;
+  for (int token : context.last(kNgramSizes[chain])) {
     hash = (std::rotl(hash, 29) + static_cast<uint32_t>(token) + 1) * 0x9E3779B97F4A7C15;
   }
   return chain * buckets_ + (hash >> 32 & (buckets_ - 1));
 }
 
-void Corpus::push(const Entry& added) {
+void NgramIndex::push(const Entry& added) {
   if (entries_.size() < capacity_) entries_.emplace_back();
   entries_[end_++ & (capacity_ - 1)] = added;
 }
 
-void Corpus::separate() { push({0, kSeparator, {kNowhere, kNowhere, kNowhere}}); }
+void NgramIndex::end_text() { push({0, kSeparator, {kNoPosition, kNoPosition, kNoPosition}}); }
 
-void Corpus::append(std::span<const int> text, size_t from, uint64_t owner) {
+void NgramIndex::append(std::span<const int> text, size_t from, uint64_t salt) {
   for (size_t i = from; i < text.size(); ++i) {
-    Entry added{owner, text[i], {kNowhere, kNowhere, kNowhere}};
-    for (size_t chain = 0; chain < kOrders.size() && std::cmp_less_equal(kOrders[chain], i);
+    Entry added{salt, text[i], {kNoPosition, kNoPosition, kNoPosition}};
+    for (size_t chain = 0; chain < kNgramSizes.size() && std::cmp_less_equal(kNgramSizes[chain], i);
          ++chain) {
-      added.earlier[chain] = std::exchange(latest_[bucket(text.first(i), chain, owner)], end_);
+      added.previous[chain] = std::exchange(heads_[bucket(text.first(i), chain, salt)], end_);
     }
     push(added);
   }
 }
 
-void Corpus::find(std::span<const int> text, uint64_t owner, std::vector<Match>& found) const {
-  const int most = static_cast<int>(std::min<size_t>(text.size(), kLongestMatch));
-  for (size_t chain = 0; chain < kOrders.size() && kOrders[chain] <= most; ++chain) {
+void NgramIndex::find(std::span<const int> text, uint64_t salt, std::vector<Match>& found) const {
+  const int max_length = static_cast<int>(std::min<size_t>(text.size(), kMaxMatch));
+  for (size_t chain = 0; chain < kNgramSizes.size() && kNgramSizes[chain] <= max_length; ++chain) {
     // A longer match is also in the next chain, which reaches further back.
-    const int too_long = chain + 1 < kOrders.size() ? kOrders[chain + 1] : kLongestMatch + 1;
-    uint32_t place = latest_[bucket(text, chain, owner)];
-    for (int visit = 0; visit < kVisits && holds(place); ++visit) {
-      const Entry& here = entry(place);
+    const int too_long = chain + 1 < kNgramSizes.size() ? kNgramSizes[chain + 1] : kMaxMatch + 1;
+    uint32_t position = heads_[bucket(text, chain, salt)];
+    for (int visit = 0; visit < kMaxVisits && contains(position); ++visit) {
+      const Entry& here = entry(position);
       int length = 0;
-      while (length < std::min(most, too_long) && holds(place - length - 1) &&
-             token_at(place - length - 1) == text[text.size() - length - 1]) {
+      while (length < std::min(max_length, too_long) && contains(position - length - 1) &&
+             token_at(position - length - 1) == text[text.size() - length - 1]) {
         ++length;
       }
-      if (here.owner == owner && length >= kOrders[chain] && length < too_long) {
-        found.push_back({place, here.token, length});
+      if (here.salt == salt && length >= kNgramSizes[chain] && length < too_long) {
+        found.push_back({position, here.token, length});
       }
-      place = here.earlier[chain];
+      position = here.previous[chain];
     }
   }
 }

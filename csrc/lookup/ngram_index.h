@@ -10,48 +10,48 @@ namespace skipstone {
 
 // A ring of tokens with hash chains through it, as in an LZ77 compressor. Every link is checked
 // against the tokens themselves, so a collision or an overwritten entry only wastes a visit.
-class Corpus {
+class NgramIndex {
  public:
-  static constexpr int kLongestMatch = 32;
+  static constexpr int kMaxMatch = 32;
 
   // A place whose past ends like the text that was looked up.
   struct Match {
-    uint32_t place;
+    uint32_t position;
     int token;   // What came next there.
     int length;  // How many tokens before it are the same.
   };
 
   // Both are powers of two. Memory grows with the tokens held, up to `capacity` of them.
-  Corpus(uint32_t capacity, uint32_t buckets);
+  NgramIndex(uint32_t capacity, uint32_t buckets);
 
-  // Adds the tokens of `text` from `from` on. Only look-ups with the same `owner` find them.
-  void append(std::span<const int> text, size_t from, uint64_t owner);
+  // Adds the tokens of `text` from `from` on. Only look-ups with the same `salt` find them.
+  void append(std::span<const int> text, size_t from, uint64_t salt);
   // Ends a text, so that no match runs from it into the next.
-  void separate();
+  void end_text();
   // Adds the most recent matches of each length to `found`.
-  void find(std::span<const int> text, uint64_t owner, std::vector<Match>& found) const;
+  void find(std::span<const int> text, uint64_t salt, std::vector<Match>& found) const;
 
-  bool holds(uint32_t place) const { return end_ - place - 1 < entries_.size(); }
-  int token_at(uint32_t place) const { return entry(place).token; }
+  bool contains(uint32_t position) const { return end_ - position - 1 < entries_.size(); }
+  int token_at(uint32_t position) const { return entry(position).token; }
 
  private:
-  static constexpr std::array<int, 3> kOrders = {1, 2, 4};
-  static constexpr int kVisits = 16;  // For each chain.
+  static constexpr std::array<int, 3> kNgramSizes = {1, 2, 4};
+  static constexpr int kMaxVisits = 16;  // For each chain.
 
   struct Entry {
-    uint64_t owner;
+    uint64_t salt;
     int token;
-    std::array<uint32_t, kOrders.size()> earlier;  // The last place in each of its buckets.
+    std::array<uint32_t, kNgramSizes.size()> previous;  // The last place in each of its buckets.
   };
 
-  const Entry& entry(uint32_t place) const { return entries_[place & (capacity_ - 1)]; }
-  size_t bucket(std::span<const int> past, size_t chain, uint64_t owner) const;
+  const Entry& entry(uint32_t position) const { return entries_[position & (capacity_ - 1)]; }
+  size_t bucket(std::span<const int> context, size_t chain, uint64_t salt) const;
   void push(const Entry& added);
 
   uint32_t capacity_, buckets_;
   uint32_t end_ = 0;  // Places count up from 0, and may wrap around.
   std::vector<Entry> entries_;
-  std::vector<uint32_t> latest_;  // [chains][buckets]
+  std::vector<uint32_t> heads_;  // [chains][buckets]
 };
 
 }  // namespace skipstone

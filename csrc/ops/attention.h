@@ -15,9 +15,9 @@ class KVCache {
   KVCache(int pages, int layers, int heads, int head_dim, int code_bytes = 2);
   static size_t page_bytes(int layers, int heads, int head_dim, int code_bytes = 2);
 
-  uint8_t* chunk(int page, int layer, int head) const {
+  uint8_t* head_page(int page, int layer, int head) const {
     return memory_.data() + page * page_bytes_ +
-           static_cast<size_t>(layer * heads + head) * shape.chunk_bytes();
+           static_cast<size_t>(layer * heads + head) * shape.head_page_bytes();
   }
   void copy_page(int from, int to);
 
@@ -26,7 +26,7 @@ class KVCache {
 
  private:
   size_t page_bytes_;
-  Pages memory_;
+  MappedMemory memory_;
 };
 
 // Turns dimension i of a head with dimension i + n, for n frequencies; any others stay as they are.
@@ -38,12 +38,12 @@ class Rope {
   int width() const { return 2 * static_cast<int>(frequencies_.size()); }
   // Works out the angles of each row, once for all layers.
   void prepare(const Batch& batch);
-  void turn(int row, float* head) const;
+  void apply(int row, float* head) const;
 
  private:
   std::vector<float> frequencies_;
   float factor_;
-  std::vector<float> waves_;  // For each row, the cosines and then the sines.
+  std::vector<float> cos_sin_;  // For each row, the cosines and then the sines.
 };
 
 struct Attention {
@@ -52,15 +52,15 @@ struct Attention {
   // Where they start in a row of `qkv`, which opens with the queries.
   int key_column, value_column;
   int window = 0;  // A row sees at most this many positions, itself included. 0 for no limit.
-  int first = 0;   // Positions before this are seen only by themselves.
+  int first_position = 0;  // Positions before this are seen only by themselves.
 
   // The first position that the row at `position` sees.
-  int horizon(int position) const {
-    return std::max(window ? position + 1 - window : 0, std::min(first, position));
+  int first_visible(int position) const {
+    return std::max(window ? position + 1 - window : 0, std::min(first_position, position));
   }
 
-  void store(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
-             KVCache& cache) const;
+  void store_kv(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
+                KVCache& cache) const;
   void attend(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
               const KVCache& cache, const Buffer& out) const;
 };

@@ -10,7 +10,7 @@ namespace skipstone {
 
 // What a pass does with a sequence's recurrent state. It has taken in the positions below `from`,
 // and its journal holds the rest up to the span. The pass moves it to `to`, and journals the rest.
-struct Recurrence {
+struct StateUpdate {
   int slot = -1, from = 0, to = 0;
   std::vector<std::pair<int, int>> snapshots = {};  // Positions at which to copy it, and where to.
 };
@@ -21,7 +21,7 @@ struct Span {
   int length;   // How many rows.
   int outputs;  // How many of the last rows the caller wants back.
   std::vector<int> pages;
-  Recurrence recurrence = {};
+  StateUpdate state_update = {};
 };
 
 struct Batch {
@@ -36,7 +36,7 @@ struct Batch {
 struct Buffer {
   int width;   // Floats that mean something.
   int stride;  // Floats that an op may write.
-  Pages memory;
+  MappedMemory memory;
 
   float* row(int index) const { return memory.data<float>() + static_cast<size_t>(index) * stride; }
 };

@@ -13,7 +13,7 @@ namespace skipstone {
 // that the state took in, for the convolution, and then those of the rows that are still pending.
 class StateCache {
  public:
-  static constexpr int kMostPending = 16;
+  static constexpr int kMaxPending = 16;
 
   StateCache(int slots, int layers, int heads, DeltaShape shape);
   static size_t slot_bytes(int layers, int heads, DeltaShape shape);
@@ -28,24 +28,25 @@ class StateCache {
 
  private:
   size_t slot_floats_;
-  Pages memory_;
+  MappedMemory memory_;
 };
 
-class DeltaLayer {
+class GatedDeltaLayer {
  public:
   // Where each starts in a row of the input, which opens with all queries, all keys and all values.
   struct Columns {
     int z, b, a;
   };
   struct Weights {
-    std::span<const float> filters;                 // [channel of the input][tap]
-    std::span<const float> log_rates, step_biases;  // [heads]
-    std::span<const float> gain;                    // [value_dim]
+    std::span<const float> conv_weights;    // [channel of the input][tap]
+    std::span<const float> a_log, dt_bias;  // [heads]
+    std::span<const float> gain;            // [value_dim]
     float norm_eps;
   };
 
   // Each key head serves a run of the cache's heads. The weights are copied.
-  DeltaLayer(const StateCache& cache, int layer, int key_heads, Columns columns, const Weights&);
+  GatedDeltaLayer(const StateCache& cache, int layer, int key_heads, Columns columns,
+                  const Weights&);
 
   const StateCache& cache() const { return cache_; }
   int inputs() const;  // Floats of a row that it reads.
@@ -62,7 +63,7 @@ class DeltaLayer {
   const StateCache& cache_;
   int layer_, key_heads_;
   Columns columns_;
-  std::vector<float> filters_, log_rates_, step_biases_, gain_;
+  std::vector<float> conv_weights_, a_log_, dt_bias_, gain_;
   float norm_eps_;
 };
 

@@ -8,14 +8,14 @@ namespace skipstone {
 namespace {
 
 // Below this many rows a tile is bound by reading its weights, which each band does again.
-constexpr int kFewestBandRows = 8;
+constexpr int kMinBandRows = 8;
 // With as many tasks as this for each thread, the last to finish keeps the rest waiting little.
 constexpr int kTasksPerThread = 4;
 
 // Many threads on a narrow matrix need more bands than the rows alone would.
 int count_bands(int rows, int tiles, int threads) {
-  const int to_share = least(ceil_div(kTasksPerThread * threads, tiles), rows / kFewestBandRows);
-  return std::max(ceil_div(rows, kBandRows), to_share);
+  const int for_threads = min_int(ceil_div(kTasksPerThread * threads, tiles), rows / kMinBandRows);
+  return std::max(ceil_div(rows, kBandRows), for_threads);
 }
 
 }  // namespace
@@ -35,49 +35,51 @@ std::vector<float> rotation_table(int depth) {
 
 Linear::Linear(const LinearWeights& weights)
     : w_(weights), depth_(round_up(weights.inputs, kTile)) {
-  if (is_rounded(w_.type)) rotation_ = rotation_table(depth_);
+  if (is_quantized(w_.type)) rotation_ = rotation_table(depth_);
 }
 
 size_t Linear::prepared_floats() const {
-  return is_rounded(w_.type) ? q8::token_bytes(depth_) / 4 : depth_;
+  return is_quantized(w_.type) ? q8::activation_bytes(depth_) / 4 : depth_;
 }
 
 float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
                       float* prepared) const {
-  const bool rounded = is_rounded(w_.type);
+  const bool quantized = is_quantized(w_.type);
   const RowTransform transform{w_.inputs, depth_, w_.norm_eps, w_.gain,
-                               rounded ? rotation_.data() : nullptr};
-  kernels.transform_row(transform, x, scratch + depth_, rounded ? scratch : prepared);
-  return rounded ? kernels.round_token(scratch, depth_, reinterpret_cast<uint8_t*>(prepared)) : 1;
+                               quantized ? rotation_.data() : nullptr};
+  kernels.transform_row(transform, x, scratch + depth_, quantized ? scratch : prepared);
+  return quantized
+             ? kernels.quantize_activations(scratch, depth_, reinterpret_cast<uint8_t*>(prepared))
+             : 1;
 }
 
 void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
                       int first_row, int rows, float* y, ptrdiff_t y_stride) const {
-  const Product product{
+  const MatmulArgs args{
       w_.type, w_.packed,   w_.scales, w_.bias, depth_, reinterpret_cast<const uint8_t*>(prepared),
       scales,  w_.epilogue, y,         y_stride};
-  const auto kernel = is_rounded(w_.type) ? kernels.multiply_q8 : kernels.multiply_floats;
-  kernel(product, tile, first_row, rows);
+  const auto kernel = is_quantized(w_.type) ? kernels.matmul_quantized : kernels.matmul_float;
+  kernel(args, tile, first_row, rows);
 }
 
-Reads Linear::reads() const {
+PrefetchHint Linear::prefetch_hint() const {
   return {w_.packed, static_cast<size_t>(kTileStrips * strip_bytes(w_.type, depth_)), tiles()};
 }
 
 void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
-                   ptrdiff_t y_stride, const Reads& next) const {
+                   ptrdiff_t y_stride, const PrefetchHint& next) const {
   if (rows == 0) return;
   const size_t row_floats = prepared_floats();
-  float* prepared = runtime.staging.reserve<float>(rows * (row_floats + 1));
+  float* prepared = runtime.workspace.reserve<float>(rows * (row_floats + 1));
   float* scales = prepared + rows * row_floats;
-  runtime.run(rows, scratch_floats(), [&](int r, float* scratch) {
+  runtime.parallel_for(rows, scratch_floats(), [&](int r, float* scratch) {
     scales[r] = prepare(runtime.kernels, x + r * x_stride, scratch, prepared + r * row_floats);
   });
 
   // Tasks run through the tiles for one band of rows, which so stays in cache.
   const int tiles = this->tiles(), bands = count_bands(rows, tiles, runtime.pool.threads());
-  if (bands == 1 && next.tasks) runtime.pool.expect(next);
-  runtime.pool.run(bands * tiles, [&](int task, int) {
+  if (bands == 1 && next.tasks) runtime.pool.set_prefetch_hint(next);
+  runtime.pool.parallel_for(bands * tiles, [&](int task, int) {
     const int band = task / tiles, first = rows * band / bands, end = rows * (band + 1) / bands;
     multiply(runtime.kernels, prepared, scales, task % tiles, first, end - first, y, y_stride);
   });

@@ -31,10 +31,10 @@ class Linear {
   int outputs() const { return is_gated(w_.epilogue) ? w_.channels / 2 : w_.channels; }
   bool accumulates() const { return w_.epilogue == Epilogue::kAdd; }
 
-  Reads reads() const;
+  PrefetchHint prefetch_hint() const;
   // `next` is what the product after this one reads.
   void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
-             ptrdiff_t y_stride, const Reads& next = {}) const;
+             ptrdiff_t y_stride, const PrefetchHint& next = {}) const;
 
   // The two halves of `apply`, each on one thread, for ops that share out the work themselves.
   int tiles() const { return w_.channels / kTile; }

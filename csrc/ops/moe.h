@@ -14,7 +14,7 @@
 
 namespace skipstone {
 
-class Experts {
+class Moe {
  public:
   // Sees each row that enters a product; see `product`.
   using Witness = std::function<void(int product, const float* row)>;
@@ -22,9 +22,9 @@ class Experts {
   // `gate_up` holds all the experts, each in the same number of whole tiles, so that a row is
   // normed, rotated and rounded once for all. With `renormalize`, the softmax that weighs the
   // experts runs over the chosen ones alone. The layers must outlive this.
-  Experts(const Linear& gate_up, std::vector<const Linear*> downs, int chosen, bool renormalize);
+  Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize);
 
-  int count() const { return static_cast<int>(downs_.size()); }
+  int num_experts() const { return static_cast<int>(downs_.size()); }
   const Linear& gate_up() const { return gate_up_; }
   const Linear& down(int expert) const { return *downs_[expert]; }
   const Linear& product(int index) const { return index ? down(index - 1) : gate_up_; }
@@ -35,7 +35,7 @@ class Experts {
 
  private:
   // One of a row's experts. Slots number the choices by expert, and then by row.
-  struct Choice {
+  struct Assignment {
     int expert, slot;
     float weight;
   };
@@ -44,14 +44,14 @@ class Experts {
     int expert, first, rows;
   };
 
-  void choose(const Kernels& kernels, const float* scores, float* scratch, Choice* out) const;
-  std::vector<Band> assign_slots(std::span<Choice> choices) const;
-  void mix(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
-           const Buffer& y, const Witness& witness) const;
+  void route(const Kernels& kernels, const float* scores, float* scratch, Assignment* out) const;
+  std::vector<Band> assign_slots(std::span<Assignment> assignments) const;
+  void apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
+                   const Buffer& y, const Witness& witness) const;
 
   const Linear& gate_up_;
   std::vector<const Linear*> downs_;
-  int chosen_;
+  int top_k_;
   bool renormalize_;
   size_t down_floats_ = 0;  // The most that any `down` prepares for a row.
 };

@@ -20,15 +20,15 @@ int Program::add_rope(Rope rope) {
   return static_cast<int>(ropes_.size()) - 1;
 }
 
-const Buffer& Program::buffer(int index, int64_t least_width) const {
+const Buffer& Program::buffer(int index, int64_t min_width) const {
   require(index >= 0 && index < std::ssize(buffers_), "there is no such buffer");
-  require(buffers_[index].width >= least_width, "a buffer is too narrow for its op");
+  require(buffers_[index].width >= min_width, "a buffer is too narrow for its op");
   return buffers_[index];
 }
 
 void Program::embed(const Matrix& table, int out, float scale) {
   buffer(out, table.columns);
-  vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
+  vocab_size_ = vocab_size_ ? min_int(vocab_size_, table.rows) : table.rows;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     for (int r = 0; r < batch.rows(); ++r) {
       float* y = buffers_[out].row(r);
@@ -38,23 +38,23 @@ void Program::embed(const Matrix& table, int out, float scale) {
   });
 }
 
-void Program::embed(const PackedTable& table, int out, float scale) {
-  buffer(out, table.restorer.columns());
-  vocabulary_ = vocabulary_ ? least(vocabulary_, table.rows) : table.rows;
+void Program::embed(const QuantizedEmbedding& table, int out, float scale) {
+  buffer(out, table.dequantizer.columns());
+  vocab_size_ = vocab_size_ ? min_int(vocab_size_, table.rows) : table.rows;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
-    runtime_.run(batch.rows(), table.scratch_floats(), [&](int r, float* scratch) {
+    runtime_.parallel_for(batch.rows(), table.scratch_floats(), [&](int r, float* scratch) {
       table.read_row(runtime_.kernels, batch.tokens[r], scale, scratch, buffers_[out].row(r));
     });
   });
 }
 
-void Program::feed(int out) {
-  require(!narrowed_, "an input has all rows");
-  const size_t input = input_widths_.size(), width = buffer(out, 1).width;
+void Program::input(int out) {
+  require(!outputs_only_, "an input has all rows");
+  const size_t index = input_widths_.size(), width = buffer(out, 1).width;
   input_widths_.push_back(static_cast<int>(width));
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     for (int r = 0; r < batch.rows(); ++r) {
-      std::copy_n(batch.inputs[input] + r * width, width, buffers_[out].row(r));
+      std::copy_n(batch.inputs[index] + r * width, width, buffers_[out].row(r));
     }
   });
 }
@@ -68,8 +68,8 @@ void Program::copy(int in, int out, int out_column) {
   });
 }
 
-void Program::normalize(std::span<const float> gain, float eps, int groups, int column, int in,
-                        int out, bool adds) {
+void Program::rms_norm(std::span<const float> gain, float eps, int groups, int column, int in,
+                       int out, bool accumulate) {
   const int width = static_cast<int>(gain.size()), depth = round_up(width, kTile);
   require(width > 0 && eps >= 0 && groups > 0 && column >= 0, "a norm's numbers are out of range");
   for (int index : {in, out}) buffer(index, column + int64_t{groups} * width);
@@ -77,11 +77,11 @@ void Program::normalize(std::span<const float> gain, float eps, int groups, int 
   padded.resize(depth);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     const RowTransform transform{width, depth, eps, padded.data(), nullptr};
-    runtime_.run(batch.rows(), depth, [&](int r, float* normed) {
+    runtime_.parallel_for(batch.rows(), depth, [&](int r, float* normed) {
       for (int at = column; at < column + groups * width; at += width) {
         runtime_.kernels.transform_row(transform, buffers_[in].row(r) + at, nullptr, normed);
         float* y = buffers_[out].row(r) + at;
-        if (adds)
+        if (accumulate)
           std::transform(normed, normed + width, y, y, std::plus{});
         else
           std::copy_n(normed, width, y);
@@ -94,33 +94,32 @@ void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
   require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
   buffer(in, layer.inputs());
   require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
-  reads_.back() = layer.reads();
-  const size_t next = reads_.size();
-  reads_.emplace_back();
+  prefetch_hints_.back() = layer.prefetch_hint();
+  const size_t next = prefetch_hints_.size();
+  prefetch_hints_.emplace_back();
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
     const Buffer &x = buffers_[in], &y = buffers_[out];
-    for (int r = 0; observer && r < batch.rows(); ++r) observer->see(x.row(r));
-    layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride, reads_[next]);
+    for (int r = 0; observer && r < batch.rows(); ++r) observer->observe(x.row(r));
+    layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride,
+                prefetch_hints_[next]);
   });
 }
 
-void Program::mix(const Experts& experts, int in, int scores, int out,
-                  std::vector<Observer*> observers) {
-  buffer(in, experts.gate_up().inputs());
-  buffer(scores, experts.count());
-  require(buffer(out, 1).width <= experts.down(0).outputs(),
-          "a buffer is too wide for its experts");
-  Experts::Witness witness;
+void Program::moe(const Moe& layer, int in, int scores, int out, std::vector<Observer*> observers) {
+  buffer(in, layer.gate_up().inputs());
+  buffer(scores, layer.num_experts());
+  require(buffer(out, 1).width <= layer.down(0).outputs(), "a buffer is too wide for its experts");
+  Moe::Witness witness;
   if (!observers.empty()) {
-    require(std::ssize(observers) == 1 + experts.count(), "a product has no observer");
-    for (int i = 0; i <= experts.count(); ++i) {
-      require(observers[i] && observers[i]->width == experts.product(i).inputs(),
+    require(std::ssize(observers) == 1 + layer.num_experts(), "a product has no observer");
+    for (int i = 0; i <= layer.num_experts(); ++i) {
+      require(observers[i] && observers[i]->width == layer.product(i).inputs(),
               "an observer has the wrong width");
     }
-    witness = [observers](int product, const float* row) { observers[product]->see(row); };
+    witness = [observers](int product, const float* row) { observers[product]->observe(row); };
   }
-  ops_.push_back([=, this, &experts](Batch& batch, const Taps&) {
-    experts.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], witness);
+  ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
+    layer.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], witness);
   });
 }
 
@@ -129,7 +128,7 @@ void Program::check(const Attention& a, int rope, int qkv) const {
   require(a.query_heads > 0 && a.query_heads % cache_.heads == 0, "the heads do not divide");
   require(rope >= 0 && rope < std::ssize(ropes_), "there is no such rope");
   require(a.key_column >= 0 && a.value_column >= 0, "a column is negative");
-  require(a.window >= 0 && a.first >= 0, "a window or a first position is negative");
+  require(a.window >= 0 && a.first_position >= 0, "a window or a first position is negative");
   buffer(qkv, a.query_heads * cache_.head_dim);
   buffer(qkv, std::max(a.key_column, a.value_column) + cache_.heads * cache_.head_dim);
 }
@@ -137,7 +136,7 @@ void Program::check(const Attention& a, int rope, int qkv) const {
 void Program::store_kv(const Attention& attention, int rope, int qkv) {
   check(attention, rope, qkv);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
-    attention.store(runtime_, batch, ropes_[rope], buffers_[qkv], cache_);
+    attention.store_kv(runtime_, batch, ropes_[rope], buffers_[qkv], cache_);
   });
 }
 
@@ -149,19 +148,19 @@ void Program::attend(const Attention& attention, int rope, int qkv, int out) {
   });
 }
 
-void Program::gate(int in, int column, int out) {
+void Program::sigmoid_gate(int in, int column, int out) {
   require(in != out && column >= 0, "a gate needs another place");
   buffer(in, int64_t{column} + buffer(out, 1).width);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     const Buffer &gates = buffers_[in], &y = buffers_[out];
-    runtime_.pool.run(batch.rows(), [&](int r, int) {
-      runtime_.kernels.gate_row(gates.row(r) + column, y.width, y.row(r));
+    runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
+      runtime_.kernels.sigmoid_gate(gates.row(r) + column, y.width, y.row(r));
     });
   });
 }
 
-void Program::recur(const DeltaLayer& layer, int in, int out) {
-  require(!narrowed_, "a recurrent layer takes in all rows");
+void Program::gated_delta(const GatedDeltaLayer& layer, int in, int out) {
+  require(!outputs_only_, "a recurrent layer takes in all rows");
   require(in != out && (!states_ || states_ == &layer.cache()), "a recurrent layer is misplaced");
   buffer(in, layer.inputs());
   buffer(out, layer.outputs());
@@ -172,7 +171,7 @@ void Program::recur(const DeltaLayer& layer, int in, int out) {
 }
 
 void Program::tap(int id, int index) {
-  require(taps_.insert({id, {buffer(index, 1).width, !narrowed_}}).second, "that tap exists");
+  require(taps_.insert({id, {buffer(index, 1).width, !outputs_only_}}).second, "that tap exists");
   ops_.push_back([=, this](Batch& batch, const Taps& taps) {
     const auto found = taps.find(id);
     if (found == taps.end()) return;
@@ -183,9 +182,9 @@ void Program::tap(int id, int index) {
   });
 }
 
-void Program::keep_outputs(const std::vector<int>& kept) {
+void Program::select_output_rows(const std::vector<int>& kept) {
   for (int index : kept) buffer(index, 1);
-  narrowed_ = true;
+  outputs_only_ = true;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     int from = 0, to = 0;
     for (Span& span : batch.spans) {
@@ -214,7 +213,7 @@ int Program::tap_width(int id) const {
 
 void Program::check(const Batch& batch) const {
   for (int token : batch.tokens) {
-    require(!vocabulary_ || (token >= 0 && token < vocabulary_), "a token is unknown");
+    require(!vocab_size_ || (token >= 0 && token < vocab_size_), "a token is unknown");
   }
   require(batch.inputs.size() == input_widths_.size(), "the inputs are too few or too many");
   int64_t rows = 0;
@@ -231,7 +230,7 @@ void Program::check(const Batch& batch) const {
 }
 
 void Program::run(Batch batch, const Taps& taps) {
-  const Runtime::Turn turn(runtime_);
+  const Runtime::Guard guard(runtime_);
   for (Buffer& b : buffers_) b.memory.reserve<float>(static_cast<size_t>(batch.rows()) * b.stride);
   for (Rope& rope : ropes_) rope.prepare(batch);
   for (const auto& op : ops_) op(batch, taps);

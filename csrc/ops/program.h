@@ -29,30 +29,30 @@ class Program {
   int add_rope(Rope rope);
 
   void embed(const Matrix& table, int out, float scale = 1);
-  void embed(const PackedTable& table, int out, float scale);
+  void embed(const QuantizedEmbedding& table, int out, float scale);
   // Fills a buffer from the pass's next input.
-  void feed(int out);
+  void input(int out);
   void copy(int in, int out, int out_column);
   // RMS norm of each of `groups` runs of columns from `column` on, into the same columns of `out`.
-  // With `adds`, it adds to what they hold.
-  void normalize(std::span<const float> gain, float eps, int groups, int column, int in, int out,
-                 bool adds = false);
+  // With `accumulate`, it adds to what they hold.
+  void rms_norm(std::span<const float> gain, float eps, int groups, int column, int in, int out,
+                bool accumulate = false);
   // An `observer` is shown each row of its input.
   void linear(const Linear& layer, int in, int out, Observer* observer);
   // `observers` is empty, or has one for `gate_up` and then one for each expert's `down`.
-  void mix(const Experts& experts, int in, int scores, int out, std::vector<Observer*> observers);
+  void moe(const Moe& layer, int in, int scores, int out, std::vector<Observer*> observers);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
   // Multiplies `out` by the sigmoid of the columns of `in` from `column` on.
-  void gate(int in, int column, int out);
-  void recur(const DeltaLayer& layer, int in, int out);
+  void sigmoid_gate(int in, int column, int out);
+  void gated_delta(const GatedDeltaLayer& layer, int in, int out);
   void tap(int id, int buffer);
   // From here on, the pass holds only its output rows; of the buffers, only these keep them.
-  void keep_outputs(const std::vector<int>& buffers);
+  void select_output_rows(const std::vector<int>& buffers);
 
   const std::vector<int>& input_widths() const { return input_widths_; }
   int tap_width(int id) const;
-  // A tap after `keep_outputs` gets the output rows, and one before it gets all rows.
+  // A tap after `select_output_rows` gets the output rows, and one before it gets all rows.
   bool taps_all_rows(int id) const { return taps_.at(id).all_rows; }
   void check(const Batch& batch) const;
   void run(Batch batch, const Taps& taps);
@@ -63,7 +63,7 @@ class Program {
     bool all_rows;
   };
 
-  const Buffer& buffer(int index, int64_t least_width) const;
+  const Buffer& buffer(int index, int64_t min_width) const;
   void check(const Attention& attention, int rope, int qkv) const;
 
   Runtime& runtime_;
@@ -73,10 +73,11 @@ class Program {
   std::vector<Rope> ropes_;
   std::map<int, Tap> taps_;
   std::vector<std::function<void(Batch&, const Taps&)>> ops_;
-  std::vector<Reads> reads_{Reads{}};  // Of each linear op in turn, and then nothing.
+  std::vector<PrefetchHint> prefetch_hints_{
+      PrefetchHint{}};  // Of each linear op in turn, and then nothing.
   std::vector<int> input_widths_;
-  int vocabulary_ = 0;  // 0 if no op reads the tokens.
-  bool narrowed_ = false;
+  int vocab_size_ = 0;  // 0 if no op reads the tokens.
+  bool outputs_only_ = false;
 };
 
 }  // namespace skipstone

@@ -13,9 +13,9 @@
 
 namespace skipstone {
 
-struct Draw {
+struct SampleRequest {
   const float* logits;
-  std::vector<std::pair<int, float>> bias;
+  std::vector<std::pair<int, float>> logit_bias;
   float repetition_penalty, frequency_penalty, presence_penalty;
   std::vector<int> history;  // May be left empty if there is no penalty.
   int prompt_length;
@@ -26,10 +26,10 @@ struct Draw {
   int choice, position;
 };
 
-struct Score {
+struct LogprobRequest {
   const float* logits;
   int token;
-  int alternatives;
+  int top_count;
   // The results.
   float logprob = 0;
   int rank = 0;
@@ -37,7 +37,8 @@ struct Score {
 };
 
 // Both throw std::invalid_argument for an id outside the vocabulary.
-std::vector<int> sample(Runtime& runtime, int vocabulary, const std::vector<Draw>& draws);
-void score(Runtime& runtime, int vocabulary, std::vector<Score>& scores);
+std::vector<int> sample(Runtime& runtime, int vocab_size,
+                        const std::vector<SampleRequest>& requests);
+void compute_logprobs(Runtime& runtime, int vocab_size, std::vector<LogprobRequest>& requests);
 
 }  // namespace skipstone

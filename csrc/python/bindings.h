@@ -33,22 +33,22 @@ inline const float* row_of(const Rows& rows, int index) {
 
 // `bytes` is a matrix of `type` viewed as bytes, since not every NumPy has bfloat16.
 inline Matrix matrix_of(const Array<const uint8_t, 2>& bytes, DType type) {
-  require(!is_rounded(type) && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
+  require(!is_quantized(type) && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
   return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
           static_cast<int>(bytes.shape(1) / size_of(type))};
 }
 
 // Checks that every strip of a matrix lands inside `packed`, which is [strips, bytes of a strip].
 template <typename Byte>
-StripPlaces places_in(const Array<Byte, 2>& packed, int rows, int columns, DType stored, int first,
-                      int step) {
-  const StripPlaces places{first, step};
+StripPlacement checked_placement(const Array<Byte, 2>& packed, int rows, int columns, DType stored,
+                                 int first, int step) {
+  const StripPlacement placement{first, step};
   require(first >= 0 && step > 0 &&
-              places.of(ceil_div(rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
+              placement.of(ceil_div(rows, kLanes) - 1) < static_cast<ptrdiff_t>(packed.shape(0)),
           "the strips do not fit");
   require(packed.shape(1) == static_cast<size_t>(strip_bytes(stored, round_up(columns, kTile))),
           "a strip has the wrong size");
-  return places;
+  return placement;
 }
 
 // An uninitialised array, with rows `stride` floats apart and aligned to a vector.
@@ -60,9 +60,9 @@ inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
 }
 
 void bind_weights(nb::module_& m);
-void bind_rounding(nb::module_& m);
+void bind_quantize(nb::module_& m);
 void bind_recurrent(nb::module_& m);
-void bind_program(nb::module_& m);
+void bind_ops(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);
 void bind_faults(nb::module_& m);

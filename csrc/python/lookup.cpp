@@ -8,25 +8,25 @@
 namespace skipstone::python {
 
 void bind_lookup(nb::module_& m) {
-  nb::class_<History>(m, "History")
-      .def(nb::init<uint32_t, const Clues&, float>(), nb::arg("capacity"), nb::arg("weights"),
+  nb::class_<LookupHistory>(m, "History")
+      .def(nb::init<uint32_t, const Features&, float>(), nb::arg("capacity"), nb::arg("weights"),
            nb::arg("learning_rate"))
-      .def_ro("weights", &History::weights);
+      .def_ro("weights", &LookupHistory::weights);
 
-  nb::class_<Lookup>(m, "Lookup")
-      .def(nb::init<History&, uint64_t, std::vector<int>>(), nb::keep_alive<1, 2>())
-      .def("extend", &Lookup::extend)
+  nb::class_<LookupDrafter>(m, "Lookup")
+      .def(nb::init<LookupHistory&, uint64_t, std::vector<int>>(), nb::keep_alive<1, 2>())
+      .def("extend", &LookupDrafter::extend)
       .def(
           "guess",
-          [](Lookup& self, const std::vector<int>& tail, int limit, float floor,
+          [](LookupDrafter& self, const std::vector<int>& tail, int limit, float min_prob,
              std::optional<Array<const uint32_t>> mask) {
             std::span<const uint32_t> words;
             if (mask) words = {mask->data(), mask->size()};
-            auto [tokens, chances] = self.guess(tail, limit, floor, words);
-            return std::pair(std::move(tokens), std::move(chances));
+            auto [tokens, probs] = self.propose(tail, limit, min_prob, words);
+            return std::pair(std::move(tokens), std::move(probs));
           },
           nb::arg("tail"), nb::arg("limit"), nb::arg("floor"), array("mask") = nb::none())
-      .def("publish", &Lookup::publish);
+      .def("publish", &LookupDrafter::add_to_history);
 }
 
 }  // namespace skipstone::python

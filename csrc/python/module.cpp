@@ -10,7 +10,7 @@ NB_MODULE(_core, m) {
   // An engine that is still open when the interpreter exits is no fault.
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kv::kPageTokens;
-  m.attr("MAX_HEAD_DIM") = kv::kMaxDim;
+  m.attr("MAX_HEAD_DIM") = kv::kMaxHeadDim;
   m.attr("TILE") = kTile;
   m.attr("LANES") = kLanes;
 
@@ -30,21 +30,21 @@ NB_MODULE(_core, m) {
       .def_prop_ro("isa", [](const Runtime& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
       .def_prop_ro("busy_s", [](const Runtime& self) { return self.busy_s.load(); })
-      .def_prop_ro("pulse", [](const Runtime& self) { return self.pool.pulse(); })
+      .def_prop_ro("pulse", [](const Runtime& self) { return self.pool.heartbeat(); })
       .def_prop_ro("sampling_s", [](const Runtime& self) { return self.sampling_s.load(); })
       .def("measure_read_rate", &measure_read_rate, unlocked)
       .def(
           "measure_mac_rate",
           [](Runtime& self, const std::string& kind) {
             require(kind == "int8" || kind == "int16" || kind == "float32", "no such operand type");
-            return measure_multiply_rate(self, kind == "int8" ? 1 : kind == "int16" ? 2 : 4);
+            return measure_mac_rate(self, kind == "int8" ? 1 : kind == "int16" ? 2 : 4);
           },
           unlocked);
 
   python::bind_weights(m);
-  python::bind_rounding(m);
+  python::bind_quantize(m);
   python::bind_recurrent(m);
-  python::bind_program(m);
+  python::bind_ops(m);
   python::bind_sampler(m);
   python::bind_lookup(m);
   python::bind_faults(m);

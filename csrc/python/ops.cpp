@@ -11,12 +11,12 @@ namespace {
 // (tokens, start, outputs, pages)
 using SpanTuple = std::tuple<std::vector<int>, int, int, std::vector<int>>;
 // (slot, from, to, snapshots)
-using RecurrenceTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
+using StateUpdateTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
 
 std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
                          const std::vector<int>& tap_ids,
                          const std::vector<Array<const float, 2>>& inputs,
-                         const std::vector<RecurrenceTuple>& recurrences) {
+                         const std::vector<StateUpdateTuple>& state_updates) {
   Batch batch;
   size_t output_rows = 0;
   for (auto& [tokens, start, outputs, pages] : spans) {
@@ -24,9 +24,9 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
     batch.spans.push_back({start, static_cast<int>(tokens.size()), outputs, std::move(pages)});
     output_rows += outputs;
   }
-  for (size_t i = 0; i < std::min(recurrences.size(), spans.size()); ++i) {
-    const auto& [slot, from, to, snapshots] = recurrences[i];
-    batch.spans[i].recurrence = {slot, from, to, snapshots};
+  for (size_t i = 0; i < std::min(state_updates.size(), spans.size()); ++i) {
+    const auto& [slot, from, to, snapshots] = state_updates[i];
+    batch.spans[i].state_update = {slot, from, to, snapshots};
   }
   for (const auto& input : inputs) batch.inputs.push_back(input.data());
   program.check(batch);
@@ -54,27 +54,28 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
 void embed_packed(Program& program, Array<const uint8_t, 2> packed, DType type,
                   Array<const float> scales, Array<const float> gain, int out, float scale) {
   const int rows = static_cast<int>(scales.size()), columns = static_cast<int>(gain.size());
-  require(is_rounded(type) && rows > 0 && columns > 0, "that is no packed table");
-  places_in(packed, rows, columns, type, 0, 1);
-  program.embed(PackedTable{type, packed.data(), scales.data(), rows, {gain.data(), columns}}, out,
-                scale);
+  require(is_quantized(type) && rows > 0 && columns > 0, "that is no packed table");
+  checked_placement(packed, rows, columns, type, 0, 1);
+  program.embed(
+      QuantizedEmbedding{type, packed.data(), scales.data(), rows, {gain.data(), columns}}, out,
+      scale);
 }
 
 }  // namespace
 
-void bind_program(nb::module_& m) {
+void bind_ops(nb::module_& m) {
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__",
            [](KVCache* self, int pages, int layers, int heads, int head_dim, int code_bytes) {
              require(code_bytes == 1 || code_bytes == 2, "a code has 1 or 2 bytes");
-             require(
-                 pages > 0 && layers > 0 && heads > 0 && head_dim > 0 && head_dim <= kv::kMaxDim,
-                 "the cache's shape is out of range");
+             require(pages > 0 && layers > 0 && heads > 0 && head_dim > 0 &&
+                         head_dim <= kv::kMaxHeadDim,
+                     "the cache's shape is out of range");
              new (self) KVCache(pages, layers, heads, head_dim, code_bytes);
            })
       .def_static("page_bytes", &KVCache::page_bytes)
       .def("copy_page", [](KVCache& self, int from, int to) {
-        require(least(from, to) >= 0 && std::max(from, to) < self.pages, "there is no such page");
+        require(min_int(from, to) >= 0 && std::max(from, to) < self.pages, "there is no such page");
         self.copy_page(from, to);
       });
 
@@ -83,7 +84,7 @@ void bind_program(nb::module_& m) {
            nb::arg("query_heads"), nb::arg("scale"), nb::arg("key_column"), nb::arg("value_column"),
            nb::arg("window") = 0, nb::arg("first") = 0);
 
-  nb::class_<Experts>(m, "Experts")
+  nb::class_<Moe>(m, "Experts")
       .def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>());
 
@@ -104,24 +105,24 @@ void bind_program(nb::module_& m) {
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def("linear", &Program::linear, nb::arg("layer"), nb::arg("source"), nb::arg("out"),
            nb::arg("observer").none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
-      .def("mix", &Program::mix, nb::arg("experts"), nb::arg("source"), nb::arg("scores"),
+      .def("mix", &Program::moe, nb::arg("experts"), nb::arg("source"), nb::arg("scores"),
            nb::arg("out"), nb::arg("observers"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
-      .def("feed", &Program::feed)
+      .def("feed", &Program::input)
       .def("copy", &Program::copy)
       .def(
           "normalize",
           [](Program& self, Array<const float> gain, float eps, int groups, int column, int in,
              int out, bool adds) {
-            self.normalize({gain.data(), gain.size()}, eps, groups, column, in, out, adds);
+            self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, adds);
           },
           nb::arg("gain"), nb::arg("eps"), nb::arg("groups"), nb::arg("column"), nb::arg("source"),
           nb::arg("out"), nb::arg("adds") = false)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
-      .def("gate", &Program::gate)
-      .def("recur", &Program::recur, nb::keep_alive<1, 2>())
+      .def("gate", &Program::sigmoid_gate)
+      .def("recur", &Program::gated_delta, nb::keep_alive<1, 2>())
       .def("tap", &Program::tap)
-      .def("keep_outputs", &Program::keep_outputs)
+      .def("keep_outputs", &Program::select_output_rows)
       .def("run", &run, nb::arg("spans"), nb::arg("taps"), nb::arg("inputs") = nb::tuple(),
            nb::arg("recurrences") = nb::tuple());
 }

@@ -6,28 +6,30 @@
 namespace skipstone::python {
 
 void bind_recurrent(nb::module_& m) {
-  m.attr("MOST_PENDING") = StateCache::kMostPending;
+  m.attr("MOST_PENDING") = StateCache::kMaxPending;
 
   nb::class_<StateCache>(m, "StateCache")
-      .def(
-          "__init__",
-          [](StateCache* self, int slots, int layers, int heads, int key_dim, int value_dim,
-             int taps) { new (self) StateCache(slots, layers, heads, {key_dim, value_dim, taps}); })
+      .def("__init__",
+           [](StateCache* self, int slots, int layers, int heads, int key_dim, int value_dim,
+              int conv_width) {
+             new (self) StateCache(slots, layers, heads, {key_dim, value_dim, conv_width});
+           })
       .def_static("slot_bytes",
-                  [](int layers, int heads, int key_dim, int value_dim, int taps) {
-                    return StateCache::slot_bytes(layers, heads, {key_dim, value_dim, taps});
+                  [](int layers, int heads, int key_dim, int value_dim, int conv_width) {
+                    return StateCache::slot_bytes(layers, heads, {key_dim, value_dim, conv_width});
                   })
       .def("copy", &StateCache::copy, nb::call_guard<nb::gil_scoped_release>());
 
   using Vector = Array<const float>;
-  nb::class_<DeltaLayer>(m, "DeltaLayer")
+  nb::class_<GatedDeltaLayer>(m, "DeltaLayer")
       .def(
           "__init__",
-          [](DeltaLayer* self, const StateCache& cache, int layer, int key_heads, int z, int b,
-             int a, float eps, Vector filters, Vector log_rates, Vector step_biases, Vector gain) {
+          [](GatedDeltaLayer* self, const StateCache& cache, int layer, int key_heads, int z, int b,
+             int a, float eps, Vector conv_weights, Vector a_log, Vector dt_bias, Vector gain) {
             const auto all = [](const Vector& v) { return std::span(v.data(), v.size()); };
-            new (self) DeltaLayer(cache, layer, key_heads, {z, b, a},
-                                  {all(filters), all(log_rates), all(step_biases), all(gain), eps});
+            new (self)
+                GatedDeltaLayer(cache, layer, key_heads, {z, b, a},
+                                {all(conv_weights), all(a_log), all(dt_bias), all(gain), eps});
           },
           nb::keep_alive<1, 2>());
 }

@@ -11,57 +11,58 @@ namespace {
 
 // Reads a skipstone.backends.protocol.Draw.
 template <typename RowOf>
-Draw read_draw(nb::handle draw, size_t vocabulary, const RowOf& row) {
+SampleRequest read_draw(nb::handle draw, size_t vocab_size, const RowOf& row) {
   const nb::object rule = draw.attr("rule"), history = draw.attr("history"),
                    mask = draw.attr("mask");
   const auto number = [&](const char* name) {
     return static_cast<float>(nb::cast<double>(rule.attr(name)));
   };
-  Draw d{.logits = row(nb::cast<int>(draw.attr("row"))),
-         .bias = {},
-         .repetition_penalty = number("repetition_penalty"),
-         .frequency_penalty = number("frequency_penalty"),
-         .presence_penalty = number("presence_penalty"),
-         .history = {},
-         .prompt_length = nb::cast<int>(draw.attr("prompt_len")),
-         .mask = nullptr,
-         .temperature = number("temperature"),
-         .min_p = number("min_p"),
-         .top_p = number("top_p"),
-         .top_k = static_cast<int>(
-             std::clamp<double>(nb::cast<double>(rule.attr("top_k")), 0, INT32_MAX)),
-         .seed = nb::cast<uint64_t>(rule.attr("seed")),
-         .choice = nb::cast<int>(rule.attr("choice")),
-         .position = static_cast<int>(nb::len(history))};
+  SampleRequest request{.logits = row(nb::cast<int>(draw.attr("row"))),
+                        .logit_bias = {},
+                        .repetition_penalty = number("repetition_penalty"),
+                        .frequency_penalty = number("frequency_penalty"),
+                        .presence_penalty = number("presence_penalty"),
+                        .history = {},
+                        .prompt_length = nb::cast<int>(draw.attr("prompt_len")),
+                        .mask = nullptr,
+                        .temperature = number("temperature"),
+                        .min_p = number("min_p"),
+                        .top_p = number("top_p"),
+                        .top_k = static_cast<int>(
+                            std::clamp<double>(nb::cast<double>(rule.attr("top_k")), 0, INT32_MAX)),
+                        .seed = nb::cast<uint64_t>(rule.attr("seed")),
+                        .choice = nb::cast<int>(rule.attr("choice")),
+                        .position = static_cast<int>(nb::len(history))};
   for (nb::handle entry : rule.attr("logit_bias").attr("items")()) {
-    d.bias.push_back(nb::cast<std::pair<int, double>>(entry));
+    request.logit_bias.push_back(nb::cast<std::pair<int, double>>(entry));
   }
-  if (d.repetition_penalty != 1 || d.frequency_penalty != 0 || d.presence_penalty != 0) {
-    d.history = nb::cast<std::vector<int>>(history);
+  if (request.repetition_penalty != 1 || request.frequency_penalty != 0 ||
+      request.presence_penalty != 0) {
+    request.history = nb::cast<std::vector<int>>(history);
   }
   if (!mask.is_none()) {
     const auto words = nb::cast<Array<const uint32_t>>(mask, false);
-    require(words.size() * 32 >= vocabulary, "a mask is too short");
-    d.mask = words.data();  // The caller's draw keeps it alive.
+    require(words.size() * 32 >= vocab_size, "a mask is too short");
+    request.mask = words.data();  // The caller's draw keeps it alive.
   }
-  return d;
+  return request;
 }
 
 // The layers, the head and the sampler in one call. No array is made on the way, and the workers
 // have no time to fall asleep. One thread at a time may use it.
-class Decoder {
+class DecodeStep {
  public:
   // (tokens, start, pages). Every row is an output.
   using SpanTuple = std::tuple<std::vector<int>, int, std::vector<int>>;
 
-  Decoder(Runtime& runtime, Program& program, int tap, const Linear& head, int vocabulary)
-      : runtime_(runtime), program_(program), head_(head), tap_(tap), vocabulary_(vocabulary) {
+  DecodeStep(Runtime& runtime, Program& program, int tap, const Linear& head, int vocab_size)
+      : runtime_(runtime), program_(program), head_(head), tap_(tap), vocab_size_(vocab_size) {
     require(program.tap_width(tap) == head.inputs(), "the rows have the wrong width");
-    require(vocabulary > 0 && vocabulary <= head.outputs() && !head.accumulates(),
+    require(vocab_size > 0 && vocab_size <= head.outputs() && !head.accumulates(),
             "the layer cannot fill such rows");
   }
 
-  std::vector<int> run(std::vector<SpanTuple> spans, nb::sequence listed) {
+  std::vector<int> run(std::vector<SpanTuple> spans, nb::sequence draws) {
     Batch batch;
     for (auto& [tokens, start, pages] : spans) {
       const int length = static_cast<int>(tokens.size());
@@ -77,51 +78,52 @@ class Decoder {
       require(index >= 0 && index < rows, "there is no such row");
       return logits + index * stride;
     };
-    std::vector<Draw> draws;
-    for (nb::handle draw : listed) draws.push_back(read_draw(draw, vocabulary_, row));
+    std::vector<SampleRequest> requests;
+    for (nb::handle draw : draws) requests.push_back(read_draw(draw, vocab_size_, row));
 
     const nb::gil_scoped_release unlocked;
     program_.run(std::move(batch), {{tap_, hidden}});
     {
-      const Runtime::Turn turn(runtime_);
+      const Runtime::Guard guard(runtime_);
       head_.apply(runtime_, hidden, head_.inputs(), rows, logits, head_.outputs());
     }
-    return sample(runtime_, vocabulary_, draws);
+    return sample(runtime_, vocab_size_, requests);
   }
 
  private:
   Runtime& runtime_;
   Program& program_;
   const Linear& head_;
-  int tap_, vocabulary_;
-  Pages hidden_, logits_;
+  int tap_, vocab_size_;
+  MappedMemory hidden_, logits_;
 };
 
 }  // namespace
 
 void bind_sampler(nb::module_& m) {
-  nb::class_<Decoder>(m, "Decoder")
+  nb::class_<DecodeStep>(m, "Decoder")
       .def(nb::init<Runtime&, Program&, int, const Linear&, int>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
-      .def("run", &Decoder::run);
+      .def("run", &DecodeStep::run);
 
-  m.def("sample", [](Runtime& runtime, Rows logits, nb::sequence listed) {
-    std::vector<Draw> draws;
+  m.def("sample", [](Runtime& runtime, Rows logits, nb::sequence draws) {
+    std::vector<SampleRequest> requests;
     const auto row = [&](int index) { return row_of(logits, index); };
-    for (nb::handle draw : listed) draws.push_back(read_draw(draw, logits.shape(1), row));
+    for (nb::handle draw : draws) requests.push_back(read_draw(draw, logits.shape(1), row));
     const nb::gil_scoped_release unlocked;
-    return sample(runtime, static_cast<int>(logits.shape(1)), draws);
+    return sample(runtime, static_cast<int>(logits.shape(1)), requests);
   });
 
   m.def("score",
-        [](Runtime& runtime, Rows logits, const std::vector<std::tuple<int, int, int>>& asked) {
-          std::vector<Score> scores;
-          for (const auto& [row, token, top] : asked)
-            scores.push_back({row_of(logits, row), token, top});
+        [](Runtime& runtime, Rows logits, const std::vector<std::tuple<int, int, int>>& queries) {
+          std::vector<LogprobRequest> requests;
+          for (const auto& [row, token, top] : queries)
+            requests.push_back({row_of(logits, row), token, top});
           const nb::gil_scoped_release unlocked;
-          score(runtime, static_cast<int>(logits.shape(1)), scores);
-          std::vector<std::tuple<float, int, decltype(Score::top)>> results;
-          for (Score& s : scores) results.emplace_back(s.logprob, s.rank, std::move(s.top));
+          compute_logprobs(runtime, static_cast<int>(logits.shape(1)), requests);
+          std::vector<std::tuple<float, int, decltype(LogprobRequest::top)>> results;
+          for (LogprobRequest& request : requests)
+            results.emplace_back(request.logprob, request.rank, std::move(request.top));
           return results;
         });
 }

@@ -33,26 +33,28 @@ void bind_weights(nb::module_& m) {
       [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, int first, int step,
          Array<uint8_t, 2> packed) {
         const Matrix w = matrix_of(bytes, type);
-        const StripPlaces places = places_in(packed, w.rows, w.columns, type, first, step);
+        const StripPlacement placement =
+            checked_placement(packed, w.rows, w.columns, type, first, step);
         const nb::gil_scoped_release unlocked;
-        const Runtime::Turn turn(runtime);
-        pack_floats(runtime, w, places, packed.data());
+        const Runtime::Guard guard(runtime);
+        pack_floats(runtime, w, placement, packed.data());
       },
       nb::arg("runtime"), array("matrix"), nb::arg("type"), nb::arg("first"), nb::arg("step"),
       array("packed"));
 
   m.def(
       "pack_q8",
-      [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, Array<const float> factors,
+      [](Runtime& runtime, Array<const uint8_t, 2> bytes, DType type, Array<const float> smoothing,
          int first, int step, Array<uint8_t, 2> packed, Array<float> scales) {
         const Matrix w = matrix_of(bytes, type);
-        const StripPlaces places = places_in(packed, w.rows, w.columns, DType::kQ8, first, step);
+        const StripPlacement placement =
+            checked_placement(packed, w.rows, w.columns, DType::kQ8, first, step);
         const size_t depth = round_up(w.columns, kTile), channels = packed.shape(0) * kLanes;
-        require(factors.size() == depth && scales.size() == channels,
+        require(smoothing.size() == depth && scales.size() == channels,
                 "a vector has the wrong length");
         const nb::gil_scoped_release unlocked;
-        const Runtime::Turn turn(runtime);
-        pack_q8(runtime, w, factors.data(), places, packed.data(), scales.data());
+        const Runtime::Guard guard(runtime);
+        pack_q8(runtime, w, smoothing.data(), placement, packed.data(), scales.data());
       },
       nb::arg("runtime"), array("matrix"), nb::arg("type"), array("factors"), nb::arg("first"),
       nb::arg("step"), array("packed"), array("scales"));
@@ -79,7 +81,7 @@ void bind_weights(nb::module_& m) {
             require(channels % kTile == 0 &&
                         packed.shape(1) == static_cast<size_t>(strip_bytes(type, depth)),
                     "the weights are not whole tiles");
-            require(scales.has_value() == is_rounded(type),
+            require(scales.has_value() == is_quantized(type),
                     "integer codes, and they alone, have scales");
             new (self) Linear({type, inputs, static_cast<int>(channels), packed.data(),
                                floats_of(scales, channels), floats_of(bias, channels),
@@ -99,7 +101,7 @@ void bind_weights(nb::module_& m) {
             NewRows y = new_rows(x.shape(0), width, self.outputs());
             {
               const nb::gil_scoped_release unlocked;
-              const Runtime::Turn turn(runtime);
+              const Runtime::Guard guard(runtime);
               self.apply(runtime, x.data(), self.inputs(), static_cast<int>(x.shape(0)), y.data(),
                          self.outputs());
             }

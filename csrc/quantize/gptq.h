@@ -12,30 +12,30 @@
 
 namespace skipstone {
 
-class Feedback {
+class Gptq {
  public:
-  // Takes a Gram matrix from `add_gram`, which it overwrites, into the basis in which weights are
-  // rounded: each of its `width` channels times its `gain`, and rotated. A sample of tokens leaves
-  // most directions looking quieter than they are. So the diagonal first grows by `shrinkage`
-  // times itself, and by `damping` times its mean.
-  Feedback(Runtime& runtime, float* gram, int width, const float* gain, float shrinkage,
-           float damping);
+  // Takes a Gram matrix from `add_hessian`, which it overwrites, into the basis in which weights
+  // are rounded: each of its `width` channels times its `gain`, and rotated. A sample of tokens
+  // leaves most directions looking quieter than they are. So the diagonal first grows by
+  // `shrinkage` times itself, and by `damping` times its mean.
+  Gptq(Runtime& runtime, float* hessian, int width, const float* gain, float shrinkage,
+       float damping);
 
   int depth() const { return depth_; }
 
   // Rounds a tile of 64 rows, as [depth][64] in units of their scales, to codes of `type`, in
   // place. It needs as many floats of `scratch`.
-  void round_tile(const Kernels& kernels, DType type, float* tile, float* scratch) const;
+  void quantize_tile(const Kernels& kernels, DType type, float* tile, float* scratch) const;
 
  private:
   // The 64 by 64 block in row p and column q of the lower triangle.
   float* block(int p, int q) const {
     return blocks_.data<float>() + (static_cast<size_t>(p) * (p + 1) / 2 + q) * kTile * kTile;
   }
-  void factorize(Runtime& runtime, float least_pivot);
+  void factorize(Runtime& runtime, float min_pivot);
 
   int depth_;
-  Pages blocks_;  // Of L, each transposed.
+  MappedMemory blocks_;  // Of L, each transposed.
 };
 
 // Rounds each of `n` weights, in units of its scale, to the nearest code of q4 or q6.

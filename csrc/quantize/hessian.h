@@ -6,10 +6,10 @@
 namespace skipstone {
 
 // Scales each row of `x` to an RMS of 1, as `add_power` does, and adds x^T x to the lower triangle
-// of `gram`, which is [depth][depth]. The rest of it is left meaningless.
+// of `hessian`, which is [depth][depth]. The rest of it is left meaningless.
 //
 // It is a q8 product whose sums run over the tokens. Each channel so has a scale of its own, and
 // the rounding errors of many tokens average out.
-void add_gram(Runtime& runtime, const Matrix& x, float* gram);
+void add_hessian(Runtime& runtime, const Matrix& x, float* hessian);
 
 }  // namespace skipstone

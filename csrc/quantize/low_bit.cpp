@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace skipstone::narrow {
+namespace skipstone::low_bit {
 namespace {
 
 int q4_index(int8_t code) {
@@ -44,4 +44,4 @@ void read_codes(DType type, const uint8_t* strip, int depth, int lane, int8_t* c
   }
 }
 
-}  // namespace skipstone::narrow
+}  // namespace skipstone::low_bit

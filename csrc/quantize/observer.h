@@ -9,12 +9,12 @@
 namespace skipstone {
 
 struct Observer {
-  Observer(int width, bool keeps_rows) : width(width), keeps_rows(keeps_rows), power(width) {}
+  Observer(int width, bool record_rows) : width(width), record_rows(record_rows), power(width) {}
 
   // Only one thread at a time may call it.
-  void see(const float* row) {
+  void observe(const float* row) {
     add_power({DType::kF32, row, 1, width}, power.data());
-    if (!keeps_rows) return;
+    if (!record_rows) return;
     rows.resize(rows.size() + width);
     uint16_t* out = rows.data() + rows.size() - width;
     for (int k = 0; k < width; ++k) {
@@ -23,7 +23,7 @@ struct Observer {
   }
 
   const int width;
-  const bool keeps_rows;
+  const bool record_rows;
   std::vector<double> power;   // See `add_power`.
   std::vector<uint16_t> rows;  // In bfloat16, until the caller takes them away.
 };

@@ -14,7 +14,7 @@ template <typename Word>
 void transpose_strip(const Matrix& w, int strip, Word* out) {
   const auto* in =
       static_cast<const Word*>(w.data) + static_cast<size_t>(strip) * kLanes * w.columns;
-  for (int lane = 0; lane < least(kLanes, w.rows - strip * kLanes); ++lane, in += w.columns) {
+  for (int lane = 0; lane < min_int(kLanes, w.rows - strip * kLanes); ++lane, in += w.columns) {
     for (int k = 0; k < w.columns; ++k) out[k * kLanes + lane] = in[k];
   }
 }
@@ -44,10 +44,10 @@ void Matrix::read_row(int row, float* out) const {
   }
 }
 
-void pack_floats(Runtime& runtime, const Matrix& w, StripPlaces places, uint8_t* packed) {
+void pack_floats(Runtime& runtime, const Matrix& w, StripPlacement placement, uint8_t* packed) {
   const ptrdiff_t strip_bytes = round_up(w.columns, kTile) * kLanes * size_of(w.type);
-  runtime.pool.run(ceil_div(w.rows, kLanes), [&](int strip, int) {
-    uint8_t* out = packed + places.of(strip) * strip_bytes;
+  runtime.pool.parallel_for(ceil_div(w.rows, kLanes), [&](int strip, int) {
+    uint8_t* out = packed + placement.of(strip) * strip_bytes;
     if (w.type == DType::kF32)
       transpose_strip(w, strip, reinterpret_cast<float*>(out));
     else
@@ -55,20 +55,20 @@ void pack_floats(Runtime& runtime, const Matrix& w, StripPlaces places, uint8_t*
   });
 }
 
-void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, StripPlaces places,
+void pack_q8(Runtime& runtime, const Matrix& w, const float* smoothing, StripPlacement placement,
              uint8_t* packed, float* scales) {
   const int depth = round_up(w.columns, kTile);
   const std::vector<float> rotation = rotation_table(depth);
-  const RowTransform transform{w.columns, depth, -1.0f, factors, rotation.data()};
-  runtime.run(ceil_div(w.rows, kLanes), 3 * depth, [&](int strip, float* row) {
+  const RowTransform transform{w.columns, depth, -1.0f, smoothing, rotation.data()};
+  runtime.parallel_for(ceil_div(w.rows, kLanes), 3 * depth, [&](int strip, float* row) {
     float *rotated = row + depth, *scratch = row + 2 * depth;
     auto* codes = reinterpret_cast<int8_t*>(scratch);
-    for (int lane = 0; lane < least(kLanes, w.rows - strip * kLanes); ++lane) {
-      const ptrdiff_t channel = places.of(strip) * kLanes + lane;
+    for (int lane = 0; lane < min_int(kLanes, w.rows - strip * kLanes); ++lane) {
+      const ptrdiff_t channel = placement.of(strip) * kLanes + lane;
       w.read_row(strip * kLanes + lane, row);
       runtime.kernels.transform_row(transform, row, scratch, rotated);
-      scales[channel] = runtime.kernels.round_weights(rotated, depth, codes);
-      uint8_t* out = packed + places.of(strip) * kLanes * depth + lane * 4;
+      scales[channel] = runtime.kernels.quantize_weights(rotated, depth, codes);
+      uint8_t* out = packed + placement.of(strip) * kLanes * depth + lane * 4;
       for (int k = 0; k < depth; k += 4) {
         uint32_t word;
         std::memcpy(&word, codes + k, 4);
@@ -83,9 +83,9 @@ void add_power(const Matrix& x, double* power) {
   std::vector<float> row(x.columns);
   for (int r = 0; r < x.rows; ++r) {
     x.read_row(r, row.data());
-    const double energy = sum_of_squares(row.data(), x.columns);
-    if (energy == 0) continue;
-    const double factor = x.columns / energy;
+    const double squared_norm = sum_of_squares(row.data(), x.columns);
+    if (squared_norm == 0) continue;
+    const double factor = x.columns / squared_norm;
     for (int k = 0; k < x.columns; ++k) power[k] += square(row[k]) * factor;
   }
 }

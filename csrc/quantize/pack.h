@@ -18,16 +18,16 @@ struct Matrix {
 double sum_of_squares(const float* x, int n);
 
 // Where a matrix's strips go among those of a fused matrix: `first`, then every `step`th.
-struct StripPlaces {
+struct StripPlacement {
   int first, step;
   ptrdiff_t of(int strip) const { return first + static_cast<ptrdiff_t>(strip) * step; }
 };
 
 // Copies `w` into zeroed strips of the same precision.
-void pack_floats(Runtime& runtime, const Matrix& w, StripPlaces places, uint8_t* packed);
+void pack_floats(Runtime& runtime, const Matrix& w, StripPlacement placement, uint8_t* packed);
 
-// Multiplies each column of `w` by its `factors` (padded to the depth), rotates and rounds.
-void pack_q8(Runtime& runtime, const Matrix& w, const float* factors, StripPlaces places,
+// Multiplies each column of `w` by its `smoothing` (padded to the depth), rotates and rounds.
+void pack_q8(Runtime& runtime, const Matrix& w, const float* smoothing, StripPlacement placement,
              uint8_t* packed, float* scales);
 
 // Scales each row to an RMS of 1, so that a few huge rows cannot drown the rest, and adds its

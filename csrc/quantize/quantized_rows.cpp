@@ -10,10 +10,10 @@
 namespace skipstone {
 namespace {
 
-constexpr int kQ4Offset = -narrow::kQ4Levels[0];
+constexpr int kQ4Offset = -low_bit::kQ4Levels[0];
 constexpr auto kQ4Indexes = [] {
   std::array<uint8_t, 2 * kQ4Offset + 1> indexes{};
-  for (uint8_t i = 0; i < 16; ++i) indexes[narrow::kQ4Levels[i] + kQ4Offset] = i;
+  for (uint8_t i = 0; i < 16; ++i) indexes[low_bit::kQ4Levels[i] + kQ4Offset] = i;
   return indexes;
 }();
 
@@ -34,22 +34,22 @@ void write_row(DType type, const int8_t* codes, int depth, uint8_t* out) {
 // A rotated row is close to Gaussian, so its RMS gives the best scale. The second bound keeps a row
 // that is far from Gaussian from losing its largest weights.
 float choose_scale(DType type, const float* row, int depth) {
-  const float codes_in_rms = type == DType::kQ4 ? 23.2f : 9.6f;
-  const float codes_in_largest = type == DType::kQ4 ? 90.0f : 34.0f;
-  float largest[kLanes] = {};
+  const float codes_per_rms = type == DType::kQ4 ? 23.2f : 9.6f;
+  const float codes_per_absmax = type == DType::kQ4 ? 90.0f : 34.0f;
+  float absmax[kLanes] = {};
   for (int k = 0; k < depth; k += kLanes) {
-    for (int i = 0; i < kLanes; ++i) largest[i] = std::max(largest[i], std::abs(row[k + i]));
+    for (int i = 0; i < kLanes; ++i) absmax[i] = std::max(absmax[i], std::abs(row[k + i]));
   }
   const auto rms = static_cast<float>(std::sqrt(sum_of_squares(row, depth) / depth));
   // The floor keeps the inverse of an empty row's scale finite.
-  return std::max({rms / codes_in_rms,
-                   *std::max_element(std::begin(largest), std::end(largest)) / codes_in_largest,
+  return std::max({rms / codes_per_rms,
+                   *std::max_element(std::begin(absmax), std::end(absmax)) / codes_per_absmax,
                    0x1p-60f});
 }
 
 }  // namespace
 
-void RoundedRows::read_codes(int row, int8_t* codes) const {
+void QuantizedRows::read_codes(int row, int8_t* codes) const {
   const int bits = bits_of(type), offset = 1 << (bits - 1);
   const uint8_t* in = data + row * row_bytes(type, depth);
   for (int k = 0; k < depth; k += 4) {
@@ -58,21 +58,21 @@ void RoundedRows::read_codes(int row, int8_t* codes) const {
     for (int i = 0; i < 4; ++i) {
       const int stored = word >> i * bits & (2 * offset - 1);
       codes[k + i] =
-          type == DType::kQ4 ? narrow::kQ4Levels[stored] : static_cast<int8_t>(stored - offset);
+          type == DType::kQ4 ? low_bit::kQ4Levels[stored] : static_cast<int8_t>(stored - offset);
     }
   }
 }
 
-void round_rows(Runtime& runtime, const Matrix& w, const float* factors, DType type,
-                const Feedback* feedback, uint8_t* out, float* scales) {
+void quantize_rows(Runtime& runtime, const Matrix& w, const float* smoothing, DType type,
+                   const Gptq* gptq, uint8_t* out, float* scales) {
   const int depth = round_up(w.columns, kTile);
   const std::vector<float> rotation = rotation_table(depth);
-  const RowTransform transform{w.columns, depth, -1.0f, factors, rotation.data()};
+  const RowTransform transform{w.columns, depth, -1.0f, smoothing, rotation.data()};
   const Kernels& kernels = runtime.kernels;
   // Rows lie a vector more than their depth apart, which keeps them out of each other's cache sets.
   const size_t stride = depth + kLanes, floats = kTile * stride;
-  runtime.run(ceil_div(w.rows, kTile), 2 * floats, [&](int task, float* rows) {
-    const int first = task * kTile, count = least(kTile, w.rows - first);
+  runtime.parallel_for(ceil_div(w.rows, kTile), 2 * floats, [&](int task, float* rows) {
+    const int first = task * kTile, count = min_int(kTile, w.rows - first);
     float* tile = rows + floats;
     auto* codes = reinterpret_cast<int8_t*>(tile);
     const auto finish = [&](int r, const int8_t* row) {
@@ -83,7 +83,7 @@ void round_rows(Runtime& runtime, const Matrix& w, const float* factors, DType t
       w.read_row(first + r, tile);
       kernels.transform_row(transform, tile, tile + depth, row);
       if (type == DType::kQ8) {
-        scale = kernels.round_weights(row, depth, codes);
+        scale = kernels.quantize_weights(row, depth, codes);
         finish(r, codes);
         continue;
       }
@@ -95,8 +95,8 @@ void round_rows(Runtime& runtime, const Matrix& w, const float* factors, DType t
     for (int k = 0; k < depth; ++k) {
       for (int r = 0; r < kTile; ++r) tile[k * kTile + r] = r < count ? rows[r * stride + k] : 0;
     }
-    if (feedback)
-      feedback->round_tile(kernels, type, tile, rows);
+    if (gptq)
+      gptq->quantize_tile(kernels, type, tile, rows);
     else
       round_to_codes(type, tile, depth * kTile);
     codes = reinterpret_cast<int8_t*>(rows);
@@ -109,38 +109,39 @@ void round_rows(Runtime& runtime, const Matrix& w, const float* factors, DType t
   });
 }
 
-void pack_rounded(Runtime& runtime, const RoundedRows& w, StripPlaces places, uint8_t* packed) {
-  runtime.run(ceil_div(w.rows, kLanes), w.depth / 4, [&](int strip, float* scratch) {
+void pack_quantized(Runtime& runtime, const QuantizedRows& w, StripPlacement placement,
+                    uint8_t* packed) {
+  runtime.parallel_for(ceil_div(w.rows, kLanes), w.depth / 4, [&](int strip, float* scratch) {
     auto* codes = reinterpret_cast<int8_t*>(scratch);
-    uint8_t* out = packed + places.of(strip) * strip_bytes(w.type, w.depth);
-    for (int lane = 0; lane < least(kLanes, w.rows - strip * kLanes); ++lane) {
+    uint8_t* out = packed + placement.of(strip) * strip_bytes(w.type, w.depth);
+    for (int lane = 0; lane < min_int(kLanes, w.rows - strip * kLanes); ++lane) {
       w.read_codes(strip * kLanes + lane, codes);
-      narrow::write_codes(w.type, codes, w.depth, lane, out);
+      low_bit::write_codes(w.type, codes, w.depth, lane, out);
     }
   });
 }
 
-Restorer::Restorer(const float* gain, int columns)
+Dequantizer::Dequantizer(const float* gain, int columns)
     : gain_(gain),
       columns_(columns),
       depth_(round_up(columns, kTile)),
       rotation_(rotation_table(depth_)) {}
 
 // The rotation is its own inverse.
-void Restorer::restore(const Kernels& kernels, const int8_t* codes, float scale, float* scratch,
-                       float* out) const {
+void Dequantizer::dequantize(const Kernels& kernels, const int8_t* codes, float scale,
+                             float* scratch, float* out) const {
   for (int k = 0; k < depth_; ++k) scratch[k] = codes[k] * scale;
   kernels.transform_row({depth_, depth_, -1.0f, nullptr, rotation_.data()}, scratch,
                         scratch + depth_, scratch);
   for (int k = 0; k < columns_; ++k) out[k] = scratch[k] * gain_[k];
 }
 
-void PackedTable::read_row(const Kernels& kernels, int row, float factor, float* scratch,
-                           float* out) const {
-  auto* codes = reinterpret_cast<int8_t*>(scratch + restorer.scratch_floats());
-  const uint8_t* strip = packed + row / kLanes * strip_bytes(type, restorer.depth());
-  narrow::read_codes(type, strip, restorer.depth(), row % kLanes, codes);
-  restorer.restore(kernels, codes, scales[row] * factor, scratch, out);
+void QuantizedEmbedding::read_row(const Kernels& kernels, int row, float factor, float* scratch,
+                                  float* out) const {
+  auto* codes = reinterpret_cast<int8_t*>(scratch + dequantizer.scratch_floats());
+  const uint8_t* strip = packed + row / kLanes * strip_bytes(type, dequantizer.depth());
+  low_bit::read_codes(type, strip, dequantizer.depth(), row % kLanes, codes);
+  dequantizer.dequantize(kernels, codes, scales[row] * factor, scratch, out);
 }
 
 }  // namespace skipstone

@@ -14,7 +14,7 @@ SKIPSTONE_INLINE constexpr ptrdiff_t row_bytes(DType type, int depth) {
   return depth / 8 * bits_of(type);
 }
 
-struct RoundedRows {
+struct QuantizedRows {
   DType type;
   const uint8_t* data;
   int rows, depth;
@@ -22,24 +22,25 @@ struct RoundedRows {
   void read_codes(int row, int8_t* codes) const;
 };
 
-// Multiplies each column of `w` by its `factors` (padded to the depth), rotates, and rounds into
-// plain rows. Errors are compensated if there is `feedback`, except in q8, where they are too small
+// Multiplies each column of `w` by its `smoothing` (padded to the depth), rotates, and rounds into
+// plain rows. Errors are compensated if there is `gptq`, except in q8, where they are too small
 // to matter.
-void round_rows(Runtime& runtime, const Matrix& w, const float* factors, DType type,
-                const Feedback* feedback, uint8_t* out, float* scales);
+void quantize_rows(Runtime& runtime, const Matrix& w, const float* smoothing, DType type,
+                   const Gptq* gptq, uint8_t* out, float* scales);
 
-void pack_rounded(Runtime& runtime, const RoundedRows& w, StripPlaces places, uint8_t* packed);
+void pack_quantized(Runtime& runtime, const QuantizedRows& w, StripPlacement placement,
+                    uint8_t* packed);
 
 // Turns a row's codes back into weights.
-class Restorer {
+class Dequantizer {
  public:
-  Restorer(const float* gain, int columns);
+  Dequantizer(const float* gain, int columns);
 
   int columns() const { return columns_; }
   int depth() const { return depth_; }
   size_t scratch_floats() const { return 2 * depth_; }
-  void restore(const Kernels& kernels, const int8_t* codes, float scale, float* scratch,
-               float* out) const;
+  void dequantize(const Kernels& kernels, const int8_t* codes, float scale, float* scratch,
+                  float* out) const;
 
  private:
   const float* gain_;
@@ -48,14 +49,14 @@ class Restorer {
 };
 
 // An embedding that is stored as the strips of a product, and may be the output head's own.
-struct PackedTable {
+struct QuantizedEmbedding {
   DType type;
   const uint8_t* packed;
   const float* scales;
   int rows;
-  Restorer restorer;
+  Dequantizer dequantizer;
 
-  size_t scratch_floats() const { return restorer.scratch_floats() + restorer.depth() / 4; }
+  size_t scratch_floats() const { return dequantizer.scratch_floats() + dequantizer.depth() / 4; }
   void read_row(const Kernels& kernels, int row, float factor, float* scratch, float* out) const;
 };
 

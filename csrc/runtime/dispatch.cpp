@@ -35,13 +35,13 @@ std::vector<Candidate> candidates() {
   // Every CPU with AVX2 and FMA has F16C too, which some compilers cannot ask about.
   std::string missing = SKIPSTONE_NEEDS("avx2") + SKIPSTONE_NEEDS("fma");
   all.push_back({&avx2::kKernels, missing});
-  all.push_back({&avxvnni::kKernels, missing + (has_byte_dot() ? "" : " avx_vnni")});
+  all.push_back({&avxvnni::kKernels, missing + (has_int8_dot() ? "" : " avx_vnni")});
   missing += SKIPSTONE_NEEDS("avx512f") + SKIPSTONE_NEEDS("avx512bw") +
              SKIPSTONE_NEEDS("avx512dq") + SKIPSTONE_NEEDS("avx512vl");
   all.push_back({&avx512::kKernels, missing});
   all.push_back({&avx512vnni::kKernels, missing + SKIPSTONE_NEEDS("avx512vnni")});
 #elif defined(__aarch64__)
-  all.push_back({&neon::kKernels, has_byte_dot() ? "" : " dotprod"});
+  all.push_back({&neon::kKernels, has_int8_dot() ? "" : " dotprod"});
 #endif
   return all;
 }

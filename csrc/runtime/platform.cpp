@@ -16,7 +16,7 @@
 
 namespace skipstone {
 
-Pages::Pages(size_t bytes) : size_(bytes) {
+MappedMemory::MappedMemory(size_t bytes) : size_(bytes) {
   if (bytes == 0) return;
   data_ =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
@@ -27,19 +27,19 @@ Pages::Pages(size_t bytes) : size_(bytes) {
 #endif
 }
 
-Pages::Pages(Pages&& other) noexcept { *this = std::move(other); }
+MappedMemory::MappedMemory(MappedMemory&& other) noexcept { *this = std::move(other); }
 
-Pages& Pages::operator=(Pages&& other) noexcept {
+MappedMemory& MappedMemory::operator=(MappedMemory&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
   return *this;
 }
 
-Pages::~Pages() {
+MappedMemory::~MappedMemory() {
   if (data_) munmap(data_, size_);
 }
 
-bool has_byte_dot() {
+bool has_int8_dot() {
 #if defined(__x86_64__)
   unsigned a, b, c, d;
   const bool has_subleaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1;
@@ -57,18 +57,18 @@ bool has_byte_dot() {
 }
 
 #if defined(__x86_64__)
-void relax() { _mm_pause(); }
+void cpu_relax() { _mm_pause(); }
 DefaultFloatMode::DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
 DefaultFloatMode::~DefaultFloatMode() { _mm_setcsr(static_cast<unsigned>(saved_)); }
 #elif defined(__aarch64__)
-void relax() { asm volatile("isb"); }  // On most cores `yield` takes no time at all.
+void cpu_relax() { asm volatile("isb"); }  // On most cores `yield` takes no time at all.
 DefaultFloatMode::DefaultFloatMode() {
   // Two lines, since Apple's assembler reads a semicolon as the start of a comment.
   asm volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_));
 }
 DefaultFloatMode::~DefaultFloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
 #else
-void relax() {}
+void cpu_relax() {}
 DefaultFloatMode::DefaultFloatMode() = default;
 DefaultFloatMode::~DefaultFloatMode() = default;
 #endif

@@ -7,13 +7,13 @@
 namespace skipstone {
 
 // Zeroed, page-aligned memory that becomes resident only where it is touched.
-class Pages {
+class MappedMemory {
  public:
-  Pages() = default;
-  explicit Pages(size_t bytes);  // Throws std::bad_alloc.
-  Pages(Pages&& other) noexcept;
-  Pages& operator=(Pages&& other) noexcept;
-  ~Pages();
+  MappedMemory() = default;
+  explicit MappedMemory(size_t bytes);  // Throws std::bad_alloc.
+  MappedMemory(MappedMemory&& other) noexcept;
+  MappedMemory& operator=(MappedMemory&& other) noexcept;
+  ~MappedMemory();
 
   template <typename T = uint8_t>
   T* data() const {
@@ -24,7 +24,7 @@ class Pages {
   // Makes room for `count` items and returns them. Growing discards the contents.
   template <typename T>
   T* reserve(size_t count) {
-    if (count * sizeof(T) > size_) *this = Pages(count * sizeof(T) * 2);
+    if (count * sizeof(T) > size_) *this = MappedMemory(count * sizeof(T) * 2);
     return data<T>();
   }
 
@@ -34,10 +34,10 @@ class Pages {
 };
 
 // Whether the CPU has AVX-VNNI, or Arm's dot-product instructions. Not every compiler can ask.
-bool has_byte_dot();
+bool has_int8_dot();
 
 // Tells the CPU that this thread is spinning.
-void relax();
+void cpu_relax();
 
 // Puts this thread in the default floating-point mode while it lives. Other libraries in the
 // process may have chosen to flush denormals, which would change the bits.

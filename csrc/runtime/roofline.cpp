@@ -17,31 +17,32 @@ double seconds(const Body& body) {
 }  // namespace
 
 double measure_read_rate(Runtime& runtime, size_t bytes) {
-  const Runtime::Turn turn(runtime);
+  const Runtime::Guard guard(runtime);
   constexpr size_t kTaskBytes = 8 * kProbeStreamBytes * 8;
   const int tasks = static_cast<int>(bytes / kTaskBytes) + 1;
-  const Pages memory(tasks * kTaskBytes);
+  const MappedMemory memory(tasks * kTaskBytes);
   const auto start_of = [&](int task) { return memory.data() + task * kTaskBytes; };
-  runtime.pool.run(tasks, [&](int task, int) { std::memset(start_of(task), 0x3F, kTaskBytes); });
-  double quickest = kInfinity;
+  runtime.pool.parallel_for(tasks,
+                            [&](int task, int) { std::memset(start_of(task), 0x3F, kTaskBytes); });
+  double best_s = kInfinity;
   for (int streams : {1, 2, 4, 8}) {
     const auto read = [&](int task, int) {
       runtime.kernels.probe_read(start_of(task), kTaskBytes, streams);
     };
-    quickest = std::min(quickest, seconds([&] { runtime.pool.run(tasks, read); }));
+    best_s = std::min(best_s, seconds([&] { runtime.pool.parallel_for(tasks, read); }));
   }
-  return static_cast<double>(memory.size()) / quickest;
+  return static_cast<double>(memory.size()) / best_s;
 }
 
-double measure_multiply_rate(Runtime& runtime, int operand_bytes) {
-  const Runtime::Turn turn(runtime);
+double measure_mac_rate(Runtime& runtime, int operand_bytes) {
+  const Runtime::Guard guard(runtime);
   const int tasks = 64 * runtime.pool.threads();
-  std::atomic<double> each{0};
+  std::atomic<double> macs_per_task{0};
   const auto multiply = [&](int, int) {
-    each = runtime.kernels.probe_multiply(operand_bytes, 2000);
+    macs_per_task = runtime.kernels.probe_mac(operand_bytes, 2000);
   };
-  const double elapsed = seconds([&] { runtime.pool.run(tasks, multiply); });
-  return each * tasks / elapsed;
+  const double elapsed = seconds([&] { runtime.pool.parallel_for(tasks, multiply); });
+  return macs_per_task * tasks / elapsed;
 }
 
 }  // namespace skipstone

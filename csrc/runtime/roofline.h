@@ -9,6 +9,6 @@ namespace skipstone {
 double measure_read_rate(Runtime& runtime, size_t bytes);
 
 // Multiply-adds a second on operands of 1, 2 or 4 bytes, by the kernels' own instructions.
-double measure_multiply_rate(Runtime& runtime, int operand_bytes);
+double measure_mac_rate(Runtime& runtime, int operand_bytes);
 
 }  // namespace skipstone

@@ -18,10 +18,10 @@ class Runtime {
       : kernels(kernels), pool(threads), scratch_(threads) {}
 
   // Held for the length of each call from outside, so that callers on two threads take turns.
-  class Turn {
+  class Guard {
    public:
-    explicit Turn(Runtime& runtime) : lock_(runtime.mutex_), busy_s_(runtime.busy_s) {}
-    ~Turn() { busy_s_ = busy_s_ + seconds(); }
+    explicit Guard(Runtime& runtime) : lock_(runtime.mutex_), busy_s_(runtime.busy_s) {}
+    ~Guard() { busy_s_ = busy_s_ + seconds(); }
     double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
    private:
@@ -34,19 +34,20 @@ class Runtime {
 
   // Calls `body(task, scratch)` for each task, with `floats` of scratch that it alone uses.
   template <typename Body>
-  void run(int tasks, size_t floats, const Body& body) {
-    for (Pages& pages : scratch_) pages.reserve<float>(floats);
-    pool.run(tasks, [&](int task, int thread) { body(task, scratch_[thread].data<float>()); });
+  void parallel_for(int tasks, size_t floats, const Body& body) {
+    for (MappedMemory& memory : scratch_) memory.reserve<float>(floats);
+    pool.parallel_for(tasks,
+                      [&](int task, int thread) { body(task, scratch_[thread].data<float>()); });
   }
 
   const Kernels& kernels;
-  Pool pool;
-  Pages staging;                      // Carries data between the phases of one op.
+  ThreadPool pool;
+  MappedMemory workspace;             // Carries data between the phases of one op.
   std::atomic<double> busy_s{0};      // The length of all turns so far.
   std::atomic<double> sampling_s{0};  // Of those that sampled.
 
  private:
-  std::vector<Pages> scratch_;
+  std::vector<MappedMemory> scratch_;
   std::mutex mutex_;
 };
 

@@ -11,7 +11,7 @@
 namespace skipstone {
 
 // Memory that a run's tasks will read: the same number of bytes each, in order.
-struct Reads {
+struct PrefetchHint {
   const uint8_t* start = nullptr;
   size_t task_bytes = 0;
   int tasks = 0;
@@ -20,19 +20,19 @@ struct Reads {
 // Each thread starts on a run of consecutive tasks of its own, so that it reads memory in order and
 // can prefetch. When its run is done it takes tasks from the ends of the others', so a thread that
 // is slow, asleep or descheduled holds up only the task in its hands.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);  // The caller of `run` counts as one.
-  ~Pool();
+  explicit ThreadPool(int threads);  // The caller of `parallel_for` counts as one.
+  ~ThreadPool();
 
-  int threads() const { return static_cast<int>(runs_.size()); }
-  // How often `run` has been called. Any thread may ask, to see that work goes on.
-  uint64_t pulse() const { return pulse_.load(std::memory_order_relaxed); }
+  int threads() const { return static_cast<int>(ranges_.size()); }
+  // How often `parallel_for` has been called. Any thread may ask, to see that work goes on.
+  uint64_t heartbeat() const { return heartbeat_.load(std::memory_order_relaxed); }
 
   // Calls `body(task, thread)` for each task below `tasks`, and returns when all are done. `body`
   // must not throw, and only one thread at a time may call this.
   template <typename Body>
-  void run(int tasks, const Body& body) {
+  void parallel_for(int tasks, const Body& body) {
     run_erased(tasks, &body, [](const void* erased, int task, int thread) {
       (*static_cast<const Body*>(erased))(task, thread);
     });
@@ -40,36 +40,36 @@ class Pool {
 
   // From the end of the next run on, a thread that has to wait fetches the start of its share of
   // these. So memory stays busy through barriers and the small ops between two products.
-  void expect(const Reads& reads);
+  void set_prefetch_hint(const PrefetchHint& hint);
 
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
   // The first task that is left in the high half, and the end in the low.
-  struct alignas(128) Run {
+  struct alignas(128) TaskRange {
     std::atomic<uint64_t> bounds{0};
-    std::atomic<uintptr_t> expected{0};  // Where its thread should fetch from next, or 0.
-    int take(bool from_front);           // -1 if none is left.
+    std::atomic<uintptr_t> prefetch_start{0};  // Where its thread should fetch from next, or 0.
+    int pop(bool from_front);                  // -1 if none is left.
   };
   // What a waiting thread has yet to fetch.
-  struct Ahead {
+  struct PrefetchCursor {
     uintptr_t next = 0, end = 0;
   };
 
   void run_erased(int tasks, const void* body, Call call);
   template <typename Ready>
-  bool spin_until(int thread, Ahead& ahead, Ready ready);
-  void work(int thread);
-  void serve(int thread);
-  void announce();
+  bool spin_until(int thread, PrefetchCursor& prefetch, Ready ready);
+  void run_tasks(int thread);
+  void worker_loop(int thread);
+  void wake_workers();
   void stop();
 
-  std::vector<Run> runs_;
+  std::vector<TaskRange> ranges_;
   // Written before the runs are, and read only by a thread that holds one of their tasks.
   const void* body_ = nullptr;
   Call call_ = nullptr;
-  std::atomic<uint64_t> pulse_{0};
-  std::atomic<size_t> expected_bytes_{0};
+  std::atomic<uint64_t> heartbeat_{0};
+  std::atomic<size_t> prefetch_bytes_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> epoch_{0};
   std::atomic<int> sleepers_{0};

@@ -20,7 +20,7 @@ constexpr size_t kMemoryBytes = 256 << 20;  // Far more than a cache holds.
 double rate_of(const auto& body) {
   using Clock = std::chrono::steady_clock;
   double best = 0;
-  for (int spell = 0; spell < 60; ++spell) {
+  for (int trial = 0; trial < 60; ++trial) {
     const auto start = Clock::now();
     double calls = 0, seconds = 0;
     for (; seconds < 0.001; ++calls) {
@@ -50,67 +50,68 @@ class Bench {
   }
 
   // One row streams its weights from memory; a whole band is bound by arithmetic.
-  void product(const std::string& name, DType type) {
-    const bool rounded = is_rounded(type);
+  void matmul(const std::string& name, DType type) {
+    const bool quantized = is_quantized(type);
     const int tile_bytes = kTileStrips * strip_bytes(type, kDepth),
               tiles = kMemoryBytes / tile_bytes;
-    const Pages tokens(kBandRows * q8::token_bytes(kDepth));
+    const MappedMemory tokens(kBandRows * q8::activation_bytes(kDepth));
     const int stride = tiles * kTile + kLanes;
     std::vector<float> scales(tiles * kTile, 1), y(kBandRows * stride);
     for (int r = 0; r < kBandRows; ++r) {
-      kernels_.round_token(&floats_[r * kDepth], kDepth,
-                           tokens.data() + r * q8::token_bytes(kDepth));
+      kernels_.quantize_activations(&floats_[r * kDepth], kDepth,
+                                    tokens.data() + r * q8::activation_bytes(kDepth));
     }
-    const Product p{.type = type,
-                    .weights = memory_.data(),
-                    .weight_scales = scales.data(),
-                    .depth = kDepth,
-                    .x = rounded ? tokens.data() : reinterpret_cast<uint8_t*>(floats_.data()),
-                    .x_scales = scales.data(),
-                    .y = y.data(),
-                    .y_stride = stride};
-    const auto multiply = rounded ? kernels_.multiply_q8 : kernels_.multiply_floats;
-    const auto tiles_a_second = [&](int rows) {
+    const MatmulArgs p{.type = type,
+                       .weights = memory_.data(),
+                       .weight_scales = scales.data(),
+                       .depth = kDepth,
+                       .x = quantized ? tokens.data() : reinterpret_cast<uint8_t*>(floats_.data()),
+                       .x_scales = scales.data(),
+                       .y = y.data(),
+                       .y_stride = stride};
+    const auto multiply = quantized ? kernels_.matmul_quantized : kernels_.matmul_float;
+    const auto tiles_per_s = [&](int rows) {
       return 8 * rate_of([&] {
                for (int i = 0; i < 8; ++i) multiply(p, next_++ % tiles, 0, rows);
              });
     };
-    report(name + ", 1 row", tiles_a_second(1) * tile_bytes, "B/s", read_limit_);
-    const double limit = measure_multiply_rate(runtime_, rounded ? 1 : 4);
+    report(name + ", 1 row", tiles_per_s(1) * tile_bytes, "B/s", read_limit_);
+    const double limit = measure_mac_rate(runtime_, quantized ? 1 : 4);
     for (int rows : {8, 16, kBandRows}) {
       report(name + ", " + std::to_string(rows) + " rows",
-             tiles_a_second(rows) * rows * kTile * kDepth, "MAC/s", limit);
+             tiles_per_s(rows) * rows * kTile * kDepth, "MAC/s", limit);
     }
   }
 
   // Three query heads share a KV head. One token streams its past; a page of them reuses it.
   void attention(const std::string& name, kv::Shape shape) {
     constexpr int kRows = 3 * kv::kPageTokens;
-    const int chunk_bytes = shape.chunk_bytes();
-    const int all_blocks = kMemoryBytes / (chunk_bytes * kv::kBlockPages) - 2;
+    const int head_page_bytes = shape.head_page_bytes();
+    const int all_blocks = kMemoryBytes / (head_page_bytes * kv::kBlockPages) - 2;
     std::vector<int16_t> queries(kRows * kHeadDim, 1);
     std::vector<float> scales(kRows, 1e-6f), partials(kRows * kv::partial_floats(kHeadDim));
     const std::vector<int> lengths(kRows, kv::kBlockTokens);
-    const auto blocks_a_second = [&](int rows, int blocks) {
+    const auto blocks_per_s = [&](int rows, int blocks) {
       return 8 * rate_of([&] {
                for (int i = 0; i < 8; ++i) {
-                 const uint8_t* chunks[2 * kv::kBlockPages];
+                 const uint8_t* head_pages[2 * kv::kBlockPages];
                  int page = next_++ % blocks * kv::kBlockPages;
-                 for (const uint8_t*& chunk : chunks) chunk = memory_.data() + page++ * chunk_bytes;
+                 for (const uint8_t*& head_page : head_pages)
+                   head_page = memory_.data() + page++ * head_page_bytes;
                  kernels_.attend_block({.shape = shape,
                                         .rows = rows,
                                         .queries = queries.data(),
                                         .query_scales = scales.data(),
                                         .lengths = lengths.data(),
-                                        .chunks = chunks,
+                                        .head_pages = head_pages,
                                         .partials = partials.data()});
                }
              });
     };
-    report(name + ", 3 rows", blocks_a_second(3, all_blocks) * chunk_bytes * kv::kBlockPages, "B/s",
-           read_limit_);
-    report(name + ", 96 rows", blocks_a_second(kRows, 4) * kRows * kv::kBlockTokens * 2 * kHeadDim,
-           "MAC/s", measure_multiply_rate(runtime_, 2));
+    report(name + ", 3 rows", blocks_per_s(3, all_blocks) * head_page_bytes * kv::kBlockPages,
+           "B/s", read_limit_);
+    report(name + ", 96 rows", blocks_per_s(kRows, 4) * kRows * kv::kBlockTokens * 2 * kHeadDim,
+           "MAC/s", measure_mac_rate(runtime_, 2));
   }
 
   // No probe bounds these, so they have a rate alone.
@@ -119,7 +120,7 @@ class Bench {
     const int n = static_cast<int>(floats_.size());
     const std::vector<float> rotation = rotation_table(kDepth);
     const RowTransform transform{kDepth, kDepth, 1e-5f, x, rotation.data()};
-    const Pages pages(2 * n * sizeof(float));
+    const MappedMemory pages(2 * n * sizeof(float));
     float* out = pages.data<float>();
     const auto over_floats = [&](const char* name, int width, const auto& body) {
       const auto pass = [&] {
@@ -129,22 +130,22 @@ class Bench {
     };
     over_floats("transform_row", kDepth,
                 [&](auto row) { kernels_.transform_row(transform, row, out + n, out); });
-    over_floats("round_token", kDepth,
-                [&](auto row) { kernels_.round_token(row, kDepth, pages.data()); });
-    over_floats("round_weights", kDepth,
-                [&](auto row) { kernels_.round_weights(row, kDepth, pages.data<int8_t>()); });
+    over_floats("quantize_activations", kDepth,
+                [&](auto row) { kernels_.quantize_activations(row, kDepth, pages.data()); });
+    over_floats("quantize_weights", kDepth,
+                [&](auto row) { kernels_.quantize_weights(row, kDepth, pages.data<int8_t>()); });
     over_floats("store_kv", 2 * kHeadDim, [&](auto row) {
       kernels_.store_kv(row, row + kHeadDim, {kHeadDim}, 0, pages.data());
     });
-    over_floats("largest", n, [&](auto row) { kernels_.largest(row, n); });
-    over_floats("exponentiate", n, [&](auto row) { kernels_.exponentiate(row, n, 6, 1, out); });
+    over_floats("row_max", n, [&](auto row) { kernels_.row_max(row, n); });
+    over_floats("exp_and_sum", n, [&](auto row) { kernels_.exp_and_sum(row, n, 6, 1, out); });
     over_floats("uniform_noise", n, [&](auto) { kernels_.uniform_noise(1, n, out); });
   }
 
  private:
   const Kernels& kernels_;
   Runtime runtime_;
-  Pages memory_{kMemoryBytes};
+  MappedMemory memory_{kMemoryBytes};
   std::vector<float> floats_;
   double read_limit_;
   int next_ = 0;  // It goes on from one timing to the next, so that none starts on cached memory.
@@ -160,10 +161,10 @@ int main(int argc, char** argv) {
     if (argc > 1 && std::string(argv[1]) != kernels->name) continue;
     std::puts(kernels->name);
     Bench bench(*kernels);
-    bench.product("multiply_q8", DType::kQ8);
-    bench.product("multiply_q8 in q6", DType::kQ6);
-    bench.product("multiply_q8 in q4", DType::kQ4);
-    bench.product("multiply_floats in bf16", DType::kBF16);
+    bench.matmul("matmul_quantized in q8", DType::kQ8);
+    bench.matmul("matmul_quantized in q6", DType::kQ6);
+    bench.matmul("matmul_quantized in q4", DType::kQ4);
+    bench.matmul("matmul_float in bf16", DType::kBF16);
     bench.attention("attend_block", {kHeadDim});
     bench.attention("attend_block in int8", {kHeadDim, 1});
     bench.rows();

@@ -1,7 +1,7 @@
 // A small test runner, so that the tests need nothing but a compiler.
 //
 // A KERNEL_TEST runs once for each instruction set, on the same random numbers. Whatever it passes
-// to `same_on_every_set` must then be the same, bit for bit.
+// to `same_on_every_isa` must then be the same, bit for bit.
 #pragma once
 
 #include <cstddef>
@@ -13,11 +13,11 @@
 namespace skipstone::test {
 
 using Body = void (*)(const Kernels&);
-bool add_test(const char* name, bool on_every_set, Body body);
+bool add_test(const char* name, bool on_every_isa, Body body);
 
-#define SKIPSTONE_TEST(name, on_every_set)                       \
+#define SKIPSTONE_TEST(name, on_every_isa)                       \
   void name(const Kernels&);                                     \
-  const bool name##_added = add_test(#name, on_every_set, name); \
+  const bool name##_added = add_test(#name, on_every_isa, name); \
   void name([[maybe_unused]] const Kernels& kernels)
 #define TEST(name) SKIPSTONE_TEST(name, false)
 #define KERNEL_TEST(name) SKIPSTONE_TEST(name, true)
@@ -48,10 +48,10 @@ using Floats = Array<float>;
 
 void record(const void* data, size_t bytes);
 template <typename T>
-void same_on_every_set(const Array<T>& values) {
+void same_on_every_isa(const Array<T>& values) {
   record(values.data(), values.size() * sizeof(T));
 }
-inline void same_on_every_set(float value) { record(&value, sizeof value); }
+inline void same_on_every_isa(float value) { record(&value, sizeof value); }
 
 int random_below(int n);
 double random_normal();

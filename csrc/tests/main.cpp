@@ -30,7 +30,7 @@ namespace {
 
 struct Test {
   const char* name;
-  bool on_every_set;
+  bool on_every_isa;
   Body body;
 };
 struct Failure {};
@@ -44,38 +44,38 @@ std::vector<Test>& all_tests() {
 std::mt19937_64 generator;
 char description[200];
 const Test* current;
-const Kernels* current_set;
+const Kernels* current_isa;
 std::vector<std::string> recorded;  // By the first set.
 size_t records_seen;
 
 [[noreturn]] void fail(const std::string& what) {
-  std::printf("FAILED %s on %s [%s]\n  %s\n", current->name, current_set->name, description,
+  std::printf("FAILED %s on %s [%s]\n  %s\n", current->name, current_isa->name, description,
               what.c_str());
   throw Failure{};
 }
 
-std::vector<const Kernels*> sets_to_test() {
-  std::vector<const Kernels*> sets = supported_kernels();
+std::vector<const Kernels*> isas_to_test() {
+  std::vector<const Kernels*> isas = supported_kernels();
 #ifdef SKIPSTONE_EMULATED_avxvnni
-  sets.push_back(&emulated_avxvnni::kKernels);
+  isas.push_back(&emulated_avxvnni::kKernels);
 #endif
 #ifdef SKIPSTONE_EMULATED_avx512
-  sets.push_back(&emulated_avx512::kKernels);
+  isas.push_back(&emulated_avx512::kKernels);
 #endif
 #ifdef SKIPSTONE_EMULATED_avx512vnni
-  sets.push_back(&emulated_avx512vnni::kKernels);
+  isas.push_back(&emulated_avx512vnni::kKernels);
 #endif
-  return sets;
+  return isas;
 }
 
-bool passes(const Test& test, const Kernels& set) {
+bool passes(const Test& test, const Kernels& isa) {
   current = &test;
-  current_set = &set;
+  current_isa = &isa;
   generator.seed(0);
   description[0] = '\0';
   records_seen = 0;
   try {
-    test.body(set);
+    test.body(isa);
     return true;
   } catch (const Failure&) {
     return false;
@@ -93,14 +93,14 @@ uint64_t digest(const std::vector<std::string>& records) {
 
 int run(const char* filter, const char* digests_path) {
   std::map<std::string, uint64_t> digests;
-  const std::vector<const Kernels*> sets = sets_to_test();
+  const std::vector<const Kernels*> isas = isas_to_test();
   int ran = 0, failed = 0;
   for (const Test& test : all_tests()) {
     if (!std::strstr(test.name, filter)) continue;
     recorded.clear();
     bool passed = true;
-    for (const Kernels* set : sets) {
-      if (test.on_every_set || set == sets.front()) passed &= passes(test, *set);
+    for (const Kernels* isa : isas) {
+      if (test.on_every_isa || isa == isas.front()) passed &= passes(test, *isa);
     }
     if (!recorded.empty()) digests[test.name] = digest(recorded);
     ++ran;
@@ -111,7 +111,7 @@ int run(const char* filter, const char* digests_path) {
     for (const auto& [name, hash] : digests) file << name << ' ' << std::hex << hash << '\n';
   }
   std::string names;
-  for (const Kernels* set : sets) names += std::string(" ") + set->name;
+  for (const Kernels* isa : isas) names += std::string(" ") + isa->name;
   std::printf("Instruction sets tested:%s\n", names.c_str());
 #ifdef __x86_64__
   if (names.find("avx512vnni") == std::string::npos) {
@@ -124,8 +124,8 @@ int run(const char* filter, const char* digests_path) {
 
 }  // namespace
 
-bool add_test(const char* name, bool on_every_set, Body body) {
-  all_tests().push_back({name, on_every_set, body});
+bool add_test(const char* name, bool on_every_isa, Body body) {
+  all_tests().push_back({name, on_every_isa, body});
   return true;
 }
 

@@ -35,28 +35,28 @@ inline Sum gated_gelu(Sum gate, Sum up) {
           gelu_error * (std::fabs(up.value) + up.error) + std::fabs(gelu) * up.error};
 }
 
-// Runs `multiply` on the last tile and the last `rows` of `height` rows, with each epilogue. It
+// Runs `matmul` on the last tile and the last `rows` of `height` rows, with each epilogue. It
 // must give `sum(row, channel)` there, and write nothing anywhere else.
 template <typename Multiply, typename Reference>
-void check_product(Multiply multiply, Product product, int tiles, int height, int rows,
-                   Reference sum) {
+void check_matmul(Multiply matmul, MatmulArgs args, int tiles, int height, int rows,
+                  Reference sum) {
   const int tile = tiles - 1, first_row = height - rows, stride = tiles * kTile + kLanes;
   const Floats biases = random_floats(tiles * kTile), before = random_floats(height * stride);
   for (Epilogue epilogue :
        {Epilogue::kStore, Epilogue::kAdd, Epilogue::kGatedSilu, Epilogue::kGatedGelu}) {
     Floats y = before;
-    product.bias = random_below(2) ? biases.data() : nullptr;
-    product.epilogue = epilogue;
-    product.y = y.data();
-    product.y_stride = stride;
-    multiply(product, tile, first_row, rows);
-    same_on_every_set(y);
+    args.bias = random_below(2) ? biases.data() : nullptr;
+    args.epilogue = epilogue;
+    args.y = y.data();
+    args.y_stride = stride;
+    matmul(args, tile, first_row, rows);
+    same_on_every_isa(y);
 
     const auto plus = [](Sum a, double b) {
       return Sum{a.value + b, a.error + std::fabs(a.value + b) * kRounding};
     };
     const auto biased = [&](int row, int channel) {
-      return product.bias ? plus(sum(row, channel), biases[channel]) : sum(row, channel);
+      return args.bias ? plus(sum(row, channel), biases[channel]) : sum(row, channel);
     };
     const auto gated = epilogue == Epilogue::kGatedGelu ? gated_gelu : gated_silu;
     const int width = is_gated(epilogue) ? kTile / 2 : kTile;

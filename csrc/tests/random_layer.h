@@ -26,11 +26,11 @@ class RandomLayer {
     const Floats ones(depth, 1.0f);
     for (int part = 0; part < parts; ++part) {
       const Matrix w{DType::kF32, &weights_[part * outputs * inputs], outputs, inputs};
-      const StripPlaces places{part / together * strips + part % together, together};
+      const StripPlacement placement{part / together * strips + part % together, together};
       if (type == DType::kQ8)
-        pack_q8(runtime, w, ones.data(), places, packed_.data(), scales_.data());
+        pack_q8(runtime, w, ones.data(), placement, packed_.data(), scales_.data());
       else
-        pack_floats(runtime, w, places, packed_.data());
+        pack_floats(runtime, w, placement, packed_.data());
     }
     linear_.emplace(LinearWeights{type, inputs, channels, packed_.data(), scales_.data(), nullptr,
                                   nullptr, normed ? kEps : -1.0f, epilogue});

@@ -13,7 +13,7 @@ double dot(const Floats& a, const Floats& b) {
   return sum;
 }
 
-double largest_size(const Floats& x) {
+double max_abs(const Floats& x) {
   double most = 0;
   for (float value : x) most = std::max<double>(most, std::fabs(value));
   return most;
@@ -32,7 +32,7 @@ class Sequence {
            uint8_t stale = 0xFF)
       : kernels_(kernels), dim_(keys[0].size()), keys_(keys), values_(values) {
     pages_.assign(ceil_div(keys.size(), kv::kPageTokens),
-                  Array<uint8_t>(kv::Shape{dim_}.chunk_bytes() + kv::kOverreadBytes, stale));
+                  Array<uint8_t>(kv::Shape{dim_}.head_page_bytes() + kv::kOverreadBytes, stale));
     // Backwards, so that a store that spills into the next slot shows.
     for (int t = keys.size() - 1; t >= 0; --t) {
       kernels.store_kv(keys[t].data(), values[t].data(), {dim_}, t % kv::kPageTokens,
@@ -46,22 +46,23 @@ class Sequence {
     Array<int16_t> codes(rows * dim_);
     Floats scales, totals(rows * partial), later(rows * partial), out;
     for (int r = 0; r < rows; ++r) {
-      const float scale = kernels_.round_query(queries[r].data(), {dim_}, &codes[r * dim_]);
+      const float scale = kernels_.quantize_query(queries[r].data(), {dim_}, &codes[r * dim_]);
       scales.push_back(scale * static_cast<float>(M_LOG2E / std::sqrt(dim_)));
     }
     for (int start = 0; start < seen[0]; start += kv::kBlockTokens) {
       std::vector<int> lengths;
       for (int n : seen) lengths.push_back(std::min(n - start, kv::kBlockTokens));
-      std::vector<const uint8_t*> chunks;
+      std::vector<const uint8_t*> head_pages;
       for (size_t i = 0; i < 2 * kv::kBlockPages; ++i) {
-        chunks.push_back(pages_[std::min(start / kv::kPageTokens + i, pages_.size() - 1)].data());
+        head_pages.push_back(
+            pages_[std::min(start / kv::kPageTokens + i, pages_.size() - 1)].data());
       }
       kernels_.attend_block({.shape = {dim_},
                              .rows = rows,
                              .queries = codes.data(),
                              .query_scales = scales.data(),
                              .lengths = lengths.data(),
-                             .chunks = chunks.data(),
+                             .head_pages = head_pages.data(),
                              .partials = start ? later.data() : totals.data()});
       if (start) kernels_.merge_partials(later.data(), rows, dim_, totals.data());
     }
@@ -76,7 +77,7 @@ class Sequence {
   void check_attention(const std::vector<Floats>& queries, const std::vector<int>& seen,
                        double tolerance = 0) const {
     const Floats out = attend(queries, seen);
-    same_on_every_set(out);
+    same_on_every_isa(out);
     for (size_t r = 0; r < queries.size(); ++r) {
       const Floats& q = queries[r];
       std::vector<double> weights, expected(dim_);
@@ -89,7 +90,7 @@ class Sequence {
       const double top = *std::max_element(weights.begin(), weights.end());
       for (double& weight : weights) total += weight = std::exp(weight - top);
       for (int t = 0; t < seen[r]; ++t) {
-        size += weights[t] / total * largest_size(values_[t]);
+        size += weights[t] / total * max_abs(values_[t]);
         for (int i = 0; i < dim_; ++i) expected[i] += weights[t] / total * values_[t][i];
       }
       const double rounding = (std::min(seen[r], kv::kBlockTokens) + 2) * 0.5 / kv::kFullScale;
@@ -115,17 +116,17 @@ std::vector<int> ragged_lengths(int rows, int length) {
   return seen;
 }
 
-KERNEL_TEST(round_query_gives_the_nearest_codes_at_the_full_length) {
-  for (int dim : {16, 48, 64, kv::kMaxDim}) {
+KERNEL_TEST(quantize_query_gives_the_nearest_codes_at_the_full_scale_norm) {
+  for (int dim : {16, 48, 64, kv::kMaxHeadDim}) {
     std::vector<Floats> heads{Floats(dim, -3), Floats(dim), Floats(dim)};
     heads[1].back() = -7;
     for (double spread : {1e-30, 1e-6, 1.0, 1e15}) heads.push_back(random_floats(dim, spread));
     for (const Floats& x : heads) {
       describe("dim %d, length %g", dim, std::sqrt(dot(x, x)));
       Array<int16_t> codes(dim);
-      const float scale = kernels.round_query(x.data(), {dim}, codes.data());
-      same_on_every_set(codes);
-      same_on_every_set(scale);
+      const float scale = kernels.quantize_query(x.data(), {dim}, codes.data());
+      same_on_every_isa(codes);
+      same_on_every_isa(scale);
       CHECK(std::isnormal(scale));
       if (dot(x, x) > 1e-14) CHECK_NEAR(std::sqrt(dot(x, x)) / scale, kv::kFullScale, 0.1);
       for (int i = 0; i < dim; ++i) CHECK_NEAR(codes[i], static_cast<double>(x[i]) / scale, 0.51);
@@ -135,7 +136,7 @@ KERNEL_TEST(round_query_gives_the_nearest_codes_at_the_full_length) {
 
 KERNEL_TEST(attention_matches_softmax_in_double) {
   int rows = 0;
-  for (int dim : {16, 32, 48, 64, 80, 128, kv::kMaxDim}) {
+  for (int dim : {16, 32, 48, 64, 80, 128, kv::kMaxHeadDim}) {
     for (int length : {1, 2, 15, 16, 17, 32, 33, 49, 65, 255, 256, 257, 300, 513, 790}) {
       if (dim > 64 && length > 300) continue;
       rows = rows % 14 + 1;
@@ -170,7 +171,7 @@ KERNEL_TEST(a_row_depends_neither_on_its_neighbours_nor_on_later_positions) {
 // A score is largest where a key is parallel to the query, and a sum where all values are at their
 // full scale with one sign.
 KERNEL_TEST(attention_does_not_overflow_on_parallel_keys_and_equal_values) {
-  for (int dim : {16, 64, kv::kMaxDim}) {
+  for (int dim : {16, 64, kv::kMaxHeadDim}) {
     Floats spike(dim), pair(dim);
     spike[0] = pair[0] = pair[1] = 10;
     for (const Floats& query : {Floats(dim, 1), spike, pair, random_floats(dim)}) {
@@ -187,7 +188,7 @@ KERNEL_TEST(attention_does_not_overflow_on_parallel_keys_and_equal_values) {
   }
 }
 
-KERNEL_TEST(attention_takes_heads_of_any_size) {
+KERNEL_TEST(attention_takes_heads_of_any_magnitude) {
   constexpr int kDim = 64, kLength = 600;
   for (double spread : {0.0, 1e-30, 1e-6, 1e6}) {
     describe("spread %g", spread);

@@ -17,7 +17,7 @@ constexpr DeltaShape kShapes[] = {{1, 1, 1}, {16, 16, 4}, {21, 35, 2}, {40, 64, 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 Buffer rows_of(int rows, int width) {
-  return {width, width + kLanes, Pages(sizeof(float) * rows * (width + kLanes))};
+  return {width, width + kLanes, MappedMemory(sizeof(float) * rows * (width + kLanes))};
 }
 
 // The second of two layers, and the inputs of one sequence.
@@ -33,16 +33,16 @@ struct Layer {
   std::vector<double> convolve(int t, int column, int count) const {
     std::vector<double> out(count);
     for (int i = 0; i < count; ++i) {
-      for (int back = 0; back < shape.taps && back <= t; ++back) {
+      for (int back = 0; back < shape.conv_width && back <= t; ++back) {
         out[i] += static_cast<double>(x[(t - back) * width + column + i]) *
-                  filters[(column + i + 1) * shape.taps - 1 - back];
+                  conv_weights[(column + i + 1) * shape.conv_width - 1 - back];
       }
       out[i] *= sigmoid(out[i]);
     }
     return out;
   }
 
-  std::vector<double> unit(int t, int column) const {
+  std::vector<double> normalized(int t, int column) const {
     std::vector<double> out = convolve(t, column, shape.key_dim);
     double power = 1e-6;
     for (double value : out) power += value * value;
@@ -58,10 +58,10 @@ struct Layer {
       for (int t = 0; t < kLength; ++t) {
         const float* row = &x[t * width];
         const int key_head = head / (kHeads / kKeyHeads);
-        const auto q = unit(t, key_head * n), k = unit(t, (kKeyHeads + key_head) * n);
+        const auto q = normalized(t, key_head * n), k = normalized(t, (kKeyHeads + key_head) * n);
         const auto v = convolve(t, 2 * kKeyHeads * n + head * m, m);
-        const double step = std::log1p(std::exp(double{row[a + head]} + step_biases[head]));
-        for (double& cell : state) cell *= std::exp(-std::exp(double{log_rates[head]}) * step);
+        const double step = std::log1p(std::exp(double{row[a + head]} + dt_bias[head]));
+        for (double& cell : state) cell *= std::exp(-std::exp(double{a_log[head]}) * step);
         double power = 0;
         for (int j = 0; j < m; ++j) {
           double error = v[j];
@@ -83,15 +83,15 @@ struct Layer {
     return y;
   }
 
-  // The outputs of one pass. From the position `wrong` on, its rows are of other tokens.
-  Floats run(const std::vector<Span>& spans, int wrong = kLength) {
+  // The outputs of one pass. From the position `rejected_from` on, its rows are of other tokens.
+  Floats run(const std::vector<Span>& spans, int rejected_from = kLength) {
     Batch batch{{}, spans};
     const Buffer in = rows_of(spans.size() * kLength, width);
     const Buffer out = rows_of(spans.size() * kLength, values);
     for (const Span& span : spans) {
       cache.check(span);
       for (int t = span.start; t < span.start + span.length; ++t) {
-        std::copy_n(&x[(t < wrong ? t : t / 2) * width], width, in.row(batch.rows()));
+        std::copy_n(&x[(t < rejected_from ? t : t / 2) * width], width, in.row(batch.rows()));
         batch.tokens.push_back(0);
       }
     }
@@ -107,19 +107,20 @@ struct Layer {
   Runtime runtime;
   int values = kHeads * shape.value_dim, z = 2 * kKeyHeads * shape.key_dim + values;
   int b = z + values, a = b + kHeads, width = a + kHeads;
-  Floats x = random_floats(kLength * width, 2), filters = random_floats(z * shape.taps, 0.5);
-  Floats log_rates{-5, -3, -1, 1}, step_biases = random_floats(kHeads);
+  Floats x = random_floats(kLength * width, 2),
+         conv_weights = random_floats(z * shape.conv_width, 0.5);
+  Floats a_log{-5, -3, -1, 1}, dt_bias = random_floats(kHeads);
   Floats gain = random_floats(shape.value_dim);
   StateCache cache{4, 2, kHeads, shape};
-  DeltaLayer layer{cache, 1, kKeyHeads, {z, b, a}, {filters, log_rates, step_biases, gain, kEps}};
+  GatedDeltaLayer layer{cache, 1, kKeyHeads, {z, b, a}, {conv_weights, a_log, dt_bias, gain, kEps}};
 };
 
 KERNEL_TEST(gated_delta_matches_its_equations) {
   for (DeltaShape shape : kShapes) {
-    describe("%d keys, %d values, %d taps", shape.key_dim, shape.value_dim, shape.taps);
+    describe("%d keys, %d values, %d taps", shape.key_dim, shape.value_dim, shape.conv_width);
     Layer layer(kernels, shape, 1);
     const Floats y = layer.whole();
-    same_on_every_set(y);
+    same_on_every_isa(y);
     const std::vector<double> expected = layer.expected();
     double error = 0, size = 0;
     for (size_t i = 0; i < y.size(); ++i) {
@@ -132,29 +133,29 @@ KERNEL_TEST(gated_delta_matches_its_equations) {
   }
 }
 
-KERNEL_TEST(gated_delta_keeps_its_bits_across_cuts_rejected_rows_and_copies) {
+KERNEL_TEST(gated_delta_keeps_its_bits_across_chunks_rejected_rows_and_copies) {
   for (DeltaShape shape : kShapes) {
-    describe("%d keys, %d values, %d taps", shape.key_dim, shape.value_dim, shape.taps);
+    describe("%d keys, %d values, %d taps", shape.key_dim, shape.value_dim, shape.conv_width);
     Layer layer(kernels, shape, 3);
     const Floats whole = layer.whole();
-    for (int most : {1, 5, 20, 100}) {
-      for (int start = 0, settled = 0, slot = 0; start < kLength;) {
-        const int end = least(kLength, start + 1 + random_below(most));
-        const int to = end - random_below(1 + least(end - start, StateCache::kMostPending));
-        const int right = to + random_below(end - to + 1);
-        const Floats y = layer.run({{start, end - start, 0, {}, {slot, settled, to}}}, right);
-        CHECK(std::equal(y.begin(), y.begin() + (right - start) * layer.values,
+    for (int max_rows : {1, 5, 20, 100}) {
+      for (int start = 0, committed = 0, slot = 0; start < kLength;) {
+        const int end = min_int(kLength, start + 1 + random_below(max_rows));
+        const int to = end - random_below(1 + min_int(end - start, StateCache::kMaxPending));
+        const int accepted = to + random_below(end - to + 1);
+        const Floats y = layer.run({{start, end - start, 0, {}, {slot, committed, to}}}, accepted);
+        CHECK(std::equal(y.begin(), y.begin() + (accepted - start) * layer.values,
                          whole.begin() + start * layer.values));
-        start = right, settled = to;
+        start = accepted, committed = to;
         if (random_below(4)) continue;
-        layer.cache.copy(layer.runtime, slot, 1 - slot, start - settled);
+        layer.cache.copy(layer.runtime, slot, 1 - slot, start - committed);
         slot = 1 - slot;
       }
     }
   }
 }
 
-KERNEL_TEST(a_snapshot_goes_on_as_its_sequence_did) {
+KERNEL_TEST(resuming_from_a_snapshot_gives_the_same_bits) {
   Layer layer(kernels, kShapes[2], 2);
   const Floats whole = layer.whole();
   for (int to : {110, 120}) {
@@ -174,20 +175,20 @@ KERNEL_TEST(a_snapshot_goes_on_as_its_sequence_did) {
 
 TEST(a_span_cannot_reach_outside_its_slot) {
   const StateCache cache(2, 1, 1, kShapes[0]);
-  const Recurrence bad[] = {{2, 40, 60},
-                            {0, 41, 60},
-                            {0, 23, 60},
-                            {0, 40, 43},
-                            {0, 40, 61},
-                            {0, 40, 60, {{50, 0}}},
-                            {0, 40, 60, {{50, 2}}},
-                            {0, 40, 60, {{61, 1}}},
-                            {0, 40, 60, {{40, 1}}}};
+  const StateUpdate bad[] = {{2, 40, 60},
+                             {0, 41, 60},
+                             {0, 23, 60},
+                             {0, 40, 43},
+                             {0, 40, 61},
+                             {0, 40, 60, {{50, 0}}},
+                             {0, 40, 60, {{50, 2}}},
+                             {0, 40, 60, {{61, 1}}},
+                             {0, 40, 60, {{40, 1}}}};
   cache.check({40, 20, 0, {}, {0, 24, 44, {{44, 1}}}});
-  for (const Recurrence& recurrence : bad) {
+  for (const StateUpdate& state_update : bad) {
     bool refused = false;
     try {
-      cache.check({40, 20, 0, {}, recurrence});
+      cache.check({40, 20, 0, {}, state_update});
     } catch (const std::invalid_argument&) {
       refused = true;
     }
@@ -195,15 +196,15 @@ TEST(a_span_cannot_reach_outside_its_slot) {
   }
 }
 
-KERNEL_TEST(gate_row_multiplies_by_the_sigmoid_and_leaves_the_padding) {
+KERNEL_TEST(sigmoid_gate_multiplies_by_the_sigmoid_and_leaves_the_padding) {
   for (int n : {1, 15, 16, 17, 50}) {
     Floats gates = random_floats(round_up(n, kLanes), 5);
     gates[random_below(n)] = -1e30f;
     gates[random_below(n)] = 1e30f;
     const Floats before = random_floats(gates.size());
     Floats x = before;
-    kernels.gate_row(gates.data(), n, x.data());
-    same_on_every_set(x);
+    kernels.sigmoid_gate(gates.data(), n, x.data());
+    same_on_every_isa(x);
     for (int i = 0; i < std::ssize(x); ++i) {
       CHECK_NEAR(x[i], before[i] * (i < n ? sigmoid(gates[i]) : 1), i < n ? 2e-6 : 0);
     }

@@ -40,7 +40,7 @@ struct Weights {
     }
   }
 
-  Product times(const Floats& x) const {
+  MatmulArgs matmul_args(const Floats& x) const {
     return {.type = type,
             .weights = packed.data(),
             .depth = depth,
@@ -48,7 +48,7 @@ struct Weights {
   }
 };
 
-KERNEL_TEST(multiply_floats_matches_the_sums_in_double) {
+KERNEL_TEST(matmul_float_matches_the_sums_in_double) {
   for (DType type : {DType::kF32, DType::kBF16, DType::kF16}) {
     for (int rows : kRowCounts) {
       const int depth = kTile * (1 + random_below(3)), tiles = 1 + random_below(2);
@@ -65,23 +65,23 @@ KERNEL_TEST(multiply_floats_matches_the_sums_in_double) {
         }
         return total;
       };
-      check_product(kernels.multiply_floats, w.times(x), tiles, height, rows, sum);
+      check_matmul(kernels.matmul_float, w.matmul_args(x), tiles, height, rows, sum);
     }
   }
 }
 
-KERNEL_TEST(multiply_floats_reads_every_finite_16_bit_weight_exactly) {
+KERNEL_TEST(matmul_float_reads_every_finite_16_bit_weight_exactly) {
   constexpr int kChannels = 65536 / kTile;
   Floats identity(kTile * kTile), y(kTile * kChannels);
   for (int k = 0; k < kTile; ++k) identity[k * kTile + k] = 1;
   for (DType type : {DType::kBF16, DType::kF16}) {
     const int infinity = type == DType::kF16 ? 0x7C00 : 0x7F80;
     const Weights w(type, kChannels, kTile, [&](int i) { return (i & 0x7FFF) < infinity ? i : 0; });
-    Product product = w.times(identity);
-    product.y = y.data();
-    product.y_stride = kChannels;
+    MatmulArgs args = w.matmul_args(identity);
+    args.y = y.data();
+    args.y_stride = kChannels;
     for (int tile = 0; tile < kChannels / kTile; ++tile) {
-      for (int row = 0; row < kTile; row += 32) kernels.multiply_floats(product, tile, row, 32);
+      for (int row = 0; row < kTile; row += 32) kernels.matmul_float(args, tile, row, 32);
     }
     for (int i = 0; i < 65536; ++i)
       CHECK_NEAR(y[i % kTile * kChannels + i / kTile], w.values[i], 0);

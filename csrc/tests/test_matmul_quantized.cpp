@@ -12,7 +12,7 @@ namespace {
 int column_of(int half, int i) { return half / 2 * 16 + i / 2 * 4 + half % 2 * 2 + i % 2; }
 
 template <typename T>
-double half_length(const T* row, int half) {
+double half_norm(const T* row, int half) {
   double energy = 0;
   for (int i = 0; i < 8; ++i) energy += std::pow(row[column_of(half, i)], 2);
   return std::sqrt(energy);
@@ -40,8 +40,8 @@ struct Weights {
     packed.resize(codes.size() * bits_of(type) / 8);
     if (type != DType::kQ8) {
       for (size_t c = 0; c < scales.size(); ++c) {
-        narrow::write_codes(type, &codes[c * depth], depth, c % 16,
-                            &packed[c / 16 * strip_bytes(type, depth)]);
+        low_bit::write_codes(type, &codes[c * depth], depth, c % 16,
+                             &packed[c / 16 * strip_bytes(type, depth)]);
       }
       return packed.data();
     }
@@ -53,28 +53,28 @@ struct Weights {
   }
 };
 
-Weights round_weights(const Kernels& kernels, const Floats& rows, int depth) {
+Weights quantize_weights(const Kernels& kernels, const Floats& rows, int depth) {
   Weights w(rows.size() / depth, depth);
   for (size_t c = 0; c < w.scales.size(); ++c) {
-    w.scales[c] = kernels.round_weights(&rows[c * depth], depth, &w.codes[c * depth]);
+    w.scales[c] = kernels.quantize_weights(&rows[c * depth], depth, &w.codes[c * depth]);
   }
   return w;
 }
 
-struct Tokens {
+struct Activations {
   int depth, rows;
   Array<uint8_t> bytes;
   Floats scales;
 
-  Tokens(const Kernels& kernels, const Floats& x, int depth)
-      : depth(depth), rows(x.size() / depth), bytes(rows * q8::token_bytes(depth), 0xA5) {
+  Activations(const Kernels& kernels, const Floats& x, int depth)
+      : depth(depth), rows(x.size() / depth), bytes(rows * q8::activation_bytes(depth), 0xA5) {
     for (int r = 0; r < rows; ++r) {
-      scales.push_back(
-          kernels.round_token(&x[r * depth], depth, &bytes[r * q8::token_bytes(depth)]));
+      scales.push_back(kernels.quantize_activations(&x[r * depth], depth,
+                                                    &bytes[r * q8::activation_bytes(depth)]));
     }
   }
 
-  Product times(Weights& w) const {
+  MatmulArgs matmul_args(Weights& w) const {
     return {.type = w.type,
             .weights = w.pack(),
             .weight_scales = w.scales.data(),
@@ -88,13 +88,13 @@ struct Tokens {
     Weights identity(depth, depth);
     for (int k = 0; k < depth; ++k) identity.codes[k * depth + k] = 1;
     Floats y(rows * depth), ones(rows, 1);
-    Product product = times(identity);
-    product.x_scales = ones.data();
-    product.y = y.data();
-    product.y_stride = depth;
+    MatmulArgs args = matmul_args(identity);
+    args.x_scales = ones.data();
+    args.y = y.data();
+    args.y_stride = depth;
     for (int tile = 0; tile < depth / kTile; ++tile) {
       for (int r = 0; r < rows; r += kBandRows) {
-        kernels.multiply_q8(product, tile, r, std::min(kBandRows, rows - r));
+        kernels.matmul_quantized(args, tile, r, std::min(kBandRows, rows - r));
       }
     }
     return y;
@@ -102,7 +102,7 @@ struct Tokens {
 };
 
 // A row whose scale is 1, and whose halves have the given length, where codes up to 127 allow it.
-void append_pressing_row(Floats& rows, int depth, double length) {
+void append_row_near_bounds(Floats& rows, int depth, double length) {
   float* row = &*rows.insert(rows.end(), depth, 0.0f);
   row[0] = 126.9f;
   for (int half = 1; half < depth / 8; ++half) {
@@ -124,10 +124,10 @@ void append_pressing_row(Floats& rows, int depth, double length) {
   }
 }
 
-Floats awkward_rows(int depth) {
+Floats edge_case_rows(int depth) {
   Floats rows;
   for (double length : {150, 177, 178, 179, 180, 181, 182, 183, 184, 186, 200, 250, 1000}) {
-    append_pressing_row(rows, depth, length);
+    append_row_near_bounds(rows, depth, length);
   }
   for (float value : {0.0f, 1.0f, -1.0f, 1e-42f}) rows.insert(rows.end(), depth, value);
   for (double spread : {1e-30, 1e-12, 1.0, 1.0, 1e12}) {
@@ -137,13 +137,13 @@ Floats awkward_rows(int depth) {
   return rows;
 }
 
-double largest_size(const float* row, int depth) {
+double max_abs(const float* row, int depth) {
   double most = 0;
   for (int k = 0; k < depth; ++k) most = std::max<double>(most, std::fabs(row[k]));
   return most;
 }
 
-void check_integer_sums(const Kernels& kernels, Weights& w, const Tokens& x, int rows) {
+void check_integer_sums(const Kernels& kernels, Weights& w, const Activations& x, int rows) {
   const Floats codes = x.codes(kernels);
   const auto sum = [&](int row, int channel) {
     int64_t total = 0;
@@ -154,23 +154,24 @@ void check_integer_sums(const Kernels& kernels, Weights& w, const Tokens& x, int
     // The second term is for a product of scales that underflows.
     return Sum{value, std::fabs(value) * 4 * kRounding + std::llabs(total) * 0x1p-149};
   };
-  check_product(kernels.multiply_q8, x.times(w), w.scales.size() / kTile, x.rows, rows, sum);
+  check_matmul(kernels.matmul_quantized, x.matmul_args(w), w.scales.size() / kTile, x.rows, rows,
+               sum);
 }
 
-KERNEL_TEST(round_weights_gives_the_nearest_codes_at_the_finest_scale_in_bounds) {
+KERNEL_TEST(quantize_weights_gives_the_nearest_codes_at_the_finest_scale_in_bounds) {
   for (int depth : {64, 192, 576}) {
-    const Floats rows = awkward_rows(depth);
-    const Weights w = round_weights(kernels, rows, depth);
-    same_on_every_set(w.codes);
-    same_on_every_set(w.scales);
+    const Floats rows = edge_case_rows(depth);
+    const Weights w = quantize_weights(kernels, rows, depth);
+    same_on_every_isa(w.codes);
+    same_on_every_isa(w.scales);
     for (size_t c = 0; c < w.scales.size(); ++c) {
       describe("depth %d, row %zu", depth, c);
       const float* row = &rows[c * depth];
       const int8_t* codes = &w.codes[c * depth];
-      double finest = std::max(largest_size(row, depth) / 127, 1e-19);
+      double finest = std::max(max_abs(row, depth) / 127, 1e-19);
       for (int half = 0; half < depth / 8; ++half) {
-        CHECK(half_length(codes, half) <= q8::kWeightLength);
-        finest = std::max(finest, half_length(row, half) / q8::kWeightLength);
+        CHECK(half_norm(codes, half) <= q8::kMaxWeightNorm);
+        finest = std::max(finest, half_norm(row, half) / q8::kMaxWeightNorm);
       }
       CHECK(w.scales[c] > 0 && w.scales[c] < 1.01 * finest);
       for (int k = 0; k < depth; ++k) {
@@ -181,25 +182,25 @@ KERNEL_TEST(round_weights_gives_the_nearest_codes_at_the_finest_scale_in_bounds)
   }
 }
 
-KERNEL_TEST(round_token_coarsens_only_the_halves_that_break_a_bound) {
+KERNEL_TEST(quantize_activations_coarsens_only_the_halves_that_break_a_bound) {
   int coarse = 0, fine = 0;
   for (int depth : {64, 192, 576}) {
-    const Floats rows = awkward_rows(depth);
-    const Tokens x(kernels, rows, depth);
+    const Floats rows = edge_case_rows(depth);
+    const Activations x(kernels, rows, depth);
     const Floats codes = x.codes(kernels);
-    same_on_every_set(codes);
-    same_on_every_set(x.scales);
+    same_on_every_isa(codes);
+    same_on_every_isa(x.scales);
     for (int r = 0; r < x.rows; ++r) {
       describe("depth %d, row %d", depth, r);
-      const double finest = std::max(largest_size(&rows[r * depth], depth) / 127, 1e-19);
+      const double finest = std::max(max_abs(&rows[r * depth], depth) / 127, 1e-19);
       CHECK(x.scales[r] > 0 && x.scales[r] < 1.01 * finest);
       const float* got = &codes[r * depth];
       for (int half = 0; half < depth / 8; ++half) {
-        const bool halved =
-            half_length(got, half) > q8::kTokenLength || largest_pair(got, half) > q8::kTokenPair;
+        const bool halved = half_norm(got, half) > q8::kMaxActivationNorm ||
+                            largest_pair(got, half) > q8::kMaxPairSum;
         // Rounding to even codes moves a pair by 2 at most, and a length by the root of 8.
-        const bool clear = half_length(got, half) < q8::kTokenLength - 4.3 &&
-                           largest_pair(got, half) < q8::kTokenPair - 3;
+        const bool clear = half_norm(got, half) < q8::kMaxActivationNorm - 4.3 &&
+                           largest_pair(got, half) < q8::kMaxPairSum - 3;
         coarse += halved;
         fine += clear;
         for (int i = 0; i < 8; ++i) {
@@ -214,17 +215,17 @@ KERNEL_TEST(round_token_coarsens_only_the_halves_that_break_a_bound) {
   CHECK(coarse > 100 && fine > 100);
 }
 
-KERNEL_TEST(multiply_q8_matches_the_integer_sums) {
+KERNEL_TEST(matmul_quantized_matches_the_integer_sums) {
   for (int rows : kRowCounts) {
     const int depth = kTile * (1 + random_below(5)), tiles = 1 + random_below(2);
     describe("%d rows, depth %d", rows, depth);
-    Weights w = round_weights(kernels, random_floats(tiles * kTile * depth), depth);
+    Weights w = quantize_weights(kernels, random_floats(tiles * kTile * depth), depth);
     const Floats x = random_floats((rows + random_below(3)) * depth, rows % 2 ? 0.2 : 100);
-    check_integer_sums(kernels, w, Tokens(kernels, x, depth), rows);
+    check_integer_sums(kernels, w, Activations(kernels, x, depth), rows);
   }
 }
 
-KERNEL_TEST(narrow_codes_read_back_and_match_the_integer_sums) {
+KERNEL_TEST(low_bit_codes_read_back_and_match_the_integer_sums) {
   for (DType type : {DType::kQ6, DType::kQ4}) {
     for (int rows : kRowCounts) {
       const int depth = kTile * (1 + random_below(3));
@@ -236,15 +237,15 @@ KERNEL_TEST(narrow_codes_read_back_and_match_the_integer_sums) {
         const size_t from_end = (w.codes.size() - 1 - i) / depth;
         const int n = 1 << bits_of(type),
                   index = from_end < 2 ? from_end * (n - 1) : random_below(n);
-        w.codes[i] = type == DType::kQ4 ? narrow::kQ4Levels[index] : index - narrow::kQ6Offset;
+        w.codes[i] = type == DType::kQ4 ? low_bit::kQ4Levels[index] : index - low_bit::kQ6Offset;
       }
-      const Floats x = rows == 13 ? awkward_rows(depth) : random_floats(rows * depth);
-      check_integer_sums(kernels, w, Tokens(kernels, x, depth), rows);
+      const Floats x = rows == 13 ? edge_case_rows(depth) : random_floats(rows * depth);
+      check_integer_sums(kernels, w, Activations(kernels, x, depth), rows);
 
       Array<int8_t> read(w.codes.size());
       for (size_t c = 0; c < w.scales.size(); ++c) {
-        narrow::read_codes(type, &w.packed[c / 16 * strip_bytes(type, depth)], depth, c % 16,
-                           &read[c * depth]);
+        low_bit::read_codes(type, &w.packed[c / 16 * strip_bytes(type, depth)], depth, c % 16,
+                            &read[c * depth]);
       }
       CHECK(read == w.codes);
     }
@@ -252,20 +253,20 @@ KERNEL_TEST(narrow_codes_read_back_and_match_the_integer_sums) {
 }
 
 // A sum in 16 bits is largest where the weights point along the token, or against it.
-KERNEL_TEST(multiply_q8_does_not_overflow_on_weights_parallel_to_the_token) {
+KERNEL_TEST(matmul_quantized_does_not_overflow_on_weights_parallel_to_the_token) {
   constexpr int kDepth = 320;
   double closest = 0;
   for (int round = 0; round < 8; ++round) {
     describe("round %d", round);
-    const Tokens x(kernels, awkward_rows(kDepth), kDepth);
+    const Activations x(kernels, edge_case_rows(kDepth), kDepth);
     const Floats codes = x.codes(kernels);
     Weights w(kTile, kDepth);
     for (int c = 0; c < kTile; ++c) {
       const float* token = &codes[c / 2 % x.rows * kDepth];
       int8_t* row = &w.codes[c * kDepth];
       for (int half = 0; half < kDepth / 8; ++half) {
-        const double length = std::max(1.0, half_length(token, half));
-        double target = q8::kWeightLength + 1, sum = 0;
+        const double length = std::max(1.0, half_norm(token, half));
+        double target = q8::kMaxWeightNorm + 1, sum = 0;
         do {
           sum = 0;
           for (int i = 0; i < 8; ++i) {
@@ -275,8 +276,8 @@ KERNEL_TEST(multiply_q8_does_not_overflow_on_weights_parallel_to_the_token) {
             sum += row[k] * token[k];
           }
           target -= 0.1;
-        } while (half_length(row, half) > q8::kWeightLength);
-        if (length <= q8::kTokenLength) closest = std::max(closest, sum);
+        } while (half_norm(row, half) > q8::kMaxWeightNorm);
+        if (length <= q8::kMaxActivationNorm) closest = std::max(closest, sum);
       }
     }
     check_integer_sums(kernels, w, x, x.rows);
@@ -284,18 +285,18 @@ KERNEL_TEST(multiply_q8_does_not_overflow_on_weights_parallel_to_the_token) {
   CHECK(closest > 32700);  // Or the rows did not press on the bound at all.
 }
 
-KERNEL_TEST(multiply_q8_does_not_overflow_at_the_greatest_depth) {
+KERNEL_TEST(matmul_quantized_does_not_overflow_at_the_greatest_depth) {
   constexpr int kDepth = q8::kMaxDepth;
   Weights w(kTile, kDepth);
   for (int c = 0; c < kTile; ++c) std::fill_n(&w.codes[c * kDepth], kDepth, c % 2 ? -64 : 64);
   Floats rows(kDepth, 1), y(2 * kTile), ones(2, 1);
   rows.resize(2 * kDepth, -1);
-  const Tokens x(kernels, rows, kDepth);
-  Product product = x.times(w);
-  product.x_scales = ones.data();
-  product.y = y.data();
-  product.y_stride = kTile;
-  kernels.multiply_q8(product, 0, 0, 2);
+  const Activations x(kernels, rows, kDepth);
+  MatmulArgs args = x.matmul_args(w);
+  args.x_scales = ones.data();
+  args.y = y.data();
+  args.y_stride = kTile;
+  kernels.matmul_quantized(args, 0, 0, 2);
   // A flat token breaks the bounds, so its codes are 126, the largest that is even.
   for (int i = 0; i < 2 * kTile; ++i) {
     CHECK_NEAR(y[i], ((i + i / kTile) % 2 ? -1.0 : 1.0) * 64 * 126 * kDepth, 0);

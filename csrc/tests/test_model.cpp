@@ -9,7 +9,7 @@
 namespace skipstone::test {
 namespace {
 
-constexpr int kVocabulary = 101, kHidden = 72, kInner = 100, kLength = 40;
+constexpr int kVocabSize = 101, kHidden = 72, kInner = 100, kLength = 40;
 constexpr int kQueries = 4, kHeads = 2, kDim = 24, kExperts = 5;
 constexpr int kKeys = kQueries * kDim, kValues = kKeys + kHeads * kDim;
 
@@ -20,14 +20,14 @@ class TinyModel {
       : runtime_(runtime), type_(type), cache_(2, 2, kHeads, kDim), program_(runtime, cache_) {
     const int x = program_.add_buffer(kHidden), qkv = program_.add_buffer(kValues + kHeads * kDim);
     const int attended = program_.add_buffer(kKeys), inner = program_.add_buffer(kInner);
-    const int scores = program_.add_buffer(kExperts), logits = program_.add_buffer(kVocabulary);
+    const int scores = program_.add_buffer(kExperts), logits = program_.add_buffer(kVocabSize);
     const int rope = program_.add_rope({{1.0f, 0.3f, 0.05f, 0.002f}, 1.0f});
 
-    program_.embed({DType::kF32, table_.data(), kVocabulary, kHidden}, x);
+    program_.embed({DType::kF32, table_.data(), kVocabSize, kHidden}, x);
     for (int index = 0; index < 2; ++index) {
       const Attention attention{index, kQueries, 0.3f, kKeys, kValues, index * 21};
       program_.linear(layer(kHidden, kValues + kHeads * kDim, Epilogue::kStore), x, qkv, nullptr);
-      program_.normalize(head_gain_, 1e-6f, kQueries + kHeads, 0, qkv, qkv);
+      program_.rms_norm(head_gain_, 1e-6f, kQueries + kHeads, 0, qkv, qkv);
       program_.store_kv(attention, rope, qkv);
       program_.attend(attention, rope, qkv, attended);
       program_.linear(layer(kKeys, kHidden, Epilogue::kAdd), attended, x, nullptr);
@@ -40,19 +40,19 @@ class TinyModel {
       std::vector<const Linear*> downs(kExperts);
       for (auto& down : downs) down = &layer(kInner, kHidden, Epilogue::kStore);
       experts_.emplace(layer(kHidden, kInner, Epilogue::kGatedSilu, 2 * kExperts), downs, 2, true);
-      program_.mix(*experts_, x, scores, x, {});
+      program_.moe(*experts_, x, scores, x, {});
     }
-    program_.linear(layer(kHidden, kVocabulary, Epilogue::kStore), x, logits, nullptr);
+    program_.linear(layer(kHidden, kVocabSize, Epilogue::kStore), x, logits, nullptr);
     program_.tap(0, logits);
   }
 
   Floats logits(const std::vector<int>& tokens, int chunk) {
-    Floats out(kLength * kVocabulary);
+    Floats out(kLength * kVocabSize);
     for (int start = 0; start < kLength; start += chunk) {
-      const int rows = least(chunk, kLength - start);
+      const int rows = min_int(chunk, kLength - start);
       const Batch batch{{&tokens[start], &tokens[start] + rows}, {{start, rows, rows, {1, 0}}}};
       program_.check(batch);
-      program_.run(batch, {{0, &out[start * kVocabulary]}});
+      program_.run(batch, {{0, &out[start * kVocabSize]}});
     }
     return out;
   }
@@ -65,9 +65,9 @@ class TinyModel {
 
   Runtime& runtime_;
   DType type_;
-  const Floats table_ = random_floats(kVocabulary * kHidden), head_gain_ = random_floats(kDim);
+  const Floats table_ = random_floats(kVocabSize * kHidden), head_gain_ = random_floats(kDim);
   std::deque<RandomLayer> layers_;
-  std::optional<Experts> experts_;
+  std::optional<Moe> experts_;
   KVCache cache_;
   Program program_;
 };
@@ -75,11 +75,11 @@ class TinyModel {
 KERNEL_TEST(a_tiny_model_gives_the_same_logits_everywhere) {
   Runtime runtime(kernels, 2);
   std::vector<int> tokens(kLength);
-  for (int& token : tokens) token = random_below(kVocabulary);
+  for (int& token : tokens) token = random_below(kVocabSize);
   for (DType type : {DType::kF32, DType::kQ8}) {
     TinyModel model(runtime, type);
     const Floats logits = model.logits(tokens, kLength);
-    same_on_every_set(logits);
+    same_on_every_isa(logits);
     CHECK(model.logits(tokens, 3) == logits);
     // The head's input is normed and its rows have a length of about 1.
     double energy = 0;
@@ -94,15 +94,15 @@ KERNEL_TEST(nan_infinity_and_the_two_zeros_round_and_compare_alike) {
       Floats row = random_floats(2 * kTile);
       row[at] = odd;
       Array<int8_t> codes(row.size());
-      kernels.round_weights(row.data(), row.size(), codes.data());
-      same_on_every_set(codes);
-      same_on_every_set(kernels.largest(row.data(), row.size()));
+      kernels.quantize_weights(row.data(), row.size(), codes.data());
+      same_on_every_isa(codes);
+      same_on_every_isa(kernels.row_max(row.data(), row.size()));
     }
   }
   for (int round = 0; round < 20; ++round) {
     Floats zeros(37);
     for (float& zero : zeros) zero = random_below(2) ? 0.0f : -0.0f;
-    same_on_every_set(kernels.largest(zeros.data(), zeros.size()));
+    same_on_every_isa(kernels.row_max(zeros.data(), zeros.size()));
   }
 }
 
@@ -125,7 +125,7 @@ KERNEL_TEST(denormals_survive_a_caller_that_flushes_them) {
     flush_denormals();
     kernels.transform_row(halve, x.data(), nullptr, flushed.data());
     {
-      const Runtime::Turn turn(runtime);
+      const Runtime::Guard guard(runtime);
       kernels.transform_row(halve, x.data(), nullptr, kept.data());
     }
     kernels.transform_row(halve, x.data(), nullptr, after.data());

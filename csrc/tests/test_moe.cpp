@@ -9,15 +9,15 @@
 namespace skipstone::test {
 namespace {
 
-constexpr int kExperts = 7, kChosen = 3, kHidden = 70, kInner = 40;
+constexpr int kExperts = 7, kTopK = 3, kHidden = 70, kInner = 40;
 
-struct Mixture {
+struct RandomMoe {
   RandomLayer gate_up;
   std::deque<RandomLayer> downs;
   std::vector<const Linear*> layers;
 
   // With `mixed`, every other expert's `down` stays in floats.
-  Mixture(Runtime& runtime, DType type, bool mixed = false)
+  RandomMoe(Runtime& runtime, DType type, bool mixed = false)
       : gate_up(runtime, type, kHidden, kInner, Epilogue::kGatedSilu, true, 2 * kExperts) {
     for (int id = 0; id < kExperts; ++id) {
       const DType own = mixed && id % 2 ? DType::kF32 : type;
@@ -31,10 +31,10 @@ struct Mixture {
     std::iota(ids.begin(), ids.end(), 0);
     std::stable_sort(ids.begin(), ids.end(), [&](int a, int b) { return scores[a] > scores[b]; });
     double total = 0;
-    for (int i = 0; i < (renormalize ? kChosen : kExperts); ++i) total += std::exp(scores[ids[i]]);
+    for (int i = 0; i < (renormalize ? kTopK : kExperts); ++i) total += std::exp(scores[ids[i]]);
     const std::vector<double> x(row, row + kHidden);
     std::vector<double> y = x;
-    for (int id : std::span(ids).first(kChosen)) {
+    for (int id : std::span(ids).first(kTopK)) {
       std::vector<double> gated = gate_up.times(x, 2 * id);
       const std::vector<double> up = gate_up.times(x, 2 * id + 1);
       for (int i = 0; i < kInner; ++i) gated[i] *= up[i] / (1 + std::exp(-gated[i]));
@@ -46,15 +46,15 @@ struct Mixture {
 };
 
 // Runs the rows in place, in passes of `chunk`.
-Floats mix(Runtime& runtime, const Experts& experts, Floats x, const Floats& scores, int chunk) {
+Floats run_moe(Runtime& runtime, const Moe& moe, Floats x, const Floats& scores, int chunk) {
   const int rows = x.size() / kHidden;
-  const Buffer in{kHidden, kHidden, Pages(chunk * kHidden * sizeof(float))};
-  const Buffer routes{kExperts, kExperts, Pages(chunk * kExperts * sizeof(float))};
+  const Buffer in{kHidden, kHidden, MappedMemory(chunk * kHidden * sizeof(float))};
+  const Buffer routes{kExperts, kExperts, MappedMemory(chunk * kExperts * sizeof(float))};
   for (int first = 0; first < rows; first += chunk) {
-    const int height = least(chunk, rows - first);
+    const int height = min_int(chunk, rows - first);
     std::copy_n(&x[first * kHidden], height * kHidden, in.row(0));
     std::copy_n(&scores[first * kExperts], height * kExperts, routes.row(0));
-    experts.apply(runtime, in, routes, height, in);
+    moe.apply(runtime, in, routes, height, in);
     std::copy_n(in.row(0), height * kHidden, &x[first * kHidden]);
   }
   return x;
@@ -67,18 +67,18 @@ Floats tied_scores(int rows) {
   return scores;
 }
 
-KERNEL_TEST(experts_match_the_equations_and_ties_go_to_the_lower_id) {
+KERNEL_TEST(moe_matches_the_equations_and_ties_go_to_the_lower_id) {
   constexpr int kRows = 20;
   Runtime runtime(kernels, 1);
   for (const auto& [type, mixed] :
        {std::pair{DType::kF32, false}, {DType::kQ8, false}, {DType::kQ8, true}}) {
-    const Mixture m(runtime, type, mixed);
+    const RandomMoe m(runtime, type, mixed);
     for (bool renormalize : {false, true}) {
       describe("type %d, mixed %d, renormalize %d", static_cast<int>(type), mixed, renormalize);
-      const Experts experts(m.gate_up.linear(), m.layers, kChosen, renormalize);
+      const Moe moe(m.gate_up.linear(), m.layers, kTopK, renormalize);
       const Floats x = random_floats(kRows * kHidden), scores = tied_scores(kRows);
-      const Floats y = mix(runtime, experts, x, scores, kRows);
-      same_on_every_set(y);
+      const Floats y = run_moe(runtime, moe, x, scores, kRows);
+      same_on_every_isa(y);
       for (int r = 0; r < kRows; ++r) {
         const auto expected = m.expected(&x[r * kHidden], &scores[r * kExperts], renormalize);
         for (int i = 0; i < kHidden; ++i) {
@@ -89,27 +89,27 @@ KERNEL_TEST(experts_match_the_equations_and_ties_go_to_the_lower_id) {
   }
 }
 
-TEST(experts_give_a_row_the_same_bits_in_any_batch) {
+TEST(moe_gives_a_row_the_same_bits_in_any_batch) {
   constexpr int kRows = 530;  // Several bands for each expert, and more than go through at once.
   Runtime one(kernels, 1), three(kernels, 3);
-  const Mixture m(one, DType::kQ8);
-  const Experts experts(m.gate_up.linear(), m.layers, kChosen, true);
+  const RandomMoe m(one, DType::kQ8);
+  const Moe moe(m.gate_up.linear(), m.layers, kTopK, true);
   const Floats x = random_floats(kRows * kHidden), scores = random_floats(kRows * kExperts);
-  const Floats alone = mix(one, experts, x, scores, 1);
-  CHECK(mix(three, experts, x, scores, 37) == alone);
-  CHECK(mix(three, experts, x, scores, kRows) == alone);
+  const Floats alone = run_moe(one, moe, x, scores, 1);
+  CHECK(run_moe(three, moe, x, scores, 37) == alone);
+  CHECK(run_moe(three, moe, x, scores, kRows) == alone);
 }
 
-TEST(scores_that_are_not_numbers_harm_no_other_row) {
+TEST(nan_router_scores_affect_no_other_row) {
   Runtime runtime(kernels, 1);
-  const Mixture m(runtime, DType::kQ8);
-  const Experts experts(m.gate_up.linear(), m.layers, kChosen, true);
+  const RandomMoe m(runtime, DType::kQ8);
+  const Moe moe(m.gate_up.linear(), m.layers, kTopK, true);
   const Floats x = random_floats(4 * kHidden);
   Floats scores = random_floats(4 * kExperts);
-  const Floats before = mix(runtime, experts, x, scores, 4);
+  const Floats before = run_moe(runtime, moe, x, scores, 4);
   std::fill_n(&scores[0], kExperts + 2, NAN);
   std::fill_n(&scores[2 * kExperts], kExperts, kInfinity);
-  const Floats after = mix(runtime, experts, x, scores, 4);
+  const Floats after = run_moe(runtime, moe, x, scores, 4);
   CHECK(std::equal(after.end() - kHidden, after.end(), before.end() - kHidden));
 }
 

@@ -14,7 +14,7 @@ constexpr int kWidth = kValues + kHeads * kDim;
 constexpr float kScale = 0.4f, kRopeFactor = 1.1f;
 const std::vector<float> kFrequencies{1.0f, 0.3f, 0.05f, 0.002f};  // The other dims do not turn.
 
-std::vector<double> turned(const Floats& qkv, int position, int column) {
+std::vector<double> with_rope(const Floats& qkv, int position, int column) {
   const float* head = &qkv[position * kWidth + column];
   std::vector<double> out(head, head + kDim);
   for (size_t i = 0, n = kFrequencies.size(); i < n; ++i) {
@@ -28,12 +28,12 @@ std::vector<double> turned(const Floats& qkv, int position, int column) {
 void check_row(const Floats& qkv, const Floats& out, int position, int window, int first,
                double tolerance) {
   for (int head = 0; head < kHeads * kGroup; ++head) {
-    const std::vector<double> query = turned(qkv, position, head * kDim);
+    const std::vector<double> query = with_rope(qkv, position, head * kDim);
     std::vector<double> sums(kDim);
     double total = 0;
     for (int t = 0; t <= position; ++t) {
       if (t < position && (t < first || (window && position - t >= window))) continue;
-      const std::vector<double> key = turned(qkv, t, kKeys + head / kGroup * kDim);
+      const std::vector<double> key = with_rope(qkv, t, kKeys + head / kGroup * kDim);
       double score = 0;
       for (int i = 0; i < kDim; ++i) score += query[i] * key[i];
       const double weight = std::exp(score * kScale);
@@ -54,13 +54,13 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
               int threads, int code_bytes, int from = 0, uint8_t stale = 0) {
   Runtime runtime(kernels, threads);
   KVCache cache(ceil_div(kLength, kv::kPageTokens), 2, kHeads, kDim, code_bytes);
-  std::fill_n(cache.chunk(0, 0, 0), cache.pages * KVCache::page_bytes(2, kHeads, kDim, code_bytes),
-              stale);
+  std::fill_n(cache.head_page(0, 0, 0),
+              cache.pages * KVCache::page_bytes(2, kHeads, kDim, code_bytes), stale);
   std::vector<int> pages;
   for (int page = cache.pages - 1; page >= 0; --page) pages.push_back(page);
   Rope rope(kFrequencies, kRopeFactor);
-  const Buffer in{kWidth, kWidth, Pages(chunk * kWidth * sizeof(float))};
-  const Buffer out{kKeys, kKeys, Pages(chunk * kKeys * sizeof(float))};
+  const Buffer in{kWidth, kWidth, MappedMemory(chunk * kWidth * sizeof(float))};
+  const Buffer out{kKeys, kKeys, MappedMemory(chunk * kKeys * sizeof(float))};
   Floats result;
   for (int start = from; start < kLength; start += chunk) {
     const int rows = std::min(chunk, kLength - start);
@@ -68,7 +68,7 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
                       .spans = {{.start = start, .length = rows, .outputs = rows, .pages = pages}}};
     std::copy_n(&qkv[start * kWidth], rows * kWidth, in.row(0));
     rope.prepare(batch);
-    attention.store(runtime, batch, rope, in, cache);
+    attention.store_kv(runtime, batch, rope, in, cache);
     attention.attend(runtime, batch, rope, in, cache, out);
     result.insert(result.end(), out.row(0), out.row(rows));
   }
@@ -77,9 +77,9 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
 
 void check_windows(const Kernels& kernels, int code_bytes, double tolerance) {
   const Floats qkv = random_floats(kLength * kWidth);
-  const std::pair<int, int> views[] = {{0, 0},   {1, 0}, {20, 0}, {256, 0},
+  const std::pair<int, int> cases[] = {{0, 0},   {1, 0}, {20, 0}, {256, 0},
                                        {300, 1}, {0, 1}, {0, 270}};
-  for (const auto& [window, first] : views) {
+  for (const auto& [window, first] : cases) {
     describe("window %d, first %d", window, first);
     const Attention attention{.layer = 1,
                               .query_heads = kHeads * kGroup,
@@ -87,9 +87,9 @@ void check_windows(const Kernels& kernels, int code_bytes, double tolerance) {
                               .key_column = kKeys,
                               .value_column = kValues,
                               .window = window,
-                              .first = first};
+                              .first_position = first};
     const Floats out = attend(kernels, attention, qkv, kLength, 1, code_bytes);
-    same_on_every_set(out);
+    same_on_every_isa(out);
     for (int position : {0, 1, 2, 19, 20, 255, 256, 269, 270, 271, 274, 275, 300, 511, 554, 555}) {
       check_row(qkv, out, position, window, first, tolerance);
     }
@@ -98,19 +98,19 @@ void check_windows(const Kernels& kernels, int code_bytes, double tolerance) {
   }
 }
 
-KERNEL_TEST(paged_attention_sees_its_window_however_the_work_is_cut) {
-  check_windows(kernels, 2, 2e-3);
+KERNEL_TEST(paged_attention_is_right_however_the_work_is_split) { check_windows(kernels, 2, 2e-3); }
+
+KERNEL_TEST(paged_attention_on_int8_is_right_however_the_work_is_split) {
+  check_windows(kernels, 1, 4e-2);
 }
 
-KERNEL_TEST(so_does_paged_attention_on_int8) { check_windows(kernels, 1, 4e-2); }
-
-KERNEL_TEST(what_a_page_held_before_the_first_position_changes_nothing) {
+KERNEL_TEST(stale_bytes_before_the_first_position_change_nothing) {
   const Floats qkv = random_floats(kLength * kWidth);
   const Attention attention{.query_heads = kHeads * kGroup,
                             .scale = kScale,
                             .key_column = kKeys,
                             .value_column = kValues,
-                            .first = 1};
+                            .first_position = 1};
   for (int code_bytes : {2, 1}) {
     const Floats clean = attend(kernels, attention, qkv, 45, 1, code_bytes, 1);
     for (uint8_t stale : {0x7E, 0xFF}) {  // As floats, a huge number and NaN.

@@ -19,8 +19,8 @@ TEST(exact_functions_match_libm) {
   }
 }
 
-TEST(a_set_is_chosen_by_name_or_else_the_fastest) {
-  for (const Kernels* set : supported_kernels()) CHECK(&choose_kernels(set->name) == set);
+TEST(an_isa_is_chosen_by_name_or_else_the_fastest) {
+  for (const Kernels* isa : supported_kernels()) CHECK(&choose_kernels(isa->name) == isa);
   CHECK(&choose_kernels("") == supported_kernels().back());
   bool refused = false;
   try {
@@ -35,10 +35,10 @@ TEST(a_set_is_chosen_by_name_or_else_the_fastest) {
 KERNEL_TEST(probes_count_their_work_and_stay_inside_their_memory) {
   const Array<uint8_t> memory(9 * kProbeStreamBytes + 5);
   for (int streams : {1, 2, 4, 8}) kernels.probe_read(memory.data(), memory.size(), streams);
-  const double floats = kernels.probe_multiply(4, 1);
+  const double floats = kernels.probe_mac(4, 1);
   CHECK(floats >= kLanes);
-  CHECK_NEAR(kernels.probe_multiply(2, 3), 6 * floats, 0);
-  CHECK_NEAR(kernels.probe_multiply(1, 1), 4 * floats, 0);
+  CHECK_NEAR(kernels.probe_mac(2, 3), 6 * floats, 0);
+  CHECK_NEAR(kernels.probe_mac(1, 1), 4 * floats, 0);
 }
 
 }  // namespace

@@ -10,31 +10,31 @@ namespace {
 
 constexpr int kSizes[] = {1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 301};
 
-KERNEL_TEST(largest_finds_the_maximum_anywhere_and_ignores_nan) {
+KERNEL_TEST(row_max_finds_the_maximum_anywhere_and_ignores_nan) {
   for (int n : kSizes) {
     for (int at = 0; at < n; ++at) {
       describe("%d logits, the largest at %d", n, at);
       for (float rest : {-2e30f, -kInfinity, NAN}) {
         Floats x(n, rest);
         x[at] = -1e30f;
-        CHECK_NEAR(kernels.largest(x.data(), n), -1e30f, 0);
+        CHECK_NEAR(kernels.row_max(x.data(), n), -1e30f, 0);
       }
     }
-    CHECK(kernels.largest(Floats(n, NAN).data(), n) == -kInfinity);
+    CHECK(kernels.row_max(Floats(n, NAN).data(), n) == -kInfinity);
     const Floats x = random_floats(n);
-    CHECK(kernels.largest(x.data(), n) == *std::max_element(x.begin(), x.end()));
+    CHECK(kernels.row_max(x.data(), n) == *std::max_element(x.begin(), x.end()));
   }
 }
 
-void check_weights(const Kernels& kernels, const Floats& x, float top, float factor) {
+void check_weights(const Kernels& kernels, const Floats& x, float max_logit, float factor) {
   const int n = x.size();
   Floats out(round_up(n, kLanes), NAN);
-  const float total = kernels.exponentiate(x.data(), n, top, factor, out.data());
-  same_on_every_set(out);
-  same_on_every_set(total);
+  const float total = kernels.exp_and_sum(x.data(), n, max_logit, factor, out.data());
+  same_on_every_isa(out);
+  same_on_every_isa(total);
   double sum = 0;
   for (int i = 0; i < n; ++i) {
-    const float power = (x[i] - top) * factor;
+    const float power = (x[i] - max_logit) * factor;
     const double expected = std::isnan(power) ? 0 : std::exp2(static_cast<double>(power));
     CHECK_NEAR(out[i], expected, expected * 3e-7 + 0x1p-80);
     sum += out[i];
@@ -43,14 +43,14 @@ void check_weights(const Kernels& kernels, const Floats& x, float top, float fac
   CHECK_NEAR(total, sum, sum * (n / kLanes + 4) * kRounding);
 }
 
-KERNEL_TEST(exponentiate_matches_exp2) {
+KERNEL_TEST(exp_and_sum_matches_exp2) {
   for (int n : kSizes) {
     for (float factor : {FLT_MIN, 0.01f, kLog2E, 1e6f}) {
       describe("%d logits, factor %g", n, factor);
       Floats x = random_floats(n, 8);
       for (float extreme : {-kInfinity, -FLT_MAX, NAN}) x[random_below(n)] = extreme;
-      const float top = x[random_below(n)] = 50;
-      check_weights(kernels, x, top, factor);
+      const float max_logit = x[random_below(n)] = 50;
+      check_weights(kernels, x, max_logit, factor);
     }
   }
   describe("every power down to -90");
@@ -63,7 +63,7 @@ KERNEL_TEST(noise_depends_on_the_key_and_id_alone) {
   for (uint64_t key : {uint64_t{0}, uint64_t{1} << 32, UINT64_MAX}) {
     Floats whole(400);
     kernels.uniform_noise(key, whole.size(), whole.data());
-    same_on_every_set(whole);
+    same_on_every_isa(whole);
     for (int n : kSizes) {
       Floats part(n);
       kernels.uniform_noise(key, n, part.data());

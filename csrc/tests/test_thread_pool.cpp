@@ -21,14 +21,14 @@ bool wait_for(const auto& condition) {
 
 TEST(pool_runs_each_task_once_and_before_it_returns) {
   for (int threads : {1, 2, 3, 8, 20}) {
-    Pool pool(threads);
+    ThreadPool pool(threads);
     for (int round = 0; round < 500; ++round) {
       const int tasks = random_below(round % 10 ? 10 : 300);
       describe("%d threads, %d tasks", threads, tasks);
       std::vector<int> runs(tasks), by_thread(threads);
       // Fetching ahead must do no harm, even where nothing is mapped.
-      if (round % 3 == 0) pool.expect({nullptr, 4096, tasks});
-      pool.run(tasks, [&](int task, int thread) {
+      if (round % 3 == 0) pool.set_prefetch_hint({nullptr, 4096, tasks});
+      pool.parallel_for(tasks, [&](int task, int thread) {
         ++runs.at(task);
         ++by_thread.at(thread);
         if (round % 100 == 0) std::this_thread::yield();
@@ -41,12 +41,12 @@ TEST(pool_runs_each_task_once_and_before_it_returns) {
   }
 }
 
-TEST(pool_wakes_every_worker_however_long_it_has_rested) {
-  Pool pool(4);
-  for (auto rest : {0us, 50us, 100us, 150us, 1000us, 20000us}) {
-    std::this_thread::sleep_for(rest);
+TEST(pool_wakes_every_worker_after_any_idle_time) {
+  ThreadPool pool(4);
+  for (auto idle : {0us, 50us, 100us, 150us, 1000us, 20000us}) {
+    std::this_thread::sleep_for(idle);
     std::atomic<int> arrived = 0, met = 0;
-    pool.run(4, [&](int, int) {
+    pool.parallel_for(4, [&](int, int) {
       ++arrived;
       met += wait_for([&] { return arrived == 4; });
     });
@@ -54,12 +54,12 @@ TEST(pool_wakes_every_worker_however_long_it_has_rested) {
   }
 }
 
-TEST(pool_takes_over_the_tasks_of_a_stalled_thread) {
-  Pool pool(3);
+TEST(pool_steals_the_tasks_of_a_stalled_thread) {
+  ThreadPool pool(3);
   for (int stalled : {0, 10, 20}) {
     std::atomic<int> done = 0;
     bool overtaken = false;
-    pool.run(30, [&](int task, int) {
+    pool.parallel_for(30, [&](int task, int) {
       if (task == stalled) overtaken = wait_for([&] { return done == 29; });
       ++done;
     });
@@ -70,9 +70,9 @@ TEST(pool_takes_over_the_tasks_of_a_stalled_thread) {
 TEST(pool_stops_at_any_moment) {
   int ran = 0;
   for (int round = 0; round < 60; ++round) {
-    Pool pool(3);
+    ThreadPool pool(3);
     if (round % 2)
-      pool.run(3, [&](int task, int) {
+      pool.parallel_for(3, [&](int task, int) {
         if (task == 2) ++ran;
       });
     if (round % 3 == 0) std::this_thread::sleep_for(round * 10us);

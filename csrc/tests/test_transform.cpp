@@ -42,7 +42,7 @@ void check_transform(const Kernels& kernels, const Floats& x, float eps, bool ga
                          .gain = gained ? gain.data() : nullptr,
                          .rotation = rotated ? table.data() : nullptr},
                         x.data(), scratch.data(), out.data());
-  same_on_every_set(out);
+  same_on_every_isa(out);
 
   const double rms = eps < 0 ? 1 : std::sqrt(std::pow(length(x), 2) / width + eps);
   std::vector<double> expected(depth);
@@ -65,7 +65,7 @@ KERNEL_TEST(transform_row_matches_the_definition_at_any_width) {
   }
 }
 
-KERNEL_TEST(transform_row_takes_rows_of_any_size) {
+KERNEL_TEST(transform_row_takes_rows_of_any_magnitude) {
   for (double spread : {0.0, 1e-25, 1e-3, 1e15}) {
     describe("spread %g", spread);
     check_transform(kernels, random_floats(200, spread), 1e-6f, true, true);
