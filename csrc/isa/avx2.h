@@ -35,14 +35,17 @@ SKIPSTONE_INLINE F load_f16(const void* p) {
   return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
 }
 
-#define SKIPSTONE_LANEWISE(name, op) \
-  SKIPSTONE_INLINE F name(F a, F b) { return {op(a.lo, b.lo), op(a.hi, b.hi)}; }
-SKIPSTONE_LANEWISE(operator+, _mm256_add_ps)
-SKIPSTONE_LANEWISE(operator-, _mm256_sub_ps)
-SKIPSTONE_LANEWISE(operator*, _mm256_mul_ps)
-SKIPSTONE_LANEWISE(operator/, _mm256_div_ps)
-SKIPSTONE_LANEWISE(max, _mm256_max_ps)
-SKIPSTONE_LANEWISE(min, _mm256_min_ps)
+#define SKIPSTONE_LANEWISE(Vector, name, op) \
+  SKIPSTONE_INLINE Vector name(Vector a, Vector b) { return {op(a.lo, b.lo), op(a.hi, b.hi)}; }
+SKIPSTONE_LANEWISE(F, operator+, _mm256_add_ps)
+SKIPSTONE_LANEWISE(F, operator-, _mm256_sub_ps)
+SKIPSTONE_LANEWISE(F, operator*, _mm256_mul_ps)
+SKIPSTONE_LANEWISE(F, operator/, _mm256_div_ps)
+SKIPSTONE_LANEWISE(F, max, _mm256_max_ps)
+SKIPSTONE_LANEWISE(F, min, _mm256_min_ps)
+SKIPSTONE_LANEWISE(I, operator+, _mm256_add_epi32)
+SKIPSTONE_LANEWISE(I, operator&, _mm256_and_si256)
+SKIPSTONE_LANEWISE(I, add_bytes, _mm256_add_epi8)
 #undef SKIPSTONE_LANEWISE
 
 SKIPSTONE_INLINE F fma(F a, F b, F c) {
@@ -105,15 +108,6 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), narrow_to_int16(a));
 }
 
-SKIPSTONE_INLINE I operator+(I a, I b) {
-  return {_mm256_add_epi32(a.lo, b.lo), _mm256_add_epi32(a.hi, b.hi)};
-}
-SKIPSTONE_INLINE I operator&(I a, I b) {
-  return {_mm256_and_si256(a.lo, b.lo), _mm256_and_si256(a.hi, b.hi)};
-}
-SKIPSTONE_INLINE I add_bytes(I a, I b) {
-  return {_mm256_add_epi8(a.lo, b.lo), _mm256_add_epi8(a.hi, b.hi)};
-}
 template <int Bits>
 SKIPSTONE_INLINE I shift_right(I a) {
   return {_mm256_srli_epi32(a.lo, Bits), _mm256_srli_epi32(a.hi, Bits)};
@@ -133,20 +127,11 @@ SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
   total->lo = _mm256_add_epi32(total->lo, _mm256_madd_epi16(a.lo, b.lo));
   total->hi = _mm256_add_epi32(total->hi, _mm256_madd_epi16(a.hi, b.hi));
 }
-#ifdef SKIPSTONE_VNNI
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
-  return {vpdpwssd(sum.lo, a.lo, b.lo), vpdpwssd(sum.hi, a.hi, b.hi)};
+  return {madd_int16(sum.lo, a.lo, b.lo), madd_int16(sum.hi, a.hi, b.hi)};
 }
 SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) {
-  return {vpdpbusd(sum.lo, u8.lo, s8.lo), vpdpbusd(sum.hi, u8.hi, s8.hi)};
+  return {madd_int8(sum.lo, u8.lo, s8.lo), madd_int8(sum.hi, u8.hi, s8.hi)};
 }
-#else
-SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
-  return {vpmaddwd(sum.lo, a.lo, b.lo), vpmaddwd(sum.hi, a.hi, b.hi)};
-}
-SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) {
-  return {vpmaddubsw(sum.lo, u8.lo, s8.lo), vpmaddubsw(sum.hi, u8.hi, s8.hi)};
-}
-#endif
 
 }  // namespace skipstone::SKIPSTONE_ISA

@@ -80,12 +80,7 @@ SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
 SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
   total->v = _mm512_add_epi32(total->v, _mm512_madd_epi16(a.v, b.v));
 }
-#ifdef SKIPSTONE_VNNI
-SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {vpdpwssd(sum.v, a.v, b.v)}; }
-SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return {vpdpbusd(sum.v, u8.v, s8.v)}; }
-#else
-SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {vpmaddwd(sum.v, a.v, b.v)}; }
-SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return {vpmaddubsw(sum.v, u8.v, s8.v)}; }
-#endif
+SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {madd_int16(sum.v, a.v, b.v)}; }
+SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return {madd_int8(sum.v, u8.v, s8.v)}; }
 
 }  // namespace skipstone::SKIPSTONE_ISA

@@ -18,21 +18,6 @@ inline constexpr float kLog2E = 1.44269504f;
 // Adding this to a float under 2^22 in size leaves the nearest integer in the mantissa's low bits.
 inline constexpr float kRoundingShift = 0x1.8p23f;
 
-// How a weight is stored.
-enum class DType { kF32, kBF16, kF16, kQ8, kQ6, kQ4 };
-
-// Whether it is integer codes with a scale for each row.
-SKIPSTONE_INLINE constexpr bool is_quantized(DType type) { return type >= DType::kQ8; }
-SKIPSTONE_INLINE constexpr int bits_of(DType type) {
-  constexpr int kBits[] = {32, 16, 16, 8, 6, 4};
-  return kBits[static_cast<int>(type)];
-}
-// For the types of whole bytes.
-SKIPSTONE_INLINE constexpr int size_of(DType type) { return bits_of(type) / 8; }
-// A strip is 16 output channels.
-SKIPSTONE_INLINE constexpr ptrdiff_t strip_bytes(DType type, ptrdiff_t depth) {
-  return depth * (kLanes * bits_of(type) / 8);
-}
 SKIPSTONE_INLINE constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 SKIPSTONE_INLINE constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 SKIPSTONE_INLINE constexpr int min_int(int a, int b) { return a < b ? a : b; }

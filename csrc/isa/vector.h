@@ -23,6 +23,13 @@ SKIPSTONE_INLINE float reduce_max(F a) {
   return first_lane(max(a, swap_lanes<1>(a)));
 }
 
+// Requires n % 16 == 0.
+SKIPSTONE_INLINE float dot_floats(const float* a, const float* b, int n) {
+  F sum = splat(0.0f);
+  for (int i = 0; i < n; i += kLanes) sum = fma(load(a + i), load(b + i), sum);
+  return reduce_sum(sum);
+}
+
 // 2^x for x <= 80, with a relative error under 3e-7. Lower inputs than -80, and NaN, give 2^-80:
 // that is nothing beside a softmax's largest term, and keeps clear of slow denormals.
 SKIPSTONE_INLINE F exp2(F x) {
@@ -34,13 +41,6 @@ SKIPSTONE_INLINE F exp2(F x) {
   p = fma(p, f, splat(0.24022242f));
   p = fma(p, f, splat(0.693147f));
   return add_to_exponent(fma(p, f, splat(1.0f)), shifted);
-}
-
-template <DType Type>
-SKIPSTONE_INLINE F load_as_float(const void* p) {
-  if constexpr (Type == DType::kF32) return load(static_cast<const float*>(p));
-  if constexpr (Type == DType::kBF16) return load_bf16(p);
-  if constexpr (Type == DType::kF16) return load_f16(p);
 }
 
 // The 4 bytes at `p`, in every lane. A set may give it a type of its own, which is also an `I`.

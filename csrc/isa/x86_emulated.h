@@ -5,7 +5,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-#include "isa/common.h"
+#define SKIPSTONE_UNROLL _Pragma("GCC unroll 1")  // Unrolled, it would take minutes to compile.
 
 namespace skipstone::SKIPSTONE_ISA {
 
@@ -52,23 +52,18 @@ SKIPSTONE_INLINE simde__m512 wide_shuffle_f32x4(simde__m512 a, simde__m512 b, in
 #define _mm512_cvtph_ps wide_cvtph_ps
 #define _mm512_shuffle_f32x4 wide_shuffle_f32x4
 
-// The assembly, for a register of each width.
-#define SKIPSTONE_STAND_INS(Register, mm, si)                                          \
-  SKIPSTONE_INLINE Register vpmaddwd(Register sum, Register a, Register b) {           \
-    return mm##_add_epi32(sum, mm##_madd_epi16(a, b));                                 \
-  }                                                                                    \
-  SKIPSTONE_INLINE Register vpmaddubsw(Register sum, Register u8, Register s8) {       \
-    return mm##_add_epi16(sum, mm##_maddubs_epi16(u8, s8));                            \
-  }                                                                                    \
-  SKIPSTONE_INLINE Register vpdpwssd(Register sum, Register a, Register b) {           \
-    return vpmaddwd(sum, a, b);                                                        \
-  }                                                                                    \
-  /* The even and the odd bytes go apart, so that no pair of products can saturate. */ \
-  SKIPSTONE_INLINE Register vpdpbusd(Register sum, Register u8, Register s8) {         \
-    const Register even = mm##_set1_epi16(0x00FF), one = mm##_set1_epi16(1);           \
-    sum = vpmaddwd(sum, mm##_maddubs_epi16(mm##_and_##si(even, u8), s8), one);         \
-    return vpmaddwd(sum, mm##_maddubs_epi16(mm##_andnot_##si(even, u8), s8), one);     \
-  }                                                                                    \
+// Stand-ins for the assembly in x86.h. For VNNI, even and odd bytes are multiplied separately, so
+// that no pair of products can saturate.
+#define SKIPSTONE_STAND_INS(Register, mm, si)                                        \
+  SKIPSTONE_INLINE Register madd_int16(Register sum, Register a, Register b) {       \
+    return mm##_add_epi32(sum, mm##_madd_epi16(a, b));                               \
+  }                                                                                  \
+  SKIPSTONE_INLINE Register madd_int8(Register sum, Register u8, Register s8) {      \
+    if (!kHasInt8Dot) return mm##_add_epi16(sum, mm##_maddubs_epi16(u8, s8));        \
+    const Register even = mm##_set1_epi16(0x00FF), one = mm##_set1_epi16(1);         \
+    sum = madd_int16(sum, mm##_maddubs_epi16(mm##_and_##si(even, u8), s8), one);     \
+    return madd_int16(sum, mm##_maddubs_epi16(mm##_andnot_##si(even, u8), s8), one); \
+  }                                                                                  \
   SKIPSTONE_INLINE Register keep_in_register(Register value) { return value; }
 SKIPSTONE_STAND_INS(simde__m256i, simde_mm256, si256)
 SKIPSTONE_STAND_INS(simde__m512i, simde_mm512, si512)

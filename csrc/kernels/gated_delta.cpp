@@ -23,14 +23,8 @@ SKIPSTONE_INLINE F softplus(F x) {
   return fma(s, series, max(x, splat(0.0f)));
 }
 
-SKIPSTONE_INLINE float dot(const float* a, const float* b, int n) {
-  F sum = splat(0.0f);
-  for (int i = 0; i < n; i += kLanes) sum = fma(load(a + i), load(b + i), sum);
-  return reduce_sum(sum);
-}
-
 SKIPSTONE_INLINE void l2_normalize(float* x, int n, float norm) {
-  const F factor = splat(norm / __builtin_sqrtf(dot(x, x, n) + kL2NormEps));
+  const F factor = splat(norm / __builtin_sqrtf(dot_floats(x, x, n) + kL2NormEps));
   for (int i = 0; i < n; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
@@ -51,7 +45,7 @@ void preprocess(const GatedDeltaArgs& args, const float* window, F rate, float* 
   out[channels + kDecay] =
       first_lane(exp(splat(0.0f) - rate * softplus(splat(ab[0] + args.dt_bias))));
   out[channels + kBeta] = 1.0f / first_lane(sigmoid_denominator(splat(ab[1])));
-  out[channels + kQueryDotKey] = dot(out, out + keys, keys);
+  out[channels + kQueryDotKey] = dot_floats(out, out + keys, keys);
 }
 
 // Runs `Strips` strips over all the rows, and leaves in the place of each v what its q has read.
@@ -127,7 +121,7 @@ void gated_delta(const GatedDeltaArgs& args) {
 
   for (int t = 0; t < args.rows - args.replayed_rows; ++t) {
     float* out = prepared + (args.replayed_rows + t) * stride + 2 * shape.keys();
-    const float mean_square = dot(out, out, values) / static_cast<float>(shape.value_dim);
+    const float mean_square = dot_floats(out, out, values) / static_cast<float>(shape.value_dim);
     const F factor = splat(1.0f / __builtin_sqrtf(mean_square + args.norm_eps));
     for (int c = 0; c < values; c += kLanes) {
       const F z = load(args.z + t * args.z_stride + c);

@@ -2,7 +2,7 @@
 // all copies give the same bits. Kernels run on one thread, allocate nothing and check nothing.
 #pragma once
 
-#include "isa/common.h"
+#include "kernels/dtype.h"
 #include "kernels/gated_delta.h"
 #include "kernels/kv_cache.h"
 #include "kernels/q8.h"

@@ -7,6 +7,13 @@
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
+template <DType Type>
+SKIPSTONE_INLINE F load_as_float(const void* p) {
+  if constexpr (Type == DType::kF32) return load(static_cast<const float*>(p));
+  if constexpr (Type == DType::kBF16) return load_bf16(p);
+  if constexpr (Type == DType::kF16) return load_f16(p);
+}
+
 template <DType Type, int Rows>
 void sum_tile(const MatmulArgs& args, int tile, int row, F (*out)[kTileStrips]) {
   constexpr int kWide = tile_width(Rows), kStepBytes = kLanes * size_of(Type);

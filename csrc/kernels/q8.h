@@ -18,7 +18,7 @@
 // the sum as they widen it, which costs nothing.
 #pragma once
 
-#include "isa/common.h"
+#include "kernels/dtype.h"
 
 namespace skipstone::q8 {
 

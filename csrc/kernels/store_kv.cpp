@@ -4,11 +4,7 @@
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
-float l2_norm(const float* x, int dim) {
-  F energy = splat(0);
-  for (int i = 0; i < dim; i += kLanes) energy = fma(load(x + i), load(x + i), energy);
-  return __builtin_sqrtf(reduce_sum(energy));
-}
+float l2_norm(const float* x, int dim) { return __builtin_sqrtf(dot_floats(x, x, dim)); }
 
 float max_abs(const float* x, int dim) {
   F magnitude = splat(0);
