@@ -18,6 +18,8 @@ inline constexpr int kBandRows = 48;
 // How far each stream of the read probe runs: about one strip of a small model.
 inline constexpr int kProbeStreamBytes = 15 * 1024;
 
+inline constexpr float kNoNorm = -1.0f;
+
 // What happens to a row on its way into a product: (x / rms(x)) * gain, then the rotation.
 struct RowTransform {
   int width, depth;       // Before and after padding.
@@ -40,11 +42,11 @@ SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
 // y = x W^T + bias, for some rows of x.
 struct MatmulArgs {
   DType type;
-  const uint8_t* weights;  // See q8.h and low_bit.h; floats are [strips][depth][16].
+  const void* weights;  // See q8.h and low_bit.h; floats are [strips][depth][16].
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;
-  const uint8_t* x;  // Rows of q8 tokens, or of `depth` floats.
+  const void* x;  // Rows of q8 tokens, or of `depth` floats.
   const float* x_scales;
   Epilogue epilogue;
   float* y;

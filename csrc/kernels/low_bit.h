@@ -20,12 +20,16 @@ inline constexpr int8_t kQ4Levels[16] = {-64, -48, -38, -29, -22, -15, -9, -3,
                                          3,   9,   15,  22,  29,  38,  48, 64};
 inline constexpr int kQ6Offset = 32;
 
+// The inverse of kQ4Levels.
+inline constexpr struct Q4Indexes {
+  uint8_t by_level[2 * 64 + 1] = {};
+  constexpr Q4Indexes() {
+    for (uint8_t i = 0; i < 16; ++i) by_level[kQ4Levels[i] + 64] = i;
+  }
+  SKIPSTONE_INLINE int operator[](int level) const { return by_level[level + 64]; }
+} kQ4Indexes;
+
 // The bytes of a strip that hold one group's weights.
 SKIPSTONE_INLINE constexpr int group_bytes(DType type) { return strip_bytes(type, q8::kGroup); }
-
-// Writes the `depth` codes of the channel in `lane` of a q4, q6 or q8 strip. Each must be a code
-// that the type has.
-void write_codes(DType type, const int8_t* codes, int depth, int lane, uint8_t* strip);
-void read_codes(DType type, const uint8_t* strip, int depth, int lane, int8_t* codes);
 
 }  // namespace skipstone::low_bit

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/exact_math.h"
+#include "quantize/pack.h"
 
 namespace skipstone {
 namespace {
@@ -19,19 +19,6 @@ int count_bands(int rows, int tiles, int threads) {
 }
 
 }  // namespace
-
-std::vector<float> rotation_table(int depth) {
-  const int blocks = depth / hadamard_width(depth);
-  std::vector<float> waves(blocks), table(static_cast<size_t>(blocks) * blocks);
-  for (int i = 0; i < blocks; ++i) {
-    const auto [sin, cos] = exact::sincos(2 * std::numbers::pi * i / blocks);
-    waves[i] = static_cast<float>((sin + cos) / std::sqrt(static_cast<double>(depth)));
-  }
-  for (int i = 0; i < blocks; ++i) {
-    for (int j = 0; j < blocks; ++j) table[i * blocks + j] = waves[i * j % blocks];
-  }
-  return table;
-}
 
 Linear::Linear(const LinearWeights& weights)
     : w_(weights), depth_(round_up(weights.inputs, kTile)) {
@@ -55,9 +42,8 @@ float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
 
 void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
                       int first_row, int rows, float* y, ptrdiff_t y_stride) const {
-  const MatmulArgs args{
-      w_.type, w_.packed,   w_.scales, w_.bias, depth_, reinterpret_cast<const uint8_t*>(prepared),
-      scales,  w_.epilogue, y,         y_stride};
+  const MatmulArgs args{w_.type,  w_.packed, w_.scales,   w_.bias, depth_,
+                        prepared, scales,    w_.epilogue, y,       y_stride};
   const auto kernel = is_quantized(w_.type) ? kernels.matmul_quantized : kernels.matmul_float;
   kernel(args, tile, first_row, rows);
 }

@@ -7,9 +7,6 @@
 
 namespace skipstone {
 
-// The matrix that mixes the Hadamard blocks of a row, scaled so that the rotation is orthogonal.
-std::vector<float> rotation_table(int depth);
-
 // Borrowed arrays, padded to whole tiles. The optional ones may be null.
 struct LinearWeights {
   DType type;

@@ -76,7 +76,7 @@ std::vector<Moe::Band> Moe::assign_slots(std::span<Assignment> assignments) cons
 }
 
 void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
-                      const Buffer& y, const Witness& witness) const {
+                      const Buffer& y, const Observers& observers) const {
   const Kernels& kernels = runtime.kernels;
   const int slots = rows * top_k_;
   std::vector<Assignment> assignments(slots);
@@ -120,9 +120,9 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
                       gated - b.expert * intermediate, gated_floats);
   });
 
-  for (int i = 0; witness && i < slots; ++i) {
-    if (i % top_k_ == 0) witness(0, x.row(first + i / top_k_));
-    witness(1 + assignments[i].expert, gated + assignments[i].slot * gated_floats);
+  for (int i = 0; !observers.empty() && i < slots; ++i) {
+    if (i % top_k_ == 0) observers[0]->observe(x.row(first + i / top_k_));
+    observers[1 + assignments[i].expert]->observe(gated + assignments[i].slot * gated_floats);
   }
   // Each expert has a gain of its own here. Its prepared rows are adjacent, from its band's start.
   for_each_index(runtime, static_cast<int>(bands.size()), slots > kSlotsPerTask ? 1 : slots,
@@ -154,11 +154,11 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
 }
 
 void Moe::apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
-                const Witness& witness) const {
+                const Observers& observers) const {
   const int chunks = ceil_div(rows, kMaxChunkRows);
   for (int chunk = 0, first = 0; chunk < chunks; ++chunk) {
     const int height = (rows - first) / (chunks - chunk);
-    apply_chunk(runtime, x, scores, first, height, y, witness);
+    apply_chunk(runtime, x, scores, first, height, y, observers);
     first += height;
   }
 }

@@ -5,19 +5,19 @@
 // product is a `Linear`'s, so which other rows chose an expert changes no bit.
 #pragma once
 
-#include <functional>
 #include <span>
 #include <vector>
 
 #include "ops/batch.h"
 #include "ops/linear.h"
+#include "quantize/hessian.h"
 
 namespace skipstone {
 
 class Moe {
  public:
-  // Sees each row that enters a product; see `product`.
-  using Witness = std::function<void(int product, const float* row)>;
+  // Empty, or one for `gate_up` and then one for each expert's `down`.
+  using Observers = std::vector<Observer*>;
 
   // `gate_up` holds all the experts, each in the same number of whole tiles, so that a row is
   // normed, rotated and rounded once for all. With `renormalize`, the softmax that weighs the
@@ -27,11 +27,10 @@ class Moe {
   int num_experts() const { return static_cast<int>(downs_.size()); }
   const Linear& gate_up() const { return gate_up_; }
   const Linear& down(int expert) const { return *downs_[expert]; }
-  const Linear& product(int index) const { return index ? down(index - 1) : gate_up_; }
 
   // y += the mixture of x, by the router's `scores`. `y` may be `x`.
   void apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
-             const Witness& witness = nullptr) const;
+             const Observers& observers = {}) const;
 
  private:
   // One of a row's experts. Slots number the choices by expert, and then by row.
@@ -47,7 +46,7 @@ class Moe {
   void route(const Kernels& kernels, const float* scores, float* scratch, Assignment* out) const;
   std::vector<Band> assign_slots(std::span<Assignment> assignments) const;
   void apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
-                   const Buffer& y, const Witness& witness) const;
+                   const Buffer& y, const Observers& observers) const;
 
   const Linear& gate_up_;
   std::vector<const Linear*> downs_;

@@ -1,7 +1,6 @@
 #include "ops/program.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/require.h"
 
@@ -105,21 +104,18 @@ void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
   });
 }
 
-void Program::moe(const Moe& layer, int in, int scores, int out, std::vector<Observer*> observers) {
+void Program::moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers) {
   buffer(in, layer.gate_up().inputs());
   buffer(scores, layer.num_experts());
   require(buffer(out, 1).width <= layer.down(0).outputs(), "a buffer is too wide for its experts");
-  Moe::Witness witness;
-  if (!observers.empty()) {
-    require(std::ssize(observers) == 1 + layer.num_experts(), "a product has no observer");
-    for (int i = 0; i <= layer.num_experts(); ++i) {
-      require(observers[i] && observers[i]->width == layer.product(i).inputs(),
-              "an observer has the wrong width");
-    }
-    witness = [observers](int product, const float* row) { observers[product]->observe(row); };
+  require(observers.empty() || std::ssize(observers) == 1 + layer.num_experts(),
+          "each expert needs an observer");
+  for (int i = 0; i < std::ssize(observers); ++i) {
+    const int width = (i ? layer.down(i - 1) : layer.gate_up()).inputs();
+    require(observers[i] && observers[i]->width == width, "an observer has the wrong width");
   }
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
-    layer.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], witness);
+    layer.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], observers);
   });
 }
 

@@ -11,7 +11,7 @@
 #include "ops/gated_delta.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
-#include "quantize/observer.h"
+#include "quantize/hessian.h"
 #include "quantize/quantized_rows.h"
 
 namespace skipstone {
@@ -39,8 +39,7 @@ class Program {
                 bool accumulate = false);
   // An `observer` is shown each row of its input.
   void linear(const Linear& layer, int in, int out, Observer* observer);
-  // `observers` is empty, or has one for `gate_up` and then one for each expert's `down`.
-  void moe(const Moe& layer, int in, int scores, int out, std::vector<Observer*> observers);
+  void moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
   // Multiplies `out` by the sigmoid of the columns of `in` from `column` on.

@@ -1,7 +1,6 @@
 // Bindings for calibrating a model, and for rounding its weights to plain rows of codes.
 #include "python/bindings.h"
 #include "quantize/hessian.h"
-#include "quantize/observer.h"
 #include "quantize/quantized_rows.h"
 #include "runtime/dispatch.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "kernels/low_bit.h"
-#include "ops/linear.h"
+#include "quantize/pack.h"
 
 namespace skipstone {
 namespace {
@@ -19,10 +19,10 @@ constexpr int strip_index(int channel, int k) {
 // y = x W^T, or y += it, for `rows` rows of 64 floats and the 64 by 64 weights in `strips`.
 void multiply(const Kernels& kernels, const float* x, int rows, const float* strips,
               Epilogue epilogue, float* y) {
-  const Linear layer({DType::kF32, kTile, kTile, reinterpret_cast<const uint8_t*>(strips), nullptr,
-                      nullptr, nullptr, -1.0f, epilogue});
+  const MatmulArgs args{DType::kF32, strips,  nullptr,  nullptr, kTile,
+                        x,           nullptr, epilogue, y,       kTile};
   for (int first = 0; first < rows; first += kBandRows) {
-    layer.multiply(kernels, x, nullptr, 0, first, min_int(kBandRows, rows - first), y, kTile);
+    kernels.matmul_float(args, 0, first, min_int(kBandRows, rows - first));
   }
 }
 
@@ -101,7 +101,7 @@ Gptq::Gptq(Runtime& runtime, float* hessian, int width, const float* gain, float
   const float damp = trace > 0 ? static_cast<float>(damping * trace / width) : 1.0f;
 
   const std::vector<float> rotation = rotation_table(depth_);
-  const RowTransform transform{width, depth_, -1.0f, gain, rotation.data()};
+  const RowTransform transform{width, depth_, kNoNorm, gain, rotation.data()};
   for_each_mirrored(runtime, hessian, depth_, [](float& above, float& below) { above = below; });
   transform_rows(runtime, transform, hessian);
   for_each_mirrored(runtime, hessian, depth_, [](float& a, float& b) { std::swap(a, b); });

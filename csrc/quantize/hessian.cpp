@@ -1,9 +1,8 @@
 #include "quantize/hessian.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
-
-#include "ops/linear.h"
 
 namespace skipstone {
 namespace {
@@ -44,6 +43,26 @@ void transpose(Runtime& runtime, const Matrix& x, int first, int tokens, float* 
 
 }  // namespace
 
+void add_power(const Matrix& x, double* power) {
+  std::vector<float> row(x.columns);
+  for (int r = 0; r < x.rows; ++r) {
+    x.read_row(r, row.data());
+    const double squared_norm = sum_of_squares(row.data(), x.columns);
+    if (squared_norm == 0) continue;
+    const double factor = x.columns / squared_norm;
+    for (int k = 0; k < x.columns; ++k) power[k] += double{row[k]} * row[k] * factor;
+  }
+}
+
+void Observer::observe(const float* row) {
+  add_power({DType::kF32, row, 1, width}, power.data());
+  if (!record_rows) return;
+  rows.resize(rows.size() + width);
+  std::transform(row, row + width, rows.end() - width, [](float x) {
+    return static_cast<uint16_t>((std::bit_cast<uint32_t>(x) + 0x8000u) >> 16);
+  });
+}
+
 void add_hessian(Runtime& runtime, const Matrix& x, float* hessian) {
   if (x.rows == 0) return;
   const int depth = round_up(x.columns, kTile), bands = ceil_div(x.columns, kBandRows);
@@ -51,30 +70,30 @@ void add_hessian(Runtime& runtime, const Matrix& x, float* hessian) {
   const MappedMemory channels(sizeof(float) * depth * tokens),
       packed(static_cast<size_t>(depth) * tokens);
   std::vector<float> scales(depth);
-  const Linear layer({DType::kQ8, tokens, depth, packed.data(), scales.data(), nullptr, nullptr,
-                      -1.0f, Epilogue::kAdd});
-  const size_t row_floats = layer.prepared_floats();
+  const std::vector<float> rotation = rotation_table(tokens);
+  const RowTransform transform{tokens, tokens, kNoNorm, nullptr, rotation.data()};
+  const int x_bytes = q8::activation_bytes(tokens);
+  const Kernels& kernels = runtime.kernels;
 
   for (int first = 0; first < x.rows; first += tokens) {
     transpose(runtime, x, first, tokens, channels.data<float>());
     pack_q8(runtime, {DType::kF32, channels.data(), x.columns, tokens}, nullptr, {0, 1},
             packed.data(), scales.data());
-    const size_t band_floats = kBandRows * row_floats;
-    runtime.parallel_for(
-        bands, band_floats + layer.scratch_floats(), [&](int band, float* prepared) {
-          const ptrdiff_t top = band * kBandRows;
-          const int rows = min_int(kBandRows, x.columns - band * kBandRows);
-          float row_scales[kBandRows];
-          for (int r = 0; r < rows; ++r) {
-            row_scales[r] =
-                layer.prepare(runtime.kernels, channels.data<float>() + (top + r) * tokens,
-                              prepared + band_floats, prepared + r * row_floats);
-          }
-          for (int tile = 0; tile * kTile < top + rows; ++tile) {
-            layer.multiply(runtime.kernels, prepared, row_scales, tile, 0, rows,
-                           hessian + top * depth, depth);
-          }
-        });
+    runtime.parallel_for(bands, 2 * tokens + kBandRows * x_bytes / 4, [&](int band, float* row) {
+      const ptrdiff_t top = band * kBandRows;
+      const int rows = min_int(kBandRows, x.columns - band * kBandRows);
+      auto* codes = reinterpret_cast<uint8_t*>(row + 2 * tokens);
+      float x_scales[kBandRows];
+      for (int r = 0; r < rows; ++r) {
+        const float* channel = channels.data<float>() + (top + r) * tokens;
+        kernels.transform_row(transform, channel, row + tokens, row);
+        x_scales[r] = kernels.quantize_activations(row, tokens, codes + r * x_bytes);
+      }
+      const MatmulArgs args{
+          DType::kQ8, packed.data(),  scales.data(),         nullptr, tokens, codes,
+          x_scales,   Epilogue::kAdd, hessian + top * depth, depth};
+      for (int t = 0; t * kTile < top + rows; ++t) kernels.matmul_quantized(args, t, 0, rows);
+    });
   }
 }
 

@@ -17,6 +17,9 @@ struct Matrix {
 // In one order on every machine.
 double sum_of_squares(const float* x, int n);
 
+// The Hartley matrix for `RowTransform::rotation`, scaled so that the whole rotation is orthogonal.
+std::vector<float> rotation_table(int depth);
+
 // Where a matrix's strips go among those of a fused matrix: `first`, then every `step`th.
 struct StripPlacement {
   int first, step;
@@ -30,8 +33,9 @@ void pack_floats(Runtime& runtime, const Matrix& w, StripPlacement placement, ui
 void pack_q8(Runtime& runtime, const Matrix& w, const float* smoothing, StripPlacement placement,
              uint8_t* packed, float* scales);
 
-// Scales each row to an RMS of 1, so that a few huge rows cannot drown the rest, and adds its
-// squares to `power`, top to bottom.
-void add_power(const Matrix& x, double* power);
+// Writes the `depth` codes of the channel in `lane` of a q8, q6 or q4 strip; see kernels/q8.h and
+// kernels/low_bit.h. Each code must be valid for the type.
+void write_codes(DType type, const int8_t* codes, int depth, int lane, uint8_t* strip);
+void read_codes(DType type, const uint8_t* strip, int depth, int lane, int8_t* codes);
 
 }  // namespace skipstone

@@ -1,21 +1,12 @@
 #include "quantize/quantized_rows.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "kernels/low_bit.h"
-#include "ops/linear.h"
 
 namespace skipstone {
 namespace {
-
-constexpr int kQ4Offset = -low_bit::kQ4Levels[0];
-constexpr auto kQ4Indexes = [] {
-  std::array<uint8_t, 2 * kQ4Offset + 1> indexes{};
-  for (uint8_t i = 0; i < 16; ++i) indexes[low_bit::kQ4Levels[i] + kQ4Offset] = i;
-  return indexes;
-}();
 
 // Four codes fill whole bytes in every type.
 void write_row(DType type, const int8_t* codes, int depth, uint8_t* out) {
@@ -24,7 +15,7 @@ void write_row(DType type, const int8_t* codes, int depth, uint8_t* out) {
     uint32_t word = 0;
     for (int i = 0; i < 4; ++i) {
       const int code = codes[k + i];
-      const uint32_t stored = type == DType::kQ4 ? kQ4Indexes[code + kQ4Offset] : code + offset;
+      const uint32_t stored = type == DType::kQ4 ? low_bit::kQ4Indexes[code] : code + offset;
       word |= stored << i * bits;
     }
     for (int i = 0; i < bits / 2; ++i) *out++ = static_cast<uint8_t>(word >> 8 * i);
@@ -67,7 +58,7 @@ void quantize_rows(Runtime& runtime, const Matrix& w, const float* smoothing, DT
                    const Gptq* gptq, uint8_t* out, float* scales) {
   const int depth = round_up(w.columns, kTile);
   const std::vector<float> rotation = rotation_table(depth);
-  const RowTransform transform{w.columns, depth, -1.0f, smoothing, rotation.data()};
+  const RowTransform transform{w.columns, depth, kNoNorm, smoothing, rotation.data()};
   const Kernels& kernels = runtime.kernels;
   // Rows lie a vector more than their depth apart, which keeps them out of each other's cache sets.
   const size_t stride = depth + kLanes, floats = kTile * stride;
@@ -116,7 +107,7 @@ void pack_quantized(Runtime& runtime, const QuantizedRows& w, StripPlacement pla
     uint8_t* out = packed + placement.of(strip) * strip_bytes(w.type, w.depth);
     for (int lane = 0; lane < min_int(kLanes, w.rows - strip * kLanes); ++lane) {
       w.read_codes(strip * kLanes + lane, codes);
-      low_bit::write_codes(w.type, codes, w.depth, lane, out);
+      write_codes(w.type, codes, w.depth, lane, out);
     }
   });
 }
@@ -131,7 +122,7 @@ Dequantizer::Dequantizer(const float* gain, int columns)
 void Dequantizer::dequantize(const Kernels& kernels, const int8_t* codes, float scale,
                              float* scratch, float* out) const {
   for (int k = 0; k < depth_; ++k) scratch[k] = codes[k] * scale;
-  kernels.transform_row({depth_, depth_, -1.0f, nullptr, rotation_.data()}, scratch,
+  kernels.transform_row({depth_, depth_, kNoNorm, nullptr, rotation_.data()}, scratch,
                         scratch + depth_, scratch);
   for (int k = 0; k < columns_; ++k) out[k] = scratch[k] * gain_[k];
 }
@@ -140,7 +131,7 @@ void QuantizedEmbedding::read_row(const Kernels& kernels, int row, float factor,
                                   float* out) const {
   auto* codes = reinterpret_cast<int8_t*>(scratch + dequantizer.scratch_floats());
   const uint8_t* strip = packed + row / kLanes * strip_bytes(type, dequantizer.depth());
-  low_bit::read_codes(type, strip, dequantizer.depth(), row % kLanes, codes);
+  read_codes(type, strip, dequantizer.depth(), row % kLanes, codes);
   dequantizer.dequantize(kernels, codes, scales[row] * factor, scratch, out);
 }
 

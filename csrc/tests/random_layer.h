@@ -33,7 +33,7 @@ class RandomLayer {
         pack_floats(runtime, w, placement, packed_.data());
     }
     linear_.emplace(LinearWeights{type, inputs, channels, packed_.data(), scales_.data(), nullptr,
-                                  nullptr, normed ? kEps : -1.0f, epilogue});
+                                  nullptr, normed ? kEps : kNoNorm, epilogue});
   }
 
   const Linear& linear() const { return *linear_; }

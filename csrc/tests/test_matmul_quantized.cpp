@@ -3,6 +3,7 @@
 #include <array>
 
 #include "kernels/low_bit.h"
+#include "quantize/pack.h"
 #include "tests/matmul_reference.h"
 
 namespace skipstone::test {
@@ -40,8 +41,8 @@ struct Weights {
     packed.resize(codes.size() * bits_of(type) / 8);
     if (type != DType::kQ8) {
       for (size_t c = 0; c < scales.size(); ++c) {
-        low_bit::write_codes(type, &codes[c * depth], depth, c % 16,
-                             &packed[c / 16 * strip_bytes(type, depth)]);
+        write_codes(type, &codes[c * depth], depth, c % 16,
+                    &packed[c / 16 * strip_bytes(type, depth)]);
       }
       return packed.data();
     }
@@ -244,8 +245,8 @@ KERNEL_TEST(low_bit_codes_read_back_and_match_the_integer_sums) {
 
       Array<int8_t> read(w.codes.size());
       for (size_t c = 0; c < w.scales.size(); ++c) {
-        low_bit::read_codes(type, &w.packed[c / 16 * strip_bytes(type, depth)], depth, c % 16,
-                            &read[c * depth]);
+        read_codes(type, &w.packed[c / 16 * strip_bytes(type, depth)], depth, c % 16,
+                   &read[c * depth]);
       }
       CHECK(read == w.codes);
     }

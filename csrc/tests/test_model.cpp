@@ -118,7 +118,7 @@ void flush_denormals() {
 KERNEL_TEST(denormals_survive_a_caller_that_flushes_them) {
   const Floats x(kTile, 0x1p-140f), gain(kTile, 0.5f);
   Floats flushed(kTile), kept(kTile), after(kTile);
-  const RowTransform halve{kTile, kTile, -1.0f, gain.data(), nullptr};
+  const RowTransform halve{kTile, kTile, kNoNorm, gain.data(), nullptr};
   Runtime runtime(kernels, 1);
   {
     const DefaultFloatMode restored_afterwards;

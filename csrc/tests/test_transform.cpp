@@ -2,7 +2,7 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/linear.h"
+#include "quantize/pack.h"
 #include "tests/harness.h"
 
 namespace skipstone::test {
@@ -60,7 +60,8 @@ KERNEL_TEST(transform_row_matches_the_definition_at_any_width) {
     for (int steps = 0; steps < 8; ++steps) {
       if (width > 600 && steps != 7) continue;
       describe("width %d, steps %d", width, steps);
-      check_transform(kernels, random_floats(width), steps & 1 ? 1e-5f : -1, steps & 2, steps & 4);
+      check_transform(kernels, random_floats(width), steps & 1 ? 1e-5f : kNoNorm, steps & 2,
+                      steps & 4);
     }
   }
 }
