@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <new>
-#include <utility>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -16,28 +15,19 @@
 
 namespace skipstone {
 
-MappedMemory::MappedMemory(size_t bytes) : size_(bytes) {
+MappedMemory::MappedMemory(size_t bytes) {
   if (bytes == 0) return;
-  data_ =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
-  if (data_ == MAP_FAILED) throw std::bad_alloc();
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kFlags, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  data_ = {data, Unmap{bytes}};
 #ifdef MADV_HUGEPAGE
   // A huge page is resident as a whole, so it only pays in a large region.
-  if (bytes >= 8 << 20) madvise(data_, bytes, MADV_HUGEPAGE);
+  if (bytes >= 8 << 20) madvise(data, bytes, MADV_HUGEPAGE);
 #endif
 }
 
-MappedMemory::MappedMemory(MappedMemory&& other) noexcept { *this = std::move(other); }
-
-MappedMemory& MappedMemory::operator=(MappedMemory&& other) noexcept {
-  std::swap(data_, other.data_);
-  std::swap(size_, other.size_);
-  return *this;
-}
-
-MappedMemory::~MappedMemory() {
-  if (data_) munmap(data_, size_);
-}
+void MappedMemory::Unmap::operator()(void* data) const { munmap(data, bytes); }
 
 bool has_int8_dot() {
 #if defined(__x86_64__)

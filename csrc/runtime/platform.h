@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace skipstone {
 
@@ -11,26 +12,26 @@ class MappedMemory {
  public:
   MappedMemory() = default;
   explicit MappedMemory(size_t bytes);  // Throws std::bad_alloc.
-  MappedMemory(MappedMemory&& other) noexcept;
-  MappedMemory& operator=(MappedMemory&& other) noexcept;
-  ~MappedMemory();
 
   template <typename T = uint8_t>
   T* data() const {
-    return static_cast<T*>(data_);
+    return static_cast<T*>(data_.get());
   }
-  size_t size() const { return size_; }
+  size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
 
   // Makes room for `count` items and returns them. Growing discards the contents.
   template <typename T>
   T* reserve(size_t count) {
-    if (count * sizeof(T) > size_) *this = MappedMemory(count * sizeof(T) * 2);
+    if (count * sizeof(T) > size()) *this = MappedMemory(count * sizeof(T) * 2);
     return data<T>();
   }
 
  private:
-  void* data_ = nullptr;
-  size_t size_ = 0;
+  struct Unmap {
+    size_t bytes;
+    void operator()(void* data) const;
+  };
+  std::unique_ptr<void, Unmap> data_;
 };
 
 // Whether the CPU has AVX-VNNI, or Arm's dot-product instructions. Not every compiler can ask.
