@@ -15,9 +15,13 @@
 namespace skipstone::python {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 template <typename T, int Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Floats = Array<const float>;
+// A matrix of any stored type, viewed as bytes, since not every NumPy has bfloat16.
+using Bytes = Array<const uint8_t, 2>;
 // A matrix whose rows may have gaps between them.
 using Rows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using NewRows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
@@ -25,14 +29,26 @@ using NewRows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 // The core borrows arrays, so none may be converted into a temporary copy.
 inline auto array(const char* name) { return nb::arg(name).noconvert(); }
 
+// Releases the GIL and then takes the runtime's guard.
+struct NativeCall {
+  explicit NativeCall(Runtime& runtime) : guard(runtime) {}
+  const nb::gil_scoped_release unlocked;
+  const Runtime::Guard guard;
+};
+
+template <typename T>
+T* checked_data(const Array<T>& vector, size_t length) {
+  require(vector.size() == length, "a vector has the wrong length");
+  return vector.data();
+}
+
 inline const float* row_of(const Rows& rows, int index) {
   require(index >= 0 && static_cast<size_t>(index) < rows.shape(0), "there is no such row");
   require(rows.stride(1) == 1, "a row's numbers must be adjacent");
   return rows.data() + index * rows.stride(0);
 }
 
-// `bytes` is a matrix of `type` viewed as bytes, since not every NumPy has bfloat16.
-inline Matrix matrix_of(const Array<const uint8_t, 2>& bytes, DType type) {
+inline Matrix matrix_of(const Bytes& bytes, DType type) {
   require(!is_quantized(type) && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
   return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
           static_cast<int>(bytes.shape(1) / size_of(type))};
@@ -59,12 +75,9 @@ inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
   return NewRows(data, {rows, width}, owner, {static_cast<int64_t>(stride), 1});
 }
 
-void bind_weights(nb::module_& m);
 void bind_quantize(nb::module_& m);
-void bind_recurrent(nb::module_& m);
 void bind_ops(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);
-void bind_faults(nb::module_& m);
 
 }  // namespace skipstone::python

@@ -9,8 +9,8 @@ namespace skipstone::python {
 
 void bind_lookup(nb::module_& m) {
   nb::class_<LookupHistory>(m, "History")
-      .def(nb::init<uint32_t, const Features&, float>(), nb::arg("capacity"), nb::arg("weights"),
-           nb::arg("learning_rate"))
+      .def(nb::init<uint32_t, const Features&, float>(), "capacity"_a, "weights"_a,
+           "learning_rate"_a)
       .def_ro("weights", &LookupHistory::weights);
 
   nb::class_<LookupDrafter>(m, "Lookup")
@@ -25,7 +25,7 @@ void bind_lookup(nb::module_& m) {
             auto [tokens, probs] = self.propose(tail, limit, min_prob, words);
             return std::pair(std::move(tokens), std::move(probs));
           },
-          nb::arg("tail"), nb::arg("limit"), nb::arg("floor"), array("mask") = nb::none())
+          "tail"_a, "limit"_a, "floor"_a, array("mask") = nb::none())
       .def("publish", &LookupDrafter::add_to_history);
 }
 

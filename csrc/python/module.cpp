@@ -1,10 +1,37 @@
 // The module skipstone._core. Its types are declared in _core.pyi; none of it is public.
+#include <signal.h>
+#include <unistd.h>
+
 #include "python/bindings.h"
 #include "runtime/dispatch.h"
 #include "runtime/roofline.h"
 
 using namespace skipstone;
 namespace nb = nanobind;
+
+namespace {
+
+constexpr char kBusError[] =
+    "error: Skipstone lost a file that it had mapped: its packed weights were cut short or "
+    "overwritten in place, or their disk failed. Start it again, and it will pack them anew.\n";
+
+struct sigaction previous_action;
+
+// Says what SIGBUS means here, and then lets the process die of it.
+void on_bus_error(int number) {
+  [[maybe_unused]] const auto written = write(STDERR_FILENO, kBusError, sizeof kBusError - 1);
+  sigaction(number, &previous_action, nullptr);
+  raise(number);  // It is blocked until this returns.
+}
+
+void explain_bus_errors() {
+  struct sigaction action = {}, replaced;
+  action.sa_handler = on_bus_error;
+  sigaction(SIGBUS, &action, &replaced);
+  if (replaced.sa_handler != on_bus_error) previous_action = replaced;
+}
+
+}  // namespace
 
 NB_MODULE(_core, m) {
   // An engine that is still open when the interpreter exits is no fault.
@@ -14,6 +41,7 @@ NB_MODULE(_core, m) {
   m.attr("TILE") = kTile;
   m.attr("LANES") = kLanes;
 
+  m.def("explain_bus_errors", &explain_bus_errors);
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
@@ -41,11 +69,8 @@ NB_MODULE(_core, m) {
           },
           unlocked);
 
-  python::bind_weights(m);
   python::bind_quantize(m);
-  python::bind_recurrent(m);
   python::bind_ops(m);
   python::bind_sampler(m);
   python::bind_lookup(m);
-  python::bind_faults(m);
 }

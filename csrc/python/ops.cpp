@@ -51,8 +51,8 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
 }
 
 // The scales and the gain are cut to the table's own rows and columns.
-void embed_packed(Program& program, Array<const uint8_t, 2> packed, DType type,
-                  Array<const float> scales, Array<const float> gain, int out, float scale) {
+void embed_packed(Program& program, Bytes packed, DType type, Floats scales, Floats gain, int out,
+                  float scale) {
   const int rows = static_cast<int>(scales.size()), columns = static_cast<int>(gain.size());
   require(is_quantized(type) && rows > 0 && columns > 0, "that is no packed table");
   checked_placement(packed, rows, columns, type, 0, 1);
@@ -61,18 +61,84 @@ void embed_packed(Program& program, Array<const uint8_t, 2> packed, DType type,
       scale);
 }
 
+void init_linear(Linear* self, Bytes packed, std::optional<Floats> scales,
+                 std::optional<Floats> bias, std::optional<Floats> gain, DType type, int inputs,
+                 std::optional<float> norm_eps, Epilogue epilogue) {
+  require(inputs > 0 && inputs <= q8::kMaxDepth, "the depth is out of range");
+  const size_t depth = round_up(inputs, kTile), channels = packed.shape(0) * kLanes;
+  require(channels % kTile == 0 && packed.shape(1) == static_cast<size_t>(strip_bytes(type, depth)),
+          "the weights are not whole tiles");
+  require(scales.has_value() == is_quantized(type), "quantized types, and only they, need scales");
+  const auto data = [](const auto& v, size_t length) {
+    return v ? checked_data(*v, length) : nullptr;
+  };
+  new (self)
+      Linear({type, inputs, static_cast<int>(channels), packed.data(), data(scales, channels),
+              data(bias, channels), data(gain, depth), norm_eps.value_or(kNoNorm), epilogue});
+}
+
+NewRows apply_linear(const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width) {
+  require(x.shape(1) == static_cast<size_t>(self.inputs()), "the rows have the wrong width");
+  require(width <= static_cast<size_t>(self.outputs()) && !self.accumulates(),
+          "the layer cannot fill such rows");
+  NewRows y = new_rows(x.shape(0), width, self.outputs());
+  {
+    const NativeCall call(runtime);
+    self.apply(runtime, x.data(), self.inputs(), static_cast<int>(x.shape(0)), y.data(),
+               self.outputs());
+  }
+  return y;
+}
+
+void init_kv_cache(KVCache* self, int pages, int layers, int heads, int head_dim, int code_bytes) {
+  require(code_bytes == 1 || code_bytes == 2, "a code has 1 or 2 bytes");
+  require(pages > 0 && layers > 0 && heads > 0 && head_dim > 0 && head_dim <= kv::kMaxHeadDim,
+          "the cache's shape is out of range");
+  new (self) KVCache(pages, layers, heads, head_dim, code_bytes);
+}
+
+void init_state_cache(StateCache* self, int slots, int layers, int heads, int key_dim,
+                      int value_dim, int conv_width) {
+  new (self) StateCache(slots, layers, heads, {key_dim, value_dim, conv_width});
+}
+
+size_t slot_bytes(int layers, int heads, int key_dim, int value_dim, int conv_width) {
+  return StateCache::slot_bytes(layers, heads, {key_dim, value_dim, conv_width});
+}
+
+void init_gated_delta(GatedDeltaLayer* self, const StateCache& cache, int layer, int key_heads,
+                      int z, int b, int a, float eps, Floats conv_weights, Floats a_log,
+                      Floats dt_bias, Floats gain) {
+  const auto span = [](const Floats& v) { return std::span(v.data(), v.size()); };
+  new (self) GatedDeltaLayer(cache, layer, key_heads, {z, b, a},
+                             {span(conv_weights), span(a_log), span(dt_bias), span(gain), eps});
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& m) {
+  nb::enum_<Epilogue>(m, "Epilogue")
+      .value("store", Epilogue::kStore)
+      .value("add", Epilogue::kAdd)
+      .value("gated_silu", Epilogue::kGatedSilu)
+      .value("gated_gelu", Epilogue::kGatedGelu);
+  nb::class_<Linear>(m, "Linear")
+      .def("__init__", &init_linear, array("packed"), array("scales").none(), array("bias").none(),
+           array("gain").none(), "type"_a, "inputs"_a, "norm_eps"_a.none(), "epilogue"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
+      .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a);
+
+  m.attr("MOST_PENDING") = StateCache::kMaxPending;
+  nb::class_<StateCache>(m, "StateCache")
+      .def("__init__", &init_state_cache)
+      .def_static("slot_bytes", &slot_bytes)
+      .def("copy", &StateCache::copy, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<GatedDeltaLayer>(m, "DeltaLayer")
+      .def("__init__", &init_gated_delta, nb::keep_alive<1, 2>());
+
   nb::class_<KVCache>(m, "KVCache")
-      .def("__init__",
-           [](KVCache* self, int pages, int layers, int heads, int head_dim, int code_bytes) {
-             require(code_bytes == 1 || code_bytes == 2, "a code has 1 or 2 bytes");
-             require(pages > 0 && layers > 0 && heads > 0 && head_dim > 0 &&
-                         head_dim <= kv::kMaxHeadDim,
-                     "the cache's shape is out of range");
-             new (self) KVCache(pages, layers, heads, head_dim, code_bytes);
-           })
+      .def("__init__", &init_kv_cache)
       .def_static("page_bytes", &KVCache::page_bytes)
       .def("copy_page", [](KVCache& self, int from, int to) {
         require(min_int(from, to) >= 0 && std::max(from, to) < self.pages, "there is no such page");
@@ -80,9 +146,8 @@ void bind_ops(nb::module_& m) {
       });
 
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, int, float, int, int, int, int>(), nb::arg("layer"),
-           nb::arg("query_heads"), nb::arg("scale"), nb::arg("key_column"), nb::arg("value_column"),
-           nb::arg("window") = 0, nb::arg("first") = 0);
+      .def(nb::init<int, int, float, int, int, int, int>(), "layer"_a, "query_heads"_a, "scale"_a,
+           "key_column"_a, "value_column"_a, "window"_a = 0, "first"_a = 0);
 
   nb::class_<Moe>(m, "Experts")
       .def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(), nb::keep_alive<1, 2>(),
@@ -95,36 +160,34 @@ void bind_ops(nb::module_& m) {
                           float factor) { return self.add_rope({std::move(frequencies), factor}); })
       .def(
           "embed",
-          [](Program& self, Array<const uint8_t, 2> table, DType type, int out, float scale) {
+          [](Program& self, Bytes table, DType type, int out, float scale) {
             self.embed(matrix_of(table, type), out, scale);
           },
-          array("table"), nb::arg("type"), nb::arg("out"), nb::arg("scale") = 1.0f,
-          nb::keep_alive<1, 2>())
-      .def("embed_packed", &embed_packed, array("packed"), nb::arg("type"), array("scales"),
-           array("gain"), nb::arg("out"), nb::arg("scale"), nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
-      .def("linear", &Program::linear, nb::arg("layer"), nb::arg("source"), nb::arg("out"),
-           nb::arg("observer").none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
-      .def("mix", &Program::moe, nb::arg("experts"), nb::arg("source"), nb::arg("scores"),
-           nb::arg("out"), nb::arg("observers"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+          array("table"), "type"_a, "out"_a, "scale"_a = 1.0f, nb::keep_alive<1, 2>())
+      .def("embed_packed", &embed_packed, array("packed"), "type"_a, array("scales"), array("gain"),
+           "out"_a, "scale"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
+      .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("mix", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("feed", &Program::input)
       .def("copy", &Program::copy)
       .def(
           "normalize",
-          [](Program& self, Array<const float> gain, float eps, int groups, int column, int in,
-             int out, bool adds) {
-            self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, adds);
+          [](Program& self, Floats gain, float eps, int groups, int column, int in, int out,
+             bool accumulate) {
+            self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, accumulate);
           },
-          nb::arg("gain"), nb::arg("eps"), nb::arg("groups"), nb::arg("column"), nb::arg("source"),
-          nb::arg("out"), nb::arg("adds") = false)
+          "gain"_a, "eps"_a, "groups"_a, "column"_a, "source"_a, "out"_a, "adds"_a = false)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
       .def("gate", &Program::sigmoid_gate)
       .def("recur", &Program::gated_delta, nb::keep_alive<1, 2>())
       .def("tap", &Program::tap)
       .def("keep_outputs", &Program::select_output_rows)
-      .def("run", &run, nb::arg("spans"), nb::arg("taps"), nb::arg("inputs") = nb::tuple(),
-           nb::arg("recurrences") = nb::tuple());
+      .def("run", &run, "spans"_a, "taps"_a, "inputs"_a = nb::tuple(),
+           "recurrences"_a = nb::tuple());
 }
 
 }  // namespace skipstone::python
