@@ -4,22 +4,17 @@
 
 #include "runtime/platform.h"
 
-namespace skipstone {
-
-#define SKIPSTONE_TABLE(isa)     \
-  namespace isa {                \
-  extern const Kernels kKernels; \
-  }
-SKIPSTONE_TABLE(portable)
+SKIPSTONE_DECLARE_TABLE(portable)
 #ifdef __x86_64__
-SKIPSTONE_TABLE(avx2)
-SKIPSTONE_TABLE(avxvnni)
-SKIPSTONE_TABLE(avx512)
-SKIPSTONE_TABLE(avx512vnni)
+SKIPSTONE_DECLARE_TABLE(avx2)
+SKIPSTONE_DECLARE_TABLE(avxvnni)
+SKIPSTONE_DECLARE_TABLE(avx512)
+SKIPSTONE_DECLARE_TABLE(avx512vnni)
 #elif defined(__aarch64__)
-SKIPSTONE_TABLE(neon)
+SKIPSTONE_DECLARE_TABLE(neon)
 #endif
 
+namespace skipstone {
 namespace {
 
 struct Candidate {

@@ -6,6 +6,12 @@
 
 #include "kernels/kernels.h"
 
+// Declares the table that kernels/table.cpp defines for an instruction set.
+#define SKIPSTONE_DECLARE_TABLE(isa) \
+  namespace skipstone::isa {         \
+  extern const Kernels kKernels;     \
+  }
+
 namespace skipstone {
 
 // From the plainest to the fastest; never empty.

@@ -6,9 +6,12 @@
 
 #include <cstddef>
 #include <new>
+#include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "ops/batch.h"
 
 namespace skipstone::test {
 
@@ -29,6 +32,15 @@ bool add_test(const char* name, bool on_every_isa, Body body);
 void check(bool condition, const char* text, const char* file, int line);
 void check_near(double actual, double expected, double tolerance, const char* text,
                 const char* file, int line);
+
+bool throws_invalid_argument(const auto& body) {
+  try {
+    body();
+  } catch (const std::invalid_argument&) {
+    return true;
+  }
+  return false;
+}
 
 // Names the case in hand, for the report of a failure.
 __attribute__((format(printf, 1, 2))) void describe(const char* format, ...);
@@ -56,6 +68,9 @@ inline void same_on_every_isa(float value) { record(&value, sizeof value); }
 int random_below(int n);
 double random_normal();
 Floats random_floats(size_t n, double spread = 1);
+
+double max_abs(std::span<const float> x);
+Buffer make_buffer(int rows, int width, int padding = 0);
 
 // The relative error of one rounding to float.
 inline constexpr double kRounding = 0x1p-24;

@@ -13,17 +13,9 @@
 #include "runtime/exact_math.h"
 #include "tests/harness.h"
 
-namespace skipstone {
-namespace emulated_avxvnni {
-extern const Kernels kKernels;
-}
-namespace emulated_avx512 {
-extern const Kernels kKernels;
-}
-namespace emulated_avx512vnni {
-extern const Kernels kKernels;
-}
-}  // namespace skipstone
+SKIPSTONE_DECLARE_TABLE(emulated_avxvnni)
+SKIPSTONE_DECLARE_TABLE(emulated_avx512)
+SKIPSTONE_DECLARE_TABLE(emulated_avx512vnni)
 
 namespace skipstone::test {
 namespace {
@@ -56,13 +48,9 @@ size_t records_seen;
 
 std::vector<const Kernels*> isas_to_test() {
   std::vector<const Kernels*> isas = supported_kernels();
-#ifdef SKIPSTONE_EMULATED_avxvnni
+#ifdef SKIPSTONE_TEST_EMULATED
   isas.push_back(&emulated_avxvnni::kKernels);
-#endif
-#ifdef SKIPSTONE_EMULATED_avx512
   isas.push_back(&emulated_avx512::kKernels);
-#endif
-#ifdef SKIPSTONE_EMULATED_avx512vnni
   isas.push_back(&emulated_avx512vnni::kKernels);
 #endif
   return isas;
@@ -167,6 +155,16 @@ Floats random_floats(size_t n, double spread) {
   Floats values(n);
   for (float& value : values) value = static_cast<float>(random_normal() * spread);
   return values;
+}
+
+double max_abs(std::span<const float> x) {
+  double result = 0;
+  for (float value : x) result = std::max<double>(result, std::fabs(value));
+  return result;
+}
+
+Buffer make_buffer(int rows, int width, int padding) {
+  return {width, width + padding, MappedMemory(sizeof(float) * rows * (width + padding))};
 }
 
 }  // namespace skipstone::test

@@ -13,12 +13,6 @@ double dot(const Floats& a, const Floats& b) {
   return sum;
 }
 
-double max_abs(const Floats& x) {
-  double most = 0;
-  for (float value : x) most = std::max<double>(most, std::fabs(value));
-  return most;
-}
-
 std::vector<Floats> random_heads(int count, int dim, double spread = 1) {
   std::vector<Floats> heads;
   for (int i = 0; i < count; ++i) heads.push_back(random_floats(dim, spread));

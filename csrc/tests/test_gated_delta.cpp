@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <stdexcept>
 
 #include "ops/gated_delta.h"
 #include "tests/harness.h"
@@ -15,10 +14,6 @@ constexpr float kEps = 1e-6f;
 constexpr DeltaShape kShapes[] = {{1, 1, 1}, {16, 16, 4}, {21, 35, 2}, {40, 64, 4}};
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-Buffer rows_of(int rows, int width) {
-  return {width, width + kLanes, MappedMemory(sizeof(float) * rows * (width + kLanes))};
-}
 
 // The second of two layers, and the inputs of one sequence.
 struct Layer {
@@ -86,8 +81,8 @@ struct Layer {
   // The outputs of one pass. From the position `rejected_from` on, its rows are of other tokens.
   Floats run(const std::vector<Span>& spans, int rejected_from = kLength) {
     Batch batch{{}, spans};
-    const Buffer in = rows_of(spans.size() * kLength, width);
-    const Buffer out = rows_of(spans.size() * kLength, values);
+    const Buffer in = make_buffer(spans.size() * kLength, width, kLanes);
+    const Buffer out = make_buffer(spans.size() * kLength, values, kLanes);
     for (const Span& span : spans) {
       cache.check(span);
       for (int t = span.start; t < span.start + span.length; ++t) {
@@ -186,13 +181,7 @@ TEST(a_span_cannot_reach_outside_its_slot) {
                              {0, 40, 60, {{40, 1}}}};
   cache.check({40, 20, 0, {}, {0, 24, 44, {{44, 1}}}});
   for (const StateUpdate& state_update : bad) {
-    bool refused = false;
-    try {
-      cache.check({40, 20, 0, {}, state_update});
-    } catch (const std::invalid_argument&) {
-      refused = true;
-    }
-    CHECK(refused);
+    CHECK(throws_invalid_argument([&] { cache.check({40, 20, 0, {}, state_update}); }));
   }
 }
 

@@ -138,12 +138,6 @@ Floats edge_case_rows(int depth) {
   return rows;
 }
 
-double max_abs(const float* row, int depth) {
-  double most = 0;
-  for (int k = 0; k < depth; ++k) most = std::max<double>(most, std::fabs(row[k]));
-  return most;
-}
-
 void check_integer_sums(const Kernels& kernels, Weights& w, const Activations& x, int rows) {
   const Floats codes = x.codes(kernels);
   const auto sum = [&](int row, int channel) {
@@ -169,7 +163,7 @@ KERNEL_TEST(quantize_weights_gives_the_nearest_codes_at_the_finest_scale_in_boun
       describe("depth %d, row %zu", depth, c);
       const float* row = &rows[c * depth];
       const int8_t* codes = &w.codes[c * depth];
-      double finest = std::max(max_abs(row, depth) / 127, 1e-19);
+      double finest = std::max(max_abs({row, row + depth}) / 127, 1e-19);
       for (int half = 0; half < depth / 8; ++half) {
         CHECK(half_norm(codes, half) <= q8::kMaxWeightNorm);
         finest = std::max(finest, half_norm(row, half) / q8::kMaxWeightNorm);
@@ -193,7 +187,8 @@ KERNEL_TEST(quantize_activations_coarsens_only_the_halves_that_break_a_bound) {
     same_on_every_isa(x.scales);
     for (int r = 0; r < x.rows; ++r) {
       describe("depth %d, row %d", depth, r);
-      const double finest = std::max(max_abs(&rows[r * depth], depth) / 127, 1e-19);
+      const double finest =
+          std::max(max_abs(std::span(rows).subspan(r * depth, depth)) / 127, 1e-19);
       CHECK(x.scales[r] > 0 && x.scales[r] < 1.01 * finest);
       const float* got = &codes[r * depth];
       for (int half = 0; half < depth / 8; ++half) {

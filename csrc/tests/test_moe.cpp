@@ -48,8 +48,7 @@ struct RandomMoe {
 // Runs the rows in place, in passes of `chunk`.
 Floats run_moe(Runtime& runtime, const Moe& moe, Floats x, const Floats& scores, int chunk) {
   const int rows = x.size() / kHidden;
-  const Buffer in{kHidden, kHidden, MappedMemory(chunk * kHidden * sizeof(float))};
-  const Buffer routes{kExperts, kExperts, MappedMemory(chunk * kExperts * sizeof(float))};
+  const Buffer in = make_buffer(chunk, kHidden), routes = make_buffer(chunk, kExperts);
   for (int first = 0; first < rows; first += chunk) {
     const int height = min_int(chunk, rows - first);
     std::copy_n(&x[first * kHidden], height * kHidden, in.row(0));

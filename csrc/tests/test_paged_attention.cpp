@@ -59,8 +59,7 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
   std::vector<int> pages;
   for (int page = cache.pages - 1; page >= 0; --page) pages.push_back(page);
   Rope rope(kFrequencies, kRopeFactor);
-  const Buffer in{kWidth, kWidth, MappedMemory(chunk * kWidth * sizeof(float))};
-  const Buffer out{kKeys, kKeys, MappedMemory(chunk * kKeys * sizeof(float))};
+  const Buffer in = make_buffer(chunk, kWidth), out = make_buffer(chunk, kKeys);
   Floats result;
   for (int start = from; start < kLength; start += chunk) {
     const int rows = std::min(chunk, kLength - start);

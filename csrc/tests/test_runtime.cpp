@@ -1,6 +1,5 @@
 // What stands around the kernels: exact functions, the choice of a set, and the probes.
 #include <cmath>
-#include <stdexcept>
 
 #include "runtime/dispatch.h"
 #include "runtime/exact_math.h"
@@ -22,13 +21,7 @@ TEST(exact_functions_match_libm) {
 TEST(an_isa_is_chosen_by_name_or_else_the_fastest) {
   for (const Kernels* isa : supported_kernels()) CHECK(&choose_kernels(isa->name) == isa);
   CHECK(&choose_kernels("") == supported_kernels().back());
-  bool refused = false;
-  try {
-    choose_kernels("mmx");
-  } catch (const std::invalid_argument&) {
-    refused = true;
-  }
-  CHECK(refused);
+  CHECK(throws_invalid_argument([] { choose_kernels("mmx"); }));
 }
 
 // The read probe returns nothing; running it on a buffer of the exact size is for the sanitizers.
