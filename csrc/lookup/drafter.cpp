@@ -95,8 +95,7 @@ void LookupDrafter::predict(const CopyState& state) {
   for (Candidate& c : candidates_) c.prob /= total;
 }
 
-const LookupDrafter::Candidate* LookupDrafter::best_candidate(
-    std::span<const uint32_t> mask) const {
+const LookupDrafter::Candidate* LookupDrafter::likeliest(std::span<const uint32_t> mask) const {
   const Candidate* best = nullptr;
   for (const Candidate& c : candidates_) {
     const auto token = static_cast<uint32_t>(c.token);
@@ -115,7 +114,7 @@ void LookupDrafter::update_weights(int token) {
 }
 
 void LookupDrafter::advance(int token, CopyState& state) {
-  const Candidate* best = best_candidate();
+  const Candidate* best = likeliest();
   state.accuracy += kAccuracyRate * ((best && best->token == token ? 1.0f : 0.0f) - state.accuracy);
   const auto c = find_token(candidates_, token);
   const bool known = c != candidates_.end();
@@ -149,17 +148,18 @@ LookupDrafter::Draft LookupDrafter::propose(const std::vector<int>& tail, int li
     predict(state);
     advance(token, state);
   }
-  Draft draft;
-  for (float joint_prob = 1; std::ssize(draft.tokens) < limit; mask = {}) {
+  std::vector<int> tokens;
+  std::vector<float> probs;
+  for (float joint_prob = 1; std::ssize(tokens) < limit; mask = {}) {
     predict(state);
-    const Candidate* best = best_candidate(mask);
+    const Candidate* best = likeliest(mask);
     if (!best || (joint_prob *= best->prob) < min_prob) break;
-    draft.tokens.push_back(best->token);
-    draft.probs.push_back(best->prob);
+    tokens.push_back(best->token);
+    probs.push_back(best->prob);
     advance(best->token, state);
   }
   text_.resize(known);
-  return draft;
+  return {std::move(tokens), std::move(probs)};
 }
 
 void LookupDrafter::add_to_history() {

@@ -42,10 +42,8 @@ struct LookupHistory {
 
 class LookupDrafter {
  public:
-  struct Draft {
-    std::vector<int> tokens;
-    std::vector<float> probs;  // That each is right, if those before it are.
-  };
+  // Tokens, and the probability that each is accepted if those before it are.
+  using Draft = std::pair<std::vector<int>, std::vector<float>>;
 
   // `history` must outlive it. It reads only replies that were published with the same `salt`.
   LookupDrafter(LookupHistory& history, uint64_t salt, std::vector<int> prompt);
@@ -81,7 +79,7 @@ class LookupDrafter {
   void add_matches(const NgramIndex& index, Feature first, const CopyState& state);
   // Fills `candidates_` for the token after `text_`.
   void predict(const CopyState& state);
-  const Candidate* best_candidate(std::span<const uint32_t> mask = {}) const;
+  const Candidate* likeliest(std::span<const uint32_t> mask = {}) const;
   void update_weights(int token);
   // Appends to `text_` the token that came after the last `predict`.
   void advance(int token, CopyState& state);

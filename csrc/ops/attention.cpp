@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/exact_math.h"
+#include "runtime/require.h"
 
 namespace skipstone {
 namespace {
@@ -63,6 +64,7 @@ KVCache::KVCache(int pages, int layers, int heads, int head_dim, int code_bytes)
       memory_(pages * page_bytes_ + kv::kOverreadBytes) {}
 
 void KVCache::copy_page(int from, int to) {
+  require(min_int(from, to) >= 0 && std::max(from, to) < pages, "there is no such page");
   std::memmove(head_page(to, 0, 0), head_page(from, 0, 0), page_bytes_);
 }
 
@@ -99,16 +101,14 @@ void Attention::store_kv(Runtime& runtime, const Batch& batch, const Rope& rope,
   const int tasks = static_cast<int>(tiles.size()) * cache.heads;
   runtime.parallel_for(tasks, 2 * cache.shape.dim, [&](int task, float* key) {
     const QueryTile& tile = tiles[task / cache.heads];
-    const int head = task % cache.heads;
+    const int head = task % cache.heads, slot = tile.position % kv::kPageTokens;
     float* value = key + cache.shape.dim;
-    uint8_t* head_page =
-        cache.head_page(tile.span->pages[tile.position / kv::kPageTokens], layer, head);
+    uint8_t* out = cache.head_page(tile.span->pages[tile.position / kv::kPageTokens], layer, head);
     for (int i = 0; i < tile.length; ++i) {
       read_head(qkv.row(tile.row + i) + key_column, head, cache, key);
       read_head(qkv.row(tile.row + i) + value_column, head, cache, value);
       rope.apply(tile.row + i, key);
-      runtime.kernels.store_kv(key, value, cache.shape, tile.position % kv::kPageTokens + i,
-                               head_page);
+      runtime.kernels.store_kv(key, value, cache.shape, slot + i, out);
     }
   });
 }
@@ -117,13 +117,13 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
                        const KVCache& cache, const Buffer& out) const {
   const Kernels& kernels = runtime.kernels;
   const int dim = cache.shape.dim, group = query_heads / cache.heads,
-            partial_stride = kv::partial_floats(dim);
+            stride = kv::partial_floats(dim);
   const std::vector<QueryTile> tiles = split_into_tiles(batch, *this);
 
   // A few rows with a long past are too few tasks to share evenly, so there each block is one.
   const bool split_kv = static_cast<int>(tiles.size()) * cache.heads < 8 * runtime.pool.threads();
   std::vector<Task> tasks, merges;
-  size_t workspace_floats = 0;
+  ptrdiff_t used = 0;
   for (int head = 0; head < cache.heads; ++head) {
     for (const QueryTile& tile : tiles) {
       Task whole{&tile, head, tile.first_block, tile.end_block};
@@ -131,17 +131,17 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
         tasks.push_back(whole);
         continue;
       }
-      whole.partials_offset = static_cast<ptrdiff_t>(workspace_floats);
+      whole.partials_offset = used;
       merges.push_back(whole);
       for (int block = tile.first_block; block < tile.end_block; ++block) {
-        tasks.push_back({&tile, head, block, block + 1, static_cast<ptrdiff_t>(workspace_floats)});
-        workspace_floats += tile.length * group * partial_stride;
+        tasks.push_back({&tile, head, block, block + 1, used});
+        used += tile.length * group * stride;
       }
     }
   }
-  float* workspace = runtime.workspace.reserve<float>(workspace_floats);
+  float* workspace = runtime.workspace.reserve<float>(used);
 
-  const auto list_head_pages = [&](const Task& task, int block, const uint8_t** head_pages) {
+  const auto gather_pages = [&](const Task& task, int block, const uint8_t** head_pages) {
     const int last_page = task.tile->position / kv::kPageTokens;
     for (int i = 0; i < kv::kBlockPages; ++i) {
       const int page = task.tile->span->pages[min_int(block * kv::kBlockPages + i, last_page)];
@@ -149,7 +149,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
     }
   };
   const auto write_out = [&](const Task& task, const float* totals) {
-    for (int r = 0; r < task.tile->length * group; ++r, totals += partial_stride) {
+    for (int r = 0; r < task.tile->length * group; ++r, totals += stride) {
       float* y =
           out.row(task.tile->row + r / group) + (task.head * group + r % group) * cache.head_dim;
       const float inverse = 1.0f / totals[dim + 1];
@@ -158,51 +158,47 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
   };
 
   const int max_rows = kv::kPageTokens * group;
-  const size_t scratch_floats = max_rows * (2 * partial_stride + dim / 2 + 3) + dim;
-  runtime.parallel_for(
-      static_cast<int>(tasks.size()), scratch_floats, [&](int index, float* scratch) {
-        const Task& task = tasks[index];
-        const QueryTile& tile = *task.tile;
-        const int rows = tile.length * group;
-        float *head = scratch, *totals = head + dim, *partials = totals + rows * partial_stride;
-        float* scales = partials + rows * partial_stride;
-        int *starts = reinterpret_cast<int*>(scales + rows), *lengths = starts + rows;
-        auto* queries = reinterpret_cast<int16_t*>(lengths + rows);
-        if (task.partials_offset >= 0) totals = workspace + task.partials_offset;
+  const size_t scratch_floats = max_rows * (2 * stride + dim / 2 + 3) + dim;
+  runtime.parallel_for(std::ssize(tasks), scratch_floats, [&](int index, float* scratch) {
+    const Task& task = tasks[index];
+    const QueryTile& tile = *task.tile;
+    const int rows = tile.length * group;
+    float *head = scratch, *totals = head + dim, *partials = totals + rows * stride;
+    float* scales = partials + rows * stride;
+    int *starts = reinterpret_cast<int*>(scales + rows), *lengths = starts + rows;
+    auto* queries = reinterpret_cast<int16_t*>(lengths + rows);
+    if (task.partials_offset >= 0) totals = workspace + task.partials_offset;
 
-        for (int r = 0; r < rows; ++r) {
-          read_head(qkv.row(tile.row + r / group), task.head * group + r % group, cache, head);
-          rope.apply(tile.row + r / group, head);
-          scales[r] =
-              kernels.quantize_query(head, cache.shape, queries + r * dim) * (scale * kLog2E);
-        }
-        for (int block = task.first_block; block < task.end_block; ++block) {
-          const uint8_t* head_pages[2 * kv::kBlockPages];
-          list_head_pages(task, block, head_pages);
-          const Task& next = tasks[min_int(index + 1, static_cast<int>(tasks.size()) - 1)];
-          if (block + 1 < task.end_block)
-            list_head_pages(task, block + 1, head_pages + kv::kBlockPages);
-          else
-            list_head_pages(next, next.first_block, head_pages + kv::kBlockPages);
-          for (int i = 0; i < tile.length; ++i) {
-            const int position = tile.position + i, base = block * kv::kBlockTokens;
-            std::fill_n(starts + i * group, group, std::max(first_visible(position) - base, 0));
-            std::fill_n(lengths + i * group, group, min_int(position + 1 - base, kv::kBlockTokens));
-          }
-          const bool is_first = block == task.first_block;
-          kernels.attend_block({cache.shape, rows, queries, scales, lengths, head_pages,
-                                is_first ? totals : partials, starts});
-          if (!is_first) kernels.merge_partials(partials, rows, dim, totals);
-        }
-        if (task.partials_offset < 0) write_out(task, totals);
-      });
+    for (int r = 0; r < rows; ++r) {
+      read_head(qkv.row(tile.row + r / group), task.head * group + r % group, cache, head);
+      rope.apply(tile.row + r / group, head);
+      scales[r] = kernels.quantize_query(head, cache.shape, queries + r * dim) * (scale * kLog2E);
+    }
+    for (int block = task.first_block; block < task.end_block; ++block) {
+      const uint8_t* head_pages[2 * kv::kBlockPages];
+      gather_pages(task, block, head_pages);
+      const bool more = block + 1 < task.end_block;
+      const Task& next = more ? task : tasks[min_int(index + 1, std::ssize(tasks) - 1)];
+      gather_pages(next, more ? block + 1 : next.first_block, head_pages + kv::kBlockPages);
+      for (int i = 0; i < tile.length; ++i) {
+        const int position = tile.position + i, base = block * kv::kBlockTokens;
+        std::fill_n(starts + i * group, group, std::max(first_visible(position) - base, 0));
+        std::fill_n(lengths + i * group, group, min_int(position + 1 - base, kv::kBlockTokens));
+      }
+      const bool is_first = block == task.first_block;
+      kernels.attend_block({cache.shape, rows, queries, scales, lengths, head_pages,
+                            is_first ? totals : partials, starts});
+      if (!is_first) kernels.merge_partials(partials, rows, dim, totals);
+    }
+    if (task.partials_offset < 0) write_out(task, totals);
+  });
 
-  runtime.pool.parallel_for(static_cast<int>(merges.size()), [&](int index, int) {
+  runtime.pool.parallel_for(std::ssize(merges), [&](int index, int) {
     const Task& task = merges[index];
     const int rows = task.tile->length * group;
     float* totals = workspace + task.partials_offset;
     for (int block = 1; block < task.end_block - task.first_block; ++block) {
-      kernels.merge_partials(totals + static_cast<size_t>(block) * rows * partial_stride, rows, dim,
+      kernels.merge_partials(totals + static_cast<size_t>(block) * rows * stride, rows, dim,
                              totals);
     }
     write_out(task, totals);

@@ -30,6 +30,10 @@ struct Batch {
   std::vector<const float*> inputs = {};  // Dense matrices, each with a row for each row.
 
   int rows() const { return static_cast<int>(tokens.size()); }
+  void add_span(const std::vector<int>& ids, int start, int outputs, std::vector<int> pages) {
+    tokens.insert(tokens.end(), ids.begin(), ids.end());
+    spans.push_back({start, static_cast<int>(ids.size()), outputs, std::move(pages)});
+  }
 };
 
 // A matrix with a row for each row of the pass.

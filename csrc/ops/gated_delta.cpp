@@ -58,18 +58,16 @@ void StateCache::copy(Runtime& runtime, int from, int to, int pending) {
 }
 
 void StateCache::check(const Span& span) const {
-  const StateUpdate& update = span.state_update;
+  const auto& [slot, from, to, snapshots] = span.state_update;
   const int end = span.start + span.length;
-  require(update.slot >= 0 && update.slot < slots, "there is no such slot");
-  require(
-      0 <= update.from && update.from <= span.start && span.start <= update.to && update.to <= end,
-      "a state's positions are out of order");
-  require(std::max(span.start - update.from, end - update.to) <= kMaxPending,
-          "a journal is too long");
-  int last = update.from;
-  for (const auto& [position, slot] : update.snapshots) {
-    require(slot >= 0 && slot < slots && slot != update.slot, "there is no such slot");
-    require(last < position && position <= update.to, "a state's positions are out of order");
+  require(slot >= 0 && slot < slots, "there is no such slot");
+  require(0 <= from && from <= span.start && span.start <= to && to <= end,
+          "a state's positions are out of order");
+  require(std::max(span.start - from, end - to) <= kMaxPending, "too many rows are pending");
+  int last = from;
+  for (const auto& [position, target] : snapshots) {
+    require(target >= 0 && target < slots && target != slot, "there is no such slot");
+    require(last < position && position <= to, "a state's positions are out of order");
     last = position;
   }
 }
@@ -106,12 +104,11 @@ GatedDeltaLayer::GatedDeltaLayer(const StateCache& cache, int layer, int key_hea
           "a vector has the wrong length");
   gain_.resize(shape.values());
   conv_weights_.resize(static_cast<size_t>(cache.heads) * shape.conv_width * shape.channels());
-  float* weights = conv_weights_.data();
+  float* out = conv_weights_.data();
   for (int head = 0; head < cache.heads; ++head) {
-    for (int tap = 0; tap < shape.conv_width; ++tap, weights += shape.channels()) {
+    for (int tap = 0, taps = shape.conv_width; tap < taps; ++tap, out += shape.channels()) {
       for_each_part(head, [&](size_t from, int to, int count) {
-        for (int i = 0; i < count; ++i)
-          weights[to + i] = w.conv_weights[(from + i) * shape.conv_width + tap];
+        for (int i = 0; i < count; ++i) out[to + i] = w.conv_weights[(from + i) * taps + tap];
       });
     }
   }
@@ -128,8 +125,8 @@ void GatedDeltaLayer::apply(Runtime& runtime, const Batch& batch, const Buffer& 
   std::vector<int> first_rows{0};
   for (const Span& span : batch.spans) first_rows.push_back(first_rows.back() + span.length);
   const int heads = cache_.heads, window = (shape.conv_width - 1 + kMaxRows) * shape.row_floats();
-  runtime.parallel_for(static_cast<int>(batch.spans.size()) * heads,
-                       window + shape.scratch_floats(kMaxRows), [&](int task, float* scratch) {
+  runtime.parallel_for(std::ssize(batch.spans) * heads, window + shape.scratch_floats(kMaxRows),
+                       [&](int task, float* scratch) {
                          run_head(runtime.kernels, batch.spans[task / heads],
                                   first_rows[task / heads], task % heads, in, out, scratch);
                        });

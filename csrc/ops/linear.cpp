@@ -35,9 +35,8 @@ float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
   const RowTransform transform{w_.inputs, depth_, w_.norm_eps, w_.gain,
                                quantized ? rotation_.data() : nullptr};
   kernels.transform_row(transform, x, scratch + depth_, quantized ? scratch : prepared);
-  return quantized
-             ? kernels.quantize_activations(scratch, depth_, reinterpret_cast<uint8_t*>(prepared))
-             : 1;
+  if (!quantized) return 1;
+  return kernels.quantize_activations(scratch, depth_, reinterpret_cast<uint8_t*>(prepared));
 }
 
 void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,

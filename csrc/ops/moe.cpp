@@ -88,9 +88,9 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
 
   // Four matrices with a row for each slot, and the scales of whichever was prepared last. The odd
   // vectors keep rows out of each other's cache sets.
-  const size_t intermediate = gate_up_.outputs() / num_experts(),
+  const size_t inner = gate_up_.outputs() / num_experts(),
                input_floats = gate_up_.prepared_floats();
-  const size_t gated_floats = intermediate + kLanes, output_floats = down(0).outputs() + kLanes;
+  const size_t gated_floats = inner + kLanes, output_floats = down(0).outputs() + kLanes;
   float* inputs = runtime.workspace.reserve<float>(
       gate_up_.outputs() +
       slots * (input_floats + gated_floats + down_floats_ + output_floats + 1));
@@ -102,22 +102,22 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
 
   for_each_index(
       runtime, rows, kRowsPerTask, gate_up_.scratch_floats(), [&](int r, float* scratch) {
-        const Assignment* assigned = &assignments[r * top_k_];
-        float* prepared = inputs + assigned->slot * input_floats;
-        scales[assigned->slot] = gate_up_.prepare(kernels, x.row(first + r), scratch, prepared);
+        const Assignment* chosen = &assignments[r * top_k_];
+        float* prepared = inputs + chosen->slot * input_floats;
+        scales[chosen->slot] = gate_up_.prepare(kernels, x.row(first + r), scratch, prepared);
         for (int i = 1; i < top_k_; ++i) {
-          std::copy_n(prepared, input_floats, inputs + assigned[i].slot * input_floats);
-          scales[assigned[i].slot] = scales[assigned->slot];
+          std::copy_n(prepared, input_floats, inputs + chosen[i].slot * input_floats);
+          scales[chosen[i].slot] = scales[chosen->slot];
         }
       });
   const auto for_each_tile = [&](int tiles, const auto& body) {
-    runtime.pool.parallel_for(static_cast<int>(bands.size()) * tiles,
+    runtime.pool.parallel_for(std::ssize(bands) * tiles,
                               [&](int task, int) { body(bands[task / tiles], task % tiles); });
   };
   const int tiles = gate_up_.tiles() / num_experts();
   for_each_tile(tiles, [&](Band b, int tile) {
     gate_up_.multiply(kernels, inputs, scales, b.expert * tiles + tile, b.first, b.rows,
-                      gated - b.expert * intermediate, gated_floats);
+                      gated - b.expert * inner, gated_floats);
   });
 
   for (int i = 0; !observers.empty() && i < slots; ++i) {
@@ -125,7 +125,7 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
     observers[1 + assignments[i].expert]->observe(gated + assignments[i].slot * gated_floats);
   }
   // Each expert has a gain of its own here. Its prepared rows are adjacent, from its band's start.
-  for_each_index(runtime, static_cast<int>(bands.size()), slots > kSlotsPerTask ? 1 : slots,
+  for_each_index(runtime, std::ssize(bands), slots > kSlotsPerTask ? 1 : slots,
                  down(0).scratch_floats(), [&](int index, float* scratch) {
                    const Band b = bands[index];
                    const Linear& layer = down(b.expert);

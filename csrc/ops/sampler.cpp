@@ -29,14 +29,18 @@ void scan(int n, Wanted wanted, Visit visit) {
   }
 }
 
-// Whether token a is likelier than token b.
-bool ranks_above(const float* logits, int a, int b) {
-  return (logits[a] > logits[b]) | ((logits[a] == logits[b]) & (a < b));
+// Whether token `t` ranks above a token with this logit and id. Branchless, so that it vectorises.
+bool ranks_above(const float* logits, int t, float logit, int id) {
+  return (logits[t] > logit) | ((logits[t] == logit) & (t < id));
+}
+
+auto by_rank(const float* logits) {
+  return [logits](int a, int b) { return ranks_above(logits, a, logits[b], b); };
 }
 
 // Writes the `k` likeliest tokens to `ids`, as a heap with the least likely first. Requires k <= n.
 void find_top_k(const float* logits, int n, int k, int* ids) {
-  const auto likelier = [logits](int a, int b) { return ranks_above(logits, a, b); };
+  const auto likelier = by_rank(logits);
   std::iota(ids, ids + k, 0);
   std::make_heap(ids, ids + k, likelier);
   float threshold = logits[ids[0]];
@@ -57,8 +61,7 @@ float mass_above(const float* logits, const float* weights, int n, int token) {
   float sums[kLanes] = {};
   const auto add = [&](int t, int lane) {
     const float weight = weights[t];
-    sums[lane] +=
-        (logits[t] > threshold) | ((logits[t] == threshold) & (t < tied_below)) ? weight : 0.0f;
+    sums[lane] += ranks_above(logits, t, threshold, tied_below) ? weight : 0.0f;
   };
   int t = 0;
   for (; t + kLanes <= n; t += kLanes) {
@@ -73,36 +76,34 @@ void zero_below(const float* logits, int n, int token, bool inclusive, float* we
   const int kept_below = inclusive ? token : token + 1;
   for (int t = 0; t < n; ++t) {
     const float weight = weights[t];
-    weights[t] =
-        (logits[t] > threshold) | ((logits[t] == threshold) & (t < kept_below)) ? weight : 0.0f;
+    weights[t] = ranks_above(logits, t, threshold, kept_below) ? weight : 0.0f;
   }
 }
 
-bool is_allowed(const SampleRequest& request, int token) {
-  return !request.mask || request.mask[token / 32] >> token % 32 & 1;
+bool is_allowed(const SampleRequest& req, int token) {
+  return !req.mask || req.mask[token / 32] >> token % 32 & 1;
 }
 
 // Applies the bias, the penalties and the mask to a copy of the logits, if there are any.
-const float* process_logits(const SampleRequest& request, int n, float* copy, int* counts) {
-  if (request.logit_bias.empty() && request.history.empty() && !request.mask) return request.logits;
-  std::copy_n(request.logits, n, copy);
-  for (const auto& [token, logit_bias] : request.logit_bias) copy[token] += logit_bias;
-  for (int token : request.history) counts[token] = 0;
-  for (size_t i = request.prompt_length; i < request.history.size(); ++i)
-    ++counts[request.history[i]];
-  for (int token : request.history) {
+const float* process_logits(const SampleRequest& req, int n, float* copy, int* counts) {
+  if (req.logit_bias.empty() && req.history.empty() && !req.mask) return req.logits;
+  std::copy_n(req.logits, n, copy);
+  for (const auto& [token, bias] : req.logit_bias) copy[token] += bias;
+  for (int token : req.history) counts[token] = 0;
+  for (size_t i = req.prompt_length; i < req.history.size(); ++i) ++counts[req.history[i]];
+  for (int token : req.history) {
     const int count = std::exchange(counts[token], -1);  // Each token is penalised once.
     if (count < 0) continue;
     float& logit = copy[token];
-    logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
+    logit = logit > 0 ? logit / req.repetition_penalty : logit * req.repetition_penalty;
     if (count > 0)
-      logit -= request.frequency_penalty * static_cast<float>(count) + request.presence_penalty;
+      logit -= req.frequency_penalty * static_cast<float>(count) + req.presence_penalty;
     logit = std::clamp(logit, -FLT_MAX, FLT_MAX);
   }
-  for (int start = 0; request.mask && start < n; start += 32) {
-    if (request.mask[start / 32] == UINT32_MAX) continue;
+  for (int start = 0; req.mask && start < n; start += 32) {
+    if (req.mask[start / 32] == UINT32_MAX) continue;
     for (int t = start; t < min_int(start + 32, n); ++t) {
-      if (!is_allowed(request, t)) copy[t] = -kInfinity;
+      if (!is_allowed(req, t)) copy[t] = -kInfinity;
     }
   }
   return copy;
@@ -147,90 +148,86 @@ int gumbel_max(const Kernels& kernels, const float* weights, uint64_t key, int n
 }
 
 // The first allowed token whose logit is `max_logit`, or -1.
-int find_argmax(const SampleRequest& request, const float* logits, int n, float max_logit) {
+int find_argmax(const SampleRequest& req, const float* logits, int n, float max_logit) {
   constexpr int kChunk = 1024;
   int argmax = -1;
   for (int first = 0; first < n && argmax < 0; first += kChunk) {
     scan(
         min_int(kChunk, n - first), [&](int t) { return logits[first + t] == max_logit; },
         [&](int t) {
-          if (argmax < 0 && is_allowed(request, first + t)) argmax = first + t;
+          if (argmax < 0 && is_allowed(req, first + t)) argmax = first + t;
         });
   }
   return argmax;
 }
 
-int sample_token(const Kernels& kernels, const SampleRequest& request, int n, float* scratch) {
+int sample_token(const Kernels& kernels, const SampleRequest& req, int n, float* scratch) {
   const int padded = round_up(n, kLanes);
   float* weights = scratch + padded;
   int* ids = reinterpret_cast<int*>(scratch + 2 * padded);
-  const float* logits = process_logits(request, n, scratch, ids);
+  const float* logits = process_logits(req, n, scratch, ids);
 
   const float max_logit = kernels.row_max(logits, n);
-  const int argmax = find_argmax(request, logits, n, max_logit);
+  const int argmax = find_argmax(req, logits, n, max_logit);
   if (argmax < 0) return -1;
-  if (request.temperature < kGreedyTemperature || !std::isfinite(max_logit)) return argmax;
+  if (req.temperature < kGreedyTemperature || !std::isfinite(max_logit)) return argmax;
 
   // A masked token's weight is 2^-80, which the noise is far too coarse to make win.
-  const float factor = std::max(kLog2E / request.temperature, FLT_MIN);
+  const float factor = std::max(kLog2E / req.temperature, FLT_MIN);
   float total = kernels.exp_and_sum(logits, n, max_logit, factor, weights);
-  const bool has_top_k = request.top_k > 0 && request.top_k < n;
-  if (request.min_p > 0) {
-    for (int t = 0; t < n; ++t) weights[t] = weights[t] < request.min_p ? 0.0f : weights[t];
+  const bool has_top_k = req.top_k > 0 && req.top_k < n;
+  if (req.min_p > 0) {
+    for (int t = 0; t < n; ++t) weights[t] = weights[t] < req.min_p ? 0.0f : weights[t];
   }
   if (has_top_k) {
-    find_top_k(logits, n, request.top_k, ids);
+    find_top_k(logits, n, req.top_k, ids);
     zero_below(logits, n, ids[0], false, weights);
   }
-  if (request.top_p < 1 && (has_top_k || request.min_p > 0))
-    total = mass_above(logits, weights, n, -1);
+  if (req.top_p < 1 && (has_top_k || req.min_p > 0)) total = mass_above(logits, weights, n, -1);
 
-  const uint64_t key =
-      splitmix64(splitmix64(splitmix64(request.seed) ^ request.choice) ^ request.position);
+  const uint64_t key = splitmix64(splitmix64(splitmix64(req.seed) ^ req.choice) ^ req.position);
   // Top-p needs no sort. If the winner is outside the nucleus, so is everything less likely: drop
   // those and rerun the same race. The first winner inside it is the winner of the nucleus alone.
   while (true) {
     const int winner = gumbel_max(kernels, weights, key, n, argmax);
-    if (winner == argmax || request.top_p >= 1) return winner;
-    if (mass_above(logits, weights, n, winner) < request.top_p * total) return winner;
+    if (winner == argmax || req.top_p >= 1) return winner;
+    if (mass_above(logits, weights, n, winner) < req.top_p * total) return winner;
     zero_below(logits, n, winner, true, weights);
   }
 }
 
 }  // namespace
 
-std::vector<int> sample(Runtime& runtime, int vocab_size,
-                        const std::vector<SampleRequest>& requests) {
+std::vector<int> sample(Runtime& runtime, int vocab_size, std::span<const SampleRequest> requests) {
   const auto check = [&](int token) {
     require(token >= 0 && token < vocab_size, "a token is unknown");
   };
-  for (const SampleRequest& request : requests) {
-    for (const auto& entry : request.logit_bias) check(entry.first);
-    for (int token : request.history) check(token);
-    require(request.prompt_length >= 0, "a prompt's length is negative");
+  for (const SampleRequest& req : requests) {
+    for (const auto& entry : req.logit_bias) check(entry.first);
+    for (int token : req.history) check(token);
+    require(req.prompt_length >= 0, "a prompt's length is negative");
   }
   const Runtime::Guard guard(runtime);
   std::vector<int> tokens(requests.size());
-  runtime.parallel_for(static_cast<int>(requests.size()), 3 * round_up(vocab_size, kLanes),
-                       [&](int i, float* scratch) {
-                         tokens[i] =
-                             sample_token(runtime.kernels, requests[i], vocab_size, scratch);
-                       });
+  const int padded = round_up(vocab_size, kLanes);
+  runtime.parallel_for(std::ssize(requests), 3 * padded, [&](int i, float* scratch) {
+    tokens[i] = sample_token(runtime.kernels, requests[i], vocab_size, scratch);
+  });
   runtime.sampling_s = runtime.sampling_s + guard.seconds();
   for (int token : tokens) require(token >= 0, "no allowed token has a logit that is a number");
   return tokens;
 }
 
-void compute_logprobs(Runtime& runtime, int vocab_size, std::vector<LogprobRequest>& requests) {
-  for (LogprobRequest& request : requests) {
-    require(request.token >= 0 && request.token < vocab_size, "a token is unknown");
-    request.top.resize(clamp(request.top_count, 0, vocab_size));
+void compute_logprobs(Runtime& runtime, int vocab_size, std::span<LogprobRequest> requests) {
+  for (LogprobRequest& req : requests) {
+    require(req.token >= 0 && req.token < vocab_size, "a token is unknown");
+    req.top.resize(clamp(req.top_count, 0, vocab_size));
   }
   const Runtime::Guard guard(runtime);
   const int padded = round_up(vocab_size, kLanes);
-  runtime.parallel_for(static_cast<int>(requests.size()), 2 * padded, [&](int i, float* scratch) {
-    LogprobRequest& request = requests[i];
-    const float* logits = request.logits;
+  runtime.parallel_for(std::ssize(requests), 2 * padded, [&](int i, float* scratch) {
+    LogprobRequest& req = requests[i];
+    const float* logits = req.logits;
     const float max_logit = runtime.kernels.row_max(logits, vocab_size);
     const double log_total =
         exact::log(runtime.kernels.exp_and_sum(logits, vocab_size, max_logit, kLog2E, scratch));
@@ -238,18 +235,18 @@ void compute_logprobs(Runtime& runtime, int vocab_size, std::vector<LogprobReque
       const auto value = static_cast<float>(static_cast<double>(logits[t]) - max_logit - log_total);
       return value > kMinLogprob ? value : kMinLogprob;
     };
-    request.logprob = logprob(request.token);
-    int likelier = 0;
-    for (int t = 0, token = request.token; t < vocab_size; ++t)
-      likelier += ranks_above(logits, t, token);
-    request.rank = likelier + 1;
+    req.logprob = logprob(req.token);
+    int rank = 1;
+    const int id = req.token;
+    for (int t = 0; t < vocab_size; ++t) rank += ranks_above(logits, t, logits[id], id);
+    req.rank = rank;
 
-    const int k = static_cast<int>(request.top.size());
+    const int k = static_cast<int>(req.top.size());
     if (k == 0) return;
     int* ids = reinterpret_cast<int*>(scratch + padded);
     find_top_k(logits, vocab_size, k, ids);
-    std::sort_heap(ids, ids + k, [logits](int a, int b) { return ranks_above(logits, a, b); });
-    for (int j = 0; j < k; ++j) request.top[j] = {ids[j], logprob(ids[j])};
+    std::sort_heap(ids, ids + k, by_rank(logits));
+    for (int j = 0; j < k; ++j) req.top[j] = {ids[j], logprob(ids[j])};
   });
 }
 

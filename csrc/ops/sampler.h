@@ -6,6 +6,7 @@
 // Wherever two logits tie, the lower token id counts as the likelier.
 #pragma once
 
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -15,11 +16,11 @@ namespace skipstone {
 
 struct SampleRequest {
   const float* logits;
-  std::vector<std::pair<int, float>> logit_bias;
+  std::vector<std::pair<int, float>> logit_bias = {};
   float repetition_penalty, frequency_penalty, presence_penalty;
-  std::vector<int> history;  // May be left empty if there is no penalty.
+  std::vector<int> history = {};  // May be left empty if there is no penalty.
   int prompt_length;
-  const uint32_t* mask;  // One bit for each token, or null.
+  const uint32_t* mask = nullptr;  // One bit for each token, or null.
   float temperature, min_p, top_p;
   int top_k;
   uint64_t seed;
@@ -37,8 +38,7 @@ struct LogprobRequest {
 };
 
 // Both throw std::invalid_argument for an id outside the vocabulary.
-std::vector<int> sample(Runtime& runtime, int vocab_size,
-                        const std::vector<SampleRequest>& requests);
-void compute_logprobs(Runtime& runtime, int vocab_size, std::vector<LogprobRequest>& requests);
+std::vector<int> sample(Runtime& runtime, int vocab_size, std::span<const SampleRequest> requests);
+void compute_logprobs(Runtime& runtime, int vocab_size, std::span<LogprobRequest> requests);
 
 }  // namespace skipstone

@@ -22,8 +22,7 @@ void bind_lookup(nb::module_& m) {
              std::optional<Array<const uint32_t>> mask) {
             std::span<const uint32_t> words;
             if (mask) words = {mask->data(), mask->size()};
-            auto [tokens, probs] = self.propose(tail, limit, min_prob, words);
-            return std::pair(std::move(tokens), std::move(probs));
+            return self.propose(tail, limit, min_prob, words);
           },
           "tail"_a, "limit"_a, "floor"_a, array("mask") = nb::none())
       .def("publish", &LookupDrafter::add_to_history);

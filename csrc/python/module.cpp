@@ -4,7 +4,6 @@
 
 #include "python/bindings.h"
 #include "runtime/dispatch.h"
-#include "runtime/roofline.h"
 
 using namespace skipstone;
 namespace nb = nanobind;
@@ -60,12 +59,12 @@ NB_MODULE(_core, m) {
       .def_prop_ro("busy_s", [](const Runtime& self) { return self.busy_s.load(); })
       .def_prop_ro("pulse", [](const Runtime& self) { return self.pool.heartbeat(); })
       .def_prop_ro("sampling_s", [](const Runtime& self) { return self.sampling_s.load(); })
-      .def("measure_read_rate", &measure_read_rate, unlocked)
+      .def("measure_read_rate", &Runtime::measure_read_rate, unlocked)
       .def(
           "measure_mac_rate",
           [](Runtime& self, const std::string& kind) {
             require(kind == "int8" || kind == "int16" || kind == "float32", "no such operand type");
-            return measure_mac_rate(self, kind == "int8" ? 1 : kind == "int16" ? 2 : 4);
+            return self.measure_mac_rate(kind == "int8" ? 1 : kind == "int16" ? 2 : 4);
           },
           unlocked);
 

@@ -20,8 +20,7 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
   Batch batch;
   size_t output_rows = 0;
   for (auto& [tokens, start, outputs, pages] : spans) {
-    batch.tokens.insert(batch.tokens.end(), tokens.begin(), tokens.end());
-    batch.spans.push_back({start, static_cast<int>(tokens.size()), outputs, std::move(pages)});
+    batch.add_span(tokens, start, outputs, std::move(pages));
     output_rows += outputs;
   }
   for (size_t i = 0; i < std::min(state_updates.size(), spans.size()); ++i) {
@@ -140,10 +139,7 @@ void bind_ops(nb::module_& m) {
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__", &init_kv_cache)
       .def_static("page_bytes", &KVCache::page_bytes)
-      .def("copy_page", [](KVCache& self, int from, int to) {
-        require(min_int(from, to) >= 0 && std::max(from, to) < self.pages, "there is no such page");
-        self.copy_page(from, to);
-      });
+      .def("copy_page", &KVCache::copy_page);
 
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<int, int, float, int, int, int, int>(), "layer"_a, "query_heads"_a, "scale"_a,

@@ -17,35 +17,31 @@ SampleRequest read_draw(nb::handle draw, size_t vocab_size, const RowOf& row) {
   const auto number = [&](const char* name) {
     return static_cast<float>(nb::cast<double>(rule.attr(name)));
   };
-  SampleRequest request{.logits = row(nb::cast<int>(draw.attr("row"))),
-                        .logit_bias = {},
-                        .repetition_penalty = number("repetition_penalty"),
-                        .frequency_penalty = number("frequency_penalty"),
-                        .presence_penalty = number("presence_penalty"),
-                        .history = {},
-                        .prompt_length = nb::cast<int>(draw.attr("prompt_len")),
-                        .mask = nullptr,
-                        .temperature = number("temperature"),
-                        .min_p = number("min_p"),
-                        .top_p = number("top_p"),
-                        .top_k = static_cast<int>(
-                            std::clamp<double>(nb::cast<double>(rule.attr("top_k")), 0, INT32_MAX)),
-                        .seed = nb::cast<uint64_t>(rule.attr("seed")),
-                        .choice = nb::cast<int>(rule.attr("choice")),
-                        .position = static_cast<int>(nb::len(history))};
+  SampleRequest req{.logits = row(nb::cast<int>(draw.attr("row"))),
+                    .repetition_penalty = number("repetition_penalty"),
+                    .frequency_penalty = number("frequency_penalty"),
+                    .presence_penalty = number("presence_penalty"),
+                    .prompt_length = nb::cast<int>(draw.attr("prompt_len")),
+                    .temperature = number("temperature"),
+                    .min_p = number("min_p"),
+                    .top_p = number("top_p"),
+                    .top_k = static_cast<int>(
+                        std::clamp<double>(nb::cast<double>(rule.attr("top_k")), 0, INT32_MAX)),
+                    .seed = nb::cast<uint64_t>(rule.attr("seed")),
+                    .choice = nb::cast<int>(rule.attr("choice")),
+                    .position = static_cast<int>(nb::len(history))};
   for (nb::handle entry : rule.attr("logit_bias").attr("items")()) {
-    request.logit_bias.push_back(nb::cast<std::pair<int, double>>(entry));
+    req.logit_bias.push_back(nb::cast<std::pair<int, double>>(entry));
   }
-  if (request.repetition_penalty != 1 || request.frequency_penalty != 0 ||
-      request.presence_penalty != 0) {
-    request.history = nb::cast<std::vector<int>>(history);
+  if (req.repetition_penalty != 1 || req.frequency_penalty != 0 || req.presence_penalty != 0) {
+    req.history = nb::cast<std::vector<int>>(history);
   }
   if (!mask.is_none()) {
     const auto words = nb::cast<Array<const uint32_t>>(mask, false);
     require(words.size() * 32 >= vocab_size, "a mask is too short");
-    request.mask = words.data();  // The caller's draw keeps it alive.
+    req.mask = words.data();  // The caller's draw keeps it alive.
   }
-  return request;
+  return req;
 }
 
 // The layers, the head and the sampler in one call. No array is made on the way, and the workers
@@ -65,9 +61,7 @@ class DecodeStep {
   std::vector<int> run(std::vector<SpanTuple> spans, nb::sequence draws) {
     Batch batch;
     for (auto& [tokens, start, pages] : spans) {
-      const int length = static_cast<int>(tokens.size());
-      batch.tokens.insert(batch.tokens.end(), tokens.begin(), tokens.end());
-      batch.spans.push_back({start, length, length, std::move(pages)});
+      batch.add_span(tokens, start, std::ssize(tokens), std::move(pages));
     }
     program_.check(batch);
     const int rows = batch.rows();
@@ -114,18 +108,16 @@ void bind_sampler(nb::module_& m) {
     return sample(runtime, static_cast<int>(logits.shape(1)), requests);
   });
 
-  m.def("score",
-        [](Runtime& runtime, Rows logits, const std::vector<std::tuple<int, int, int>>& queries) {
-          std::vector<LogprobRequest> requests;
-          for (const auto& [row, token, top] : queries)
-            requests.push_back({row_of(logits, row), token, top});
-          const nb::gil_scoped_release unlocked;
-          compute_logprobs(runtime, static_cast<int>(logits.shape(1)), requests);
-          std::vector<std::tuple<float, int, decltype(LogprobRequest::top)>> results;
-          for (LogprobRequest& request : requests)
-            results.emplace_back(request.logprob, request.rank, std::move(request.top));
-          return results;
-        });
+  using Query = std::tuple<int, int, int>;  // (row, token, top count)
+  m.def("score", [](Runtime& runtime, Rows logits, const std::vector<Query>& queries) {
+    std::vector<LogprobRequest> requests;
+    for (auto [row, token, top] : queries) requests.push_back({row_of(logits, row), token, top});
+    const nb::gil_scoped_release unlocked;
+    compute_logprobs(runtime, static_cast<int>(logits.shape(1)), requests);
+    std::vector<std::tuple<float, int, decltype(LogprobRequest::top)>> results;
+    for (auto& req : requests) results.emplace_back(req.logprob, req.rank, std::move(req.top));
+    return results;
+  });
 }
 
 }  // namespace skipstone::python

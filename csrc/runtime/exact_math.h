@@ -34,16 +34,8 @@ inline SinCos sincos(double angle) {
     c = 1 - c * (x * x) * (1.0 / (k * (k - 1)));
   }
   s *= x;
-  switch (static_cast<long long>(quarters) & 3) {
-    case 0:
-      return {s, c};
-    case 1:
-      return {c, -s};
-    case 2:
-      return {-s, -c};
-    default:
-      return {-c, s};
-  }
+  const SinCos quadrants[] = {{s, c}, {c, -s}, {-s, -c}, {-c, s}};
+  return quadrants[static_cast<long long>(quarters) & 3];
 }
 
 }  // namespace skipstone::exact

@@ -40,6 +40,11 @@ class Runtime {
                       [&](int task, int thread) { body(task, scratch_[thread].data<float>()); });
   }
 
+  // The machine's roofline on all threads: bytes read a second from a region of that size, with the
+  // best number of streams; and multiply-adds a second on operands of 1, 2 or 4 bytes.
+  double measure_read_rate(size_t bytes);
+  double measure_mac_rate(int operand_bytes);
+
   const Kernels& kernels;
   ThreadPool pool;
   MappedMemory workspace;             // Carries data between the phases of one op.

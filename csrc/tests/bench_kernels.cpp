@@ -8,7 +8,6 @@
 
 #include "quantize/pack.h"
 #include "runtime/dispatch.h"
-#include "runtime/roofline.h"
 
 namespace skipstone {
 namespace {
@@ -46,7 +45,7 @@ class Bench {
     std::normal_distribution<float> normal;
     for (float& value : floats_) value = normal(generator);
     std::fill_n(memory_.data(), kMemoryBytes, 0x3C);  // A normal number in every float type.
-    read_limit_ = measure_read_rate(runtime_, kMemoryBytes);
+    read_limit_ = runtime_.measure_read_rate(kMemoryBytes);
   }
 
   // One row streams its weights from memory; a whole band is bound by arithmetic.
@@ -76,7 +75,7 @@ class Bench {
              });
     };
     report(name + ", 1 row", tiles_per_s(1) * tile_bytes, "B/s", read_limit_);
-    const double limit = measure_mac_rate(runtime_, quantized ? 1 : 4);
+    const double limit = runtime_.measure_mac_rate(quantized ? 1 : 4);
     for (int rows : {8, 16, kBandRows}) {
       report(name + ", " + std::to_string(rows) + " rows",
              tiles_per_s(rows) * rows * kTile * kDepth, "MAC/s", limit);
@@ -111,7 +110,7 @@ class Bench {
     report(name + ", 3 rows", blocks_per_s(3, all_blocks) * head_page_bytes * kv::kBlockPages,
            "B/s", read_limit_);
     report(name + ", 96 rows", blocks_per_s(kRows, 4) * kRows * kv::kBlockTokens * 2 * kHeadDim,
-           "MAC/s", measure_mac_rate(runtime_, 2));
+           "MAC/s", runtime_.measure_mac_rate(2));
   }
 
   // No probe bounds these, so they have a rate alone.
