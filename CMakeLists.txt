@@ -18,6 +18,7 @@ if(SKIPSTONE_SANITIZE)
   add_compile_options(-fsanitize=${SKIPSTONE_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${SKIPSTONE_SANITIZE})
 endif()
+# Each folder includes only those before it: isa, kernels, runtime, quantize, ops, lookup, python.
 include_directories(csrc)
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/runtime/*.cpp csrc/quantize/*.cpp csrc/ops/*.cpp csrc/lookup/*.cpp)
@@ -36,7 +37,7 @@ function(add_kernels isa header)
 endfunction()
 
 add_kernels(portable portable.h)
-# The compiler knows its target even where CMake does not, as under Rosetta. dispatch.cpp asks the same.
+# Ask the compiler, as runtime/dispatch.cpp does: CMake gets the target wrong under Rosetta.
 include(CheckCXXSourceCompiles)
 check_cxx_source_compiles("int main() { return __x86_64__; }" for_x86)
 check_cxx_source_compiles("int main() { return __aarch64__; }" for_arm)

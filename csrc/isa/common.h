@@ -1,12 +1,12 @@
-// Small definitions that all of the core shares.
+// Constants and scalar helpers that every folder of the core uses.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-// Code that is compiled once for each instruction set must not leave behind a copy of a shared
-// inline function, or the linker may hand its AVX-512 copy to every caller. So what it calls is
-// either in that instruction set's namespace, or always inlined.
+// Kernels are compiled once for each instruction set (ISA). If one emitted a copy of a shared
+// inline function, the linker could give its AVX-512 copy to every caller. So whatever a kernel
+// calls is either in its ISA's namespace or always inlined.
 #define SKIPSTONE_INLINE inline __attribute__((always_inline))
 
 namespace skipstone {
@@ -15,7 +15,7 @@ inline constexpr int kLanes = 16;
 inline constexpr int kVectorBytes = 64;
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLog2E = 1.44269504f;
-// Adding this to a float under 2^22 in size leaves the nearest integer in the mantissa's low bits.
+// Adding this to x, for |x| < 2^22, leaves the nearest integer in the mantissa's low bits.
 inline constexpr float kRoundingShift = 0x1.8p23f;
 
 SKIPSTONE_INLINE constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }

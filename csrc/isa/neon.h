@@ -24,10 +24,10 @@ struct I {
 // A vector that is known to hold one word in every lane. The multiplies can read that word from a
 // single lane, so that it costs them a plain load and no broadcast.
 struct Splat : I {
-  float word;  // Its bits. The compiler loads a float straight into a vector register.
+  float word;  // The word's bits, as a float, which loads straight into a vector register.
 };
 
-// `op` of each of the four registers of the arguments.
+// Applies `op` to each of the four registers of the arguments.
 template <typename Vector, typename Op, typename... Arguments>
 SKIPSTONE_INLINE Vector by_quarters(Op op, Arguments... x) {
   return {op(x.a...), op(x.b...), op(x.c...), op(x.d...)};
@@ -166,8 +166,8 @@ SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
           vreinterpretq_s32_s16(vmovl_high_s8(high))};
 }
 
-// NEON has no sum of int16 pairs. Parting the pairs' first halves from their second lets two
-// widening multiply-adds do it at their full rate, and all rows of a tile share the parting.
+// NEON has no pairwise int16 multiply-add. With the pairs deinterleaved, two widening multiply-adds
+// do it at their full rate, and all rows of a tile share the deinterleaving.
 SKIPSTONE_INLINE void add_pairs(int32x4_t& low, int32x4_t& high, int32x4_t x_low, int32x4_t x_high,
                                 float pair) {
   const int16x8_t p = vreinterpretq_s16_s32(x_low), q = vreinterpretq_s16_s32(x_high);

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-// Marks the loops that must be unrolled for a tile to stay in registers. None does here.
+// Marks the loops that other ISAs unroll to keep a tile in registers.
 #define SKIPSTONE_UNROLL _Pragma("GCC unroll 1")
 
 namespace skipstone::SKIPSTONE_ISA {
@@ -14,7 +14,7 @@ namespace skipstone::SKIPSTONE_ISA {
 // Whether `dot_int8` sums four products into each 32-bit lane. If not, it sums two into each
 // 16-bit half, wrapping, and the kernel widens them in time; see q8.h.
 inline constexpr bool kHasInt8Dot = true;
-// The bytes of `dot_int8`'s first factor are codes plus this: unsigned for 128, and signed for 0.
+// `dot_int8`'s first operand holds each code plus this: 128 makes it unsigned, and 0 signed.
 inline constexpr int kByteOffset = 128;
 // A register tile has at most this many rows. It is widened only up to this many vectors of sums.
 inline constexpr int kTileRows = 1;
@@ -86,7 +86,7 @@ SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
   });
 }
 
-// Ties go to even. Kernels pass nothing over 2^22 in size, unless the model has produced a NaN.
+// Ties go to even. Kernels pass only |x| <= 2^22, unless the model has produced a NaN.
 SKIPSTONE_INLINE I round_to_int(F a) {
   return lanewise<I>([&](int i) {
     const float rounded = (a.v[i] + kRoundingShift) - kRoundingShift;
@@ -115,7 +115,7 @@ SKIPSTONE_INLINE void store_saturated(void* p, I a) {
 SKIPSTONE_INLINE void store_int8(void* p, I a) { store_saturated<int8_t, INT8_MAX>(p, a); }
 SKIPSTONE_INLINE void store_int16(void* p, I a) { store_saturated<int16_t, INT16_MAX>(p, a); }
 
-SKIPSTONE_INLINE I operator+(I a, I b) {  // It wraps.
+SKIPSTONE_INLINE I operator+(I a, I b) {  // Wraps on overflow.
   return lanewise<I>([&](int i) { return static_cast<int32_t>(uint32_t{0} + a.v[i] + b.v[i]); });
 }
 SKIPSTONE_INLINE I operator&(I a, I b) {
@@ -128,13 +128,13 @@ SKIPSTONE_INLINE I add_bytes(I a, I b) {  // Each byte wraps by itself.
   for (int i = 0; i < kVectorBytes; ++i) x[i] += y[i];
   return load_int(x);
 }
-// Zeros come in from the left.
+// A logical shift.
 template <int Bits>
 SKIPSTONE_INLINE I shift_right(I a) {
   return lanewise<I>(
       [&](int i) { return static_cast<int32_t>(static_cast<uint32_t>(a.v[i]) >> Bits); });
 }
-// Replaces each byte, which must be under 16, with that one of the table's.
+// Replaces each byte b, which must be under 16, with table[b].
 SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   uint8_t bytes[kVectorBytes];
   std::memcpy(bytes, indexes.v, sizeof bytes);
@@ -148,7 +148,7 @@ SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
   return load_int(wide);
 }
 
-// Adds to each lane of `sum` the products of the narrow numbers in that lane of `a` and `b`.
+// Adds to each lane of `sum` the dot product of the int8 or int16 in that lane of `a` and `b`.
 template <typename A, typename B>
 SKIPSTONE_INLINE I dot(I sum, I a, I b) {
   constexpr int kParts = 4 / sizeof(A);

@@ -1,5 +1,5 @@
-// Picks the vector types for the instruction set being compiled, and builds on them what every
-// set shares. The build names the set in SKIPSTONE_ISA and its header in SKIPSTONE_ISA_HEADER.
+// F (16 floats) and I (16 int32) for the ISA being compiled, and the helpers built on them. The
+// build names the ISA in SKIPSTONE_ISA and its header in SKIPSTONE_ISA_HEADER.
 #pragma once
 
 #include "isa/common.h"
@@ -8,7 +8,7 @@
 
 namespace skipstone::SKIPSTONE_ISA {
 
-// One tree on every instruction set, because float addition is not associative.
+// The same reduction tree on every ISA, because float addition is not associative.
 SKIPSTONE_INLINE float reduce_sum(F a) {
   a = a + swap_lanes<8>(a);
   a = a + swap_lanes<4>(a);
@@ -30,8 +30,8 @@ SKIPSTONE_INLINE float dot_floats(const float* a, const float* b, int n) {
   return reduce_sum(sum);
 }
 
-// 2^x for x <= 80, with a relative error under 3e-7. Lower inputs than -80, and NaN, give 2^-80:
-// that is nothing beside a softmax's largest term, and keeps clear of slow denormals.
+// 2^x for x <= 80, with a relative error under 3e-7. Inputs below -80, and NaN, give 2^-80, which
+// is negligible beside a softmax's largest term and avoids slow denormals.
 SKIPSTONE_INLINE F exp2(F x) {
   x = max(x, splat(-80.0f));
   const F shifted = x + splat(kRoundingShift);
@@ -43,14 +43,14 @@ SKIPSTONE_INLINE F exp2(F x) {
   return add_to_exponent(fma(p, f, splat(1.0f)), shifted);
 }
 
-// The 4 bytes at `p`, in every lane. A set may give it a type of its own, which is also an `I`.
+// Broadcasts the 4 bytes at `p` to every lane. An ISA may return a subclass of `I`.
 SKIPSTONE_INLINE auto splat_word(const void* p) {
   int32_t word;
   __builtin_memcpy(&word, p, sizeof word);
   return splat_int(word);
 }
 
-// How far ahead of a read stream to fetch.
+// The prefetch distance of a read stream.
 inline constexpr int kPrefetchBytes = 1024;
 
 // Fetches the line `ahead` bytes past `p`, which need not be valid, into the given cache level.
@@ -81,7 +81,7 @@ SKIPSTONE_INLINE void with_tile_rows(int rows, Body body) {
   body.template operator()<Rows>();
 }
 
-// Cuts `rows` into the fewest register tiles, of even heights, and calls
+// Splits `rows` into the fewest register tiles, of near-equal heights, and calls
 // `body<Rows>(first_row, tile_index)` for each.
 template <typename Body>
 SKIPSTONE_INLINE void for_each_row_tile(int rows, Body body) {

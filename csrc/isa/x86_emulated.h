@@ -1,5 +1,5 @@
-// AVX-512 and VNNI for a CPU that lacks them: SIMDe's intrinsics, those that SIMDe 0.7 is missing,
-// and stand-ins for the assembly in isa/x86.h. Compiled with AVX2, FMA and F16C.
+// AVX-512 and VNNI for testing on a CPU that lacks them: SIMDe's intrinsics, plus those that SIMDe
+// 0.7 is missing. Compiled with AVX2, FMA and F16C.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES

@@ -1,7 +1,7 @@
-// Attention over one block of paged keys and values, with both products in int16; see kv_cache.h.
+// Attention over one block of the paged KV cache, with Q K^T and P V in int16; see kv_cache.h.
 //
-// Order: the products are exact, and each row's softmax is its own, so a row's result does not
-// depend on its neighbours. Positions past a row's length hold stale data; they get a weight of 0.
+// Order: integer sums are exact and each row has its own softmax, so a row's result does not depend
+// on the batch. Positions past a row's length hold stale data, and get a weight of 0.
 //
 // Memory: the first register tile of rows reads the block from memory. While it reads keys it
 // prefetches the next block's keys, and likewise the values.
@@ -13,12 +13,12 @@ namespace {
 
 constexpr int kPagePairs = kv::kPageTokens / 2;
 constexpr int kQueryStride = kv::kMaxHeadDim + 2 * kLanes;
-// The bytes in which a vector of 16 pairs is stored.
+// The stored size of a vector of 16 pairs of codes.
 template <typename Code>
 constexpr int kVectorStride = 2 * kLanes * sizeof(Code);
 
-// Prefetches the keys or the values of as many pages of the next block as this one has. It takes a
-// little of each page in turn, because a core reads several streams faster than one.
+// Prefetches the keys or the values of as many pages of the next block as this one has. It cycles
+// through the pages, because a core reads several streams faster than one.
 class Prefetcher {
  public:
   Prefetcher(const AttentionArgs& args, int tokens, int offset)
@@ -40,8 +40,7 @@ class Prefetcher {
   ptrdiff_t offset_;
 };
 
-// sums[r][c] += the products of two pairs of int16 from row r of `a` with the two vectors at
-// `at(c)`.
+// sums[r][c] += the dot products of two int16 pairs from row r of `a` with two vectors at `at(c)`.
 template <typename Code, bool Prefetch, int Rows, int Wide, typename Address>
 SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_stride, Address at,
                                  Prefetcher& prefetcher) {
@@ -58,18 +57,18 @@ SKIPSTONE_INLINE void accumulate(I (&sums)[Rows][Wide], const int16_t* a, int a_
   }
 }
 
-// The scales, at `offset` in each chunk, of the block's `run`th 16 positions.
+// The scales, at `offset` in each head page, of the block's `run`th 16 positions.
 SKIPSTONE_INLINE F scales_of(const AttentionArgs& args, int offset, int run) {
   return load(reinterpret_cast<const float*>(args.head_pages[run / 2] + offset) + run % 2 * kLanes);
 }
 
-// Scores, still without the queries' scales.
+// Q K^T, with the keys' scales applied but not yet the queries'.
 template <typename Code, int Rows, bool Prefetch>
 __attribute__((noinline)) void compute_scores(const AttentionArgs& args, int row,
                                               float (*scores)[kv::kBlockTokens]) {
   constexpr int kWide = tile_width(Rows);
   const int dim = args.shape.dim, runs = ceil_div(args.lengths[row + Rows - 1], kLanes);
-  // A stride that is known here saves the inner loop a register for each row.
+  // A compile-time stride saves the inner loop a register for each row.
   alignas(64) int16_t queries[Rows][kQueryStride];
   for (int r = 0; r < Rows; ++r) {
     for (int i = 0; i < dim; i += kLanes) {
@@ -105,7 +104,7 @@ __attribute__((noinline)) void compute_scores(const AttentionArgs& args, int row
 }
 
 // Turns one row's scores into `padded` int16 weights that include the values' scales, and returns
-// what one code is worth. Notes the largest score and the sum of the weights in `stats`.
+// the weights' scale. Writes the largest score and the sum of the weights to `stats`.
 SKIPSTONE_INLINE float softmax(float* scores, int length, int padded, float query_scale,
                                const float* value_scales, int16_t* codes, float* stats) {
   const int last = (length - 1) / kLanes * kLanes, tail = length - last;
@@ -147,7 +146,7 @@ __attribute__((noinline)) void sum_values(const AttentionArgs& args, int row,
     const ptrdiff_t offset = args.shape.values_offset() + run * kRun;
     I sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat_int(0); });
-    // One flat loop: the optimiser would copy every sum on each turn of a nested one.
+    // One flat loop: the optimiser would copy every sum on each iteration of a nested one.
     for (size_t pair = 0; pair < pairs; pair += 2) {
       const uint8_t* const* head_page = args.head_pages + pair / kPagePairs;
       const uint8_t* values = *head_page + offset + pair % kPagePairs * kVectorStride<Code>;

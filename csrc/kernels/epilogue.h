@@ -1,4 +1,4 @@
-// What every product does with one row of a finished tile.
+// What both matmuls do with one row of a finished tile: the bias, then the `Epilogue`.
 #pragma once
 
 #include "isa/vector.h"

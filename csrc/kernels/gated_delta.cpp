@@ -1,15 +1,15 @@
-// The gated delta rule, see gated_delta.h; and the gate that such models put on attention.
+// The gated delta rule (see gated_delta.h), and the sigmoid gate that such models put on attention.
 #include "isa/vector.h"
 #include "kernels/kernels.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
-// In a mixed row, the numbers that follow q, k and v.
+// The scalars that follow q, k and v in a preprocessed row.
 enum Scalar { kDecay, kBeta, kQueryDotKey };
 
 constexpr float kL2NormEps = 1e-6f;
-// Each strip has two chains of sums. A second strip hides their latency, where there is room.
+// Each strip has two dependent chains of sums. A second strip hides their latency, if it fits.
 constexpr int kStrips = kAccumulators >= 8 ? 2 : 1;
 
 SKIPSTONE_INLINE F exp(F x) { return exp2(min(x * splat(kLog2E), splat(80.0f))); }
@@ -28,7 +28,7 @@ SKIPSTONE_INLINE void l2_normalize(float* x, int n, float norm) {
   for (int i = 0; i < n; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
-// All that a token needs and that does not depend on the state. `window` ends with its inputs.
+// Computes what a token needs that does not depend on the state. `window` ends with its inputs.
 void preprocess(const GatedDeltaArgs& args, const float* window, F rate, float* out) {
   const DeltaShape shape = args.shape;
   const int keys = shape.keys(), channels = shape.channels(), stride = shape.row_floats();
@@ -48,10 +48,10 @@ void preprocess(const GatedDeltaArgs& args, const float* window, F rate, float* 
   out[channels + kQueryDotKey] = dot_floats(out, out + keys, keys);
 }
 
-// Runs `Strips` strips over all the rows, and leaves in the place of each v what its q has read.
+// Runs `Strips` strips of the state over all rows, and overwrites each v with that row's output.
 //
-// A token's update is put off until the next token's sweep, which so loads and stores the strip
-// just once. Updates that are not to be kept go to `spare`.
+// A token's update is deferred to the next token's sweep, so each sweep loads and stores the strip
+// just once. Updates past `committed_rows` go to `spare`.
 template <int Strips>
 void scan(const GatedDeltaArgs& args, int column, float* prepared, float* spare) {
   const int dim = args.shape.key_dim, keys = args.shape.keys(), channels = args.shape.channels();

@@ -1,4 +1,4 @@
-// The pieces of a Hadamard transform, which is left unscaled.
+// Building blocks of the fast Walsh-Hadamard transform, without its 1 / sqrt(n) factor.
 #pragma once
 
 #include "isa/vector.h"
@@ -30,7 +30,7 @@ SKIPSTONE_INLINE void store_hadamard_4(F v0, F v1, F v2, F v3, float* p, int dis
   store(p + 3 * distance, b - d);
 }
 
-// From transforms of runs of `done` floats to those of runs of `hadamard_width(depth)`.
+// Combines transforms of `done` floats each into transforms of `hadamard_width(depth)` floats.
 SKIPSTONE_INLINE void finish_hadamard(float* x, int depth, int done) {
   const int width = hadamard_width(depth);
   int distance = done;

@@ -1,5 +1,8 @@
-// The kernels' interface. Each file beside this one is compiled once for each instruction set, and
-// all copies give the same bits. Kernels run on one thread, allocate nothing and check nothing.
+// The kernels' interface. Each .cpp in this folder is compiled once for each ISA, and all copies
+// give the same bits. Kernels run on one thread, allocate nothing and check nothing.
+//
+// A matmul's terms: its depth is the number of inputs. A strip is 16 output channels, one in each
+// lane. A tile is four strips. A band is the rows of activations that pass over a tile together.
 #pragma once
 
 #include "kernels/dtype.h"
@@ -9,22 +12,21 @@
 
 namespace skipstone {
 
-// A matrix's inputs (its depth) and outputs are both padded to a multiple of this. A tile is that
-// many output channels: four strips of 16.
+// A weight matrix's depth and output channels are both padded to a multiple of this.
 inline constexpr int kTile = 64;
 inline constexpr int kTileStrips = kTile / kLanes;
-// A band of this many rows keeps its sums for a tile in the first-level cache.
+// The most rows in a band. Their sums for one tile stay in the L1 cache.
 inline constexpr int kBandRows = 48;
-// How far each stream of the read probe runs: about one strip of a small model.
+// The length of each stream of the read probe: about one strip of a small model.
 inline constexpr int kProbeStreamBytes = 15 * 1024;
 
 inline constexpr float kNoNorm = -1.0f;
 
-// What happens to a row on its way into a product: (x / rms(x)) * gain, then the rotation.
+// Prepares a row for a matmul: (x / rms(x)) * gain, then the rotation.
 struct RowTransform {
   int width, depth;       // Before and after padding.
-  float norm_eps;         // Negative for no division by the RMS.
-  const float* gain;      // [depth], or null for ones.
+  float norm_eps;         // kNoNorm, or any negative number, skips the RMS norm.
+  const float* gain;      // [depth] multipliers, such as norm weights; null for ones.
   const float* rotation;  // From `rotation_table(depth)`, or null for none.
 };
 
@@ -46,53 +48,51 @@ struct MatmulArgs {
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;
-  const void* x;  // Rows of q8 tokens, or of `depth` floats.
+  const void* x;  // Rows of q8 activations, or of `depth` floats.
   const float* x_scales;
   Epilogue epilogue;
   float* y;
   ptrdiff_t y_stride;
 };
 
-// Some queries of one KV head, against one block of its positions.
+// Queries that share one KV head, against one block of its positions.
 struct AttentionArgs {
   kv::Shape shape;
   int rows;
-  const int16_t* queries;            // [rows][dim]
-  const float* query_scales;         // They include the softmax's factor, in base 2.
-  const int* lengths;                // Each row sees the block's positions below this; ascending.
-  const uint8_t* const* head_pages;  // This block's 8, then the next 8 to prefetch. Any valid chunk
-                                     // stands in for a page past the end.
-  float* partials;                   // [rows][kv::partial_floats(dim)]
-  const int* starts = nullptr;       // The first that each row sees, below its length; ascending.
-                                     // Null for 0.
+  const int16_t* queries;     // [rows][dim]
+  const float* query_scales;  // Each includes the softmax scale, in base 2.
+  const int* lengths;         // Each row sees the block's positions below this; ascending.
+  // This block's 8, then the next 8 to prefetch. Any valid one stands in for a page past the end.
+  const uint8_t* const* head_pages;
+  float* partials;              // [rows][kv::partial_floats(dim)]
+  const int* starts = nullptr;  // Each row's first position, below its length; ascending. Or null.
 };
 
 // clang-format off
 #define SKIPSTONE_KERNELS(X)                                                                       \
-  /* Writes `depth` floats to `out`, using as many in `scratch`. */                                \
+  /* Writes `depth` floats to `out`, and needs as many of `scratch`. */                            \
   X(void, transform_row, (const RowTransform&, const float* x, float* scratch, float* out))        \
-  /* Round a transformed row to q8, and return its scale. */                                       \
-  X(float, quantize_activations, (const float* x, int depth, uint8_t* out))                                 \
-  X(float, quantize_weights, (const float* x, int depth, int8_t* codes))                              \
-  /* One tile of a product, for at most `kBandRows` rows. */                                       \
-  X(void, matmul_quantized, (const MatmulArgs&, int tile, int first_row, int rows))                        \
-  X(void, matmul_float, (const MatmulArgs&, int tile, int first_row, int rows))                        \
-  /* Rounds a query to int16, to meet keys of that shape, and returns its scale. */                \
-  X(float, quantize_query, (const float* x, kv::Shape, int16_t* codes))                               \
-  X(void, store_kv, (const float* key, const float* value, kv::Shape, int slot, uint8_t* head_page))   \
-  X(void, attend_block, (const AttentionArgs&))                                                   \
-  /* Merges the partial results of a block into those of all the blocks before it. */              \
-  X(void, merge_partials, (const float* partials, int rows, int dim, float* totals))                  \
-  X(void, gated_delta, (const GatedDeltaArgs&))                                                          \
+  /* Quantize a transformed row to q8, and return its scale. */                                    \
+  X(float, quantize_activations, (const float* x, int depth, uint8_t* out))                        \
+  X(float, quantize_weights, (const float* x, int depth, int8_t* codes))                           \
+  /* One tile of a matmul, for at most `kBandRows` rows. */                                        \
+  X(void, matmul_quantized, (const MatmulArgs&, int tile, int first_row, int rows))                \
+  X(void, matmul_float, (const MatmulArgs&, int tile, int first_row, int rows))                    \
+  /* Quantizes a query to int16, to match keys of that shape, and returns its scale. */            \
+  X(float, quantize_query, (const float* x, kv::Shape, int16_t* codes))                            \
+  X(void, store_kv, (const float* key, const float* value, kv::Shape, int slot, uint8_t* out))     \
+  X(void, attend_block, (const AttentionArgs&))                                                    \
+  /* Merges a block's partial results into those of the blocks before it (online softmax). */      \
+  X(void, merge_partials, (const float* partials, int rows, int dim, float* totals))               \
+  X(void, gated_delta, (const GatedDeltaArgs&))                                                    \
   /* x *= sigmoid(gates). Both are read up to the next whole vector. */                            \
-  X(void, sigmoid_gate, (const float* gates, int n, float* x))                                         \
-  /* The largest of `x`, ignoring NaN. */                                                          \
-  X(float, row_max, (const float* x, int n))                                                       \
-  /* Writes 2^((x - max_logit) * factor), padded with zeros to a multiple of 16, and returns the sum. */ \
-  X(float, exp_and_sum, (const float* x, int n, float max_logit, float factor, float* out))             \
-  /* Writes a uniform number in (0, 1) for each id below n, which depends on the key and id. */    \
+  X(void, sigmoid_gate, (const float* gates, int n, float* x))                                     \
+  X(float, row_max, (const float* x, int n))  /* Ignores NaN. */                                   \
+  /* Writes 2^((x - max_logit) * factor), zero-padded to whole vectors, and returns the sum. */    \
+  X(float, exp_and_sum, (const float* x, int n, float max_logit, float factor, float* out))        \
+  /* Writes a uniform number in (0, 1) for each id below n, as a hash of the key and id. */        \
   X(void, uniform_noise, (uint64_t key, int n, float* out))                                        \
-  /* Probes of the machine's limits. The second returns the multiply-adds that it did. */          \
+  /* Roofline probes. The second returns the number of multiply-adds that it did. */               \
   X(void, probe_read, (const uint8_t* p, size_t bytes, int streams))                               \
   X(double, probe_mac, (int operand_bytes, int rounds))
 // clang-format on

@@ -1,17 +1,17 @@
-// How keys and values are stored: int16 or int8 codes, with one scale for each token and head.
+// The KV cache's format: int16 or int8 codes, with one scale for each token and head.
 //
-// A chunk is one head's share of one page in one layer. With `dim` padded to a multiple of 16:
+// Layout: a "head page" is one head's part of one page in one layer. `dim` is a multiple of 16.
 //   keys    [2 runs of 16 tokens][dim / 2][16 tokens][2 dims]
 //   values  [dim / 16][16 pairs of tokens][16 dims][2 tokens]
 //   then 32 key scales and 32 value scales, as floats.
-// So in both products an output keeps its own lane, and the inner loop reads consecutive vectors.
+// So in both Q K^T and P V each output keeps its own lane, and inner loops read sequentially.
 //
-// Overflow: queries and keys are scaled to a Euclidean length of 32,000, so by Cauchy-Schwarz a
-// score is near 2^30 at most. A block's attention weights are scaled to sum to 32,000 and values
-// to 32,000 at most, which gives the same bound. Both leave room for rounding.
+// Overflow: queries and keys are scaled to an L2 norm of 32,000, so by Cauchy-Schwarz a score is
+// near 2^30 at most. A block's attention weights are scaled to sum to 32,000, and values to 32,000
+// at most, which gives the same bound. Both leave room for rounding.
 //
-// int8 codes have the same layout in half the bytes, and widen as they load. A key's few large
-// dimensions would set a coarse scale for the rest, so there keys and queries are rotated first.
+// int8 codes have the same layout in half the bytes, and widen as they load. A key's outliers would
+// set a coarse scale for its other dimensions, so int8 keys and queries are rotated first.
 #pragma once
 
 #include "isa/common.h"
@@ -22,14 +22,14 @@ inline constexpr int kPageTokens = 32;
 inline constexpr float kFullScale = 32000.0f;
 inline constexpr int kMaxHeadDim = 512;
 
-// Attention is computed for blocks of this many positions, counted from position 0, and the blocks
-// are merged in order. The cuts are fixed, so threads may share out blocks and change no bit.
+// Attention is computed in blocks of this many positions, counted from position 0, and the blocks
+// are merged in order. The boundaries are fixed, so splitting blocks over threads changes no bit.
 inline constexpr int kBlockTokens = 256;
 inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
 
-// The sizes in a chunk.
+// Offsets within a head page.
 struct Shape {
-  int dim;
+  int dim;  // The head dimension, padded to whole vectors.
   int code_bytes = 2;
 
   SKIPSTONE_INLINE constexpr int values_offset() const { return dim * kPageTokens * code_bytes; }
@@ -42,7 +42,7 @@ struct Shape {
   }
 };
 
-// When `dim` does not fill a register tile, the kernel reads up to this far past a chunk, and
+// When `dim` does not fill a register tile, the kernel reads up to this far past a head page, and
 // discards what it finds.
 inline constexpr int kOverreadBytes = 3 * kPageTokens / 2 * kVectorBytes;
 

@@ -1,12 +1,12 @@
-// The q4 and q6 formats: q8 codes that take fewer bits to store. The scales, the tokens and the
-// integer sums are those of q8.h, and no code is over 64 in size, so its bounds always hold.
+// The q4 and q6 formats: q8 codes stored in fewer bits. The scales, activations and integer sums
+// are those of q8.h, and no code is over 64 in magnitude, so its bounds always hold.
 //
 // A rotated row is close to Gaussian, so one scale serves all of it. A q4 code picks one of the 16
-// levels that round a Gaussian best (Lloyd and Max). A q6 code is any integer from -32 to 31.
+// Lloyd-Max levels of a Gaussian. A q6 code is any integer from -32 to 31.
 //
-// The 4 vectors of a strip that meet one group of a token are stored in 2 or 3:
-//   q4  Stored vector j has the levels' indexes for vector 2j in its low nibbles, and for vector
-//       2j + 1 in its high ones.
+// Layout: the 4 vectors of a strip that cover one group of 16 inputs are stored in 2 or 3.
+//   q4  Stored vector j has the levels' indexes for vector 2j in its low nibbles, and those for
+//       vector 2j + 1 in its high ones.
 //   q6  Stored vector j has vector j's codes + 32 in the low 6 bits of its bytes. Its top 2 bits
 //       are bits 2j and 2j + 1 of vector 3's.
 #pragma once

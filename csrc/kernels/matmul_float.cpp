@@ -1,7 +1,7 @@
-// One tile of y = x W^T, for weights in the checkpoint's own precision.
+// One tile of y = x W^T, for f32, bf16 or f16 weights laid out as [strips][depth][16].
 //
 // Order: each output is summed left to right in its own lane, so the height of a register tile,
-// which follows the batch, changes no bit.
+// which depends on the batch size, changes no bit.
 #include "kernels/epilogue.h"
 
 namespace skipstone::SKIPSTONE_ISA {

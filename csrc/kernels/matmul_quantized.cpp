@@ -1,15 +1,16 @@
-// One tile of y = x W^T in q8, q6 or q4. The sums are exact integers (see q8.h), so each
-// instruction set adds them in the order that suits it. A tile's four strips are four read streams.
+// One tile of y = x W^T in q8, q6 or q4; q8.h and low_bit.h give the layouts and bounds. The sums
+// are exact integers, so each ISA may add in any order. A tile's four strips are four read streams.
 #include "kernels/epilogue.h"
 #include "kernels/low_bit.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
 
-constexpr int kSteps = q8::kGroup / 4;  // Vectors of a strip that one group meets.
+constexpr int kSteps = q8::kGroup / 4;  // Vectors of a strip that cover one group.
 
 template <DType Type>
-constexpr int kStoredVectors = low_bit::group_bytes(Type) / kVectorBytes;  // Those that hold them.
+// How many vectors those take in memory.
+constexpr int kStoredVectors = low_bit::group_bytes(Type) / kVectorBytes;
 
 using Sums = I[kTileStrips];
 
@@ -22,7 +23,7 @@ SKIPSTONE_INLINE I splat_byte(uint8_t x) {
   return splat_int(static_cast<int32_t>(x * 0x01010101u));
 }
 
-// The `step`th of the 4 vectors of the group that is stored at `group`.
+// Unpacks the `step`th of the 4 vectors of the group at `group`, as `dot_int8` takes it.
 template <DType Type>
 SKIPSTONE_INLINE I load_codes(const uint8_t* group, int step) {
   const auto stored = [group](int j) { return load_int(group + j * kVectorBytes); };
@@ -47,14 +48,14 @@ SKIPSTONE_INLINE I load_codes(const uint8_t* group, int step) {
   }
 }
 
-// From byte `at` of a strip to where its stream will be shortly, when that many `streams` run side
-// by side. It may be in the next tile.
+// How far past byte `at` of a strip to prefetch, when that many `streams` run side by side. Near
+// the strip's end, the target is in the stream's next strip, which may be in the next tile.
 SKIPSTONE_INLINE ptrdiff_t prefetch_distance(ptrdiff_t at, ptrdiff_t strip_bytes, int streams) {
   return kPrefetchBytes + (at + kPrefetchBytes < strip_bytes ? 0 : (streams - 1) * strip_bytes);
 }
 
-// For 16-bit lanes. A group must be widened into a second set of sums, and there are no registers
-// for those. So a group's weights stay in registers instead, and every row of the band passes by.
+// For ISAs that sum in 16 bits. A group must be widened into a second set of sums, for which there
+// are no registers. So a group's weights stay in registers instead, for every row of the band.
 template <DType Type>
 void sum_by_groups(Operands o, int rows, Sums* out) {
   constexpr int kWide = tile_width(kTileRows);
@@ -88,12 +89,12 @@ void sum_by_groups(Operands o, int rows, Sums* out) {
   }
 }
 
-// For 32-bit lanes: a register tile of sums runs the whole depth. Of several passes over the tile,
-// each prefetches its share of the next one.
+// For ISAs that sum in 32 bits: a register tile of sums runs the whole depth. If a band takes
+// several passes over the tile, each prefetches its share of the next tile.
 template <DType Type, int Rows, bool OnlyPass>
 void sum_in_registers(Operands o, int pass, int passes, Sums* out) {
   constexpr int kWide = tile_width(Rows);
-  // A turn of the loop takes the fewest vectors that are stored in whole cache lines.
+  // An iteration takes the fewest vectors that are stored in whole cache lines.
   constexpr int kStepsPerIteration = Type == DType::kQ8 ? 1 : Type == DType::kQ4 ? 2 : kSteps;
   constexpr int kLines = kStepsPerIteration * kStoredVectors<Type> / kSteps;
   const int prefetch_step = ceil_div(kVectorBytes, passes);

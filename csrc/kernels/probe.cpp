@@ -1,5 +1,4 @@
-// The bare loops that bound the real kernels: reads with no arithmetic, and arithmetic in
-// registers.
+// Roofline probes, which bound the real kernels: pure reads, and pure arithmetic in registers.
 #include "isa/vector.h"
 #include "kernels/kernels.h"
 
@@ -15,7 +14,7 @@ SKIPSTONE_INLINE void escape(const void* p) { asm volatile("" : : "r"(p) : "memo
 SKIPSTONE_INLINE I fetch(const I* p) { return load_int(p); }
 SKIPSTONE_INLINE F fetch(const F* p) { return *p; }
 
-// A register tile of `step(sum, a, b)`, on operands in the first-level cache.
+// A register tile of `step(sum, a, b)`, on operands in the L1 cache.
 template <typename Vector, typename Step>
 void run_tile(int rounds, Step step) {
   Vector a[kSteps][kWide] = {}, b[kTileRows] = {}, sums[kTileRows][kWide] = {};

@@ -1,4 +1,4 @@
-// Rounds a row to q8 codes that obey the bounds in q8.h.
+// Quantizes a row to q8 codes that obey the bounds in q8.h, which also defines a "half".
 #include "isa/vector.h"
 #include "kernels/kernels.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 // Under 127, so that half of it rounds to 63 and not 64.
 constexpr float kMaxCode = 126.9f;
-// Rounding adds at most sqrt(8) / 2 to a half's length.
+// Rounding adds at most sqrt(8) / 2 to a half's norm.
 constexpr float kMaxUnroundedNorm = q8::kMaxWeightNorm - 1.5f;
 
 // In each lane, the sum over the half that the lane belongs to.
@@ -19,9 +19,8 @@ SKIPSTONE_INLINE F sum_halves(F v) {
 
 constexpr float kMaxSquaredNorm = q8::kMaxActivationNorm * q8::kMaxActivationNorm;
 
-// Terms whose sum over a half is above `kMaxSquaredNorm` just if its codes break a bound. A pair
-// that is too large counts as a half that is too long, so that one sum finds both. All of it is
-// exact.
+// Terms whose sum over a half exceeds `kMaxSquaredNorm` exactly if its codes break a bound. A pair
+// that is too large is charged as a norm that is too large, so one exact sum tests both.
 SKIPSTONE_INLINE F bound_terms(F codes) {
   const F excess = max(abs(codes + swap_lanes<1>(codes)) - splat(q8::kMaxPairSum), splat(0));
   return fma(excess, splat(kMaxSquaredNorm), codes * codes);
@@ -32,7 +31,7 @@ SKIPSTONE_INLINE F round_nearest(F v) {
 }
 
 float absmax_scale(const float* x, int depth) {
-  // The floor keeps an empty row's scale, and its inverse, finite.
+  // The floor keeps an all-zero row's scale, and its inverse, finite.
   F even = splat(0x1p-60f), odd = even;
   for (int i = 0; i < depth; i += 2 * kLanes) {
     even = max(even, abs(load(x + i)));
@@ -48,7 +47,7 @@ float quantize_activations(const float* x, int depth, uint8_t* out) {
   const F inverse = splat(1.0f / scale);
   F total = splat(0);
   for (int start = 0; start < depth; start += kTile) {
-    // A group's steps are one long chain. So each step is taken for 4 groups, which then overlap.
+    // A group's steps form one dependency chain, so 4 groups are interleaved to hide its latency.
     constexpr int kGroups = kTile / q8::kGroup;
     const auto step = [](auto body) { for_each_cell<1, kGroups>([&](int, int g) { body(g); }); };
     F v[kGroups], halved[kGroups], codes[kGroups];

@@ -1,4 +1,4 @@
-// The passes over a whole row of logits that sampling and scoring need.
+// The passes over a whole row of logits that sampling and logprobs need.
 #include "isa/vector.h"
 #include "kernels/kernels.h"
 
@@ -12,8 +12,7 @@ SKIPSTONE_INLINE F load_tail(const float* x, int n) {
   return load(lanes);
 }
 
-// A bijection in which each input bit flips about half of the output bits. The multipliers are
-// those of MurmurHash3's finaliser.
+// MurmurHash3's finaliser: a bijection in which each input bit flips about half of the output.
 SKIPSTONE_INLINE uint32_t fmix32(uint32_t h) {
   h = (h ^ (h >> 16)) * 0x85EBCA6Bu;
   h = (h ^ (h >> 13)) * 0xC2B2AE35u;

@@ -1,4 +1,4 @@
-// Rounds queries, keys and values, and writes a token into its page; see kv_cache.h.
+// Quantizes queries, keys and values, and writes a token into its head page; see kv_cache.h.
 #include "kernels/hadamard.h"
 
 namespace skipstone::SKIPSTONE_ISA {
@@ -12,17 +12,17 @@ float max_abs(const float* x, int dim) {
   return reduce_max(magnitude);
 }
 
-// Done to a query and a key, it multiplies their product by `hadamard_width(dim)`.
+// Rotating both a query and a key multiplies their dot product by `hadamard_width(dim)`.
 const float* rotate(const float* x, int dim, float* out) {
   for (int i = 0; i < dim; i += kLanes) store(out + i, hadamard_16(load(x + i)));
   finish_hadamard(out, dim, kLanes);
   return out;
 }
 
-// Rounds `x` so that `magnitude` becomes the full scale, and returns what one code is worth.
+// Quantizes `x` so that `magnitude` maps to the full scale, and returns the scale.
 template <typename Code>
 float quantize(const float* x, int dim, float magnitude, Code* codes) {
-  // The floor keeps an empty row's scale, its inverse and its products normal numbers.
+  // The floor keeps an all-zero row's scale, its inverse and its products from being denormal.
   const float scale =
       (magnitude < 0x1p-24f ? 0x1p-24f : magnitude) / (sizeof(Code) == 1 ? 127 : kv::kFullScale);
   const F inverse = splat(1.0f / scale);

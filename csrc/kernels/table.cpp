@@ -1,4 +1,4 @@
-// Gathers one instruction set's kernels into the table that dispatch.cpp chooses from.
+// One ISA's table of kernels, for runtime/dispatch.cpp to choose from.
 #include "kernels/kernels.h"
 
 #define SKIPSTONE_QUOTE(text) #text

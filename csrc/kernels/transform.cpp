@@ -1,5 +1,5 @@
-// Norm, smoothing and rotation of one row. Weights and tokens go through the same orthogonal
-// rotation, which leaves their product alone and spreads outliers over the whole row.
+// RMS norm, smoothing and rotation of one row. Weights and activations go through the same
+// orthogonal rotation, which keeps their product and spreads outliers over the whole row.
 #include "kernels/hadamard.h"
 
 namespace skipstone::SKIPSTONE_ISA {

@@ -8,10 +8,10 @@
 namespace skipstone {
 namespace {
 
-constexpr uint32_t kOwnCapacity = 1 << 24;  // More than any context, so a place is a position.
-constexpr size_t kPromptContext = 8;        // Tokens of its prompt that go with a finished reply.
-constexpr int kMaxBehind = 6, kMaxAhead = 12;  // How far from the cursor a copy may pick up again.
-constexpr int kMaxMisses = 8;                  // Tokens after which a copy counts as over.
+constexpr uint32_t kOwnCapacity = 1 << 24;     // More than any context, so the ring never wraps.
+constexpr size_t kPromptContext = 8;           // Prompt tokens stored with a finished reply.
+constexpr int kMaxBehind = 6, kMaxAhead = 12;  // How far from the cursor a copy may resume.
+constexpr int kMaxMisses = 8;                  // Misses after which a copy has ended.
 constexpr float kAccuracyRate = 0.1f;
 
 uint32_t buckets_for(size_t tokens) {
@@ -84,7 +84,7 @@ void LookupDrafter::predict(const CopyState& state) {
     candidate(own_.token_at(state.cursor)).features[kAtCursor] = 1;
   }
   const float copying = std::log(1.0f + static_cast<float>(std::min(state.copied, 128)));
-  float total = 1;  // For none of them.
+  float total = 1;  // The weight of "none of them".
   for (Candidate& c : candidates_) {
     c.features[kBias] = 1;
     c.features[kCopying] = std::max(c.features[kAtCursor], c.features[kNearCursor]) * copying / 2;

@@ -1,5 +1,5 @@
-// Guesses a reply's next tokens from where its last ones occurred before: in its own text, or in
-// earlier replies. Guesses change no answer, so nothing here need be exact across machines.
+// N-gram (prompt lookup) drafting: proposes the tokens that followed a reply's last tokens before,
+// in its own text or in earlier replies. Drafts change no output, so bits may vary by machine.
 #pragma once
 
 #include <array>
@@ -9,29 +9,29 @@
 
 namespace skipstone {
 
-// What speaks for a token. Its score is the weighted sum, and a softmax over all the candidates
-// and "none of them" turns the scores into probabilities.
+// Features of a candidate token. Its score is their weighted sum, and a softmax over all candidates
+// and "none of them" gives the probabilities. speculate/lookup.py lists weights in this order.
 enum Feature {
   kBias,
-  kOwn,          // It followed a match in the reply's own text, prompt included...
-  kOwnLength,    // ...the longest of which has this logarithm...
-  kOwnCount,     // ...as their number has this one...
-  kOwnShare,     // ...and they are this share of all such matches, weighted by length.
-  kOwnAccuracy,  // How often this reply's guesses have been right of late.
+  kOwn,          // 1 if it followed a match in this request's prompt or output.
+  kOwnLength,    // The log of the longest such match's length.
+  kOwnCount,     // The log of the number of such matches.
+  kOwnShare,     // Their share of all candidates' matches, weighted by length squared.
+  kOwnAccuracy,  // A moving average of how often this request's best candidate was right.
   kHistory,      // The same five, for earlier replies.
   kHistoryLength,
   kHistoryCount,
   kHistoryShare,
   kHistoryAccuracy,
-  kInReply,     // It followed a match in the reply rather than in the prompt.
-  kAtCursor,    // It comes next in the passage being copied, if the last tokens replaced as many.
-  kNearCursor,  // It followed a match close to that place, so the edit added or dropped tokens.
-  kCopying,     // It is either of those, times the logarithm of how much has been copied.
+  kInReply,     // 1 if a match is in the output rather than in the prompt.
+  kAtCursor,    // 1 if it is next in the passage being copied, allowing for substitutions.
+  kNearCursor,  // 1 if a match is near that cursor, as after an insertion or deletion.
+  kCopying,     // Either of those two, times the log of the length copied.
   kFeatureCount
 };
 using Features = std::array<float, kFeatureCount>;
 
-// What all replies share: the finished ones, and the weights, which every token corrects a little.
+// Shared by all requests: finished replies, and the features' weights, which are learned online.
 struct LookupHistory {
   LookupHistory(uint32_t capacity, const Features& weights, float learning_rate);
 
@@ -45,17 +45,15 @@ class LookupDrafter {
   // Tokens, and the probability that each is accepted if those before it are.
   using Draft = std::pair<std::vector<int>, std::vector<float>>;
 
-  // `history` must outlive it. It reads only replies that were published with the same `salt`.
+  // `history` must outlive this. Only earlier replies with the same cache `salt` are visible.
   LookupDrafter(LookupHistory& history, uint64_t salt, std::vector<int> prompt);
 
-  // Adds tokens to the reply, and learns from how well they would have been guessed.
+  // Appends accepted tokens to the reply, and takes a gradient step on the weights for each.
   void extend(const std::vector<int>& tokens);
-  // Up to `limit` tokens to follow the reply and then `tail`, for as long as the chance that all
-  // are right is at least `min_prob`. The first is one whose bit is set in `mask`, unless it is
-  // empty.
+  // Up to `limit` tokens to follow the reply and then `tail`, while their joint probability is at
+  // least `min_prob`. The first token must have its bit set in `mask`, unless `mask` is empty.
   Draft propose(const std::vector<int>& tail, int limit, float min_prob,
                 std::span<const uint32_t> mask);
-  // Adds the reply to the history.
   void add_to_history();
 
  private:
@@ -67,9 +65,9 @@ class LookupDrafter {
     int length = 0;
   };
 
-  // How the reply has been going.
+  // Tracks the earlier passage that the reply is copying, as when it edits a text.
   struct CopyState {
-    uint32_t cursor = 0;  // The next place of the passage being copied.
+    uint32_t cursor = 0;  // The passage's next position.
     int copied = 0;       // Tokens taken from that passage. 0 if there is none.
     int missed = 0;       // Tokens since the last of them.
     float accuracy = 0.3f;

@@ -17,7 +17,7 @@ constexpr uint32_t kNoPosition = UINT32_MAX;
 NgramIndex::NgramIndex(uint32_t capacity, uint32_t buckets)
     : capacity_(capacity), buckets_(buckets) {
   require(std::has_single_bit(capacity) && std::has_single_bit(buckets),
-          "a corpus's sizes must be powers of two");
+          "an index's sizes must be powers of two");
   heads_.assign(kNgramSizes.size() * buckets, kNoPosition);
 }
 

@@ -1,4 +1,4 @@
-// The latest tokens of some texts, indexed by the tokens before each of them.
+// An n-gram index over the most recent tokens of some texts.
 #pragma once
 
 #include <array>
@@ -14,14 +14,14 @@ class NgramIndex {
  public:
   static constexpr int kMaxMatch = 32;
 
-  // A place whose past ends like the text that was looked up.
+  // A position whose preceding tokens match the end of the query.
   struct Match {
     uint32_t position;
-    int token;   // What came next there.
-    int length;  // How many tokens before it are the same.
+    int token;   // The token at that position.
+    int length;  // How many preceding tokens match.
   };
 
-  // Both are powers of two. Memory grows with the tokens held, up to `capacity` of them.
+  // Both must be powers of two. Memory grows with the tokens held, up to `capacity` of them.
   NgramIndex(uint32_t capacity, uint32_t buckets);
 
   // Adds the tokens of `text` from `from` on. Only look-ups with the same `salt` find them.
@@ -41,7 +41,7 @@ class NgramIndex {
   struct Entry {
     uint64_t salt;
     int token;
-    std::array<uint32_t, kNgramSizes.size()> previous;  // The last place in each of its buckets.
+    std::array<uint32_t, kNgramSizes.size()> previous;  // The next link in each of its chains.
   };
 
   const Entry& entry(uint32_t position) const { return entries_[position & (capacity_ - 1)]; }
@@ -49,7 +49,7 @@ class NgramIndex {
   void push(const Entry& added);
 
   uint32_t capacity_, buckets_;
-  uint32_t end_ = 0;  // Places count up from 0, and may wrap around.
+  uint32_t end_ = 0;  // Positions count up from 0, and may wrap around.
   std::vector<Entry> entries_;
   std::vector<uint32_t> heads_;  // [chains][buckets]
 };

@@ -9,7 +9,7 @@
 namespace skipstone {
 namespace {
 
-// Rows of a span that lie in one page, and see the same blocks.
+// Query rows of one span that lie in one page and attend to the same blocks.
 struct QueryTile {
   const Span* span;
   int row, position, length;
@@ -39,8 +39,8 @@ void read_head(const float* row, int head, const KVCache& cache, float* out) {
   std::fill(out + cache.head_dim, out + cache.shape.dim, 0.0f);
 }
 
-// Some blocks of one piece under one KV head. If they are not all its blocks, there is just one,
-// and its partial results wait at `partials_offset` to be merged.
+// One query tile and KV head, over all its blocks or, if split, just one. A split task leaves its
+// partial results at `partials_offset` in the workspace, to be merged.
 struct Task {
   const QueryTile* tile;
   int head, first_block, end_block;
@@ -120,7 +120,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
             stride = kv::partial_floats(dim);
   const std::vector<QueryTile> tiles = split_into_tiles(batch, *this);
 
-  // A few rows with a long past are too few tasks to share evenly, so there each block is one.
+  // Decoding a few long sequences gives too few tasks, so split them by block (flash-decoding).
   const bool split_kv = static_cast<int>(tiles.size()) * cache.heads < 8 * runtime.pool.threads();
   std::vector<Task> tasks, merges;
   ptrdiff_t used = 0;

@@ -22,21 +22,21 @@ class KVCache {
   void copy_page(int from, int to);
 
   const int pages, layers, heads, head_dim;
-  const kv::Shape shape;  // Its `dim` is `head_dim`, padded to whole vectors.
+  const kv::Shape shape;
 
  private:
   size_t page_bytes_;
   MappedMemory memory_;
 };
 
-// Turns dimension i of a head with dimension i + n, for n frequencies; any others stay as they are.
+// RoPE: rotates dimension i of a head with dimension i + n, for n frequencies, and leaves the rest.
 class Rope {
  public:
   Rope(std::vector<float> frequencies, float factor)
       : frequencies_(std::move(frequencies)), factor_(factor) {}
 
   int width() const { return 2 * static_cast<int>(frequencies_.size()); }
-  // Works out the angles of each row, once for all layers.
+  // Computes each row's angles, once for all layers.
   void prepare(const Batch& batch);
   void apply(int row, float* head) const;
 
@@ -49,12 +49,11 @@ class Rope {
 struct Attention {
   int layer, query_heads;
   float scale;
-  // Where they start in a row of `qkv`, which opens with the queries.
+  // Where keys and values start in a row of `qkv`. Queries start at 0.
   int key_column, value_column;
-  int window = 0;  // A row sees at most this many positions, itself included. 0 for no limit.
-  int first_position = 0;  // Positions before this are seen only by themselves.
+  int window = 0;          // Sliding window, including the row's own position. 0 for none.
+  int first_position = 0;  // Earlier positions are visible only to themselves.
 
-  // The first position that the row at `position` sees.
   int first_visible(int position) const {
     return std::max(window ? position + 1 - window : 0, std::min(first_position, position));
   }

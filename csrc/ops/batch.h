@@ -1,4 +1,4 @@
-// The rows of one pass, and the activations that ops hand to each other.
+// The batch of one forward pass, with a row for each token, and the activations between ops.
 #pragma once
 
 #include <utility>
@@ -8,26 +8,27 @@
 
 namespace skipstone {
 
-// What a pass does with a sequence's recurrent state. It has taken in the positions below `from`,
-// and its journal holds the rest up to the span. The pass moves it to `to`, and journals the rest.
+// How a pass advances a sequence's recurrent state. The state covers the positions below `from`,
+// and its journal holds the inputs from there to the span. The pass commits up to `to`, and
+// journals the rest, which may be draft tokens that are later rejected.
 struct StateUpdate {
   int slot = -1, from = 0, to = 0;
-  std::vector<std::pair<int, int>> snapshots = {};  // Positions at which to copy it, and where to.
+  std::vector<std::pair<int, int>> snapshots = {};  // (position, slot to copy the state to)
 };
 
 // Consecutive positions of one sequence, which are consecutive rows of the pass.
 struct Span {
-  int start;    // The first position.
-  int length;   // How many rows.
-  int outputs;  // How many of the last rows the caller wants back.
-  std::vector<int> pages;
+  int start;               // The first position.
+  int length;              // The number of rows.
+  int outputs;             // How many of the last rows the caller wants back.
+  std::vector<int> pages;  // The sequence's block table.
   StateUpdate state_update = {};
 };
 
 struct Batch {
   std::vector<int> tokens;  // One for each row.
   std::vector<Span> spans;
-  std::vector<const float*> inputs = {};  // Dense matrices, each with a row for each row.
+  std::vector<const float*> inputs = {};  // Dense [rows][width] matrices.
 
   int rows() const { return static_cast<int>(tokens.size()); }
   void add_span(const std::vector<int>& ids, int start, int outputs, std::vector<int> pages) {
@@ -38,8 +39,8 @@ struct Batch {
 
 // A matrix with a row for each row of the pass.
 struct Buffer {
-  int width;   // Floats that mean something.
-  int stride;  // Floats that an op may write.
+  int width;   // Floats of a row that are valid.
+  int stride;  // Floats of a row that an op may write.
   MappedMemory memory;
 
   float* row(int index) const { return memory.data<float>() + static_cast<size_t>(index) * stride; }

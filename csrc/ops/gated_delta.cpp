@@ -7,7 +7,7 @@
 namespace skipstone {
 namespace {
 
-// A state takes in a long span in runs of this many rows, whose inputs stay in cache.
+// A long span is processed in chunks of this many rows, whose inputs stay in cache.
 constexpr int kChunkRows = 64;
 constexpr int kMaxRows = kChunkRows + StateCache::kMaxPending;
 
@@ -34,7 +34,7 @@ StateCache::StateCache(int slots, int layers, int heads, DeltaShape shape)
   memory_ = MappedMemory(slots * slot_floats_ * sizeof(float));
 }
 
-// The states come first, so that a thread reads one head's after another's as one stream.
+// A slot holds all its states and then all its journals, so that states are read as one stream.
 float* StateCache::state(int slot, int layer, int head) const {
   return memory_.data<float>() + slot * slot_floats_ +
          static_cast<size_t>(layer * heads + head) * shape.state_floats();
@@ -47,7 +47,7 @@ float* StateCache::journal(int slot, int layer, int head) const {
 void StateCache::copy(Runtime& runtime, int from, int to, int pending) {
   require(min_int(from, to) >= 0 && std::max(from, to) < slots && from != to,
           "there is no such slot");
-  require(pending >= 0 && pending <= kMaxPending, "a journal has no such row");
+  require(pending >= 0 && pending <= kMaxPending, "the pending rows are out of range");
   const Runtime::Guard guard(runtime);
   runtime.pool.parallel_for(layers * heads, [&](int task, int) {
     const int layer = task / heads, head = task % heads;

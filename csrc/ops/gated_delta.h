@@ -1,4 +1,4 @@
-// Gated delta layers, and the slots that hold their states between passes.
+// Gated DeltaNet layers, and the cache that holds their recurrent states between passes.
 #pragma once
 
 #include <span>
@@ -9,8 +9,8 @@
 
 namespace skipstone {
 
-// A slot holds, for each layer and head, a state and a journal. The journal has the last inputs
-// that the state took in, for the convolution, and then those of the rows that are still pending.
+// A slot holds a state and a journal for each layer and head. The journal has the last committed
+// inputs, which the convolution needs, and then the inputs of the pending (uncommitted) rows.
 class StateCache {
  public:
   static constexpr int kMaxPending = 16;
@@ -33,7 +33,7 @@ class StateCache {
 
 class GatedDeltaLayer {
  public:
-  // Where each starts in a row of the input, which opens with all queries, all keys and all values.
+  // Where each starts in an input row, which begins with all queries, all keys and all values.
   struct Columns {
     int z, b, a;
   };
@@ -44,12 +44,12 @@ class GatedDeltaLayer {
     float norm_eps;
   };
 
-  // Each key head serves a run of the cache's heads. The weights are copied.
+  // Consecutive value heads share a key head. The weights are copied.
   GatedDeltaLayer(const StateCache& cache, int layer, int key_heads, Columns columns,
                   const Weights&);
 
   const StateCache& cache() const { return cache_; }
-  int inputs() const;  // Floats of a row that it reads.
+  int inputs() const;  // The floats that it reads of each row.
   int outputs() const { return cache_.heads * cache_.shape.value_dim; }
   void apply(Runtime& runtime, const Batch& batch, const Buffer& in, const Buffer& out) const;
 

@@ -7,12 +7,12 @@
 namespace skipstone {
 namespace {
 
-// Below this many rows a tile is bound by reading its weights, which each band does again.
+// With fewer rows a band is memory-bound, since each band reads the tile's weights again.
 constexpr int kMinBandRows = 8;
-// With as many tasks as this for each thread, the last to finish keeps the rest waiting little.
+// Enough tasks that the last one to finish leaves the other threads little idle time.
 constexpr int kTasksPerThread = 4;
 
-// Many threads on a narrow matrix need more bands than the rows alone would.
+// With many threads and few tiles, use more bands than the rows need.
 int count_bands(int rows, int tiles, int threads) {
   const int for_threads = min_int(ceil_div(kTasksPerThread * threads, tiles), rows / kMinBandRows);
   return std::max(ceil_div(rows, kBandRows), for_threads);
@@ -61,7 +61,7 @@ void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int row
     scales[r] = prepare(runtime.kernels, x + r * x_stride, scratch, prepared + r * row_floats);
   });
 
-  // Tasks run through the tiles for one band of rows, which so stays in cache.
+  // Consecutive tasks are the tiles of one band, so its activations stay in cache.
   const int tiles = this->tiles(), bands = count_bands(rows, tiles, runtime.pool.threads());
   if (bands == 1 && next.tasks) runtime.pool.set_prefetch_hint(next);
   runtime.pool.parallel_for(bands * tiles, [&](int task, int) {

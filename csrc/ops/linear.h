@@ -1,4 +1,4 @@
-// A linear layer over packed weights: the norm before it, the product, and the epilogue.
+// A linear layer over packed weights, fused with the RMS norm before it and an epilogue after it.
 #pragma once
 
 #include <vector>
@@ -7,15 +7,15 @@
 
 namespace skipstone {
 
-// Borrowed arrays, padded to whole tiles. The optional ones may be null.
+// Borrowed arrays, padded to whole tiles. `scales`, `bias` and `gain` may be null.
 struct LinearWeights {
   DType type;
   int inputs;    // Before padding.
-  int channels;  // After padding; gate and up count apart.
+  int channels;  // After padding, counting both gate and up.
   const uint8_t* packed;
   const float *scales, *bias;  // [channels]
   const float* gain;           // [depth]
-  float norm_eps;              // Negative for no norm.
+  float norm_eps;              // Or kNoNorm.
   Epilogue epilogue;
 };
 
@@ -29,15 +29,15 @@ class Linear {
   bool accumulates() const { return w_.epilogue == Epilogue::kAdd; }
 
   PrefetchHint prefetch_hint() const;
-  // `next` is what the product after this one reads.
+  // `next` describes the weights of the matmul after this one.
   void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
              ptrdiff_t y_stride, const PrefetchHint& next = {}) const;
 
-  // The two halves of `apply`, each on one thread, for ops that share out the work themselves.
+  // The two single-threaded phases of `apply`, for ops that schedule their own tasks.
   int tiles() const { return w_.channels / kTile; }
   size_t prepared_floats() const;
   size_t scratch_floats() const { return 2 * depth_; }
-  // Norms, rotates and rounds one row into `prepared`, and returns its scale.
+  // Normalises, rotates and quantizes one row into `prepared`, and returns its scale.
   float prepare(const Kernels& kernels, const float* x, float* scratch, float* prepared) const;
   // One tile, for at most `kBandRows` of the prepared rows.
   void multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,

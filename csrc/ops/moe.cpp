@@ -8,9 +8,9 @@
 namespace skipstone {
 namespace {
 
-// Every choice has rows of its own in staging, so a long pass goes through in parts.
+// Every assignment takes rows of the workspace, so a long prefill is processed in chunks.
 constexpr int kMaxChunkRows = 512;
-// The least that is worth waking another thread for.
+// The smallest tasks that are worth another thread.
 constexpr int kRowsPerTask = 4, kSlotsPerTask = 8;
 
 // Calls `body(index, scratch)` for each index below `count`, `per_task` of them to a task.
@@ -25,7 +25,7 @@ void for_each_index(Runtime& runtime, int count, int per_task, size_t floats, co
 
 Moe::Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize)
     : gate_up_(gate_up), downs_(std::move(downs)), top_k_(top_k), renormalize_(renormalize) {
-  require(top_k > 0 && top_k <= num_experts(), "the experts to choose are too few or too many");
+  require(top_k > 0 && top_k <= num_experts(), "top_k is out of range");
   require(gate_up.tiles() % num_experts() == 0 && !gate_up.accumulates(),
           "the experts are not stacked");
   for (const Linear* layer : downs_) {
@@ -41,7 +41,7 @@ Moe::Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, boo
 void Moe::route(const Kernels& kernels, const float* scores, float* scratch,
                 Assignment* out) const {
   const auto score = [&](int id) { return std::isnan(scores[id]) ? -kInfinity : scores[id]; };
-  // An insertion sort of the best so far, in which an equal score never passes a lower id.
+  // Top-k by insertion sort, in which an equal score never passes a lower id.
   for (int id = 0; id < num_experts(); ++id) {
     int at = min_int(id, top_k_);
     for (; at > 0 && score(id) > score(out[at - 1].expert); --at) {
@@ -86,15 +86,15 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
                  });
   const std::vector<Band> bands = assign_slots(assignments);
 
-  // Four matrices with a row for each slot, and the scales of whichever was prepared last. The odd
-  // vectors keep rows out of each other's cache sets.
+  // The workspace holds four matrices with a row for each slot, and the scales of the one that was
+  // quantized last. One vector of padding in a row avoids cache set conflicts.
   const size_t inner = gate_up_.outputs() / num_experts(),
                input_floats = gate_up_.prepared_floats();
   const size_t gated_floats = inner + kLanes, output_floats = down(0).outputs() + kLanes;
   float* inputs = runtime.workspace.reserve<float>(
       gate_up_.outputs() +
       slots * (input_floats + gated_floats + down_floats_ + output_floats + 1));
-  // A tile writes at its place in the whole stack, so an expert aims that far before its rows.
+  // A tile writes at its column in the whole stack, so each expert's `y` is offset back by that.
   float* gated = inputs + slots * input_floats + gate_up_.outputs();
   float* hidden = gated + slots * gated_floats;
   float* outputs = hidden + slots * down_floats_;
@@ -124,7 +124,7 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
     if (i % top_k_ == 0) observers[0]->observe(x.row(first + i / top_k_));
     observers[1 + assignments[i].expert]->observe(gated + assignments[i].slot * gated_floats);
   }
-  // Each expert has a gain of its own here. Its prepared rows are adjacent, from its band's start.
+  // Each `down` has its own smoothing. Its prepared rows are adjacent, from its band's start.
   for_each_index(runtime, std::ssize(bands), slots > kSlotsPerTask ? 1 : slots,
                  down(0).scratch_floats(), [&](int index, float* scratch) {
                    const Band b = bands[index];

@@ -1,8 +1,7 @@
-// A mixture of experts: each row adds to itself the weighted outputs of the few gated MLPs that
-// its router scored highest.
+// A mixture of experts: adds to each row the weighted outputs of its router's top-k gated MLPs.
 //
-// Order: ties between scores go to the lower id, and a row's experts are summed in id order. Each
-// product is a `Linear`'s, so which other rows chose an expert changes no bit.
+// Order: tied scores go to the lower id, and a row's experts are summed in id order. Each matmul is
+// a `Linear`, so which other rows chose an expert changes no bit.
 #pragma once
 
 #include <span>
@@ -19,26 +18,26 @@ class Moe {
   // Empty, or one for `gate_up` and then one for each expert's `down`.
   using Observers = std::vector<Observer*>;
 
-  // `gate_up` holds all the experts, each in the same number of whole tiles, so that a row is
-  // normed, rotated and rounded once for all. With `renormalize`, the softmax that weighs the
-  // experts runs over the chosen ones alone. The layers must outlive this.
+  // `gate_up` stacks all the experts, each in the same number of whole tiles, so that a row is
+  // quantized once for all of them. With `renormalize`, the router's softmax covers only the top k.
+  // The layers must outlive this object.
   Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize);
 
   int num_experts() const { return static_cast<int>(downs_.size()); }
   const Linear& gate_up() const { return gate_up_; }
   const Linear& down(int expert) const { return *downs_[expert]; }
 
-  // y += the mixture of x, by the router's `scores`. `y` may be `x`.
+  // y += MoE(x), routed by the logits in `scores`. `y` may be `x`.
   void apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
              const Observers& observers = {}) const;
 
  private:
-  // One of a row's experts. Slots number the choices by expert, and then by row.
+  // One of a row's experts. `slot` is its index once all assignments are sorted by expert and row.
   struct Assignment {
     int expert, slot;
     float weight;
   };
-  // Consecutive slots of one expert, which pass by a tile of its weights together.
+  // Consecutive slots of one expert, which are multiplied by a tile of its weights together.
   struct Band {
     int expert, first, rows;
   };
@@ -52,7 +51,7 @@ class Moe {
   std::vector<const Linear*> downs_;
   int top_k_;
   bool renormalize_;
-  size_t down_floats_ = 0;  // The most that any `down` prepares for a row.
+  size_t down_floats_ = 0;  // The largest `prepared_floats()` of any `down`.
 };
 
 }  // namespace skipstone

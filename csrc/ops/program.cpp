@@ -8,7 +8,7 @@ namespace skipstone {
 
 int Program::add_buffer(int width) {
   require(width > 0, "a buffer needs a width");
-  // The odd vector keeps the rows of a register tile out of each other's cache sets.
+  // One vector of padding avoids cache set conflicts between the rows of a register tile.
   buffers_.push_back({width, round_up(width, kTile) + kLanes, {}});
   return static_cast<int>(buffers_.size()) - 1;
 }
@@ -48,7 +48,7 @@ void Program::embed(const QuantizedEmbedding& table, int out, float scale) {
 }
 
 void Program::input(int out) {
-  require(!outputs_only_, "an input has all rows");
+  require(!outputs_only_, "an input must come before the output rows are selected");
   const size_t index = input_widths_.size(), width = buffer(out, 1).width;
   input_widths_.push_back(static_cast<int>(width));
   ops_.push_back([=, this](Batch& batch, const Taps&) {
@@ -59,7 +59,7 @@ void Program::input(int out) {
 }
 
 void Program::copy(int in, int out, int out_column) {
-  require(in != out && out_column >= 0, "a copy needs another place");
+  require(in != out && out_column >= 0, "a copy's destination is invalid");
   buffer(out, int64_t{out_column} + buffer(in, 1).width);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     const Buffer &x = buffers_[in], &y = buffers_[out];
@@ -92,7 +92,7 @@ void Program::rms_norm(std::span<const float> gain, float eps, int groups, int c
 void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
   require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
   buffer(in, layer.inputs());
-  require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its product");
+  require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its matmul");
   prefetch_hints_.back() = layer.prefetch_hint();
   const size_t next = prefetch_hints_.size();
   prefetch_hints_.emplace_back();
@@ -145,7 +145,7 @@ void Program::attend(const Attention& attention, int rope, int qkv, int out) {
 }
 
 void Program::sigmoid_gate(int in, int column, int out) {
-  require(in != out && column >= 0, "a gate needs another place");
+  require(in != out && column >= 0, "a gate's source is invalid");
   buffer(in, int64_t{column} + buffer(out, 1).width);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     const Buffer &gates = buffers_[in], &y = buffers_[out];
@@ -156,8 +156,9 @@ void Program::sigmoid_gate(int in, int column, int out) {
 }
 
 void Program::gated_delta(const GatedDeltaLayer& layer, int in, int out) {
-  require(!outputs_only_, "a recurrent layer takes in all rows");
-  require(in != out && (!states_ || states_ == &layer.cache()), "a recurrent layer is misplaced");
+  require(!outputs_only_, "a recurrent layer needs all rows");
+  require(in != out && (!states_ || states_ == &layer.cache()),
+          "a recurrent layer's buffer or cache is wrong");
   buffer(in, layer.inputs());
   buffer(out, layer.outputs());
   states_ = &layer.cache();

@@ -18,26 +18,26 @@ namespace skipstone {
 
 class Program {
  public:
-  // Where each tap that the caller wants should copy its rows.
+  // A tap exposes a buffer, such as the hidden states. This maps each wanted tap to its output.
   using Taps = std::map<int, float*>;
 
   // Both must outlive the program, as must every array that an op is given.
   Program(Runtime& runtime, KVCache& cache) : runtime_(runtime), cache_(cache) {}
-  Program(const Program&) = delete;  // Its ops point back at it.
+  Program(const Program&) = delete;  // The ops capture `this`.
 
   int add_buffer(int width);
   int add_rope(Rope rope);
 
   void embed(const Matrix& table, int out, float scale = 1);
   void embed(const QuantizedEmbedding& table, int out, float scale);
-  // Fills a buffer from the pass's next input.
+  // Fills a buffer from the next of `Batch::inputs`.
   void input(int out);
   void copy(int in, int out, int out_column);
   // RMS norm of each of `groups` runs of columns from `column` on, into the same columns of `out`.
   // With `accumulate`, it adds to what they hold.
   void rms_norm(std::span<const float> gain, float eps, int groups, int column, int in, int out,
                 bool accumulate = false);
-  // An `observer` is shown each row of its input.
+  // An `observer`, if not null, is given each input row.
   void linear(const Linear& layer, int in, int out, Observer* observer);
   void moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers);
   void store_kv(const Attention& attention, int rope, int qkv);
@@ -46,7 +46,7 @@ class Program {
   void sigmoid_gate(int in, int column, int out);
   void gated_delta(const GatedDeltaLayer& layer, int in, int out);
   void tap(int id, int buffer);
-  // From here on, the pass holds only its output rows; of the buffers, only these keep them.
+  // Later ops see only each span's output rows, which are kept in these buffers alone.
   void select_output_rows(const std::vector<int>& buffers);
 
   const std::vector<int>& input_widths() const { return input_widths_; }
@@ -73,7 +73,7 @@ class Program {
   std::map<int, Tap> taps_;
   std::vector<std::function<void(Batch&, const Taps&)>> ops_;
   std::vector<PrefetchHint> prefetch_hints_{
-      PrefetchHint{}};  // Of each linear op in turn, and then nothing.
+      PrefetchHint{}};  // One for each linear op, and then an empty one.
   std::vector<int> input_widths_;
   int vocab_size_ = 0;  // 0 if no op reads the tokens.
   bool outputs_only_ = false;

@@ -12,10 +12,10 @@ namespace {
 
 // Below this, only logits within rounding error of the largest could win.
 constexpr float kGreedyTemperature = 1e-6f;
-// What a token that cannot occur is given, since JSON has no infinity.
+// The logprob of an impossible token, since JSON has no infinity.
 constexpr float kMinLogprob = -9999.0f;
 
-// Calls `visit(t)` in order wherever `wanted(t)`, testing a run at a time so that it vectorises.
+// Calls `visit(t)` in order wherever `wanted(t)`, testing a chunk at a time so that it vectorises.
 template <typename Wanted, typename Visit>
 void scan(int n, Wanted wanted, Visit visit) {
   constexpr int kChunk = 64;
@@ -109,7 +109,6 @@ const float* process_logits(const SampleRequest& req, int n, float* copy, int* c
   return copy;
 }
 
-// SplitMix64's step.
 uint64_t splitmix64(uint64_t z) {
   z += 0x9E3779B97F4A7C15;
   z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9;
@@ -117,8 +116,8 @@ uint64_t splitmix64(uint64_t z) {
   return z ^ (z >> 31);
 }
 
-// E = -log(1 - u) is at least u, so only tokens that pass that cheap test need the logarithm.
-// The noise is made a run at a time, since a whole row of it would have to come from memory.
+// E = -log(1 - u) is at least u, so only tokens that pass a cheap test on u need the logarithm. The
+// noise is made a chunk at a time, since a whole row of it would not stay in cache.
 int gumbel_max(const Kernels& kernels, const float* weights, uint64_t key, int n, int argmax) {
   constexpr int kChunk = 1024;
   float noise[kChunk];
@@ -172,7 +171,7 @@ int sample_token(const Kernels& kernels, const SampleRequest& req, int n, float*
   if (argmax < 0) return -1;
   if (req.temperature < kGreedyTemperature || !std::isfinite(max_logit)) return argmax;
 
-  // A masked token's weight is 2^-80, which the noise is far too coarse to make win.
+  // A masked token's weight is 2^-80, and no noise value is small enough to make that win.
   const float factor = std::max(kLog2E / req.temperature, FLT_MIN);
   float total = kernels.exp_and_sum(logits, n, max_logit, factor, weights);
   const bool has_top_k = req.top_k > 0 && req.top_k < n;
@@ -187,7 +186,7 @@ int sample_token(const Kernels& kernels, const SampleRequest& req, int n, float*
 
   const uint64_t key = splitmix64(splitmix64(splitmix64(req.seed) ^ req.choice) ^ req.position);
   // Top-p needs no sort. If the winner is outside the nucleus, so is everything less likely: drop
-  // those and rerun the same race. The first winner inside it is the winner of the nucleus alone.
+  // those and retry with the same noise. The first winner inside it is the nucleus's own winner.
   while (true) {
     const int winner = gumbel_max(kernels, weights, key, n, argmax);
     if (winner == argmax || req.top_p >= 1) return winner;

@@ -1,9 +1,9 @@
 // Turns rows of logits into tokens and log-probabilities.
 //
-// Sampling is Gumbel-max, written as a race: token t finishes at E_t / p_t, where E_t is an
-// exponential variate keyed by seed, choice, position and t, and the first to finish wins. So a
-// draw depends on nothing else in the batch, and a drafter that shares the noise tends to agree.
-// Wherever two logits tie, the lower token id counts as the likelier.
+// Sampling is Gumbel-max in its exponential form: the token t with the largest p_t / E_t wins,
+// where E_t is an exponential variate keyed by seed, choice, position and t. So a sample depends on
+// nothing else in the batch, and a drafter that shares the noise tends to agree. Where two logits
+// tie, the lower token id ranks higher.
 #pragma once
 
 #include <span>
@@ -18,7 +18,7 @@ struct SampleRequest {
   const float* logits;
   std::vector<std::pair<int, float>> logit_bias = {};
   float repetition_penalty, frequency_penalty, presence_penalty;
-  std::vector<int> history = {};  // May be left empty if there is no penalty.
+  std::vector<int> history = {};  // Prompt and output tokens. May be empty if there is no penalty.
   int prompt_length;
   const uint32_t* mask = nullptr;  // One bit for each token, or null.
   float temperature, min_p, top_p;

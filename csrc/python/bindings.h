@@ -1,4 +1,4 @@
-// The NumPy arrays that the bindings accept, and the parts of the module.
+// What the bindings share: NumPy array types, their checks, and each file's entry point.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -49,7 +49,7 @@ inline const float* row_of(const Rows& rows, int index) {
 }
 
 inline Matrix matrix_of(const Bytes& bytes, DType type) {
-  require(!is_quantized(type) && bytes.shape(1) % size_of(type) == 0, "that is no float matrix");
+  require(!is_quantized(type) && bytes.shape(1) % size_of(type) == 0, "that is not a float matrix");
   return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
           static_cast<int>(bytes.shape(1) / size_of(type))};
 }

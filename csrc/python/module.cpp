@@ -20,7 +20,7 @@ struct sigaction previous_action;
 void on_bus_error(int number) {
   [[maybe_unused]] const auto written = write(STDERR_FILENO, kBusError, sizeof kBusError - 1);
   sigaction(number, &previous_action, nullptr);
-  raise(number);  // It is blocked until this returns.
+  raise(number);  // The signal is blocked until this handler returns.
 }
 
 void explain_bus_errors() {
@@ -33,7 +33,7 @@ void explain_bus_errors() {
 }  // namespace
 
 NB_MODULE(_core, m) {
-  // An engine that is still open when the interpreter exits is no fault.
+  // An engine that is still open when the interpreter exits is not a leak.
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kv::kPageTokens;
   m.attr("MAX_HEAD_DIM") = kv::kMaxHeadDim;

@@ -1,4 +1,4 @@
-// Bindings for the KV cache and the op list.
+// Bindings for the layers, their caches and the program that runs them.
 #include "ops/program.h"
 
 #include <algorithm>
@@ -49,11 +49,11 @@ std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
   return results;
 }
 
-// The scales and the gain are cut to the table's own rows and columns.
+// `scales` and `gain` are unpadded, so their lengths give the table's shape.
 void embed_packed(Program& program, Bytes packed, DType type, Floats scales, Floats gain, int out,
                   float scale) {
   const int rows = static_cast<int>(scales.size()), columns = static_cast<int>(gain.size());
-  require(is_quantized(type) && rows > 0 && columns > 0, "that is no packed table");
+  require(is_quantized(type) && rows > 0 && columns > 0, "that is not a quantized table");
   checked_placement(packed, rows, columns, type, 0, 1);
   program.embed(
       QuantizedEmbedding{type, packed.data(), scales.data(), rows, {gain.data(), columns}}, out,

@@ -1,4 +1,4 @@
-// Bindings for sampling and scoring, and for a whole step that ends in sampling.
+// Bindings for sampling and logprobs, and for a whole decode step that ends in sampling.
 #include "ops/sampler.h"
 
 #include <algorithm>
@@ -44,8 +44,8 @@ SampleRequest read_draw(nb::handle draw, size_t vocab_size, const RowOf& row) {
   return req;
 }
 
-// The layers, the head and the sampler in one call. No array is made on the way, and the workers
-// have no time to fall asleep. One thread at a time may use it.
+// The layers, the LM head and the sampler in one call, so that no NumPy array is made on the way
+// and the workers have no time to fall asleep. Not thread-safe.
 class DecodeStep {
  public:
   // (tokens, start, pages). Every row is an output.

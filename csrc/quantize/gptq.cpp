@@ -26,7 +26,7 @@ void multiply(const Kernels& kernels, const float* x, int rows, const float* str
   }
 }
 
-// Calls `body(above, below)` for each pair of entries that mirror each other, a block at a time.
+// Calls `body(above, below)` for each pair of entries that mirror each other across the diagonal.
 template <typename Body>
 void for_each_mirrored(Runtime& runtime, float* matrix, int depth, const Body& body) {
   runtime.pool.parallel_for(depth / kLanes, [&](int band, int) {
@@ -97,7 +97,7 @@ Gptq::Gptq(Runtime& runtime, float* hessian, int width, const float* gain, float
     trace += static_cast<double>(hessian[k * depth + k]) * gain[k] * gain[k];
     hessian[k * depth + k] *= 1 + shrinkage;
   }
-  // With no signal at all, L is the identity, and each weight is rounded to its nearest code.
+  // For an all-zero Hessian, L is the identity, which gives plain round-to-nearest.
   const float damp = trace > 0 ? static_cast<float>(damping * trace / width) : 1.0f;
 
   const std::vector<float> rotation = rotation_table(depth_);
@@ -118,7 +118,7 @@ Gptq::Gptq(Runtime& runtime, float* hessian, int width, const float* gain, float
   factorize(runtime, damp);
 }
 
-// Cholesky's method, a column of blocks at a time. No true pivot is under the damping.
+// Blocked Cholesky, a column of blocks at a time. No exact pivot is below the damping.
 void Gptq::factorize(Runtime& runtime, float min_pivot) {
   const int blocks = depth_ / kTile;
   const MappedMemory memory(sizeof(float) * blocks * kBlock);

@@ -1,7 +1,7 @@
-// Error-compensated rounding: GPTQ (Frantar et al., 2022), in the form of LDLQ (Chee et al., 2023).
+// GPTQ (Frantar et al., 2022), in the form of LDLQ (Chee et al., 2023).
 //
-// With H the Gram matrix of a product's inputs, a row of rounding errors e costs e H e^T. Write
-// H = L D L^T, with ones on L's diagonal. The cost is then the sum over k of
+// With H = X^T X the Hessian of a layer's inputs, a row of rounding errors e costs e H e^T. Write H
+// = L D L^T, with ones on L's diagonal. The cost is then the sum over k of
 //   D[k] * (e[k] + the sum over j > k of e[j] L[j][k])^2.
 // So weights are rounded from last to first, each towards the value that cancels that inner sum.
 //
@@ -14,17 +14,16 @@ namespace skipstone {
 
 class Gptq {
  public:
-  // Takes a Gram matrix from `add_hessian`, which it overwrites, into the basis in which weights
-  // are rounded: each of its `width` channels times its `gain`, and rotated. A sample of tokens
-  // leaves most directions looking quieter than they are. So the diagonal first grows by
-  // `shrinkage` times itself, and by `damping` times its mean.
+  // Overwrites `hessian`, from `add_hessian`, with its form in the weights' basis: each of its
+  // `width` channels times its `gain`, then rotated. A sample underestimates most directions'
+  // variance, so the diagonal grows by `shrinkage` times itself and `damping` times its mean.
   Gptq(Runtime& runtime, float* hessian, int width, const float* gain, float shrinkage,
        float damping);
 
   int depth() const { return depth_; }
 
-  // Rounds a tile of 64 rows, as [depth][64] in units of their scales, to codes of `type`, in
-  // place. It needs as many floats of `scratch`.
+  // Rounds a tile of 64 weight rows, given as [depth][64] in units of their scales, to codes of
+  // `type`, in place. Needs as many floats of `scratch`.
   void quantize_tile(const Kernels& kernels, DType type, float* tile, float* scratch) const;
 
  private:
@@ -35,7 +34,7 @@ class Gptq {
   void factorize(Runtime& runtime, float min_pivot);
 
   int depth_;
-  MappedMemory blocks_;  // Of L, each transposed.
+  MappedMemory blocks_;  // The blocks of L, each transposed.
 };
 
 // Rounds each of `n` weights, in units of its scale, to the nearest code of q4 or q6.

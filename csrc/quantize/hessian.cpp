@@ -7,10 +7,10 @@
 namespace skipstone {
 namespace {
 
-// A band of channels over this many tokens stays in the second-level cache.
+// A band of channels over this many tokens stays in the L2 cache.
 constexpr int kChunkTokens = 1024;
 
-// Patternless, or the rotation would gather a channel's mean into one spike. It cancels in x^T x.
+// Stops the rotation from gathering a channel's mean into one spike. The signs cancel in x^T x.
 float random_sign(uint32_t token) {
   token *= 0x9E3779B9u;
   return (token ^ token >> 15) * 0x85EBCA6Bu >> 31 ? -1.0f : 1.0f;

@@ -1,4 +1,4 @@
-// Lays out a checkpoint's matrices for the kernels, and gathers the statistics that q8 needs.
+// Packs a checkpoint's weight matrices into the strips that the matmul kernels read.
 #pragma once
 
 #include "runtime/runtime.h"
@@ -14,13 +14,13 @@ struct Matrix {
   void read_row(int row, float* out) const;
 };
 
-// In one order on every machine.
+// Sums in the same order on every machine.
 double sum_of_squares(const float* x, int n);
 
 // The Hartley matrix for `RowTransform::rotation`, scaled so that the whole rotation is orthogonal.
 std::vector<float> rotation_table(int depth);
 
-// Where a matrix's strips go among those of a fused matrix: `first`, then every `step`th.
+// Where a matrix's strips go in a fused matrix, such as QKV: at `first`, then every `step`th.
 struct StripPlacement {
   int first, step;
   ptrdiff_t of(int strip) const { return first + static_cast<ptrdiff_t>(strip) * step; }
@@ -29,7 +29,7 @@ struct StripPlacement {
 // Copies `w` into zeroed strips of the same precision.
 void pack_floats(Runtime& runtime, const Matrix& w, StripPlacement placement, uint8_t* packed);
 
-// Multiplies each column of `w` by its `smoothing` (padded to the depth), rotates and rounds.
+// Multiplies the columns of `w` by `smoothing` ([depth], or null), rotates and quantizes each row.
 void pack_q8(Runtime& runtime, const Matrix& w, const float* smoothing, StripPlacement placement,
              uint8_t* packed, float* scales);
 

@@ -32,7 +32,7 @@ float choose_scale(DType type, const float* row, int depth) {
     for (int i = 0; i < kLanes; ++i) absmax[i] = std::max(absmax[i], std::abs(row[k + i]));
   }
   const auto rms = static_cast<float>(std::sqrt(sum_of_squares(row, depth) / depth));
-  // The floor keeps the inverse of an empty row's scale finite.
+  // The floor keeps the inverse of an all-zero row's scale finite.
   return std::max({rms / codes_per_rms,
                    *std::max_element(std::begin(absmax), std::end(absmax)) / codes_per_absmax,
                    0x1p-60f});
@@ -60,7 +60,7 @@ void quantize_rows(Runtime& runtime, const Matrix& w, const float* smoothing, DT
   const std::vector<float> rotation = rotation_table(depth);
   const RowTransform transform{w.columns, depth, kNoNorm, smoothing, rotation.data()};
   const Kernels& kernels = runtime.kernels;
-  // Rows lie a vector more than their depth apart, which keeps them out of each other's cache sets.
+  // One vector of padding between rows avoids cache set conflicts.
   const size_t stride = depth + kLanes, floats = kTile * stride;
   runtime.parallel_for(ceil_div(w.rows, kTile), 2 * floats, [&](int task, float* rows) {
     const int first = task * kTile, count = min_int(kTile, w.rows - first);

@@ -1,4 +1,4 @@
-// A matrix of q4, q6 or q8 codes in plain rows, as a quantized model's folder stores it.
+// A row-major matrix of q4, q6 or q8 codes, as a quantized checkpoint stores it.
 //
 // Unlike the kernels' strips, this layout must never change (see docs/formats.md). A row is a
 // little-endian stream of unsigned numbers of 4, 6 or 8 bits: the index of a q4 level, or a code
@@ -22,16 +22,15 @@ struct QuantizedRows {
   void read_codes(int row, int8_t* codes) const;
 };
 
-// Multiplies each column of `w` by its `smoothing` (padded to the depth), rotates, and rounds into
-// plain rows. Errors are compensated if there is `gptq`, except in q8, where they are too small
-// to matter.
+// Multiplies the columns of `w` by `smoothing` ([depth]), rotates and quantizes each row. With
+// `gptq`, errors are compensated, except in q8, where they are too small to matter.
 void quantize_rows(Runtime& runtime, const Matrix& w, const float* smoothing, DType type,
                    const Gptq* gptq, uint8_t* out, float* scales);
 
 void pack_quantized(Runtime& runtime, const QuantizedRows& w, StripPlacement placement,
                     uint8_t* packed);
 
-// Turns a row's codes back into weights.
+// Turns a row's codes back into weights, undoing the rotation and the smoothing.
 class Dequantizer {
  public:
   Dequantizer(const float* gain, int columns);
@@ -48,7 +47,7 @@ class Dequantizer {
   std::vector<float> rotation_;
 };
 
-// An embedding that is stored as the strips of a product, and may be the output head's own.
+// An embedding table stored as a matmul's strips, so that a tied LM head can share it.
 struct QuantizedEmbedding {
   DType type;
   const uint8_t* packed;

@@ -25,7 +25,7 @@ struct Candidate {
 std::vector<Candidate> candidates() {
   std::vector<Candidate> all{{&portable::kKernels, ""}};
 #ifdef __x86_64__
-  // These checks also ask whether the operating system saves the wide registers.
+  // These checks also test that the operating system saves the wide registers.
 #define SKIPSTONE_NEEDS(feature) std::string(__builtin_cpu_supports(feature) ? "" : " " feature)
   // Every CPU with AVX2 and FMA has F16C too, which some compilers cannot ask about.
   std::string missing = SKIPSTONE_NEEDS("avx2") + SKIPSTONE_NEEDS("fma");

@@ -14,7 +14,7 @@
 
 namespace skipstone {
 
-// From the plainest to the fastest; never empty.
+// Slowest first; never empty.
 std::vector<const Kernels*> supported_kernels();
 
 // The named instruction set's kernels, or the fastest for an empty name. Throws

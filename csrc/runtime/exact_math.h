@@ -1,5 +1,5 @@
-// Functions that libm rounds differently from one system to the next, built here from the
-// operations that IEEE 754 defines exactly. Each is good to about 1e-15.
+// log, sin and cos with the same bits on every system, which libm does not promise. They use only
+// operations that IEEE 754 defines exactly, and are accurate to about 1e-15.
 #pragma once
 
 #include <cmath>

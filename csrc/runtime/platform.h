@@ -7,7 +7,7 @@
 
 namespace skipstone {
 
-// Zeroed, page-aligned memory that becomes resident only where it is touched.
+// An anonymous mmap: zeroed, page-aligned, and resident only where it is touched.
 class MappedMemory {
  public:
   MappedMemory() = default;
@@ -34,14 +34,14 @@ class MappedMemory {
   std::unique_ptr<void, Unmap> data_;
 };
 
-// Whether the CPU has AVX-VNNI, or Arm's dot-product instructions. Not every compiler can ask.
+// Whether the CPU has AVX-VNNI or Arm's dotprod, which not every compiler has a builtin for.
 bool has_int8_dot();
 
 // Tells the CPU that this thread is spinning.
 void cpu_relax();
 
-// Puts this thread in the default floating-point mode while it lives. Other libraries in the
-// process may have chosen to flush denormals, which would change the bits.
+// Sets this thread's default floating-point mode for a scope. Another library in the process may
+// have turned on flush-to-zero, which would change the bits.
 class DefaultFloatMode {
  public:
   DefaultFloatMode();

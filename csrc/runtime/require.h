@@ -4,9 +4,9 @@
 
 namespace skipstone {
 
-// Guards the core against its caller's mistakes. Python sees a ValueError.
-inline void require(bool condition, const char* otherwise) {
-  if (!condition) throw std::invalid_argument(otherwise);
+// Checks an argument. Python sees a ValueError.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 }  // namespace skipstone

@@ -1,4 +1,4 @@
-// What one engine computes with: its kernels, its threads and their scratch memory.
+// One engine's compute resources: its kernels, its threads and their scratch memory.
 #pragma once
 
 #include <atomic>
@@ -17,7 +17,7 @@ class Runtime {
   Runtime(const Kernels& kernels, int threads)
       : kernels(kernels), pool(threads), scratch_(threads) {}
 
-  // Held for the length of each call from outside, so that callers on two threads take turns.
+  // Held during each call from Python: serialises callers, sets the float mode and counts the time.
   class Guard {
    public:
     explicit Guard(Runtime& runtime) : lock_(runtime.mutex_), busy_s_(runtime.busy_s) {}
@@ -32,7 +32,7 @@ class Runtime {
     DefaultFloatMode mode_;
   };
 
-  // Calls `body(task, scratch)` for each task, with `floats` of scratch that it alone uses.
+  // Calls `body(task, scratch)` for each task, with `floats` of private scratch memory.
   template <typename Body>
   void parallel_for(int tasks, size_t floats, const Body& body) {
     for (MappedMemory& memory : scratch_) memory.reserve<float>(floats);
@@ -48,8 +48,8 @@ class Runtime {
   const Kernels& kernels;
   ThreadPool pool;
   MappedMemory workspace;             // Carries data between the phases of one op.
-  std::atomic<double> busy_s{0};      // The length of all turns so far.
-  std::atomic<double> sampling_s{0};  // Of those that sampled.
+  std::atomic<double> busy_s{0};      // Total time under a Guard.
+  std::atomic<double> sampling_s{0};  // The part of that spent sampling.
 
  private:
   std::vector<MappedMemory> scratch_;

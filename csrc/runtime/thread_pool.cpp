@@ -9,18 +9,18 @@
 namespace skipstone {
 namespace {
 
-// Longer than the gaps inside a pass, and shorter than those between passes, when the server's
-// thread wants the core.
+// How long a worker spins before it sleeps: longer than the gaps inside a forward pass, and shorter
+// than those between passes, when the server's thread needs the core.
 constexpr auto kSpinTime = std::chrono::microseconds(100);
 
-// It fits the second-level cache of any core, beside what the ops in between use.
+// Fits the L2 cache of any core, beside what the ops in between use.
 constexpr size_t kMaxPrefetchBytes = 192 << 10;
 constexpr int kLineBytes = 64;
-// How many other threads' runs a worker looks into. With many threads, all looking into all would
-// cost more than a small op does. The caller still looks everywhere, so every task gets done.
+// How many other threads a worker tries to steal from. With many threads, trying all would cost
+// more than a small op does. The calling thread tries all, so every task gets done.
 constexpr int kMaxVictims = 7;
 
-// Where a thread's run starts. Rounding up gives the odd task to the caller, which starts first.
+// Rounding up gives the odd task to the calling thread, which starts first.
 uint64_t range_start(uint64_t thread, int threads, int tasks) {
   return (thread * tasks + threads - 1) / threads;
 }

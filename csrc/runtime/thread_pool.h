@@ -1,4 +1,4 @@
-// A pool of threads that share out numbered tasks.
+// A work-stealing thread pool for parallel loops.
 #pragma once
 
 #include <atomic>
@@ -10,23 +10,23 @@
 
 namespace skipstone {
 
-// Memory that a run's tasks will read: the same number of bytes each, in order.
+// The memory that a coming loop will read: `task_bytes` for each task, in order.
 struct PrefetchHint {
   const uint8_t* start = nullptr;
   size_t task_bytes = 0;
   int tasks = 0;
 };
 
-// Each thread starts on a run of consecutive tasks of its own, so that it reads memory in order and
-// can prefetch. When its run is done it takes tasks from the ends of the others', so a thread that
-// is slow, asleep or descheduled holds up only the task in its hands.
+// Each thread starts on its own range of consecutive tasks, so that it reads memory in order and
+// can prefetch. Then it steals from the ends of the others' ranges, so a thread that is slow,
+// asleep or descheduled delays only the task that it is running.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // The caller of `parallel_for` counts as one.
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(ranges_.size()); }
-  // How often `parallel_for` has been called. Any thread may ask, to see that work goes on.
+  // The number of loops started. Any thread may read it, to tell a slow pass from a hung one.
   uint64_t heartbeat() const { return heartbeat_.load(std::memory_order_relaxed); }
 
   // Calls `body(task, thread)` for each task below `tasks`, and returns when all are done. `body`
@@ -38,20 +38,20 @@ class ThreadPool {
     });
   }
 
-  // From the end of the next run on, a thread that has to wait fetches the start of its share of
-  // these. So memory stays busy through barriers and the small ops between two products.
+  // Threads that wait after the next loop prefetch the start of their share of `hint`. That keeps
+  // the memory bus busy through barriers and the small ops between two matmuls.
   void set_prefetch_hint(const PrefetchHint& hint);
 
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
-  // The first task that is left in the high half, and the end in the low.
+  // `bounds` holds the next task in its high half, and the end in its low half.
   struct alignas(128) TaskRange {
     std::atomic<uint64_t> bounds{0};
-    std::atomic<uintptr_t> prefetch_start{0};  // Where its thread should fetch from next, or 0.
+    std::atomic<uintptr_t> prefetch_start{0};  // Where its thread should prefetch next, or 0.
     int pop(bool from_front);                  // -1 if none is left.
   };
-  // What a waiting thread has yet to fetch.
+  // What a waiting thread has yet to prefetch.
   struct PrefetchCursor {
     uintptr_t next = 0, end = 0;
   };
@@ -65,7 +65,7 @@ class ThreadPool {
   void stop();
 
   std::vector<TaskRange> ranges_;
-  // Written before the runs are, and read only by a thread that holds one of their tasks.
+  // Written before `ranges_`, and read only by a thread that has popped a task.
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<uint64_t> heartbeat_{0};

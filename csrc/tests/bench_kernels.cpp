@@ -1,5 +1,5 @@
-// Times the hot kernels on one thread, on each instruction set, against that set's probes.
-// The shapes are those of SmolLM2-360M. A first argument names the one set to time.
+// Times the hot kernels on one thread, on each ISA, against that ISA's roofline probes. The shapes
+// are those of SmolLM2-360M. A first argument names the one ISA to time.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -15,7 +15,7 @@ namespace {
 constexpr int kDepth = 960, kHeadDim = 64;
 constexpr size_t kMemoryBytes = 256 << 20;  // Far more than a cache holds.
 
-// Calls a second, in the best of many short spells, since other programs only ever slow one down.
+// Calls a second, in the best of many short trials, since other programs only ever slow one down.
 double rate_of(const auto& body) {
   using Clock = std::chrono::steady_clock;
   double best = 0;
@@ -82,7 +82,7 @@ class Bench {
     }
   }
 
-  // Three query heads share a KV head. One token streams its past; a page of them reuses it.
+  // Three query heads share a KV head. Decode streams the cache; prefill of a page reuses it.
   void attention(const std::string& name, kv::Shape shape) {
     constexpr int kRows = 3 * kv::kPageTokens;
     const int head_page_bytes = shape.head_page_bytes();
@@ -113,7 +113,7 @@ class Bench {
            "MAC/s", runtime_.measure_mac_rate(2));
   }
 
-  // No probe bounds these, so they have a rate alone.
+  // Row kernels have no roofline probe, so only their rate is reported.
   void rows() {
     const float* x = floats_.data();
     const int n = static_cast<int>(floats_.size());
@@ -147,7 +147,7 @@ class Bench {
   MappedMemory memory_{kMemoryBytes};
   std::vector<float> floats_;
   double read_limit_;
-  int next_ = 0;  // It goes on from one timing to the next, so that none starts on cached memory.
+  int next_ = 0;  // Carries over between timings, so that none starts on cached memory.
 };
 
 }  // namespace

@@ -25,7 +25,7 @@ bool add_test(const char* name, bool on_every_isa, Body body);
 #define TEST(name) SKIPSTONE_TEST(name, false)
 #define KERNEL_TEST(name) SKIPSTONE_TEST(name, true)
 
-// Both end the test if they fail. A NaN is near nothing.
+// Both end the test if they fail. A NaN always fails CHECK_NEAR.
 #define CHECK(condition) check(condition, #condition, __FILE__, __LINE__)
 #define CHECK_NEAR(actual, expected, tolerance) \
   check_near(actual, expected, tolerance, #actual, __FILE__, __LINE__)
@@ -42,10 +42,10 @@ bool throws_invalid_argument(const auto& body) {
   return false;
 }
 
-// Names the case in hand, for the report of a failure.
+// Names the current case, for the report of a failure.
 __attribute__((format(printf, 1, 2))) void describe(const char* format, ...);
 
-// Aligned as the core's own memory is, and no longer than asked, so that a sanitizer sees overruns.
+// Aligned like the core's own memory, and no longer than asked, so that a sanitizer sees overruns.
 template <typename T>
 struct Aligned {
   using value_type = T;

@@ -37,7 +37,7 @@ std::mt19937_64 generator;
 char description[200];
 const Test* current;
 const Kernels* current_isa;
-std::vector<std::string> recorded;  // By the first set.
+std::vector<std::string> recorded;  // By the first ISA.
 size_t records_seen;
 
 [[noreturn]] void fail(const std::string& what) {
@@ -140,12 +140,12 @@ void describe(const char* format, ...) {
 void record(const void* data, size_t bytes) {
   const std::string bits(static_cast<const char*>(data), bytes);
   if (records_seen == recorded.size()) recorded.push_back(bits);
-  if (recorded[records_seen++] != bits) fail("the bits differ from the first set's");
+  if (recorded[records_seen++] != bits) fail("the bits differ from the first ISA's");
 }
 
 int random_below(int n) { return static_cast<int>(generator() % n); }
 
-// By Box and Muller, and without libm, so that every system draws the same numbers.
+// Box-Muller without libm, so that every system draws the same numbers.
 double random_normal() {
   const double u = ((generator() >> 12) + 0.5) * 0x1p-52, v = (generator() >> 12) * 0x1p-52;
   return std::sqrt(-2 * exact::log(u)) * exact::sincos(2 * std::numbers::pi * v).cos;

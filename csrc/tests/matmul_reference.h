@@ -1,4 +1,4 @@
-// What the tests of both matrix products share: the expected sums, and the epilogues.
+// What the tests of both matmuls share: the expected sums, and the epilogues.
 #pragma once
 
 #include <cmath>
@@ -35,8 +35,8 @@ inline Sum gated_gelu(Sum gate, Sum up) {
           gelu_error * (std::fabs(up.value) + up.error) + std::fabs(gelu) * up.error};
 }
 
-// Runs `matmul` on the last tile and the last `rows` of `height` rows, with each epilogue. It
-// must give `sum(row, channel)` there, and write nothing anywhere else.
+// Runs `matmul` on the last tile and the last `rows` of `height` rows, with each epilogue. It must
+// give `sum(row, channel)` there, and write nothing anywhere else.
 template <typename Multiply, typename Reference>
 void check_matmul(Multiply matmul, MatmulArgs args, int tiles, int height, int rows,
                   Reference sum) {

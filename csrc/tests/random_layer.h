@@ -40,9 +40,9 @@ class RandomLayer {
 
   // One matrix times `x`, after the norm and with no epilogue.
   std::vector<double> times(const std::vector<double>& x, int part = 0) const {
-    double energy = 0;
-    for (double value : x) energy += value * value;
-    const double factor = normed_ ? 1 / std::sqrt(energy / inputs_ + kEps) : 1;
+    double squared_norm = 0;
+    for (double value : x) squared_norm += value * value;
+    const double factor = normed_ ? 1 / std::sqrt(squared_norm / inputs_ + kEps) : 1;
     std::vector<double> y(outputs_);
     const float* w = &weights_[part * outputs_ * inputs_];
     for (double& sum : y) {

@@ -34,7 +34,7 @@ class Sequence {
     }
   }
 
-  // The output of each query, which sees that many positions. All must end in the same block.
+  // Each query's output, over its first `seen` positions. All must end in the same block.
   Floats attend(const std::vector<Floats>& queries, const std::vector<int>& seen) const {
     const int rows = queries.size(), partial = kv::partial_floats(dim_);
     Array<int16_t> codes(rows * dim_);
@@ -67,7 +67,7 @@ class Sequence {
     return out;
   }
 
-  // With no `tolerance`, it follows from the worst that rounding to int16 can do.
+  // The default `tolerance` is the worst-case error of rounding to int16.
   void check_attention(const std::vector<Floats>& queries, const std::vector<int>& seen,
                        double tolerance = 0) const {
     const Floats out = attend(queries, seen);

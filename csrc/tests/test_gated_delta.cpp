@@ -19,7 +19,7 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 struct Layer {
   Layer(const Kernels& kernels, DeltaShape shape, int threads)
       : shape(shape), runtime(kernels, threads) {
-    // Gates that are shut or wide open.
+    // Saturated gates.
     for (float extreme : {-200.0f, -30.0f, 30.0f, 200.0f}) {
       for (int column : {z, b, a}) x[random_below(kLength) * width + column] = extreme;
     }
@@ -78,7 +78,7 @@ struct Layer {
     return y;
   }
 
-  // The outputs of one pass. From the position `rejected_from` on, its rows are of other tokens.
+  // The outputs of one pass. Rows from `rejected_from` on hold wrong tokens, as a bad draft would.
   Floats run(const std::vector<Span>& spans, int rejected_from = kLength) {
     Batch batch{{}, spans};
     const Buffer in = make_buffer(spans.size() * kLength, width, kLanes);
@@ -119,7 +119,7 @@ KERNEL_TEST(gated_delta_matches_its_equations) {
     const std::vector<double> expected = layer.expected();
     double error = 0, size = 0;
     for (size_t i = 0; i < y.size(); ++i) {
-      // Where a read all but cancels, the norm magnifies its rounding.
+      // Where an output nearly cancels, the norm magnifies its rounding error.
       CHECK_NEAR(y[i], expected[i], 2e-3 * (1 + std::abs(expected[i])));
       error += std::abs(y[i] - expected[i]);
       size += std::abs(expected[i]);

@@ -1,4 +1,4 @@
-// The product on weights in the checkpoint's own precision.
+// The matmul on f32, bf16 and f16 weights.
 #include <bit>
 #include <cstring>
 

@@ -1,4 +1,4 @@
-// Rounding to q8, and the product on it, with rows that press on the bounds in q8.h.
+// Quantizing to q8, and the integer matmul, on rows that come close to the bounds in q8.h.
 #include <algorithm>
 #include <array>
 
@@ -14,18 +14,19 @@ int column_of(int half, int i) { return half / 2 * 16 + i / 2 * 4 + half % 2 * 2
 
 template <typename T>
 double half_norm(const T* row, int half) {
-  double energy = 0;
-  for (int i = 0; i < 8; ++i) energy += std::pow(row[column_of(half, i)], 2);
-  return std::sqrt(energy);
+  double squared_norm = 0;
+  for (int i = 0; i < 8; ++i) squared_norm += std::pow(row[column_of(half, i)], 2);
+  return std::sqrt(squared_norm);
 }
 
 template <typename T>
 double largest_pair(const T* row, int half) {
-  double most = 0;
+  double result = 0;
   for (int i = 0; i < 8; i += 2) {
-    most = std::max<double>(most, std::fabs(row[column_of(half, i)] + row[column_of(half, i + 1)]));
+    result =
+        std::max<double>(result, std::fabs(row[column_of(half, i)] + row[column_of(half, i + 1)]));
   }
-  return most;
+  return result;
 }
 
 struct Weights {
@@ -84,7 +85,7 @@ struct Activations {
             .x_scales = scales.data()};
   }
 
-  // Each instruction set stores tokens in its own way, so the identity matrix reads them back.
+  // Each ISA stores activations in its own way, so a matmul by the identity reads them back.
   Floats codes(const Kernels& kernels) const {
     Weights identity(depth, depth);
     for (int k = 0; k < depth; ++k) identity.codes[k * depth + k] = 1;
@@ -102,8 +103,8 @@ struct Activations {
   }
 };
 
-// A row whose scale is 1, and whose halves have the given length, where codes up to 127 allow it.
-void append_row_near_bounds(Floats& rows, int depth, double length) {
+// A row whose scale is 1, and whose halves have the given norm, where codes up to 127 allow it.
+void append_row_near_bounds(Floats& rows, int depth, double norm) {
   float* row = &*rows.insert(rows.end(), depth, 0.0f);
   row[0] = 126.9f;
   for (int half = 1; half < depth / 8; ++half) {
@@ -116,19 +117,19 @@ void append_row_near_bounds(Floats& rows, int depth, double length) {
                  : kind == 3 ? (i == 0 || i == 7 ? 1 : 0.01)  // The largest codes, apart.
                              : random_normal();
     }
-    double energy = 0;
-    for (double value : shape) energy += value * value;
+    double squared_norm = 0;
+    for (double value : shape) squared_norm += value * value;
     for (int i = 0; i < 8; ++i) {
       row[column_of(half, i)] =
-          std::clamp(sign * shape[i] * length / std::sqrt(energy), -126.9, 126.9);
+          std::clamp(sign * shape[i] * norm / std::sqrt(squared_norm), -126.9, 126.9);
     }
   }
 }
 
 Floats edge_case_rows(int depth) {
   Floats rows;
-  for (double length : {150, 177, 178, 179, 180, 181, 182, 183, 184, 186, 200, 250, 1000}) {
-    append_row_near_bounds(rows, depth, length);
+  for (double norm : {150, 177, 178, 179, 180, 181, 182, 183, 184, 186, 200, 250, 1000}) {
+    append_row_near_bounds(rows, depth, norm);
   }
   for (float value : {0.0f, 1.0f, -1.0f, 1e-42f}) rows.insert(rows.end(), depth, value);
   for (double spread : {1e-30, 1e-12, 1.0, 1.0, 1e12}) {
@@ -194,7 +195,7 @@ KERNEL_TEST(quantize_activations_coarsens_only_the_halves_that_break_a_bound) {
       for (int half = 0; half < depth / 8; ++half) {
         const bool halved = half_norm(got, half) > q8::kMaxActivationNorm ||
                             largest_pair(got, half) > q8::kMaxPairSum;
-        // Rounding to even codes moves a pair by 2 at most, and a length by the root of 8.
+        // Rounding to even codes moves a pair by 2 at most, and a norm by sqrt(8).
         const bool clear = half_norm(got, half) < q8::kMaxActivationNorm - 4.3 &&
                            largest_pair(got, half) < q8::kMaxPairSum - 3;
         coarse += halved;
@@ -261,24 +262,24 @@ KERNEL_TEST(matmul_quantized_does_not_overflow_on_weights_parallel_to_the_token)
       const float* token = &codes[c / 2 % x.rows * kDepth];
       int8_t* row = &w.codes[c * kDepth];
       for (int half = 0; half < kDepth / 8; ++half) {
-        const double length = std::max(1.0, half_norm(token, half));
+        const double norm = std::max(1.0, half_norm(token, half));
         double target = q8::kMaxWeightNorm + 1, sum = 0;
         do {
           sum = 0;
           for (int i = 0; i < 8; ++i) {
             const int k = column_of(half, i);
-            const double code = std::round(token[k] / length * (c % 2 ? -target : target));
+            const double code = std::round(token[k] / norm * (c % 2 ? -target : target));
             row[k] = static_cast<int8_t>(std::clamp(code, -127.0, 127.0));
             sum += row[k] * token[k];
           }
           target -= 0.1;
         } while (half_norm(row, half) > q8::kMaxWeightNorm);
-        if (length <= q8::kMaxActivationNorm) closest = std::max(closest, sum);
+        if (norm <= q8::kMaxActivationNorm) closest = std::max(closest, sum);
       }
     }
     check_integer_sums(kernels, w, x, x.rows);
   }
-  CHECK(closest > 32700);  // Or the rows did not press on the bound at all.
+  CHECK(closest > 32700);  // Otherwise the rows never came near the bound.
 }
 
 KERNEL_TEST(matmul_quantized_does_not_overflow_at_the_greatest_depth) {

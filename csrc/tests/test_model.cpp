@@ -1,5 +1,5 @@
-// What must not differ from one kind of CPU to the next: a whole model's logits, and the odd floats
-// that their instructions treat each in their own way.
+// What must be identical on every CPU: a whole model's logits, and the handling of NaN, infinity,
+// signed zeros and denormals, on which instruction sets differ.
 #include <algorithm>
 #include <deque>
 
@@ -13,7 +13,7 @@ constexpr int kVocabSize = 101, kHidden = 72, kInner = 100, kLength = 40;
 constexpr int kQueries = 4, kHeads = 2, kDim = 24, kExperts = 5;
 constexpr int kKeys = kQueries * kDim, kValues = kKeys + kHeads * kDim;
 
-// A dense layer and a sparse one with a window, from packing on.
+// A dense layer, then an MoE layer with a sliding window.
 class TinyModel {
  public:
   TinyModel(Runtime& runtime, DType type)
@@ -81,10 +81,10 @@ KERNEL_TEST(a_tiny_model_gives_the_same_logits_everywhere) {
     const Floats logits = model.logits(tokens, kLength);
     same_on_every_isa(logits);
     CHECK(model.logits(tokens, 3) == logits);
-    // The head's input is normed and its rows have a length of about 1.
-    double energy = 0;
-    for (float logit : logits) energy += logit * logit;
-    CHECK_NEAR(energy / logits.size(), 1, 0.25);
+    // The head's input is normalised, and its rows have a norm of about 1.
+    double squared_norm = 0;
+    for (float logit : logits) squared_norm += logit * logit;
+    CHECK_NEAR(squared_norm / logits.size(), 1, 0.25);
   }
 }
 

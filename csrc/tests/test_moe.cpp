@@ -1,4 +1,4 @@
-// The mixture of experts: routing, ties, and rows that come out the same in any company.
+// The mixture of experts: routing, ties and batch invariance.
 #include <algorithm>
 #include <deque>
 #include <numeric>
@@ -59,7 +59,7 @@ Floats run_moe(Runtime& runtime, const Moe& moe, Floats x, const Floats& scores,
   return x;
 }
 
-// Whole numbers, so that most rows have a tie at the cut.
+// Whole numbers, so that most rows have a tie at the k-th expert.
 Floats tied_scores(int rows) {
   Floats scores(rows * kExperts);
   for (float& score : scores) score = random_below(4) - 1;
@@ -89,7 +89,7 @@ KERNEL_TEST(moe_matches_the_equations_and_ties_go_to_the_lower_id) {
 }
 
 TEST(moe_gives_a_row_the_same_bits_in_any_batch) {
-  constexpr int kRows = 530;  // Several bands for each expert, and more than go through at once.
+  constexpr int kRows = 530;  // Several bands for each expert, and more than one chunk.
   Runtime one(kernels, 1), three(kernels, 3);
   const RandomMoe m(one, DType::kQ8);
   const Moe moe(m.gate_up.linear(), m.layers, kTopK, true);

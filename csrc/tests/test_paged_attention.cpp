@@ -12,7 +12,7 @@ constexpr int kHeads = 2, kGroup = 2, kDim = 20, kLength = 560;
 constexpr int kKeys = kHeads * kGroup * kDim, kValues = kKeys + kHeads * kDim;
 constexpr int kWidth = kValues + kHeads * kDim;
 constexpr float kScale = 0.4f, kRopeFactor = 1.1f;
-const std::vector<float> kFrequencies{1.0f, 0.3f, 0.05f, 0.002f};  // The other dims do not turn.
+const std::vector<float> kFrequencies{1.0f, 0.3f, 0.05f, 0.002f};  // RoPE skips the other dims.
 
 std::vector<double> with_rope(const Floats& qkv, int position, int column) {
   const float* head = &qkv[position * kWidth + column];

@@ -1,4 +1,4 @@
-// What stands around the kernels: exact functions, the choice of a set, and the probes.
+// The exact math functions, ISA dispatch and the roofline probes.
 #include <cmath>
 
 #include "runtime/dispatch.h"

@@ -26,7 +26,7 @@ TEST(pool_runs_each_task_once_and_before_it_returns) {
       const int tasks = random_below(round % 10 ? 10 : 300);
       describe("%d threads, %d tasks", threads, tasks);
       std::vector<int> runs(tasks), by_thread(threads);
-      // Fetching ahead must do no harm, even where nothing is mapped.
+      // Prefetching must do no harm, even where nothing is mapped.
       if (round % 3 == 0) pool.set_prefetch_hint({nullptr, 4096, tasks});
       pool.parallel_for(tasks, [&](int task, int thread) {
         ++runs.at(task);

@@ -24,10 +24,10 @@ std::vector<double> rotate(const std::vector<double>& x) {
   return out;
 }
 
-double length(const auto& x) {
-  double energy = 0;
-  for (double value : x) energy += value * value;
-  return std::sqrt(energy);
+double l2_norm(const auto& x) {
+  double squared_norm = 0;
+  for (double value : x) squared_norm += value * value;
+  return std::sqrt(squared_norm);
 }
 
 void check_transform(const Kernels& kernels, const Floats& x, float eps, bool gained,
@@ -44,11 +44,11 @@ void check_transform(const Kernels& kernels, const Floats& x, float eps, bool ga
                         x.data(), scratch.data(), out.data());
   same_on_every_isa(out);
 
-  const double rms = eps < 0 ? 1 : std::sqrt(std::pow(length(x), 2) / width + eps);
+  const double rms = eps < 0 ? 1 : std::sqrt(std::pow(l2_norm(x), 2) / width + eps);
   std::vector<double> expected(depth);
   for (int i = 0; i < width; ++i) expected[i] = x[i] / rms * (gained ? gain[i] : 1);
-  const double size = length(expected);
-  CHECK_NEAR(length(out), size, size * 16 * kRounding);  // The rotation is orthogonal.
+  const double size = l2_norm(expected);
+  CHECK_NEAR(l2_norm(out), size, size * 16 * kRounding);  // The rotation is orthogonal.
   if (rotated) expected = rotate(expected);
   for (int i = 0; i < depth; ++i) {
     CHECK_NEAR(out[i], expected[i], (rotated ? size : std::fabs(expected[i])) * 16 * kRounding);
