@@ -44,11 +44,11 @@ SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
 // y = x W^T + bias, for some rows of x.
 struct MatmulArgs {
   DType type;
-  const void* weights;  // See q8.h and low_bit.h; floats are [strips][depth][16].
+  const uint8_t* weights;  // See q8.h and low_bit.h; floats are [strips][depth][16].
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;
-  const void* x;  // Rows of q8 activations, or of `depth` floats.
+  const uint8_t* x;  // Rows of q8 activations, or of `depth` floats.
   const float* x_scales;
   Epilogue epilogue;
   float* y;

@@ -18,10 +18,9 @@ template <DType Type, int Rows>
 void sum_tile(const MatmulArgs& args, int tile, int row, F (*out)[kTileStrips]) {
   constexpr int kWide = tile_width(Rows), kStepBytes = kLanes * size_of(Type);
   const ptrdiff_t depth = args.depth, strip_bytes = depth * kStepBytes;
-  const float* x = static_cast<const float*>(args.x) + row * depth;
+  const float* x = reinterpret_cast<const float*>(args.x) + row * depth;
   for (int strip = 0; strip < kTileStrips; strip += kWide) {
-    const auto* w =
-        static_cast<const uint8_t*>(args.weights) + (tile * kTileStrips + strip) * strip_bytes;
+    const uint8_t* w = args.weights + (tile * kTileStrips + strip) * strip_bytes;
     F sums[Rows][kWide];
     for_each_cell<Rows, kWide>([&](int r, int c) { sums[r][c] = splat(0); });
     for (ptrdiff_t k = 0; k < depth; ++k, w += kStepBytes) {

@@ -153,9 +153,9 @@ void matmul_quantized(const MatmulArgs& args, int tile, int first_row, int rows)
   const auto sum = args.type == DType::kQ8   ? sum_tile<DType::kQ8>
                    : args.type == DType::kQ6 ? sum_tile<DType::kQ6>
                                              : sum_tile<DType::kQ4>;
-  const auto* w = static_cast<const uint8_t*>(args.weights) + tile * kTileStrips * strip;
-  const auto* x = static_cast<const uint8_t*>(args.x) + first_row * x_bytes;
-  sum({w, x, args.depth, strip, x_bytes}, rows, sums);
+  sum({args.weights + tile * kTileStrips * strip, args.x + first_row * x_bytes, args.depth, strip,
+       x_bytes},
+      rows, sums);
   F scales[kTileStrips];
   for (int c = 0; c < kTileStrips; ++c) scales[c] = load(weight_scales + c * kLanes);
   for (int r = 0; r < rows; ++r) {

@@ -19,8 +19,9 @@ constexpr int strip_index(int channel, int k) {
 // y = x W^T, or y += it, for `rows` rows of 64 floats and the 64 by 64 weights in `strips`.
 void multiply(const Kernels& kernels, const float* x, int rows, const float* strips,
               Epilogue epilogue, float* y) {
-  const MatmulArgs args{DType::kF32, strips,  nullptr,  nullptr, kTile,
-                        x,           nullptr, epilogue, y,       kTile};
+  const auto bytes = [](const float* p) { return reinterpret_cast<const uint8_t*>(p); };
+  const MatmulArgs args{DType::kF32, bytes(strips), nullptr,  nullptr, kTile,
+                        bytes(x),    nullptr,       epilogue, y,       kTile};
   for (int first = 0; first < rows; first += kBandRows) {
     kernels.matmul_float(args, 0, first, min_int(kBandRows, rows - first));
   }

@@ -64,7 +64,7 @@ class Bench {
                        .weights = memory_.data(),
                        .weight_scales = scales.data(),
                        .depth = kDepth,
-                       .x = quantized ? tokens.data<void>() : floats_.data(),
+                       .x = quantized ? tokens.data() : reinterpret_cast<uint8_t*>(floats_.data()),
                        .x_scales = scales.data(),
                        .y = y.data(),
                        .y_stride = stride};

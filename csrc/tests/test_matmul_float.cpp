@@ -41,7 +41,10 @@ struct Weights {
   }
 
   MatmulArgs matmul_args(const Floats& x) const {
-    return {.type = type, .weights = packed.data(), .depth = depth, .x = x.data()};
+    return {.type = type,
+            .weights = packed.data(),
+            .depth = depth,
+            .x = reinterpret_cast<const uint8_t*>(x.data())};
   }
 };
 
