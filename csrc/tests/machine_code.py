@@ -2,7 +2,7 @@
 
     python3 machine_code.py OBJDUMP OBJECT...
 
-It fails if the inner loop of a NEON integer product spills a vector, which means that its register
+It fails if the inner loop of a NEON integer matmul spills a vector, which means that its register
 tile is too large, or if AVX-VNNI code has an instruction in AVX-512's encoding.
 """
 
@@ -33,8 +33,8 @@ def functions(objdump: str, file: str) -> Iterator[tuple[str, list[Instruction]]
         yield name, [Instruction(int(at, 16), code, text) for at, code, text in rows]
 
 
-def product_loops(body: list[Instruction]) -> Iterator[list[str]]:
-    """The loops that multiply and hold no other that does."""
+def matmul_loops(body: list[Instruction]) -> Iterator[list[str]]:
+    """The innermost loops that contain a multiply instruction."""
     end = -1
     for last in body:
         branch = _BRANCH.match(last.text)
@@ -51,7 +51,7 @@ def main(objdump: str, *files: str) -> int:
     for file in files:
         for name, body in functions(objdump, file):
             faults += (f"{name}: AVX-512 in {one.text}" for one in body if one.code == _EVEX)
-            for loop in product_loops(body):
+            for loop in matmul_loops(body):
                 loops += 1
                 if spills := sum(bool(_SPILL.match(text)) for text in loop):
                     faults.append(f"{name}: {spills} of {len(loop)} instructions spill")
