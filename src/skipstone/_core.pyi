@@ -1,4 +1,4 @@
-"""The C++ core, which is private. csrc/ documents each of these."""
+"""The private C++ core. csrc/python binds these, and the headers in csrc document them."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -108,7 +108,7 @@ class Linear:
 
 class Experts:
     def __init__(
-        self, gate_up: Linear, downs: Sequence[Linear], chosen: int, renormalize: bool, /
+        self, gate_up: Linear, downs: Sequence[Linear], top_k: int, renormalize: bool, /
     ) -> None: ...
 
 class KVCache:
@@ -133,10 +133,12 @@ class Attention:
 
 class StateCache:
     def __init__(
-        self, slots: int, layers: int, heads: int, key_dim: int, value_dim: int, taps: int, /
+        self, slots: int, layers: int, heads: int, key_dim: int, value_dim: int, conv_width: int, /
     ) -> None: ...
     @staticmethod
-    def slot_bytes(layers: int, heads: int, key_dim: int, value_dim: int, taps: int, /) -> int: ...
+    def slot_bytes(
+        layers: int, heads: int, key_dim: int, value_dim: int, conv_width: int, /
+    ) -> int: ...
     def copy(self, runtime: Runtime, source: int, target: int, pending: int, /) -> None: ...
 
 class DeltaLayer:
@@ -149,9 +151,9 @@ class DeltaLayer:
         b_column: int,
         a_column: int,
         eps: float,
-        filters: _Floats,
-        log_rates: _Floats,
-        step_biases: _Floats,
+        conv_weights: _Floats,
+        a_log: _Floats,
+        dt_bias: _Floats,
         gain: _Floats,
         /,
     ) -> None: ...
@@ -200,7 +202,7 @@ class History:
     def weights(self) -> list[float]: ...
 
 class Lookup:
-    def __init__(self, history: History, owner: int, prompt: Sequence[int], /) -> None: ...
+    def __init__(self, history: History, salt: int, prompt: Sequence[int], /) -> None: ...
     def extend(self, tokens: Sequence[int], /) -> None: ...
     def guess(
         self, tail: Sequence[int], limit: int, floor: float, mask: NDArray[np.uint32] | None = None
@@ -217,5 +219,5 @@ class Decoder:
 
 def sample(runtime: Runtime, logits: _Floats, draws: Sequence[Any], /) -> list[int]: ...
 def score(
-    runtime: Runtime, logits: _Floats, asked: Sequence[tuple[int, int, int]], /
+    runtime: Runtime, logits: _Floats, queries: Sequence[tuple[int, int, int]], /
 ) -> list[tuple[float, int, list[tuple[int, float]]]]: ...
