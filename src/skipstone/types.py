@@ -12,7 +12,7 @@ Origin: TypeAlias = Literal[
     "input", "cached", "generated", "drafted", "forced", "injected", "backtracked"
 ]
 
-# Told of slow start-up work as (stage, done, total), such as ("Packing", 12, 130).
+# Reports slow start-up work as (stage, done, total), such as ("Packing", 12, 130).
 Progress: TypeAlias = Callable[[str, int, int], None]
 
 
@@ -36,7 +36,7 @@ class Capture:
     name: str
     data: bytes
     logprob: float | None  # The sum over its tokens, if the request scores them.
-    append: bool = False  # Whether it joins a list, and does not replace an earlier namesake.
+    append: bool = False  # Whether it joins a list, and does not replace one of the same name.
 
     @property
     def text(self) -> str:
@@ -64,7 +64,7 @@ class StepContext:
     index: int
     step: int  # How many calls this choice has had before.
     trigger: str | None  # The one that fired, or None if it was the count.
-    text: str  # Since the last call, as is the next.
+    text: str  # Since the last call, like `token_ids`.
     token_ids: tuple[int, ...]
     all_text: str
     all_token_ids: tuple[int, ...]
@@ -118,7 +118,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """What a request wants to see of the model's work on its prompt."""
+    """The hidden states and logits that a request wants from its prefill."""
 
     layers: tuple[int, ...] = ()  # The residual stream entering these, for every prompt token.
     logits: bool = False  # The raw logits after the last prompt token.
@@ -162,10 +162,10 @@ class Request:
     priority: int = 0  # Lower goes first.
     probe: Probe | None = None
     markup: Markup | None = None
-    # Runs of tokens that the reply may not complete. Checking sets them, from `bad_words`.
+    # Token sequences that the reply may not complete, made from `bad_words` by `check_request`.
     banned: Sequence[tuple[int, ...]] = ()
-    heal: bool = False  # Whether the prompt was raw text, whose last token a constraint may extend.
-    # The compiled constraint, an `engine.parser.Grammar`, which checking sets. Unlike all else it
+    heal: bool = False  # Token healing: a constraint may extend the last token of a raw prompt.
+    # The compiled constraint, an `engine.grammar.Grammar`, which checking sets. Unlike all else it
     # is not plain data: an engine in another process would compile its own.
     grammar: Any = None
 
@@ -214,17 +214,17 @@ class Usage:
     queue_s: float = 0.0  # From submission to the request's first pass.
     prefill_s: float = 0.0  # From there to its first token.
     decode_s: float = 0.0  # From its first token to its last.
-    # Each token that was made, kept or not, is in one of these three.
+    # Each output token, kept or backtracked, is in one of these three.
     forward_passes: int = 0
     cached_output_tokens: int = 0  # Sampled without a pass of their own, thanks to a draft.
     ff_tokens: int | None = None  # Forced or injected, at no pass. None if nothing could be.
-    draft_tokens: int = 0  # Guesses that got a row, with the tokens that they would force.
-    accepted_tokens: int = 0  # Those of them that were kept.
+    draft_tokens: int = 0  # Draft tokens that got a row, with those that they would force.
+    accepted_tokens: int = 0
     round_trips: int = 0  # Requests.
     total_latency_ms: float = 0.0
     ttft_ms: float = 0.0  # From submission to the first token.
     ttfm_ms: float = 0.0  # From submission to the first use of a constraint's mask.
-    # For each token sampled under a constraint: the grammar's time, and what no pass hid of it.
+    # For each token sampled under a constraint: the grammar's time, and the part that delayed it.
     mask_times_ms: tuple[float, ...] = field(default=(), repr=False)
     mask_overheads_ms: tuple[float, ...] = field(default=(), repr=False)
 
@@ -238,7 +238,7 @@ class Usage:
 
     @property
     def output_tokens(self) -> int:
-        """`completion_tokens`, and the tokens that were taken back."""
+        """`completion_tokens`, and the tokens that were backtracked."""
         return self.forward_passes + self.cached_output_tokens + (self.ff_tokens or 0)
 
     @property
@@ -278,7 +278,7 @@ class Delta:
     stop_reason: str | int | None = None  # The stop string or id that the request named.
     usage: Usage | None = None  # On the request's very last delta only.
     captures: tuple[Capture, ...] = ()  # Those whose text is now complete.
-    # Its tokens and those taken back before them; on a choice's first delta, the prompt's too.
+    # Its tokens and those backtracked before them; on a choice's first delta, the prompt's too.
     trace: tuple[TokenTrace, ...] | None = None
 
 

@@ -147,7 +147,7 @@ def test_the_next_turn_hits_whether_or_not_it_repeats_the_last_reply():
     assert machine.reply([*prompt[:-4], *reply, 1, 2, 3], []) == 20
 
 
-def test_a_shared_opening_hits_at_a_regular_snapshot_and_then_where_the_prompts_part():
+def test_a_shared_prefix_hits_at_a_periodic_snapshot_and_then_where_the_prompts_diverge():
     machine, system = Machine(), list(range(90))
     hits = [machine.reply([*system, *[100 + n] * 20], [1]) for n in range(3)]
     assert hits == [0, 64, 88]

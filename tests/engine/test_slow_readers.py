@@ -25,9 +25,9 @@ def submit(model, backlog=None, **fields):
     return model.submit(request, backlog=backlog)
 
 
-def test_an_unread_request_gives_up_its_seat_and_later_goes_on_unchanged(model):
+def test_an_unread_request_gives_up_its_slot_and_later_goes_on_unchanged(model):
     unread = submit(model, backlog=10, **LONG)
-    submit(model, max_tokens=3).result()  # With one seat, it runs only once the other has left.
+    submit(model, max_tokens=3).result()  # With one slot, it runs only once the other has left.
     stats = model.stats()
     assert (stats.generation_tokens, stats.pages_used, stats.running) == (10 + 3, 0, 0)
     assert answer(unread.result()) == alone(PROMPT, **LONG)

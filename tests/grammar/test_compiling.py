@@ -191,12 +191,12 @@ def test_compiled_grammars_are_reused_and_bounded(monkeypatch):
     monkeypatch.setattr(Compiler, "_build", lambda self, d: made.append(d) or build(self, d))
     cache = Compiler(PIECES, WIDTH, frozenset([END]))
     favourite = source_of(Constraint(regex="kept"))
-    for number in range(compiler.USES + 10):
+    for number in range(compiler.MAX_USES + 10):
         cache.compile(favourite)
         cache.compile(source_of(Constraint(regex=str(number))))
-        assert len(cache._cache) <= compiler.CACHED_GRAMMARS
+        assert len(cache._cache) <= compiler.MAX_CACHED_GRAMMARS
     assert made.count(favourite.document()) == 2
-    monkeypatch.setattr(compiler, "CACHED_BYTES", 300)
+    monkeypatch.setattr(compiler, "MAX_CACHED_BYTES", 300)
     cache.compile(source_of(Constraint(regex="new")))
     assert 0 < cache._cached_bytes() <= 300
 

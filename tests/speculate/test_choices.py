@@ -63,7 +63,7 @@ def test_a_copy_takes_few_passes():
     assert usage.accepted_tokens == usage.cached_output_tokens == 200 - usage.forward_passes
 
 
-def test_where_rows_are_dear_and_guesses_poor_little_is_spent():
+def test_where_rows_are_expensive_and_guesses_poor_little_is_spent():
     def script(history):
         return random.Random(hash(tuple(history))).randrange(4)
 
@@ -121,8 +121,8 @@ def test_nothing_of_a_cancelled_or_finished_reply_is_held():
     driver, _ = engine(rambler, Network(rambler, 0.8))
     ids = [driver.add([1], max_tokens=50, n=2) for _ in range(2)]
     driver.step(3)
-    replies = [weakref.ref(reply) for reply, _ in driver.engine.plan()]
+    choices = [weakref.ref(choice) for choice, _ in driver.engine.plan()]
     driver.engine.cancel(ids[0])
     driver.finish()
     gc.collect()
-    assert [reply() for reply in replies] == [None] * 4
+    assert [choice() for choice in choices] == [None] * 4

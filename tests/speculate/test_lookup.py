@@ -33,7 +33,7 @@ def test_a_copy_is_picked_up_after_a_replaced_token_and_after_an_insertion():
     assert after(prompt, [*TEXT[:40], 5000, 5001, TEXT[40]]).guess([], 3, 0.0)[0] == TEXT[41:44]
 
 
-def test_guesses_end_where_their_joint_chance_falls_under_the_floor():
+def test_guesses_end_where_their_joint_probability_falls_under_the_minimum():
     lookup = after(TEXT, TEXT[:2])
     _, chances = lookup.guess([], 30, 0.0)
     joint = np.cumprod(chances)
@@ -53,7 +53,7 @@ def test_a_mask_picks_among_the_first_tokens():
     assert lookup.guess([], 2, 0.0, token_mask(64, [60]))[0] == []
 
 
-def test_tokens_that_are_taken_back_are_forgotten():
+def test_tokens_that_are_backtracked_are_forgotten():
     lookup = after(TEXT, [2000, 2001, 2002])
     lookup.catch_up([*TEXT, 2000, 2005, 2000])
     assert lookup.guess([], 1, 0.0)[0] == [2005]

@@ -1,4 +1,4 @@
-"""The table of costs, and what the policy buys with it. Times are made up, never measured."""
+"""The cost model, and the drafts that the policy chooses by it. Times are made up, never measured."""
 
 import random
 
@@ -39,14 +39,14 @@ def worst_error(cost, true_s):
 @pytest.mark.parametrize(
     ("free_rows", "row_s"), [(8, 0.0008), (4, 0.002), (1, 0.003), (16, 0.0003)]
 )
-def test_the_table_finds_where_rows_stop_being_free(free_rows, row_s):
+def test_the_model_finds_where_rows_stop_being_free(free_rows, row_s):
     true_s = machine(free_rows, row_s)
     cost = trained(true_s)
     assert worst_error(cost, true_s) < 0.1
     assert cost.seconds(size(8)) == pytest.approx(true_s(size(8)), rel=0.1)
 
 
-def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
+def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_model():
     def disturb(step):
         return (40 if step < 2 or step % 53 == 0 else 1) * (2 if step // 100 % 2 else 1)
 
@@ -54,7 +54,7 @@ def test_cold_starts_stalls_and_a_busy_neighbour_do_not_bend_the_table():
     assert worst_error(trained(true_s, disturb), true_s) < 0.12
 
 
-def test_rows_that_once_looked_dear_are_offered_again():
+def test_rows_that_once_looked_expensive_are_tried_again():
     cost = trained(machine(1, 0.009))
     assert DraftPolicy(cost, spans(1), 0).best([Guess(0.4, 1)])[1] > 0.4
     for _ in range(12_000):
@@ -63,13 +63,13 @@ def test_rows_that_once_looked_dear_are_offered_again():
     assert DraftPolicy(cost, [Span(0, 100, [0], 1)], 0).best([Guess(0.4, 1)])[1] == 0.4
 
 
-def kept(streams, chance, other_rows=0):
+def kept(streams, prob, other_rows=0):
     """How many of one reply's guesses get a row."""
-    budget = DraftPolicy(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
-    bids = [Guess(chance**n, 1) for n in range(1, 33)]
-    least = budget.best(bids)[1]
-    assert least >= budget.floor
-    return sum(bid.gain >= least for bid in bids)
+    policy = DraftPolicy(trained(machine(8, 0.0008)), [Span(0, 100, [0], 1)] * streams, other_rows)
+    guesses = [Guess(prob**n, 1) for n in range(1, 33)]
+    cutoff = policy.best(guesses)[1]
+    assert cutoff >= policy.min_prob
+    return sum(guess.prob >= cutoff for guess in guesses)
 
 
 def test_drafts_shrink_with_their_chances_and_with_the_load_down_to_none():
@@ -80,11 +80,11 @@ def test_drafts_shrink_with_their_chances_and_with_the_load_down_to_none():
 
 
 def test_the_free_rows_go_to_the_likeliest_guesses_of_any_reply():
-    budget = DraftPolicy(trained(machine(8, 0.004)), spans(1) * 5, 0)
+    policy = DraftPolicy(trained(machine(8, 0.004)), spans(1) * 5, 0)
     drafts = [(0.9, 0.8, 0.1), (0.3, 0.2), (0.6,)]
-    assert budget.best([Guess(gain, 1) for draft in drafts for gain in draft])[1] == 0.6
+    assert policy.best([Guess(prob, 1) for draft in drafts for prob in draft])[1] == 0.6
 
 
 def test_a_certain_guess_is_worth_a_row_even_when_rows_are_nearly_all_of_the_cost():
-    budget = DraftPolicy(trained(machine(4, 0.002)), spans(1) * 16, 0)
-    assert budget.best([Guess(1.0, 1), Guess(0.85, 1)])[1] == 1.0
+    policy = DraftPolicy(trained(machine(4, 0.002)), spans(1) * 16, 0)
+    assert policy.best([Guess(1.0, 1), Guess(0.85, 1)])[1] == 1.0

@@ -11,7 +11,7 @@ _Parent: TypeAlias = int | CacheKey
 
 
 class PrefixTree:
-    """Full pages, keyed by their parent and their very tokens, so that no hash can collide."""
+    """Full pages, keyed by their parent and their exact tokens, so that no hash can collide."""
 
     def __init__(self) -> None:
         self.nodes: dict[int, tuple[_Parent, _Tokens]] = {}

@@ -1,11 +1,11 @@
 """The store of a model that has recurrent layers beside its attention.
 
-A recurrent state cannot be cut back as keys and values can. Three things make up for that:
+A recurrent state cannot be truncated as keys and values can. Three things make up for that:
 
-- It commits late. The rows that a pass samples from stay pending, as inputs in a journal beside the
-  state, and the next pass takes in those that were kept.
+- It commits late. The rows that a pass samples from stay pending, as inputs in a *journal* beside
+  the state, and the next pass applies those that were accepted.
 - The prefix cache keeps snapshots at the ends of some pages, and a hit ends at the last of them.
-- To go further back, a state is computed again from a snapshot or from the start.
+- To go further back, a state is recomputed from a snapshot or from the start.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,35 +14,34 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from skipstone.cache.pages import PagedStore
-from skipstone.cache.slots import SlotPool
+from skipstone.cache.pool import SlotPool
 from skipstone.cache.store import Span, StateId, StoreStats
 from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 # A chat's next turn may drop the prompt's last tokens, such as an empty reasoning block.
-_UNSURE_TOKENS = 8
-# A prompt's regular snapshots are at least this many pages apart, and at most this many.
-_LEAST_PAGES_APART, _MOST_REGULAR = 8, 8
+_UNSTABLE_TOKENS = 8
+_MIN_INTERVAL_PAGES, _MAX_PERIODIC_SNAPSHOTS = 8, 8
 
 
 class Recurrence(NamedTuple):
     """What a pass does with a sequence's slot."""
 
     slot: int
-    before: int  # Positions that the state has taken in. The journal leads on to the span's start.
-    after: int  # The same after the pass, when the journal leads on to the span's end.
+    before: int  # Positions applied to the state. The journal runs from there to the span's start.
+    after: int  # The same after the pass, when the journal runs to the span's end.
     snapshots: Sequence[tuple[int, int]]  # (position, slot), ascending: copies to make on the way.
 
 
 @dataclass(slots=True)
-class _Memory:
+class _RecurrentState:
     tokens: list[int]  # Of every position that has been run, committed or not.
     slot: int | None = None
-    settled: int = 0  # Positions that the slot's state has taken in.
-    reach: int = 0  # Those, and the rows of its journal.
-    marks: Sequence[int] = ()  # Where its prompt is worth a snapshot; ascending.
+    applied: int = 0  # Positions applied to the slot's state.
+    journal_end: int = 0  # `applied` plus the rows of the journal.
+    snapshot_at: Sequence[int] = ()  # Where its prompt is worth a snapshot; ascending.
     # (position, slot) of snapshots that have been written, and wait for their page's commit.
-    unfiled: list[tuple[int, int]] = field(default_factory=list)
-    latest: int | None = None  # The page of its last snapshot past the marks.
+    uncommitted: list[tuple[int, int]] = field(default_factory=list)
+    rolling_page: int | None = None  # The page of its latest snapshot past `snapshot_at`.
 
 
 class RecurrentStore(PagedStore):
@@ -67,8 +66,8 @@ class RecurrentStore(PagedStore):
         super().__init__(page_count, page_size, copy_page, prefix_cache)
         self.most_pending = most_pending
         self._slots, self._slot_bytes, self._copy_slot = SlotPool(slot_count), slot_bytes, copy_slot
-        self._memories: dict[StateId, _Memory] = {}
-        self._passing: set[int] = set()  # Pages whose snapshot its writer's next one replaces.
+        self._recurrent: dict[StateId, _RecurrentState] = {}
+        self._rolling_pages: set[int] = set()  # Each snapshot here is replaced by its next.
 
     def create(
         self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
@@ -77,15 +76,15 @@ class RecurrentStore(PagedStore):
         length, slot = self._last_snapshot(state, matched)
         super().truncate(state, length)
         if slot is not None:
-            self._slots.hold(slot)
-            self._passing.discard(self.pages(state)[-1])
-        marks = self._marks(len(tokens), matched)
-        self._memories[state] = _Memory(list(tokens[:length]), slot, length, length, marks)
+            self._slots.retain(slot)
+            self._rolling_pages.discard(self.pages(state)[-1])
+        rec = self._recurrent[state] = _RecurrentState(list(tokens[:length]), slot, length, length)
+        rec.snapshot_at = self._snapshot_positions(len(tokens), matched)
         return state, length
 
     def room(self, state: StateId) -> int:
-        slot = self._memories[state].slot
-        if not self._slots.spare and (slot is None or self._slots.is_shared(slot)):
+        slot = self._recurrent[state].slot
+        if not self._slots.available and (slot is None or self._slots.ref_counts[slot] > 1):
             return self._states[state].length
         return super().room(state)
 
@@ -94,138 +93,139 @@ class RecurrentStore(PagedStore):
             return False
         if length <= self._states[state].length:
             return True
-        memory, slots = self._memories[state], self._slots
-        if memory.slot is None:
-            memory.slot = slots.allocate()
-        elif slots.is_private(memory.slot):
+        rec, slots = self._recurrent[state], self._slots
+        if rec.slot is None:
+            rec.slot = slots.allocate()
+        elif slots.is_private(rec.slot):
             pass
-        elif not slots.spare:  # It alone holds a snapshot, and must not wait for a second slot.
-            slots.unfile(memory.slot)
+        elif not slots.available:  # Take over the snapshot, which no other state uses.
+            slots.remove_snapshot(rec.slot)
         else:
-            shared, memory.slot = memory.slot, slots.allocate()
-            if memory.reach:
-                self._copy_slot(shared, memory.slot, memory.reach - memory.settled)
+            shared, rec.slot = rec.slot, slots.allocate()
+            if rec.journal_end:
+                self._copy_slot(shared, rec.slot, rec.journal_end - rec.applied)
             slots.release(shared)
         return True
 
     def missing(self, state: StateId, start: int) -> Span | None:
-        """What must be run again before a span from `start`, if anything.
+        """The span to recompute before one from `start`, if any.
 
-        It writes the very keys and values that its pages hold, so they may be shared ones.
+        That rewrites its pages with identical keys and values, so they may be shared ones.
         """
-        memory = self._memories[state]
-        if memory.slot is None or not self._slots.is_private(memory.slot):
+        rec = self._recurrent[state]
+        if rec.slot is None or not self._slots.is_private(rec.slot):
             raise ValueError("a pass needs room to be reserved")
-        if start > len(memory.tokens):
-            raise ValueError(f"a state of {len(memory.tokens)} positions cannot go on from {start}")
-        self._cut(memory, start)
-        if memory.reach < start:
+        if start > len(rec.tokens):
+            raise ValueError(f"a state of {len(rec.tokens)} positions cannot go on from {start}")
+        self._rewind(rec, start)
+        if rec.journal_end < start:
             length, slot = self._last_snapshot(state, min(start, self._states[state].length))
-            if slot is not None and length > memory.reach:
-                self._copy_slot(slot, memory.slot, 0)
-                memory.settled = memory.reach = length
-        gap = memory.tokens[memory.reach :]
-        return Span(state, memory.reach, gap, 0) if gap else None
+            if slot is not None and length > rec.journal_end:
+                self._copy_slot(slot, rec.slot, 0)
+                rec.applied = rec.journal_end = length
+        gap = rec.tokens[rec.journal_end :]
+        return Span(state, rec.journal_end, gap, 0) if gap else None
 
     @contextmanager
     def running(self, spans: Sequence[Span]) -> Iterator[list[Recurrence]]:
         """Each span must start where its state's last one ended."""
         try:
-            yield [self._begin(span) for span in spans]
+            yield [self._begin_pass(span) for span in spans]
         except BaseException:  # The pass may have stopped halfway through the layers.
             for span in spans:
-                memory = self._memories[span.state]
-                memory.settled = memory.reach = 0
-                self._drop_unfiled(memory, 0)
+                rec = self._recurrent[span.state]
+                rec.applied = rec.journal_end = 0
+                self._drop_uncommitted(rec, 0)
             raise
 
     def commit(self, state: StateId, tokens: Sequence[int], length: int) -> None:
         super().commit(state, tokens, length)
-        memory, slots = self._memories[state], self._slots
-        while memory.unfiled and memory.unfiled[0][0] <= length:
-            position, slot = memory.unfiled.pop(0)
+        rec, slots = self._recurrent[state], self._slots
+        while rec.uncommitted and rec.uncommitted[0][0] <= length:
+            position, slot = rec.uncommitted.pop(0)
             page = self._page_before(state, position)
-            if slots.file(slot, page) and position not in memory.marks:
-                if memory.latest in self._passing:
-                    self._forget(memory.latest)
-                memory.latest = page
-                self._passing.add(page)
+            if slots.add_snapshot(slot, page) and position not in rec.snapshot_at:
+                if rec.rolling_page in self._rolling_pages:
+                    self._drop_snapshot(rec.rolling_page)
+                rec.rolling_page = page
+                self._rolling_pages.add(page)
             slots.release(slot)
 
     def fork(self, state: StateId) -> StateId:
-        child, memory = super().fork(state), self._memories[state]
-        if memory.slot is not None:
-            self._slots.hold(memory.slot)
-        self._memories[child] = replace(memory, tokens=memory.tokens.copy(), unfiled=[])
+        child, rec = super().fork(state), self._recurrent[state]
+        if rec.slot is not None:
+            self._slots.retain(rec.slot)
+        self._recurrent[child] = replace(rec, tokens=rec.tokens.copy(), uncommitted=[])
         return child
 
     def truncate(self, state: StateId, length: int) -> None:
         super().truncate(state, length)
-        self._cut(self._memories[state], length)
+        self._rewind(self._recurrent[state], length)
 
     def free(self, state: StateId) -> None:
-        memory, slots = self._memories[state], self._slots
-        if memory.slot is not None:
+        rec, slots = self._recurrent[state], self._slots
+        if rec.slot is not None:
             # So a sequence that took over a snapshot, and leaves before it runs, gives it back.
-            settled, committed = memory.settled, self._states[state].length
-            whole = self._prefix_cache and 0 < settled <= committed and not settled % self.page_size
-            if whole and slots.is_private(memory.slot):
-                slots.file(memory.slot, self._page_before(state, settled))
-            slots.release(memory.slot)
+            applied, committed = rec.applied, self._states[state].length
+            at_page_end = 0 < applied <= committed and not applied % self.page_size
+            if self._prefix_cache and at_page_end and slots.is_private(rec.slot):
+                slots.add_snapshot(rec.slot, self._page_before(state, applied))
+            slots.release(rec.slot)
         super().free(state)
-        del self._memories[state]
+        del self._recurrent[state]
 
     def stats(self) -> StoreStats:
         slots = self._slots
         return replace(
             super().stats(),
-            state_bytes_used=(slots.count - slots.spare) * self._slot_bytes,
-            state_bytes_cached=slots.idle * self._slot_bytes,
+            state_bytes_used=(slots.count - slots.available) * self._slot_bytes,
+            state_bytes_cached=len(slots.cached) * self._slot_bytes,
         )
 
-    def _rules(self) -> dict[str, bool]:
-        memories = self._memories.values()
-        holds = [memory.slot for memory in memories if memory.slot is not None]
-        holds += [slot for memory in memories for _, slot in memory.unfiled]
+    def _invariants(self) -> dict[str, bool]:
+        recs, slots = self._recurrent.values(), self._slots
+        used = [rec.slot for rec in recs if rec.slot is not None]
+        used += [slot for rec in recs for _, slot in rec.uncommitted]
         return {
-            **super()._rules(),
-            **self._slots.rules(holds),
-            "a snapshot's page is cached": self._slots.snapshots.keys() <= self._tree.nodes.keys(),
+            **super()._invariants(),
+            **slots.invariants("slot", used),
+            "snapshots map both ways": slots.pages == {s: p for p, s in slots.snapshots.items()},
+            "a snapshot's page is cached": slots.snapshots.keys() <= self._tree.nodes.keys(),
             "a journal fits its slot": all(
-                0 <= memory.reach - memory.settled <= self.most_pending for memory in memories
+                0 <= rec.journal_end - rec.applied <= self.most_pending for rec in recs
             ),
         }
 
     def _uncache(self, page: int) -> None:
         super()._uncache(page)
-        self._forget(page)
+        self._drop_snapshot(page)
 
-    def _forget(self, page: int) -> None:
-        self._passing.discard(page)
+    def _drop_snapshot(self, page: int) -> None:
+        self._rolling_pages.discard(page)
         if page in self._slots.snapshots:
-            self._slots.unfile(self._slots.snapshots[page])
+            self._slots.remove_snapshot(self._slots.snapshots[page])
 
-    def _begin(self, span: Span) -> Recurrence:
-        memory, end = self._memories[span.state], span.start + len(span.tokens)
-        assert memory.slot is not None
-        assert memory.reach == span.start
-        before, after = memory.settled, end - min(span.outputs, self.most_pending)
-        snapshots = self._snapshots(span.state, before, after)
-        memory.tokens[span.start : end] = span.tokens
-        memory.settled, memory.reach = after, end
-        memory.unfiled += snapshots
-        return Recurrence(memory.slot, before, after, snapshots)
+    def _begin_pass(self, span: Span) -> Recurrence:
+        rec, end = self._recurrent[span.state], span.start + len(span.tokens)
+        assert rec.slot is not None
+        assert rec.journal_end == span.start
+        before, after = rec.applied, end - min(span.outputs, self.most_pending)
+        snapshots = self._allocate_snapshots(span.state, before, after)
+        rec.tokens[span.start : end] = span.tokens
+        rec.applied, rec.journal_end = after, end
+        rec.uncommitted += snapshots
+        return Recurrence(rec.slot, before, after, snapshots)
 
-    def _cut(self, memory: _Memory, length: int) -> None:
-        del memory.tokens[length:]
-        memory.reach = min(memory.reach, length)
-        if length < memory.settled:
-            memory.settled = memory.reach = 0
-        self._drop_unfiled(memory, length)
+    def _rewind(self, rec: _RecurrentState, length: int) -> None:
+        del rec.tokens[length:]
+        rec.journal_end = min(rec.journal_end, length)
+        if length < rec.applied:
+            rec.applied = rec.journal_end = 0
+        self._drop_uncommitted(rec, length)
 
-    def _drop_unfiled(self, memory: _Memory, length: int) -> None:
-        while memory.unfiled and memory.unfiled[-1][0] > length:
-            self._slots.release(memory.unfiled.pop()[1])
+    def _drop_uncommitted(self, rec: _RecurrentState, length: int) -> None:
+        while rec.uncommitted and rec.uncommitted[-1][0] > length:
+            self._slots.release(rec.uncommitted.pop()[1])
 
     def _page_before(self, state: StateId, position: int) -> int:
         return self.pages(state)[position // self.page_size - 1]
@@ -238,23 +238,25 @@ class RecurrentStore(PagedStore):
                 return count * self.page_size, snapshots[pages[count - 1]]
         return 0, None
 
-    def _marks(self, length: int, matched: int) -> list[int]:
-        """Where a prompt parts from the cached ones, regular places, and just before its end."""
-        size, apart = self.page_size, _LEAST_PAGES_APART
-        last = max(0, length - _UNSURE_TOKENS) // size
-        while last > apart * _MOST_REGULAR:
-            apart *= 2
-        return sorted(size * pages for pages in {matched // size, *range(0, last, apart), last})
+    def _snapshot_positions(self, length: int, matched: int) -> list[int]:
+        """Where a prompt diverges from the cached ones, at intervals, and just before its end."""
+        size, interval = self.page_size, _MIN_INTERVAL_PAGES
+        last = max(0, length - _UNSTABLE_TOKENS) // size
+        while last > interval * _MAX_PERIODIC_SNAPSHOTS:
+            interval *= 2
+        return sorted(size * pages for pages in {matched // size, *range(0, last, interval), last})
 
-    def _snapshots(self, state: StateId, before: int, after: int) -> list[tuple[int, int]]:
-        """Slots for the marks that a pass goes by, and for its last page end if it is past them."""
+    def _allocate_snapshots(self, state: StateId, before: int, after: int) -> list[tuple[int, int]]:
+        """Slots for each `snapshot_at` that a pass crosses, and for its last page end beyond."""
         last = after - after % self.page_size
         if last <= before or not self._prefix_cache:
             return []
-        marks, slots = self._memories[state].marks, self._slots
-        wanted = [mark for mark in marks if before < mark <= last] + [last] * (last > marks[-1])
+        snapshot_at, slots = self._recurrent[state].snapshot_at, self._slots
+        wanted = [position for position in snapshot_at if before < position <= last]
+        if last > snapshot_at[-1]:
+            wanted.append(last)
         return [
             (position, slots.allocate())
             for position in wanted
-            if slots.spare and self._page_before(state, position) not in slots.snapshots
+            if slots.available and self._page_before(state, position) not in slots.snapshots
         ]

@@ -1,4 +1,4 @@
-"""The per-sequence state that a back end owns, as the engine sees it."""
+"""The KV cache, as the engine sees it: one state for each sequence, owned by the back end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,15 +19,15 @@ class Span:
     outputs: int  # How many of the last rows need logits; from 0 to `len(tokens)`.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class StoreStats:
     """Every page is in exactly one of the three groups."""
 
     pages_used: int  # Held by a sequence.
-    pages_cached: int  # Held only by the prefix cache, and given up on demand.
+    pages_cached: int  # Held only by the prefix cache, and evicted on demand.
     pages_free: int
     page_size: int  # In tokens.
-    # Recurrent layers' states, which lie outside the pages, in the first two groups.
+    # The same first two groups for recurrent layers' states, which lie outside the pages.
     state_bytes_used: int = 0
     state_bytes_cached: int = 0
 

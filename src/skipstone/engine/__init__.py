@@ -1,1 +1,1 @@
-"""The step loop: it turns requests into passes of a back end, and logits into events."""
+"""The step loop, which turns requests into passes of a back end, and logits into events."""

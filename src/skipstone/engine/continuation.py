@@ -1,4 +1,4 @@
-"""Tokens for text that goes into the middle of a reply."""
+"""Tokenizes text that goes into the middle of a reply."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -7,7 +7,7 @@ from skipstone.text.tokenizer import Tokenizer
 
 
 class ContinuationTokenizer:
-    """Unlike `encode`, it adds no space, normalises nothing and never gives a special token."""
+    """Unlike `Tokenizer`, it adds no space, normalises nothing and never gives a special token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer

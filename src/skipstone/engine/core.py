@@ -104,18 +104,12 @@ class Engine:
         self.backend.close()
 
     def stats(self) -> EngineStats:
-        pages = self.backend.state.stats()
         self._totals.preemptions = self._scheduler.preemptions
         return EngineStats(
             **vars(self._totals),
+            **vars(self.backend.state.stats()),
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
-            pages_used=pages.pages_used,
-            pages_cached=pages.pages_cached,
-            pages_free=pages.pages_free,
-            page_size=pages.page_size,
-            state_bytes_used=pages.state_bytes_used,
-            state_bytes_cached=pages.state_bytes_cached,
         )
 
     def plan(self) -> Batch:

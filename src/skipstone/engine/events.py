@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Self, TypeAlias
 
 from skipstone.backends.protocol import Floats
+from skipstone.cache.store import StoreStats
 from skipstone.errors import RequestError
 from skipstone.types import Delta, StepContext
 
@@ -15,7 +16,7 @@ class Failure:
     """The last event of a request that could not finish."""
 
     message: str
-    cause: BaseException | None = None  # Only from the caller's own side: a step callback's.
+    cause: BaseException | None = None  # The step callback's exception, if that was it.
 
     @classmethod
     def of(cls, error: Exception) -> Self:
@@ -32,8 +33,8 @@ class ProbeRows:
     logits: Floats | None  # [vocab_size], with the prompt's last rows only.
 
 
-# A request's id and its news. Its last event is a `Failure`, or the delta that has `usage`.
-# After a `StepContext`, that choice waits for `resume`.
+# A request's id and what happened. Its last event is a `Failure`, or the delta that has `usage`.
+# After a `StepContext`, that choice is suspended until `resume`.
 Event: TypeAlias = tuple[str, Delta | ProbeRows | StepContext | Failure]
 
 
@@ -43,13 +44,13 @@ class Totals:
 
     steps: int = 0
     preemptions: int = 0
-    prompt_tokens: int = 0  # Of prompts that have been read to the end, cached parts included.
+    prompt_tokens: int = 0  # Of completed prefills, cached tokens included.
     generation_tokens: int = 0
     prefix_cache_queries: int = 0  # In tokens, as is the next. A request counts once.
     prefix_cache_hits: int = 0
     drafts: int = 0
     draft_tokens: int = 0
-    accepted_by_position: tuple[int, ...] = ()  # How many drafts had their nth token kept.
+    accepted_by_position: tuple[int, ...] = ()  # How many drafts had their nth token accepted.
 
     @property
     def accepted_tokens(self) -> int:
@@ -63,17 +64,11 @@ class Totals:
 
 
 @dataclass(kw_only=True)
-class EngineStats(Totals):
+class EngineStats(StoreStats, Totals):
     """The engine between two steps."""
 
     running: int  # Sequences, so a request counts once for each choice that has started.
     waiting: int
-    pages_used: int
-    pages_cached: int
-    pages_free: int
-    page_size: int
-    state_bytes_used: int = 0  # In recurrent layers' states, as is the next.
-    state_bytes_cached: int = 0
 
     @property
     def kv_cache_usage(self) -> float:

@@ -1,13 +1,13 @@
 """What the engine asks of a compiled constraint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 from skipstone.backends.protocol import TokenMask
 
 
 class ParserUpdate(NamedTuple):
-    """What follows from a token: drop `backtrack` tokens, itself first, then add `forced`."""
+    """The effect of a token: drop the last `backtrack` tokens, itself first, then add `forced`."""
 
     backtrack: int = 0
     forced: Sequence[int] = ()
@@ -15,19 +15,11 @@ class ParserUpdate(NamedTuple):
 
 
 class Parser(Protocol):
-    """One reply's place in a grammar. It has always read the tokens that it forced."""
+    """One choice's position in a grammar. It has already consumed the tokens that it forced."""
 
-    @property
-    def done(self) -> bool:
-        """Whether the text is complete and nothing can follow it."""
-
-    @property
-    def unsettled_bytes(self) -> int:
-        """How many of the last bytes a later token could still take back."""
-
-    @property
-    def temperature(self) -> float | None:
-        """The grammar's own temperature for the next token, if it has named one."""
+    done: bool  # Whether the text is complete and nothing can follow it.
+    unsettled_bytes: int  # How many of the last bytes a later token could still backtrack over.
+    temperature: float | None  # The grammar's own for the next token, if it has named one.
 
     def open(self) -> ParserUpdate:
         """Force what the grammar begins with. Without this call, masks give it token by token."""
@@ -45,13 +37,7 @@ class Parser(Protocol):
     def copy(self) -> Self: ...
 
 
-class Grammar(Protocol):
-    @property
-    def end_token(self) -> int:
-        """The one token that stands for all of the model's end tokens, in masks and in moves."""
-
-    @property
-    def healed(self) -> bytes:
-        """The end of the prompt, which the grammar took over and begins with."""
-
-    def start(self) -> Parser: ...
+class Grammar(NamedTuple):
+    start: Callable[[], Parser]
+    end_token: int  # Stands for all of the model's end tokens, in masks and in updates.
+    healed: bytes  # The end of the prompt, which token healing moved to the grammar's start.

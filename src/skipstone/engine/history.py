@@ -1,4 +1,4 @@
-"""A sequence's tokens and a few more, without a copy."""
+"""A view of a sequence's tokens followed by draft tokens."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -6,10 +6,10 @@ from typing import Any
 
 
 class Extended(Sequence[int]):
-    """`known` and then `tail`, for as long as neither changes.
+    """`known` and then `tail`, without a copy, for as long as neither changes.
 
-    Each guessed row has a history of its own, of which most rules read only the length. Copies
-    would make a step's cost grow with the context times the draft.
+    Each draft row has a history of its own, of which most sampling rules read only the length.
+    Copies would make a step's cost grow with the context times the draft.
     """
 
     __slots__ = ("_known", "_tail")

@@ -1,4 +1,4 @@
-"""The engine's door: requests are checked and completed here, so the step loop can trust them."""
+"""Validates a request and fills in its defaults, so that the step loop can trust it."""
 
 import reprlib
 import secrets
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
-from skipstone.engine.bad_words import spell_bad_words
+from skipstone.engine.masks import encode_bad_words
 from skipstone.errors import ModelError, RequestError
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint, Request, SamplingParams, Steps
@@ -87,7 +87,7 @@ def check_request(
     search = _check_search(params, sampling, lengths["max_tokens"])
     output = _check_output(params, vocab_size) | _check_guidance(request)
     params = SamplingParams(**lengths, **sampling | search, **output)
-    runs = spell_bad_words(params.bad_words, tokenizer)
+    runs = encode_bad_words(params.bad_words, tokenizer)
     banned = tuple(run for run in runs if max(run) < vocab_size)
     _check_a_token_is_left(params, banned, defaults.eos_token_ids, vocab_size)
     salt = request.cache_salt
@@ -103,7 +103,6 @@ def check_request(
 
 
 def all_stop_token_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
-    """The tokens that end a reply."""
     return frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
 
 
@@ -215,7 +214,7 @@ def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "stop": _strings("stop", stops, MAX_STOPS, MAX_STOP_CHARS),
         "bad_words": _strings("bad_words", params.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_CHARS),
-        # Clients send one list whatever the model, so an id that cannot occur is no fault.
+        # Clients send one list whatever the model, so an id that cannot occur is no error.
         "stop_token_ids": tuple(sorted(id_ for id_ in stop_ids if 0 <= id_ < vocab_size)),
     }
     for name in ("logprobs", "prompt_logprobs", "trace"):
@@ -229,7 +228,7 @@ def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
 
 
 def _check_guidance(request: Request) -> dict[str, Any]:
-    """What a constraint says is checked when it is compiled."""
+    """A constraint's contents are checked later, when it is compiled."""
     params, thinking = request.params, request.markup and request.markup.thinking
     constraint, steps = params.constraint, params.steps
     if constraint is not None and not isinstance(constraint, Constraint):
@@ -267,7 +266,7 @@ def _invalid(name: str, expected: str, value: object) -> RequestError:
 
 
 def _integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int:
-    # Asking an abstract class is slow, so the usual types go first, here and below.
+    # `isinstance` on an abstract class is slow, so the usual types go first, here and below.
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise _invalid(name, "an integer", value)
     number = int(value)
@@ -294,13 +293,13 @@ def _collection(name: str, value: object) -> Collection[Any]:
     return value
 
 
-def _strings(name: str, value: object, most: int, most_chars: int) -> tuple[str, ...]:
+def _strings(name: str, value: object, max_count: int, max_chars: int) -> tuple[str, ...]:
     strings = _collection(name, value)
-    if len(strings) > most:
-        raise _invalid(name, f"at most {most} strings", len(strings))
+    if len(strings) > max_count:
+        raise _invalid(name, f"at most {max_count} strings", len(strings))
     for string in strings:
-        if not (isinstance(string, str) and 0 < len(string) <= most_chars):
-            raise _invalid(name, f"strings of 1 to {most_chars} characters", string)
+        if not (isinstance(string, str) and 0 < len(string) <= max_chars):
+            raise _invalid(name, f"strings of 1 to {max_chars} characters", string)
     return tuple(strings)
 
 

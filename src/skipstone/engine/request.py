@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from skipstone.engine.bad_words import BadWords
 from skipstone.engine.continuation import ContinuationTokenizer
-from skipstone.engine.masks import token_mask
+from skipstone.engine.masks import BadWords, token_mask
 from skipstone.engine.params import all_stop_token_ids
 from skipstone.types import Markup, Request, TokenLogprob, TokenTrace, Usage
 
@@ -45,7 +44,7 @@ class RequestState:
         self.tokenizer, self.continuations = continuations.tokenizer, continuations
         self.vocab_size = vocab_size
         self.eos_token_ids = frozenset(token for token in eos_token_ids if token < vocab_size)
-        self.stop_token_ids = all_stop_token_ids(params, eos_token_ids)
+        self.stop_token_ids = all_stop_token_ids(params, eos_token_ids)  # With the end tokens.
         self.bad_words = BadWords(request.banned) if request.banned else None
         banned = self.bad_words.single_tokens if self.bad_words else []
         self.mask = token_mask(vocab_size, params.allowed_token_ids, banned)

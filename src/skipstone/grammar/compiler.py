@@ -1,64 +1,73 @@
-"""Compiles a request's constraint, on the caller's thread, and heals its prompt."""
+"""Compiles a request's constraint, on the caller's thread, and applies token healing."""
 
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from llguidance import LLInterpreter, LLMatcher, LLParserLimits
+from llguidance import LLInterpreter, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from skipstone.engine.continuation import ContinuationTokenizer
-from skipstone.engine.grammar import Parser
+from skipstone.engine.grammar import Grammar, Parser
+from skipstone.grammar.lengths import MAX_FORCED
 from skipstone.grammar.parsers import InterpreterParser, MatcherParser, first_line
 from skipstone.grammar.schema import refuse
 from skipstone.grammar.source import GrammarSource, source_of
-from skipstone.grammar.trial import survives
-from skipstone.grammar.vocabulary import grammar_tokenizer
+from skipstone.grammar.trial import compiles_safely
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint, Request
 
-CACHED_GRAMMARS = 32
-CACHED_BYTES = 2**20  # Of their sources, to which a compiled grammar's size is roughly tied.
-# A grammar's users share a lexer that learns states as they go, which makes later masks quick.
-# After this many it starts afresh, so that its memory is bounded too.
-USES = 64
+MAX_CACHED_GRAMMARS = 32
+MAX_CACHED_BYTES = 2**20  # Of their sources, to which a compiled grammar's size is roughly tied.
+# Copies of a grammar share a lexer that caches states as they go, which makes later masks quick.
+# After this many uses it is compiled afresh, so that its memory is bounded too.
+MAX_USES = 64
 # A grammar within both is too small to chain or double its references dangerously.
 _TRUSTED_BYTES, _TRUSTED_LINES = 8192, 20
+_MAX_MEMOIZED_BYTES = 256
 _LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 
 
-@dataclass(frozen=True)
-class CompiledGrammar:
-    """An `engine.parser.Grammar`."""
-
-    start: Callable[[], Parser]
-    end_token: int
-    healed: bytes
-
-
-class _Key(NamedTuple):
+class _GrammarKey(NamedTuple):
     salt: str | None
     document: str
 
 
-@dataclass
-class _Cached:
-    matcher: LLMatcher  # It never reads a token: replies take copies.
-    uses: int = 0
+class _Vocabulary:
+    """The tokenizer for llguidance. It has the engine's bytes, so a grammar checks what is sent."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_token: int | None) -> None:
+        self.eos_token_id = end_token
+        # As wide as the logits: rows that only pad them have no bytes, and are never allowed.
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        self.special_token_ids = list(tokenizer.special_tokens)
+        self._encode = ContinuationTokenizer(tokenizer).encode
+        # A schema forces the same keys and punctuation again and again.
+        self._encode_memoized = lru_cache(4096)(self._encode)
+
+    def __call__(self, data: bytes) -> list[int]:
+        if len(data) <= _MAX_MEMOIZED_BYTES:
+            return self._encode_memoized(data)
+        return self._encode(data[: 2 * MAX_FORCED])  # Enough for a parser to refuse the run.
 
 
 class Compiler:
-    """One model's. Any thread may call it."""
+    """Compiles and caches the grammars of one model. Any thread may call it."""
 
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
     ) -> None:
         self._tokenizer = tokenizer
-        self._vocabulary = grammar_tokenizer(tokenizer, vocab_size, eos_token_ids)
-        self._cache: OrderedDict[_Key, _Cached] = OrderedDict()  # Least recently used first.
+        end_token = min((token for token in eos_token_ids if token < vocab_size), default=None)
+        vocabulary = _Vocabulary(tokenizer, vocab_size, end_token)
+        self._vocabulary = LLTokenizer(TokenizerWrapper(vocabulary))
+        # Matchers, which choices copy, and their use counts. Least recently used first.
+        self._cache: OrderedDict[_GrammarKey, tuple[LLMatcher, int]] = OrderedDict()
         self._lock = threading.Lock()
 
     def prepare(self, request: Request) -> Request:
@@ -67,9 +76,9 @@ class Compiler:
         assert constraint is not None
         source = source_of(constraint)
         grammar = self.compile(source, salt=request.cache_salt)
-        at_once = not (constraint.trigger or (request.markup and request.markup.thinking))
+        starts_at_once = not (constraint.trigger or (request.markup and request.markup.thinking))
         # With no reply, nothing would give the prompt its last token back.
-        heal = request.heal and at_once and request.params.max_tokens
+        heal = request.heal and starts_at_once and request.params.max_tokens
         if heal and (last := self._last_text(request)):
             # The grammar begins with the last token's text. Unless it then forces that very token
             # again, a longer one could take its place, and the model gets to choose.
@@ -78,28 +87,26 @@ class Compiler:
                 return replace(request, prompt=request.prompt[:-1], grammar=healing)
         return replace(request, grammar=grammar)
 
-    def compile(
-        self, source: GrammarSource, prefix: str = "", salt: str | None = None
-    ) -> CompiledGrammar:
-        """Only callers with one `salt` share the result, whose speed tells that it was used."""
-        key = _Key(salt, document := source.document(prefix))
-        # Even for an interpreter, which compiles under the GIL: refusals stall nobody this way.
+    def compile(self, source: GrammarSource, prefix: str = "", salt: str | None = None) -> Grammar:
+        """Only callers with the same `salt` share a cached grammar, since speed reveals a hit."""
+        key = _GrammarKey(salt, document := source.document(prefix))
+        # The matcher compiles without the GIL, so try it first even where an interpreter will run.
         matcher = self._matcher(key)
         parser: Parser
         if source.interpreted:
             inner = LLInterpreter(self._vocabulary, document, log_level=0, limits=_LIMITS)
             parser = InterpreterParser(inner, self._tokenizer.token_bytes)
         else:
-            parser = MatcherParser(matcher, partial(self._forget, key))
+            parser = MatcherParser(matcher, partial(self._evict, key))
         parser.copy().open()  # A grammar that forces text without end fails here, and not later.
-        return CompiledGrammar(parser.copy, self._vocabulary.eos_token, prefix.encode())
+        return Grammar(parser.copy, self._vocabulary.eos_token, prefix.encode())
 
     def reader(self, constraint: Constraint) -> Callable[[str], int | None]:
-        """A function that gives how far a text fits, in characters; or None if it is all valid."""
+        """A function from a text to how many of its characters fit; or to None if it is valid."""
         source = source_of(constraint)
         self.compile(source)
         matcher, continuations = (
-            self._matcher(_Key(None, source.document())),
+            self._matcher(_GrammarKey(None, source.document())),
             ContinuationTokenizer(self._tokenizer),
         )
 
@@ -122,23 +129,23 @@ class Compiler:
         except UnicodeDecodeError:
             return ""
 
-    def _matcher(self, key: _Key) -> LLMatcher:
+    def _matcher(self, key: _GrammarKey) -> LLMatcher:
         with self._lock:
-            if (cached := self._cache.pop(key, None)) and cached.uses < USES:
-                cached.uses += 1
-                self._cache[key] = cached
-                return cached.matcher
+            matcher, uses = self._cache.pop(key, (None, 0))
+            if matcher is not None and uses < MAX_USES:
+                self._cache[key] = (matcher, uses + 1)
+                return matcher
         matcher = self._build(key.document)
         with self._lock:
-            self._cache[key] = _Cached(matcher)
-            while len(self._cache) > CACHED_GRAMMARS or self._cached_bytes() > CACHED_BYTES:
+            self._cache[key] = (matcher, 0)
+            while len(self._cache) > MAX_CACHED_GRAMMARS or self._cached_bytes() > MAX_CACHED_BYTES:
                 self._cache.popitem(last=False)
         return matcher
 
     def _cached_bytes(self) -> int:
         return sum(len(key.document) for key in self._cache)
 
-    def _forget(self, key: _Key) -> None:
+    def _evict(self, key: _GrammarKey) -> None:
         """A lexer that has hit a limit stays failed, for every copy."""
         with self._lock:
             self._cache.pop(key, None)
@@ -147,7 +154,7 @@ class Compiler:
         large = len(document) > _TRUSTED_BYTES or (
             '"lark_grammar"' in document and document.count("\\n") > _TRUSTED_LINES
         )
-        if large and not survives(document):
+        if large and not compiles_safely(document):
             raise refuse(
                 "The constraint takes too much time, memory or stack to compile. Shorten its "
                 "chains of references, or make it smaller."
@@ -157,7 +164,7 @@ class Compiler:
         trial.compute_bitmask()  # Some grammars compile, and then allow no first token.
         if trial.is_error():
             raise refuse(_explain(trial.get_error()))
-        for warning in matcher.get_grammar_warnings():  # Each is of something that it would skip.
+        for warning in matcher.get_grammar_warnings():  # Each names something that it would ignore.
             raise refuse(_explain(warning))
         return matcher
 

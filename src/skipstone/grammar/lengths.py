@@ -1,9 +1,8 @@
-"""Refuses a constraint of which some part demands more text than a reply should hold.
+"""Refuses a constraint whose shortest text, in any part, is longer than a reply should be.
 
-llguidance spells out all the text that a grammar forces, however long, before it returns, and the
-engine waits for it. Forced text begins every completion, so a part forces no more than its
-shortest text. Where that is hard to tell these measures come out low, and the parsers refuse the
-run when a reply meets it.
+llguidance computes all the text that a grammar forces, however long, before it returns, and the
+engine waits for it. Forced text begins every completion, so a part forces no more than its shortest
+text. These lengths are lower bounds; the parsers refuse a long run that they miss.
 """
 
 import json
@@ -11,11 +10,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias
+from urllib.parse import unquote
 
 from skipstone.errors import RequestError
 
 MAX_FORCED = 100_000
-_DEEPEST = 100  # References and parts that are followed at once, well within Python's stack.
+_MAX_RECURSION = 100  # References and parts that are followed at once, well within Python's stack.
 
 # A piece of text of that length, a repeat of the last piece, or punctuation.
 _Part: TypeAlias = tuple[Literal["text", "times", "(", "|", ")"], int]
@@ -31,7 +31,7 @@ _LARK_PART = re.compile(
     r"|^[ \t]*+[?!]?(?P<defined>[\w-]++)(?=[ \t]*[:\[])|(?P<name>[\w-]+)|\S",
     re.DOTALL | re.MULTILINE,
 )
-_MARKS: dict[str, _Part] = {
+_OPERATORS: dict[str, _Part] = {
     "(": ("(", 0),
     "|": ("|", 0),
     ")": (")", 0),
@@ -39,7 +39,7 @@ _MARKS: dict[str, _Part] = {
     "*": ("times", 0),
     "+": ("times", 1),
 }
-_LARK_MARKS = {"[": "(", "]": ")?"} | {mark: mark for mark in _MARKS}
+_LARK_OPERATORS = {"[": "(", "]": ")?"} | {symbol: symbol for symbol in _OPERATORS}
 
 
 def too_long() -> RequestError:
@@ -51,12 +51,12 @@ def too_long() -> RequestError:
 
 
 def check_regex(pattern: str) -> int:
-    """Gives the length of its shortest text."""
+    """Returns the length of the pattern's shortest match."""
 
     def part(found: re.Match[str]) -> _Part:
         if found["count"] is not None:
-            return _times(found["count"])
-        return _MARKS.get(found[0][0], ("text", 1))
+            return _repeat(found["count"])
+        return _OPERATORS.get(found[0][0], ("text", 1))
 
     return _shortest(map(part, _REGEX_PART.finditer(pattern)))
 
@@ -66,7 +66,7 @@ def check_lark(text: str, check_json: Callable[[dict[str, Any]], int]) -> None:
     known: dict[str, int] = {}
 
     def measure(name: str, depth: int) -> int:
-        if name not in known and name in rules and depth < _DEEPEST:
+        if name not in known and name in rules and depth < _MAX_RECURSION:
             known[name] = 0  # For a rule that holds itself.
             known[name] = _shortest(
                 ("text", measure(part, depth + 1)) if isinstance(part, str) else part
@@ -78,36 +78,48 @@ def check_lark(text: str, check_json: Callable[[dict[str, Any]], int]) -> None:
         measure(name, 0)
 
 
-def check_schema(schema: dict[str, Any], resolve: Callable[[str], Any]) -> int:
-    """Gives a length that each of its values reaches."""
+def check_schema(schema: dict[str, Any]) -> int:
+    """Returns a lower bound on the length of the schema's values."""
     known: dict[int, int] = {}
 
     def measure(node: Any, depth: int) -> int:
-        if isinstance(node, dict) and id(node) not in known and depth < _DEEPEST:
+        if isinstance(node, dict) and id(node) not in known and depth < _MAX_RECURSION:
             known[id(node)] = 0
-            known[id(node)] = _bounded(
-                max(_demands(node, resolve, lambda child: measure(child, depth + 1)), default=1)
+            known[id(node)] = _check_length(
+                max(_lower_bounds(node, schema, lambda child: measure(child, depth + 1)), default=1)
             )
         return known.get(id(node), 1)
 
     return measure(schema, 0)
 
 
-def _demands(
-    node: dict[str, Any], resolve: Callable[[str], Any], measure: Callable[[Any], int]
+def resolve_ref(schema: dict[str, Any], reference: str) -> Any:
+    """What a pointer into this schema names; None for any other kind of reference."""
+    root, *steps = unquote(reference).split("/")
+    target: Any = schema if root == "#" else None
+    for step in steps:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list) and key.isdecimal() and len(key) < 10:
+            target = target[int(key)] if int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
+def _lower_bounds(
+    node: dict[str, Any], schema: dict[str, Any], measure: Callable[[Any], int]
 ) -> Iterator[int]:
-    """Lengths that a value of this schema must reach."""
 
     def get(key: str, kind: type) -> Any:
         return value if isinstance(value := node.get(key), kind) else kind()
 
     if reference := get("$ref", str):
-        yield measure(resolve(reference))
+        yield measure(resolve_ref(schema, reference))
     yield from map(measure, get("allOf", list))
     for key in ("anyOf", "oneOf"):
         yield min(map(measure, get(key, list)), default=0)
     values = [node["const"]] if "const" in node else get("enum", list)
-    yield min((_bounded(len(str(value))) for value in values), default=0)
+    yield min((_check_length(len(str(value))) for value in values), default=0)
     yield max(get("minLength", int), check_regex(get("pattern", str)))
     first = [measure(item) for item in get("prefixItems", list) or get("items", list)]
     count, later = get("minItems", int), measure(node.get("items"))
@@ -130,7 +142,7 @@ def _definitions(
         at = found.end()
         if found["defined"]:
             parts, heading = rules[found["defined"]], True
-            parts += [_MARKS["|"]] if parts else []  # A nested grammar may use the name again.
+            parts += [_OPERATORS["|"]] if parts else []  # A nested grammar may use the name again.
         elif heading:
             check_regex(found["regex"] or "")
             heading = found[0] != ":"
@@ -145,15 +157,15 @@ def _definitions(
         elif found["regex"]:
             parts.append(("text", check_regex(found["regex"])))
         elif found["count"] is not None or found["tilde"]:
-            parts.append(_times(found["count"] or found["tilde"] or ""))
+            parts.append(_repeat(found["count"] or found["tilde"] or ""))
         elif found["name"]:
             parts.append(found["name"])
         else:
-            parts += [_MARKS[mark] for mark in _LARK_MARKS.get(found[0], "")]
+            parts += [_OPERATORS[symbol] for symbol in _LARK_OPERATORS.get(found[0], "")]
     return dict(rules)
 
 
-def _times(digits: str) -> _Part:
+def _repeat(digits: str) -> _Part:
     return "times", int(digits[:12] or 0)
 
 
@@ -163,16 +175,16 @@ def _shortest(parts: Iterable[_Part]) -> int:
 
     def close() -> int:
         alternatives, pieces = groups.pop()
-        return min([*alternatives, _bounded(sum(pieces))])
+        return min([*alternatives, _check_length(sum(pieces))])
 
     for kind, value in parts:
         alternatives, pieces = groups[-1]
         if kind == "text":
             pieces.append(value)
         elif kind == "times" and pieces:
-            pieces[-1] = _bounded(pieces[-1] * value)
+            pieces[-1] = _check_length(pieces[-1] * value)
         elif kind == "|":
-            alternatives.append(_bounded(sum(pieces)))
+            alternatives.append(_check_length(sum(pieces)))
             pieces.clear()
         elif kind == "(":
             groups.append(([], []))
@@ -182,7 +194,7 @@ def _shortest(parts: Iterable[_Part]) -> int:
     return close()
 
 
-def _bounded(length: int) -> int:
+def _check_length(length: int) -> int:
     if length > MAX_FORCED:
         raise too_long()
     return length

@@ -1,4 +1,4 @@
-"""llguidance's two parsers, behind the engine's one protocol. Both raise ValueError on a fault."""
+"""llguidance's matcher and interpreter, as the engine's `Parser`. Both raise ValueError."""
 
 import copy
 import json
@@ -13,8 +13,9 @@ from skipstone.engine.grammar import ParserUpdate
 from skipstone.engine.masks import is_allowed
 from skipstone.errors import RequestError
 from skipstone.grammar.lengths import MAX_FORCED, too_long
+from skipstone.grammar.schema import refuse
 
-_CLEAN_ENDS = ("NoExtension", "EndOfSentence")
+_NORMAL_STOP_REASONS = ("NoExtension", "EndOfSentence")
 
 
 def first_line(message: str) -> str:
@@ -22,28 +23,26 @@ def first_line(message: str) -> str:
     return message.partition("\n<")[0].strip()[:600]
 
 
-def _stuck(reason: str) -> RequestError:
+def _parser_error(reason: str) -> RequestError:
     if "ff_tokens" in reason:
-        return RequestError(
-            "The constraint forces text without end. Look for a part that must contain itself.",
-            "constraint",
+        return refuse(
+            "The constraint forces text without end. Look for a part that must contain itself."
         )
-    return RequestError(
+    return refuse(
         f"The constraint could not be followed any further ({first_line(reason)}). It is too "
-        "complex, or demands text that this model cannot spell. Simplify it.",
-        "constraint",
+        "complex, or demands text that this model cannot spell. Simplify it."
     )
 
 
 class MatcherParser:
-    """For most grammars: it compiles and masks without the GIL, and masks only when asked."""
+    """For most grammars. It compiles and masks without the GIL, and masks only when asked."""
 
     unsettled_bytes = 0
-    temperature = None
+    temperature: float | None = None
 
-    def __init__(self, inner: LLMatcher, on_fault: Callable[[], None]) -> None:
+    def __init__(self, inner: LLMatcher, on_error: Callable[[], None]) -> None:
         self._inner = inner
-        self._on_fault = on_fault
+        self._on_error = on_error
         self.done = False
 
     def open(self) -> ParserUpdate:
@@ -73,33 +72,33 @@ class MatcherParser:
         return words
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._inner = self._inner.deep_copy()
-        return twin
+        other = copy.copy(self)
+        other._inner = self._inner.deep_copy()
+        return other
 
     def _check(self) -> None:
         if self._inner.is_error():
-            self._on_fault()
-            raise _stuck(self._inner.get_error())
+            self._on_error()
+            raise _parser_error(self._inner.get_error())
 
 
 class InterpreterParser:
     """For grammars that stop, capture, count tokens or set a temperature.
 
-    It tells of those only along with the next mask, so that is computed as each token is read.
+    llguidance reports those only with the next mask, so that is computed after every token.
     """
 
     def __init__(self, inner: LLInterpreter, token_bytes: Callable[[int], bytes]) -> None:
         self._inner = inner
         self._token_bytes = token_bytes
-        self._sizes: tuple[int, ...] = ()  # In bytes, of the last tokens, as far as unsettled.
+        self._sizes: tuple[int, ...] = ()  # The byte length of each token so far.
         self._mask: TokenMask = np.zeros(0, "<u4")
         self._captures: list[tuple[str, bytes]] = []
         self.done = False
         self.unsettled_bytes = 0
         self.temperature: float | None = None
         inner.start_without_prompt()
-        self._look()
+        self._compute_mask()
 
     def open(self) -> ParserUpdate:
         # At the start, it forces a token only by allowing no other.
@@ -109,11 +108,11 @@ class InterpreterParser:
         if self.done or token is None or self._inner.is_accepting():
             captures, self._captures = self._captures, []
             return ParserUpdate(captures=captures)
-        move = self.advance(token)
-        return move._replace(backtrack=0, forced=[token, *move.forced][move.backtrack :])
+        update = self.advance(token)
+        return update._replace(backtrack=0, forced=[token, *update.forced][update.backtrack :])
 
     def held_back_text(self) -> bytes:
-        return b""  # It does not tell.
+        return b""  # llguidance's interpreter does not report it.
 
     def allows(self, token: int) -> bool:
         return not self.done and is_allowed(self._mask, token)
@@ -122,7 +121,7 @@ class InterpreterParser:
         try:
             backtrack, added = self._inner.commit_token(token)
         except ValueError as error:
-            raise _stuck(str(error)) from None
+            raise _parser_error(str(error)) from None
         kept = not backtrack and added[:1] == [token]
         sizes = self._sizes[: len(self._sizes) - backtrack]
         self.unsettled_bytes -= sum(self._sizes[len(sizes) :])
@@ -130,7 +129,7 @@ class InterpreterParser:
         if sum(new) > MAX_FORCED:
             raise too_long()
         self._sizes, self.unsettled_bytes = sizes + new, self.unsettled_bytes + sum(new)
-        self._look()
+        self._compute_mask()
         captures, self._captures = self._captures, []
         return (
             ParserUpdate(0, added[1:], captures)
@@ -142,23 +141,23 @@ class InterpreterParser:
         return self._mask
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._inner, twin._captures = self._inner.deep_copy(), self._captures.copy()
-        return twin
+        other = copy.copy(self)
+        other._inner, other._captures = self._inner.deep_copy(), self._captures.copy()
+        return other
 
-    def _look(self) -> None:
+    def _compute_mask(self) -> None:
         try:
             mask, report = self._inner.compute_mask()
         except ValueError as error:
-            raise _stuck(str(error)) from None
-        news = json.loads(report)
-        self.done, self.temperature = news["stop"], news["temperature"] or None
-        if self.done and self._inner.stop_reason() not in _CLEAN_ENDS:
-            raise _stuck(self._inner.stop_reason())
+            raise _parser_error(str(error)) from None
+        status = json.loads(report)
+        self.done, self.temperature = status["stop"], status["temperature"] or None
+        if self.done and self._inner.stop_reason() not in _NORMAL_STOP_REASONS:
+            raise _parser_error(self._inner.stop_reason())
         if mask is not None:
             packed = np.packbits(np.frombuffer(mask, np.uint8), bitorder="little").tobytes()
             self._mask = np.frombuffer(packed + bytes(-len(packed) % 4), "<u4")
-        for item in news["progress"]:
+        for item in status["progress"]:
             if item["object"] == "capture":
                 self._captures.append((item["name"], bytes.fromhex(item["hex"])))
             elif item["object"] == "text":  # It reports only text that no stop can hide.

@@ -2,18 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from skipstone.errors import RequestError
-from skipstone.grammar.lengths import check_schema
+from skipstone.grammar.lengths import resolve_ref
 
 MAX_BYTES = 512 * 1024
 MAX_DEPTH = 64
-# Where APIs keep a schema, in a response format or a tool; and what else those objects hold.
-_HOLDERS = ("schema", "json_schema", "parameters", "input_schema")
-_LABELS = ("name", "description", "strict")
+# The keys under which APIs wrap a schema, in a response format or a tool; and their siblings.
+_WRAPPER_KEYS = ("schema", "json_schema", "parameters", "input_schema")
+_METADATA_KEYS = ("name", "description", "strict")
 
 
 def refuse(message: str) -> RequestError:
@@ -40,54 +38,36 @@ def plain_schema(given: Any) -> dict[str, Any]:
             "A JSON constraint must be a schema, as a mapping or as text, or a pydantic model; "
             f"not {type(given).__name__}."
         )
-    copier = _Copier()
+    copier = _BoundedCopier()
     schema: dict[str, Any] = copier.copy(given, 1)
     _check_unwrapped(schema)
     _check_references(schema, copier.references)
     return schema
 
 
-def check_length(schema: dict[str, Any]) -> int:
-    """Gives a length that each value of a plain schema reaches, unless that is too long."""
-    return check_schema(schema, partial(_resolve, schema))
-
-
 def _check_unwrapped(schema: dict[str, Any]) -> None:
     """Unknown keywords mean nothing, so a schema still in its wrapper would allow any value."""
-    for holder in _HOLDERS:
-        if isinstance(schema.get(holder), dict) and schema.keys() <= {holder, *_LABELS}:
+    for wrapper in _WRAPPER_KEYS:
+        if isinstance(schema.get(wrapper), dict) and schema.keys() <= {wrapper, *_METADATA_KEYS}:
             raise refuse(
-                f"This holds a schema under `{holder}`, and itself allows any value. Give the "
+                f"This holds a schema under `{wrapper}`, and itself allows any value. Give the "
                 "inner schema."
             )
 
 
 def _check_references(schema: dict[str, Any], references: set[str]) -> None:
-    """llguidance would accept a circle of `$ref`s, and fail only when a reply reached it."""
-    sound: set[str] = set()
+    """llguidance would accept a cycle of `$ref`s, and fail only when a reply reached it."""
+    acyclic: set[str] = set()
     for start in sorted(references):
         chain: set[str] = set()
         reference: object = start
-        while isinstance(reference, str) and reference not in sound:
+        while isinstance(reference, str) and reference not in acyclic:
             if reference in chain:
                 raise refuse(f"The `$ref` to {reference[:200]!r} leads only to itself. Define it.")
             chain.add(reference)
-            target = _resolve(schema, reference)
+            target = resolve_ref(schema, reference)
             reference = target.get("$ref") if isinstance(target, dict) else None
-        sound |= chain
-
-
-def _resolve(schema: dict[str, Any], reference: str) -> Any:
-    """What a pointer into this schema names; None for any other kind of reference."""
-    root, *steps = unquote(reference).split("/")
-    target: Any = schema if root == "#" else None
-    for step in steps:
-        key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list) and key.isdecimal() and len(key) < 10:
-            target = target[int(key)] if int(key) < len(target) else None
-        else:
-            target = target.get(key) if isinstance(target, dict) else None
-    return target
+        acyclic |= chain
 
 
 def _parse(text: str) -> Any:
@@ -105,8 +85,8 @@ def _too_deep() -> RequestError:
     return refuse(f"The schema is nested more than {MAX_DEPTH} deep. Flatten it with `$defs`.")
 
 
-class _Copier:
-    """It counts as it goes, since a few objects that share parts can spell gigabytes."""
+class _BoundedCopier:
+    """A deep copy that counts bytes, since a few objects that share parts can come to gigabytes."""
 
     def __init__(self) -> None:
         self._left = MAX_BYTES

@@ -1,4 +1,4 @@
-"""A `Constraint` in llguidance's own language."""
+"""Translates a `Constraint` into llguidance's grammar format."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from skipstone.engine.params import MAX_STOP_CHARS
-from skipstone.grammar.lengths import LARK_LITERAL, check_lark, check_regex
-from skipstone.grammar.schema import MAX_BYTES, check_length, plain_schema, refuse, too_large
+from skipstone.grammar.lengths import LARK_LITERAL, check_lark, check_regex, check_schema
+from skipstone.grammar.schema import MAX_BYTES, plain_schema, refuse, too_large
 from skipstone.types import Constraint
 
 _KINDS = ("json", "regex", "choice", "grammar")
@@ -86,19 +86,19 @@ def _text(name: str, value: object) -> str:
 
 
 def quoted(text: str) -> str:
-    """As a literal of Lark's."""
+    """`text` as a Lark string literal."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def json_schema(given: Any, space: str | None = None) -> dict[str, Any]:
     """A schema for llguidance, alone or in a Lark grammar's `%json`."""
-    # With one way to write the punctuation, it is forced, and no reply can lose itself in spaces.
+    # With only one way to write it, punctuation is forced, and no reply can loop on whitespace.
     options: dict[str, Any] = {"item_separator": ", ", "key_separator": ": "}
     if space is not None:
         check_regex(_text("whitespace_pattern", space))
         options = {"whitespace_pattern": space} if space else {}
     schema = plain_schema(given)
-    check_length(schema)
+    check_schema(schema)
     # These replace any that the schema brings, which could switch keywords off.
     return schema | {"x-guidance": options | {"whitespace_flexible": False}}
 
@@ -130,7 +130,7 @@ def _lark(text: str) -> tuple[str, bool]:
                 "The grammar has no `start` rule, as Lark would, and is not valid GBNF: "
                 f"{str(error)[:300]}"
             ) from None
-    check_lark(text, lambda schema: check_length(plain_schema(schema)))
+    check_lark(text, lambda schema: check_schema(plain_schema(schema)))
     interpreted = False
 
     def visit(part: re.Match[str]) -> str:

@@ -1,8 +1,8 @@
-"""Tries a large grammar in a process of its own before this one compiles it.
+"""Compiles a large grammar in a subprocess, before this process risks it.
 
 llguidance follows references by recursion, so a long enough chain of them overflows its stack,
-which no handler can catch. The trial has less stack than any thread here, and a cap on its time
-and memory. This file is also the trial's program, and so imports nothing of the package.
+which no handler can catch. The subprocess has less stack than any thread here, and a cap on its
+time and memory. This file is also its program, and so imports nothing of the package.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ _STACK_BYTES = 2**20
 _SURVIVED = b"survived"
 
 
-def survives(document: str) -> bool:
-    """Whether compiling it ends in good time, in a parser or in an ordinary error."""
+def compiles_safely(document: str) -> bool:
+    """Whether compiling ends within the limits, in a parser or in an ordinary error."""
     command = [sys.executable, "-P", __file__, json.dumps(sys.path)]
     try:
         done = subprocess.run(

@@ -1,1 +1,1 @@
-"""Speculation: guessing tokens, and deciding which guesses are worth a row of the next pass."""
+"""Speculative decoding: guessing tokens, and deciding which get a row of the next pass."""

@@ -1,4 +1,4 @@
-"""From the name of a drafter to its checkpoint."""
+"""Finds a drafter's checkpoint by its name, and checks it against the target."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def find_drafter(name: str | Path, progress: Progress | None) -> Checkpoint:
 
 
 def check_tokens(drafter: Checkpoint, target: Tokenizer) -> None:
-    """A draft model must mean the same by each id. A head has no tokenizer of its own."""
+    """A draft model's ids must match the target's. A head has no tokenizer of its own."""
     if SPECULATOR_KEY in drafter.config:
         return
     own = Tokenizer.load(drafter.folder)

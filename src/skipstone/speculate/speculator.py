@@ -9,16 +9,17 @@ from skipstone.cache.store import Span
 from skipstone.engine.cost import CostModel
 from skipstone.engine.decoding.base import ChoiceState
 from skipstone.engine.runner import Batch
-from skipstone.speculate.draft import LONGEST, DraftBuilder
+from skipstone.speculate.draft import Draft
 from skipstone.speculate.lookup import NgramLookup, new_history
 from skipstone.speculate.network import NetworkDrafter
 from skipstone.speculate.policy import DraftPolicy, chain_guesses
 
 logger = logging.getLogger(__name__)
 
-# Under a load at which only near-certain guesses pay, asking lookup about every reply at every step
-# would cost more than it finds. Such guesses come in runs, so a glance now and then catches them.
-_HIGH_FLOOR, _GLANCE_STEPS = 0.5, 4
+MAX_DRAFT_TOKENS = 32
+# Under a load at which only near-certain guesses are worth a row, a lookup for every choice at
+# every step would cost more than it finds. Such guesses come in runs, so a periodic one will do.
+_HEAVY_LOAD_PROB, _HEAVY_LOAD_INTERVAL = 0.5, 4
 
 
 class Speculator:
@@ -26,49 +27,43 @@ class Speculator:
         self._history = new_history()
         self._lookups: dict[ChoiceState, NgramLookup] = {}
         self._steps = 0
-        self._longest = backend.info.max_draft_tokens or LONGEST
-        self._promising: set[ChoiceState] = set()  # Those that had a guess at the last step.
+        self._max_tokens = backend.info.max_draft_tokens or MAX_DRAFT_TOKENS
+        self._had_guesses: set[ChoiceState] = set()  # In the last step.
         self._network = backend.drafter and NetworkDrafter(backend.drafter, backend.state, clock)
 
-    def draft(self, replies: Batch, other_rows: int, cost: CostModel) -> None:
+    def draft(self, decodes: Batch, other_rows: int, cost: CostModel) -> None:
         cost.update()
-        budget = DraftPolicy(cost, [span for _, span in replies], other_rows)
+        policy = DraftPolicy(cost, [span for _, span in decodes], other_rows)
         self._steps += 1
-        if budget.floor > _HIGH_FLOOR and self._steps % _GLANCE_STEPS and not self._network:
-            replies = [(choice, span) for choice, span in replies if choice in self._promising]
-        chains = [
-            DraftBuilder(choice, span, self._lookup(choice), self._longest)
-            for choice, span in replies
-        ]
-        spent_s = self._run_network(chains, budget)
-        found = [(chain, *chain.look_up(budget.floor)) for chain in chains]
-        found = [
-            (chain, tokens, chances) for chain, tokens, chances in found if tokens or chain.bids
-        ]
-        self._promising = {chain.choice for chain, _, _ in found}
+        heavy_load = policy.min_prob > _HEAVY_LOAD_PROB
+        if heavy_load and self._steps % _HEAVY_LOAD_INTERVAL and not self._network:
+            decodes = [(choice, span) for choice, span in decodes if choice in self._had_guesses]
+        drafts = [Draft(c, span, self._lookup(c), self._max_tokens) for c, span in decodes]
+        spent_s = self._run_network(drafts, policy)
+        found = [(draft, *draft.lookup_guesses(policy.min_prob)) for draft in drafts]
+        found = [(d, tokens, probs) for d, tokens, probs in found if tokens or d.guesses]
+        self._had_guesses = {draft.choice for draft, _, _ in found}
         if not found:
             return
-        bids = [
-            bid for c, _, chances in found for bid in (*c.bids, *chain_guesses(c.chance, chances))
-        ]
-        # A first cut, so that no grammar is asked about guesses that could not get a row.
-        _, least = budget.best(bids, spent_s)
-        for chain, tokens, chances in found:
-            chain.add_all(tokens, chances, least)
-        _, least = budget.best([bid for chain in chains for bid in chain.bids], spent_s)
-        for chain in chains:
-            if chain.bids:
-                chain.keep(least)
+        guesses = [g for d, _, probs in found for g in (*d.guesses, *chain_guesses(d.prob, probs))]
+        # A first cutoff, so that no grammar is asked about guesses that could not get a row.
+        _, cutoff = policy.best(guesses, spent_s)
+        for draft, tokens, probs in found:
+            draft.add_all(tokens, probs, cutoff)
+        _, cutoff = policy.best([guess for draft in drafts for guess in draft.guesses], spent_s)
+        for draft in drafts:
+            if draft.guesses:
+                draft.truncate(cutoff)
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
         if self._network:
-            self._network.earn(seconds)
+            self._network.add_target_time(seconds)
 
     def retire(self, choice: ChoiceState) -> None:
         if choice in self._lookups:
             self._lookup(choice).publish()
             del self._lookups[choice]
-        self._promising.discard(choice)
+        self._had_guesses.discard(choice)
         if self._network:
             self._network.forget(choice)
 
@@ -79,9 +74,9 @@ class Speculator:
         lookup.catch_up(choice.tokens)
         return lookup
 
-    def _run_network(self, chains: Sequence[DraftBuilder], budget: DraftPolicy) -> float:
+    def _run_network(self, drafts: Sequence[Draft], policy: DraftPolicy) -> float:
         try:
-            return self._network.draft(chains, budget) if self._network else 0.0
+            return self._network.draft(drafts, policy) if self._network else 0.0
         except Exception:
             logger.exception("The drafter failed. Speculation goes on with lookup alone.")
             self._network = None

@@ -38,8 +38,7 @@ class ConstraintState:
         self._parser: Parser | None = None
         self._tail = b""  # The end of the text, as far as it may begin the awaited marker.
         self._reasoning_tokens = 0
-        # They may open reasoning although the grammar forbids them.
-        self._opening_tokens: list[int] = []
+        self._opening_tokens: list[int] = []  # Those that open reasoning, in spite of the grammar.
 
     @property
     def parsing(self) -> bool:
@@ -52,7 +51,6 @@ class ConstraintState:
 
     @property
     def unsettled_bytes(self) -> int:
-        """How many of the last bytes a later token could still take back."""
         return self._parser.unsettled_bytes if self._parser else 0
 
     @property
@@ -84,9 +82,8 @@ class ConstraintState:
     def allows(self, token: int) -> bool:
         if self._grammar is None or self._parser is None:
             return not (self._required and token in self._eos_ids)
-        return self._opening_tokens[:1] == [token] or self._parser.allows(
-            self._grammar_token(token)
-        )
+        opens_reasoning = self._opening_tokens[:1] == [token]
+        return opens_reasoning or self._parser.allows(self._grammar_token(token))
 
     def mask(self) -> TokenMask | None:
         """The tokens that may come next, or None for all. It may run on another thread."""
@@ -163,12 +160,10 @@ class ConstraintState:
         self._phase, self._parser = _Phase.PARSING, self._grammar.start()
         update = self._parser.open()
         self._rearm_trigger_if_done()
+        if not overshoot:
+            return update
         # The grammar did not check those bytes, so the token is replaced by its first part.
-        return (
-            _prepend(1, self._continuations.encode(piece[:-overshoot]), update)
-            if overshoot
-            else update
-        )
+        return _prepend(1, self._continuations.encode(piece[:-overshoot]), update)
 
     def _parse(self, parser: Parser, token: int) -> ParserUpdate:
         update = parser.advance(self._grammar_token(token))

@@ -50,6 +50,9 @@ class DecidedTokens:
         self.entries: list[DecidedToken] = []
         self.text = bytearray()
         self.num_sent = 0
+        self.num_appended = 0  # Those that have joined the sequence's known tokens.
+        # Appended tokens that were backtracked and not yet reported, each with the index it had.
+        self.backtracked: list[tuple[int, DecidedToken]] = []
         # Every token that the constraint was advanced by, backtracked ones included.
         self.parser_inputs: list[int] = []
         self._captures: list[_RawCapture] = []
@@ -58,22 +61,23 @@ class DecidedTokens:
     def add(self, token: int, origin: Origin, *, parsed: bool = False) -> DecidedToken:
         start = len(self.text)
         self.text += self._bytes_of(token)
-        entry = DecidedToken(
-            token, origin, start, len(self.text), len(self.parser_inputs) if parsed else None
-        )
+        entry = DecidedToken(token, origin, start, len(self.text))
         self.entries.append(entry)
         if parsed:
+            entry.input_index = len(self.parser_inputs)
             self.parser_inputs.append(token)
         return entry
 
-    def truncate(self, count: int) -> list[DecidedToken]:
-        """Keep `count` entries, and return the others."""
+    def truncate(self, count: int) -> int:
+        """Keep `count` entries. Returns how many of the others had been appended."""
         if count < self.num_sent:
             raise ValueError("the grammar took back text that had been sent")
-        dropped = self.entries[count:]
+        dropped = [(count, entry) for entry in self.entries[count : self.num_appended]]
+        self.backtracked = [(min(at, count), entry) for at, entry in self.backtracked] + dropped
+        self.num_appended -= len(dropped)
         del self.entries[count:]
         del self.text[self.entries[-1].end if self.entries else 0 :]
-        return dropped
+        return len(dropped)
 
     def undo_inputs(self, first: int) -> None:
         del self.parser_inputs[first:]

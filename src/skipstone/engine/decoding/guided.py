@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from skipstone.backends.protocol import Draw
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import Decoding, SpanOutput
-from skipstone.engine.decoding.guided_choice import GuidedChoice, NextToken
+from skipstone.engine.decoding.guided_choice import GuidedChoice, PlannedRow
 from skipstone.engine.history import Extended
 
 
@@ -29,7 +29,7 @@ class GuidedDecoding(Decoding[GuidedChoice]):
 
     def mask_tasks(self, choice: GuidedChoice, num_rows: int) -> Sequence[Callable[[], None]]:
         wanted = self._wanted_rows(choice, num_rows) if self.request.grammar else ()
-        return [token.compute_mask for _, _, token in wanted if token.constraint]
+        return [planned.compute_mask for _, _, planned in wanted if planned.constraint]
 
     def request_rows(
         self, choice: GuidedChoice, num_rows: int, first_row: int
@@ -38,9 +38,9 @@ class GuidedDecoding(Decoding[GuidedChoice]):
         rows = sorted({row for _, row, _ in wanted})
         extra = [*choice.forced, *choice.draft]
         draws = []
-        for each, row, token in wanted:
+        for each, row, planned in wanted:
             history = Extended(choice.tokens, extra[:row]) if row else choice.tokens
-            draws.append(each.draw_for(token, first_row + rows.index(row), history))
+            draws.append(each.draw_for(planned, first_row + rows.index(row), history))
         return rows, draws
 
     def commit_prefill(self, choice: GuidedChoice, output: SpanOutput, now: float) -> None:
@@ -65,13 +65,13 @@ class GuidedDecoding(Decoding[GuidedChoice]):
 
     def _wanted_rows(
         self, choice: GuidedChoice, num_rows: int
-    ) -> list[tuple[GuidedChoice, int, NextToken]]:
+    ) -> list[tuple[GuidedChoice, int, PlannedRow]]:
         """The output rows that need logits, by choice. All choices share the prompt's last pass."""
         return [
-            (each, row, token)
+            (each, row, planned)
             for each in (self.choices if self.request.first_token_at is None else [choice])
-            for row, token in enumerate(each.next_tokens[:num_rows])
-            if token.needs_logits
+            for row, planned in enumerate(each.rows[:num_rows])
+            if planned.needs_logits
         ]
 
     def _commit(self, choices: list[GuidedChoice], output: SpanOutput, now: float) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from skipstone.backends.protocol import Draw, TokenMask
-from skipstone.engine.decoding.annotator import DeltaAnnotator
+from skipstone.engine.decoding.annotator import annotate
 from skipstone.engine.decoding.base import ChoiceState, Decoding, Sample
 from skipstone.engine.decoding.constraint import ConstraintState
 from skipstone.engine.decoding.decided import DecidedToken, DecidedTokens
@@ -20,7 +20,7 @@ from skipstone.engine.grammar import ParserUpdate
 from skipstone.engine.history import Extended
 from skipstone.engine.masks import ban_tokens, intersect, single_token_mask
 from skipstone.errors import RequestError
-from skipstone.types import Delta, FinishReason, Origin, StepContext, TokenLogprob
+from skipstone.types import Delta, FinishReason, Origin, StepContext
 
 _MAX_FORCED_ROWS = 32  # Forced tokens whose logprobs one pass computes.
 _MAX_DECODE_ROWS = 16  # A longer run of forced tokens is scheduled as a prefill.
@@ -28,8 +28,8 @@ _MIN_BACKTRACK_LIMIT = 256
 
 
 @dataclass(slots=True)
-class NextToken:
-    """What follows one output row of the next pass: a forced token, or one sampled under a mask."""
+class PlannedRow:
+    """An output row of the next pass. The token after it is forced, or sampled under a mask."""
 
     forced: int | None = None
     constraint: ConstraintState | None = None
@@ -58,10 +58,9 @@ class GuidedChoice(ChoiceState):
         self.constraint = ConstraintState(request)
         steps = params.steps
         self._steps = StepTracker(steps, self._decided, index, len(healed)) if steps else None
-        self._annotator = DeltaAnnotator(request, self._decided)
         # Whether forced tokens are appended at once, without the logits of the row before each.
         self._skips_logits = params.fast_forward and request.num_logprobs is None
-        self._num_appended = 0  # Decided tokens that are in `tokens`.
+        self._max_tokens = params.max_tokens or 0
         self._backtracks = 0
         self._num_unchanged = 0  # Known tokens that no backtracking has touched in this step.
         self._step_tokens: list[DecidedToken] = []  # Appended in this step.
@@ -70,25 +69,21 @@ class GuidedChoice(ChoiceState):
         # Why the grammar got stuck. It is not raised if a stop string ends the choice before that.
         self._error: RequestError | None = None
         self.pending_call: StepContext | None = None  # Set while it waits for its step callback.
-        self.next_tokens: list[NextToken] = []  # One more than `forced` and `draft` have tokens.
+        self.rows: list[PlannedRow] = []  # One more than `forced` and `draft` have tokens.
         self._apply(self.constraint.open())
         self._plan_next_pass()
 
     @property
     def draft_room(self) -> int:
-        left = (self.request.params.max_tokens or 0) - self._num_appended
+        left = self._max_tokens - self._decided.num_appended
         return max(0, left - len(self.forced) - len(self.draft) - 1)
 
     def propose(self, guesses: Sequence[int]) -> None:
         """Keep guesses while the constraint allows them, and add the tokens that each forces."""
         started = time.perf_counter()
-        del self.next_tokens[len(self.forced) + len(self.draft) + 1 :]
+        del self.rows[len(self.forced) + len(self.draft) + 1 :]
         at = 0
-        while (
-            at < len(guesses)
-            and self.next_tokens
-            and (constraint := self.next_tokens[-1].constraint)
-        ):
+        while at < len(guesses) and self.rows and (constraint := self.rows[-1].constraint):
             guess = guesses[at]
             if guess in self.request.eos_token_ids or not constraint.allows(guess):
                 break
@@ -98,80 +93,64 @@ class GuidedChoice(ChoiceState):
             except ValueError:  # If the model takes this path too, the request fails then.
                 break
             run = [guess, *update.forced]
-            if (
-                update.backtrack
-                or constraint.done
-                or len(run) > min(self.draft_room, _MAX_FORCED_ROWS)
-            ):
+            too_long = len(run) > min(self.draft_room, _MAX_FORCED_ROWS)
+            if update.backtrack or constraint.done or too_long:
                 break
             if update.forced and not self.request.params.fast_forward:
                 break
             self.draft = [*self.draft, *run]
-            self.next_tokens += [
-                *map(self._forced_token, update.forced),
-                NextToken(constraint=constraint),
-            ]
+            self.rows += [*map(self._forced_row, update.forced), PlannedRow(constraint=constraint)]
             if list(guesses[at : at + len(run)]) != run:
                 break
             at += len(run)
         self._draft_check_s += time.perf_counter() - started
 
     def next_draw(self, row: int) -> Draw:
-        next_token = self.next_tokens[len(self.forced) + len(self.draft)]
+        planned = self.rows[len(self.forced) + len(self.draft)]
         if self.request.grammar:
-            next_token.compute_mask()
-        # On a copy, since `draw_for` overwrites the mask.
-        return self.draw_for(
-            replace(next_token), row, Extended(self.tokens, [*self.forced, *self.draft])
-        )
+            planned.compute_mask()
+        history = Extended(self.tokens, [*self.forced, *self.draft])
+        return self.draw_for(replace(planned), row, history)  # A copy: its mask is overwritten.
 
-    def draw_for(self, next_token: NextToken, row: int, history: Sequence[int]) -> Draw:
+    def draw_for(self, planned: PlannedRow, row: int, history: Sequence[int]) -> Draw:
         """`draw` under the constraint, whose mask wins where the request's own leave no token."""
         request, draw = self.request, self.draw(row, history)
-        if next_token.constraint is None:
-            assert next_token.forced is not None
-            next_token.mask = single_token_mask(request.vocab_size, next_token.forced)
-            return replace(draw, mask=next_token.mask)
+        if planned.constraint is None:
+            assert planned.forced is not None
+            planned.mask = single_token_mask(request.vocab_size, planned.forced)
+            return replace(draw, mask=planned.mask)
         requested = draw.mask
-        if next_token.mask is not None and request.params.ignore_eos:
+        if planned.mask is not None and request.params.ignore_eos:
             requested = ban_tokens(requested, request.vocab_size, request.eos_token_ids)
-        next_token.mask = (
-            requested if next_token.mask is None else intersect(next_token.mask, requested)
-        )
-        temperature = next_token.constraint.temperature
+        planned.mask = requested if planned.mask is None else intersect(planned.mask, requested)
+        temperature = planned.constraint.temperature
         rule = draw.rule if temperature is None else replace(draw.rule, temperature=temperature)
-        return Draw(row, rule, history, draw.prompt_len, next_token.mask)
+        return Draw(row, rule, history, draw.prompt_len, planned.mask)
 
     def accept_samples(
-        self,
-        extra: Sequence[int],
-        samples: Iterator[Sample],
-        mask_wait_s: float,
+        self, extra: Sequence[int], samples: Iterator[Sample], mask_wait_s: float
     ) -> int:
         """Take the samples of a pass that ran the known tokens and then `extra`.
 
         Reads one of `samples` for each row that needed logits. Returns how many positions of the KV
         cache are still valid, which never include the last known one.
         """
-        next_tokens = self.next_tokens[: len(extra) + 1]
-        row_samples = [
-            next(samples) if next_token.needs_logits else None for next_token in next_tokens
-        ]
+        rows = self.rows[: len(extra) + 1]
+        row_samples = [next(samples) if each.needs_logits else None for each in rows]
         known = self._num_unchanged = len(self.tokens)
         self.max_decode_rows, backtracks = _MAX_DECODE_ROWS, self._backtracks
         self._fast_forward()
         # After any backtracking, the later rows were sampled under another constraint state.
         while not (self.pending_call or self._finish_reason()) and self._backtracks == backtracks:
             row = len(self.tokens) - known
-            if row >= len(next_tokens) or self.tokens[known:] != list(extra[:row]):
+            if row >= len(rows) or self.tokens[known:] != list(extra[:row]):
                 break
             sample = row_samples[row]
             assert sample is not None
             guessed = row < len(extra) and extra[row] == sample[0]
+            origin: Origin = "drafted" if guessed else "generated"
             try:
-                self._accept(
-                    next_tokens[row], *sample, "drafted" if guessed else "generated", mask_wait_s
-                )
+                self._accept(rows[row], sample, origin, mask_wait_s)
             except RequestError as error:
                 self._error = error
                 break
@@ -210,77 +189,64 @@ class GuidedChoice(ChoiceState):
         if self._steps:
             final_bytes = min(final_bytes, self._steps.held_from())
         deltas: list[Delta] = []
-        while decided.num_sent < self._num_appended:
+        while decided.num_sent < decided.num_appended:
             entry = decided.entries[decided.num_sent]
             if not finish and entry.end > final_bytes:
                 break
-            last = decided.num_sent + 1 == self._num_appended
+            last = decided.num_sent + 1 == decided.num_appended
             deltas.append(self._make_annotated_delta(entry, finish if last else None))
             if deltas[-1].finish_reason:
                 return deltas
         if self._error:
             raise self._error
         if finish:
-            deltas.append(self._annotator.annotate(self.finish(finish), None, finish))
+            deltas.append(annotate(self.request, decided, self.finish(finish), None, finish))
         else:
             self._plan_next_pass()
         return deltas
 
     def _finish_reason(self) -> FinishReason | None:
-        entries, request = self._decided.entries, self.request
-        if self._num_appended and entries[self._num_appended - 1].token in request.stop_token_ids:
+        entries, appended = self._decided.entries, self._decided.num_appended
+        if appended and entries[appended - 1].token in self.request.stop_token_ids:
             return "stop"
-        if self._num_appended == len(entries) and self.constraint.done:
+        if appended == len(entries) and self.constraint.done:
             return "stop"
-        max_tokens = request.params.max_tokens or 0
         # A choice that keeps backtracking would otherwise never end.
-        looping = self._backtracks > max(max_tokens, _MIN_BACKTRACK_LIMIT)
-        return "length" if self._num_appended >= max_tokens or looping else None
+        looping = self._backtracks > max(self._max_tokens, _MIN_BACKTRACK_LIMIT)
+        return "length" if appended >= self._max_tokens or looping else None
 
     def _fast_forward(self) -> None:
         """Append the forced tokens that need no logits, and see whether the callback is due."""
-        entries = self._decided.entries
-        while (
-            self._skips_logits and self._num_appended < len(entries) and not self._finish_reason()
-        ):
+        decided, count = self._decided, len(self._decided.entries)
+        while self._skips_logits and decided.num_appended < count and not self._finish_reason():
             self._append_next()
-        if self._steps and self._num_appended == len(entries) and not self._finish_reason():
+        if self._steps and decided.num_appended == count and not self._finish_reason():
             self.pending_call = self._steps.due_call()
 
     def _append_next(self) -> DecidedToken:
-        entry = self._decided.entries[self._num_appended]
-        self._num_appended += 1
+        entry = self._decided.entries[self._decided.num_appended]
+        self._decided.num_appended += 1
         self.tokens.append(entry.token)
         self._step_tokens.append(entry)
         return entry
 
     def _accept(
-        self,
-        next_token: NextToken,
-        token: int,
-        logprob: TokenLogprob | None,
-        origin: Origin,
-        mask_wait_s: float,
+        self, planned: PlannedRow, sample: Sample, origin: Origin, mask_wait_s: float
     ) -> None:
-        if next_token.error:
-            raise next_token.error
-        if next_token.constraint:
+        if planned.error:
+            raise planned.error
+        request, (token, logprob) = self.request, sample
+        if planned.constraint:
             self._decided.add(token, origin, parsed=True)
         entry = self._append_next()
-        entry.logprob, entry.mask = (
-            logprob,
-            None if self.request.params.trace is None else next_token.mask,
-        )
-        if next_token.constraint:
-            started = time.perf_counter()
+        entry.logprob, entry.mask = logprob, None if request.params.trace is None else planned.mask
+        if planned.constraint:
+            started = time.perf_counter() - self._draft_check_s
             self._apply(self.constraint.advance(token), entry)
-            if (request := self.request).grammar:
-                spent_s, self._draft_check_s = (
-                    time.perf_counter() - started + self._draft_check_s,
-                    0.0,
-                )
+            if request.grammar:
+                spent_s, self._draft_check_s = time.perf_counter() - started, 0.0
                 request.first_mask_at = request.first_mask_at or time.perf_counter()
-                request.counters.mask_times_ms.append(((next_token.mask_s or 0) + spent_s) * 1000)
+                request.counters.mask_times_ms.append(((planned.mask_s or 0) + spent_s) * 1000)
                 request.counters.mask_overheads_ms.append((mask_wait_s + spent_s) * 1000)
 
     def _apply(self, update: ParserUpdate, cause: DecidedToken | None = None) -> None:
@@ -294,10 +260,7 @@ class GuidedChoice(ChoiceState):
             decided.add(token, "forced")
 
     def _backtrack(self, count: int) -> None:
-        dropped = self._decided.truncate(count)[: max(0, self._num_appended - count)]
-        self._annotator.record_backtrack(count, dropped)
-        self._backtracks += len(dropped)
-        self._num_appended = min(self._num_appended, count)
+        self._backtracks += self._decided.truncate(count)
         del self.tokens[self.request.prompt_len + count :]
         self._num_unchanged = min(self._num_unchanged, len(self.tokens))
         if self._steps:
@@ -325,11 +288,10 @@ class GuidedChoice(ChoiceState):
         target = bytes(decided.text) + data
         pending: list[int] = []  # Last first.
         while len(decided.text) < len(target):
-            if len(decided.entries) >= (self.request.params.max_tokens or 0):
+            if len(decided.entries) >= self._max_tokens:
                 return
-            pending = (
-                pending or self.request.continuations.encode(target[len(decided.text) :])[::-1]
-            )
+            if not pending:
+                pending = self.request.continuations.encode(target[len(decided.text) :])[::-1]
             if not pending or constraint.done or not constraint.allows(pending[-1]):
                 break
             parsing, entry = constraint.parsing, decided.add(pending.pop(), "injected", parsed=True)
@@ -350,21 +312,19 @@ class GuidedChoice(ChoiceState):
             )
 
     def _plan_next_pass(self) -> None:
-        """Set `forced` and `next_tokens`: what the next pass may run past the known tokens."""
-        pending = [
-            entry.token
-            for entry in self._decided.entries[self._num_appended :][: _MAX_FORCED_ROWS + 1]
-        ]
-        left = (self.request.params.max_tokens or 0) - self._num_appended
+        """Set `forced` and `rows`: what the next pass may run past the known tokens."""
+        entries, appended = self._decided.entries, self._decided.num_appended
+        pending = [entry.token for entry in entries[appended : appended + _MAX_FORCED_ROWS + 1]]
+        left = self._max_tokens - appended
         extra_rows = min(_MAX_FORCED_ROWS, left - 1) if self.request.params.fast_forward else 0
-        self.next_tokens = [self._forced_token(token) for token in pending]
+        self.rows = [self._forced_row(token) for token in pending]
         if not self.constraint.done:
-            self.next_tokens.append(NextToken(constraint=self.constraint))
-        del self.next_tokens[extra_rows + 1 :]
-        self.forced, self.draft = pending[: max(0, len(self.next_tokens) - 1)], ()
+            self.rows.append(PlannedRow(constraint=self.constraint))
+        del self.rows[extra_rows + 1 :]
+        self.forced, self.draft = pending[: max(0, len(self.rows) - 1)], ()
 
-    def _forced_token(self, token: int) -> NextToken:
-        return NextToken(forced=token, needs_logits=not self._skips_logits)
+    def _forced_row(self, token: int) -> PlannedRow:
+        return PlannedRow(forced=token, needs_logits=not self._skips_logits)
 
     def _make_annotated_delta(self, entry: DecidedToken, finish: FinishReason | None) -> Delta:
         params, score = self.request.params, entry.logprob
@@ -373,4 +333,4 @@ class GuidedChoice(ChoiceState):
         elif score and len(score.top) > (params.logprobs or 0):
             score = replace(score, top=score.top[: params.logprobs or 0])
         delta = self.make_delta(entry.token, score, finish)
-        return self._annotator.annotate(delta, entry, finish)
+        return annotate(self.request, self._decided, delta, entry, finish)

@@ -58,7 +58,7 @@ class StepCallbackRunner:
             self._resume(context.index, injected or b"")
 
     def _await(self, answer: Awaitable[object]) -> object:
-        async def settle() -> object:
+        async def wait() -> object:
             return await answer
 
         loop = self._loops.get()
@@ -68,8 +68,8 @@ class StepCallbackRunner:
                 answer.close()
             return None
         if loop is None:
-            return asyncio.run(settle())
-        self._running = asyncio.run_coroutine_threadsafe(settle(), loop)
+            return asyncio.run(wait())
+        self._running = asyncio.run_coroutine_threadsafe(wait(), loop)
         if self._closed:
             self._running.cancel()
         return self._running.result()

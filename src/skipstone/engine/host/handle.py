@@ -24,7 +24,7 @@ class EngineHandle(Protocol):
         """End a request before the next step. An id that is not in flight is ignored."""
 
     def pause(self, request_id: str, paused: bool) -> None:
-        """Set aside a request whose reply has begun, with its seats and pages; or take it back."""
+        """Pause a request that is decoding, which frees its slots and pages; or unpause it."""
 
     def resume(self, request_id: str, index: int, injected: bytes) -> None:
         """Answer a choice's `StepContext`, with the text to inject, if any."""

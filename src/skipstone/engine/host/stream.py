@@ -18,23 +18,23 @@ from skipstone.types import Choice, Completion, Delta, Request, StepContext, fol
 
 
 @dataclass(slots=True)
-class _Throttle:
-    """Pauses a request whose reader lags. The engine calls `filling`; the reader, `drained`.
+class _Backpressure:
+    """Pauses a request whose reader lags. The engine calls `on_put`; the reader, `on_get`.
 
-    Each sends its order before it sets the flag, so the flag is never clear while a pause stands.
+    Each calls `pause` before it sets the flag, so the flag is never clear while a pause stands.
     """
 
     backlog: int
     pause: Callable[[bool], None]
     paused: bool = False
 
-    def filling(self, unread: int) -> None:
+    def on_put(self, unread: int) -> None:
         """Call this before adding an item, so that the reader has one to take after a pause."""
         if not self.paused and unread + 1 >= self.backlog:
             self.pause(True)
             self.paused = True
 
-    def drained(self, unread: int) -> None:
+    def on_get(self, unread: int) -> None:
         if self.paused and unread <= self.backlog // 2:
             self.pause(False)
             self.paused = False
@@ -42,14 +42,14 @@ class _Throttle:
 
 @dataclass(slots=True)
 class _Mailbox:
-    """One request's unread events. Without a throttle, only `max_tokens` and `n` bound them."""
+    """One request's unread events. Without backpressure, only `max_tokens` and `n` bound them."""
 
     probed: list[ProbeRows] | None
-    throttle: _Throttle | None
+    backpressure: _Backpressure | None
     notify: Callable[[], None] | None
     items: SimpleQueue[Delta | Failure | None] = field(default_factory=SimpleQueue)  # None: closed.
     waiter: asyncio.Future[None] | None = None
-    caller: StepCallbackRunner | None = None
+    callbacks: StepCallbackRunner | None = None
 
 
 class Stream:
@@ -64,7 +64,7 @@ class Stream:
         self.prompt_token_ids = tuple(prompt_token_ids)
         self._mailbox = mailbox
         self._cancel = weakref.finalize(self, cancel)
-        self._seen: list[Delta] = []
+        self._deltas: list[Delta] = []
         self._ended = False
         self._failure: Failure | None = None
 
@@ -73,7 +73,7 @@ class Stream:
 
     def __next__(self) -> Delta:
         bind(self, None)
-        if self._ended or (delta := self._open(self._mailbox.items.get())) is None:
+        if self._ended or (delta := self._receive(self._mailbox.items.get())) is None:
             raise StopIteration
         return delta
 
@@ -82,7 +82,7 @@ class Stream:
 
     async def __anext__(self) -> Delta:
         mailbox = self._mailbox
-        if mailbox.caller:
+        if mailbox.callbacks:
             bind(self, asyncio.get_running_loop())
         while not self._ended and mailbox.items.empty():
             # The engine adds an item and then looks for a waiter, so look again after adding one.
@@ -92,7 +92,7 @@ class Stream:
                     await waiter
             finally:
                 mailbox.waiter = None
-        if self._ended or (delta := self._open(mailbox.items.get_nowait())) is None:
+        if self._ended or (delta := self._receive(mailbox.items.get_nowait())) is None:
             raise StopAsyncIteration
         return delta
 
@@ -127,13 +127,13 @@ class Stream:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, item: Delta | Failure | None) -> Delta | None:
+    def _receive(self, item: Delta | Failure | None) -> Delta | None:
         if isinstance(item, Delta):
-            self._seen.append(item)
+            self._deltas.append(item)
             if item.usage:
                 self.close()
-            elif throttle := self._mailbox.throttle:
-                throttle.drained(self._mailbox.items.qsize())
+            elif backpressure := self._mailbox.backpressure:
+                backpressure.on_get(self._mailbox.items.qsize())
             return item
         self.close()
         self._failure = item
@@ -144,17 +144,17 @@ class Stream:
     def _fold(self) -> Completion:
         if self._failure:
             raise EngineError(self._failure.message) from self._failure.cause
-        return fold(self.prompt_token_ids, self._seen)
+        return fold(self.prompt_token_ids, self._deltas)
 
 
 def bind(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
     """Say where a stream's async step callback runs: on `loop`, or on one of its own."""
-    if caller := stream._mailbox.caller:
-        caller.bind(loop)
+    if callbacks := stream._mailbox.callbacks:
+        callbacks.bind(loop)
 
 
 def has_news(stream: Stream) -> bool:
-    """Whether reading it would not wait."""
+    """Whether the stream's next item is ready."""
     return not stream._mailbox.items.empty()
 
 
@@ -194,15 +194,15 @@ def _fold_choice(deltas: list[Delta]) -> Choice:
 
 
 class Router:
-    """Starts an engine and sorts its events into streams.
+    """Starts an engine and dispatches its events to streams.
 
-    The engine closes when the router and all of its open streams are gone, or at exit.
+    The engine closes when this object and all of its open streams are gone, or at exit.
     """
 
     def __init__(self, start: Callable[[Listener], EngineHandle]) -> None:
         self._mailboxes: dict[str, _Mailbox] = {}
         self._serials = count()
-        # The listener must not refer to the router, or the engine would keep itself alive.
+        # The listener must not refer to `self`, or the engine would keep itself alive.
         self.handle = start(partial(_deliver, self._mailboxes))
         weakref.finalize(self, self.handle.close)
 
@@ -217,14 +217,16 @@ class Router:
 
         With `backlog` deltas unread, the request pauses until half of them have been read.
         """
-        # A fresh id, so that a cancelled request's last events cannot reach a namesake.
+        # A fresh id, so that a cancelled request's last events cannot reach one that reuses its id.
         request = replace(request, id=f"{request.id}#{next(self._serials)}")
-        throttle = _Throttle(backlog, partial(self.handle.pause, request.id)) if backlog else None
-        mailbox = self._mailboxes[request.id] = _Mailbox(probed, throttle, notify)
+        backpressure = (
+            _Backpressure(backlog, partial(self.handle.pause, request.id)) if backlog else None
+        )
+        mailbox = self._mailboxes[request.id] = _Mailbox(probed, backpressure, notify)
         if steps := request.params.steps:
             resume = partial(self.handle.resume, request.id)
             fail = partial(_abort, self._mailboxes, self.handle.cancel, request.id)
-            mailbox.caller = StepCallbackRunner(steps, resume, fail)
+            mailbox.callbacks = StepCallbackRunner(steps, resume, fail)
         stream = Stream(request.prompt, mailbox, partial(self._cancel, request.id))
         try:
             self.handle.submit(request)
@@ -237,8 +239,8 @@ class Router:
         if mailbox := self._mailboxes.pop(request_id, None):
             self.handle.cancel(request_id)
             mailbox.items.put(None)
-            if mailbox.caller:
-                mailbox.caller.close()
+            if mailbox.callbacks:
+                mailbox.callbacks.close()
             _wake([mailbox])
 
 
@@ -250,7 +252,7 @@ def _abort(
 
 
 def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
-    touched = []
+    awaited = []
     for request_id, item in events:
         if (mailbox := mailboxes.get(request_id)) is None:
             continue
@@ -259,26 +261,26 @@ def _deliver(mailboxes: dict[str, _Mailbox], events: Sequence[Event]) -> None:
                 mailbox.probed.append(item)
             continue
         if isinstance(item, StepContext):
-            if mailbox.caller:
-                mailbox.caller.call(item)
+            if mailbox.callbacks:
+                mailbox.callbacks.call(item)
             continue
-        if mailbox.throttle:
-            mailbox.throttle.filling(mailbox.items.qsize())
+        if mailbox.backpressure:
+            mailbox.backpressure.on_put(mailbox.items.qsize())
         mailbox.items.put(item)
         if mailbox.waiter:
-            touched.append(mailbox)
+            awaited.append(mailbox)
         if mailbox.notify:
             mailbox.notify()
         if isinstance(item, Failure) or item.usage:
             mailboxes.pop(request_id, None)
-            if mailbox.caller:
-                mailbox.caller.close()
-    if touched:
-        _wake(touched)
+            if mailbox.callbacks:
+                mailbox.callbacks.close()
+    if awaited:
+        _wake(awaited)
 
 
 def _wake(mailboxes: Iterable[_Mailbox]) -> None:
-    """Wake each event loop once, however many of its streams have news."""
+    """Wake each event loop once, however many of its streams have new items."""
     by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
     for mailbox in mailboxes:
         if (waiter := mailbox.waiter) is not None:

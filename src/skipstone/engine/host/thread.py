@@ -19,21 +19,21 @@ from skipstone.types import Request
 
 logger = logging.getLogger(__name__)
 
-_CANARY = "canary"  # No request has this id, since the router numbers them all.
+_CANARY_ID = "canary"  # No request has this id, since they are all numbered.
 
 
 class EngineThread:
     """An `EngineHandle`. It takes no lock, since the garbage collector may call it anywhere.
 
     `canary` is a checked request that any working engine can answer. It runs after a request has
-    failed, and if it fails too, the fault is the engine's, which then ends.
+    failed. If it fails too, the engine itself is broken, and shuts down.
     """
 
     def __init__(self, engine: Engine, listener: Listener, canary: Request | None = None) -> None:
         self._engine = engine
-        self._canary = canary and replace(canary, id=_CANARY)
-        self._turns = 0  # Of the step loop and of the inbox.
-        self._asleep = False
+        self._canary = canary and replace(canary, id=_CANARY_ID)
+        self._iterations = 0  # Of the step loop and of the inbox.
+        self._idle = False
         self._listener = listener
         # A request and its time, a call to make between steps, or None to wake the thread.
         self._inbox: SimpleQueue[tuple[Request, float] | Callable[[], None] | None] = SimpleQueue()
@@ -81,7 +81,7 @@ class EngineThread:
         self._ended = self._ended or "The engine has been closed. Load the model again to use it."
         self._inbox.put(None)
         if threading.current_thread() not in (self._thread, self._watchdog):
-            self._watchdog.join()  # It ends with the engine's thread, or gives that up.
+            self._watchdog.join()  # It ends when the engine's thread ends or hangs.
 
     def _watch(self) -> None:
         backend = self._engine.backend
@@ -89,10 +89,10 @@ class EngineThread:
             watchdog.PATIENCE_TICKS if backend.info.counts_ops else watchdog.BLIND_PATIENCE_TICKS
         )
 
-        def pulse() -> tuple[int, int] | None:
-            return None if self._asleep else (self._turns, backend.ops_started())
+        def progress() -> tuple[int, int] | None:
+            return None if self._idle else (self._iterations, backend.ops_started())
 
-        if watchdog.stalls(self._thread, pulse, ticks):
+        if watchdog.stalls(self._thread, progress, ticks):
             seconds = ticks * watchdog.TICK_S
             self._ended = f"The engine has hung: a step stood still for {seconds:g} s. Restart it."
             frame = sys._current_frames().get(self._thread.ident or 0)
@@ -101,17 +101,17 @@ class EngineThread:
 
     def _fail_all(self) -> None:
         failure = Failure(self._ended or "")
-        stranded = {*self._engine.request_ids, *self._in_inbox.copy()}
+        request_ids = {*self._engine.request_ids, *self._in_inbox.copy()}
         self._in_inbox.clear()
         self._stats = replace(self._stats, running=0, waiting=0)
-        self._listener([(request_id, failure) for request_id in stranded])
+        self._listener([(request_id, failure) for request_id in request_ids])
 
     def _test_after_failures(self, events: list[Event]) -> None:
         for request_id, item in events:
             if isinstance(item, Failure):
-                if request_id == _CANARY:
+                if request_id == _CANARY_ID:
                     raise EngineError("it fails on any request; the log has the cause")
-                if self._canary and _CANARY not in self._engine.request_ids:
+                if self._canary and _CANARY_ID not in self._engine.request_ids:
                     self._engine.add(self._canary)
 
     def _resume(self, request_id: str, index: int, injected: bytes) -> None:
@@ -127,7 +127,7 @@ class EngineThread:
                     self._stats = engine.stats()
                 events = engine.run(plan)
                 self._stats = engine.stats()
-                self._turns += 1
+                self._iterations += 1
                 if events:
                     self._listener(events)
                     self._test_after_failures(events)
@@ -142,9 +142,9 @@ class EngineThread:
         """Apply what has arrived, sleeping while there is no work. False once closed."""
         engine = self._engine
         while self._ended is None and (engine.idle or not self._inbox.empty()):
-            self._asleep = True
+            self._idle = True
             item = self._inbox.get()
-            self._asleep, self._turns = False, self._turns + 1
+            self._idle, self._iterations = False, self._iterations + 1
             match item:
                 case (request, submitted_at):
                     try:

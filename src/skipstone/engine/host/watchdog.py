@@ -1,4 +1,4 @@
-"""Telling a step that hangs from one that is only long."""
+"""Tells a step that hangs from one that is only long."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -10,18 +10,18 @@ PATIENCE_TICKS = 24
 BLIND_PATIENCE_TICKS = 360
 
 
-def stalls(thread: threading.Thread, pulse: Callable[[], Hashable], patience_ticks: int) -> bool:
-    """Wait until `thread` ends (False), or `pulse` has stood still for that many ticks (True).
+def stalls(thread: threading.Thread, progress: Callable[[], Hashable], patience_ticks: int) -> bool:
+    """Wait until `thread` ends (False), or `progress` is unchanged for that many ticks (True).
 
-    `pulse` gives None while the thread has no work. Ticks are counted, and no clock is read, so
+    `progress` gives None while the thread has no work. Ticks are counted, and no clock is read, so
     however long the process is suspended, that is one tick.
     """
     last: Hashable = None
-    still = 0
-    while still < patience_ticks:
+    stalled_ticks = 0
+    while stalled_ticks < patience_ticks:
         thread.join(TICK_S)
         if not thread.is_alive():
             return False
-        now = pulse()
-        last, still = now, still + 1 if now is not None and now == last else 0
+        now = progress()
+        last, stalled_ticks = now, stalled_ticks + 1 if now is not None and now == last else 0
     return True
