@@ -1,4 +1,4 @@
-"""The cost model, and the drafts that the policy chooses by it. Times are made up, never measured."""
+"""The cost model, and the drafts that the policy chooses by it. Times are made up."""
 
 import random
 

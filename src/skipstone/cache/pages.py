@@ -61,7 +61,7 @@ class PagedStore:
 
     def room(self, state: StateId) -> int:
         table = self._states[state]
-        available = self._pool.available
+        available = len(self._pool.free) + len(self._pool.cached)  # Inline: it runs every token.
         index, offset = divmod(table.length, self.page_size)
         if offset and self._pool.ref_counts[table.pages[index]] > 1:
             if not available:

@@ -135,6 +135,8 @@ class CostModel:
         Small passes say nothing about large ones, but chunks that at most double are never far
         from one that has just been timed. After a pass that was far too slow, they do not grow.
         """
+        if self.passes <= _COLD_PASSES:
+            return _MIN_TRUSTED_ROWS
         growth = 1 if self._outlier_scale_s else 2
         return max(_MIN_TRUSTED_ROWS, growth * max(self._recent_rows, default=0))
 
@@ -156,7 +158,6 @@ class CostModel:
         if cold or not self._has_scale:
             self._scale_s = min(scale_s, self._scale_s) if self._has_scale else scale_s
             self._has_scale = True
-            self._recent_rows.clear()  # Nothing has been learned about their rows.
             return
         error = (scale_s / self._scale_s - 1) * expected
         covariance = self._covariance + 2 * _DECAY * (_PRIOR_COVARIANCE - self._covariance)

@@ -30,6 +30,7 @@ class NgramLookup:
     def __init__(self, history: _core.History, prompt: Sequence[int], key: CacheKey) -> None:
         digest = hashlib.blake2b(ascii(key).encode(), digest_size=8).digest()
         self._history, self._partition, self._prompt = history, int.from_bytes(digest), prompt
+        self._seen = self._last = 0  # How many tokens are indexed, and the last of them.
         self._restart()
 
     def catch_up(self, tokens: Sequence[int]) -> None:
@@ -54,4 +55,4 @@ class NgramLookup:
 
     def _restart(self) -> None:
         self._index = _core.Lookup(self._history, self._partition, self._prompt)
-        self._seen, self._last = len(self._prompt), self._prompt[-1]  # Tokens indexed; the last.
+        self._seen, self._last = len(self._prompt), self._prompt[-1]
