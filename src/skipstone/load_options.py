@@ -16,22 +16,19 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": get_args(KVCacheDtype),
     "quantization": (*get_args(Quantization), None),
 }
-# The options that only the native back end has, each with the values that ask for nothing.
-_NATIVE_ONLY: dict[str, tuple[object, ...]] = {
-    "quantization": (None, "none"),
-    "kv_cache_dtype": ("auto",),
-    "speculate": ("auto", "off"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """Checked when made. A command fills each field from the flag of the same name."""
+    """A command fills each field from the flag of the same name.
+
+    Each value is checked here. `backends.registry` checks that a back end can honour them together.
+    """
 
     backend: BackendName = "auto"
-    device: Device = "cpu"  # "auto" is a GPU, if there is one and PyTorch runs the model.
+    device: Device = "cpu"  # "auto" is a GPU, if there is one and the back end can use it.
     trust_remote_code: bool = False
-    quantization: Quantization | None = None  # The back end's own: q8, or on PyTorch none.
+    quantization: Quantization | None = None  # The default: q8, or none on PyTorch.
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_bytes: int | None = None
@@ -60,31 +57,3 @@ class LoadOptions:
             )
         if self.kv_cache_bytes and self.kv_cache_tokens:
             raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
-        if self.backend == "native" and self.on_gpu:
-            raise ConfigError(
-                f"The native back end runs on the CPU, not on {self.device}. Leave out `device` "
-                "or `backend`."
-            )
-        if self.needs_torch:
-            self.check_for_torch()
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device in ("cuda", "mps")
-
-    @property
-    def needs_torch(self) -> bool:
-        return self.backend == "torch" or self.on_gpu
-
-    @property
-    def native_quantization(self) -> Quantization:
-        return self.quantization or "q8"
-
-    def check_for_torch(self, why: str = "") -> None:
-        """Refuse what only the native back end can do. `why` says why it does not run the model."""
-        for name, idle in _NATIVE_ONLY.items():
-            if (value := getattr(self, name)) not in idle:
-                raise ConfigError(
-                    f"`{name}` is {str(value)!r}, which only the native back end has, and this "
-                    f"model would run on PyTorch. Leave `{name}` out. {why}".rstrip()
-                )

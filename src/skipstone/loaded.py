@@ -1,6 +1,5 @@
-"""A model that is ready for requests. `LLM` and the server are two faces of it."""
+"""A model that is ready for requests. `LLM` and the server are both built on it."""
 
-import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -25,8 +24,6 @@ from skipstone.types import Progress, Request, SamplingParams
 
 if TYPE_CHECKING:
     from skipstone.grammar.compiler import Compiler
-
-_log = logging.getLogger("skipstone")
 
 
 class LoadedModel:
@@ -55,9 +52,9 @@ class LoadedModel:
         engine = Engine(
             backend, tokenizer, self.defaults.eos_token_ids, limits=limits, drafter=drafter
         )
-        # It takes the first seat, and asks for the least that uses the layers and the head.
-        least = SamplingParams(max_tokens=min(1, self.max_model_len - 1), seed=0)
-        canary = self.check(Request(id="", prompt=[0], params=least, priority=-(2**63)))
+        # A one-token request at top priority, run after a failed pass to test the engine.
+        one_token = SamplingParams(max_tokens=min(1, self.max_model_len - 1), seed=0)
+        canary = self.check(Request(id="", prompt=[0], params=one_token, priority=-(2**63)))
         self._router = Router(partial(EngineThread, engine, canary=canary))
         self.handle = self._router.handle
         self._compiler: Compiler | None = None
@@ -75,7 +72,7 @@ class LoadedModel:
         return self.handle.stats()
 
     def memory(self) -> tuple[int, int]:
-        """Bytes in the weights and in requests' pages and states; and in the cache's alone."""
+        """Bytes held by the weights and running requests, and by the prefix cache alone."""
         stats = self.stats()
         page_bytes = stats.page_size * self.info.kv_bytes_per_token
         active = self.info.weight_bytes + stats.pages_used * page_bytes
@@ -88,7 +85,7 @@ class LoadedModel:
     def check(self, request: Request) -> Request:
         """Raise the RequestError that `submit` would, or give the request as it would run.
 
-        It compiles a constraint, once, so keep it off an event loop.
+        This compiles a constraint the first time, so keep it off an event loop.
         """
         sizes = {"vocab_size": self.vocab_size, "max_model_len": self.max_model_len}
         request = check_request(request, self.defaults, self.tokenizer, **sizes)
@@ -118,7 +115,7 @@ class LoadedModel:
     ) -> Stream:
         """Check and queue a request. The answers to its probe are appended to `probed`.
 
-        With `backlog` deltas unread, the request gives up its seats and pages until half are read.
+        With `backlog` deltas unread, the request is preempted until half of them are read.
         The engine's thread calls `notify` after each delta or failure, so it must not block.
         `checked` says that `check` gave this request.
         """
@@ -141,57 +138,27 @@ def load_model(
 ) -> LoadedModel:
     """Load a model, by Hub name or folder. `fields` are those of `LoadOptions`."""
     # Imported here, so that a `LoadedModel` over any other back end needs none of them.
-    from skipstone.backends import cpu
-    from skipstone.backends.registry import check_config, choose_backend
-    from skipstone.checkpoint.hub import resolve_model
+    from skipstone.backends import registry
     from skipstone.checkpoint.reader import Checkpoint
-    from skipstone.models.drafter import ships_drafter
     from skipstone.speculate.loading import check_tokens, find_drafter
     from skipstone.speculate.speculator import Speculator
 
     if not isinstance(model, str | Path):
         raise ConfigError(f"`model` must be a Hub name or a folder, not {model!r}.")
     options = LoadOptions(**fields)
+    registry.check_options(options)
     speculate = options.speculate
     drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)
-    check = partial(check_config, options=options)
-    folder = resolve_model(model, progress, check, whole=options.needs_torch)
+    folder = registry.fetch_model(model, options, progress)
     checkpoint = Checkpoint(folder)
-    check_config(checkpoint.config, options)
+    choice = registry.choose_backend(checkpoint.config, options)
     # These fail fast, so they come before the weights, which may take minutes to pack.
     tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)
     if drafter:
         check_tokens(drafter, tokenizer)
-    choice = choose_backend(checkpoint.config, options)
-    backend: Backend
-    if choice.backend == "torch":
-        if checkpoint.tensors.quantization:
-            raise ConfigError(
-                f"{folder} is quantized, and only the native back end runs such a folder. Leave "
-                "out `backend` and `device`, or name the model that it was made from."
-            )
-        from skipstone.backends import torch
-
-        if choice.why:
-            _log.warning("Using the PyTorch back end. %s", choice.why)
-        backend = torch.load_backend(checkpoint, options, progress)
-    else:
-        if speculate == "auto" and ships_drafter(checkpoint):
-            drafter = checkpoint
-        backend = cpu.load_backend(
-            checkpoint,
-            quantization=options.quantization,
-            threads=options.threads,
-            max_model_len=options.max_model_len,
-            kv_cache_bytes=options.kv_cache_bytes,
-            kv_cache_tokens=options.kv_cache_tokens,
-            kv_cache_dtype=options.kv_cache_dtype,
-            prefix_cache=options.prefix_cache,
-            drafter=drafter,
-            progress=progress,
-        )
+    backend = registry.load_backend(choice, checkpoint, options, drafter, progress)
     speculates = speculate != "off" and backend.info.max_draft_tokens != 0
     return LoadedModel(
         str(model),

@@ -133,7 +133,7 @@ def test_the_published_30b_model_uses_3b_weights_for_a_token():
 def test_every_second_layer_may_be_sparse(folder):
     config = json.loads((folder / "config.json").read_text())
     plan = make_plan(describe(config | {"mlp_only_layers": [], "decoder_sparse_step": 2}))
-    assert [p.name for p in plan.products if p.exact] == ["model.layers.1.mlp.gate.weight"]
+    assert [p.name for p in plan.linears if p.unquantized] == ["model.layers.1.mlp.gate.weight"]
 
 
 @pytest.mark.parametrize(

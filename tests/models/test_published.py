@@ -96,7 +96,7 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
         text_name(n): tuple(w.shape) for n, w in model.named_parameters() if not is_vision_tensor(n)
     }
     assert {t.source.name: t.source.shape for t in plan.tensors()} == shapes
-    assert {product.norm.eps for product in plan.products if product.norm} == {text.rms_norm_eps}
+    assert {product.norm.eps for product in plan.linears if product.norm} == {text.rms_norm_eps}
 
     decoder = model.get_decoder()
     rope, window = type(decoder.rotary_emb)(text), getattr(text, "sliding_window", None)
@@ -104,7 +104,7 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
     layers = [pair for pair in zip(decoder.layers, kinds, strict=True) if pair[1] != LINEAR]
     for attend, (layer, kind) in zip(plan.attends, layers, strict=True):
         own = f"{kind}_" if hasattr(rope, f"{kind}_inv_freq") else ""
-        frequencies = attend.frequencies
+        frequencies = attend.rope
         np.testing.assert_allclose(frequencies.per_position, getattr(rope, f"{own}inv_freq"), 1e-6)
         assert frequencies.factor == pytest.approx(getattr(rope, f"{own}attention_scaling"))
         assert attend.window == ((window or 0) if kind == "sliding_attention" else 0)
@@ -115,7 +115,7 @@ def test_the_original_glm_4_9b_is_its_later_edition():
     original = make_plan(describe(CHATGLM))
     later = make_plan(describe(sizes("glm", 4096, 13696, 40, 32, 2, 151552, rope_theta=5e6)))
     assert [t.shape for t in original.tensors()] == [t.shape for t in later.tensors()]
-    assert original.attends[0].frequencies == later.attends[0].frequencies
+    assert original.attends[0].rope == later.attends[0].rope
 
 
 def test_ministral3_ends_where_its_queries_would_be_scaled():
@@ -128,7 +128,7 @@ def test_phi3s_old_names_for_longrope(kind):
         rope = {"type": kind, "short_factor": [1.5] * 48, "long_factor": [3.0] * 48}
         longer = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
         config = PUBLISHED["Phi-3-mini-4k-instruct"] | longer | {"rope_scaling": rope}
-        return make_plan(describe(config)).attends[0].frequencies
+        return make_plan(describe(config)).attends[0].rope
 
     assert frequencies(kind) == frequencies("longrope")
 

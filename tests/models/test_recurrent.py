@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from skipstone import LLM
-from skipstone.backends.cpu.memory import page_bytes_of, size_kv_cache, slot_bytes_of
+from skipstone.backends.cpu.memory import page_bytes, slot_bytes
+from skipstone.backends.memory import size_kv_cache
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError
 from skipstone.graph.plan import make_plan
+from skipstone.load_options import LoadOptions
 from skipstone.models.architectures import describe
 from skipstone.types import Constraint, Probe, Steps
 from tests.backends.cpu.harness import load, native_logits, new_state, random_tokens
@@ -36,6 +38,17 @@ def plan(folder):
     return make_plan(describe(Checkpoint(folder).config))
 
 
+def cache_size(plan, available_bytes, **options):
+    return size_kv_cache(
+        LoadOptions(**options),
+        context=plan.context,
+        weight_bytes=0,
+        available_bytes=available_bytes,
+        page_bytes=page_bytes(plan),
+        slot_bytes=slot_bytes(plan),
+    )
+
+
 def test_chats_hit_the_cache_and_answer_as_if_they_had_not(subject):
     options = {"max_tokens": 40, "logprobs": 2}
     with (
@@ -58,8 +71,8 @@ def test_chats_hit_the_cache_and_answer_as_if_they_had_not(subject):
 
 @pytest.mark.parametrize("slots", [1, 2, 5])
 def test_with_fewer_slots_than_sequences(subject, plan, slots):
-    budget = slots * slot_bytes_of(plan) + 9 * page_bytes_of(plan)
-    assert size_kv_cache(plan, 0, 2**40, max_model_len=256, kv_cache_bytes=budget).slots <= slots
+    budget = slots * slot_bytes(plan) + 9 * page_bytes(plan)
+    assert cache_size(plan, 2**40, max_model_len=256, kv_cache_bytes=budget).slots <= slots
     with subject.engine(threads=1, kv_cache_tokens=None, kv_cache_bytes=budget) as driver:
         subject.check(driver, 0, stagger=2)
         assert driver.engine.stats().preemptions
@@ -74,7 +87,7 @@ def test_beams_score_as_their_texts_do_alone(subject, plan):
             assert alone.prompt_logprobs[50:] == choice.logprobs
     tight = {
         "kv_cache_tokens": None,
-        "kv_cache_bytes": slot_bytes_of(plan) + 9 * page_bytes_of(plan),
+        "kv_cache_bytes": slot_bytes(plan) + 9 * page_bytes(plan),
     }
     with subject.engine(threads=1, **tight) as driver:
         assert answer(driver.run(TOKENS[:50], **options)) == answer(done)
@@ -158,18 +171,18 @@ def test_hidden_states_match_transformers_after_a_cached_run(folder, subject):
 
 
 def test_slots_and_pages_together_stay_in_the_budget(plan):
-    slot, page, rng = slot_bytes_of(plan), page_bytes_of(plan), random.Random(0)
+    slot, page, rng = slot_bytes(plan), page_bytes(plan), random.Random(0)
     for _ in range(200):
         budget = rng.randint(slot + page, 300 * slot)
-        asked = size_kv_cache(plan, 0, 2**40, kv_cache_bytes=budget)
-        fitted = size_kv_cache(plan, 0, 200_000_000 + budget)
+        asked = cache_size(plan, 2**40, kv_cache_bytes=budget)
+        fitted = cache_size(plan, 200_000_000 + budget)
         for size in (asked, fitted):
             assert size.slots > 0
             assert size.slots * slot + size.pages * page <= budget
     with pytest.raises(ConfigError, match="Enlarge the cache"):
-        size_kv_cache(plan, 0, 2**40, kv_cache_bytes=slot)
+        cache_size(plan, 2**40, kv_cache_bytes=slot)
     with pytest.raises(OutOfMemoryError, match="needs at least"):
-        size_kv_cache(plan, 0, 200_000_000 + slot)
+        cache_size(plan, 200_000_000 + slot)
 
 
 def test_it_cannot_be_another_models_draft_model(folder, tiny_model):

@@ -71,9 +71,7 @@ def open_engine(case, folder_of):
     from skipstone.checkpoint.reader import Checkpoint
 
     model = Checkpoint(folder_of("mtp" if case.drafter == "mtp" else case.model))
-    # A head is calibrated on the first target that it is loaded with, and is then cached by its
-    # folder. With a folder for each format, the order of the cases does not matter.
-    head = Checkpoint(folder_of("eagle3", case.quantization)) if case.drafter == "eagle3" else None
+    head = Checkpoint(folder_of("eagle3")) if case.drafter == "eagle3" else None
     backend = load_backend(
         model,
         quantization=case.quantization,
@@ -172,7 +170,7 @@ def pinned():
 def folder_of(pinned, tmp_path_factory):
     root = tmp_path_factory.mktemp("pinned")
     outlines = pinned["checkpoints"]
-    return cache(lambda name, copy="": write_checkpoint(outlines[name], root / f"{name}{copy}"))
+    return cache(lambda name: write_checkpoint(outlines[name], root / name))
 
 
 def test_every_case_is_recorded_and_none_is_dropped(pinned):
@@ -217,10 +215,10 @@ def record(root):
     pinned = json.loads(FILE.read_text()) if FILE.exists() else {"checkpoints": {}, "digests": {}}
 
     @cache
-    def folder_of(name, copy=""):
+    def folder_of(name):
         if name not in pinned["checkpoints"]:
             pinned["checkpoints"][name] = outline_of(name, root / f"{name}-outline")
-        return write_checkpoint(pinned["checkpoints"][name], root / f"{name}{copy}")
+        return write_checkpoint(pinned["checkpoints"][name], root / name)
 
     for case in CASES:
         if str(case) not in pinned["digests"]:

@@ -12,6 +12,7 @@ from skipstone import LLM, ConfigError, ModelError, SamplingParams
 from skipstone.backends.cpu.quantizer import quantize_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
+from skipstone.graph.values import Tensor
 from skipstone.models.architectures import describe
 from skipstone.quantize.calibration_data import choose_samples
 from tests.backends.cpu.harness import (
@@ -65,6 +66,10 @@ def test_it_computes_what_the_documented_weights_do_in_transformers(tmp_path, ki
     # What remains is the rounding of the tokens.
     assert mean_kl(expected, native_logits(folder, TOKENS, None, threads=1)) < 0.002
     name = "model.embed_tokens.weight"
+    tensors = Checkpoint(folder).tensors
+    assert tensors.has(name)
+    assert tensors.encoding(Tensor(name, (301, 96))) == {"q4": "q6"}.get(kind, "q8")
+    assert tensors.encoding(Tensor("model.norm.weight", (96,))) == "bf16"
     assert np.allclose(
         Checkpoint(folder).tensor(name), Checkpoint(restored).tensor(name), atol=1e-5
     )
@@ -89,13 +94,13 @@ def test_every_file_has_a_share_and_none_of_the_measured_text_is_calibrated_on(
     checkpoint = Checkpoint(tiny_model)
     plan = make_plan(describe(checkpoint.config))
     samples = choose_samples(checkpoint, plan, [*files, files[0]])
-    assert len(samples.openings) == 32
+    assert len(samples.prompts) == 32
     assert samples.held_out
-    assert not any(window in samples.openings for window in samples.held_out)
+    assert not any(window in samples.prompts for window in samples.held_out)
     for file in files:
         alone = choose_samples(checkpoint, plan, [file])
         letters = {token for window in alone.held_out for token in window}
-        assert any(len(window) > 60 and set(window) <= letters for window in samples.openings)
+        assert any(len(window) > 60 and set(window) <= letters for window in samples.prompts)
 
 
 @pytest.mark.parametrize(

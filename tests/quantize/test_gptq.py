@@ -1,11 +1,11 @@
-"""The core's Gram matrix and compensated rounding, against NumPy in double precision."""
+"""The core's Hessian and GPTQ rounding, against NumPy in double precision."""
 
 import numpy as np
 import pytest
 
 from skipstone import _core
-from skipstone.quantize.layout import padded
-from skipstone.quantize.smooth import signs
+from skipstone.quantize.layout import pad_to_tile
+from skipstone.quantize.smooth import random_signs
 from tests.quantize.reference import Q4_LEVELS, codes_of, rotation, weights_of
 
 F32 = _core.DType.f32
@@ -22,19 +22,22 @@ def inputs(tokens, width):
 
 
 def gram_of(x, runtime):
-    gram = np.zeros((padded(x.shape[1]),) * 2, np.float32)
+    gram = np.zeros((pad_to_tile(x.shape[1]),) * 2, np.float32)
     _core.add_gram(runtime, x.view(np.uint8), F32, gram)
     return gram
 
 
 def round_rows(w, kind, x=None, gain=None, runtime=None):
     runtime, width = runtime or _core.Runtime("", 1), w.shape[1]
-    gain = (signs(width) if gain is None else gain).astype(np.float32)
+    gain = (random_signs(width) if gain is None else gain).astype(np.float32)
     feedback = None
     if x is not None:
         feedback = _core.Feedback(runtime, gram_of(x, runtime), gain, SHRINKAGE, DAMPING)
-    rows = np.empty((len(w), padded(width) * int(kind[1]) // 8), np.uint8)
-    scales, factors = np.empty(len(w), np.float32), np.pad(1 / gain, (0, padded(width) - width))
+    rows = np.empty((len(w), pad_to_tile(width) * int(kind[1]) // 8), np.uint8)
+    scales, factors = (
+        np.empty(len(w), np.float32),
+        np.pad(1 / gain, (0, pad_to_tile(width) - width)),
+    )
     stored = _core.DType[kind]
     _core.round_rows(runtime, w.view(np.uint8), F32, factors, feedback, stored, rows, scales)
     return rows, scales, gain
@@ -59,13 +62,13 @@ def test_the_gram_matrix_is_that_of_rows_of_unit_length(tokens, width):
 @pytest.mark.parametrize("width", [40, 300])
 def test_each_code_is_the_nearest_to_its_compensated_target(kind, width):
     w, x = weights(70, width), inputs(500, width)
-    gain = signs(width) * np.random.default_rng(0).uniform(0.5, 2, width)
+    gain = random_signs(width) * np.random.default_rng(0).uniform(0.5, 2, width)
     rows, scales, gain = round_rows(w, kind, x, gain)
 
     lower = np.tril(gram_of(x, _core.Runtime("", 1))[:width, :width]).astype(float)
     h = (lower + np.tril(lower, -1).T) * np.outer(gain, gain)
-    turn = rotation(padded(width))[:width]
-    floor = DAMPING * np.diag(h).mean() * np.eye(padded(width))
+    turn = rotation(pad_to_tile(width))[:width]
+    floor = DAMPING * np.diag(h).mean() * np.eye(pad_to_tile(width))
     factor = np.linalg.cholesky(turn.T @ (h + SHRINKAGE * np.diag(np.diag(h))) @ turn + floor)
     exact, codes = (w / gain) @ turn / scales[:, None], codes_of(rows, kind)
     targets = exact + (exact - codes) @ np.tril(factor / np.diag(factor), -1)

@@ -1,4 +1,4 @@
-"""What the engine asks of a back end: run a pass, project to logits, sample and score."""
+"""What the engine asks of a back end: run a forward pass, project to logits, sample and score."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,22 @@ TokenMask: TypeAlias = NDArray[np.uint32]
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """What a pass gave. Rows are in the order of the spans."""
+    """The output of a forward pass. Rows are in the order of the spans."""
 
     hidden: Floats  # [output rows, hidden]: what `head` takes.
     # By layer id, [all rows, hidden]: the residual stream entering that layer. The id equal to the
     # number of layers is the last layer's output, before the final norm.
     taps: Mapping[int, Floats] = field(default_factory=dict)
+
+
+def output_rows(spans: Sequence[Span]) -> list[int]:
+    """Which of a pass's rows need logits."""
+    rows: list[int] = []
+    end = 0
+    for span in spans:
+        end += len(span.tokens)
+        rows += range(end - span.outputs, end)
+    return rows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,24 +75,24 @@ class Sampler(Protocol):
 
 
 class DraftNetwork(Protocol):
-    """A small network that guesses the target's tokens, and keeps its state in the target's."""
+    """A draft model or head. Its KV cache is kept under the target's states and pages."""
 
     @property
     def size(self) -> float:
-        """Its work on a token, as a share of the target's."""
+        """The drafter's work on a token, as a share of the target's."""
 
     def known(self, state: StateId, computed: int) -> int:
-        """Where `read` must go on from, in a state of which the target has `computed` positions."""
+        """How many of the target's `computed` positions the drafter has cached: where to `read`."""
 
     def read(self, spans: Sequence[Span]) -> Floats:
-        """Run over positions that the target has computed, and give the output rows.
+        """Prefill positions that the target has computed, and give the output rows' hidden states.
 
-        A span with an output, of which it may have one, ends on the first position that the target
+        A span has at most one output. If it has one, it ends on the first position that the target
         has not computed.
         """
 
     def follow(self, spans: Sequence[Span], hidden: Floats) -> Floats:
-        """Go further, from each span's last output row in `hidden` to its next."""
+        """Decode past the target's positions, from each span's row of `hidden` to its next."""
 
     def guess(self, hidden: Floats, draws: Sequence[Draw]) -> list[tuple[int, float]]:
         """A token for each draw, sampled with the target's noise, and its raw log-probability."""

@@ -1,64 +1,181 @@
-"""Which back end runs a model, from its config.json alone. Choosing imports no torch."""
+"""The table of back ends, and the choice among them from a model's config.json and its options."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
+from skipstone.backends.memory import MemoryEstimate
+from skipstone.backends.protocol import Backend
+from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError
-from skipstone.load_options import LoadOptions
-from skipstone.models.architectures import describe
+from skipstone.load_options import Device, LoadOptions
+from skipstone.types import Progress
 
-_INSTALL = "run this in Skipstone's folder: pip install '.[torch]'"
+_log = logging.getLogger("skipstone")
 
-
-@dataclass(frozen=True)
-class Choice:
-    backend: Literal["native", "torch"]
-    why: str = ""  # For "auto": the sentences that say why the native back end will not do.
-
-
-def choose_backend(config: Mapping[str, Any], options: LoadOptions) -> Choice:
-    if options.needs_torch:
-        if not _has_torch():
-            raise ConfigError(f"The PyTorch back end is not installed. To add it, {_INSTALL}")
-        why = f"Only PyTorch runs on {options.device}." if options.backend == "auto" else ""
-        return Choice("torch", why)
-    try:
-        describe(config)
-    except ModelError as error:
-        if options.backend == "native":
-            raise
-        if not _has_torch():
-            raise ModelError(f"{error} Or, to try it on PyTorch, {_INSTALL}") from error
-        why = f"The native back end says: {str(error).split('. ')[0].rstrip('.')}."  # No remedy.
-        options.check_for_torch(why)
-        return Choice("torch", why)
-    return Choice("native")
+# The options that a back end may lack, each with the values that ask for nothing.
+OPTIONAL: dict[str, tuple[object, ...]] = {
+    "quantization": (None, "none"),
+    "kv_cache_dtype": ("auto",),
+    "speculate": ("auto", "off"),
+}
 
 
-def check_config(config: Mapping[str, Any], options: LoadOptions) -> None:
-    """Refuse a model that cannot run, before its weights are downloaded."""
-    choice = choose_backend(config, options)
-    if choice.backend == "torch":
-        from skipstone.backends.torch.loading import check_architecture
+class BackendPackage(Protocol):
+    """The functions in a back end's `__init__.py`.
 
+    Only `check_config` and `load` may import the packages that the back end `requires`.
+    """
+
+    def seems_runnable(self, config: Mapping[str, Any], options: LoadOptions) -> bool:
+        """A quick guess at `check_config`, for lists of models."""
+
+    def check_config(self, config: Mapping[str, Any], options: LoadOptions) -> None:
+        """Raise a `ModelError` unless the back end can run this model."""
+
+    def estimate_memory(self, checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate: ...
+
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        options: LoadOptions,
+        drafter: Checkpoint | None,
+        progress: Progress,
+    ) -> Backend: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    title: str  # As in "the ... back end".
+    package: Callable[[], BackendPackage]  # Imports it, so that a start pays only for those tried.
+    devices: tuple[Device, ...]
+    options: tuple[str, ...] = ()  # Which of `OPTIONAL` it has.
+    requires: tuple[str, ...] = ()  # Python packages, installed by the extra of the same name.
+    loads_vision_weights: bool = False  # Whether it needs a multimodal checkpoint whole.
+
+
+def _cpu() -> BackendPackage:
+    from skipstone.backends import cpu
+
+    return cpu
+
+
+def _torch() -> BackendPackage:
+    from skipstone.backends import torch
+
+    return torch
+
+
+# By the value of `--backend`. "auto" takes the first that runs the model on the device.
+BACKENDS = {
+    "native": BackendSpec(title="native", package=_cpu, devices=("cpu",), options=(*OPTIONAL,)),
+    "torch": BackendSpec(
+        title="PyTorch",
+        package=_torch,
+        devices=("cpu", "cuda", "mps"),
+        requires=("torch", "transformers"),
+        loads_vision_weights=True,
+    ),
+}
+
+
+class BackendChoice(NamedTuple):
+    backend: str  # A key of `BACKENDS`.
+    reason: str  # Why "auto" passed over the first back end, if it did.
+
+
+def check_options(options: LoadOptions) -> None:
+    """Refuse options that no back end could honour, whatever the model."""
+    candidates = _candidates(options)
+    if all(_lacking(BACKENDS[name], options) for name in candidates):
+        _require_options(BACKENDS[candidates[0]], options)
+
+
+def choose_backend(config: Mapping[str, Any], options: LoadOptions) -> BackendChoice:
+    """The first back end that can run the model, or an error that says why none can."""
+    names, reason, refusal = _candidates(options), "", None
+    if options.backend == "auto" and names[0] != next(iter(BACKENDS)):
+        reason = f"Only {BACKENDS[names[0]].title} runs on {options.device}."
+    for name in names:
+        spec = BACKENDS[name]
+        if not all(map(find_spec, spec.requires)):
+            install = f"run this in Skipstone's folder: pip install '.[{name}]'"
+            if refusal:
+                raise ModelError(f"{refusal} Or, to try it on {spec.title}, {install}") from refusal
+            raise ConfigError(f"The {spec.title} back end is not installed. To add it, {install}")
+        _require_options(spec, options, reason)
         try:
-            check_architecture(config, options.trust_remote_code)
+            spec.package().check_config(config, options)
+            return BackendChoice(name, reason)
         except ModelError as error:
-            raise ModelError(f"{error} {choice.why}".rstrip()) from error
+            refusal = ModelError(f"{error} {reason}".rstrip())
+            cause = str(error).split(". ")[0].rstrip(".")  # Without its remedy.
+            reason = f"The {spec.title} back end says: {cause}."
+    assert refusal
+    raise refusal
+
+
+check_config = choose_backend
 
 
 def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
     """A quick guess, for lists of models, which must not wait for transformers to be imported."""
-    try:
-        if choose_backend(config, options).backend == "native":
-            return True
-    except (ConfigError, ModelError):
-        return False
-    causal = any(kind in str(config.get("architectures")) for kind in ("CausalLM", "LMHeadModel"))
-    return causal and (options.trust_remote_code or "auto_map" not in config)
+    specs = (BACKENDS[name] for name in _candidates(options))
+    usable = (s for s in specs if all(map(find_spec, s.requires)) and not _lacking(s, options))
+    return any(spec.package().seems_runnable(config, options) for spec in usable)
 
 
-def _has_torch() -> bool:
-    return all(find_spec(name) for name in ("torch", "transformers"))
+def fetch_model(model: str | Path, options: LoadOptions, progress: Progress | None) -> Path:
+    """The model's folder. One that cannot run is refused before its weights are downloaded."""
+    whole = BACKENDS[_candidates(options)[0]].loads_vision_weights
+    return resolve_model(model, progress, partial(choose_backend, options=options), whole)
+
+
+def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:
+    spec = BACKENDS[choose_backend(checkpoint.config, options).backend]
+    return spec.package().estimate_memory(checkpoint, options)
+
+
+def load_backend(
+    choice: BackendChoice,
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    drafter: Checkpoint | None = None,
+    progress: Progress | None = None,
+) -> Backend:
+    spec = BACKENDS[choice.backend]
+    if choice.reason:
+        _log.warning("Using the %s back end. %s", spec.title, choice.reason)
+    return spec.package().load(checkpoint, options, drafter, progress or (lambda *_: None))
+
+
+def _candidates(options: LoadOptions) -> list[str]:
+    """The back ends that `backend` and `device` allow. There is at least one."""
+    named = [name for name in BACKENDS if options.backend in ("auto", name)]
+    if found := [name for name in named if options.device in ("auto", *BACKENDS[name].devices)]:
+        return found
+    spec = BACKENDS[named[0]]
+    devices = " or ".join(spec.devices).upper()
+    raise ConfigError(
+        f"The {spec.title} back end runs on the {devices}, not on {options.device}. Leave out "
+        "`device` or `backend`."
+    )
+
+
+def _lacking(spec: BackendSpec, options: LoadOptions) -> list[str]:
+    asked = (name for name, idle in OPTIONAL.items() if getattr(options, name) not in idle)
+    return [name for name in asked if name not in spec.options]
+
+
+def _require_options(spec: BackendSpec, options: LoadOptions, reason: str = "") -> None:
+    for name in _lacking(spec, options):
+        others = " or ".join(other.title for other in BACKENDS.values() if name in other.options)
+        raise ConfigError(
+            f"`{name}` is {str(getattr(options, name))!r}, which only the {others} back end has, "
+            f"and this model would run on {spec.title}. Leave `{name}` out. {reason}".rstrip()
+        )

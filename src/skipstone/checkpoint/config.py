@@ -22,17 +22,19 @@ class Config:
         return bool(self._values)
 
     def with_defaults(self, **defaults: object) -> "Config":
-        """For the keys that are left out. One that is null stays so, as it does in transformers."""
+        """Fills in keys that are left out. A null value stays null, as it does in transformers."""
         return Config({**defaults, **self._values}, self._path)
 
     def replaced(self, **values: object) -> "Config":
-        """A value may be another section, whose errors then still name its own keys."""
+        """A copy with these values. One that is a `Config` keeps its own path for errors."""
         return Config({**self._values, **values}, self._path)
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, maximum: int = 2**31) -> int:
         value = self._get(key, default)
         if type(value) is not int or not 0 < value < 2**31:
             raise self.error(key, "must be a positive integer")
+        if value > maximum:
+            raise self.error(key, f"must be at most {maximum}")
         return value
 
     def count(self, key: str, default: int | None = None) -> int:
@@ -49,11 +51,8 @@ class Config:
 
     def numbers(self, key: str, count: int) -> list[float]:
         values = self._get(key, None)
-        if (
-            not isinstance(values, list)
-            or len(values) != count
-            or not all(map(_is_positive, values))
-        ):
+        sized = isinstance(values, list) and len(values) == count
+        if not (sized and all(map(_is_positive, values))):
             raise self.error(key, f"must be a list of {count} positive numbers")
         return [float(value) for value in values]
 

@@ -15,13 +15,13 @@ from skipstone.checkpoint.multimodal import is_multimodal, is_vision_tensor, tex
 from skipstone.checkpoint.source import FLOAT_TYPES, Encoding, TensorSource
 from skipstone.errors import ModelError
 from skipstone.graph.values import Tensor
+from skipstone.storage.safetensors import TensorSpec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_NUMPY = {"BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8", "U8": "u1"}
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _MAX_STACKED_EXPERTS = 2**17
@@ -124,9 +124,10 @@ class SafetensorsSource(TensorSource):
         import numpy as np
 
         file, dtype, shape, start = self._entries[name]
+        numpy_type = TensorSpec(dtype, shape).numpy_type
         if dtype == "BF16":
             import ml_dtypes  # noqa: F401 (teaches NumPy the type)
-        values = np.empty(shape if count is None else (count, *shape[1:]), _NUMPY[dtype])
+        values = np.empty(shape if count is None else (count, *shape[1:]), numpy_type)
         with self._reading(file), file.open("rb") as stream:
             stream.seek(start + first * math.prod(shape[1:]) * values.itemsize)
             if stream.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
@@ -194,7 +195,7 @@ def _unstack_experts(entries: dict[str, _HeaderEntry]) -> Iterator[tuple[str, _H
         if 0 in stack_shape or rows % len(parts) or count > _MAX_STACKED_EXPERTS:
             continue
         shape = (rows // len(parts), columns)
-        size = math.prod(shape) * (4 if dtype == "F32" else 2)
+        size = TensorSpec(dtype, shape).nbytes
         for index, (expert, part) in enumerate(product(range(count), parts)):
             entry = _HeaderEntry(file, dtype, shape, start + index * size)
             yield f"{owner}.{expert}.{part}.weight", entry

@@ -44,15 +44,15 @@ def run(args: argparse.Namespace) -> None:
 
     output = args.output or Path(f"{_short_name(args.model)}-{args.quantization}")
     with terminal_progress() as progress:
-        made = quantize_model(
+        report = quantize_model(
             args.model, output, args.quantization, args.text, args.threads, progress
         )
     unseen = "your text that calibration never saw" if args.text else "the model's own new text"
     print(
-        f"Wrote {output}: {args.quantization}, {made.nbytes / 1e6:,.1f} MB, "
-        f"{made.bits_per_weight:.2f} bits a weight.\n"
-        f"KL divergence from the unquantized model: {made.kl:.3g} nats, with the same likeliest "
-        f"token at {made.top1_agreement:.1%} of {made.positions:,} positions of {unseen}.\n"
+        f"Wrote {output}: {args.quantization}, {report.nbytes / 1e6:,.1f} MB, "
+        f"{report.bits_per_weight:.2f} bits a weight.\n"
+        f"KL divergence from the unquantized model: {report.kl:.3g} nats, with the same likeliest "
+        f"token at {report.top1_agreement:.1%} of {report.positions:,} positions of {unseen}.\n"
         f"Serve it with: skipstone serve {shlex.quote(str(output.absolute()))}"
     )
 

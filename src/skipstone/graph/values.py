@@ -1,18 +1,19 @@
 """The terms in which an architecture is written: values, and the equations between them.
 
-A graph says nothing of threads, pages or weight formats. Values compare by identity.
+A graph says nothing of threads, pages or weight formats.
 """
 
 import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import dataclass_transform
 
 
 @dataclass(frozen=True)
 class View:
-    """How a tensor is made from a stored one: take the rows, then add."""
+    """How a tensor is made from a stored one: select `rows`, then add `offset`."""
 
     name: str
     shape: tuple[int, ...]
@@ -24,12 +25,12 @@ class View:
 class Tensor:
     """A tensor of the checkpoint or a view of one, and the shape that it must have.
 
-    `Checkpoint.read` gives its values. A view has a name of its own, which is no checkpoint's.
+    `TensorSource.read` gives its values. A view has a name of its own, derived from its source's.
     """
 
     name: str
     shape: tuple[int, ...]
-    borrowed: bool = False  # It is the target's, and the checkpoint is a drafter's.
+    from_target: bool = False  # In a drafter's graph: the tensor is in the target's checkpoint.
     view: View | None = None
 
     @property
@@ -49,14 +50,16 @@ class Tensor:
         else:
             taken = tuple(known[row] for row in rows)
             label = f"[#{zlib.crc32(repr(taken).encode()):08x}]"
-        return self._viewed(label, (len(taken), *self.shape[1:]), replace(self.source, rows=taken))
+        return self._with_view(
+            label, (len(taken), *self.shape[1:]), replace(self.source, rows=taken)
+        )
 
     def plus(self, offset: float) -> "Tensor":
-        """Summed in float32."""
+        """This tensor plus a constant, in float32."""
         view = replace(self.source, offset=self.source.offset + offset)
-        return self._viewed(f"{offset:+g}", self.shape, view) if offset else self
+        return self._with_view(f"{offset:+g}", self.shape, view) if offset else self
 
-    def _viewed(self, label: str, shape: tuple[int, ...], view: View) -> "Tensor":
+    def _with_view(self, label: str, shape: tuple[int, ...], view: View) -> "Tensor":
         return replace(self, name=self.name + label, shape=shape, view=view)
 
 
@@ -69,9 +72,8 @@ class Projection:
         return Projection(self.weight.take(outputs), self.bias and self.bias.take(outputs))
 
     def split(self, *widths: int) -> list["Projection"]:
-        """The projections that a checkpoint stores as one, each after the other."""
-        ends = [sum(widths[:count]) for count in range(len(widths) + 1)]
-        return [self.take(range(*bounds)) for bounds in pairwise(ends)]
+        """The projections that a checkpoint stores as one, one after the other."""
+        return [self.take(range(*bounds)) for bounds in pairwise(accumulate(widths, initial=0))]
 
 
 @dataclass(frozen=True)
@@ -82,14 +84,18 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Frequencies:
-    per_position: tuple[float, ...]  # In radians, one for each pair of dimensions.
-    factor: float  # Multiplies the turned queries and keys.
+class RopeFrequencies:
+    per_position: tuple[float, ...]  # Radians per position, for each pair of dimensions.
+    factor: float  # Multiplies the rotated queries and keys.
     context: int  # The most positions that they are meant for.
 
 
+@dataclass_transform(eq_default=False)
 class Value:
-    """A vector for each token."""
+    """A vector for each token. Each subclass is a dataclass that compares by identity."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False, repr=False)
 
     def __add__(self, other: "Value") -> "Value":
         return Add(self, other)
@@ -98,79 +104,65 @@ class Value:
         return Multiply(self, other)
 
 
-@dataclass(eq=False, repr=False)
 class Add(Value):
     left: Value
     right: Value
 
 
-@dataclass(eq=False, repr=False)
 class Multiply(Value):
     left: Value
     right: Value
 
 
-@dataclass(eq=False, repr=False)
 class Embed(Value):
     table: Tensor
     scale: float = 1.0
 
 
-@dataclass(eq=False, repr=False)
-class Input(Value):
-    """Rows that the caller supplies. It gives them in the order in which they are first used."""
+class HiddenInput(Value):
+    """Hidden states that the caller passes in, in the order in which the graph first uses them."""
 
     width: int
 
 
-@dataclass(eq=False, repr=False)
-class Join(Value):
-    """Values side by side."""
-
+class Concat(Value):
     parts: Sequence[Value]
 
 
-@dataclass(eq=False, repr=False)
 class RmsNorm(Value):
-    """Norms each run of as many columns as `weight` has: the whole vector, or a head."""
+    """Normalizes each group of as many columns as `weight` has: the whole vector, or a head."""
 
     x: Value
     weight: Tensor
     eps: float
 
 
-@dataclass(eq=False, repr=False)
 class Linear(Value):
     x: Value
     projection: Projection
 
 
-@dataclass(eq=False, repr=False)
 class Silu(Value):
     x: Value
 
 
-@dataclass(eq=False, repr=False)
 class Gelu(Value):
-    """In its tanh form."""
+    """The tanh approximation."""
 
     x: Value
 
 
-@dataclass(eq=False, repr=False)
 class Sigmoid(Value):
     x: Value
 
 
-@dataclass(eq=False, repr=False)
 class Rope(Value):
-    """Turns dimension i of each head with dimension i + n, by the position times frequency i."""
+    """NeoX-style: rotates dimensions i and i + n of each head, by position times frequency i."""
 
     x: Value
-    frequencies: Frequencies
+    frequencies: RopeFrequencies
 
 
-@dataclass(eq=False, repr=False)
 class Attention(Value):
     """Causal softmax attention, in which groups of query heads share a KV head."""
 
@@ -178,8 +170,8 @@ class Attention(Value):
     k: Value
     v: Value
     heads: Heads
-    window: int = 0  # The most positions that one sees, itself included. 0 is no limit.
-    first: int = 0  # Positions before this are empty.
+    window: int = 0  # The sliding window, which includes the query's position. 0 is no limit.
+    first_position: int = 0  # Earlier positions have no keys.
     scale: float | None = None  # Of the scores, if it is not 1 / sqrt(dim).
 
 
@@ -189,30 +181,29 @@ class DeltaHeads:
     values: int  # Each key head serves a run of value heads.
     key_dim: int
     value_dim: int
-    taps: int  # Of the convolution.
+    conv_kernel: int
 
 
-@dataclass(eq=False, repr=False)
 class GatedDelta(Value):
-    """A recurrent layer, in which each value head has a matrix S. For each token:
+    """A Gated DeltaNet layer. Each value head has a recurrent state, the matrix S. For each token:
 
     q, k, v = SiLU(causal convolution of qkv), with q and k of the lengths key_dim^-1/2 and 1
-    S *= exp(-exp(log_rate) softplus(a + step_bias))
+    S *= exp(-exp(a_log) softplus(a + dt_bias))
     S += sigmoid(b) k (v - S^T k)^T
     y = RmsNorm(S^T q) SiLU(z)
     """
 
     inputs: Sequence[Value]  # qkv, z, b and a.
     heads: DeltaHeads
-    filters: Tensor
-    log_rates: Tensor
-    step_biases: Tensor
-    gain: Tensor
+    conv_weight: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
     eps: float
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.filters, self.log_rates, self.step_biases, self.gain
+        return self.conv_weight, self.a_log, self.dt_bias, self.norm_weight
 
 
 @dataclass(frozen=True)
@@ -224,23 +215,22 @@ class Expert:
     down: Projection
 
 
-@dataclass(eq=False, repr=False)
-class Mixture(Value):
-    """Sums the `chosen` experts that score highest, each weighed by the softmax of the scores."""
+class Moe(Value):
+    """A mixture of experts: sums the `top_k` best, weighted by the router's softmax."""
 
     x: Value
-    scores: Value
+    router_logits: Value
     experts: Sequence[Expert]
-    chosen: int
-    renormalize: bool  # The softmax is over the chosen experts alone.
+    top_k: int
+    renormalize: bool  # The softmax is over the top k alone.
 
 
 @dataclass(frozen=True)
 class Graph:
     # The residual stream as it enters each layer, and then as it leaves the last.
-    states: Sequence[Value]
-    logits: Value  # Depends on the last state alone.
+    hidden_states: Sequence[Value]
+    logits: Value  # Depends on the last hidden state alone.
     context: int  # The most positions that the model was made for.
-    # A drafter's digest of its target's states, computed apart from the rest as the target runs.
-    intake: Value | None = None
-    drafter: "Graph | None" = None  # A head that the model's own checkpoint may ship.
+    # A draft head's feature vector, computed from the target's hidden states as the target runs.
+    target_features: Value | None = None
+    mtp_head: "Graph | None" = None  # A draft head that the model's own checkpoint may hold.

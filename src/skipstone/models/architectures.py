@@ -1,4 +1,4 @@
-"""Which function describes which `model_type`."""
+"""The table of architectures: which function builds the graph of each `model_type`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -37,7 +37,7 @@ _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
 
 
 def describe(config: Mapping[str, Any], max_model_len: int | None = None) -> Graph:
-    """The graph of a model, or of a multimodal one's text part, from its config.json alone."""
+    """The graph of a model, or of a multimodal one's language model, from its config.json alone."""
     settings = Config(text_config(config), "text_config." if is_multimodal(config) else "")
     kind = settings.text("model_type")
     if kind not in _ARCHITECTURES:

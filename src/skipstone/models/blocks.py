@@ -4,46 +4,33 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from skipstone.checkpoint.config import Config
-from skipstone.graph.values import (
-    Attention,
-    Embed,
-    Frequencies,
-    Gelu,
-    Graph,
-    Heads,
-    Linear,
-    Projection,
-    RmsNorm,
-    Rope,
-    Silu,
-    Tensor,
-    Value,
-)
-from skipstone.models.rope import read_frequencies
+from skipstone.graph import values as g
+from skipstone.graph.values import Graph, Heads, Linear, Projection, RopeFrequencies, Tensor, Value
+from skipstone.models.rope import read_rope
 
-_MOST_LAYERS = 4096  # A graph is built before any tensor is looked for.
+_MAX_LAYERS = 4096  # The graph is built before any tensor can show a count to be wrong.
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Decoder:
+    """Builds the parts of a decoder-only model, with the sizes that its config gives."""
+
     def __init__(
         self,
         config: Config,
         max_model_len: int | None,
         *,
-        head_norms: bool = False,
+        qk_norm: bool = False,
         norm_offset: float = 0.0,  # Added to every norm's weight.
         gelu: bool = False,
     ) -> None:
         self.config = config
         self.hidden = config.size("hidden_size")
-        self.layers = config.size("num_hidden_layers")
-        if self.layers > _MOST_LAYERS:
-            raise config.error("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
+        self.layers = config.size("num_hidden_layers", maximum=_MAX_LAYERS)
         self.heads = _read_heads(config)
-        self.rope = read_frequencies(config, self.heads.dim, max_model_len)
+        self.rope = read_rope(config, self.heads.dim, max_model_len)
         self.eps = config.number("rms_norm_eps", 1e-6)
-        self._head_norms = head_norms
+        self._qk_norm = qk_norm
         self._norm_offset = norm_offset
         self._gelu = gelu
 
@@ -56,11 +43,11 @@ class Decoder:
         return Tensor("model.embed_tokens.weight", (self.config.size("vocab_size"), self.hidden))
 
     def embed(self, scale: float = 1.0) -> Value:
-        return Embed(self.embedding, scale)
+        return g.Embed(self.embedding, scale)
 
     def norm(self, x: Value, name: str, width: int | None = None) -> Value:
         weight = Tensor(f"{name}.weight", (width or self.hidden,))
-        return RmsNorm(x, weight.plus(self._norm_offset), self.eps)
+        return g.RmsNorm(x, weight.plus(self._norm_offset), self.eps)
 
     def qkv(self, layer: str, biased: bool, inputs: int | None = None) -> list[Projection]:
         return [
@@ -80,22 +67,23 @@ class Decoder:
         *,
         qkv: Sequence[Projection] | None = None,
         out: Projection | None = None,
-        rope: Frequencies | None = None,
+        rope: RopeFrequencies | None = None,
         inputs: int | None = None,
         window: int = 0,
-        first: int = 0,
+        first_position: int = 0,
         scale: float | None = None,
     ) -> Value:
-        """Wo Attention(RoPE(Wq n), RoPE(Wk n), Wv n). What is left out is as in Llama."""
+        """Wo Attention(RoPE(Wq n), RoPE(Wk n), Wv n). The defaults are Llama's."""
         name, heads, rope = f"{layer}.self_attn", self.heads, rope or self.rope
         biased = qkv is None and self.config.flag("attention_bias", False)
         q: Value
         k: Value
         q, k, v = (Linear(n, part) for part in qkv or self.qkv(layer, biased, inputs))
-        if self._head_norms:
+        if self._qk_norm:
             q = self.norm(q, f"{name}.q_norm", heads.dim)
             k = self.norm(k, f"{name}.k_norm", heads.dim)
-        attended = Attention(Rope(q, rope), Rope(k, rope), v, heads, window, first, scale)
+        q, k = g.Rope(q, rope), g.Rope(k, rope)
+        attended = g.Attention(q, k, v, heads, window, first_position, scale)
         out = out or projection(f"{name}.o_proj", heads.queries * heads.dim, self.hidden, biased)
         return Linear(attended, out)
 
@@ -114,14 +102,14 @@ class Decoder:
 
     def act(self, x: Value) -> Value:
         if self._gelu:
-            return Gelu(x)
+            return g.Gelu(x)
         if self.config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise self.config.error("hidden_act", "must be silu")
-        return Silu(x)
+        return g.Silu(x)
 
-    def windows(self, usual: Sequence[bool]) -> list[int]:
-        """Each layer's window, or 0. `usual` tells which slide if the config does not list them."""
-        kinds = self.config.items("layer_types", str) or [SLIDING if s else FULL for s in usual]
+    def windows(self, slides: Sequence[bool]) -> list[int]:
+        """Each layer's sliding window, or 0. `slides` is the default for `layer_types`."""
+        kinds = self.config.items("layer_types", str) or [SLIDING if s else FULL for s in slides]
         if len(kinds) != self.layers or not {FULL, SLIDING}.issuperset(kinds):
             rule = f"must list {FULL} or {SLIDING} for each of the {self.layers} layers"
             raise self.config.error("layer_types", rule)

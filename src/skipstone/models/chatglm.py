@@ -3,10 +3,10 @@
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Embed, Graph, Tensor, Value
 from skipstone.models.blocks import Decoder, linear, projection
-from skipstone.models.glm import unpaired
+from skipstone.models.glm import deinterleave_rope
 
 # ChatGLM's code has other branches, which GLM-4 does not take.
-_SWITCHES = {
+_REQUIRED_FLAGS = {
     "rmsnorm": True,
     "post_layer_norm": True,
     "multi_query_attention": True,
@@ -16,7 +16,7 @@ _SWITCHES = {
 
 
 def chatglm(config: Config, max_model_len: int | None) -> Graph:
-    d = Decoder(_translated(config), max_model_len)
+    d = Decoder(_translate_config(config), max_model_len)
     vocabulary, biased = config.size("padded_vocab_size"), config.flag("add_qkv_bias", False)
     x: Value = Embed(Tensor("transformer.embedding.word_embeddings.weight", (vocabulary, d.hidden)))
     states = [x]
@@ -26,7 +26,7 @@ def chatglm(config: Config, max_model_len: int | None) -> Graph:
         qkv = projection(f"{name}.query_key_value", d.hidden, sum(widths), biased).split(*widths)
         out = projection(f"{name}.dense", widths[0], d.hidden)
         n = d.norm(x, f"{layer}.input_layernorm")
-        x = x + d.attention(n, layer, qkv=unpaired(d, qkv), out=out)
+        x = x + d.attention(n, layer, qkv=deinterleave_rope(d, qkv), out=out)
         n = d.norm(x, f"{layer}.post_attention_layernorm")
         x = x + d.fused_mlp(n, f"{layer}.mlp.dense_h_to_4h", f"{layer}.mlp.dense_4h_to_h")
         states.append(x)
@@ -35,8 +35,8 @@ def chatglm(config: Config, max_model_len: int | None) -> Graph:
     return Graph(states, logits, d.rope.context)
 
 
-def _translated(config: Config) -> Config:
-    for key, usual in _SWITCHES.items():
+def _translate_config(config: Config) -> Config:
+    for key, usual in _REQUIRED_FLAGS.items():
         if config.flag(key, usual) != usual:
             raise config.error(key, f"must be {str(usual).lower()}, as it is in GLM-4")
     if "pre_seq_len" in config:

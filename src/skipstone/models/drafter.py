@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,17 +20,18 @@ _log = logging.getLogger("skipstone")
 
 # In the config.json of the heads that Skipstone trains.
 VERSION_KEY, VERSION = "skipstone_drafter_version", 1
-# A fine-tune's embedding stays far closer to its base's than this, and another model's is near 0.
-_KINDRED_COSINE = 0.5
+# A fine-tune's embedding is far closer to its base's than this. An unrelated one's is near 0.
+_MIN_EMBEDDING_COSINE = 0.5
 
 
 @dataclass(frozen=True)
 class DrafterPlan:
+    kind: Literal["model", "eagle3", "mtp"]
     checkpoint: Checkpoint
     plan: Plan
     target: Plan
-    taps: tuple[int, ...]  # The target's states that a head reads. A draft model reads none.
-    token_ids: NDArray[np.intp]  # The target's id for each of its first logits, in order.
+    taps: tuple[int, ...]  # Which of the target's hidden states a head reads. A draft model: none.
+    token_ids: NDArray[np.intp]  # The target's token id for each of the drafter's logits.
 
 
 def check_drafter_config(config: dict[str, Any]) -> None:
@@ -39,7 +40,7 @@ def check_drafter_config(config: dict[str, Any]) -> None:
         raise ModelError("The drafter was made by a newer Skipstone. Upgrade, or train it again.")
     kind = config.get(SPECULATOR_KEY)
     if kind is None:
-        if make_plan(describe(config)).recurs:
+        if make_plan(describe(config)).recurrent_ops:
             raise ModelError(
                 "The draft model has recurrent layers, which a drafter cannot have. Choose an "
                 'EAGLE-3 head, or speculate with "auto", which uses the head that a model ships.'
@@ -51,10 +52,10 @@ def check_drafter_config(config: dict[str, Any]) -> None:
         )
 
 
-def ships_drafter(model: Checkpoint) -> bool:
-    """Whether it holds a head of its own, and so can be given as its own drafter."""
-    graph = describe(model.config).drafter
-    if graph is None or not model.tensors.has((plan := make_plan(graph)).products[0].name):
+def has_mtp_head(model: Checkpoint) -> bool:
+    """Whether the checkpoint holds an MTP head, and so can be given as its own drafter."""
+    graph = describe(model.config).mtp_head
+    if graph is None or not model.tensors.has((plan := make_plan(graph)).linears[0].name):
         return False
     try:
         model.require_all(plan.tensors())
@@ -65,18 +66,19 @@ def ships_drafter(model: Checkpoint) -> bool:
 
 
 def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
-    if drafter is target and (graph := describe(target.config).drafter):
+    if drafter is target and (graph := describe(target.config).mtp_head):
         plan, last = make_plan(graph), target_plan.output.id
         target.require_all(plan.tensors())
-        return DrafterPlan(target, plan, target_plan, (last,), np.arange(plan.head.out.width))
+        token_ids = np.arange(plan.head.out.width)
+        return DrafterPlan("mtp", target, plan, target_plan, (last,), token_ids)
     check_drafter_config(drafter.config)
     if SPECULATOR_KEY in drafter.config:
-        return _plan_head(drafter, target, target_plan)
+        return _plan_eagle3(drafter, target, target_plan)
     plan = make_plan(describe(drafter.config))
     drafter.require_all(plan.tensors())
     # Models of one family pad their vocabularies differently.
     shared = min(plan.head.out.width, target_plan.head.out.width)
-    return DrafterPlan(drafter, plan, target_plan, (), np.arange(shared))
+    return DrafterPlan("model", drafter, plan, target_plan, (), np.arange(shared))
 
 
 def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
@@ -86,7 +88,7 @@ def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
     )
 
 
-def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
+def _plan_eagle3(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
     config = Config(head.config)
     sizes = config.section("transformer_layer_config")
     embedding, layers = target_plan.embedding, target_plan.output.id
@@ -105,17 +107,17 @@ def _plan_head(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Draft
     if theirs and ours and set(theirs).isdisjoint(ours):
         raise mismatch(head, f"its verifier is a {theirs[0]!r}, and this model is a {ours[0]!r}")
 
-    borrows = not head.tensors.has(EMBEDDING) and width == hidden
-    plan = make_plan(eagle3(config, len(taps), embedding if borrows else None))
+    shares = not head.tensors.has(EMBEDDING) and width == hidden
+    plan = make_plan(eagle3(config, len(taps), embedding if shares else None))
     head.require_all(plan.tensors())
     # A name proves nothing, since models are moved and fine-tuned. But a head that froze a copy of
     # its verifier's embedding can be tested.
     name = verifier.text("name_or_path", "")
-    frozen = not borrows and width == hidden and not config.flag("embed_requires_grad", False)
+    frozen = not shares and width == hidden and not config.flag("embed_requires_grad", False)
     if frozen and not _is_named(target, name) and not _shares_embedding(head, target, embedding):
         raise mismatch(head, f"its verifier is {name!r}, whose embedding is not this model's")
     token_ids = _token_ids(head, plan.head.out.width, vocabulary)
-    return DrafterPlan(head, plan, target_plan, tuple(taps), token_ids)
+    return DrafterPlan("eagle3", head, plan, target_plan, tuple(taps), token_ids)
 
 
 def _is_named(model: Checkpoint, name: str) -> bool:
@@ -128,7 +130,7 @@ def _shares_embedding(head: Checkpoint, target: Checkpoint, embedding: Tensor) -
     step = -(-embedding.shape[0] // 256)
     a = head.tensor(EMBEDDING)[::step].astype(np.float64)
     b = target.tensor(embedding.name)[::step].astype(np.float64)
-    return bool(np.vdot(a, b) >= _KINDRED_COSINE * np.linalg.norm(a) * np.linalg.norm(b))
+    return bool(np.vdot(a, b) >= _MIN_EMBEDDING_COSINE * np.linalg.norm(a) * np.linalg.norm(b))
 
 
 def _token_ids(head: Checkpoint, count: int, vocabulary: int) -> NDArray[np.intp]:

@@ -5,7 +5,7 @@ import math
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
 from skipstone.models.blocks import FULL, SLIDING, Decoder
-from skipstone.models.rope import read_frequencies
+from skipstone.models.rope import read_rope
 
 # The published multimodal configs list only what differs from these.
 _DEFAULTS = {
@@ -22,16 +22,16 @@ _DEFAULTS = {
 def gemma3(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(**_DEFAULTS)
     _check(config)
-    far = _with_rope(config, FULL, config.number("rope_theta", 1e6))
-    near = _with_rope(config, SLIDING, config.number("rope_local_base_freq", 1e4))
-    d = Decoder(far, max_model_len, head_norms=True, norm_offset=1, gelu=True)
-    near_rope = read_frequencies(near.replaced(rope_scaling=None), d.heads.dim, max_model_len)
+    full = _with_rope(config, FULL, config.number("rope_theta", 1e6))
+    local = _with_rope(config, SLIDING, config.number("rope_local_base_freq", 1e4))
+    d = Decoder(full, max_model_len, qk_norm=True, norm_offset=1, gelu=True)
+    local_rope = read_rope(local.replaced(rope_scaling=None), d.heads.dim, max_model_len)
     scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
     period = config.size("sliding_window_pattern", 6)
 
     states = [x := d.embed(scale=math.sqrt(d.hidden))]
     for index, window in enumerate(d.windows([(i + 1) % period > 0 for i in range(d.layers)])):
-        layer, rope = f"model.layers.{index}", near_rope if window else d.rope
+        layer, rope = f"model.layers.{index}", local_rope if window else d.rope
         n = d.norm(x, f"{layer}.input_layernorm")
         update = d.attention(n, layer, rope=rope, window=window, scale=scale)
         x = x + d.norm(update, f"{layer}.post_attention_layernorm")

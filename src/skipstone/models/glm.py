@@ -1,4 +1,4 @@
-"""GLM-4: RoPE turns half of each head, in adjacent pairs. `glm4` also norms each update."""
+"""GLM-4: RoPE rotates half of each head, in interleaved pairs. `glm4` also norms each update."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def glm(config: Config, max_model_len: int | None, post_norms: bool = False) -> 
     states = [x := d.embed()]
     for index in range(d.layers):
         layer = f"model.layers.{index}"
-        qkv = unpaired(d, d.qkv(layer, config.flag("attention_bias", True)))
+        qkv = deinterleave_rope(d, d.qkv(layer, config.flag("attention_bias", True)))
         update = d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, qkv=qkv)
         x = x + (d.norm(update, f"{layer}.post_self_attn_layernorm") if post_norms else update)
         n = d.norm(x, f"{layer}.post_attention_layernorm")
@@ -33,13 +33,13 @@ def glm4(config: Config, max_model_len: int | None) -> Graph:
     return glm(config, max_model_len, post_norms=True)
 
 
-def unpaired(d: Decoder, qkv: Sequence[Projection]) -> list[Projection]:
+def deinterleave_rope(d: Decoder, qkv: Sequence[Projection]) -> list[Projection]:
     """Moves each pair (2i, 2i + 1) of a query's and a key's dimensions to (i, i + n).
 
-    There `Rope` finds them, and a score is the same in any order that both sides share.
+    That is where `Rope` expects them. Permuting queries and keys alike changes no score.
     """
-    dim, turned = d.heads.dim, 2 * len(d.rope.per_position)
-    order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, dim)]
+    dim, rotated = d.heads.dim, 2 * len(d.rope.per_position)
+    order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, dim)]
     q, k = (
         part.take([head + at for head in range(0, part.weight.shape[0], dim) for at in order])
         for part in qkv[:2]

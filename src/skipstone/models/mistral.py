@@ -22,7 +22,7 @@ def mistral(config: Config, max_model_len: int | None) -> Graph:
 
 
 def ministral3(config: Config, max_model_len: int | None) -> Graph:
-    """Past its trained length it scales queries by their position. It is served up to there."""
+    """Served only up to its trained length, past which it would scale queries by position."""
     config = config.with_defaults(
         head_dim=128, sliding_window=None, rms_norm_eps=1e-5, max_position_embeddings=262_144
     )

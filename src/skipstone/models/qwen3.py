@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm on each head's query and key."""
+"""Qwen3: Llama with QK-norm, a norm on each head's query and key."""
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
@@ -8,7 +8,7 @@ from skipstone.models.qwen2 import qwen_windows
 
 def qwen3(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(head_dim=128, sliding_window=4096, max_position_embeddings=32_768)
-    d = Decoder(config, max_model_len, head_norms=True)
+    d = Decoder(config, max_model_len, qk_norm=True)
     states = [x := d.embed()]
     for index, window in enumerate(qwen_windows(d)):
         layer = f"model.layers.{index}"

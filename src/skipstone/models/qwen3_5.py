@@ -1,74 +1,71 @@
-"""Qwen3.5's text part: gated delta layers, with gated attention in every few.
+"""Qwen3.5's language model: Gated DeltaNet layers, with gated attention in every fourth or so.
 
-Its checkpoints also ship a multi-token prediction head, which is a drafter.
+Its checkpoints also hold a multi-token prediction (MTP) head, which can draft.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph import values as g
 from skipstone.models.blocks import FULL, Decoder, linear, projection
-from skipstone.models.qwen3_moe import count_experts, mixture
+from skipstone.models.qwen3_moe import count_experts, moe
 
 LINEAR = "linear_attention"
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}
-_SPARSE = "qwen3_5_moe_text"
-# Far above any model's sizes for its gated delta layers, and for its shared expert.
-_WIDEST, _WIDEST_EXPERT = 4096, 65_536
+_MOE_TYPE = "qwen3_5_moe_text"
+# Far above any published model's. They keep a mistyped size from building a huge graph.
+_MAX_DELTA_SIZE, _MAX_EXPERT_WIDTH = 4096, 65_536
 
 
 def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
     config = config.with_defaults(**_DEFAULTS)
-    d = Decoder(config, max_model_len, head_norms=True, norm_offset=1)
+    d = Decoder(config, max_model_len, qk_norm=True, norm_offset=1)
     states = [x := d.embed()]
     for index, kind in enumerate(_layer_kinds(d)):
         states.append(x := _layer(d, x, f"model.layers.{index}", kind))
     model = d.graph(states)
-    return replace(model, drafter=_prediction_head(d, model))
+    return replace(model, mtp_head=_mtp_head(d, model))
 
 
 def qwen3_5_moe(config: Config, max_model_len: int | None) -> g.Graph:
     """The same, with a mixture of experts and one shared expert in the place of each MLP."""
-    return qwen3_5(
-        config.with_defaults(num_experts=256).replaced(norm_topk_prob=True), max_model_len
-    )
+    config = config.with_defaults(num_experts=256).replaced(norm_topk_prob=True)
+    return qwen3_5(config, max_model_len)
 
 
-def _prediction_head(d: Decoder, model: g.Graph) -> g.Graph:
-    """At position p it reads token p, and the model's last state at p - 1 or its own."""
-    embedded = g.Embed(replace(d.embedding, borrowed=True))
+def _mtp_head(d: Decoder, model: g.Graph) -> g.Graph:
+    """At position p it reads token p, and the model's hidden state at p - 1 or its own."""
+    embedded = g.Embed(replace(d.embedding, from_target=True))
     token = d.norm(embedded, "mtp.pre_fc_norm_embedding")
-    state = d.norm(g.Input(d.hidden), "mtp.pre_fc_norm_hidden")
-    x = linear(g.Join((token, state)), "mtp.fc", 2 * d.hidden, d.hidden)
-    n = d.norm(_layer(d, x, "mtp.layers.0", FULL, first=1), "mtp.norm")
+    state = d.norm(g.HiddenInput(d.hidden), "mtp.pre_fc_norm_hidden")
+    x = linear(g.Concat((token, state)), "mtp.fc", 2 * d.hidden, d.hidden)
+    n = d.norm(_layer(d, x, "mtp.layers.0", FULL, first_position=1), "mtp.norm")
     assert isinstance(model.logits, g.Linear)
-    logits = g.Linear(n, g.Projection(replace(model.logits.projection.weight, borrowed=True)))
-    return g.Graph([n], logits, model.context, intake=d.norm(g.Input(d.hidden), "model.norm"))
+    logits = g.Linear(n, g.Projection(replace(model.logits.projection.weight, from_target=True)))
+    features = d.norm(g.HiddenInput(d.hidden), "model.norm")
+    return g.Graph([n], logits, model.context, target_features=features)
 
 
-def _layer(d: Decoder, x: g.Value, layer: str, kind: str, first: int = 0) -> g.Value:
+def _layer(d: Decoder, x: g.Value, layer: str, kind: str, first_position: int = 0) -> g.Value:
     n = d.norm(x, f"{layer}.input_layernorm")
-    x = x + (_attention(d, n, layer, first) if kind == FULL else _delta(d, n, layer))
+    x = x + (_attention(d, n, layer, first_position) if kind == FULL else _delta(d, n, layer))
     n = d.norm(x, f"{layer}.post_attention_layernorm")
-    if d.config.text("model_type") != _SPARSE:
+    if d.config.text("model_type") != _MOE_TYPE:
         return x + d.mlp(n, layer)
-    return x + mixture(d, n, f"{layer}.mlp", count_experts(d)) + _shared_expert(d, n, layer)
+    return x + moe(d, n, f"{layer}.mlp", count_experts(d)) + _shared_expert(d, n, layer)
 
 
 def _shared_expert(d: Decoder, n: g.Value, layer: str) -> g.Value:
-    """sigmoid(w . n) MLP(n). That one number is repeated, and scales what enters Wdown."""
-    name, inner = (
-        f"{layer}.mlp.shared_expert",
-        d.config.size("shared_expert_intermediate_size", 512),
-    )
-    if inner > _WIDEST_EXPERT:
-        raise d.config.error("shared_expert_intermediate_size", f"must be at most {_WIDEST_EXPERT}")
+    """sigmoid(w . n) MLP(n). The scalar gate is repeated, to scale the input of Wdown."""
+    name = f"{layer}.mlp.shared_expert"
+    inner = d.config.size("shared_expert_intermediate_size", 512, _MAX_EXPERT_WIDTH)
     gate, up = (linear(n, f"{name}.{part}_proj", d.hidden, inner) for part in ("gate", "up"))
-    share = g.Sigmoid(g.Linear(n, projection(f"{name}_gate", d.hidden, 1).take([0] * inner)))
-    return linear(d.act(gate) * up * share, f"{name}.down_proj", inner, d.hidden)
+    weight = g.Sigmoid(g.Linear(n, projection(f"{name}_gate", d.hidden, 1).take([0] * inner)))
+    return linear(d.act(gate) * up * weight, f"{name}.down_proj", inner, d.hidden)
 
 
-def _attention(d: Decoder, n: g.Value, layer: str, first: int) -> g.Value:
+def _attention(d: Decoder, n: g.Value, layer: str, first_position: int) -> g.Value:
     """Wo (Attention(q, k, v) * sigmoid(gate)). In Wq, each head's gate follows its query."""
     name, dim, width = f"{layer}.self_attn", d.heads.dim, d.heads.queries * d.heads.dim
     biased = d.config.flag("attention_bias", False)
@@ -78,7 +75,8 @@ def _attention(d: Decoder, n: g.Value, layer: str, first: int) -> g.Value:
         for start in (0, dim)
     )
     out = projection(f"{name}.o_proj", width, d.hidden, biased)
-    plain = d.attention(n, layer, qkv=[q, *d.qkv(layer, biased)[1:]], out=out, first=first)
+    qkv = [q, *d.qkv(layer, biased)[1:]]
+    plain = d.attention(n, layer, qkv=qkv, out=out, first_position=first_position)
     assert isinstance(plain, g.Linear)
     return g.Linear(plain.x * g.Sigmoid(g.Linear(n, gate)), out)
 
@@ -91,21 +89,17 @@ def _delta(d: Decoder, n: g.Value, layer: str) -> g.Value:
     mixed = g.GatedDelta(
         [linear(n, f"{name}.in_proj_{part}", d.hidden, width) for part, width in widths.items()],
         heads,
-        filters=g.Tensor(f"{name}.conv1d.weight", (channels, 1, heads.taps)),
-        log_rates=g.Tensor(f"{name}.A_log", (heads.values,)),
-        step_biases=g.Tensor(f"{name}.dt_bias", (heads.values,)),
-        gain=g.Tensor(f"{name}.norm.weight", (heads.value_dim,)),  # Alone of the norms, without 1.
+        conv_weight=g.Tensor(f"{name}.conv1d.weight", (channels, 1, heads.conv_kernel)),
+        a_log=g.Tensor(f"{name}.A_log", (heads.values,)),
+        dt_bias=g.Tensor(f"{name}.dt_bias", (heads.values,)),
+        norm_weight=g.Tensor(f"{name}.norm.weight", (heads.value_dim,)),  # No 1 is added to it.
         eps=d.eps,
     )
     return linear(mixed, f"{name}.out_proj", values, d.hidden)
 
 
 def _delta_heads(config: Config) -> g.DeltaHeads:
-    def size(key: str, default: int) -> int:
-        if (value := config.size(key, default)) > _WIDEST:
-            raise config.error(key, f"must be at most {_WIDEST}")
-        return value
-
+    size = partial(config.size, maximum=_MAX_DELTA_SIZE)
     keys, values = size("linear_num_key_heads", 16), size("linear_num_value_heads", 32)
     if values % keys:
         raise config.error("linear_num_key_heads", f"must divide the {values} value heads")

@@ -8,18 +8,18 @@ import math
 from decimal import Context, Decimal
 
 from skipstone.checkpoint.config import Config
-from skipstone.graph.values import Frequencies
+from skipstone.graph.values import RopeFrequencies
 
 _EXACT = Context(prec=25)
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
-_SHARE = "partial_rotary_factor"
-_WIDEST_HEAD = 4096  # Far above any model's. A mistyped width would otherwise compute for hours.
+_PARTIAL_KEY = "partial_rotary_factor"
+_MAX_HEAD_DIM = 4096  # Far above any model's. A mistyped width would otherwise compute for hours.
 
 
-def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Frequencies:
+def read_rope(config: Config, dim: int, max_model_len: int | None) -> RopeFrequencies:
     """For heads that are `dim` wide. Only LongRoPE depends on `max_model_len`."""
-    if dim > _WIDEST_HEAD:
-        raise config.error("head_dim", f"must be at most {_WIDEST_HEAD}")
+    if dim > _MAX_HEAD_DIM:
+        raise config.error("head_dim", f"must be at most {_MAX_HEAD_DIM}")
     # Older files keep the base at the top level, and the rest under rope_scaling.
     rope = config.section("rope_scaling") or config.section("rope_parameters")
     kind_key = "rope_type" if "rope_type" in rope else "type"
@@ -28,16 +28,16 @@ def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Fre
         kind = "longrope"
     if kind not in _KINDS:
         raise rope.error(kind_key, f"must be one of {', '.join(_KINDS)}")
-    holders = (rope, config, config.section("rope_parameters"))
-    holder = next((one for one in holders if "rope_theta" in one), config)
-    log_base = _log(holder.number("rope_theta", 10_000))
+    sections = (rope, config, config.section("rope_parameters"))
+    section = next((one for one in sections if "rope_theta" in one), config)
+    log_base = _log(section.number("rope_theta", 10_000))
     if log_base <= 0:
-        raise holder.error("rope_theta", "must be over 1")
-    holder = next((one for one in holders if _SHARE in one), config)
-    share = holder.number(_SHARE, 1)
+        raise section.error("rope_theta", "must be over 1")
+    section = next((one for one in sections if _PARTIAL_KEY in one), config)
+    share = section.number(_PARTIAL_KEY, 1)
     dim = int(dim * share)
     if share > 1 or dim % 2 or not dim:
-        raise holder.error(_SHARE, "must select an even number of a head's dimensions")
+        raise section.error(_PARTIAL_KEY, "must select an even number of a head's dimensions")
     plain = [float(_EXACT.exp(Decimal(-log_base * i / dim))) for i in range(0, dim, 2)]
     context = config.size("max_position_embeddings", 2048)
     key = "original_max_position_embeddings"
@@ -45,27 +45,25 @@ def read_frequencies(config: Config, dim: int, max_model_len: int | None) -> Fre
 
     match kind:
         case "linear":
-            return Frequencies(tuple(f / rope.number("factor") for f in plain), 1.0, context)
+            return RopeFrequencies(tuple(f / rope.number("factor") for f in plain), 1.0, context)
         case "llama3":
-            return Frequencies(tuple(_llama3(f, rope, trained) for f in plain), 1.0, context)
+            return RopeFrequencies(tuple(_llama3(f, rope, trained) for f in plain), 1.0, context)
         case "yarn":
             return _yarn(plain, log_base, rope, trained, context)
         case "longrope":
             # transformers switches when a sequence outgrows `trained`, which would make a
             # position's logits depend on what follows it. Here the longest allowed one decides.
-            stretches = "long_factor" if (max_model_len or context) > trained else "short_factor"
-            scaled = (
-                f / s for f, s in zip(plain, rope.numbers(stretches, len(plain)), strict=True)
-            )
-            stretch = max(1.0, rope.number("factor", context / trained))
-            factor = math.sqrt(1 + _log(stretch) / _log(max(2, trained)))
-            return Frequencies(tuple(scaled), rope.number("attention_factor", factor), context)
+            key = "long_factor" if (max_model_len or context) > trained else "short_factor"
+            scaled = (f / s for f, s in zip(plain, rope.numbers(key, len(plain)), strict=True))
+            scale = max(1.0, rope.number("factor", context / trained))
+            factor = math.sqrt(1 + _log(scale) / _log(max(2, trained)))
+            return RopeFrequencies(tuple(scaled), rope.number("attention_factor", factor), context)
     # Dynamic scaling only starts past `context`, and it too depends on what follows.
-    return Frequencies(tuple(plain), 1.0, context)
+    return RopeFrequencies(tuple(plain), 1.0, context)
 
 
 def _llama3(frequency: float, rope: Config, trained: int) -> float:
-    """Slow the waves that turned only a few times in training, and blend those in between."""
+    """Scale the low frequencies, keep the high ones, and interpolate those in between."""
     turns = trained * frequency / math.tau
     kept = _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
     return frequency * (kept + (1 - kept) / rope.number("factor"))
@@ -73,28 +71,28 @@ def _llama3(frequency: float, rope: Config, trained: int) -> float:
 
 def _yarn(
     plain: list[float], log_base: float, rope: Config, trained: int, context: int
-) -> Frequencies:
-    stretch = rope.number("factor", context / trained)
+) -> RopeFrequencies:
+    scale = rope.number("factor", context / trained)
 
-    def pair_that_turns(times: float) -> float:
+    def correction_dim(times: float) -> float:
         return len(plain) * _log(trained / (times * math.tau)) / log_base
 
-    low = pair_that_turns(rope.number("beta_fast", 32))
-    high = pair_that_turns(rope.number("beta_slow", 1))
+    low = correction_dim(rope.number("beta_fast", 32))
+    high = correction_dim(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(plain) - 1)
-    slowed = (_ramp(pair, low, high) for pair in range(len(plain)))
-    scaled = tuple(f * (1 - s + s / stretch) for f, s in zip(plain, slowed, strict=True))
+    ramp = (_ramp(pair, low, high) for pair in range(len(plain)))
+    scaled = tuple(f * (1 - s + s / scale) for f, s in zip(plain, ramp, strict=True))
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * _log(max(1.0, stretch))
+    def mscale(strength: float) -> float:
+        return 1 + 0.1 * strength * _log(max(1.0, scale))
 
-    factor = sharpening(1)
+    factor = mscale(1)
     if "mscale" in rope and "mscale_all_dim" in rope:
-        factor = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
-    longest = max(context, int(trained * stretch))
-    return Frequencies(scaled, rope.number("attention_factor", factor), longest)
+        factor = mscale(rope.number("mscale")) / mscale(rope.number("mscale_all_dim"))
+    longest = max(context, int(trained * scale))
+    return RopeFrequencies(scaled, rope.number("attention_factor", factor), longest)
 
 
 def _ramp(x: float, low: float, high: float) -> float:

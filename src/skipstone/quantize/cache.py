@@ -3,12 +3,11 @@
 A file is in the safetensors format, but is never parsed. Its header follows from the layout, so it
 is used only if its header and size are exactly as expected, and is otherwise packed again. The
 weights have no checksum, which every start would have to read them all for; a file gets its name
-only once it is whole and on disk.
+only once it is complete and on disk.
 """
 
 import errno
 import hashlib
-import json
 import logging
 import mmap
 import os
@@ -18,39 +17,50 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from skipstone.errors import ConfigError, OutOfMemoryError
+from skipstone.quantize.layout import Arrays, Layout
+from skipstone.storage.atomic import PARTIAL, atomic_path
 from skipstone.storage.cache_dir import cache_dir
+from skipstone.storage.safetensors import encode_header
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from skipstone.quantize.layout import Arrays, Layout
-
-# Raise it whenever the same checkpoint would pack to other bytes, or the kernels read them anew.
+# Raise it whenever the same checkpoint would pack to other bytes, or kernels read them otherwise.
 FORMAT_VERSION = 1
 _MADV_COLLAPSE = 25
-_PLACE_DIGITS = 12
+_HASH_DIGITS = 12
 # A model's folder may only seem gone: its disk is unplugged, or it is another container's.
-_GRACE_S = 7 * 24 * 3600
+_ORPHAN_GRACE_S = 7 * 24 * 3600
 
 
 class PackedFile:
     """One model folder's packed weights in one format. A changed checkpoint replaces them."""
 
-    def __init__(self, layout: "Layout") -> None:
+    def __init__(self, layout: Layout, calibrated_on: Layout | None = None) -> None:
+        """An EAGLE head's bytes also depend on the target that it is `calibrated_on`."""
         self._layout = layout
-        self._header = _header(layout)
-        folder = layout.checkpoint.folder.resolve()
+        folder, fingerprint = layout.checkpoint.folder.resolve(), layout.checkpoint.fingerprint
+        key = os.fsencode(folder)
+        if target := calibrated_on:
+            key += os.fsencode(f"\0{target.checkpoint.folder.resolve()}\0{target.quantization}")
+            key += target.plan.kv_cache_dtype.encode()
+            # With LongRoPE, the target's frequencies depend on max_model_len.
+            state = (fingerprint, target.checkpoint.fingerprint, target.plan.attends[0].rope)
+            fingerprint = hashlib.sha256(repr(state).encode()).hexdigest()[: len(fingerprint)]
+        metadata = {"version": str(FORMAT_VERSION), "checkpoint": fingerprint}
+        # Aligned so that every SIMD vector lies within one cache line.
+        self._header = encode_header(layout.specs, metadata, alignment=64)
         # A Hub download lies in models--owner--name/snapshots/revision.
         name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
         label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
-        label += "-mtp" if layout.plan.head.borrowed else ""  # A head from the same folder.
-        place = hashlib.sha256(os.fsencode(folder)).hexdigest()[:_PLACE_DIGITS]
-        self.path = cache_dir() / f"{label}-{place}-{layout.quantization}.safetensors"
+        label += "-mtp" if layout.plan.head.from_target else ""  # It shares the model's folder.
+        digest = hashlib.sha256(key).hexdigest()[:_HASH_DIGITS]
+        self.path = cache_dir() / f"{label}-{digest}-{layout.quantization}.safetensors"
 
-    def load(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
+    def load(self, pack: Callable[[], Iterable[tuple[str, NDArray[Any]]]]) -> Arrays:
         """Map the file, first writing what `pack` yields if it is absent, stale or cut short."""
         try:
             return self._map() or self._rebuild(pack)
@@ -68,42 +78,33 @@ class PackedFile:
                 "SKIPSTONE_CACHE to another folder."
             ) from error
 
-    def _map(self) -> "Arrays | None":
-        import numpy as np
-
+    def _map(self) -> Arrays | None:
         if not self.path.is_file():
             return None
         with self.path.open("rb") as file:
             offset = len(self._header)
-            whole = os.fstat(file.fileno()).st_size == offset + self._layout.nbytes
-            if not whole or file.read(offset) != self._header:
+            complete = os.fstat(file.fileno()).st_size == offset + self._layout.nbytes
+            if not complete or file.read(offset) != self._header:
                 return None
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         _prefer_huge_pages(mapped)
         arrays = {}
-        for name, slot in self._layout.slots.items():
-            arrays[name] = np.ndarray(slot.shape, slot.dtype, mapped, offset)
-            offset += slot.nbytes
+        for name, spec in self._layout.specs.items():
+            arrays[name] = np.ndarray(spec.shape, spec.numpy_type, mapped, offset)
+            offset += spec.nbytes
         return arrays
 
-    def _rebuild(self, pack: Callable[[], Iterable[tuple[str, "NDArray[Any]"]]]) -> "Arrays":
+    def _rebuild(self, pack: Callable[[], Iterable[tuple[str, NDArray[Any]]]]) -> Arrays:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         _remove_orphans(self.path.parent)
-        # The lock dies with its process, and the next start overwrites what a killed one left.
-        partial = self.path.with_suffix(".partial")
         with _locked(self.path.with_suffix(".lock")):
             if arrays := self._map():  # Another start has just packed it.
                 return arrays
-            try:
-                with partial.open("wb") as file:
-                    file.write(self._header)
-                    for _, array in pack():
-                        file.write(array.data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path)
-            finally:
-                partial.unlink(missing_ok=True)
+            # The lock dies with its process, and the next start overwrites what a killed one left.
+            partial = self.path.with_suffix(PARTIAL)
+            with atomic_path(self.path, partial), partial.open("wb") as file:
+                file.write(self._header)
+                file.writelines(array.data for _, array in pack())
             source = os.fsencode(self._layout.checkpoint.folder.resolve())
             self.path.with_suffix(".source").write_bytes(source)
             if arrays := self._map():
@@ -112,7 +113,7 @@ class PackedFile:
 
 
 def _prefer_huge_pages(mapped: mmap.mmap) -> None:
-    """Weights stream faster from them. Only newer Linux file systems can; others say no."""
+    """Weights are read faster from huge pages. Only newer Linux file systems offer them."""
     if sys.platform == "linux":
         # The first is for what is read from disk now, and the second for what is already cached.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
@@ -123,11 +124,11 @@ def _prefer_huge_pages(mapped: mmap.mmap) -> None:
 def _remove_orphans(cache: Path) -> None:
     """Remove packed files that have long been unread, and whose model's folder is gone."""
     # The folder may be one that also holds the user's files.
-    for note in cache.glob(f"*-{'[0-9a-f]' * _PLACE_DIGITS}-*.source"):
+    for note in cache.glob(f"*-{'[0-9a-f]' * _HASH_DIGITS}-*.source"):
         packed = note.with_suffix(".safetensors")
         with suppress(OSError, ValueError):
             stat = packed.stat()
-            idle = time.time() - max(stat.st_atime, stat.st_mtime) > _GRACE_S
+            idle = time.time() - max(stat.st_atime, stat.st_mtime) > _ORPHAN_GRACE_S
             if idle and not Path(os.fsdecode(note.read_bytes())).exists():
                 packed.unlink()
                 note.unlink()
@@ -147,17 +148,3 @@ def _locked(file: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _header(layout: "Layout") -> bytes:
-    metadata = {"version": str(FORMAT_VERSION), "checkpoint": layout.checkpoint.fingerprint}
-    entries: dict[str, object] = {"__metadata__": metadata}
-    offset = 0
-    for name, slot in layout.slots.items():
-        dtype = "U8" if slot.dtype.itemsize == 1 else "F32"
-        bounds = (offset, offset + slot.nbytes)
-        entries[name] = {"dtype": dtype, "shape": slot.shape, "data_offsets": bounds}
-        offset += slot.nbytes
-    text = json.dumps(entries).encode()
-    text += b" " * (-(len(text) + 8) % 64)  # So that every vector lies within one cache line.
-    return len(text).to_bytes(8, "little") + text

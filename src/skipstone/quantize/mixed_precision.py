@@ -1,50 +1,44 @@
-"""Which products of a q4 or q6 model get more bits than the rest.
+"""Which linear ops of a q4 or q6 model get more bits than the rest.
 
-The order comes from rounding one group of products at a time and measuring KL divergence. For its
-bytes, the MLP loses the most, its down product above all, and most of that in the outer layers.
+The ranking comes from quantizing one group of ops at a time and measuring KL divergence. For its
+bytes, the MLP loses the most, its down projection above all, and mostly in the outer layers.
 """
 
 from skipstone.checkpoint.source import QuantType
-from skipstone.graph.plan import Plan, Product, Tap
+from skipstone.graph.ops import LinearOp, TapOp
+from skipstone.graph.plan import Plan
 
-# Of the layers' weights in q4, at most this share is q6: the least that was measured to halve the
-# divergence of llama.cpp's Q4_0 on every text. They so average 4.1 bits, where Q4_0 takes 4.5.
-_RAISED_SHARE = 0.05
-# A down product comes before a gate that is this many times closer to the nearer end.
+# In q4, at most this share of the layers' weights is q6: the least that was measured to halve the
+# divergence of llama.cpp's Q4_0 on every text. The layers then average 4.1 bits, and Q4_0 4.5.
+_MAX_Q6_SHARE = 0.05
+# A down projection ranks before a gate that is this many times closer to the first or last layer.
 _DOWN_PREFERENCE = 2
 
 
-def choose_codes(plan: Plan, table: Product, usual: QuantType) -> dict[str, QuantType]:
-    """By name. A product that is left out stays in floats."""
-    body = [product for product in plan.products[:-1] if not product.exact]
-    codes = dict.fromkeys((product.name for product in body), usual)
-    if usual == "q4":
-        room = _RAISED_SHARE * sum(map(_weights, body))
-        for product in _neediest_first(plan):
-            if _weights(product) <= room:
-                codes[product.name] = "q6"
-                room -= _weights(product)
-    # Nothing after the head can average its errors out, nor anything before the embedding.
-    codes[plan.head.name] = codes[table.name] = "q6" if usual == "q4" else "q8"
-    return codes
+def choose_quant_types(plan: Plan, embedding: LinearOp, base: QuantType) -> dict[str, QuantType]:
+    """By the op's name. An op that is left out stays in floats."""
+    layers = [op for op in plan.linears[:-1] if not op.unquantized]
+    types = dict.fromkeys((op.name for op in layers), base)
+    if base == "q4":
+        budget = _MAX_Q6_SHARE * sum(op.num_weights for op in layers)
+        for op in _rank_by_sensitivity(plan):
+            if op.num_weights <= budget:
+                types[op.name] = "q6"
+                budget -= op.num_weights
+    # No later layer averages out the LM head's errors, and every layer inherits the embedding's.
+    types[plan.head.name] = types[embedding.name] = "q6" if base == "q4" else "q8"
+    return types
 
 
-def _weights(product: Product) -> int:
-    return sum(projection.weight.size for projection in product.projections)
-
-
-def _neediest_first(plan: Plan) -> list[Product]:
-    """Experts are not among them: they are most of a model's bytes, and each matters little."""
+def _rank_by_sensitivity(plan: Plan) -> list[LinearOp]:
+    """Experts are left out: they are most of a model's bytes, and each matters little."""
     layer, layers, ranked = 0, plan.output.id, []
-    for step in plan.steps:
-        if isinstance(step, Tap):
-            layer = step.id
-        elif isinstance(step, Product) and not step.exact:
-            distance = 1 + min(layer, layers - 1 - layer)
-            if step.source.role == "gated":
-                ranked.append((distance, step))
-            else:
-                ranked.append(
-                    (distance * _DOWN_PREFERENCE + (0 if step.gated else 2 * layers), step)
-                )
-    return [product for _, product in sorted(ranked, key=lambda pair: pair[0])]
+    for op in plan.layer_ops:
+        if isinstance(op, TapOp):
+            layer = op.id
+        elif isinstance(op, LinearOp) and not op.unquantized:
+            rank = 1 + min(layer, layers - 1 - layer)
+            if op.source.role != "gated":  # Not a down projection. Attention's come last of all.
+                rank = rank * _DOWN_PREFERENCE + (0 if op.gated else 2 * layers)
+            ranked.append((rank, op))
+    return [op for _, op in sorted(ranked, key=lambda pair: pair[0])]

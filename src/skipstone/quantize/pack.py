@@ -1,4 +1,4 @@
-"""Turns a checkpoint's tensors into the arrays of a layout, one product at a time."""
+"""Turns a checkpoint's tensors into the arrays of a layout, one linear op at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -7,124 +7,97 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.source import QuantizedMatrix
-from skipstone.graph.plan import Product
-from skipstone.graph.values import Tensor
-from skipstone.quantize.layout import Arrays, Layout, channels_of, key, padded, strips_of
-from skipstone.quantize.smooth import Doubles, balance, signs
-from skipstone.quantize.tensors import finite, read_norm, read_vector
+from skipstone.graph.ops import LinearOp
+from skipstone.quantize.layout import Arrays, Layout, channels_of, pad_to_tile, part_name, strips_of
+from skipstone.quantize.smooth import Doubles, random_signs, smoothing_gain
+from skipstone.quantize.tensors import FloatMatrix, read_norm, read_vector
 from skipstone.types import Progress
 
-# Gives the plain rows of each of a product's projections.
-Rounding: TypeAlias = Callable[[Product], Iterable[QuantizedMatrix]]
+# By the name of each linear op, the sum of squares of each of its input channels in calibration.
+ActivationStats: TypeAlias = Mapping[str, Doubles]
+# Gives a quantized matrix for each of an op's projections.
+Quantizer: TypeAlias = Callable[[LinearOp], Iterable[QuantizedMatrix]]
 
 
 def pack(
     runtime: _core.Runtime,
     layout: Layout,
-    input_powers: Mapping[str, Doubles],
     progress: Progress,
     stage: str,
-    rounding: Rounding | None = None,
+    *,
+    stats: ActivationStats | None = None,
+    quantizer: Quantizer | None = None,
 ) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Yield the layout's arrays in order. A q8 product with no input power is only rotated.
+    """Yield the layout's arrays in order. Without `stats`, q8 is rotated but not smoothed.
 
-    Plain rows come from `rounding`, or else from the checkpoint, which is then a quantized one.
+    Row-major matrices come from `quantizer`, or else from the checkpoint, which must have them.
     """
-    layout.checkpoint.tensors.verify()
-    products = layout.products
-    for done, product in enumerate(products):
-        progress(stage, done, len(products))
-        parts = {part: np.zeros(s.shape, s.dtype) for part, s in layout.parts(product).items()}
-        if product.name in layout.codes:
-            matrices = rounding(product) if rounding else _stored_rows(layout, product)
-            _pack_rows(runtime, layout, product, matrices, parts)
+    tensors, linears = layout.checkpoint.tensors, layout.linears
+    tensors.verify()
+    for done, op in enumerate(linears):
+        progress(stage, done, len(linears))
+        parts = {p: np.zeros(s.shape, s.numpy_type) for p, s in layout.parts(op).items()}
+        if op.name in layout.quant_types:
+            weights = (projection.weight for projection in op.projections)
+            matrices = quantizer(op) if quantizer else tensors.read_quantized(weights)
+            _pack_quantized(runtime, op, matrices, read_norm(tensors, op), parts)
         else:
-            _pack_tensors(runtime, layout, product, input_powers.get(product.name), parts)
-        for index, bias in enumerate(projection.bias for projection in product.projections):
-            if bias:
-                parts["bias"][channels_of(product, index)] = read_vector(layout.checkpoint, bias)
-        yield from ((key(product, part), array) for part, array in parts.items())
+            _pack_floats(runtime, layout, op, stats[op.name] if stats else None, parts)
+        for index, projection in enumerate(op.projections):
+            if projection.bias:
+                parts["bias"][channels_of(op, index)] = read_vector(tensors, projection.bias)
+        yield from ((part_name(op, part), array) for part, array in parts.items())
     for vector in layout.plan.vectors:
-        values = read_vector(layout.checkpoint, vector).astype(np.float32).reshape(-1)
-        yield vector.name, np.pad(values, (0, padded(vector.size) - vector.size))
-    for table in layout.tables:
-        yield table.name, _Matrix(layout.checkpoint, table).bytes
-    progress(stage, len(products), len(products))
+        values = read_vector(tensors, vector).astype(np.float32).reshape(-1)
+        yield vector.name, np.pad(values, (0, pad_to_tile(vector.size) - vector.size))
+    if table := layout.float_embedding:
+        matrix = FloatMatrix(tensors, table)
+        matrix.column_sumsq()  # Refuses NaN and infinity.
+        yield table.name, matrix.bytes
+    progress(stage, len(linears), len(linears))
 
 
-class _Matrix:
-    def __init__(self, checkpoint: Checkpoint, tensor: Tensor, widen: bool = False) -> None:
-        values = checkpoint.tensors.read(tensor)
-        self.type = _core.DType["f32" if widen else checkpoint.tensors.dtype(tensor)]
-        self.bytes = (values.astype(np.float32, copy=False) if widen else values).view(np.uint8)
-        power = np.zeros(tensor.shape[1])
-        _core.add_power(self.bytes, self.type, power)
-        self.column_power = finite(power, tensor)
-
-
-def _stored_rows(layout: Layout, product: Product) -> Iterator[QuantizedMatrix]:
-    return layout.checkpoint.tensors.read_quantized(p.weight for p in product.projections)
-
-
-def _pack_rows(
+def _pack_quantized(
     runtime: _core.Runtime,
-    layout: Layout,
-    product: Product,
+    op: LinearOp,
     matrices: Iterable[QuantizedMatrix],
-    parts: Arrays,
-) -> None:
-    width = product.source.width
-    for index, (kind, codes, scales, gain) in enumerate(matrices):
-        first, step = strips_of(product, index)
-        _core.pack_rounded(runtime, codes, _core.DType[kind], first, step, parts["packed"])
-        parts["scales"][channels_of(product, index)] = scales
-        if index == 0:
-            parts["gain"][:width] = gain * read_norm(layout.checkpoint, product)
-            if product is layout.table:
-                parts["table_gain"][:width] = gain
-
-
-def _pack_tensors(
-    runtime: _core.Runtime,
-    layout: Layout,
-    product: Product,
-    input_power: Doubles | None,
-    parts: Arrays,
-) -> None:
-    checkpoint, stored, width = layout.checkpoint, layout.stored(product), product.source.width
-    matrices = [_Matrix(checkpoint, p.weight, stored == "f32") for p in product.projections]
-    norm = read_norm(checkpoint, product)
-    if stored == "q8":
-        _round(runtime, product, matrices, norm, input_power, parts)
-    else:
-        for index, matrix in enumerate(matrices):
-            strips = strips_of(product, index)
-            _core.pack_floats(runtime, matrix.bytes, matrix.type, *strips, parts["packed"])
-        if product.norm:
-            parts["gain"][:width] = norm
-
-
-def _round(
-    runtime: _core.Runtime,
-    product: Product,
-    matrices: list[_Matrix],
     norm: Doubles,
-    input_power: Doubles | None,
     parts: Arrays,
 ) -> None:
-    """With x the input before the norm's weight: W (norm x) = (W norm / gain) (gain x)."""
-    width = product.source.width
-    if input_power is None:
-        gain = signs(width) * np.where(norm == 0, 1.0, norm)
+    for index, (kind, codes, scales, gain) in enumerate(matrices):
+        _core.pack_rounded(
+            runtime, codes, _core.DType[kind], *strips_of(op, index), parts["packed"]
+        )
+        parts["scales"][channels_of(op, index)] = scales
+        if index == 0:  # The matrices share their gain.
+            parts["gain"][: len(gain)] = gain * norm
+            if "table_gain" in parts:
+                parts["table_gain"][: len(gain)] = gain
+
+
+def _pack_floats(
+    runtime: _core.Runtime, layout: Layout, op: LinearOp, input_sumsq: Doubles | None, parts: Arrays
+) -> None:
+    """Keeps the floats, or rounds them to q8."""
+    tensors, kind, width = layout.checkpoint.tensors, layout.weight_type(op), op.source.width
+    matrices = [FloatMatrix(tensors, p.weight, widen=kind == "f32") for p in op.projections]
+    weight_sumsq = sum((matrix.column_sumsq() for matrix in matrices), np.zeros(width))
+    norm, packed = read_norm(tensors, op), parts["packed"]
+    if kind != "q8":
+        for index, matrix in enumerate(matrices):
+            _core.pack_floats(runtime, matrix.bytes, matrix.type, *strips_of(op, index), packed)
+        if op.norm:
+            parts["gain"][:width] = norm
+        return
+    # With x the input before the norm's weight: W (norm x) = (W norm / gain) (gain x).
+    if input_sumsq is None:
+        gain = random_signs(width) * np.where(norm == 0, 1.0, norm)
     else:
-        weight_power = sum((matrix.column_power for matrix in matrices), np.zeros(width))
-        gain = signs(width) * balance(input_power, weight_power * norm * norm)
+        gain = random_signs(width) * smoothing_gain(input_sumsq, weight_sumsq * norm * norm)
     parts["gain"][:width] = gain
-    factors = np.zeros(padded(width), np.float32)
+    factors = np.zeros(pad_to_tile(width), np.float32)
     factors[:width] = norm / gain
-    packed, scales = parts["packed"], parts["scales"]
     for index, matrix in enumerate(matrices):
-        first, step = strips_of(product, index)
-        _core.pack_q8(runtime, matrix.bytes, matrix.type, factors, first, step, packed, scales)
+        strips = strips_of(op, index)
+        _core.pack_q8(runtime, matrix.bytes, matrix.type, factors, *strips, packed, parts["scales"])

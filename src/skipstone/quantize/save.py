@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from skipstone import __version__
-from skipstone.checkpoint import files
-from skipstone.checkpoint.quantized import (
-    MANIFEST,
-    QUANTIZED_WEIGHTS,
-    VERSION,
-    VERSION_KEY,
-    stored_tensors,
-)
+from skipstone.checkpoint import files, quantized
 from skipstone.errors import ConfigError
 from skipstone.graph.values import Tensor
-from skipstone.models.drafter import plan_drafter, ships_drafter
 from skipstone.quantize.layout import Layout
-from skipstone.quantize.pack import Rounding
+from skipstone.quantize.pack import Quantizer
+from skipstone.storage.atomic import PARTIAL, atomic_path
 from skipstone.storage.safetensors import TensorSpec, encode_header
 from skipstone.types import Progress
 
@@ -34,76 +27,69 @@ _OTHER_FILES = ("additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
 
 @contextmanager
 def new_folder(output: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `output` once it is whole and on disk, or is removed."""
+    """Yield an empty folder that becomes `output` once it is complete, or else is removed."""
     _require_absent(output)
-    partial = output.with_name(f".skipstone-{secrets.token_hex(4)}.partial")
+    partial = output.with_name(f".skipstone-{secrets.token_hex(4)}{PARTIAL}")
     try:
-        with _writing(output):
+        with atomic_path(output, partial):
             partial.mkdir(parents=True)
-        yield partial
-        with _writing(output):
-            for path in (*partial.rglob("*"), partial):
-                _sync(path)
+            yield partial
             _require_absent(output)
-            partial.rename(output)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write the quantized model in {output.absolute().parent}: "
+            f"{error.strerror or error}. Make room there, or name another folder."
+        ) from error
 
 
-def write_model(folder: Path, layout: Layout, rounding: Rounding, progress: Progress) -> None:
-    """Everything that loading needs."""
+def write_model(
+    folder: Path, layout: Layout, quantizer: Quantizer, extra: Iterable[Tensor], progress: Progress
+) -> None:
+    """Write all that loading needs. The `extra` tensors, such as an MTP head's, stay in floats."""
     source = layout.checkpoint.folder
     names = (files.CONFIG, *files.tokenizer_names(layout.checkpoint.config), *files.EXTRAS)
+    for file in (found for name in (*names, *_OTHER_FILES) for found in source.glob(name)):
+        if file.is_file():
+            copy = folder / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
     digest = hashlib.sha256()
-    with _writing(folder):
-        for file in (found for name in (*names, *_OTHER_FILES) for found in source.glob(name)):
-            if file.is_file():
-                copy = folder / file.relative_to(source)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
-        with (folder / QUANTIZED_WEIGHTS).open("wb") as stream:
-            for data in _weights(layout, rounding, progress):
-                digest.update(data)
-                stream.write(data)
-    fields = {VERSION_KEY: VERSION, "skipstone_version": __version__}
-    annotate(folder, fields | {"quantization": layout.quantization, "sha256": digest.hexdigest()})
+    with (folder / quantized.QUANTIZED_WEIGHTS).open("wb") as stream:
+        for data in _encode_weights(layout, quantizer, extra, progress):
+            digest.update(data)
+            stream.write(data)
+    versions = {quantized.VERSION_KEY: quantized.VERSION, "skipstone_version": __version__}
+    weights = {"quantization": layout.quantization, "sha256": digest.hexdigest()}
+    update_manifest(folder, versions | weights)
 
 
-def annotate(folder: Path, fields: Mapping[str, object]) -> None:
-    """Add to the manifest."""
-    file = folder / MANIFEST
+def update_manifest(folder: Path, fields: Mapping[str, object]) -> None:
+    file = folder / quantized.MANIFEST
     manifest = files.read_json(file) if file.exists() else {}
-    with _writing(folder):
-        file.write_text(json.dumps({**manifest, **fields}, indent=2) + "\n")
+    file.write_text(json.dumps({**manifest, **fields}, indent=2) + "\n")
 
 
-def _weights(
-    layout: Layout, rounding: Rounding, progress: Progress
+def _encode_weights(
+    layout: Layout, quantizer: Quantizer, extra: Iterable[Tensor], progress: Progress
 ) -> Iterator[bytes | memoryview]:
-    """A safetensors file, in pieces. Its library would want every tensor in memory at once."""
-    checkpoint = layout.checkpoint
-    products = [product for product in layout.products if product.name in layout.codes]
-    held: dict[str, TensorSpec] = {}
-    for product in products:
-        for weight in (projection.weight for projection in product.projections):
-            held |= stored_tensors(weight, layout.codes[product.name])
-    rounded = {projection.weight for product in products for projection in product.projections}
-    tensors = [tensor for tensor in layout.plan.tensors() if tensor not in rounded]
-    if ships_drafter(checkpoint):
-        tensors += plan_drafter(checkpoint, checkpoint, layout.plan).plan.tensors()
-    kept = {tensor.source.name: tensor.source.shape for tensor in tensors}
-    held |= {
-        name: TensorSpec(checkpoint.tensors.dtype(Tensor(name, shape)).upper(), shape)
-        for name, shape in kept.items()
-    }
+    """The pieces of the safetensors file: its header, the quantized matrices, then the floats."""
+    tensors = layout.checkpoint.tensors
+    linears = [op for op in layout.linears if op.name in layout.quant_types]
+    types = {p.weight: layout.quant_types[op.name] for op in linears for p in op.projections}
+    floats = (*(tensor for tensor in layout.plan.tensors() if tensor not in types), *extra)
+    originals = dict.fromkeys(Tensor(tensor.source.name, tensor.source.shape) for tensor in floats)
+    specs: dict[str, TensorSpec] = {}
+    for weight, kind in types.items():
+        specs |= quantized.stored_tensors(weight, kind)
+    specs |= {t.name: TensorSpec(tensors.dtype(t).upper(), t.shape) for t in originals}
 
-    yield encode_header(held, compact=True)
-    for done, product in enumerate(products):
-        progress("Rounding", done, len(products))
-        for matrix in rounding(product):
+    yield encode_header(specs, compact=True)
+    for done, op in enumerate(linears):
+        progress("Rounding", done, len(linears))
+        for matrix in quantizer(op):
             yield from map(_bytes, (matrix.codes, matrix.scales, matrix.gain))
-    yield from (_bytes(checkpoint.tensor(name)) for name in kept)
-    progress("Rounding", len(products), len(products))
+    yield from (_bytes(tensors.read(tensor)) for tensor in originals)
+    progress("Rounding", len(linears), len(linears))
 
 
 def _bytes(array: NDArray[Any]) -> memoryview:
@@ -113,22 +99,3 @@ def _bytes(array: NDArray[Any]) -> memoryview:
 def _require_absent(output: Path) -> None:
     if os.path.lexists(output) or output.name in ("", ".."):
         raise ConfigError(f"{output} already exists. Name a new folder, or remove that one first.")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write the quantized model in {folder.absolute().parent}: "
-            f"{error.strerror or error}. Make room there, or name another folder."
-        ) from error

@@ -16,9 +16,9 @@ from skipstone.storage.cache_dir import cache_dir
 
 @contextmanager
 def scratch_file() -> Iterator[IO[bytes]]:
-    """It has no name, so nothing is left however the process ends.
+    """A file with no name, so that nothing is left however the process ends.
 
-    It is in the cache's folder, because the system's temporary one is often memory.
+    It is in the cache folder, because the system's temporary folder is often in RAM.
     """
     folder = cache_dir()
     try:
@@ -32,13 +32,13 @@ def scratch_file() -> Iterator[IO[bytes]]:
         ) from error
 
 
-def spilled(arrays: Iterable[tuple[str, NDArray[Any]]]) -> Arrays:
+def spill_arrays(arrays: Iterable[tuple[str, NDArray[Any]]]) -> Arrays:
     """The same arrays, mapped from a file that lasts as long as they do."""
-    places = {}
+    specs = {}
     with scratch_file() as file:
         for name, array in arrays:
-            places[name] = (array.shape, array.dtype, file.tell())
+            specs[name] = (array.shape, array.dtype, file.tell())
             file.write(array.data)
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return {name: np.ndarray(shape, kind, mapped, at) for name, (shape, kind, at) in places.items()}
+    return {name: np.ndarray(shape, kind, mapped, at) for name, (shape, kind, at) in specs.items()}

@@ -8,12 +8,22 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_ITEM_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I64": 8}
+# For each safetensors type, NumPy's name for it and its size in bytes.
+_TYPES = {"U8": ("u1", 1), "I32": ("<i4", 4), "I64": ("<i8", 8)}
+_TYPES |= {"BF16": ("bfloat16", 2), "F16": ("<f2", 2), "F32": ("<f4", 4)}
 
 
 class TensorSpec(NamedTuple):
     dtype: str  # As safetensors spells it, such as "F32".
     shape: tuple[int, ...]
+
+    @property
+    def numpy_type(self) -> str:
+        return _TYPES[self.dtype][0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _TYPES[self.dtype][1]
 
 
 def encode_header(
@@ -29,10 +39,9 @@ def encode_header(
     """
     entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     start = 0
-    for name, (dtype, shape) in tensors.items():
-        end = start + math.prod(shape) * _ITEM_BYTES[dtype]
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
-        start = end
+    for name, spec in tensors.items():
+        entries[name] = {**spec._asdict(), "data_offsets": (start, start + spec.nbytes)}
+        start += spec.nbytes
     text = json.dumps(entries, separators=(",", ":") if compact else None).encode()
     text += b" " * (-(len(text) + 8) % alignment)
     return len(text).to_bytes(8, "little") + text

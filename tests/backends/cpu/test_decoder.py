@@ -1,4 +1,4 @@
-"""A step in one call against the same step in three."""
+"""`FusedDecoder` against `forward`, `head` and `sample` called in turn."""
 
 import pytest
 

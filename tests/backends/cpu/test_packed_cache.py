@@ -13,9 +13,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from skipstone import _core
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
 from skipstone.quantize import cache as packed_cache
 from tests.backends.cpu.harness import load, native_logits, random_tokens, run_skipstone
+from tests.speculate.heads import draft_logits, write_head
 from tests.tiny import write_tiny_model
 
 TOKENS = random_tokens(20)
@@ -74,6 +76,27 @@ def test_formats_and_folders_each_have_their_own_file(model, cache, tmp_path):
     starts = [(model, "q8"), (model, "none"), (namesake, "q8")]
     first = [start(*arguments)[0] for arguments in starts]
     assert [start(*arguments) for arguments in starts] == [(logits, False) for logits in first]
+
+
+def test_an_eagle_head_is_calibrated_on_each_target_that_it_drafts_for(model, cache, tmp_path):
+    head, other = write_head(tmp_path / "head"), write_tiny_model(tmp_path / "other", seed=1)
+
+    def drafts(target, quantization):
+        stages = []
+        options = {"drafter": Checkpoint(head), "progress": lambda stage, *_: stages.append(stage)}
+        with load(target, quantization, threads=1, **options) as backend:
+            return draft_logits(backend, TOKENS, 10).tolist(), "Packing" in stages
+
+    alone, _ = drafts(model, "q8")
+    for file in cache.glob("head-*"):
+        file.unlink()
+    drafts(other, "q8")
+    drafts(model, "q6")
+    assert drafts(model, "q8") == (alone, True)
+    assert not drafts(other, "q8")[1]
+
+    shutil.copy(other / "model.safetensors", model)  # The same folder, with other weights.
+    assert drafts(model, "q8")[0] == drafts(other, "q8")[0]
 
 
 def test_new_weights_replace_the_old_file_and_leave_a_running_model_alone(model, cache):

@@ -10,7 +10,8 @@ import torch
 
 from skipstone import LLM
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.torch import load_backend
+from skipstone.backends.torch import loading
+from skipstone.backends.torch.backend import TorchBackend
 from skipstone.backends.torch.linear import CoreLinear
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
@@ -23,6 +24,10 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 def load(folder, **options):
     usual = {"backend": "torch", "threads": 1, "kv_cache_tokens": 2048, "progress": False}
     return LLM(folder, **usual | options)
+
+
+def open_backend(folder, **options):
+    return TorchBackend(Checkpoint(folder), LoadOptions(threads=1, **options), lambda *_: None)
 
 
 def words(count, seed=0):
@@ -71,8 +76,7 @@ def test_a_ragged_batch_matches_transformers(zoo, kind, caplog):
 @pytest.mark.parametrize("kind", ["gemma2", "gpt2", "bloom", "lfm2"])
 def test_any_mix_of_spans_forks_truncations_and_rejected_drafts(zoo, kind):
     network, rng = reference(zoo(kind)), random.Random(1)
-    options = LoadOptions(threads=1, kv_cache_tokens=4096)
-    with closing(load_backend(Checkpoint(zoo(kind)), options)) as backend:
+    with closing(open_backend(zoo(kind), kv_cache_tokens=4096)) as backend:
         store, texts = backend.state, {}
         for _ in range(3):
             texts[store.create()[0]] = []
@@ -100,10 +104,9 @@ def test_any_mix_of_spans_forks_truncations_and_rejected_drafts(zoo, kind):
 
 
 def test_what_other_sequences_left_in_the_pages_is_never_read(zoo):
-    options = LoadOptions(threads=1, kv_cache_tokens=512)
-    with closing(load_backend(Checkpoint(zoo("gpt2")), options)) as backend:
+    with closing(open_backend(zoo("gpt2"), kv_cache_tokens=512)) as backend:
         with torch.inference_mode():
-            for layer in backend._path._attention.layers:
+            for layer in backend._runner._attention.layers:
                 layer.fill_(torch.nan)
         store, texts = backend.state, [words(3), words(41)]
         states = [store.create()[0] for _ in texts]
@@ -115,8 +118,8 @@ def test_what_other_sequences_left_in_the_pages_is_never_read(zoo):
 
 
 def test_closing_frees_the_weights_and_the_pages(zoo):
-    backend = load_backend(Checkpoint(zoo("gpt2")), LoadOptions(threads=1))
-    held = [weakref.ref(backend._decoder.network.lm_head), weakref.ref(backend._path._attention)]
+    backend = open_backend(zoo("gpt2"))
+    held = [weakref.ref(backend._model.network.lm_head), weakref.ref(backend._runner._attention)]
     backend.close()
     assert [each() for each in held] == [None, None]
 
@@ -138,14 +141,15 @@ def test_16_bit_weights_keep_their_size_and_are_summed_in_float32(
     folder = write_model(tmp_path, "gpt2", tiny_model, torch.bfloat16)
     if memory == "tight":  # Too little to widen the whole model at once.
         size = (folder / "model.safetensors").stat().st_size
-        monkeypatch.setattr("skipstone.backends.torch.loading.free_bytes", lambda _: 2 * size)
+        usual = loading.load_network
+        monkeypatch.setattr(loading, "load_network", lambda *args: usual(*args[:-1], 2 * size))
     with load(folder) as narrow, load(zoo("gpt2")) as wide:
         result = narrow.generate(words(9), max_tokens=5, logprobs=0, **GREEDY)
         assert narrow._model.info.weight_bytes < 0.7 * wide._model.info.weight_bytes
     assert_greedy_and_scored(reference(folder), result)
 
 
-def test_torch_s_own_products_give_the_same_answers(zoo, monkeypatch):
+def test_torch_s_own_linear_layers_give_the_same_answers(zoo, monkeypatch):
     """As on a GPU."""
     monkeypatch.setenv("SKIPSTONE_ISA", "portable")
     with load(zoo("gemma2")) as llm:

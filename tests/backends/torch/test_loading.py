@@ -13,6 +13,7 @@ from skipstone import LLM, ConfigError, ModelError, RequestError
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import load_model
 from skipstone.server.pool.catalog import Catalog
+from tests.backends.cpu.harness import edit_config
 from tests.backends.torch.zoo import logits_of, reference, write_model
 from tests.checkpoint.test_hub import REPO, hub  # noqa: F401 (a fixture)
 from tests.server.harness import COMPLETIONS, serving
@@ -41,11 +42,6 @@ AUTO_MAP = {"AutoConfig": "settings.Config", "AutoModelForCausalLM": "modeling.M
 
 def load(folder, **options):
     return LLM(folder, threads=1, progress=False, **options)
-
-
-def edit_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def first_token(llm):

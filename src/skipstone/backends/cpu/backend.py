@@ -1,33 +1,34 @@
-"""A packed model on the native core."""
+"""A packed model on the C++ core."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
+from time import perf_counter
 
 import skipstone._core as _core
-from skipstone.backends.cpu.decoder import NativeDecoder
-from skipstone.backends.cpu.drafter import NativeDrafter
+from skipstone.backends.cpu import memory
+from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
 from skipstone.backends.cpu.mapped import MappedFiles
-from skipstone.backends.cpu.memory import KVSize, kv_shape, slot_bytes_of, state_shape
-from skipstone.backends.cpu.program import build_linear, build_program
+from skipstone.backends.cpu.program import PackedModel, compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
-from skipstone.backends.protocol import Backend, BackendInfo, Draw, Floats, Pass
+from skipstone.backends.memory import KVCacheSize
+from skipstone.backends.protocol import Backend, BackendInfo, Draw, Floats, Pass, output_rows
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import Recurrence, RecurrentStore
 from skipstone.cache.store import Span
 from skipstone.errors import OutOfMemoryError
-from skipstone.quantize.layout import Arrays, Layout
 
-_REPLAY_ROWS = 128  # In one pass.
-# The one-call decoder keeps its buffer of logits, which a larger step would grow for little gain.
-_DECODER_ROWS = 32
+_MAX_REPLAY_ROWS = 128  # In one pass that rebuilds a recurrent state.
+# `FusedDecoder` keeps its buffer of logits, which a larger batch would grow for little gain.
+_MAX_FUSED_ROWS = 32
+# No check can save a pass whose file is truncated as it runs, so checking between passes that are
+# closer than this would protect next to nothing, and take a tenth of Python's time.
+_MIN_CHECK_GAP_S = 0.002
 
 
 @dataclass(frozen=True)
-class Cost:
+class RooflineCost:
     """The work that a model cannot avoid, to set against the machine's limits."""
 
     weight_bytes_per_step: int
@@ -36,41 +37,58 @@ class Cost:
     attention_macs_per_pair: int  # For one token attending to one position, in all layers.
 
 
+class FusedDecoder:
+    """A decode step's forward pass, LM head and sampling in one call to the core."""
+
+    def __init__(self, core: _core.Decoder, pages: PageTable, files: MappedFiles) -> None:
+        self._core, self._pages, self._files = core, pages, files
+        self._ended_at = 0.0
+
+    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+        if perf_counter() - self._ended_at > _MIN_CHECK_GAP_S:
+            self._files.check()
+        batch = []
+        for span in spans:
+            batch.append((span.tokens, span.start, self._pages(span.state)))
+        tokens = self._core.run(batch, draws)
+        self._ended_at = perf_counter()
+        return tokens
+
+
 class CpuBackend(Backend):
     state: PagedStore
     sampler: CpuSampler
-    drafter: NativeDrafter | None = None
+    drafter: DraftModel | None = None
+    decoder: FusedDecoder | None = None
 
     def __init__(
         self,
         runtime: _core.Runtime,
-        layout: Layout,
-        arrays: Arrays,
-        size: KVSize,
-        *,
-        prefix_cache: bool = True,
-        observers: Mapping[str, _core.Observer] | None = None,
-        drafter: Callable[..., NativeDrafter] | None = None,
+        model: PackedModel,
+        size: KVCacheSize,
+        prefix_cache: bool,
+        drafter: PackedModel | None = None,
     ) -> None:
-        plan, shape = layout.plan, kv_shape(layout.plan)
+        layout, plan = model.layout, model.layout.plan
         copiers: list[Callable[[int, int], None]] = []
         paging = (size.pages, _core.PAGE_TOKENS, partial(_copy_page, copiers), prefix_cache)
+        states = None
         try:
-            states = _core.StateCache(size.slots, *state_shape(plan)) if plan.recurs else None
-            self.state = (
-                RecurrentStore(
+            if plan.recurrent_ops:
+                states = _core.StateCache(size.slots, *memory.state_shape(plan))
+                self.state = RecurrentStore(
                     *paging,
                     slot_count=size.slots,
-                    slot_bytes=slot_bytes_of(plan),
+                    slot_bytes=memory.slot_bytes(plan),
                     most_pending=_core.MOST_PENDING,
                     copy_slot=partial(states.copy, runtime),
                 )
-                if states
-                else PagedStore(*paging)
-            )
-            kv = _core.KVCache(size.pages, *shape)
-            if drafter:
-                self.drafter = drafter(page_count=size.pages, pages=self.state.pages)
+            else:
+                self.state = PagedStore(*paging)
+            kv = _core.KVCache(size.pages, *memory.kv_shape(plan))
+            if drafter and drafter.draft:
+                kind = DRAFTERS[drafter.draft.kind]
+                self.drafter = kind(runtime, drafter, size.pages, self.state.pages)
         except MemoryError as error:
             raise OutOfMemoryError(
                 f"The system refused to set aside a KV cache of {size.pages * _core.PAGE_TOKENS:,} "
@@ -78,14 +96,11 @@ class CpuBackend(Backend):
             ) from error
         copiers += (holder.copy_page for holder in (kv, self.drafter) if holder)
         self._runtime = runtime
-        self._files = MappedFiles(arrays)
-        self._program = build_program(
-            runtime, kv, layout, arrays, observers or {}, plan.steps, states
-        )
-        self._head = build_linear(layout, arrays, plan.head)
+        self._files = MappedFiles(model.arrays)
+        self._program = compile_ops(plan.layer_ops, model, runtime, kv, states)
+        self._head = model.head()
         self.sampler = CpuSampler(runtime)
-        own = self.drafter
-        page_bytes = _core.KVCache.page_bytes(*shape) + (own.page_bytes if own else 0)
+        page_bytes = memory.page_bytes(plan) + (self.drafter.page_bytes if self.drafter else 0)
         self.info = info = BackendInfo(
             name="native",
             device="cpu",
@@ -97,23 +112,22 @@ class CpuBackend(Backend):
             max_model_len=size.max_model_len,
             num_layers=plan.output.id,
             hidden_size=plan.output.source.width,
-            weight_bytes=layout.nbytes + (own.weight_bytes if own else 0),
+            weight_bytes=layout.nbytes + (drafter.layout.nbytes if drafter else 0),
             kv_bytes_per_token=page_bytes // _core.PAGE_TOKENS,
-            # Rolling back more rows than its journal holds would replay a recurrent state.
+            # Rolling back more rows than a recurrent state's journal holds would replay that state.
             max_draft_tokens=_core.MOST_PENDING if states else None,
             counts_ops=True,
         )
-        self.decoder: NativeDecoder | None = None
-        if not (own or states):  # These add Python's work to each pass.
+        if not (drafter or states):  # These need Python's work in each pass.
             core = _core.Decoder(
                 runtime, self._program, info.num_layers, self._head, info.vocab_size
             )
-            self.decoder = NativeDecoder(core, self.state.pages, self._files)
-        self.cost = Cost(
+            self.decoder = FusedDecoder(core, self.state.pages, self._files)
+        self.cost = RooflineCost(
             layout.bytes_per_step,
-            sum(product.multiply_adds for product in plan.products[:-1]),
+            plan.multiply_adds - plan.head.multiply_adds,
             plan.head.multiply_adds,
-            sum(2 * attend.out.width for attend in plan.attends),
+            sum(2 * attention.out.width for attention in plan.attends),
         )
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
@@ -125,29 +139,25 @@ class CpuBackend(Backend):
         if self.drafter is None:
             return self._forward(spans, taps)
         result = self._forward(spans, [*taps, *self.drafter.taps])
-        self.drafter.witness(spans, result.taps)
+        self.drafter.on_target_forward(spans, result.taps)
         return result
 
     def _forward(self, spans: Sequence[Span], taps: Sequence[int]) -> Pass:
         pages, last = self.state.pages, self.info.num_layers
         # The last layer runs for output rows only, so to tap it, all rows must be outputs.
         every_row = last in taps
-        listed = [
+        batch = [
             (s.tokens, s.start, len(s.tokens) if every_row else s.outputs, pages(s.state))
             for s in spans
         ]
         ids = list({last, *taps})
         with self._recurrences(spans) as recurrences:
-            tapped = dict(zip(ids, self._program.run(listed, ids, (), recurrences), strict=True))
-        if not every_row:
-            return Pass(tapped.pop(last), tapped)
-        ends = np.cumsum([len(span.tokens) for span in spans])
-        rows = [r for s, end in zip(spans, ends, strict=True) for r in range(end - s.outputs, end)]
-        return Pass(tapped[last][rows], tapped)
+            tapped = dict(zip(ids, self._program.run(batch, ids, (), recurrences), strict=True))
+        return Pass(tapped[last][output_rows(spans)] if every_row else tapped.pop(last), tapped)
 
     def _replay(self, gap: Span) -> None:
-        for at in range(0, len(gap.tokens), _REPLAY_ROWS):
-            tokens = gap.tokens[at : at + _REPLAY_ROWS]
+        for at in range(0, len(gap.tokens), _MAX_REPLAY_ROWS):
+            tokens = gap.tokens[at : at + _MAX_REPLAY_ROWS]
             self._forward([Span(gap.state, gap.start + at, tokens, 0)], ())
 
     def _recurrences(self, spans: Sequence[Span]) -> AbstractContextManager[Sequence[Recurrence]]:
@@ -158,12 +168,12 @@ class CpuBackend(Backend):
         return self._head.apply(self._runtime, hidden, self.info.vocab_size)
 
     def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
-        if self.decoder and len(draws) <= _DECODER_ROWS:
+        if self.decoder and len(draws) <= _MAX_FUSED_ROWS:
             return self.decoder.decode(spans, draws)
         return super().decode(spans, draws)
 
     def ops_started(self) -> int:
-        runtime: _core.Runtime | None = vars(self).get("_runtime")
+        runtime: _core.Runtime | None = vars(self).get("_runtime")  # Gone after `close`.
         return runtime.pulse if runtime else 0
 
     def close(self) -> None:

@@ -1,97 +1,125 @@
-"""Measures what each product's input looks like, on text that the model writes itself.
+"""Calibrates a model for packing: collects activation statistics on text that the model samples.
 
-So no data ships with Skipstone, and as the seed is fixed and the core is exact, every machine packs
-the same bytes.
+So no data ships with Skipstone. The seed is fixed and the core is deterministic, so every machine
+packs the same bytes.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone.backends.cpu.backend import CpuBackend
-from skipstone.backends.cpu.drafter import NativeHead, borrowed
-from skipstone.backends.cpu.memory import KVSize, pages_for
+from skipstone.backends.cpu.program import PackedModel
+from skipstone.backends.memory import KVCacheSize, pages_for
 from skipstone.backends.protocol import Draw, Floats, SamplingRule
 from skipstone.cache.store import Span
-from skipstone.graph.plan import Plan
-from skipstone.models.drafter import DrafterPlan
-from skipstone.quantize import calibration_data as sampling
-from skipstone.quantize.activations import Recording
-from skipstone.quantize.gptq import round_product
-from skipstone.quantize.layout import Arrays, Layout
-from skipstone.quantize.pack import Rounding, pack
-from skipstone.quantize.scratch import scratch_file, spilled
-from skipstone.quantize.smooth import Doubles
+from skipstone.graph.plan import make_plan
+from skipstone.models.architectures import describe
+from skipstone.quantize import calibration_data
+from skipstone.quantize.cache import PackedFile
+from skipstone.quantize.calibration_data import MAX_LENGTH, SEQUENCES, Samples
+from skipstone.quantize.gptq import ActivationLog, quantize_linear
+from skipstone.quantize.layout import Layout
+from skipstone.quantize.pack import ActivationStats, Quantizer, pack
+from skipstone.quantize.scratch import scratch_file, spill_arrays
 from skipstone.types import Progress
 
-SEQUENCES, LENGTH = 24, 64
-# The first position has a few huge activations, and every later one attends to it. So it counts as
-# this many positions.
-_FIRST_WEIGHT = 5
+_Q8_SEQUENCES, _Q8_LENGTH = 24, 64
+# The first position has a few huge activations, and every later one attends to it. So in q8's
+# statistics it counts as this many positions.
+_FIRST_POSITION_WEIGHT = 5
 # An expert may see few tokens or none, and a few rows would pass for a pattern. So it starts as if
-# it had seen this many at the first position, with the same power in every channel.
+# it had seen this many at the first position, with the same magnitude in every channel.
 _EXPERT_PRIOR = 4.0
 _SPILL_EVERY = 8  # Positions.
-_SIZE = KVSize(SEQUENCES * LENGTH // _core.PAGE_TOKENS, LENGTH)
 
 
-def calibrate(runtime: _core.Runtime, layout: Layout, progress: Progress) -> dict[str, Doubles]:
-    """The model writes in q8 without smoothing, which is close enough and needs no more memory."""
-    plan = layout.plan
-    arrays = dict(pack(runtime, layout, {}, progress, "Reading"))
-    observers = _observers(plan)
-    backend = CpuBackend(runtime, layout, arrays, _SIZE, prefix_cache=False, observers=observers)
-    for position, (_, hidden) in enumerate(_write(backend, layout, progress)):
-        observers[plan.head.name].see(hidden)
-        if position == 0:
-            for observer in observers.values():
-                observer.power[:] *= _FIRST_WEIGHT
-    return {name: observer.power for name, observer in observers.items()}
+def load_weights(runtime: _core.Runtime, model: PackedModel, progress: Progress) -> PackedModel:
+    """The model with its arrays, mapped from the packed cache, which a first start fills."""
+    on_target = model.draft and model.draft.kind == "eagle3" and model.layout.quantization == "q8"
+    file = PackedFile(model.layout, model.target.layout if model.target and on_target else None)
+    return replace(model, arrays=file.load(partial(_calibrate_and_pack, runtime, model, progress)))
 
 
-def calibrate_head(
-    runtime: _core.Runtime,
-    target: Layout,
-    target_arrays: Arrays,
-    head: DrafterPlan,
-    layout: Layout,
-    progress: Progress,
-) -> dict[str, Doubles]:
-    """The target writes, and the head reads its states as it would to draft."""
-    arrays = dict(pack(runtime, layout, {}, progress, "Reading")) | borrowed(layout, target_arrays)
-    observers = _observers(head.plan)
-    drafter = partial(NativeHead, runtime, head, layout, arrays, observers=observers)
-    backend = CpuBackend(runtime, target, target_arrays, _SIZE, prefix_cache=False, drafter=drafter)
-    assert backend.drafter
-    for spans, _ in _write(backend, target, progress):
-        if spans[0].start >= backend.drafter.first:
-            hidden = backend.drafter.read(spans)
-            observers[head.plan.head.name].see(hidden)
+def _calibrate_and_pack(
+    runtime: _core.Runtime, model: PackedModel, progress: Progress
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    layout, kind = model.layout, model.draft and model.draft.kind
+    checkpoint, quantization = layout.checkpoint, layout.quantization
+
+    def with_context(length: int) -> Layout:
+        """Calibration has its own plan, so that packed bytes never depend on the load options."""
+        return Layout(checkpoint, make_plan(describe(checkpoint.config, length)), quantization)
+
+    # An MTP head only drafts, and calibrating it would double the first start's wait.
+    if layout.prequantized or quantization == "none" or kind == "mtp":
+        yield from pack(runtime, layout, progress, "Packing")
+    elif quantization == "q8":
+        subject = model if kind == "eagle3" else PackedModel(with_context(_Q8_LENGTH))
+        stats = _collect_stats(runtime, subject, progress)
+        yield from pack(runtime, layout, progress, "Packing", stats=stats)
+    else:
+        short = with_context(MAX_LENGTH)
+        samples = calibration_data.choose_samples(checkpoint, short.plan)
+        with gptq_quantizer(runtime, short, samples, progress) as quantizer:
+            yield from pack(runtime, short, progress, "Packing", quantizer=quantizer)
+
+
+def _collect_stats(
+    runtime: _core.Runtime, model: PackedModel, progress: Progress
+) -> ActivationStats:
+    """For q8. The model runs unsmoothed, which is close enough and needs no more memory.
+
+    An EAGLE head runs as it would to draft, on the hidden states of its target as that samples.
+    """
+    plan, writer = model.layout.plan, model.target or model
+    observers = {op.name: _core.Observer(op.source.width) for op in plan.linears}
+    for op in plan.linears:
+        if op.routing not in (None, (1, 1)):
+            observers[op.name].power[:] = _EXPERT_PRIOR
+    arrays = dict(pack(runtime, model.layout, progress, "Reading"))
+    model = replace(model, arrays=arrays, observers=observers)
+    size = KVCacheSize(_Q8_SEQUENCES * pages_for(_Q8_LENGTH), _Q8_LENGTH)
+    backend = CpuBackend(runtime, model.target or model, size, False, model.target and model)
+    vocab_size = backend.info.vocab_size
+    texts = calibration_data.spread_prompts(writer.layout.checkpoint, vocab_size, _Q8_SEQUENCES)
+    steps = continue_texts(backend, texts, _Q8_LENGTH, 0, progress, "Calibrating")
+    for position, (spans, hidden) in enumerate(steps):
+        if backend.drafter is None:
+            observers[plan.head.name].see(hidden)
+            if position == 0:
+                for observer in observers.values():
+                    observer.power[:] *= _FIRST_POSITION_WEIGHT
+        elif position >= backend.drafter.first_position:
+            observers[plan.head.name].see(backend.drafter.read(spans))
     return {name: observer.power for name, observer in observers.items()}
 
 
 @contextmanager
-def calibrated(
-    runtime: _core.Runtime, layout: Layout, samples: sampling.Samples, progress: Progress
-) -> Iterator[Rounding]:
-    """Record every row that enters each product, and yield the rounding that rests on them."""
+def gptq_quantizer(
+    runtime: _core.Runtime, layout: Layout, samples: Samples, progress: Progress
+) -> Iterator[Quantizer]:
+    """Log every row that enters each linear op, and yield a quantizer that uses that log."""
     plan = layout.plan
     with scratch_file() as file:
-        recording = Recording(file, (p for p in plan.products if p.name in layout.codes))
-        rough = Layout(layout.checkpoint, plan, "q8")
-        observers = recording.observers
-        with closing(scratch_backend(runtime, rough, progress, "Reading", observers)) as backend:
-            texts = [list(opening) for opening in samples.openings]
+        log = ActivationLog(file, (op for op in plan.linears if op.name in layout.quant_types))
+        q8 = Layout(layout.checkpoint, plan, "q8")
+        with closing(scratch_backend(runtime, q8, progress, "Reading", log.observers)) as backend:
+            texts = [list(prompt) for prompt in samples.prompts]
             steps = continue_texts(backend, texts, samples.length, 0, progress, "Calibrating")
             for position, (_, hidden) in enumerate(steps):
-                observers[plan.head.name].see(hidden)
+                log.observers[plan.head.name].see(hidden)
                 if position == 0:
-                    recording.end_first_position()
+                    log.end_first_position()
                 elif position % _SPILL_EVERY == 0:
-                    recording.spill()
-        recording.spill()
-        yield partial(round_product, runtime, layout, recording)
+                    log.spill()
+        log.spill()
+        yield partial(quantize_linear, runtime, layout, log)
 
 
 def scratch_backend(
@@ -101,10 +129,10 @@ def scratch_backend(
     stage: str,
     observers: Mapping[str, _core.Observer] | None = None,
 ) -> CpuBackend:
-    """A model for calibration's sequences, which leaves nothing in the cache."""
-    arrays = spilled(pack(runtime, layout, {}, progress, stage))
-    size = KVSize(sampling.SEQUENCES * pages_for(sampling.LONGEST), sampling.LONGEST)
-    return CpuBackend(runtime, layout, arrays, size, prefix_cache=False, observers=observers)
+    """A model with room for the calibration samples, whose packed weights are not kept."""
+    arrays = spill_arrays(pack(runtime, layout, progress, stage))
+    size = KVCacheSize(SEQUENCES * pages_for(MAX_LENGTH), MAX_LENGTH)
+    return CpuBackend(runtime, PackedModel(layout, arrays, observers or {}), size, False)
 
 
 def continue_texts(
@@ -115,7 +143,7 @@ def continue_texts(
     progress: Progress,
     stage: str,
 ) -> Iterator[tuple[list[Span], Floats]]:
-    """Yield each position's spans, and what the model made of them. Short texts grow."""
+    """Yield each position's spans and final hidden states. Sampled tokens extend short texts."""
     rules = [SamplingRule(temperature=1.0, seed=seed, choice=i) for i in range(len(texts))]
     states = [backend.state.create()[0] for _ in texts]
     for state in states:
@@ -133,18 +161,3 @@ def continue_texts(
     for state in states:
         backend.state.free(state)
     progress(stage, length, length)
-
-
-def _observers(plan: Plan) -> dict[str, _core.Observer]:
-    observers = {product.name: _core.Observer(product.source.width) for product in plan.products}
-    for product in plan.products:
-        if product.share != (1, 1):
-            observers[product.name].power[:] = _EXPERT_PRIOR
-    return observers
-
-
-def _write(
-    backend: CpuBackend, layout: Layout, progress: Progress
-) -> Iterator[tuple[list[Span], Floats]]:
-    texts = sampling.spread_openings(layout.checkpoint, backend.info.vocab_size, SEQUENCES)
-    return continue_texts(backend, texts, LENGTH, 0, progress, "Calibrating")

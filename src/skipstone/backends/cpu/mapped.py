@@ -1,4 +1,4 @@
-"""Noticing that a file of weights has been cut short under its mapping."""
+"""Detects that a memory-mapped file of weights has been truncated."""
 
 from mmap import mmap
 

@@ -1,139 +1,123 @@
-"""Writes a plan, with its packed weights, into the native core's list of ops."""
+"""Compiles a list of ops, with their packed weights, into a program of the C++ core."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Any, assert_never
+
+from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.graph.plan import (
-    Attend,
-    Buffer,
-    Copy,
-    Feed,
-    Gate,
-    Lookup,
-    Mix,
-    Normalize,
-    Product,
-    Recur,
-    Step,
-    Tap,
-)
-from skipstone.graph.values import Frequencies, RmsNorm
-from skipstone.quantize.layout import Arrays, Layout, key, strips_of
+from skipstone.graph import ops
+from skipstone.graph.values import RopeFrequencies, Tensor
+from skipstone.models.drafter import DrafterPlan
+from skipstone.quantize.layout import Arrays, Layout, part_name
 
 
-def build_linear(layout: Layout, arrays: Arrays, product: Product) -> _core.Linear:
-    scales, bias, gain = (arrays.get(key(product, part)) for part in ("scales", "bias", "gain"))
-    return _core.Linear(
-        arrays[key(product, "packed")],
-        scales,
-        bias,
-        gain,
-        type=_core.DType[layout.stored(product)],
-        inputs=product.source.width,
-        norm_eps=product.norm.eps if product.norm else None,
-        epilogue=_core.Epilogue[product.epilogue],
-    )
+@dataclass(frozen=True)
+class PackedModel:
+    layout: Layout
+    arrays: Arrays = field(default_factory=dict)  # Empty until the weights are loaded.
+    # For calibration, by the name of a linear op: is shown each row of that op's input.
+    observers: Mapping[str, _core.Observer] = field(default_factory=dict)
+    # For a drafter. Its target holds the tensors that are marked `from_target`.
+    draft: DrafterPlan | None = None
+    target: "PackedModel | None" = None
 
+    def vector(self, tensor: Tensor) -> NDArray[Any]:
+        return self.arrays[tensor.name][: tensor.size]
 
-def _embed(program: _core.Program, owner: Layout, arrays: Arrays, out: int, scale: float) -> None:
-    table, product = owner.plan.embedding, owner.table
-    if product is None:
-        program.embed(
-            arrays[table.name], _core.DType[owner.checkpoint.tensors.dtype(table)], out, scale
+    def linear(self, op: ops.LinearOp) -> _core.Linear:
+        scales, bias, gain = (self.arrays.get(part_name(op, p)) for p in ("scales", "bias", "gain"))
+        return _core.Linear(
+            self.arrays[part_name(op, "packed")],
+            scales,
+            bias,
+            gain,
+            type=_core.DType[self.layout.weight_type(op)],
+            inputs=op.source.width,
+            norm_eps=op.norm.eps if op.norm else None,
+            epilogue=_core.Epilogue[op.epilogue],
         )
-        return
-    packed, scales, gain = (arrays[name] for name in owner.table_keys)
-    (rows, columns), stored = table.shape, _core.DType[owner.stored(product)]
-    program.embed_packed(packed, stored, scales[:rows], gain[:columns], out, scale)
+
+    def head(self) -> _core.Linear:
+        op = self.layout.plan.head
+        return self.target.head() if self.target and op.from_target else self.linear(op)
 
 
-def build_program(
+def compile_ops(
+    listed: Sequence[ops.Op],
+    model: PackedModel,
     runtime: _core.Runtime,
     kv: _core.KVCache,
-    layout: Layout,
-    arrays: Arrays,
-    observers: Mapping[str, _core.Observer],
-    steps: Sequence[Step],
     states: _core.StateCache | None = None,
 ) -> _core.Program:
-    """Each product named in `observers` shows that one the rows of its input."""
     program = _core.Program(runtime, kv)
-    remembering = [step for step in layout.plan.steps if isinstance(step, Attend | Recur)]
 
     @cache
-    def buffer(spec: Buffer) -> int:
-        # Each of up to four projections starts on a whole strip, which may leave three gaps.
-        return program.add_buffer(spec.width + (3 * _core.LANES if spec.role == "qkv" else 0))
+    def buffer(spec: ops.Buffer) -> int:
+        return program.add_buffer(spec.width)
 
     @cache
-    def rope(frequencies: Frequencies) -> int:
+    def rope(frequencies: RopeFrequencies) -> int:
         return program.add_rope(frequencies.per_position, frequencies.factor)
 
-    def normalize(
-        norm: RmsNorm, groups: int, column: int, source: Buffer, out: Buffer, adds: bool = False
-    ) -> None:
-        gain = arrays[norm.weight.name][: norm.weight.shape[0]]
-        program.normalize(gain, norm.eps, groups, column, buffer(source), buffer(out), adds)
+    def attention(op: ops.AttentionOp) -> tuple[_core.Attention, int, int]:
+        columns, mask = (op.key_column, op.value_column), (op.window, op.first_position)
+        layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask)
+        return layer, rope(op.rope), buffer(op.qkv)
 
-    def start_of(product: Product, index: int) -> int:
-        return strips_of(product, index)[0] * _core.LANES
-
-    def remembered(step: Step, needed: Buffer) -> None:
-        """Once the last layer has stored its state, only the output rows go on."""
-        if step is remembering[-1]:
-            later = (s for s in steps[steps.index(step) :] if isinstance(s, Product | Normalize))
-            sums = {s.out for s in later if s.epilogue == "add"}
-            program.keep_outputs([buffer(kept) for kept in (needed, *sums)])
-
-    for step in steps:
-        match step:
-            case Lookup(table, out):
-                owner = layout.lender if table.borrowed and layout.lender else layout
-                _embed(program, owner, arrays, buffer(out), step.scale)
-            case Feed(out):
+    for op in listed:
+        match op:
+            case ops.EmbeddingOp(table, scale, out):
+                owner = model.target if model.target and table.from_target else model
+                _compile_embedding(program, owner, buffer(out), scale)
+            case ops.InputOp(out):
                 program.feed(buffer(out))
-            case Copy(source, out, column):
+            case ops.CopyOp(source, out, column):
                 program.copy(buffer(source), buffer(out), column)
-            case Normalize(source, norm, out):
-                groups = source.width // norm.weight.shape[0]
-                normalize(norm, groups, 0, source, out, step.epilogue == "add")
-            case Product():
-                layer = build_linear(layout, arrays, step)
-                program.linear(
-                    layer, buffer(step.source), buffer(step.out), observers.get(step.name)
-                )
-            case Mix(scores, gate_up, downs, chosen, renormalize, out):
-                stack, *layers = (build_linear(layout, arrays, p) for p in (gate_up, *downs))
-                experts = _core.Experts(stack, layers, chosen, renormalize)
-                seen = (
-                    [observers[p.name] for p in (gate_up, *downs)]
-                    if gate_up.name in observers
-                    else []
-                )
-                program.mix(experts, buffer(gate_up.source), buffer(scores), buffer(out), seen)
-            case Attend(index, heads, frequencies, qkv, out, (query_norm, key_norm)):
-                keys, values = start_of(qkv, 1), start_of(qkv, 2)
-                if query_norm:
-                    normalize(query_norm, heads.queries, 0, qkv.out, qkv.out)
-                if key_norm:
-                    normalize(key_norm, heads.kv, keys, qkv.out, qkv.out)
-                attention = _core.Attention(
-                    index, heads.queries, step.scale, keys, values, step.window, step.first
-                )
-                program.store_kv(attention, rope(frequencies), buffer(qkv.out))
-                remembered(step, qkv.out)
-                program.attend(attention, rope(frequencies), buffer(qkv.out), buffer(out))
-            case Gate(gates, out):
-                program.gate(buffer(gates.out), start_of(gates, -1), buffer(out))
-            case Recur(index, delta, inputs, out):
+            case ops.NormOp(norm, source, out, epilogue):
+                gain, groups = model.vector(norm.weight), source.width // norm.weight.size
+                adds = epilogue == "add"
+                program.normalize(gain, norm.eps, groups, 0, buffer(source), buffer(out), adds)
+            case ops.HeadNormOp(norm, qkv, column, heads):
+                gain = model.vector(norm.weight)
+                program.normalize(gain, norm.eps, heads, column, buffer(qkv), buffer(qkv))
+            case ops.LinearOp(source=source, out=out):
+                observer = model.observers.get(op.name)
+                program.linear(model.linear(op), buffer(source), buffer(out), observer)
+            case ops.MoeOp(router, gate_up, downs, top_k, renormalize, out):
+                stack, *layers = map(model.linear, linears := (gate_up, *downs))
+                experts = _core.Experts(stack, layers, top_k, renormalize)
+                seen = [model.observers[p.name] for p in linears if p.name in model.observers]
+                program.mix(experts, buffer(gate_up.source), buffer(router), buffer(out), seen)
+            case ops.StoreKVOp():
+                program.store_kv(*attention(op.attention))
+            case ops.AttentionOp():
+                program.attend(*attention(op), buffer(op.out))
+            case ops.GateOp(source, column, out):
+                program.gate(buffer(source), column, buffer(out))
+            case ops.GatedDeltaOp(index, delta, source, columns, out):
                 assert states
-                z, b, a = (start_of(inputs, part) for part in (1, 2, 3))
-                vectors = [arrays[tensor.name][: tensor.size] for tensor in delta.tensors]
-                keys = delta.heads.keys
-                recurrent = _core.DeltaLayer(states, index, keys, z, b, a, delta.eps, *vectors)
-                program.recur(recurrent, buffer(inputs.out), buffer(out))
-                remembered(step, out)
-            case Tap(index, source):
+                keys, weights = delta.heads.keys, map(model.vector, delta.tensors)
+                layer = _core.DeltaLayer(states, index, keys, *columns, delta.eps, *weights)
+                program.recur(layer, buffer(source), buffer(out))
+            case ops.KeepOutputRowsOp(buffers):
+                program.keep_outputs(list(map(buffer, buffers)))
+            case ops.TapOp(index, source):
                 program.tap(index, buffer(source))
+            case _:
+                assert_never(op)
     return program
+
+
+def _compile_embedding(program: _core.Program, model: PackedModel, out: int, scale: float) -> None:
+    layout, table = model.layout, model.layout.plan.embedding
+    if (op := layout.embedding) is None:
+        dtype = _core.DType[layout.checkpoint.tensors.dtype(table)]
+        program.embed(model.arrays[table.name], dtype, out, scale)
+        return
+    parts = ("packed", "scales", "table_gain")
+    packed, scales, gain = (model.arrays[part_name(op, part)] for part in parts)
+    (rows, columns), dtype = table.shape, _core.DType[layout.weight_type(op)]
+    program.embed_packed(packed, dtype, scales[:rows], gain[:columns], out, scale)

@@ -1,4 +1,4 @@
-"""Makes a quantized model's folder, and measures how far the model in it strays."""
+"""Makes a quantized model's folder, and measures its KL divergence from the original."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -9,7 +9,7 @@ import numpy as np
 
 import skipstone._core as _core
 from skipstone.backends.cpu.backend import CpuBackend
-from skipstone.backends.cpu.calibrate import calibrated, continue_texts, scratch_backend
+from skipstone.backends.cpu.calibrate import continue_texts, gptq_quantizer, scratch_backend
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.protocol import Floats
 from skipstone.cache.store import Span
@@ -19,18 +19,19 @@ from skipstone.checkpoint.source import QuantType
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import describe
-from skipstone.quantize.calibration_data import LONGEST, SEQUENCES, Samples, choose_samples
+from skipstone.models.drafter import has_mtp_head, plan_drafter
+from skipstone.quantize.calibration_data import MAX_LENGTH, SEQUENCES, Samples, choose_samples
 from skipstone.quantize.layout import Layout
-from skipstone.quantize.save import annotate, new_folder, write_model
+from skipstone.quantize.save import new_folder, update_manifest, write_model
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import Progress
 
-_TRIAL_SEED, _TRIAL_SEQUENCES, _TRIAL_LENGTH = 1, 8, 96
-_HEAD_ROWS = 64  # Of logits that are held at once.
+_EVAL_SEED, _EVAL_SEQUENCES, _EVAL_LENGTH = 1, 8, 96
+_MAX_LOGIT_ROWS = 64  # Held in memory at once.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class QuantizeReport:
     nbytes: int  # Of the whole folder.
     bits_per_weight: float
     kl: float
@@ -45,19 +46,20 @@ def quantize_model(
     texts: Sequence[Path],
     threads: int | None,
     progress: Progress,
-) -> Outcome:
+) -> QuantizeReport:
     """Everything that can be refused is checked before any weight is read."""
     runtime = open_runtime(threads)
     with new_folder(output) as folder:
         original = Checkpoint(resolve_model(model, progress, check=describe))
         if original.tensors.quantization:
             raise ModelError(f"{model} is quantized already. Name the model that it was made from.")
-        plan = make_plan(describe(original.config, LONGEST))
+        plan = make_plan(describe(original.config, MAX_LENGTH))
         original.require_all(plan.tensors())
         samples = choose_samples(original, plan, texts)
-        layout = Layout(original, plan, quantization, plain_rows=True)
-        with calibrated(runtime, layout, samples, progress) as rounding:
-            write_model(folder, layout, rounding, progress)
+        mtp = plan_drafter(original, original, plan) if has_mtp_head(original) else None
+        layout = Layout(original, plan, quantization, row_major=True)
+        with gptq_quantizer(runtime, layout, samples, progress) as quantizer:
+            write_model(folder, layout, quantizer, mtp.plan.tensors() if mtp else (), progress)
 
         # From the folder, so that what is measured is what was written.
         written = Layout(Checkpoint(folder), plan, quantization)
@@ -69,10 +71,10 @@ def quantize_model(
             "top1_agreement": round(float(agreed.mean()), 4),
             "positions": len(kl),
         }
-        annotate(folder, {"calibration": "text" if texts else "samples", "quality": quality})
+        update_manifest(folder, {"calibration": "text" if texts else "samples", "quality": quality})
         nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     weights = sum(tensor.size for tensor in set(plan.tensors()))
-    return Outcome(nbytes, 8 * written.nbytes / weights, kl.mean(), agreed.mean(), len(kl))
+    return QuantizeReport(nbytes, 8 * written.nbytes / weights, kl.mean(), agreed.mean(), len(kl))
 
 
 def _compare(
@@ -80,33 +82,35 @@ def _compare(
 ) -> tuple[Doubles, Doubles]:
     """At each position: KL(original || written), and whether their likeliest tokens agree."""
     with (
-        closing(scratch_backend(runtime, written, progress, "Checking")) as rounded,
+        closing(scratch_backend(runtime, written, progress, "Checking")) as quantized,
         closing(scratch_backend(runtime, original, progress, "Reading the reference")) as exact,
     ):
-        texts = samples.held_out or _write_anew(rounded, samples, progress)
+        texts = samples.held_out or _sample_eval_texts(quantized, samples, progress)
         kl, agreed = [], []
         for done, text in enumerate(texts):
             progress("Measuring", done, len(texts))
-            expected, actual = _read(exact, text), _read(rounded, text)
-            for at in range(0, len(expected), _HEAD_ROWS):
-                p = _log_softmax(exact.head(expected[at : at + _HEAD_ROWS]))
-                q = _log_softmax(rounded.head(actual[at : at + _HEAD_ROWS]))
+            expected, actual = _hidden_states(exact, text), _hidden_states(quantized, text)
+            for at in range(0, len(expected), _MAX_LOGIT_ROWS):
+                p = _log_softmax(exact.head(expected[at : at + _MAX_LOGIT_ROWS]))
+                q = _log_softmax(quantized.head(actual[at : at + _MAX_LOGIT_ROWS]))
                 kl.append((np.exp(p) * (p - q)).sum(-1))
                 agreed.append(p.argmax(-1) == q.argmax(-1))
         progress("Measuring", len(texts), len(texts))
     return np.concatenate(kl), np.concatenate(agreed)
 
 
-def _write_anew(backend: CpuBackend, samples: Samples, progress: Progress) -> list[list[int]]:
+def _sample_eval_texts(
+    backend: CpuBackend, samples: Samples, progress: Progress
+) -> list[list[int]]:
     """With another seed, and from first tokens alone, so that no text is calibration's."""
-    texts = [opening[:2] for opening in samples.openings[:: SEQUENCES // _TRIAL_SEQUENCES]]
-    length = min(_TRIAL_LENGTH, samples.length)
-    for _ in continue_texts(backend, texts, length, _TRIAL_SEED, progress, "Writing new text"):
+    texts = [prompt[:2] for prompt in samples.prompts[:: SEQUENCES // _EVAL_SEQUENCES]]
+    length = min(_EVAL_LENGTH, samples.length)
+    for _ in continue_texts(backend, texts, length, _EVAL_SEED, progress, "Writing new text"):
         pass
     return [text[:length] for text in texts]
 
 
-def _read(backend: CpuBackend, text: list[int]) -> Floats:
+def _hidden_states(backend: CpuBackend, text: list[int]) -> Floats:
     """The first tokens are left out: they have no context, and may be calibration's too."""
     state, _ = backend.state.create()
     backend.state.reserve(state, len(text))

@@ -1,4 +1,4 @@
-"""Starts the native core's threads, on the kernels that this CPU or the user chooses."""
+"""Starts the C++ core's threads, on the kernels that this CPU or the user chooses."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Sampling and scoring on the native core."""
+"""Sampling and scoring on the C++ core."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,6 @@ class CpuSampler:
     ) -> list[TokenLogprob]:
         scores = _core.score(self.runtime, logits, list(zip(rows, tokens, top, strict=True)))
         return [
-            TokenLogprob(token, logprob, rank, tuple(likeliest))
-            for token, (logprob, rank, likeliest) in zip(tokens, scores, strict=True)
+            TokenLogprob(token, logprob, rank, tuple(top_logprobs))
+            for token, (logprob, rank, top_logprobs) in zip(tokens, scores, strict=True)
         ]

@@ -1,65 +1,46 @@
-"""The PyTorch back end: any causal model of transformers, behind the same engine."""
+"""The PyTorch back end: any causal model of transformers, behind the same engine.
 
-import logging
+Importing this module does not import torch, so models can be listed and sized without it.
+"""
 
-import torch
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from skipstone._core import PAGE_TOKENS
-from skipstone.backends.cpu.memory import fit_kv_cache
-from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.torch.backend import TorchBackend
-from skipstone.backends.torch.linear import move_products, packed_bytes
-from skipstone.backends.torch.loading import (
-    context_of,
-    explained,
-    free_bytes,
-    load_network,
-    open_device,
-)
-from skipstone.backends.torch.model import Decoder
-from skipstone.backends.torch.selection import find_path
+from skipstone.backends.memory import MemoryEstimate
+from skipstone.backends.protocol import Backend
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
 from skipstone.types import Progress
 
-__all__ = ["TorchBackend", "load_backend"]
+if TYPE_CHECKING:
+    import torch  # noqa: F401
 
-_log = logging.getLogger("skipstone")
+
+def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
+    causal = any(kind in str(config.get("architectures")) for kind in ("CausalLM", "LMHeadModel"))
+    return causal and (options.trust_remote_code or "auto_map" not in config)
 
 
-def load_backend(
-    checkpoint: Checkpoint, options: LoadOptions, progress: Progress | None = None
-) -> TorchBackend:
-    report = progress or (lambda _stage, _done, _total: None)
-    device, runtime = open_device(options.device), open_runtime(options.threads)
-    available = free_bytes(device)
-    report("Loading", 0, 3)
-    network = load_network(checkpoint, device, options.trust_remote_code)
-    report("Loading", 1, 3)
-    with explained(f"PyTorch cannot run {checkpoint.folder}"):
-        if device.type == "cpu" and runtime.isa == "portable":  # torch's kernels are faster.
-            network.float()
-        elif device.type == "cpu":
-            move_products(network, runtime)
-        report("Loading", 2, 3)
-        with torch.inference_mode():
-            decoder = Decoder(network, device)
-            path, why_slow = find_path(decoder)
-            weight_bytes = packed_bytes(network) + sum(p.nbytes for p in network.parameters())
-            size = fit_kv_cache(
-                context_of(decoder.config, options.max_model_len),
-                PAGE_TOKENS * path.bytes_per_token,
-                weight_bytes,
-                available,
-                max_model_len=options.max_model_len,
-                kv_cache_bytes=options.kv_cache_bytes,
-                kv_cache_tokens=options.kv_cache_tokens,
-            )
-            path.resize(size.pages, options.prefix_cache)
-    report("Loading", 3, 3)
-    if why_slow:
-        _log.warning(
-            "This model runs one sequence at a time, with no prefix cache or speculation: %s.",
-            why_slow,
+def check_config(config: Mapping[str, Any], options: LoadOptions) -> None:
+    from skipstone.backends.torch.loading import check_architecture
+
+    check_architecture(config, options.trust_remote_code)
+
+
+def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:
+    stored = checkpoint.file_bytes  # On a CPU, 16-bit weights may be widened to twice this.
+    return MemoryEstimate(2 * stored, options.kv_cache_bytes or stored, exact=False)
+
+
+def load(
+    checkpoint: Checkpoint, options: LoadOptions, drafter: Checkpoint | None, progress: Progress
+) -> Backend:
+    if checkpoint.tensors.quantization:
+        raise ConfigError(
+            f"{checkpoint.folder} is quantized, and only the native back end runs such a folder. "
+            "Leave out `backend` and `device`, or name the model that it was made from."
         )
-    return TorchBackend(runtime, decoder, path, size.max_model_len, weight_bytes)
+    from skipstone.backends.torch.backend import TorchBackend
+
+    return TorchBackend(checkpoint, options, progress)

@@ -1,4 +1,4 @@
-"""Attention over pages, for a pass that is one row of many sequences' tokens.
+"""Paged attention, for a pass that is one row of many sequences' tokens.
 
 A model hands each layer's queries, keys and values to transformers' attention interface, and
 describes its mask as a function of two positions. Here the keys and values go into the pages, and
@@ -18,16 +18,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from skipstone._core import PAGE_TOKENS
-from skipstone.cache.store import Span
+from skipstone.cache.store import Span, StateId
 
 NAME = "skipstone"
 # Spans of one length attend in one call, padded to the longest context. These bound the padding,
 # and the keys that are gathered at once.
-_LEAST_BUCKET, _MOST_GATHERED = 256, 8192
-# What models pass that has no bearing on the result. Any other argument rules this path out.
-_IDLE = {"dropout", "deterministic", "is_causal", "sliding_window", "position_ids", "use_cache"}
-_IDLE |= {"cache_position", "output_attentions", "output_hidden_states", "output_router_logits"}
-_IDLE |= {"return_dict"}
+_MIN_BUCKET, _MAX_GATHERED = 256, 8192
+# What models pass that has no bearing on the result. Any other argument rules batching out.
+_IGNORED = {"dropout", "deterministic", "is_causal", "sliding_window", "position_ids", "use_cache"}
+_IGNORED |= {"cache_position", "output_attentions", "output_hidden_states", "output_router_logits"}
+_IGNORED |= {"return_dict"}
 
 _Indices = NDArray[np.int64]
 
@@ -37,15 +37,15 @@ class UnbatchableError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
-    """Stands where a model expects its mask."""
+class MaskRule:
+    """What a model is given in place of its attention mask."""
 
     allows: Callable[..., Tensor]  # Of the batch row, the head, a query's position and a key's.
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Spans with the same number of tokens, as the layers that follow one rule see them."""
+class _SpanGroup:
+    """Spans with the same number of tokens, as the layers that share one mask rule see them."""
 
     count: int
     rows: Tensor | None  # Of the pass; None for all, in order.
@@ -54,12 +54,12 @@ class _Group:
 
 
 @dataclass
-class _Pass:
+class _Batch:
     spans: Sequence[Span]
     slots: list[_Indices]  # For each span, where each position up to its last is stored.
     written: Tensor
     calls: int = 0
-    groups: dict[Rule, list[_Group]] = field(default_factory=dict)
+    groups: dict[MaskRule, list[_SpanGroup]] = field(default_factory=dict)
 
 
 class PagedAttention:
@@ -67,7 +67,7 @@ class PagedAttention:
         self._device, self._slots = device, pages * PAGE_TOKENS
         # For each call in a pass, [slots, KV heads, key and value]. The first pass shows the sizes.
         self.layers: list[Tensor] = []
-        self._pass: _Pass | None = None
+        self._batch: _Batch | None = None
 
     def resize(self, pages: int) -> None:
         """Forgets what the pages held."""
@@ -79,10 +79,10 @@ class PagedAttention:
             pages = layer.unflatten(0, (-1, PAGE_TOKENS))  # type: ignore[no-untyped-call]
             pages[target] = pages[source]
 
-    def begin(self, spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> None:
-        slots = [slots_of(t, s.start + len(s.tokens)) for s, t in zip(spans, tables, strict=True)]
+    def begin(self, spans: Sequence[Span], pages: Callable[[StateId], list[int]]) -> None:
+        slots = [slot_mapping(pages(s.state), s.start + len(s.tokens)) for s in spans]
         written = np.concatenate([own[s.start :] for s, own in zip(spans, slots, strict=True)])
-        self._pass = _Pass(spans, slots, self._tensor(written))
+        self._batch = _Batch(spans, slots, self._tensor(written))
 
     def attend(
         self,
@@ -92,28 +92,28 @@ class PagedAttention:
         attention_mask: object,
         scaling: float | None = None,
         softcap: float | None = None,
-        s_aux: Tensor | None = None,  # For each head, the score of a position that has no value.
+        s_aux: Tensor | None = None,  # For each head, the logit of its attention sink.
         **others: object,
     ) -> tuple[Tensor, None]:
-        now, rule = self._pass, attention_mask
-        if now is None or not isinstance(rule, Rule):
+        batch, rule = self._batch, attention_mask
+        if batch is None or not isinstance(rule, MaskRule):
             raise UnbatchableError("it makes its own attention mask")
-        for name in others.keys() - _IDLE:
+        for name in others.keys() - _IGNORED:
             if others[name] is not None:
                 raise UnbatchableError(f"its attention takes `{name}`")
         fresh = torch.cat((key, value), -1)[0].transpose(0, 1)
-        if now.calls == len(self.layers):
+        if batch.calls == len(self.layers):
             self.layers.append(self._empty(fresh))
-        stored = self.layers[now.calls]
-        now.calls += 1
-        stored.index_copy_(0, now.written, fresh)
+        stored = self.layers[batch.calls]
+        batch.calls += 1
+        stored.index_copy_(0, batch.written, fresh)
 
-        if rule not in now.groups:
-            now.groups[rule] = [self._group(now, rule, members) for members in _grouped(now.spans)]
+        if rule not in batch.groups:
+            batch.groups[rule] = [self._group(batch, rule, m) for m in _group_spans(batch.spans)]
         _, heads, rows, width = query.shape
         scale = width**-0.5 if scaling is None else scaling
         queries, out = query[0].transpose(0, 1), None
-        for group in now.groups[rule]:
+        for group in batch.groups[rule]:
             slots = group.slots
             held = stored[slots] if isinstance(slots, slice) else stored.index_select(0, slots)
             held = held.view(group.count, -1, *stored.shape[1:]).transpose(1, 2)
@@ -121,29 +121,27 @@ class PagedAttention:
             own = own.view(group.count, -1, heads, width)
             keys, values = held.split_with_sizes((width, value.shape[-1]), -1)
             if softcap is None and s_aux is None:
-                mixed = _fused(own, keys, values, group.mask, scale)
+                attended = _sdpa(own, keys, values, group.mask, scale)
             else:
-                mixed = _stepwise(own, keys, values, group.mask, scale, softcap, s_aux)
+                attended = _eager_attention(own, keys, values, group.mask, scale, softcap, s_aux)
             if group.rows is None:
-                return mixed.reshape(1, rows, heads, -1).contiguous(), None
+                return attended.reshape(1, rows, heads, -1).contiguous(), None
             if out is None:
                 out = query.new_empty(1, rows, heads, value.shape[-1])
-            out.index_copy_(1, group.rows, mixed.reshape(1, len(group.rows), heads, -1))
+            out.index_copy_(1, group.rows, attended.reshape(1, len(group.rows), heads, -1))
         assert out is not None
         return out, None
 
-    def _group(self, now: _Pass, rule: Rule, members: Sequence[int]) -> _Group:
-        length = len(now.spans[members[0]].tokens)
+    def _group(self, batch: _Batch, rule: MaskRule, members: Sequence[int]) -> _SpanGroup:
+        length = len(batch.spans[members[0]].tokens)
         offsets = np.arange(length)
-        positions = np.array([now.spans[at].start for at in members])[:, None] + offsets
+        positions = np.array([batch.spans[at].start for at in members])[:, None] + offsets
         keys = np.arange(positions.max() + 1)
         zero = self._tensor(np.zeros((1, 1, 1, 1), np.int64))
-        asking, asked = (
-            self._tensor(positions[:, None, :, None]),
-            self._tensor(keys[None, None, None]),
-        )
-        allowed = rule.allows(zero, zero, asking, asked).expand(len(members), 1, length, len(keys))
-        if (allowed & (asked > asking)).any():
+        q_pos = self._tensor(positions[:, None, :, None])
+        k_pos = self._tensor(keys[None, None, None])
+        allowed = rule.allows(zero, zero, q_pos, k_pos).expand(len(members), 1, length, len(keys))
+        if (allowed & (k_pos > q_pos)).any():
             raise UnbatchableError("its tokens attend to later ones")
         first = int(allowed.flatten(0, 2).any(0).byte().argmax())  # Where the windows start.
         allowed, keys = allowed[..., first:], keys[first:]
@@ -152,14 +150,14 @@ class PagedAttention:
             mask = torch.zeros_like(allowed, dtype=self.layers[0].dtype)
             mask.masked_fill_(~allowed, -torch.inf)
         # Padding repeats a span's own last key. Another's might hold NaN, which no mask removes.
-        slots = np.concatenate([now.slots[at].take(keys, mode="clip") for at in members])
+        slots = np.concatenate([batch.slots[at].take(keys, mode="clip") for at in members])
         in_order = len(members) == 1 and (np.diff(slots) == 1).all()
         rows = None
-        if len(members) < len(now.spans):
-            firsts = np.cumsum([0, *(len(span.tokens) for span in now.spans)])
+        if len(members) < len(batch.spans):
+            firsts = np.cumsum([0, *(len(span.tokens) for span in batch.spans)])
             rows = self._tensor((firsts[list(members), None] + offsets).ravel())
         where = slice(int(slots[0]), int(slots[-1]) + 1) if in_order else self._tensor(slots)
-        return _Group(len(members), rows, where, mask)
+        return _SpanGroup(len(members), rows, where, mask)
 
     def _empty(self, like: Tensor) -> Tensor:
         # Not zeroed, so that on a CPU a page takes memory only once it is written.
@@ -169,25 +167,25 @@ class PagedAttention:
         return torch.from_numpy(indices).to(self._device)
 
 
-def slots_of(table: Sequence[int], length: int) -> _Indices:
+def slot_mapping(table: Sequence[int], length: int) -> _Indices:
     """Where a sequence with this page table stores each of its first positions."""
     starts = np.array(table, np.int64)[:, None] * PAGE_TOKENS
     return (starts + np.arange(PAGE_TOKENS)).ravel()[:length]
 
 
-def _grouped(spans: Sequence[Span]) -> list[list[int]]:
+def _group_spans(spans: Sequence[Span]) -> list[list[int]]:
     alike = defaultdict(list)
     for at, span in enumerate(spans):
-        end = max(span.start + len(span.tokens), _LEAST_BUCKET)
+        end = max(span.start + len(span.tokens), _MIN_BUCKET)
         alike[len(span.tokens), 1 << (end - 1).bit_length()].append(at)
     groups = []
     for (_, bucket), members in alike.items():
-        size = max(1, _MOST_GATHERED // bucket)
+        size = max(1, _MAX_GATHERED // bucket)
         groups += [members[at : at + size] for at in range(0, len(members), size)]
     return groups
 
 
-def _fused(
+def _sdpa(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
     """Queries and the result are [spans, tokens, heads, width]; keys have heads before tokens."""
@@ -200,7 +198,7 @@ def _fused(
     ).transpose(1, 2)
 
 
-def _stepwise(
+def _eager_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -209,7 +207,7 @@ def _stepwise(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """As `_fused`, with what torch's kernel lacks."""
+    """As `_sdpa`, with the soft cap and the sinks that torch's kernel lacks."""
     spans, tokens, heads, width = queries.shape
     folded = queries.transpose(1, 2).reshape(spans, keys.shape[1], -1, width)
     scores = (folded @ keys.mT).view(spans, heads, tokens, -1).float() * scale
@@ -228,11 +226,11 @@ def _attend(module: Any, *args: Any, **named: Any) -> Any:
     return module.paged_attention.attend(*args, **named)
 
 
-def _describe_mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **_: Any) -> Rule:
+def _make_mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **_: Any) -> MaskRule:
     if use_vmap:  # Such a function may look things up by row, not by position.
         raise UnbatchableError("it makes its own attention mask")
-    return Rule(mask_function)
+    return MaskRule(mask_function)
 
 
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, _describe_mask)
+AttentionMaskInterface.register(NAME, _make_mask)

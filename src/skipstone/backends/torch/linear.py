@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import skipstone._core as _core
-from skipstone.quantize.layout import padded
+from skipstone.quantize.layout import pad_to_tile
 
 _MAX_INPUTS = 1 << 17
-_NARROW = {"bf16": torch.bfloat16, "f16": torch.float16}
+_HALF_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 
 
 class CoreLinear(nn.Module):
@@ -27,8 +27,8 @@ class CoreLinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.bias = None if bias is None else bias.detach().float()
         self._runtime = runtime
-        self._type, stored = _narrowest(weight)
-        channels, depth = padded(self.out_features), padded(self.in_features)
+        self._type, stored = _to_smallest_type(weight)
+        channels, depth = pad_to_tile(self.out_features), pad_to_tile(self.in_features)
         shape = (channels // _core.LANES, depth * _core.LANES * stored.element_size())
         self.packed = torch.zeros(shape, dtype=torch.uint8).numpy()  # torch aligns to cache lines.
         rows = stored.contiguous().view(torch.uint8).numpy()
@@ -48,17 +48,16 @@ class CoreLinear(nn.Module):
     def weight(self) -> Tensor:
         """For the few models that read a layer's matrix themselves."""
         identity = np.eye(self.in_features, dtype=np.float32)
-        return torch.from_numpy(
-            self._layer(None).apply(self._runtime, identity, self.out_features)
-        ).T
+        columns = self._layer(None).apply(self._runtime, identity, self.out_features)
+        return torch.from_numpy(columns).T
 
     def _layer(self, bias: Tensor | None) -> _core.Linear:
-        spare = padded(self.out_features) - self.out_features
+        spare = pad_to_tile(self.out_features) - self.out_features
         return _core.Linear(
             self.packed,
-            None,
-            None if bias is None else np.pad(bias.numpy(), (0, spare)),
-            None,
+            scales=None,
+            bias=None if bias is None else np.pad(bias.numpy(), (0, spare)),
+            gain=None,
             type=self._type,
             inputs=self.in_features,
             norm_eps=None,
@@ -66,7 +65,7 @@ class CoreLinear(nn.Module):
         )
 
 
-def move_products(network: Any, runtime: _core.Runtime) -> None:
+def replace_linears(network: Any, runtime: _core.Runtime) -> None:
     """Replace the plain linear layers one at a time, each freeing its matrix. Widen the rest."""
     for parent in [module for module in network.modules() if any(module.children())]:
         for name in list(parent._modules):
@@ -83,10 +82,10 @@ def packed_bytes(network: Any) -> int:
     return sum(each.packed.nbytes for each in network.modules() if isinstance(each, CoreLinear))
 
 
-def _narrowest(weight: Tensor) -> tuple[_core.DType, Tensor]:
+def _to_smallest_type(weight: Tensor) -> tuple[_core.DType, Tensor]:
     """The smallest type that holds every weight exactly."""
     parts = weight.split(256)  # type: ignore[no-untyped-call]
-    for name, dtype in _NARROW.items():
+    for name, dtype in _HALF_TYPES.items():
         if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts):
             return _core.DType[name], weight.to(dtype)
     return _core.DType["f32"], weight.float()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import logging as transformers_logging
+from transformers.utils import logging as hf_logging
 
 from skipstone.checkpoint.files import DOWNLOAD_AGAIN
 from skipstone.checkpoint.hub import fetch_code
@@ -18,7 +18,7 @@ from skipstone.load_options import Device
 from skipstone.machine import available_memory_bytes
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
-_OPEN_CONTEXT = 2048  # For a model that names no limit, as ALiBi and recurrent ones may not.
+_DEFAULT_CONTEXT = 2048  # For a model that names no limit, as ALiBi and recurrent ones may not.
 
 
 def check_architecture(config: Mapping[str, Any], trust_remote_code: bool) -> None:
@@ -54,7 +54,9 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory_bytes()
 
 
-def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool) -> Any:
+def load_network(
+    checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool, free: int
+) -> Any:
     """The model on its device, with its own plain attention, which later checks compare with."""
     check_architecture(checkpoint.config, trust_remote_code)
     if "transformers_weights" in checkpoint.config:  # It may name a pickle.
@@ -62,8 +64,7 @@ def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code
             f"The config.json in {checkpoint.folder} names weights of its own choice. Remove its "
             "key transformers_weights."
         )
-    size, free = checkpoint.file_bytes, free_bytes(device)
-    if size > free:
+    if (size := checkpoint.file_bytes) > free:
         raise OutOfMemoryError(
             f"This model's weights take {size / 1e6:,.0f} MB, but only {free / 1e6:,.0f} MB of "
             "memory is available. Free some, or choose a smaller model."
@@ -73,7 +74,7 @@ def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code
     if trust_remote_code:
         fetch_code(checkpoint.folder, checkpoint.config)
     auto: Any = transformers.AutoModelForCausalLM  # Its types leave out `output_loading_info`.
-    with explained(f"transformers cannot load {checkpoint.folder}"):
+    with translate_errors(f"transformers cannot load {checkpoint.folder}"):
         network, found = auto.from_pretrained(
             checkpoint.folder,
             dtype=torch.float32 if wide else "auto",
@@ -100,10 +101,11 @@ def load_network(checkpoint: Checkpoint, device: torch.device, trust_remote_code
         return network.to(device).eval().requires_grad_(False)
 
 
-def context_of(config: Any, max_model_len: int | None) -> int:
+def max_context(config: Any, max_model_len: int | None) -> int:
     """The most positions that the model can take."""
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
-    context = next((n for n in limits if type(n) is int and n > 0), max_model_len or _OPEN_CONTEXT)
+    default = max_model_len or _DEFAULT_CONTEXT
+    context = next((n for n in limits if type(n) is int and n > 0), default)
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in (rope, *rope.values()):  # Some have one set for each kind of layer.
         # Past this length LongRoPE changes the angles of every position in the pass, so cached
@@ -114,14 +116,11 @@ def context_of(config: Any, max_model_len: int | None) -> int:
 
 
 @contextmanager
-def explained(failure: str) -> Iterator[None]:
+def translate_errors(failure: str) -> Iterator[None]:
     """Keep transformers quiet, and make one line of whatever it or a model's code raises."""
-    level, bars = (
-        transformers_logging.get_verbosity(),
-        transformers_logging.is_progress_bar_enabled(),
-    )
-    transformers_logging.set_verbosity(logging.CRITICAL)
-    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    level, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity(logging.CRITICAL)
+    hf_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield
     except SkipstoneError:
@@ -136,9 +135,9 @@ def explained(failure: str) -> Iterator[None]:
             f"{transformers.__version__} itself, or choose another."
         ) from error
     finally:
-        transformers_logging.set_verbosity(level)
+        hf_logging.set_verbosity(level)
         if bars:
-            transformers_logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+            hf_logging.enable_progress_bar()  # type: ignore[no-untyped-call]
 
 
 def one_line(error: Exception) -> str:

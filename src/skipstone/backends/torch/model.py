@@ -1,4 +1,4 @@
-"""A causal model of transformers, taken apart into its layers and its head."""
+"""A causal model of transformers, split into its layers and its LM head."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from skipstone.errors import ModelError
 
 
-class Decoder:
+class TransformersModel:
     """No architecture is named here: one traced call shows which module is which."""
 
     def __init__(self, network: Any, device: torch.device) -> None:
@@ -27,7 +27,7 @@ class Decoder:
             for module in network.modules():
                 if module is not network:
                     hooks.enter_context(module.register_forward_hook(note))
-            logits = self.own_logits([0, 0])
+            logits = self.reference_logits([0, 0])
         if not returned:
             raise ModelError(
                 "This model's code does not keep its layers apart from its head, as the models of "
@@ -37,15 +37,15 @@ class Decoder:
         self._output_type = type(output)
         self.dtype: torch.dtype = output.last_hidden_state.dtype
         self.vocab_size: int = logits.shape[-1]
-        self._layers = _layers_of(returned[0][0])
+        self._layers = _find_layers(returned[0][0])
         self.num_layers = len(self._layers)
         self.hidden_size: int = getattr(self.config, "hidden_size", output[0].shape[-1])
 
     def row(self, numbers: Sequence[int]) -> Tensor:
         return torch.tensor([numbers], dtype=torch.long, device=self.device)
 
-    def own_logits(self, tokens: Sequence[int]) -> Tensor:
-        """The model's own answer for a whole text, [tokens, vocabulary]."""
+    def reference_logits(self, tokens: Sequence[int]) -> Tensor:
+        """The logits of the unmodified model for a whole text, [tokens, vocabulary]."""
         logits: Tensor = self.network(input_ids=self.row(tokens), use_cache=False).logits
         return logits[0].float()
 
@@ -67,9 +67,8 @@ class Decoder:
                     register: Callable[..., Any] = self._layers[tap].register_forward_pre_hook
                     hooks.enter_context(register(partial(entering, tap), with_kwargs=True))
                 else:
-                    hooks.enter_context(
-                        self._layers[-1].register_forward_hook(partial(leaving, tap))
-                    )
+                    hook = partial(leaving, tap)
+                    hooks.enter_context(self._layers[-1].register_forward_hook(hook))
             output = self.body(**inputs)
         shape = (*inputs["input_ids"].shape, self.hidden_size)
         if any(tap not in tapped or tapped[tap].shape != shape for tap in taps):
@@ -80,16 +79,16 @@ class Decoder:
         return output, {tap: states[0] for tap, states in tapped.items()}
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Runs the whole model with its layers skipped, so that its caps and scales all apply."""
+        """Runs the whole model with its layers skipped, so that its logit caps and scales apply."""
         output = self._output_type(last_hidden_state=hidden[None])
         vars(self.body)["forward"] = lambda *_, **__: output
         try:
-            return self.own_logits([0] * len(hidden))
+            return self.reference_logits([0] * len(hidden))
         finally:
             del vars(self.body)["forward"]
 
 
-def _layers_of(body: nn.Module) -> Sequence[nn.Module]:
+def _find_layers(body: nn.Module) -> Sequence[nn.Module]:
     """The list of modules that lies least deep, and of those the longest."""
     lists = [
         (-name.count("."), len(module), list(module))

@@ -1,13 +1,14 @@
-"""The models that may be loaded on demand, and how. Its methods read the disk, so they block."""
+"""The models that may be loaded on demand, and how. Methods read the disk, so they block."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from skipstone.backends.registry import check_config, choose_backend, seems_runnable
+from skipstone.backends import registry
+from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
 from skipstone.checkpoint.files import read_config
-from skipstone.checkpoint.hub import cached_models, resolve_model
+from skipstone.checkpoint.hub import cached_models
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
@@ -18,7 +19,7 @@ from skipstone.types import Progress
 @dataclass(frozen=True)
 class Entry:
     name: str
-    source: str | Path  # The operator's own words, or a folder that was found in the cache.
+    source: str | Path  # As the operator gave it, or a folder that was found in the cache.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,9 @@ class Catalog:
     whole_cache: bool = False  # Whether every model in the Hugging Face cache is allowed too.
     loader: Callable[..., LoadedModel]  # `load_model`, with the operator's options.
     options: LoadOptions = field(default_factory=LoadOptions)  # The same, to size models with.
+
+    def __post_init__(self) -> None:
+        registry.check_options(self.options)
 
     @property
     def default(self) -> str:
@@ -51,62 +55,34 @@ class Catalog:
         return None
 
     def fetch(self, entry: Entry, progress: Progress) -> Path:
-        check = partial(check_config, options=self.options)
         with terminal_progress() as shown:
-            return resolve_model(
-                entry.source, _both(progress, shown), check, whole=self.options.needs_torch
-            )
+            return registry.fetch_model(entry.source, self.options, _both(progress, shown))
 
     def least_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
-        from skipstone.backends.cpu.memory import WORKING_BYTES
-
-        return WORKING_BYTES + sum(self._weight_and_kv_bytes(folder))
+        estimate = registry.estimate_memory(Checkpoint(folder), self.options)
+        return WORKING_BYTES + estimate.weight_bytes + estimate.kv_bytes
 
     def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
         """`spare_bytes` is what other models leave beyond `least_bytes`, if there are any."""
-        options = {}
-        sized = self.options.kv_cache_bytes or self.options.kv_cache_tokens
-        # On PyTorch, only the load shows what a given context takes.
-        sized = sized or (self.options.max_model_len and self._on_torch(folder))
-        if spare_bytes is not None and not sized:
-            from skipstone.backends.cpu.memory import DEFAULT_KV_BYTES
-
-            # The usual default would count on memory that their caches are yet to fill.
-            least = self._weight_and_kv_bytes(folder)[1]
-            options["kv_cache_bytes"] = max(least, min(least + spare_bytes // 4, DEFAULT_KV_BYTES))
+        options, overrides = self.options, {}
+        if spare_bytes is not None and not (options.kv_cache_bytes or options.kv_cache_tokens):
+            # The usual default would count on memory that their KV caches are yet to fill.
+            estimate = registry.estimate_memory(Checkpoint(folder), options)
+            if estimate.exact or not options.max_model_len:  # A guess might not hold that length.
+                share = min(estimate.kv_bytes + spare_bytes // 4, DEFAULT_KV_BYTES)
+                overrides["kv_cache_bytes"] = max(estimate.kv_bytes, share)
         with terminal_progress() as shown:
-            return self.loader(folder, progress=_both(progress, shown), **options)
+            return self.loader(folder, progress=_both(progress, shown), **overrides)
 
     def _cached(self) -> dict[str, Path]:
         return cached_models() if self.whole_cache else {}
 
     def _can_run(self, folder: Path) -> bool:
         try:
-            return seems_runnable(read_config(folder), self.options)
+            return registry.seems_runnable(read_config(folder), self.options)
         except SkipstoneError:
             return False
-
-    def _on_torch(self, folder: Path) -> bool:
-        return choose_backend(read_config(folder), self.options).backend == "torch"
-
-    def _weight_and_kv_bytes(self, folder: Path) -> tuple[int, int]:
-        from skipstone.backends.cpu.memory import page_bytes_of, pages_for, slot_bytes_of
-        from skipstone.checkpoint.reader import Checkpoint
-        from skipstone.graph.plan import make_plan
-        from skipstone.models.architectures import describe
-        from skipstone.quantize.layout import Layout
-
-        if self._on_torch(folder):  # An estimate: on a CPU, 16-bit weights may be widened.
-            stored = Checkpoint(folder).file_bytes
-            return 2 * stored, self.options.kv_cache_bytes or stored
-        checkpoint, options = Checkpoint(folder), self.options
-        plan = make_plan(describe(checkpoint.config, options.max_model_len), options.kv_cache_dtype)
-        tokens = options.kv_cache_tokens or options.max_model_len or plan.context
-        kv_bytes = options.kv_cache_bytes or pages_for(tokens) * page_bytes_of(
-            plan
-        ) + slot_bytes_of(plan)
-        return Layout(checkpoint, plan, options.native_quantization).nbytes, kv_bytes
 
 
 def _both(first: Progress, second: Progress) -> Progress:
