@@ -1,4 +1,4 @@
-"""A checkpoint that also reads images serves its text part."""
+"""A vision-language checkpoint serves its language model."""
 
 import json
 import shutil
@@ -35,7 +35,7 @@ def test_both_spellings_of_the_names_are_one_model(folder, prefix):
     assert np.array_equal(logits(folder), before)
 
 
-def test_a_text_part_that_transformers_saved_alone_is_the_same_model(family_model, tmp_path):
+def test_a_language_model_that_transformers_saved_alone_is_the_same_model(family_model, tmp_path):
     from transformers import AutoModelForCausalLM
 
     AutoModelForCausalLM.from_pretrained(family_model("qwen3_5")).save_pretrained(tmp_path)
@@ -70,7 +70,7 @@ def test_shards_that_only_read_images_are_downloaded_only_on_request(folder, hub
     assert (resolve_model(REPO, whole=True) / "images.safetensors").is_file()
 
 
-def test_end_tokens_come_from_the_wrapper_or_else_the_text_part(folder):
+def test_end_tokens_come_from_the_wrapper_or_else_text_config(folder):
     (folder / "generation_config.json").unlink()
     edit_config(folder, "eos_token_id")
     assert Checkpoint(folder).generation_config["eos_token_id"] == 2

@@ -96,19 +96,19 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
         text_name(n): tuple(w.shape) for n, w in model.named_parameters() if not is_vision_tensor(n)
     }
     assert {t.source.name: t.source.shape for t in plan.tensors()} == shapes
-    assert {product.norm.eps for product in plan.linears if product.norm} == {text.rms_norm_eps}
+    assert {op.norm.eps for op in plan.linears if op.norm} == {text.rms_norm_eps}
 
     decoder = model.get_decoder()
     rope, window = type(decoder.rotary_emb)(text), getattr(text, "sliding_window", None)
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(decoder.layers)
     layers = [pair for pair in zip(decoder.layers, kinds, strict=True) if pair[1] != LINEAR]
-    for attend, (layer, kind) in zip(plan.attends, layers, strict=True):
+    for attention, (layer, kind) in zip(plan.attends, layers, strict=True):
         own = f"{kind}_" if hasattr(rope, f"{kind}_inv_freq") else ""
-        frequencies = attend.rope
+        frequencies = attention.rope
         np.testing.assert_allclose(frequencies.per_position, getattr(rope, f"{own}inv_freq"), 1e-6)
         assert frequencies.factor == pytest.approx(getattr(rope, f"{own}attention_scaling"))
-        assert attend.window == ((window or 0) if kind == "sliding_attention" else 0)
-        assert attend.scale == pytest.approx(layer.self_attn.scaling)
+        assert attention.window == ((window or 0) if kind == "sliding_attention" else 0)
+        assert attention.scale == pytest.approx(layer.self_attn.scaling)
 
 
 def test_the_original_glm_4_9b_is_its_later_edition():

@@ -63,7 +63,7 @@ def test_it_computes_what_the_documented_weights_do_in_transformers(tmp_path, ki
     assert quantize(model, folder, "--quantization", kind) == 0
     restored = restore(folder, tmp_path / "restored")
     expected, _ = reference(restored, TOKENS)
-    # What remains is the rounding of the tokens.
+    # What remains is the quantization of the activations.
     assert mean_kl(expected, native_logits(folder, TOKENS, None, threads=1)) < 0.002
     name = "model.embed_tokens.weight"
     tensors = Checkpoint(folder).tensors

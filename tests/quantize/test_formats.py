@@ -21,7 +21,7 @@ TOKENS = random_tokens(100)
 EMBEDDING = "model.embed_tokens.weight"
 
 
-def test_more_bits_stray_less(tiny_model):
+def test_more_bits_diverge_less(tiny_model):
     exact, q4, q6, q8 = (
         native_logits(tiny_model, TOKENS, kind, threads=1) for kind in ("none", "q4", "q6", "q8")
     )
@@ -57,7 +57,7 @@ def test_smollm2_in_q4_is_smaller_than_in_q4_0(hidden, inner, layers, heads, kv_
 
 @pytest.mark.parametrize("kind", ["head", "model"])
 def test_a_drafter_beside_q4_drafts_much_as_beside_q8(tiny_model, q4_folder, tmp_path, kind):
-    if kind == "head":  # It borrows the target's embedding.
+    if kind == "head":  # It shares the target's embedding.
         drafter = write_head(tmp_path / kind)
     else:
         drafter = write_tiny_model(tmp_path / kind, seed=3, num_hidden_layers=1)

@@ -158,7 +158,7 @@ def test_torch_s_own_linear_layers_give_the_same_answers(zoo, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_moved_layer_keeps_every_bit_of_its_weights(dtype):
+def test_a_replaced_linear_layer_keeps_every_bit_of_its_weights(dtype):
     torch.manual_seed(0)
     weight, bias, x = (
         torch.randn(37, 70).to(dtype).float(),
