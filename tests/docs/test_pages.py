@@ -2,7 +2,8 @@
 
 A page's `python` blocks run in order, in one namespace, with SmolLM2-135M standing in for the
 larger models and a server at the usual address. Each must print the `text` block that follows it,
-if the page's figures are that model's. A `py` block needs another project, and only has to compile.
+if the page's figures are that model's; slow tests run the others on SmolLM2-360M itself.
+A `py` block needs another project, and only has to compile.
 """
 
 import json
@@ -23,6 +24,7 @@ from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, kinds, link
 from tests.server.harness import serving
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER = re.compile(r"HuggingFaceTB/SmolLM2-(360M|1\.7B)-Instruct")
 ADDRESS = re.compile(r"http://(127\.0\.0\.1|localhost):8000")
 NOT_RUN = ("", "text", "cpp", "ini", "yaml")
@@ -48,8 +50,20 @@ def server(smol_135m, tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def default_server():
+    with serving(load_model(DEFAULT)) as server:
+        yield server
+
+
 def here(text, server):
-    return ADDRESS.sub(f"http://127.0.0.1:{server.address[1]}", LARGER.sub(SMALL, text))
+    text = LARGER.sub(server.model.name, text)
+    return ADDRESS.sub(f"http://127.0.0.1:{server.address[1]}", text)
+
+
+def shows_the_default_models_output(text):
+    examples = blocks(text, "python")
+    return any(each.printed for each in examples) and SMALL not in examples[0].code
 
 
 @pages()
@@ -101,22 +115,38 @@ def test_curl_requests_are_answered(page, server):
         assert '"error":' not in reply.text.replace('"error":null', ""), (words, reply.text)
 
 
-@pages(lambda text: blocks(text, "python"))
-def test_python_examples_run(page, server, capsys, monkeypatch, tmp_path):
+@pytest.fixture
+def _scratch_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("_scratch_folder")
+@pages(lambda text: blocks(text, "python"))
+def test_python_examples_run(page, server, capsys):
+    run_examples(
+        page, server, capsys, compare=not shows_the_default_models_output(page.read_text())
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_scratch_folder")
+@pages(shows_the_default_models_output)
+def test_python_examples_print_what_the_default_model_says(page, default_server, capsys):
+    run_examples(page, default_server, capsys, compare=True)
+
+
+def run_examples(page, server, capsys, compare):
     text, names = page.read_text(), {"__name__": "__main__"}
     if page.name in WITHIN:
         names |= vars(import_module(WITHIN[page.name]))
-    examples = blocks(text, "python")
-    same_model = SMALL in examples[0].code
     try:
-        for example in examples:
+        for example in blocks(text, "python"):
             exec(compile(here(example.code, server), page.name, "exec"), names)
             printed = capsys.readouterr().out
             assert printed or "print(" not in example.code
-            if example.printed and same_model:
-                assert printed == example.printed
+            if example.printed and compare:
+                assert printed.splitlines() == example.printed.splitlines()
     finally:
         for value in names.values():
             if isinstance(value, skipstone.LLM):
