@@ -34,9 +34,6 @@ class ReplyFormat(NamedTuple):
     one_call: bool = False  # Whether calls after the first are dropped.
 
 
-PLAIN_TEXT = ReplyFormat()
-
-
 class ReplyParser:
     """Reads one reply. No part is ever retracted, so a tool call is given only once it is whole.
 

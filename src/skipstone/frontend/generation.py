@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from skipstone.chat.parser import PLAIN_TEXT, ReplyFormat
-from skipstone.engine.host.stream import Stream, has_news
+from skipstone.chat.parser import ReplyFormat
+from skipstone.engine.host.stream import Stream, has_news, set_result_parser
 from skipstone.frontend.errors import rename_fields
 from skipstone.frontend.events import Prompt, Update
 from skipstone.frontend.export import Export, Exporter
@@ -38,7 +38,7 @@ class Generation:
         options: GenerationOptions,
         requests: Sequence[Request],
         prompts: Sequence[Prompt],
-        reply_format: ReplyFormat = PLAIN_TEXT,
+        reply_format: ReplyFormat | None = None,  # Only a chat has one.
         warnings: Sequence[str] = (),
     ) -> None:
         self.model = model
@@ -62,11 +62,10 @@ class Generation:
     def open_stream(self) -> Stream:
         """Run a request of one prompt as the engine's own deltas. A chat's result is parsed."""
         (request,) = self.requests
-        return self.model.submit(request, checked=True)
-
-    def parse(self, completion: Completion) -> Completion:
-        choices = tuple(self._new_reader().parse(choice) for choice in completion.choices)
-        return replace(completion, choices=choices)
+        stream = self.model.submit(request, checked=True)
+        if self._reply_format is not None:
+            set_result_parser(stream, self._parse)
+        return stream
 
     def run_blocking(self) -> Generator[Update]:
         """Run the prompts one after another. Closing the generator cancels the request."""
@@ -151,8 +150,12 @@ class Generation:
                 )
         return update
 
+    def _parse(self, completion: Completion) -> Completion:
+        choices = tuple(self._new_reader().parse(choice) for choice in completion.choices)
+        return replace(completion, choices=choices)
+
     def _new_reader(self) -> ChoiceReader:
-        return ChoiceReader(self._reply_format, self.model.tokenizer)
+        return ChoiceReader(self._reply_format or ReplyFormat(), self.model.tokenizer)
 
 
 async def _pump(position: int, stream: Stream, queue: _Queue) -> None:

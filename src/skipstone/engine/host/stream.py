@@ -67,6 +67,7 @@ class Stream:
         self._deltas: list[Delta] = []
         self._ended = False
         self._failure: Failure | None = None
+        self._parse: Callable[[Completion], Completion] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -144,7 +145,13 @@ class Stream:
     def _fold(self) -> Completion:
         if self._failure:
             raise EngineError(self._failure.message) from self._failure.cause
-        return fold(self.prompt_token_ids, self._deltas)
+        completion = fold(self.prompt_token_ids, self._deltas)
+        return self._parse(completion) if self._parse else completion
+
+
+def set_result_parser(stream: Stream, parse: Callable[[Completion], Completion]) -> None:
+    """Pass the stream's result through `parse`. A method would be part of the public API."""
+    stream._parse = parse
 
 
 def bind(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
