@@ -7,7 +7,7 @@ from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.backend import CpuBackend as CpuBackend
 from skipstone.backends.cpu.calibrate import load_weights
 from skipstone.backends.cpu.drafter import drafter_page_bytes
-from skipstone.backends.cpu.program import PackedModel
+from skipstone.backends.cpu.program import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.memory import MemoryEstimate, pages_for, size_kv_cache
 from skipstone.checkpoint.reader import Checkpoint
@@ -61,10 +61,10 @@ def load(
         slot_bytes=memory.slot_bytes(plan),
     )
     runtime = open_runtime(options.threads)
-    model = load_weights(runtime, PackedModel(layout), progress)
+    model = load_weights(runtime, CpuModel(layout), progress)
     packed_drafter = None
     if draft_layout:
-        unloaded = PackedModel(draft_layout, draft=draft, target=model)
+        unloaded = CpuModel(draft_layout, draft=draft, target=model)
         packed_drafter = load_weights(runtime, unloaded, progress)
     return CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter)
 

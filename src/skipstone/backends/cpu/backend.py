@@ -10,7 +10,7 @@ import skipstone._core as _core
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
 from skipstone.backends.cpu.mapped import MappedFiles
-from skipstone.backends.cpu.program import PackedModel, compile_ops
+from skipstone.backends.cpu.program import CpuModel, compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.memory import KVCacheSize
 from skipstone.backends.protocol import Backend, BackendInfo, Draw, Floats, Pass, output_rows
@@ -64,10 +64,10 @@ class CpuBackend(Backend):
     def __init__(
         self,
         runtime: _core.Runtime,
-        model: PackedModel,
+        model: CpuModel,
         size: KVCacheSize,
         prefix_cache: bool,
-        drafter: PackedModel | None = None,
+        drafter: CpuModel | None = None,
     ) -> None:
         layout, plan = model.layout, model.layout.plan
         copiers: list[Callable[[int, int], None]] = []

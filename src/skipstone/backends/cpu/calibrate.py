@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone.backends.cpu.backend import CpuBackend
-from skipstone.backends.cpu.program import PackedModel
+from skipstone.backends.cpu.program import CpuModel
 from skipstone.backends.memory import KVCacheSize, pages_for
 from skipstone.backends.protocol import Draw, Floats, SamplingRule
 from skipstone.cache.store import Span
@@ -39,7 +39,7 @@ _EXPERT_PRIOR = 4.0
 _SPILL_EVERY = 8  # Positions.
 
 
-def load_weights(runtime: _core.Runtime, model: PackedModel, progress: Progress) -> PackedModel:
+def load_weights(runtime: _core.Runtime, model: CpuModel, progress: Progress) -> CpuModel:
     """The model with its arrays, mapped from the packed cache, which a first start fills."""
     on_target = model.draft and model.draft.kind == "eagle3" and model.layout.quantization == "q8"
     file = PackedFile(model.layout, model.target.layout if model.target and on_target else None)
@@ -47,7 +47,7 @@ def load_weights(runtime: _core.Runtime, model: PackedModel, progress: Progress)
 
 
 def _calibrate_and_pack(
-    runtime: _core.Runtime, model: PackedModel, progress: Progress
+    runtime: _core.Runtime, model: CpuModel, progress: Progress
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     layout, kind = model.layout, model.draft and model.draft.kind
     checkpoint, quantization = layout.checkpoint, layout.quantization
@@ -60,7 +60,7 @@ def _calibrate_and_pack(
     if layout.prequantized or quantization == "none" or kind == "mtp":
         yield from pack(runtime, layout, progress, "Packing")
     elif quantization == "q8":
-        subject = model if kind == "eagle3" else PackedModel(with_context(_Q8_LENGTH))
+        subject = model if kind == "eagle3" else CpuModel(with_context(_Q8_LENGTH))
         stats = _collect_stats(runtime, subject, progress)
         yield from pack(runtime, layout, progress, "Packing", stats=stats)
     else:
@@ -70,9 +70,7 @@ def _calibrate_and_pack(
             yield from pack(runtime, short, progress, "Packing", quantizer=quantizer)
 
 
-def _collect_stats(
-    runtime: _core.Runtime, model: PackedModel, progress: Progress
-) -> ActivationStats:
+def _collect_stats(runtime: _core.Runtime, model: CpuModel, progress: Progress) -> ActivationStats:
     """For q8. The model runs unsmoothed, which is close enough and needs no more memory.
 
     An EAGLE head runs as it would to draft, on the hidden states of its target as that samples.
@@ -132,7 +130,7 @@ def scratch_backend(
     """A model with room for the calibration samples, whose packed weights are not kept."""
     arrays = spill_arrays(pack(runtime, layout, progress, stage))
     size = KVCacheSize(SEQUENCES * pages_for(MAX_LENGTH), MAX_LENGTH)
-    return CpuBackend(runtime, PackedModel(layout, arrays, observers or {}), size, False)
+    return CpuBackend(runtime, CpuModel(layout, arrays, observers or {}), size, False)
 
 
 def continue_texts(

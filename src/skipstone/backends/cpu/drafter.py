@@ -15,7 +15,7 @@ import numpy as np
 import skipstone._core as _core
 from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu import memory
-from skipstone.backends.cpu.program import PackedModel, compile_ops
+from skipstone.backends.cpu.program import CpuModel, compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.protocol import Draw, Floats
 from skipstone.cache.store import Span, StateId
@@ -36,7 +36,7 @@ class DraftModel:
     first_position = 0
 
     def __init__(
-        self, runtime: _core.Runtime, model: PackedModel, page_count: int, pages: PageTable
+        self, runtime: _core.Runtime, model: CpuModel, page_count: int, pages: PageTable
     ) -> None:
         draft = model.draft
         assert draft
@@ -128,7 +128,7 @@ class EagleHead(DraftModel):
     first_position = 1
 
     def __init__(
-        self, runtime: _core.Runtime, model: PackedModel, page_count: int, pages: PageTable
+        self, runtime: _core.Runtime, model: CpuModel, page_count: int, pages: PageTable
     ) -> None:
         super().__init__(runtime, model, page_count, pages)
         plan = model.layout.plan

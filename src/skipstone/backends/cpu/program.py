@@ -15,14 +15,16 @@ from skipstone.quantize.layout import Arrays, Layout, part_name
 
 
 @dataclass(frozen=True)
-class PackedModel:
+class CpuModel:
+    """A layout and its packed arrays: what the ops of one model or drafter are compiled with."""
+
     layout: Layout
     arrays: Arrays = field(default_factory=dict)  # Empty until the weights are loaded.
     # For calibration, by the name of a linear op: is shown each row of that op's input.
     observers: Mapping[str, _core.Observer] = field(default_factory=dict)
     # For a drafter. Its target holds the tensors that are marked `from_target`.
     draft: DrafterPlan | None = None
-    target: "PackedModel | None" = None
+    target: "CpuModel | None" = None
 
     def vector(self, tensor: Tensor) -> NDArray[Any]:
         return self.arrays[tensor.name][: tensor.size]
@@ -47,7 +49,7 @@ class PackedModel:
 
 def compile_ops(
     listed: Sequence[ops.Op],
-    model: PackedModel,
+    model: CpuModel,
     runtime: _core.Runtime,
     kv: _core.KVCache,
     states: _core.StateCache | None = None,
@@ -111,7 +113,7 @@ def compile_ops(
     return program
 
 
-def _compile_embedding(program: _core.Program, model: PackedModel, out: int, scale: float) -> None:
+def _compile_embedding(program: _core.Program, model: CpuModel, out: int, scale: float) -> None:
     layout, table = model.layout, model.layout.plan.embedding
     if (op := layout.embedding) is None:
         dtype = _core.DType[layout.checkpoint.tensors.dtype(table)]

@@ -54,7 +54,7 @@ class _SpanGroup:
 
 
 @dataclass
-class _Batch:
+class _Step:
     spans: Sequence[Span]
     slots: list[_Indices]  # For each span, where each position up to its last is stored.
     written: Tensor
@@ -67,7 +67,7 @@ class PagedAttention:
         self._device, self._slots = device, pages * PAGE_TOKENS
         # For each call in a pass, [slots, KV heads, key and value]. The first pass shows the sizes.
         self.layers: list[Tensor] = []
-        self._batch: _Batch | None = None
+        self._batch: _Step | None = None
 
     def resize(self, pages: int) -> None:
         """Forgets what the pages held."""
@@ -82,7 +82,7 @@ class PagedAttention:
     def begin(self, spans: Sequence[Span], pages: Callable[[StateId], list[int]]) -> None:
         slots = [slot_mapping(pages(s.state), s.start + len(s.tokens)) for s in spans]
         written = np.concatenate([own[s.start :] for s, own in zip(spans, slots, strict=True)])
-        self._batch = _Batch(spans, slots, self._tensor(written))
+        self._batch = _Step(spans, slots, self._tensor(written))
 
     def attend(
         self,
@@ -132,7 +132,7 @@ class PagedAttention:
         assert out is not None
         return out, None
 
-    def _group(self, batch: _Batch, rule: MaskRule, members: Sequence[int]) -> _SpanGroup:
+    def _group(self, batch: _Step, rule: MaskRule, members: Sequence[int]) -> _SpanGroup:
         length = len(batch.spans[members[0]].tokens)
         offsets = np.arange(length)
         positions = np.array([batch.spans[at].start for at in members])[:, None] + offsets
