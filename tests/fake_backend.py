@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models
 
-from skipstone.backends.protocol import Backend, BackendInfo, Pass
+from skipstone.backends.protocol import Backend, BackendInfo, ForwardOutput
 from skipstone.cache.pages import PagedStore
 from skipstone.engine.masks import is_allowed
 from skipstone.text.tokenizer import Tokenizer
@@ -153,7 +153,7 @@ class FakeBackend(Backend):
             values = self._run(span)
             every_row += values
             output_rows += values[len(values) - span.outputs :]
-        return Pass(_as_floats(output_rows), {n: _as_floats(every_row) + n for n in taps})
+        return ForwardOutput(_as_floats(output_rows), {n: _as_floats(every_row) + n for n in taps})
 
     def head(self, hidden):
         self.head_rows.append(len(hidden))

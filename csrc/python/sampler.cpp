@@ -9,7 +9,7 @@
 namespace skipstone::python {
 namespace {
 
-// Reads a skipstone.backends.protocol.Draw.
+// Reads a skipstone.backends.protocol.SampleRequest.
 template <typename RowOf>
 SampleRequest read_draw(nb::handle draw, size_t vocab_size, const RowOf& row) {
   const nb::object rule = draw.attr("rule"), history = draw.attr("history"),

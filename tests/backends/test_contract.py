@@ -10,7 +10,7 @@ import pytest
 
 from skipstone import ConfigError, ModelError
 from skipstone.backends import registry
-from skipstone.backends.protocol import Draw, SamplingRule
+from skipstone.backends.protocol import SampleRequest, SamplingRule
 from skipstone.backends.registry import BACKENDS, OPTIONAL
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
@@ -109,7 +109,9 @@ def test_a_fork_has_the_committed_positions_and_none_of_the_later_ones(backend, 
 
 
 def test_decode_is_forward_head_and_sample(backend):
-    draws = [Draw(row, SamplingRule(temperature=1.0, seed=row), TOKENS, 1) for row in range(5)]
+    draws = [
+        SampleRequest(row, SamplingRule(temperature=1.0, seed=row), TOKENS, 1) for row in range(5)
+    ]
     first, second = ([Span(new_state(backend, 5), 0, TOKENS[:5], 5)] for _ in range(2))
     before = backend.ops_started()
     logits = backend.head(backend.forward(first).hidden)

@@ -7,7 +7,7 @@ from skipstone.graph import ops
 from skipstone.graph import values as g
 from skipstone.graph.lower import lower_value
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.models.blocks import linear
 from tests.tiny import CONFIG
 
@@ -17,7 +17,7 @@ HYBRID |= {"linear_num_key_heads": 1, "linear_key_head_dim": 5, "linear_value_he
 
 
 def plan_of(**changed):
-    return make_plan(describe(CONFIG | {"num_hidden_layers": 1} | changed))
+    return make_plan(build_graph(CONFIG | {"num_hidden_layers": 1} | changed))
 
 
 def kinds(listed):
@@ -41,7 +41,7 @@ def test_a_llama_layer_is_four_fused_linear_ops_around_attention():
 def test_each_projection_starts_on_a_strip_of_the_cpus_kernels():
     assert ops.COLUMN_ALIGNMENT == _core.LANES
     plan = plan_of(model_type="qwen3", head_dim=6)  # 36 columns of queries, and 12 of keys.
-    [attention] = plan.attends
+    [attention] = plan.attention_ops
     assert (attention.key_column, attention.value_column) == (48, 64)
     assert attention.qkv.width >= 64 + 12
     norms = [op for op in plan.layer_ops if isinstance(op, ops.HeadNormOp)]
@@ -65,7 +65,7 @@ def test_rows_are_dropped_once_and_only_after_the_last_state_is_stored(layer_typ
 
 def test_an_mtp_head_needs_neither_the_embedding_nor_the_lm_head_of_its_own():
     config = CONFIG | HYBRID | {"full_attention_interval": 1}
-    plan = make_plan(describe(config).mtp_head)
+    plan = make_plan(build_graph(config).mtp_head)
     assert kinds(plan.feature_ops) == "Input Norm Tap"
     names = {tensor.source.name for tensor in plan.tensors()}
     assert {name for name in names if not name.startswith("mtp.")} == {"model.norm.weight"}

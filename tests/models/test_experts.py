@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from tests.backends.cpu.harness import (
     edit_config,
     load,
@@ -125,14 +125,14 @@ def test_the_published_30b_model_uses_3b_weights_for_a_token():
         "moe_intermediate_size": 768,
         "vocab_size": 151_936,
     }
-    plan = make_plan(describe(config))
+    plan = make_plan(build_graph(config))
     assert sum(np.prod(t.shape) for t in set(plan.tensors())) == pytest.approx(30.5e9, rel=0.01)
     assert plan.multiply_adds + np.prod(plan.embedding.shape) == pytest.approx(3.35e9, rel=0.01)
 
 
 def test_every_second_layer_may_be_sparse(folder):
     config = json.loads((folder / "config.json").read_text())
-    plan = make_plan(describe(config | {"mlp_only_layers": [], "decoder_sparse_step": 2}))
+    plan = make_plan(build_graph(config | {"mlp_only_layers": [], "decoder_sparse_step": 2}))
     assert [p.name for p in plan.linears if p.unquantized] == ["model.layers.1.mlp.gate.weight"]
 
 

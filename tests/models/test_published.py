@@ -8,7 +8,7 @@ import pytest
 from skipstone import ModelError
 from skipstone.checkpoint.multimodal import is_vision_tensor, text_name
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.models.qwen3_5 import LINEAR
 
 
@@ -84,7 +84,7 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
     import torch
     import transformers
 
-    plan = make_plan(describe(PUBLISHED[name]))
+    plan = make_plan(build_graph(PUBLISHED[name]))
     config = transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name]))
     text = config.get_text_config()
     auto = transformers.AutoModelForCausalLM
@@ -102,24 +102,24 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
     rope, window = type(decoder.rotary_emb)(text), getattr(text, "sliding_window", None)
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(decoder.layers)
     layers = [pair for pair in zip(decoder.layers, kinds, strict=True) if pair[1] != LINEAR]
-    for attention, (layer, kind) in zip(plan.attends, layers, strict=True):
+    for attention, (layer, kind) in zip(plan.attention_ops, layers, strict=True):
         own = f"{kind}_" if hasattr(rope, f"{kind}_inv_freq") else ""
         frequencies = attention.rope
-        np.testing.assert_allclose(frequencies.per_position, getattr(rope, f"{own}inv_freq"), 1e-6)
+        np.testing.assert_allclose(frequencies.inv_freq, getattr(rope, f"{own}inv_freq"), 1e-6)
         assert frequencies.factor == pytest.approx(getattr(rope, f"{own}attention_scaling"))
         assert attention.window == ((window or 0) if kind == "sliding_attention" else 0)
         assert attention.scale == pytest.approx(layer.self_attn.scaling)
 
 
 def test_the_original_glm_4_9b_is_its_later_edition():
-    original = make_plan(describe(CHATGLM))
-    later = make_plan(describe(sizes("glm", 4096, 13696, 40, 32, 2, 151552, rope_theta=5e6)))
+    original = make_plan(build_graph(CHATGLM))
+    later = make_plan(build_graph(sizes("glm", 4096, 13696, 40, 32, 2, 151552, rope_theta=5e6)))
     assert [t.shape for t in original.tensors()] == [t.shape for t in later.tensors()]
-    assert original.attends[0].rope == later.attends[0].rope
+    assert original.attention_ops[0].rope == later.attention_ops[0].rope
 
 
 def test_ministral3_ends_where_its_queries_would_be_scaled():
-    assert describe(PUBLISHED["Devstral-Small-2-24B"]).context == 8192
+    assert build_graph(PUBLISHED["Devstral-Small-2-24B"]).context == 8192
 
 
 @pytest.mark.parametrize("kind", ["su", "yarn"])
@@ -128,7 +128,7 @@ def test_phi3s_old_names_for_longrope(kind):
         rope = {"type": kind, "short_factor": [1.5] * 48, "long_factor": [3.0] * 48}
         longer = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
         config = PUBLISHED["Phi-3-mini-4k-instruct"] | longer | {"rope_scaling": rope}
-        return make_plan(describe(config)).attends[0].rope
+        return make_plan(build_graph(config)).attention_ops[0].rope
 
     assert frequencies(kind) == frequencies("longrope")
 
@@ -161,4 +161,4 @@ def gemma(**changed):
 )
 def test_what_would_compute_something_else_is_refused(config, message):
     with pytest.raises(ModelError, match=message):
-        describe(config)
+        build_graph(config)

@@ -13,7 +13,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError
 from skipstone.graph.plan import make_plan
 from skipstone.load_options import LoadOptions
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.types import Constraint, Probe, Steps
 from tests.backends.cpu.harness import load, native_logits, new_state, random_tokens
 from tests.engine.driver import answer
@@ -35,7 +35,7 @@ def subject(folder):
 
 @pytest.fixture(scope="module")
 def plan(folder):
-    return make_plan(describe(Checkpoint(folder).config))
+    return make_plan(build_graph(Checkpoint(folder).config))
 
 
 def cache_size(plan, available_bytes, **options):
@@ -205,7 +205,7 @@ def test_a_bad_setting_is_named(folder, key, value):
     config = Checkpoint(folder).config
     config["text_config"][key] = value
     with pytest.raises(ModelError, match=f"text_config.{key} must"):
-        describe(config)
+        build_graph(config)
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def is_quick(case):
 def open_engine(case, folder_of):
     """The back end, and the types that it takes. Only here are the engine's modules named."""
     from skipstone.backends.cpu import load_backend
-    from skipstone.backends.protocol import Draw, SamplingRule
+    from skipstone.backends.protocol import SampleRequest, SamplingRule
     from skipstone.cache.store import Span
     from skipstone.checkpoint.reader import Checkpoint
 
@@ -81,7 +81,11 @@ def open_engine(case, folder_of):
         max_model_len=256,
         kv_cache_tokens=512,
     )
-    return backend, Span, lambda history: Draw(0, SamplingRule(temperature=1.0), history, PROMPT)
+    return (
+        backend,
+        Span,
+        lambda history: SampleRequest(0, SamplingRule(temperature=1.0), history, PROMPT),
+    )
 
 
 def compute(case, folder_of):
@@ -104,13 +108,13 @@ def compute(case, folder_of):
 
         drafter, states, guesses = backend.drafter, [], []
         assert store.reserve(state, end + DRAFTED)
-        known = drafter.known(state, end)
-        hidden = drafter.read([span(state, known, TOKENS[known : end + 1], 1)])
+        known = drafter.num_cached(state, end)
+        hidden = drafter.prefill([span(state, known, TOKENS[known : end + 1], 1)])
         for position in range(end, end + DRAFTED):
             if position > end:
-                hidden = drafter.follow([span(state, position, [TOKENS[position]], 1)], hidden)
+                hidden = drafter.decode([span(state, position, [TOKENS[position]], 1)], hidden)
             states.append(hidden.copy())
-            guesses += drafter.guess(hidden, [draw(TOKENS[: position + 1])])
+            guesses += drafter.sample(hidden, [draw(TOKENS[: position + 1])])
         arrays["draft_states"] = np.vstack(states)
         arrays["draft_tokens"] = np.array([token for token, _ in guesses], np.float32)
         # A shipped head's logits are scaled by a NumPy mean, whose order of sums is not promised.

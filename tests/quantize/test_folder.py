@@ -13,7 +13,7 @@ from skipstone.backends.cpu.quantizer import quantize_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
 from skipstone.graph.values import Tensor
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.quantize.calibration_data import choose_samples
 from tests.backends.cpu.harness import (
     edit_config,
@@ -92,7 +92,7 @@ def test_every_file_has_a_share_and_none_of_the_measured_text_is_calibrated_on(
     for index, (file, count) in enumerate(zip(files, words, strict=True)):
         file.write_text(prose(index, count, ["abc", "def", "jkl"][index]))
     checkpoint = Checkpoint(tiny_model)
-    plan = make_plan(describe(checkpoint.config))
+    plan = make_plan(build_graph(checkpoint.config))
     samples = choose_samples(checkpoint, plan, [*files, files[0]])
     assert len(samples.prompts) == 32
     assert samples.held_out

@@ -11,7 +11,7 @@ from skipstone.backends.cpu import load_backend
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.quantize.layout import Layout
 from tests.backends.cpu.harness import load, mean_kl, native_logits, new_state, random_tokens
 from tests.speculate.heads import draft_logits, write_head
@@ -50,7 +50,7 @@ def test_tokens_are_looked_up_in_codes_whatever_the_last_norm_holds(tmp_path, ti
 def test_smollm2_in_q4_is_smaller_than_in_q4_0(hidden, inner, layers, heads, kv_heads, gguf_bytes):
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": 49152}
-    plan = make_plan(describe(CONFIG | sizes | {"tie_word_embeddings": True}))
+    plan = make_plan(build_graph(CONFIG | sizes | {"tie_word_embeddings": True}))
     layout = Layout(SimpleNamespace(tensors=SimpleNamespace(quantization=None)), plan, "q4")
     assert layout.nbytes + 4e6 < gguf_bytes  # With room for the tokenizer.
 

@@ -48,11 +48,11 @@ def draft_logits(backend, tokens, computed, steps=3):
     if cached < computed:
         backend.forward([Span(state, cached, tokens[cached:computed], 0)])
     store.commit(state, tokens, computed)
-    start = drafter.known(state, computed)
-    hidden = drafter.read([Span(state, start, tokens[start : computed + 1], 1)])
+    start = drafter.num_cached(state, computed)
+    hidden = drafter.prefill([Span(state, start, tokens[start : computed + 1], 1)])
     rows = [drafter.logits(hidden)[0]]
     for position in range(computed + 1, computed + steps):
-        hidden = drafter.follow([Span(state, position, [tokens[position]], 1)], hidden)
+        hidden = drafter.decode([Span(state, position, [tokens[position]], 1)], hidden)
         rows.append(drafter.logits(hidden)[0])
     store.free(state)
     return np.array(rows)

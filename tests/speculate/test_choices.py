@@ -31,16 +31,16 @@ class Network:
         self.script, self.skill, self.passes = script, skill, 0
         self._rng = random.Random(1)
 
-    def known(self, state, computed):
+    def num_cached(self, state, computed):
         return computed
 
-    def read(self, spans):
+    def prefill(self, spans):
         return np.zeros((sum(span.outputs for span in spans), 1), np.float32)
 
-    def follow(self, spans, hidden):
+    def decode(self, spans, hidden):
         return hidden
 
-    def guess(self, hidden, draws):
+    def sample(self, hidden, draws):
         self.passes += 1
         right = [self._rng.random() < self.skill for _ in draws]
         tokens = [
@@ -109,7 +109,7 @@ def test_a_poor_network_is_dropped_and_taken_up_again_when_it_improves():
 
 def test_a_network_that_fails_costs_no_request(caplog):
     network = Network(copier, 0.9)
-    network.read = lambda _: 1 / 0
+    network.prefill = lambda _: 1 / 0
     driver, _ = engine(copier, network)
     done = driver.run(TEXT, max_tokens=100)
     assert list(done.choices[0].token_ids) == TEXT[:100]

@@ -8,7 +8,7 @@ import pytest
 
 from skipstone import ModelError
 from skipstone.backends.cpu import load_backend
-from skipstone.backends.protocol import Draw, SamplingRule
+from skipstone.backends.protocol import SampleRequest, SamplingRule
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
 from tests.speculate.heads import draft_logits, write_head
@@ -47,7 +47,7 @@ def test_a_cached_prefix_is_not_read_twice(tiny_model, drafter):
     with load(tiny_model, drafter) as backend:
         draft_logits(backend, TOKENS, 100)
         state, cached = backend.state.create(TOKENS[:80])
-        assert backend.drafter.known(state, cached) == cached == 80
+        assert backend.drafter.num_cached(state, cached) == cached == 80
 
 
 def test_several_tokens_follow_as_they_would_one_by_one(tiny_model, drafter):
@@ -57,20 +57,22 @@ def test_several_tokens_follow_as_they_would_one_by_one(tiny_model, drafter):
         for state in states:
             backend.state.reserve(state, 68)
         network = backend.drafter
-        hidden = network.read([Span(state, 64, TOKENS[64:65], 1) for state in states])
+        hidden = network.prefill([Span(state, 64, TOKENS[64:65], 1) for state in states])
         spans = [Span(states[0], 65, TOKENS[65:66], 1), Span(states[1], 65, TOKENS[65:68], 1)]
-        assert np.array_equal(network.logits(network.follow(spans, hidden)), expected[[1, 3]])
+        assert np.array_equal(network.logits(network.decode(spans, hidden)), expected[[1, 3]])
 
 
 def test_a_cut_vocabulary_is_sampled_with_the_noise_of_the_targets_ids(tiny_model, tmp_path):
     folder = write_head(tmp_path / "head")
     ids = Checkpoint(folder).integers("d2t") + np.arange(120)
     hidden = np.random.default_rng(0).normal(size=(20, 96)).astype(np.float32)
-    draws = [Draw(row, SamplingRule(temperature=1.0, seed=row), [5], 1) for row in range(20)]
+    draws = [
+        SampleRequest(row, SamplingRule(temperature=1.0, seed=row), [5], 1) for row in range(20)
+    ]
     with load(tiny_model, folder) as backend:
         spread = np.full((20, backend.info.vocab_size), -1e9, np.float32)
         spread[:, ids] = backend.drafter.logits(hidden)
-        tokens, logprobs = zip(*backend.drafter.guess(hidden, draws), strict=True)
+        tokens, logprobs = zip(*backend.drafter.sample(hidden, draws), strict=True)
         assert list(tokens) == backend.sampler.sample(spread, draws)
     expected = spread[range(20), tokens] - np.log(np.exp(spread).sum(axis=1))
     assert np.allclose(logprobs, expected, atol=1e-4)

@@ -98,8 +98,8 @@ def test_a_quantized_folder_carries_it(folder, tmp_path):
 def test_it_changes_no_answer(folder):
     subject = Subject(folder, "q8")
     with subject.engine(threads=1, network=subject.checkpoint, kv_cache_tokens=512) as driver:
-        guess, guesses = driver.backend.drafter.guess, []
-        driver.backend.drafter.guess = lambda *args: guesses.append(1) or guess(*args)
+        guess, guesses = driver.backend.drafter.sample, []
+        driver.backend.drafter.sample = lambda *args: guesses.append(1) or guess(*args)
         speculator = Speculator(driver.backend)
         driver = Driver(driver.backend, subject.tokenizer, (), speculator, max_rows=512)
         subject.check(driver, 0, stagger=2)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from skipstone.backends.cpu import load_backend
+from skipstone.backends.draft_plan import plan_drafter
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.models.drafter import plan_drafter
 from skipstone.train.batch import collate
 from skipstone.train.examples import ExampleStore
 from skipstone.train.head import _ForwardPass

@@ -17,7 +17,7 @@ TokenMask: TypeAlias = NDArray[np.uint32]
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
+class ForwardOutput:
     """The output of a forward pass. Rows are in the order of the spans."""
 
     hidden: Floats  # [output rows, hidden]: what `head` takes.
@@ -54,7 +54,7 @@ class SamplingRule:
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SampleRequest:
     """A request for one token from one row of logits."""
 
     row: int
@@ -65,7 +65,7 @@ class Draw:
 
 
 class Sampler(Protocol):
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Floats, draws: Sequence[SampleRequest]) -> list[int]:
         """One token for each draw. Draws may share a row, and `logits` is left unchanged."""
 
     def score(
@@ -81,20 +81,20 @@ class DraftNetwork(Protocol):
     def size(self) -> float:
         """The drafter's work on a token, as a share of the target's."""
 
-    def known(self, state: StateId, computed: int) -> int:
-        """How many of the target's `computed` positions the drafter has cached: where to `read`."""
+    def num_cached(self, state: StateId, computed: int) -> int:
+        """How many of the target's `computed` positions it has cached. Prefill starts there."""
 
-    def read(self, spans: Sequence[Span]) -> Floats:
+    def prefill(self, spans: Sequence[Span]) -> Floats:
         """Prefill positions that the target has computed, and give the output rows' hidden states.
 
         A span has at most one output. If it has one, it ends on the first position that the target
         has not computed.
         """
 
-    def follow(self, spans: Sequence[Span], hidden: Floats) -> Floats:
+    def decode(self, spans: Sequence[Span], hidden: Floats) -> Floats:
         """Decode past the target's positions, from each span's row of `hidden` to its next."""
 
-    def guess(self, hidden: Floats, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    def sample(self, hidden: Floats, draws: Sequence[SampleRequest]) -> list[tuple[int, float]]:
         """A token for each draw, sampled with the target's noise, and its raw log-probability."""
 
 
@@ -133,14 +133,14 @@ class Backend(ABC):
     drafter: DraftNetwork | None = None
 
     @abstractmethod
-    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
+    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:
         """Run the layers over the spans' tokens, and store their keys and values."""
 
     @abstractmethod
     def head(self, hidden: Floats) -> Floats:
-        """The raw logits, [rows, vocab_size], of rows of `Pass.hidden`."""
+        """The raw logits, [rows, vocab_size], of rows of `ForwardOutput.hidden`."""
 
-    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+    def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
         """`forward`, `head` and `sample` in one call, for spans whose rows are all outputs."""
         return self.sampler.sample(self.head(self.forward(spans).hidden), draws)
 

@@ -120,9 +120,6 @@ def choose_backend(config: Mapping[str, Any], options: LoadOptions) -> BackendCh
     raise refusal
 
 
-check_config = choose_backend
-
-
 def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
     """A quick guess, for lists of models, which must not wait for transformers to be imported."""
     specs = (BACKENDS[name] for name in _candidates(options))

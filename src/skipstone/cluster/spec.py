@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skipstone.backends.cpu.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import LoadedModel, load_model

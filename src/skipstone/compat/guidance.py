@@ -19,7 +19,7 @@ from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.engine.params import GenerationDefaults, check_token_ids
 from skipstone.errors import RequestError
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.progress import terminal_progress
 from skipstone.text.tokenizer import Tokenizer, common_prefix_length
 from skipstone.types import Quantization
@@ -60,7 +60,7 @@ class Skipstone(Model):  # type: ignore[misc]
         max_model_len: int | None = None,
     ) -> None:
         with terminal_progress() as progress:
-            checkpoint = Checkpoint(resolve_model(model, progress, check=describe))
+            checkpoint = Checkpoint(resolve_model(model, progress, check=build_graph))
             backend = load_backend(
                 checkpoint,
                 quantization=quantization,

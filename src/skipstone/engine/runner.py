@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
-from skipstone.backends.protocol import Backend, Draw, Floats, Pass
+from skipstone.backends.protocol import Backend, Floats, ForwardOutput, SampleRequest
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import ChoiceState, Sample, SpanOutput
 from skipstone.engine.events import ProbeRows
@@ -36,7 +36,7 @@ class ModelRunner:
         and each object that it touches, at several times the usual price. This path touches few.
         """
         spans = []
-        draws: list[Draw] = []
+        draws: list[SampleRequest] = []
         for choice, span in batch:
             if (own := choice.decoding.token_only_draws(choice, span, len(draws))) is None:
                 return self._run_mixed(batch)
@@ -68,7 +68,7 @@ class ModelRunner:
 
         outputs = []
         logit_rows: list[int] = []  # Of `result.hidden`. A draw's row is an index into this list.
-        draws: list[Draw] = []
+        draws: list[SampleRequest] = []
         owners: list[SpanOutput] = []  # One for each draw.
         first_token = hidden_end = 0
         for (choice, span), (num_rows, num_tasks) in zip(batch, counts, strict=True):
@@ -98,7 +98,7 @@ class ModelRunner:
 
     def _forward(
         self, spans: list[Span], layers: list[int], tasks: list[Callable[[], None]]
-    ) -> tuple[Pass, float]:
+    ) -> tuple[ForwardOutput, float]:
         """Run the layers and the mask tasks at once. Also returns a task's cost to this thread."""
         if not tasks:
             return self._backend.forward(spans, layers), 0.0
@@ -120,7 +120,7 @@ class ModelRunner:
                 future.result()
         return result, (submit_s + time.perf_counter() - started) / len(tasks)
 
-    def _sample(self, logits: Floats, draws: list[Draw], owners: list[SpanOutput]) -> None:
+    def _sample(self, logits: Floats, draws: list[SampleRequest], owners: list[SpanOutput]) -> None:
         sampler = self._backend.sampler
         tokens = sampler.sample(logits, draws)
         tops = {
@@ -149,7 +149,9 @@ class ModelRunner:
             scores += self._backend.sampler.score(logits, list(range(rows)), tokens, [top] * rows)
         output.prompt_logprobs = scores
 
-    def _probe(self, output: SpanOutput, result: Pass, first: int, last_row: int | None) -> None:
+    def _probe(
+        self, output: SpanOutput, result: ForwardOutput, first: int, last_row: int | None
+    ) -> None:
         """The span starts at `first` in the taps. `last_row` is the prompt's last in `hidden`."""
         choice, span, probe = output.choice, output.span, output.choice.request.probe
         assert probe is not None

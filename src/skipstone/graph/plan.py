@@ -30,7 +30,7 @@ class Plan:
         return next(op.table for op in self.layer_ops if isinstance(op, ops.EmbeddingOp))
 
     @property
-    def attends(self) -> list[ops.AttentionOp]:
+    def attention_ops(self) -> list[ops.AttentionOp]:
         return [op for op in self.layer_ops if isinstance(op, ops.AttentionOp)]
 
     @property

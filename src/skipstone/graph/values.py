@@ -85,7 +85,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class RopeFrequencies:
-    per_position: tuple[float, ...]  # Radians per position, for each pair of dimensions.
+    inv_freq: tuple[float, ...]  # Radians per position, for each pair of dimensions.
     factor: float  # Multiplies the rotated queries and keys.
     context: int  # The most positions that they are meant for.
 

@@ -36,7 +36,7 @@ _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
 }
 
 
-def describe(config: Mapping[str, Any], max_model_len: int | None = None) -> Graph:
+def build_graph(config: Mapping[str, Any], max_model_len: int | None = None) -> Graph:
     """The graph of a model, or of a multimodal one's language model, from its config.json alone."""
     settings = Config(text_config(config), "text_config." if is_multimodal(config) else "")
     kind = settings.text("model_type")

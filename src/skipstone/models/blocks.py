@@ -12,7 +12,7 @@ _MAX_LAYERS = 4096  # The graph is built before any tensor can show a count to b
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-class Decoder:
+class GraphBuilder:
     """Builds the parts of a decoder-only model, with the sizes that its config gives."""
 
     def __init__(

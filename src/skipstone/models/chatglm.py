@@ -2,7 +2,7 @@
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Embed, Graph, Tensor, Value
-from skipstone.models.blocks import Decoder, linear, projection
+from skipstone.models.blocks import GraphBuilder, linear, projection
 from skipstone.models.glm import deinterleave_rope
 
 # ChatGLM's code has other branches, which GLM-4 does not take.
@@ -16,7 +16,7 @@ _REQUIRED_FLAGS = {
 
 
 def chatglm(config: Config, max_model_len: int | None) -> Graph:
-    d = Decoder(_translate_config(config), max_model_len)
+    d = GraphBuilder(_translate_config(config), max_model_len)
     vocabulary, biased = config.size("padded_vocab_size"), config.flag("add_qkv_bias", False)
     x: Value = Embed(Tensor("transformer.embedding.word_embeddings.weight", (vocabulary, d.hidden)))
     states = [x]

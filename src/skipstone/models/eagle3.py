@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Concat, Embed, Graph, HiddenInput, Tensor, Value
-from skipstone.models.blocks import SLIDING, Decoder, linear
+from skipstone.models.blocks import SLIDING, GraphBuilder, linear
 
 EMBEDDING = "embed_tokens.weight"
 _MAX_LAYERS = 32  # Lowering recurses through them all, since no state between is tapped.
@@ -21,7 +21,7 @@ def eagle3(config: Config, taps: int, target_embedding: Tensor | None) -> Graph:
     kind = sizes.text("model_type", "qwen3")
     if kind not in ("llama", "qwen3"):
         raise sizes.error("model_type", "must be llama or qwen3")
-    d = Decoder(sizes, None, qk_norm=kind == "qwen3")
+    d = GraphBuilder(sizes, None, qk_norm=kind == "qwen3")
     vocabulary = sizes.size("vocab_size")
     table = Tensor(EMBEDDING, (vocabulary, d.hidden))
     if target_embedding:
@@ -46,7 +46,7 @@ def eagle3(config: Config, taps: int, target_embedding: Tensor | None) -> Graph:
     return Graph([output], logits, d.rope.context, target_features=_fuse_features(config, d, taps))
 
 
-def _fuse_features(config: Config, d: Decoder, taps: int) -> Value:
+def _fuse_features(config: Config, d: GraphBuilder, taps: int) -> Value:
     """The feature vector that the head reads, from the target's hidden states at one position."""
     width = config.size("target_hidden_size", d.hidden)
     parts: list[Value] = [HiddenInput(width) for _ in range(taps)]

@@ -4,7 +4,7 @@ import math
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
-from skipstone.models.blocks import FULL, SLIDING, Decoder
+from skipstone.models.blocks import FULL, SLIDING, GraphBuilder
 from skipstone.models.rope import read_rope
 
 # The published multimodal configs list only what differs from these.
@@ -24,7 +24,7 @@ def gemma3(config: Config, max_model_len: int | None) -> Graph:
     _check(config)
     full = _with_rope(config, FULL, config.number("rope_theta", 1e6))
     local = _with_rope(config, SLIDING, config.number("rope_local_base_freq", 1e4))
-    d = Decoder(full, max_model_len, qk_norm=True, norm_offset=1, gelu=True)
+    d = GraphBuilder(full, max_model_len, qk_norm=True, norm_offset=1, gelu=True)
     local_rope = read_rope(local.replaced(rope_scaling=None), d.heads.dim, max_model_len)
     scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
     period = config.size("sliding_window_pattern", 6)

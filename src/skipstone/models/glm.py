@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph, Projection
-from skipstone.models.blocks import Decoder
+from skipstone.models.blocks import GraphBuilder
 
 
 def glm(config: Config, max_model_len: int | None, post_norms: bool = False) -> Graph:
@@ -15,7 +15,7 @@ def glm(config: Config, max_model_len: int | None, post_norms: bool = False) -> 
         rms_norm_eps=1.5625e-7,
         max_position_embeddings=131_072,
     )
-    d = Decoder(config, max_model_len)
+    d = GraphBuilder(config, max_model_len)
     states = [x := d.embed()]
     for index in range(d.layers):
         layer = f"model.layers.{index}"
@@ -33,12 +33,12 @@ def glm4(config: Config, max_model_len: int | None) -> Graph:
     return glm(config, max_model_len, post_norms=True)
 
 
-def deinterleave_rope(d: Decoder, qkv: Sequence[Projection]) -> list[Projection]:
+def deinterleave_rope(d: GraphBuilder, qkv: Sequence[Projection]) -> list[Projection]:
     """Moves each pair (2i, 2i + 1) of a query's and a key's dimensions to (i, i + n).
 
     That is where `Rope` expects them. Permuting queries and keys alike changes no score.
     """
-    dim, rotated = d.heads.dim, 2 * len(d.rope.per_position)
+    dim, rotated = d.heads.dim, 2 * len(d.rope.inv_freq)
     order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, dim)]
     q, k = (
         part.take([head + at for head in range(0, part.weight.shape[0], dim) for at in order])

@@ -2,11 +2,11 @@
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
-from skipstone.models.blocks import Decoder
+from skipstone.models.blocks import GraphBuilder
 
 
 def llama(config: Config, max_model_len: int | None) -> Graph:
-    d = Decoder(config, max_model_len)
+    d = GraphBuilder(config, max_model_len)
     states = [x := d.embed()]
     for index in range(d.layers):
         layer = f"model.layers.{index}"

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
-from skipstone.models.blocks import Decoder
+from skipstone.models.blocks import GraphBuilder
 
 
 def mistral(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(
         num_key_value_heads=8, sliding_window=4096, max_position_embeddings=131_072
     )
-    d = Decoder(config, max_model_len)
+    d = GraphBuilder(config, max_model_len)
     states = [x := d.embed()]
     for index, window in enumerate(d.windows(["sliding_window" in config] * d.layers)):
         layer = f"model.layers.{index}"

@@ -2,12 +2,12 @@
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
-from skipstone.models.blocks import Decoder, projection
+from skipstone.models.blocks import GraphBuilder, projection
 
 
 def phi3(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
-    d = Decoder(config, max_model_len)
+    d = GraphBuilder(config, max_model_len)
     states = [x := d.embed()]
     for index, window in enumerate(d.windows(["sliding_window" in config] * d.layers)):
         layer = f"model.layers.{index}"

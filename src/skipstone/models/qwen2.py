@@ -2,12 +2,12 @@
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
-from skipstone.models.blocks import Decoder
+from skipstone.models.blocks import GraphBuilder
 
 
 def qwen2(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(sliding_window=4096, max_position_embeddings=32_768)
-    d = Decoder(config, max_model_len)
+    d = GraphBuilder(config, max_model_len)
     states = [x := d.embed()]
     for index, window in enumerate(qwen_windows(d)):
         layer = f"model.layers.{index}"
@@ -18,7 +18,7 @@ def qwen2(config: Config, max_model_len: int | None) -> Graph:
     return d.graph(states)
 
 
-def qwen_windows(d: Decoder) -> list[int]:
+def qwen_windows(d: GraphBuilder) -> list[int]:
     """Published configs name a window, and then switch it off."""
     if not d.config.flag("use_sliding_window", False) or "sliding_window" not in d.config:
         return [0] * d.layers

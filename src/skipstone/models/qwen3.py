@@ -2,13 +2,13 @@
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Graph
-from skipstone.models.blocks import Decoder
+from skipstone.models.blocks import GraphBuilder
 from skipstone.models.qwen2 import qwen_windows
 
 
 def qwen3(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(head_dim=128, sliding_window=4096, max_position_embeddings=32_768)
-    d = Decoder(config, max_model_len, qk_norm=True)
+    d = GraphBuilder(config, max_model_len, qk_norm=True)
     states = [x := d.embed()]
     for index, window in enumerate(qwen_windows(d)):
         layer = f"model.layers.{index}"

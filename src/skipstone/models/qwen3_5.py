@@ -8,7 +8,7 @@ from functools import partial
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph import values as g
-from skipstone.models.blocks import FULL, Decoder, linear, projection
+from skipstone.models.blocks import FULL, GraphBuilder, linear, projection
 from skipstone.models.qwen3_moe import count_experts, moe
 
 LINEAR = "linear_attention"
@@ -20,7 +20,7 @@ _MAX_DELTA_SIZE, _MAX_EXPERT_WIDTH = 4096, 65_536
 
 def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
     config = config.with_defaults(**_DEFAULTS)
-    d = Decoder(config, max_model_len, qk_norm=True, norm_offset=1)
+    d = GraphBuilder(config, max_model_len, qk_norm=True, norm_offset=1)
     states = [x := d.embed()]
     for index, kind in enumerate(_layer_kinds(d)):
         states.append(x := _layer(d, x, f"model.layers.{index}", kind))
@@ -34,7 +34,7 @@ def qwen3_5_moe(config: Config, max_model_len: int | None) -> g.Graph:
     return qwen3_5(config, max_model_len)
 
 
-def _mtp_head(d: Decoder, model: g.Graph) -> g.Graph:
+def _mtp_head(d: GraphBuilder, model: g.Graph) -> g.Graph:
     """At position p it reads token p, and the model's hidden state at p - 1 or its own."""
     embedded = g.Embed(replace(d.embedding, from_target=True))
     token = d.norm(embedded, "mtp.pre_fc_norm_embedding")
@@ -47,7 +47,7 @@ def _mtp_head(d: Decoder, model: g.Graph) -> g.Graph:
     return g.Graph([n], logits, model.context, target_features=features)
 
 
-def _layer(d: Decoder, x: g.Value, layer: str, kind: str, first_position: int = 0) -> g.Value:
+def _layer(d: GraphBuilder, x: g.Value, layer: str, kind: str, first_position: int = 0) -> g.Value:
     n = d.norm(x, f"{layer}.input_layernorm")
     x = x + (_attention(d, n, layer, first_position) if kind == FULL else _delta(d, n, layer))
     n = d.norm(x, f"{layer}.post_attention_layernorm")
@@ -56,7 +56,7 @@ def _layer(d: Decoder, x: g.Value, layer: str, kind: str, first_position: int = 
     return x + moe(d, n, f"{layer}.mlp", count_experts(d)) + _shared_expert(d, n, layer)
 
 
-def _shared_expert(d: Decoder, n: g.Value, layer: str) -> g.Value:
+def _shared_expert(d: GraphBuilder, n: g.Value, layer: str) -> g.Value:
     """sigmoid(w . n) MLP(n). The scalar gate is repeated, to scale the input of Wdown."""
     name = f"{layer}.mlp.shared_expert"
     inner = d.config.size("shared_expert_intermediate_size", 512, _MAX_EXPERT_WIDTH)
@@ -65,7 +65,7 @@ def _shared_expert(d: Decoder, n: g.Value, layer: str) -> g.Value:
     return linear(d.act(gate) * up * weight, f"{name}.down_proj", inner, d.hidden)
 
 
-def _attention(d: Decoder, n: g.Value, layer: str, first_position: int) -> g.Value:
+def _attention(d: GraphBuilder, n: g.Value, layer: str, first_position: int) -> g.Value:
     """Wo (Attention(q, k, v) * sigmoid(gate)). In Wq, each head's gate follows its query."""
     name, dim, width = f"{layer}.self_attn", d.heads.dim, d.heads.queries * d.heads.dim
     biased = d.config.flag("attention_bias", False)
@@ -81,7 +81,7 @@ def _attention(d: Decoder, n: g.Value, layer: str, first_position: int) -> g.Val
     return g.Linear(plain.x * g.Sigmoid(g.Linear(n, gate)), out)
 
 
-def _delta(d: Decoder, n: g.Value, layer: str) -> g.Value:
+def _delta(d: GraphBuilder, n: g.Value, layer: str) -> g.Value:
     name, heads = f"{layer}.linear_attn", _delta_heads(d.config)
     values = heads.values * heads.value_dim
     channels = 2 * heads.keys * heads.key_dim + values
@@ -107,7 +107,7 @@ def _delta_heads(config: Config) -> g.DeltaHeads:
     return g.DeltaHeads(keys, values, key_dim, value_dim, size("linear_conv_kernel_dim", 4))
 
 
-def _layer_kinds(d: Decoder) -> list[str]:
+def _layer_kinds(d: GraphBuilder) -> list[str]:
     every = d.config.size("full_attention_interval", 4)
     usual = [LINEAR if (index + 1) % every else FULL for index in range(d.layers)]
     kinds = d.config.items("layer_types", str) or usual

@@ -2,14 +2,14 @@
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph.values import Expert, Graph, Moe, Value
-from skipstone.models.blocks import Decoder, linear, projection
+from skipstone.models.blocks import GraphBuilder, linear, projection
 
 _MAX_EXPERTS = 2**17  # In all layers. The graph is built before any tensor is checked.
 
 
 def qwen3_moe(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
-    d = Decoder(config, max_model_len, qk_norm=True)
+    d = GraphBuilder(config, max_model_len, qk_norm=True)
     slides = config.flag("use_sliding_window", False) and "sliding_window" in config
     window = config.size("sliding_window") if slides else 0
     experts = count_experts(d)
@@ -26,7 +26,7 @@ def qwen3_moe(config: Config, max_model_len: int | None) -> Graph:
     return d.graph(states)
 
 
-def moe(d: Decoder, n: Value, name: str, count: int) -> Value:
+def moe(d: GraphBuilder, n: Value, name: str, count: int) -> Value:
     """The sum over the top-k experts of softmax(Wrouter n)[e] * MLP[e](n)"""
     inner, top_k = d.config.size("moe_intermediate_size"), d.config.size("num_experts_per_tok", 8)
     if top_k > count:
@@ -44,7 +44,7 @@ def moe(d: Decoder, n: Value, name: str, count: int) -> Value:
     return Moe(n, router_logits, experts, top_k, d.config.flag("norm_topk_prob", False))
 
 
-def count_experts(d: Decoder) -> int:
+def count_experts(d: GraphBuilder) -> int:
     key = "num_local_experts" if "num_local_experts" in d.config else "num_experts"
     count, maximum = d.config.count(key), _MAX_EXPERTS // d.layers
     if count > maximum:

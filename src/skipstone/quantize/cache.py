@@ -48,7 +48,7 @@ class PackedFile:
             key += os.fsencode(f"\0{target.checkpoint.folder.resolve()}\0{target.quantization}")
             key += target.plan.kv_cache_dtype.encode()
             # With LongRoPE, the target's frequencies depend on max_model_len.
-            state = (fingerprint, target.checkpoint.fingerprint, target.plan.attends[0].rope)
+            state = (fingerprint, target.checkpoint.fingerprint, target.plan.attention_ops[0].rope)
             fingerprint = hashlib.sha256(repr(state).encode()).hexdigest()[: len(fingerprint)]
         metadata = {"version": str(FORMAT_VERSION), "checkpoint": fingerprint}
         # Aligned so that every SIMD vector lies within one cache line.

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from skipstone.backends.draft_plan import check_drafter_config, wrong_target_error
 from skipstone.checkpoint.files import SPECULATOR_KEY
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError
-from skipstone.models.drafter import check_drafter_config, mismatch
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
@@ -32,6 +32,6 @@ def check_tokens(drafter: Checkpoint, target: Tokenizer) -> None:
         theirs, ours = own.token_bytes(token), target.token_bytes(token)
         # Fine-tunes rename the special tokens that their base left spare.
         if theirs != ours and token not in target.special_tokens:
-            raise mismatch(
+            raise wrong_target_error(
                 drafter, f"its token {token} is {theirs!r}, and this model's is {ours!r}"
             )

@@ -83,9 +83,9 @@ class NetworkDrafter:
             }
             started = self._clock()
             if spans:
-                hidden[list(spans)] = network.follow(list(spans.values()), hidden[list(spans)])
+                hidden[list(spans)] = network.decode(list(spans.values()), hidden[list(spans)])
             draws = [draft.choice.next_draw(row) for row, draft in enumerate(active)]
-            sampled = network.guess(hidden, draws)
+            sampled = network.sample(hidden, draws)
             if len(spans) == len(active):
                 self._cost.observe(list(spans.values()), self._clock() - started)
                 self._cost.update()
@@ -142,7 +142,7 @@ class NetworkDrafter:
         return [draft]
 
     def _backlog(self, draft: Draft) -> int:
-        return draft.span.start - self._network.known(draft.span.state, draft.span.start)
+        return draft.span.start - self._network.num_cached(draft.span.state, draft.span.start)
 
     def _pass_s(self, drafts: Sequence[Draft], more_rows: int = 0) -> float:
         rows, positions = len(drafts) + more_rows, sum(draft.span.start for draft in drafts)
@@ -173,7 +173,7 @@ class NetworkDrafter:
                 spans.append(Span(draft.span.state, start, tokens, int(done)))
             ready += [draft] * done
             left -= rows
-        return ready, self._network.read(spans)
+        return ready, self._network.prefill(spans)
 
     def _add(self, draft: Draft, token: int, logprob: float, sampled: bool, masked: bool) -> int:
         """Add the network's guess or lookup's, whichever is likelier."""

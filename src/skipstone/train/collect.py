@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule
+from skipstone.backends.protocol import Backend, Floats, SampleRequest, SamplingRule
 from skipstone.cache.store import Span, StateId
 from skipstone.errors import OutOfMemoryError
 from skipstone.text.tokenizer import common_prefix_length
@@ -128,7 +128,7 @@ class ExampleCollector:
                 self._prefix_states = np.concatenate(sequence.states)
             if span.outputs and not seed.has_reply:
                 rule = SamplingRule(temperature=self._temperature, seed=int(seed.key[:15], 16))
-                draws.append(Draw(output, rule, sequence.tokens, seed.reply_start))
+                draws.append(SampleRequest(output, rule, sequence.tokens, seed.reply_start))
                 sampling.append(sequence)
             row, output = row + len(span.tokens), output + span.outputs
         if draws:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from skipstone.checkpoint.config import Config
-from skipstone.models.blocks import Decoder
+from skipstone.models.blocks import GraphBuilder
 from skipstone.train.batch import PackedBatch
 
 LAYER, ATTENTION, MLP = "layers.0", "layers.0.self_attn", "layers.0.mlp"
@@ -48,7 +48,7 @@ class Eagle3Head:
         self.embedding = self.weights.get("embed_tokens", target_embedding.to(device))
         self.flags = Config(config)
         sizes = self.flags.section("transformer_layer_config")
-        self.sizes = Decoder(sizes, None)
+        self.sizes = GraphBuilder(sizes, None)
         sliding = sizes.items("layer_types", str)[:1] == ["sliding_attention"]
         self.window = sizes.size("sliding_window") if sliding else 0
 
@@ -97,7 +97,7 @@ class _ForwardPass:
             self._token_terms[part] = linear(embedded, token_half.contiguous()).float()
             self._state_weights[part] = state_half.contiguous()
         rope = head.sizes.rope
-        inv_freq = torch.tensor(rope.per_position, device=head.device)
+        inv_freq = torch.tensor(rope.inv_freq, device=head.device)
         angles = batch.positions[:, None, None] * inv_freq
         self._cos = (rope.factor * torch.cat([angles.cos(), angles.cos()], -1)).to(dtype)
         self._sin = (rope.factor * torch.cat([-angles.sin(), angles.sin()], -1)).to(dtype)

@@ -4,12 +4,12 @@ import logging
 
 import torch
 
+from skipstone.backends.draft_plan import DrafterPlan, check_drafter_config, plan_drafter
 from skipstone.bench.harness.results import Report
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
 from skipstone.export.states import choose_layers
-from skipstone.models.drafter import DrafterPlan, check_drafter_config, plan_drafter
 from skipstone.train.data import gather
 from skipstone.train.device import choose_device, keep_freed_memory
 from skipstone.train.exported import read_exported

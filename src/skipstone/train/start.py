@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from skipstone import __version__
+from skipstone.backends.draft_plan import VERSION, VERSION_KEY, DrafterPlan
 from skipstone.checkpoint.config import Config
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from skipstone.graph.values import Linear
-from skipstone.models.drafter import VERSION, VERSION_KEY, DrafterPlan
 from skipstone.train.batch import collate
 from skipstone.train.examples import ExampleStore
 from skipstone.train.head import ATTENTION, LAYER, MLP, Eagle3Head
@@ -71,7 +71,11 @@ def new_head(
 
 def check_trainable(earlier: DrafterPlan) -> None:
     names = [tensor.name for tensor in earlier.plan.tensors()]
-    if not earlier.taps or len(earlier.plan.attends) > 1 or any(".bias" in name for name in names):
+    if (
+        not earlier.taps
+        or len(earlier.plan.attention_ops) > 1
+        or any(".bias" in name for name in names)
+    ):
         raise ModelError(
             f"Training can go on only from an EAGLE-3 head of one layer without biases, which "
             f"{earlier.checkpoint.folder} is not. Leave --init out."

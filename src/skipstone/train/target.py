@@ -9,7 +9,7 @@ from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.engine.params import GenerationDefaults
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Quantization
 
@@ -19,14 +19,14 @@ class Target:
 
     def __init__(self, name: str | Path, quantization: Quantization, progress: Progress) -> None:
         self.name, self.quantization, self._progress = str(name), quantization, progress
-        folder = resolve_model(name, progress, check=describe)
+        folder = resolve_model(name, progress, check=build_graph)
         self.checkpoint = Checkpoint(folder)
         self.tokenizer = Tokenizer.load(folder)
         self.chat = Chat(ChatTemplate.load(folder), self.tokenizer)
         self.eos_token_ids = GenerationDefaults.from_config(
             self.checkpoint.generation_config, self.tokenizer.eos_token_id
         ).eos_token_ids
-        self.graph = describe(self.checkpoint.config)
+        self.graph = build_graph(self.checkpoint.config)
         self.plan = make_plan(self.graph)
         self.vocab_size, self.hidden_size = self.plan.embedding.shape
         self.num_layers = self.plan.output.id

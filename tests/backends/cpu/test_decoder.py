@@ -2,7 +2,7 @@
 
 import pytest
 
-from skipstone.backends.protocol import Draw, SamplingRule
+from skipstone.backends.protocol import SampleRequest, SamplingRule
 from skipstone.cache.store import Span
 from skipstone.engine.history import Extended
 from tests.backends.cpu.harness import load, new_state, random_tokens
@@ -17,7 +17,9 @@ def test_it_gives_the_same_tokens_and_stores_the_same_keys(tiny_model, quantizat
     ]
     prompts = [random_tokens(count) for count in (1, 40, 3)]
     rows = [(prompt[:-1], prompt[-1:]) for prompt in prompts for _ in prompt]
-    draws = [Draw(r, rule, Extended(*rows[r]), 1) for r in range(len(rows)) for rule in rules]
+    draws = [
+        SampleRequest(r, rule, Extended(*rows[r]), 1) for r in range(len(rows)) for rule in rules
+    ]
     with load(tiny_model, quantization, threads=1) as backend:
 
         def run(step):
@@ -39,5 +41,6 @@ def test_it_gives_the_same_tokens_and_stores_the_same_keys(tiny_model, quantizat
 def test_it_refuses_what_is_out_of_bounds(tiny_model, start, token, row, message):
     with load(tiny_model, threads=1) as backend, pytest.raises(ValueError, match=message):
         backend.decoder.decode(
-            [Span(new_state(backend, 1), start, [token], 1)], [Draw(row, SamplingRule(), [], 0)]
+            [Span(new_state(backend, 1), start, [token], 1)],
+            [SampleRequest(row, SamplingRule(), [], 0)],
         )

@@ -8,7 +8,7 @@ import pytest
 from skipstone import _core
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.cpu.sampler import CpuSampler
-from skipstone.backends.protocol import Draw, SamplingRule
+from skipstone.backends.protocol import SampleRequest, SamplingRule
 from tests.backends.cpu.harness import log_softmax
 
 VOCABULARY = 77
@@ -58,7 +58,9 @@ def probabilities(logits, rule, prompt=(), reply=(), allowed=None):
 
 def sample(sampler, logits, rules, prompt=(), reply=(), allowed=None):
     history, mask = [*prompt, *reply], mask_of(allowed, len(logits))
-    return sampler.sample(logits[None], [Draw(0, r, history, len(prompt), mask) for r in rules])
+    return sampler.sample(
+        logits[None], [SampleRequest(0, r, history, len(prompt), mask) for r in rules]
+    )
 
 
 def seeded(count, **settings):
@@ -119,7 +121,7 @@ def test_choices_and_positions_each_get_fresh_noise(sampler):
     rule = SamplingRule(temperature=1.0, seed=2**64 - 1)
     choices = [dataclasses.replace(rule, choice=index) for index in range(DRAWS)]
     check_distribution(sample(sampler, LOGITS, choices), probabilities(LOGITS, rule))
-    positions = [Draw(0, rule, range(length), 0) for length in range(DRAWS)]
+    positions = [SampleRequest(0, rule, range(length), 0) for length in range(DRAWS)]
     check_distribution(sampler.sample(LOGITS[None], positions), probabilities(LOGITS, rule))
 
 
@@ -200,7 +202,9 @@ def test_a_draw_is_the_same_alone_on_any_instruction_set_and_leaves_the_logits(s
     logits = np.random.default_rng(2).normal(0, 2, (5, VOCABULARY)).astype(np.float32)
     before = logits.copy()
     rules = [rule for settings in RULES.values() for rule in seeded(10, **settings)]
-    draws = [Draw(i % 5, rule, PROMPT + REPLY, len(PROMPT)) for i, rule in enumerate(rules)]
+    draws = [
+        SampleRequest(i % 5, rule, PROMPT + REPLY, len(PROMPT)) for i, rule in enumerate(rules)
+    ]
     together = sampler.sample(logits, draws)
     for isa in _core.supported_isas():
         other = CpuSampler(open_runtime(1, isa))
@@ -232,6 +236,8 @@ def test_the_score_of_an_impossible_token_is_finite(sampler):
 
 
 def test_every_part_of_a_large_vocabulary_has_noise_of_its_own(sampler):
-    draws = [Draw(0, SamplingRule(temperature=1, seed=seed), [], 0) for seed in range(1000)]
+    draws = [
+        SampleRequest(0, SamplingRule(temperature=1, seed=seed), [], 0) for seed in range(1000)
+    ]
     tokens = sampler.sample(np.zeros((1, 5000), np.float32), draws)
     assert np.histogram(tokens, 10, (0, 5000))[0].min() > 60  # Four deviations below 100.

@@ -9,25 +9,25 @@ from skipstone.backends.cpu.calibrate import load_weights
 from skipstone.backends.cpu.drafter import drafter_page_bytes
 from skipstone.backends.cpu.program import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
+from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
 from skipstone.backends.memory import MemoryEstimate, pages_for, size_kv_cache
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from skipstone.graph.plan import Plan, make_plan
 from skipstone.load_options import LoadOptions
 from skipstone.machine import available_memory_bytes
-from skipstone.models.architectures import describe
-from skipstone.models.drafter import has_mtp_head, plan_drafter
+from skipstone.models.architectures import build_graph
 from skipstone.quantize.layout import Layout, choose_format
 from skipstone.types import Progress, Quantization
 
 
 def check_config(config: Mapping[str, Any], options: LoadOptions) -> None:
-    describe(config)
+    build_graph(config)
 
 
 def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
     try:
-        return bool(describe(config))
+        return bool(build_graph(config))
     except ModelError:
         return False
 
@@ -82,4 +82,4 @@ def load_backend(
 
 
 def _plan(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
-    return make_plan(describe(checkpoint.config, options.max_model_len), options.kv_cache_dtype)
+    return make_plan(build_graph(checkpoint.config, options.max_model_len), options.kv_cache_dtype)

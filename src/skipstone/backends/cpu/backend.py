@@ -4,20 +4,28 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from mmap import mmap
 from time import perf_counter
 
 import skipstone._core as _core
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
-from skipstone.backends.cpu.mapped import MappedFiles
 from skipstone.backends.cpu.program import CpuModel, compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.memory import KVCacheSize
-from skipstone.backends.protocol import Backend, BackendInfo, Draw, Floats, Pass, output_rows
+from skipstone.backends.protocol import (
+    Backend,
+    BackendInfo,
+    Floats,
+    ForwardOutput,
+    SampleRequest,
+    output_rows,
+)
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import Recurrence, RecurrentStore
 from skipstone.cache.store import Span
-from skipstone.errors import OutOfMemoryError
+from skipstone.errors import ModelError, OutOfMemoryError
+from skipstone.quantize.layout import Arrays
 
 _MAX_REPLAY_ROWS = 128  # In one pass that rebuilds a recurrent state.
 # `FusedDecoder` keeps its buffer of logits, which a larger batch would grow for little gain.
@@ -37,6 +45,20 @@ class RooflineCost:
     attention_macs_per_pair: int  # For one token attending to one position, in all layers.
 
 
+class MappedFiles:
+    """Detects a mapped file that was truncated: reading it kills the process, or gives zeros."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        bases: dict[int, object] = {id(array.base): array.base for array in arrays.values()}
+        self._mappings = [base for base in bases.values() if isinstance(base, mmap)]
+
+    def check(self) -> None:
+        if any(mapping.size() < len(mapping) for mapping in self._mappings):
+            raise ModelError(
+                "The file of packed weights was cut short while in use. Load the model again."
+            )
+
+
 class FusedDecoder:
     """A decode step's forward pass, LM head and sampling in one call to the core."""
 
@@ -44,7 +66,7 @@ class FusedDecoder:
         self._core, self._pages, self._files = core, pages, files
         self._ended_at = 0.0
 
-    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+    def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
         if perf_counter() - self._ended_at > _MIN_CHECK_GAP_S:
             self._files.check()
         batch = []
@@ -127,10 +149,10 @@ class CpuBackend(Backend):
             layout.bytes_per_step,
             plan.multiply_adds - plan.head.multiply_adds,
             plan.head.multiply_adds,
-            sum(2 * attention.out.width for attention in plan.attends),
+            sum(2 * attention.out.width for attention in plan.attention_ops),
         )
 
-    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
+    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:
         self._files.check()
         if isinstance(self.state, RecurrentStore):
             for span in spans:
@@ -142,7 +164,7 @@ class CpuBackend(Backend):
         self.drafter.on_target_forward(spans, result.taps)
         return result
 
-    def _forward(self, spans: Sequence[Span], taps: Sequence[int]) -> Pass:
+    def _forward(self, spans: Sequence[Span], taps: Sequence[int]) -> ForwardOutput:
         pages, last = self.state.pages, self.info.num_layers
         # The last layer runs for output rows only, so to tap it, all rows must be outputs.
         every_row = last in taps
@@ -153,7 +175,9 @@ class CpuBackend(Backend):
         ids = list({last, *taps})
         with self._recurrences(spans) as recurrences:
             tapped = dict(zip(ids, self._program.run(batch, ids, (), recurrences), strict=True))
-        return Pass(tapped[last][output_rows(spans)] if every_row else tapped.pop(last), tapped)
+        return ForwardOutput(
+            tapped[last][output_rows(spans)] if every_row else tapped.pop(last), tapped
+        )
 
     def _replay(self, gap: Span) -> None:
         for at in range(0, len(gap.tokens), _MAX_REPLAY_ROWS):
@@ -167,7 +191,7 @@ class CpuBackend(Backend):
     def head(self, hidden: Floats) -> Floats:
         return self._head.apply(self._runtime, hidden, self.info.vocab_size)
 
-    def decode(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[int]:
+    def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
         if self.decoder and len(draws) <= _MAX_FUSED_ROWS:
             return self.decoder.decode(spans, draws)
         return super().decode(spans, draws)

@@ -16,10 +16,10 @@ import skipstone._core as _core
 from skipstone.backends.cpu.backend import CpuBackend
 from skipstone.backends.cpu.program import CpuModel
 from skipstone.backends.memory import KVCacheSize, pages_for
-from skipstone.backends.protocol import Draw, Floats, SamplingRule
+from skipstone.backends.protocol import Floats, SampleRequest, SamplingRule
 from skipstone.cache.store import Span
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.quantize import calibration_data
 from skipstone.quantize.cache import PackedFile
 from skipstone.quantize.calibration_data import MAX_LENGTH, SEQUENCES, Samples
@@ -54,7 +54,7 @@ def _calibrate_and_pack(
 
     def with_context(length: int) -> Layout:
         """Calibration has its own plan, so that packed bytes never depend on the load options."""
-        return Layout(checkpoint, make_plan(describe(checkpoint.config, length)), quantization)
+        return Layout(checkpoint, make_plan(build_graph(checkpoint.config, length)), quantization)
 
     # An MTP head only drafts, and calibrating it would double the first start's wait.
     if layout.prequantized or quantization == "none" or kind == "mtp":
@@ -94,7 +94,7 @@ def _collect_stats(runtime: _core.Runtime, model: CpuModel, progress: Progress) 
                 for observer in observers.values():
                     observer.power[:] *= _FIRST_POSITION_WEIGHT
         elif position >= backend.drafter.first_position:
-            observers[plan.head.name].see(backend.drafter.read(spans))
+            observers[plan.head.name].see(backend.drafter.prefill(spans))
     return {name: observer.power for name, observer in observers.items()}
 
 
@@ -152,7 +152,7 @@ def continue_texts(
         hidden = backend.forward(spans).hidden
         yield spans, hidden
         if ended := [i for i, text in enumerate(texts) if len(text) == position + 1]:
-            draws = [Draw(row, rules[i], texts[i], 1) for row, i in enumerate(ended)]
+            draws = [SampleRequest(row, rules[i], texts[i], 1) for row, i in enumerate(ended)]
             tokens = backend.sampler.sample(backend.head(hidden[ended]), draws)
             for i, token in zip(ended, tokens, strict=True):
                 texts[i].append(token)

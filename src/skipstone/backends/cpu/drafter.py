@@ -17,9 +17,9 @@ from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.program import CpuModel, compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
-from skipstone.backends.protocol import Draw, Floats
+from skipstone.backends.draft_plan import DrafterPlan
+from skipstone.backends.protocol import Floats, SampleRequest
 from skipstone.cache.store import Span, StateId
-from skipstone.models.drafter import DrafterPlan
 
 PageTable: TypeAlias = Callable[[StateId], list[int]]  # Gives a sequence's pages.
 
@@ -66,24 +66,24 @@ class DraftModel:
         """The target has run `spans`, so the drafter's cache for their positions is stale."""
         self._valid.reshape(-1)[self._slots(spans)] = False
 
-    def known(self, state: StateId, computed: int) -> int:
+    def num_cached(self, state: StateId, computed: int) -> int:
         valid = self._valid[self._pages(state)].reshape(-1)[self.first_position : computed]
         return computed if valid.all() else self.first_position + int(valid.argmin())
 
-    def read(self, spans: Sequence[Span]) -> Floats:
+    def prefill(self, spans: Sequence[Span]) -> Floats:
         hidden = self._run(spans, self._inputs(spans))
         computed = [replace(s, tokens=s.tokens[: len(s.tokens) - s.outputs]) for s in spans]
         self._valid.reshape(-1)[self._slots(computed)] = True
         return hidden
 
-    def follow(self, spans: Sequence[Span], hidden: Floats) -> Floats:
+    def decode(self, spans: Sequence[Span], hidden: Floats) -> Floats:
         return self._run(spans, [])
 
     def logits(self, hidden: Floats) -> Floats:
         """Over the drafter's own vocabulary."""
         return self._head.apply(self._runtime, hidden, len(self._token_ids))
 
-    def guess(self, hidden: Floats, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    def sample(self, hidden: Floats, draws: Sequence[SampleRequest]) -> list[tuple[int, float]]:
         logits = scattered = self.logits(hidden)
         if not self._same_ids:
             if len(self._scattered) < len(logits):
@@ -147,7 +147,7 @@ class EagleHead(DraftModel):
         inputs = [taps[tap] for tap in self.taps]
         self._features[slots] = self._feature_program.run(batch, [0], inputs)[0]
 
-    def follow(self, spans: Sequence[Span], hidden: Floats) -> Floats:
+    def decode(self, spans: Sequence[Span], hidden: Floats) -> Floats:
         hidden = hidden.copy()
         # Each position reads the output of the one before, so they cannot share a pass.
         for step in range(max(len(span.tokens) for span in spans)):

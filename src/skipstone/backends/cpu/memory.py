@@ -1,21 +1,19 @@
 """The shapes and sizes of the core's KV cache and recurrent state cache for a plan."""
 
 import skipstone._core as _core
-from skipstone.backends.memory import DEFAULT_KV_BYTES as DEFAULT_KV_BYTES
-from skipstone.backends.memory import WORKING_BYTES as WORKING_BYTES
 from skipstone.errors import ModelError
 from skipstone.graph.plan import Plan
 
 
 def kv_shape(plan: Plan) -> tuple[int, int, int, int]:
     """Attention layers, KV heads, the head dimension, and the bytes of one element."""
-    heads = plan.attends[0].heads
+    heads = plan.attention_ops[0].heads
     if heads.dim > _core.MAX_HEAD_DIM:
         raise ModelError(
             f"This model's attention heads are {heads.dim} wide, and the most supported is "
             f"{_core.MAX_HEAD_DIM}. Choose another model."
         )
-    return len(plan.attends), heads.kv, heads.dim, 1 if plan.kv_cache_dtype == "int8" else 2
+    return len(plan.attention_ops), heads.kv, heads.dim, 1 if plan.kv_cache_dtype == "int8" else 2
 
 
 def page_bytes(plan: Plan) -> int:

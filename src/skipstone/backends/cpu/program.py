@@ -8,9 +8,9 @@ from typing import Any, assert_never
 from numpy.typing import NDArray
 
 import skipstone._core as _core
+from skipstone.backends.draft_plan import DrafterPlan
 from skipstone.graph import ops
 from skipstone.graph.values import RopeFrequencies, Tensor
-from skipstone.models.drafter import DrafterPlan
 from skipstone.quantize.layout import Arrays, Layout, part_name
 
 
@@ -62,7 +62,7 @@ def compile_ops(
 
     @cache
     def rope(frequencies: RopeFrequencies) -> int:
-        return program.add_rope(frequencies.per_position, frequencies.factor)
+        return program.add_rope(frequencies.inv_freq, frequencies.factor)
 
     def attention(op: ops.AttentionOp) -> tuple[_core.Attention, int, int]:
         columns, mask = (op.key_column, op.value_column), (op.window, op.first_position)

@@ -11,6 +11,7 @@ import skipstone._core as _core
 from skipstone.backends.cpu.backend import CpuBackend
 from skipstone.backends.cpu.calibrate import continue_texts, gptq_quantizer, scratch_backend
 from skipstone.backends.cpu.runtime import open_runtime
+from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
 from skipstone.backends.protocol import Floats
 from skipstone.cache.store import Span
 from skipstone.checkpoint.hub import resolve_model
@@ -18,8 +19,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.source import QuantType
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
-from skipstone.models.drafter import has_mtp_head, plan_drafter
+from skipstone.models.architectures import build_graph
 from skipstone.quantize.calibration_data import MAX_LENGTH, SEQUENCES, Samples, choose_samples
 from skipstone.quantize.layout import Layout
 from skipstone.quantize.save import new_folder, update_manifest, write_model
@@ -50,10 +50,10 @@ def quantize_model(
     """Everything that can be refused is checked before any weight is read."""
     runtime = open_runtime(threads)
     with new_folder(output) as folder:
-        original = Checkpoint(resolve_model(model, progress, check=describe))
+        original = Checkpoint(resolve_model(model, progress, check=build_graph))
         if original.tensors.quantization:
             raise ModelError(f"{model} is quantized already. Name the model that it was made from.")
-        plan = make_plan(describe(original.config, MAX_LENGTH))
+        plan = make_plan(build_graph(original.config, MAX_LENGTH))
         original.require_all(plan.tensors())
         samples = choose_samples(original, plan, texts)
         mtp = plan_drafter(original, original, plan) if has_mtp_head(original) else None

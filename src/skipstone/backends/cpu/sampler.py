@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import skipstone._core as _core
-from skipstone.backends.protocol import Draw, Floats
+from skipstone.backends.protocol import Floats, SampleRequest
 from skipstone.types import TokenLogprob
 
 
@@ -11,7 +11,7 @@ class CpuSampler:
     def __init__(self, runtime: _core.Runtime) -> None:
         self.runtime = runtime
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Floats, draws: Sequence[SampleRequest]) -> list[int]:
         return _core.sample(self.runtime, logits, draws)
 
     def score(

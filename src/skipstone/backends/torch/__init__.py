@@ -4,7 +4,7 @@ Importing this module does not import torch, so models can be listed and sized w
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skipstone.backends.memory import MemoryEstimate
 from skipstone.backends.protocol import Backend
@@ -12,9 +12,6 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
 from skipstone.types import Progress
-
-if TYPE_CHECKING:
-    import torch  # noqa: F401
 
 
 def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:

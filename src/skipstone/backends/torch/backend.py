@@ -10,7 +10,7 @@ from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.memory import size_kv_cache
-from skipstone.backends.protocol import Backend, BackendInfo, Floats, Pass, output_rows
+from skipstone.backends.protocol import Backend, BackendInfo, Floats, ForwardOutput, output_rows
 from skipstone.backends.torch import loading
 from skipstone.backends.torch.batched import BatchedRunner
 from skipstone.backends.torch.linear import packed_bytes, replace_linears
@@ -83,12 +83,12 @@ class TorchBackend(Backend):
         self._mostly_on_core = unpacked - sum(t.weight.nbytes for t in tables) < packed // 8
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> Pass:
+    def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:
         self._set_threads(sum(len(s.tokens) * (s.start + len(s.tokens)) for s in spans))
         hidden, tapped = self._runner.run(spans, taps)
         rows = output_rows(spans)
         outputs = _to_numpy(hidden if len(rows) == len(hidden) else hidden[rows])
-        return Pass(outputs, {tap: _to_numpy(states) for tap, states in tapped.items()})
+        return ForwardOutput(outputs, {tap: _to_numpy(states) for tap, states in tapped.items()})
 
     @torch.inference_mode()
     def head(self, hidden: Floats) -> Floats:

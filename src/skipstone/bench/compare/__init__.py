@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.registry import check_config, choose_backend
+from skipstone.backends.registry import choose_backend
 from skipstone.bench import quality
 from skipstone.bench.compare import peers, workloads
 from skipstone.bench.compare.chart import chart_points, draw_chart
@@ -24,7 +24,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.datafiles.text import read_text
 from skipstone.graph.plan import make_plan
 from skipstone.load_options import LoadOptions
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
@@ -59,14 +59,14 @@ def measure(args: Namespace, progress: Progress) -> Report:
     del runtime  # Stops its threads.
     chosen = {name: getattr(args, name) for name in ("backend", "device", "trust_remote_code")}
     options = LoadOptions(**chosen, threads=args.threads)
-    folder = resolve_model(args.model, progress, partial(check_config, options=options))
+    folder = resolve_model(args.model, progress, partial(choose_backend, options=options))
     config, prompts = Checkpoint(folder).config, RandomPrompts(Tokenizer.load(folder))
     if choose_backend(config, options).backend == "torch":
         # Where config.json does not say, the server refuses a workload that is too long.
         context = config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
         engines = [torch_engine(args, prompts)]
     else:
-        context = make_plan(describe(config)).context
+        context = make_plan(build_graph(config)).context
         engines = list(native_engines(args, prompts, progress))
     rounds = _rounds_by_workload(args, context)
     engines += [*peer_server(args, prompts), *peers.peer_engines(args, fresh["threads"])]

@@ -18,7 +18,7 @@ from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.quantized import Manifest
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.loaded import LoadedModel, load_model
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import KVCacheDtype, Progress, Quantization
 
@@ -92,7 +92,7 @@ def specs_by_format(
 
 
 def find_model(name: str, progress: Progress) -> Checkpoint:
-    return Checkpoint(resolve_model(name, progress, check=describe))
+    return Checkpoint(resolve_model(name, progress, check=build_graph))
 
 
 class RandomPrompts:

@@ -19,7 +19,7 @@ from skipstone.bench.quality import scoring
 from skipstone.bench.quality.scoring import EvalText, Predict
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
@@ -78,7 +78,7 @@ def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Itera
     """The texts of --text, each with its reference, computed unless --reference-dir has it."""
     checkpoint = find_model(args.model, progress)
     # Refuse what the engine would, before transformers spends minutes on it.
-    checkpoint.require_all(make_plan(describe(checkpoint.config)).tensors())
+    checkpoint.require_all(make_plan(build_graph(checkpoint.config)).tensors())
     longest = min(args.tokens, checkpoint.config.get("max_position_embeddings", args.tokens))
     if not 4 <= args.context <= longest:
         raise BenchError(

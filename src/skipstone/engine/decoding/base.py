@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from skipstone.backends.protocol import Backend, Draw, Floats, SamplingRule
+from skipstone.backends.protocol import Backend, Floats, SampleRequest, SamplingRule
 from skipstone.cache.store import Span
 from skipstone.engine.events import Event, ProbeRows, Totals
 from skipstone.engine.history import Extended
@@ -47,18 +47,18 @@ class ChoiceState(SequenceState):
         """Append the guesses that can be used to `draft`, which the caller may later shorten."""
         self.draft = [*self.draft, *guesses[: self.draft_room]]
 
-    def next_draw(self, row: int) -> Draw:
+    def next_draw(self, row: int) -> SampleRequest:
         """How the token after `draft` would be sampled."""
         return self.draw(row, Extended(self.tokens, self.draft))
 
-    def draw(self, row: int, history: Sequence[int]) -> Draw:
+    def draw(self, row: int, history: Sequence[int]) -> SampleRequest:
         """How to sample the token after `history` from `row` of the logits."""
         request = self.request
         too_short = len(history) - request.prompt_len < request.params.min_tokens
         mask = request.min_tokens_mask if too_short else request.mask
         if request.bad_words and (banned := request.bad_words.after(history, request.prompt_len)):
             mask = ban_tokens(mask, request.vocab_size, banned)
-        return Draw(row, self._rule, history, request.prompt_len, mask)
+        return SampleRequest(row, self._rule, history, request.prompt_len, mask)
 
     def append_token(self, token: int, logprob: TokenLogprob | None) -> Delta:
         self.tokens.append(token)
@@ -184,7 +184,7 @@ class Decoding(ABC, Generic[C]):
         """Set `choice.draft`, if the decoding has a guess. Called where no drafter gave one."""
         return
 
-    def token_only_draws(self, choice: C, span: Span, first_row: int) -> list[Draw] | None:
+    def token_only_draws(self, choice: C, span: Span, first_row: int) -> list[SampleRequest] | None:
         """A draw for each of the span's rows, if a sampled token is all that any of them needs.
 
         A pass in which no span gives None runs in one call to the back end.
@@ -198,7 +198,7 @@ class Decoding(ABC, Generic[C]):
     @abstractmethod
     def request_rows(
         self, choice: C, num_rows: int, first_row: int
-    ) -> tuple[Sequence[int], list[Draw]]:
+    ) -> tuple[Sequence[int], list[SampleRequest]]:
         """Which of the span's `num_rows` output rows need logits, and what to sample from them.
 
         The rows are in ascending order. Draws find their logits from `first_row` on.

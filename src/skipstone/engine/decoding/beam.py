@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from skipstone.backends.protocol import Draw, Floats, Sampler
+from skipstone.backends.protocol import Floats, Sampler, SampleRequest
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import ChoiceState, Decoding, SpanOutput
 from skipstone.engine.request import RequestState
@@ -52,7 +52,7 @@ class BeamSearch(Decoding[Beam]):
 
     def request_rows(
         self, choice: Beam, num_rows: int, first_row: int
-    ) -> tuple[Sequence[int], list[Draw]]:
+    ) -> tuple[Sequence[int], list[SampleRequest]]:
         return (0,), []
 
     def commit(self, choice: Beam, output: SpanOutput, now: float) -> None:
@@ -110,7 +110,7 @@ class BeamSearch(Decoding[Beam]):
 
 
 def _find_candidates(
-    sampler: Sampler, logits: Floats, draw: Draw, request: RequestState
+    sampler: Sampler, logits: Floats, draw: SampleRequest, request: RequestState
 ) -> list[Candidate]:
     """A beam's best next tokens: enough to fill every beam even if each end token is among them."""
     width, top = request.params.beam_width or 1, request.params.logprobs
@@ -135,7 +135,7 @@ def _find_candidates(
     return [Candidate(token, float(gains[token]), logprobs.get(token)) for token in best]
 
 
-def _apply_penalties(logprobs: Floats, draw: Draw) -> Floats:
+def _apply_penalties(logprobs: Floats, draw: SampleRequest) -> Floats:
     """Bias, penalties and mask, in place. In a search they act on logprobs and not on logits."""
     rule = draw.rule
     for token, bias in rule.logit_bias.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from skipstone.backends.protocol import Draw
+from skipstone.backends.protocol import SampleRequest
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import Decoding, SpanOutput
 from skipstone.engine.decoding.guided_choice import GuidedChoice, PlannedRow
@@ -33,7 +33,7 @@ class GuidedDecoding(Decoding[GuidedChoice]):
 
     def request_rows(
         self, choice: GuidedChoice, num_rows: int, first_row: int
-    ) -> tuple[Sequence[int], list[Draw]]:
+    ) -> tuple[Sequence[int], list[SampleRequest]]:
         wanted = self._wanted_rows(choice, num_rows)
         rows = sorted({row for _, row, _ in wanted})
         extra = [*choice.forced, *choice.draft]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from skipstone.backends.protocol import Draw, TokenMask
+from skipstone.backends.protocol import SampleRequest, TokenMask
 from skipstone.engine.decoding.annotator import annotate
 from skipstone.engine.decoding.base import ChoiceState, Decoding, Sample
 from skipstone.engine.decoding.constraint import ConstraintState
@@ -105,14 +105,14 @@ class GuidedChoice(ChoiceState):
             at += len(run)
         self._draft_check_s += time.perf_counter() - started
 
-    def next_draw(self, row: int) -> Draw:
+    def next_draw(self, row: int) -> SampleRequest:
         planned = self.rows[len(self.forced) + len(self.draft)]
         if self.request.grammar:
             planned.compute_mask()
         history = Extended(self.tokens, [*self.forced, *self.draft])
         return self.draw_for(replace(planned), row, history)  # A copy: its mask is overwritten.
 
-    def draw_for(self, planned: PlannedRow, row: int, history: Sequence[int]) -> Draw:
+    def draw_for(self, planned: PlannedRow, row: int, history: Sequence[int]) -> SampleRequest:
         """`draw` under the constraint, whose mask wins where the request's own leave no token."""
         request, draw = self.request, self.draw(row, history)
         if planned.constraint is None:
@@ -125,7 +125,7 @@ class GuidedChoice(ChoiceState):
         planned.mask = requested if planned.mask is None else intersect(planned.mask, requested)
         temperature = planned.constraint.temperature
         rule = draw.rule if temperature is None else replace(draw.rule, temperature=temperature)
-        return Draw(row, rule, history, draw.prompt_len, planned.mask)
+        return SampleRequest(row, rule, history, draw.prompt_len, planned.mask)
 
     def accept_samples(
         self, extra: Sequence[int], samples: Iterator[Sample], mask_wait_s: float

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skipstone.backends.protocol import Draw
+from skipstone.backends.protocol import SampleRequest
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import ChoiceState, Decoding, SpanOutput
 from skipstone.engine.history import Extended
@@ -15,7 +15,7 @@ class Sampling(Decoding[ChoiceState]):
 
     def token_only_draws(
         self, choice: ChoiceState, span: Span, first_row: int
-    ) -> list[Draw] | None:
+    ) -> list[SampleRequest] | None:
         decoding = choice.num_generated and span.start + 1 == len(choice.tokens)
         if decoding and self.request.num_logprobs is None:
             return _draws(choice, span.outputs, first_row)
@@ -23,7 +23,7 @@ class Sampling(Decoding[ChoiceState]):
 
     def request_rows(
         self, choice: ChoiceState, num_rows: int, first_row: int
-    ) -> tuple[Sequence[int], list[Draw]]:
+    ) -> tuple[Sequence[int], list[SampleRequest]]:
         if choice.num_generated:
             return range(num_rows), _draws(choice, num_rows, first_row)
         if not self.request.params.max_tokens:
@@ -58,7 +58,7 @@ class Sampling(Decoding[ChoiceState]):
         self._send(choice, delta)
 
 
-def _draws(choice: ChoiceState, num_rows: int, first_row: int) -> list[Draw]:
+def _draws(choice: ChoiceState, num_rows: int, first_row: int) -> list[SampleRequest]:
     """A draw after the last known token, and one after each token of the draft."""
     draws = [choice.draw(first_row, choice.tokens)]
     for row in range(1, num_rows):

@@ -17,7 +17,7 @@ from skipstone.types import Progress
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     name: str
     source: str | Path  # As the operator gave it, or a folder that was found in the cache.
 
@@ -44,27 +44,27 @@ class Catalog:
         cached = sorted(name for folder, name in by_folder.items() if self._can_run(folder))
         return list(dict.fromkeys([*self.allowed, *cached]))
 
-    def find(self, name: str) -> Entry | None:
+    def find(self, name: str) -> CatalogEntry | None:
         for spelling in (name, name.removesuffix("@main")):
             if spelling in self.allowed:
-                return Entry(spelling, spelling)
+                return CatalogEntry(spelling, spelling)
         cached = self._cached()
         if folder := cached.get(name):
             # Under its first name, so that a branch and its commit are loaded once.
-            return Entry(next(name for name in cached if cached[name] == folder), folder)
+            return CatalogEntry(next(name for name in cached if cached[name] == folder), folder)
         return None
 
-    def fetch(self, entry: Entry, progress: Progress) -> Path:
+    def fetch(self, entry: CatalogEntry, progress: Progress) -> Path:
         with terminal_progress() as shown:
             return registry.fetch_model(entry.source, self.options, _both(progress, shown))
 
-    def least_bytes(self, folder: Path) -> int:
+    def min_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
         estimate = registry.estimate_memory(Checkpoint(folder), self.options)
         return WORKING_BYTES + estimate.weight_bytes + estimate.kv_bytes
 
     def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
-        """`spare_bytes` is what other models leave beyond `least_bytes`, if there are any."""
+        """`spare_bytes` is what other models leave beyond `min_bytes`, if there are any."""
         options, overrides = self.options, {}
         if spare_bytes is not None and not (options.kv_cache_bytes or options.kv_cache_tokens):
             # The usual default would count on memory that their KV caches are yet to fill.

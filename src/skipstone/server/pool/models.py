@@ -16,7 +16,7 @@ from skipstone.errors import EngineError, OutOfMemoryError, SkipstoneError
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes
 from skipstone.protocols.errors import ApiError
-from skipstone.server.pool.catalog import Catalog, Entry
+from skipstone.server.pool.catalog import Catalog, CatalogEntry
 from skipstone.types import Progress
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class PooledModel:
     """A model that the pool knows, whether or not it is loaded."""
 
     name: str
-    entry: Entry | None  # None for the model that stays loaded.
+    entry: CatalogEntry | None  # None for the model that stays loaded.
     model: LoadedModel | None = None
     loading: asyncio.Task[LoadedModel] | None = None
     watchers: list[Progress] = field(default_factory=list)
@@ -164,7 +164,7 @@ class ModelPool:
 
     async def _make_room(self, catalog: Catalog, folder: Path) -> int | None:
         """Unload idle models until this one fits. Gives the spare bytes, or None if it is alone."""
-        needed = await asyncio.to_thread(catalog.least_bytes, folder)
+        needed = await asyncio.to_thread(catalog.min_bytes, folder)
         while True:
             await self._wait_for_unloads()
             if not self.loaded:

@@ -13,7 +13,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from skipstone.graph.plan import Plan, make_plan
 from skipstone.graph.values import Tensor
-from skipstone.models.architectures import describe
+from skipstone.models.architectures import build_graph
 from skipstone.models.eagle3 import EMBEDDING, eagle3, tapped_layers
 
 _log = logging.getLogger("skipstone")
@@ -40,7 +40,7 @@ def check_drafter_config(config: dict[str, Any]) -> None:
         raise ModelError("The drafter was made by a newer Skipstone. Upgrade, or train it again.")
     kind = config.get(SPECULATOR_KEY)
     if kind is None:
-        if make_plan(describe(config)).recurrent_ops:
+        if make_plan(build_graph(config)).recurrent_ops:
             raise ModelError(
                 "The draft model has recurrent layers, which a drafter cannot have. Choose an "
                 'EAGLE-3 head, or speculate with "auto", which uses the head that a model ships.'
@@ -54,7 +54,7 @@ def check_drafter_config(config: dict[str, Any]) -> None:
 
 def has_mtp_head(model: Checkpoint) -> bool:
     """Whether the checkpoint holds an MTP head, and so can be given as its own drafter."""
-    graph = describe(model.config).mtp_head
+    graph = build_graph(model.config).mtp_head
     if graph is None or not model.tensors.has((plan := make_plan(graph)).linears[0].name):
         return False
     try:
@@ -66,7 +66,7 @@ def has_mtp_head(model: Checkpoint) -> bool:
 
 
 def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> DrafterPlan:
-    if drafter is target and (graph := describe(target.config).mtp_head):
+    if drafter is target and (graph := build_graph(target.config).mtp_head):
         plan, last = make_plan(graph), target_plan.output.id
         target.require_all(plan.tensors())
         token_ids = np.arange(plan.head.out.width)
@@ -74,14 +74,14 @@ def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> 
     check_drafter_config(drafter.config)
     if SPECULATOR_KEY in drafter.config:
         return _plan_eagle3(drafter, target, target_plan)
-    plan = make_plan(describe(drafter.config))
+    plan = make_plan(build_graph(drafter.config))
     drafter.require_all(plan.tensors())
     # Models of one family pad their vocabularies differently.
     shared = min(plan.head.out.width, target_plan.head.out.width)
     return DrafterPlan("model", drafter, plan, target_plan, (), np.arange(shared))
 
 
-def mismatch(drafter: Checkpoint, reason: str) -> ModelError:
+def wrong_target_error(drafter: Checkpoint, reason: str) -> ModelError:
     return ModelError(
         f"The drafter in {drafter.folder} was made for another model: {reason}. Choose a drafter "
         'for this one, or speculate with "auto".'
@@ -95,17 +95,23 @@ def _plan_eagle3(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Dra
     vocabulary, hidden = embedding.shape
     width = sizes.size("hidden_size")
     if (expected := config.size("target_hidden_size", width)) != hidden:
-        raise mismatch(head, f"it reads states {expected} wide, and this model's are {hidden} wide")
+        raise wrong_target_error(
+            head, f"it reads states {expected} wide, and this model's are {hidden} wide"
+        )
     if (expected := sizes.size("vocab_size")) != vocabulary:
-        raise mismatch(head, f"it knows {expected:,} tokens, and this model has {vocabulary:,}")
+        raise wrong_target_error(
+            head, f"it knows {expected:,} tokens, and this model has {vocabulary:,}"
+        )
     taps = tapped_layers(config, layers)
     if not all(0 <= tap <= layers for tap in taps):
-        raise mismatch(head, f"it reads the layers {taps}, and this model has {layers}")
+        raise wrong_target_error(head, f"it reads the layers {taps}, and this model has {layers}")
     verifier = config.section("speculators_config").section("verifier")
     theirs = verifier.items("architectures", str)
     ours = Config(target.config).items("architectures", str)
     if theirs and ours and set(theirs).isdisjoint(ours):
-        raise mismatch(head, f"its verifier is a {theirs[0]!r}, and this model is a {ours[0]!r}")
+        raise wrong_target_error(
+            head, f"its verifier is a {theirs[0]!r}, and this model is a {ours[0]!r}"
+        )
 
     shares = not head.tensors.has(EMBEDDING) and width == hidden
     plan = make_plan(eagle3(config, len(taps), embedding if shares else None))
@@ -115,7 +121,9 @@ def _plan_eagle3(head: Checkpoint, target: Checkpoint, target_plan: Plan) -> Dra
     name = verifier.text("name_or_path", "")
     frozen = not shares and width == hidden and not config.flag("embed_requires_grad", False)
     if frozen and not _is_named(target, name) and not _shares_embedding(head, target, embedding):
-        raise mismatch(head, f"its verifier is {name!r}, whose embedding is not this model's")
+        raise wrong_target_error(
+            head, f"its verifier is {name!r}, whose embedding is not this model's"
+        )
     token_ids = _token_ids(head, plan.head.out.width, vocabulary)
     return DrafterPlan("eagle3", head, plan, target_plan, tuple(taps), token_ids)
 
