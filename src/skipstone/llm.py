@@ -15,7 +15,7 @@ from skipstone.engine.events import ProbeRows
 from skipstone.engine.host.stream import Stream, bind
 from skipstone.engine.params import check_token_ids
 from skipstone.errors import ConfigError, RequestError
-from skipstone.export.states import choose_layers, joined, probing
+from skipstone.export.states import choose_layers, concat_states, with_probe
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.prepare import prepare
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
@@ -207,13 +207,13 @@ class LLM:
         probed: list[list[ProbeRows]] = [[] for _ in batch.generations]
         with contextlib.ExitStack() as stack:
             streams = [
-                stack.enter_context(self._model.submit(probing(each.requests[0], chosen), parts))
+                stack.enter_context(self._model.submit(with_probe(each.requests[0], chosen), parts))
                 for each, parts in zip(batch.generations, probed, strict=True)
             ]
             arrays = []
             for stream, parts in zip(streams, probed, strict=True):
                 stream.result()
-                arrays.append(joined(parts, chosen))
+                arrays.append(concat_states(parts, chosen))
                 parts.clear()
         return arrays if batch.many else arrays[0]
 

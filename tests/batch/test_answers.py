@@ -102,7 +102,9 @@ def test_a_fault_of_the_server_spoils_one_row_but_a_full_disk_none(
         tmp_path / "states",
     )
     with monkeypatch.context() as full:
-        full.setattr("skipstone.export.folder.Slot._write", fail(OSError(errno.ENOSPC, "Full")))
+        full.setattr(
+            "skipstone.export.folder.PendingFile._write", fail(OSError(errno.ENOSPC, "Full"))
+        )
         status, _, err = cli(*argv)
     assert (status, "Free some space" in err, output.exists()) == (1, True, False)
     assert cli(*argv)[0] == 0

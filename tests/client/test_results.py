@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from skipstone.client import APIError, InvalidResponseError
-from skipstone.client.recording import Recording, read_body
-from skipstone.client.result import fold
+from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.result import to_result
 from tests.client.scripted import delta, events
 
 USAGE = {
@@ -42,7 +42,7 @@ WHOLE = {"choices": [{"message": MESSAGE, "finish_reason": "tool_calls"}], "usag
 def result(*pieces):
     """The request is sent at 100 s, and a piece arrives every 2 s."""
     timed = [(102.0 + 2 * at, piece) for at, piece in enumerate(pieces)]
-    return fold(read_body(Recording(100.0, 200, pieces=timed)), 100.0)
+    return to_result(read_body(RawResponse(100.0, 200, pieces=timed)), 100.0)
 
 
 def said(got):

@@ -8,25 +8,25 @@ import pytest
 from safetensors import safe_open
 
 from skipstone import ConfigError
-from skipstone.export.file import ExportError, Source
-from skipstone.export.folder import ExportFolder, NoRoomError, Slot
+from skipstone.export.file import ExportError, HiddenStatesSpec
+from skipstone.export.folder import ExportFolder, NoRoomError, PendingFile
 
-SOURCE = Source(model='a "🦊"', quantization="q8", layers=(2, 0), hidden_size=3)
+SOURCE = HiddenStatesSpec(model='a "🦊"', quantization="q8", layers=(2, 0), hidden_size=3)
 STATES = np.arange(5 * 2 * 3, dtype=np.float32).reshape(5, 2, 3)
 
 
 def saved(folder, size):
-    slot = Slot(folder)
-    slot.reserve(size)
-    slot.write([b"x" * size])
-    return slot
+    pending = PendingFile(folder)
+    pending.reserve(size)
+    pending.write([b"x" * size])
+    return pending
 
 
 def test_the_library_reads_the_file_and_its_versioned_metadata(tmp_path):
-    slot = Slot(ExportFolder(tmp_path, 10**6))
-    slot.write(SOURCE.encode([9, 8, 7, 6, 5], 4, [STATES[:2], STATES[2:]]))
-    assert slot.path.stat().st_size == SOURCE.file_bytes(5)
-    with safe_open(slot.path, "np") as file:
+    pending = PendingFile(ExportFolder(tmp_path, 10**6))
+    pending.write(SOURCE.encode([9, 8, 7, 6, 5], 4, [STATES[:2], STATES[2:]]))
+    assert pending.path.stat().st_size == SOURCE.file_bytes(5)
+    with safe_open(pending.path, "np") as file:
         assert np.array_equal(file.get_tensor("hidden_states"), STATES)
         token_ids = file.get_tensor("token_ids")
         assert (token_ids.dtype, token_ids.tolist()) == (np.int64, [9, 8, 7, 6, 5])
@@ -43,23 +43,23 @@ def test_the_library_reads_the_file_and_its_versioned_metadata(tmp_path):
 @pytest.mark.parametrize("states", [STATES[:4], STATES + np.inf])
 def test_missing_or_infinite_rows_leave_no_file(tmp_path, states):
     with pytest.raises(ExportError):
-        Slot(ExportFolder(tmp_path, 10**6)).write(SOURCE.encode([1] * 5, 5, [states]))
+        PendingFile(ExportFolder(tmp_path, 10**6)).write(SOURCE.encode([1] * 5, 5, [states]))
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_file_has_its_name_only_once_it_is_whole(tmp_path):
-    slot = Slot(ExportFolder(tmp_path, 100))
+    pending = PendingFile(ExportFolder(tmp_path, 100))
 
     def pieces():
         yield b"a"
         assert list(tmp_path.glob("*.safetensors")) == []
         yield b"b"
 
-    slot.write(pieces())
-    assert slot.path.read_bytes() == b"ab"
+    pending.write(pieces())
+    assert pending.path.read_bytes() == b"ab"
     assert sorted(file.name for file in tmp_path.iterdir()) == [
-        slot.path.name,
-        f"{slot.path.name}.lock",
+        pending.path.name,
+        f"{pending.path.name}.lock",
     ]
 
 
@@ -67,7 +67,7 @@ def test_the_budget_counts_files_and_reservations_until_they_go(tmp_path):
     (tmp_path / "hs_0.safetensors").write_bytes(b"x" * 100)  # A client's own.
     first = saved(ExportFolder(tmp_path, 100), 40)
     folder = ExportFolder(tmp_path, 100)  # After a restart.
-    waiting = Slot(folder)
+    waiting = PendingFile(folder)
     waiting.reserve(40)
     with pytest.raises(NoRoomError, match="80 of the budget of 100"):
         saved(folder, 21)
@@ -80,28 +80,31 @@ def test_the_budget_counts_files_and_reservations_until_they_go(tmp_path):
 
 
 @pytest.mark.parametrize("steps", ["discard reserve write", "reserve write discard"])
-def test_a_discarded_slot_leaves_nothing_whatever_the_order(tmp_path, steps):
+def test_a_discarded_pending_leaves_nothing_whatever_the_order(tmp_path, steps):
     folder = ExportFolder(tmp_path, 100)
-    slot, arguments = Slot(folder), {"reserve": [100], "write": [[b"x" * 100]], "discard": []}
+    pending, arguments = (
+        PendingFile(folder),
+        {"reserve": [100], "write": [[b"x" * 100]], "discard": []},
+    )
     for step in steps.split():
-        getattr(slot, step)(*arguments[step])
+        getattr(pending, step)(*arguments[step])
     assert list(tmp_path.iterdir()) == []
     saved(folder, 100)
 
 
 def test_a_discard_stops_a_write_that_has_begun(tmp_path):
-    slot = Slot(ExportFolder(tmp_path, 100))
-    discarding = threading.Thread(target=slot.discard)
+    pending = PendingFile(ExportFolder(tmp_path, 100))
+    discarding = threading.Thread(target=pending.discard)
 
     def pieces():
         yield b"a"
         discarding.start()
-        while not slot._discarded:
+        while not pending._discarded:
             time.sleep(0.001)
         yield b"b"
         pytest.fail("The write went on.")
 
-    slot.write(pieces())
+    pending.write(pieces())
     assert list(tmp_path.iterdir()) == []
     discarding.join()
 

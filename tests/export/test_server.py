@@ -192,7 +192,7 @@ def test_hanging_up_during_the_prompt_returns_the_room(serve_fake, folder):
     with send(server, body):
         server.backend.wait_for_pass(1)
         server.refusal(COMPLETIONS, body, 507)
-    wait_until(lambda: exporter.folder._held_bytes == 0)
+    wait_until(lambda: exporter.folder._reserved_bytes == 0)
     server.backend.release()
     post(server, **body)
     assert len(list(folder.glob("*.safetensors"))) == 1

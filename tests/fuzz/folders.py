@@ -14,7 +14,7 @@ from skipstone import LLM, EngineError, SkipstoneError
 from skipstone.bench.compare.results import ComparisonFile
 from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
 from skipstone.train.exported import read_exported
-from skipstone.train.target import Target
+from skipstone.train.target import TargetModel
 from tests.fuzz.mutate import mutate_file
 from tests.samples.write import FILES
 from tests.speculate.heads import write_head
@@ -138,7 +138,7 @@ def quantized_models(folder):
 
 
 def hidden_states(folder):
-    target = Target(FILES / "model", "none", lambda *_: None)
+    target = TargetModel(FILES / "model", "none", lambda *_: None)
 
     def case(rng):
         states = damaged(rng, FILES / "states-v1", folder / "states", ["*.safetensors"])
@@ -165,7 +165,7 @@ def training_runs(folder):
     from skipstone.train.folder import open_run
     from skipstone.train.trainer import Trainer
 
-    target = Target(FILES / "model", "none", lambda *_: None)
+    target = TargetModel(FILES / "model", "none", lambda *_: None)
 
     def case(rng):
         parts = ["training/run.json", "training/*.safetensors", "training/*.safetensors"]

@@ -8,8 +8,8 @@ from skipstone import LLM, ModelError
 from skipstone.bench.compare.results import ComparisonFile
 from skipstone.bench.harness.results import BenchError
 from skipstone.client import InvalidResponseError
-from skipstone.client.recording import Recording, read_body
-from skipstone.client.result import fold
+from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.result import to_result
 from tests.backends.cpu.harness import edit_config
 from tests.samples.write import FILES
 from tests.speculate.heads import write_head
@@ -19,7 +19,7 @@ HALF = "\ud83e"
 
 
 def folded(reply):
-    return fold(read_body(Recording(0.0, 200, "", [(1.0, json.dumps(reply).encode())])), 0.0)
+    return to_result(read_body(RawResponse(0.0, 200, "", [(1.0, json.dumps(reply).encode())])), 0.0)
 
 
 def test_half_a_character_in_a_calls_arguments_is_passed_on():

@@ -9,8 +9,8 @@ from skipstone.batch.rows import InputFile
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS
 from skipstone.chat.formats.base import Call
 from skipstone.chat.parser import ReplyFormat
-from skipstone.client.recording import Recording, read_body
-from skipstone.client.result import fold
+from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.result import to_result
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.datafiles.traffic import TrafficLog
 from tests.chat.test_parser import TOOLS, read
@@ -64,9 +64,9 @@ def event_streams(_folder):
     """Only Skipstone's errors are raised, and the cuts between packets change nothing."""
 
     def outcome(status, pieces):
-        recording = Recording(0.0, status, "1", [(1.0, piece) for piece in pieces])
+        recording = RawResponse(0.0, status, "1", [(1.0, piece) for piece in pieces])
         try:
-            return repr(fold(read_body(recording), 0.0))
+            return repr(to_result(read_body(recording), 0.0))
         except SkipstoneError as error:
             return repr(error)
 

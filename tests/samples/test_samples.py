@@ -18,8 +18,8 @@ from skipstone.cli import main
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.train.exported import read_exported
-from skipstone.train.seeds import read_seeds
-from skipstone.train.target import Target
+from skipstone.train.seeds import read_inputs
+from skipstone.train.target import TargetModel
 from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits, random_tokens
 from tests.samples.write import FILES, PROMPTS
 
@@ -55,7 +55,7 @@ def read(file):
 
 
 def target():
-    return Target("model", "none", lambda *_: None)
+    return TargetModel("model", "none", lambda *_: None)
 
 
 def test_every_format_has_a_sample(pytestconfig):
@@ -92,7 +92,7 @@ def test_a_traffic_log(llm):
     for line, reply in zip(lines, replies, strict=True):
         assert line.token_ids == list(reply.prompt_token_ids)
         assert line.record["output_ids"] == list(reply.choices[0].token_ids)
-    seeds = read_seeds(Path("traffic-v1.jsonl"), target(), None, False)
+    seeds = read_inputs(Path("traffic-v1.jsonl"), target(), None, False)
     assert [len(seed.token_ids) - seed.reply_start for seed in seeds] == [6, 6, 6]
 
 

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from skipstone.errors import ModelError, RequestError
 from skipstone.text.detokenizer import Detokenizer
-from skipstone.text.tokenizer import OverlongError, Tokenizer
+from skipstone.text.tokenizer import PromptTooLongError, Tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80)
 TEXTS = st.lists(st.sampled_from([*"ab ,\né🦊語\ufffd", " ab", "<s>"]), max_size=12).map("".join)
@@ -161,7 +161,7 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content):
 
 def test_a_huge_text_is_refused_early_only_if_it_cannot_fit(smol):
     tokenizer = Tokenizer(smol)
-    with pytest.raises(OverlongError, match="context holds 8192"):
+    with pytest.raises(PromptTooLongError, match="context holds 8192"):
         tokenizer.encode("A word. " * 250_000, limit=8192)
     sparse = ("-" * 999 + "\n") * 80
     ids = tokenizer.encode(sparse)

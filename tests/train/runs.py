@@ -4,7 +4,7 @@ import random
 
 from safetensors.numpy import load_file
 
-from skipstone.train.options import Options
+from skipstone.train.options import TrainOptions
 from skipstone.train.pipeline import train
 from tests.batch.jobs import write_lines
 from tests.tiny import WORDS
@@ -26,7 +26,9 @@ def write_prompts(file, count):
 
 
 def run(model, out, *prompts, **options):
-    return train(Options(model=str(model), out=out, prompts=prompts, **SMALL | options), silent)
+    return train(
+        TrainOptions(model=str(model), out=out, prompts=prompts, **SMALL | options), silent
+    )
 
 
 def examples(out, kind="*"):

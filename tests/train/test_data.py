@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from skipstone import LLM
 from skipstone.datafiles.text import DataFileError
 from skipstone.datafiles.traffic import TrafficLog
-from skipstone.export.file import Source
+from skipstone.export.file import HiddenStatesSpec
 from tests.batch.jobs import write_lines
 from tests.train.runs import examples, questions, run
 
@@ -108,7 +108,7 @@ def test_exported_states_give_the_examples_of_their_prompts(
 ):
     folder, layers = tmp_path / "data/hidden_states", (*TAPS, 3) if writer != "serve" else (1, 3)
     folder.mkdir(parents=True)
-    source = Source(model="m", quantization="q8", layers=layers, hidden_size=96)
+    source = HiddenStatesSpec(model="m", quantization="q8", layers=layers, hidden_size=96)
     for row, example in enumerate(examples(trained).values()):
         ids, file = example["token_ids"].astype(np.int64), folder / f"hs_{row}.safetensors"
         states = llm.hidden_states(ids.tolist(), layers)

@@ -14,8 +14,8 @@ from skipstone.train.examples import ExampleStore
 from skipstone.train.head import _ForwardPass
 from skipstone.train.muon import orthogonalize
 from skipstone.train.objective import DRAFT_TOKENS, acceptance
-from skipstone.train.start import earlier_head
-from skipstone.train.target import Target
+from skipstone.train.start import load_head
+from skipstone.train.target import TargetModel
 from skipstone.train.trainer import save_drafter
 from tests.speculate.heads import draft_logits, write_head
 from tests.train.runs import run, silent
@@ -34,9 +34,9 @@ HEADS = {
 
 
 def open_head(model, folder, examples):
-    target = Target(model, "q8", silent)
+    target = TargetModel(model, "q8", silent)
     plan = plan_drafter(Checkpoint(folder), target.checkpoint, target.plan)
-    return earlier_head(plan, target, examples, CPU)
+    return load_head(plan, target, examples, CPU)
 
 
 def open_backend(model, folder, quantization):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from skipstone import LLM
 from skipstone.cli.train import _summary
-from skipstone.train.options import Options
+from skipstone.train.options import TrainOptions
 from tests.batch.jobs import write_lines
 from tests.tiny import write_tiny_model
 from tests.train.runs import examples, questions, run, write_prompts
@@ -73,7 +73,7 @@ def test_a_drafter_that_would_not_help_is_reported_as_such(trained, speed, lengt
     report = report_of(trained)
     report["speed"] = speed and speed | {"tokens_per_s": {"off": 1, "lookup": 1, "drafter": 1}}
     report["curve"][-1]["length"] = length
-    assert verdict in "\n".join(_summary(report, Options(model="m", out=trained)))
+    assert verdict in "\n".join(_summary(report, TrainOptions(model="m", out=trained)))
 
 
 def test_training_goes_on_from_an_earlier_drafter(tiny_model, trained, prompts, tmp_path):

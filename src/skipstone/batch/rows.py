@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.datafiles.json_limits import MAX_DEPTH
-from skipstone.datafiles.lines import Unreadable
+from skipstone.datafiles.lines import BadRecord
 from skipstone.datafiles.prompts import Prompt, each_record, parse_prompt
-from skipstone.datafiles.records import plain_name
+from skipstone.datafiles.records import normalize_name
 from skipstone.datafiles.text import DataFileError
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -91,15 +91,15 @@ class InputFile:
     def _rows(self, *, raw: bool) -> Iterator[Row]:
         for number, (line, record) in enumerate(each_record(self._file, self._field)):
             fields = record if isinstance(record, dict) else {}
-            fields = {plain_name(name): value for name, value in fields.items()}
+            fields = {normalize_name(name): value for name, value in fields.items()}
             content: dict[str, Any]
-            if isinstance(record, Unreadable):
+            if isinstance(record, BadRecord):
                 content = {"problem": record.problem}
             elif _is_too_deep(record):
                 content = {"problem": f"this JSON has over {MAX_DEPTH} levels. Flatten it."}
             elif self._field is None and _is_request(fields):
                 content = _openai_request(fields)
-            elif isinstance(prompt := parse_prompt(line, record, self._field), Unreadable):
+            elif isinstance(prompt := parse_prompt(line, record, self._field), BadRecord):
                 content = {"problem": prompt.problem}
             else:
                 content = _prompt_request(prompt, fields.get("tools"), raw)

@@ -18,7 +18,7 @@ from skipstone.bench.harness.results import BenchError, Report, check_plot, new_
 from skipstone.bench.harness.tables import Drawing, new_table
 from skipstone.client import APIError, AsyncOpenAIClient, InvalidResponseError, Result
 from skipstone.client.http import encode
-from skipstone.client.result import cached_tokens, figure
+from skipstone.client.result import cached_tokens, first_number
 from skipstone.datafiles.prompts import Prompt, read_prompts
 from skipstone.types import Progress
 
@@ -210,7 +210,7 @@ def _result_row(sent: SentRequest) -> dict[str, Any]:
     row = {"line": sent.line, "start_s": sent.start_s}
     if not isinstance(result := sent.outcome, Result):
         return {**row, "wall_s": sent.end_s - sent.start_s, "error": str(result)}
-    times, tokens = result.chunk_times_s, figure(result.usage, "completion_tokens")
+    times, tokens = result.chunk_times_s, first_number(result.usage, "completion_tokens")
     decoded = (tokens or 0) - 1 if len(times) > 1 else 0
     return {
         **row,
@@ -218,7 +218,7 @@ def _result_row(sent: SentRequest) -> dict[str, Any]:
         "error": None,
         "ttft_s": times[0] if times else None,
         "time_per_output_token_s": (times[-1] - times[0]) / decoded if decoded > 0 else None,
-        "prompt_tokens": figure(result.usage, "prompt_tokens"),
+        "prompt_tokens": first_number(result.usage, "prompt_tokens"),
         "cached_tokens": cached_tokens(result.usage),
         "output_tokens": tokens,
         "finish_reason": result.finish_reason,

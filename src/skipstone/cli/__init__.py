@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from skipstone import __version__
-from skipstone.cli.terminal import report
+from skipstone.cli.terminal import print_error
 from skipstone.errors import SkipstoneError
 
 COMMANDS = {
@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**{"allow_abbrev": False, **options})
 
     def error(self, message: str) -> NoReturn:
-        report(f"{message}. See `{self.prog} --help`.")
+        print_error(f"{message}. See `{self.prog} --help`.")
         self.exit(2)
 
 
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             import_module(f"{__name__}.{args.command}").run(args)
         sys.stdout.flush()
     except SkipstoneError as error:
-        report(str(error))
+        print_error(str(error))
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -141,10 +141,10 @@ def _answer(
         from skipstone.cluster.session import ray_session
 
         model.close()
-        with ray_session(args.ray, args.model, model, options.engine_options(args)) as recipe:
+        with ray_session(args.ray, args.model, model, options.engine_options(args)) as spec:
             from skipstone.cluster.data import answer_on_ray
 
-            answer_on_ray(recipe, job, windows, keep)
+            answer_on_ray(spec, job, windows, keep)
         return
     import asyncio
 

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from skipstone.cli import options
-from skipstone.cli.terminal import printable, report
+from skipstone.cli.terminal import print_error, printable
 from skipstone.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
             except EOFError:
                 break
             except UnicodeDecodeError:
-                report("That line is not in this terminal's encoding. Type it again.")
+                print_error("That line is not in this terminal's encoding. Type it again.")
             except KeyboardInterrupt:
                 if not interactive:
                     raise
@@ -107,7 +107,7 @@ class Conversation:
         from skipstone.cli.printing import describe, print_reply
         from skipstone.frontend.prepare import chat_token_ids, prepare
         from skipstone.frontend.request import ChatRequest, GenerationOptions
-        from skipstone.text.tokenizer import OverlongError
+        from skipstone.text.tokenizer import PromptTooLongError
 
         self._unsent = None
         message = {"role": "user", "content": text}
@@ -118,12 +118,12 @@ class Conversation:
         )
         try:
             printed = print_reply(prepare(self._model, request))
-        except OverlongError:
+        except PromptTooLongError:
             self._unsent = text
-            report(self._too_long(len(chat_token_ids(self._model, request))))
+            print_error(self._too_long(len(chat_token_ids(self._model, request))))
             return
         except RequestError as error:
-            report(str(error))
+            print_error(str(error))
             return
         thought = {"reasoning": printed.reasoning} if printed.reasoning else {}
         self._turns += [message, {"role": "assistant", "content": printed.text, **thought}]

@@ -95,14 +95,16 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
     chosen = options.engine_options(args)
     model.close()
     logger.info("Starting the replicas on Ray.")
-    with ray_session(args.ray or "local", args.model, model, chosen, most) as recipe:
-        from skipstone.cluster.deploy import deployed
+    with ray_session(args.ray or "local", args.model, model, chosen, most) as spec:
+        from skipstone.cluster.deploy import serve_on_replicas
 
-        most = recipe.share.engines
+        most = spec.share.engines
         least = least or most
         # No other live server has this address.
         name = "-".join(map(str, ("skipstone", socket.gethostname(), *sock.getsockname()[:2])))
-        with deployed(model, recipe, name=name, least=least, max_queue=args.max_queue):
+        with serve_on_replicas(
+            model, spec, name=name, min_replicas=least, max_queue=args.max_queue
+        ):
             yield f"{most}" if least == most else f"{least} to {most}"
 
 

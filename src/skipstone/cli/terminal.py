@@ -15,6 +15,6 @@ def printable(text: str) -> str:
     return text.translate(_VISIBLE)
 
 
-def report(problem: str) -> None:
+def print_error(problem: str) -> None:
     """Print an error as one line."""
     print("error:", " ".join(printable(problem).split("\n")), file=sys.stderr, flush=True)

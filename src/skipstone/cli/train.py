@@ -13,7 +13,7 @@ from typing import Any
 from skipstone.cli.options import add_threads_argument, byte_size, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
-from skipstone.train.options import Options
+from skipstone.train.options import TrainOptions
 
 _MIN_ACCEPTANCE_LENGTH = 1.3  # Below this, the drafter's own forward passes cost what it gains.
 
@@ -53,14 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument(
         "--max-tokens",
         type=positive_int,
-        default=Options.max_tokens,
+        default=TrainOptions.max_tokens,
         metavar="N",
         help="the most tokens in a reply that the model writes (default: %(default)s)",
     )
     data.add_argument(
         "--temperature",
         type=_temperature,
-        default=Options.temperature,
+        default=TrainOptions.temperature,
         metavar="T",
         help="for those replies, and for the timing (default: 0, which is greedy)",
     )
@@ -68,21 +68,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     budget.add_argument(
         "--minutes",
         type=_positive_number,
-        default=Options.minutes,
+        default=TrainOptions.minutes,
         metavar="M",
         help="for the whole run, over all of its starts (default: %(default)g)",
     )
     budget.add_argument(
         "--epochs",
         type=_positive_number,
-        default=Options.epochs,
+        default=TrainOptions.epochs,
         metavar="N",
         help="stop sooner, after this many passes over the data (default: %(default)g)",
     )
     budget.add_argument(
         "--disk-budget",
         type=byte_size,
-        default=Options.disk_budget,
+        default=TrainOptions.disk_budget,
         metavar="SIZE",
         help="for the collected states (default: 10GB)",
     )
@@ -93,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rest.add_argument(
         "--quantization",
         choices=("q4", "q6", "q8", "none"),
-        default=Options.quantization,
+        default=TrainOptions.quantization,
         help="as the model will be served (default: q8)",
     )
     rest.add_argument(
@@ -112,8 +112,12 @@ def run(args: argparse.Namespace) -> None:
     from skipstone.progress import terminal_progress
     from skipstone.train.pipeline import train
 
-    fields = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
-    options, log, handler = Options(**fields), logging.getLogger("skipstone"), _WarningPrinter()
+    fields = {field.name: getattr(args, field.name) for field in dataclasses.fields(TrainOptions)}
+    options, log, handler = (
+        TrainOptions(**fields),
+        logging.getLogger("skipstone"),
+        _WarningPrinter(),
+    )
     log.addHandler(handler)
     try:
         with terminal_progress() as progress:
@@ -132,7 +136,7 @@ class _WarningPrinter(logging.Handler):
         print("warning:", printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-def _summary(report: dict[str, Any], options: Options) -> list[str]:
+def _summary(report: dict[str, Any], options: TrainOptions) -> list[str]:
     data, training, last = report["data"], report["training"], report["curve"][-1]
     files = ", ".join(str(options.out / name) for name in ("report.json", report["plot"]) if name)
     lines = [

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, overload
 
 from skipstone.client.errors import AttemptTimeoutError, InvalidResponseError
 from skipstone.client.http import AsyncOpenAIClient, HttpCall, OpenAIClient, check_timeout, encode
-from skipstone.client.recording import Body, Json, not_openai
+from skipstone.client.recording import Json, ParsedBody, not_openai
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError
 
@@ -154,7 +154,7 @@ class _ExportCall:
         api = client if self._messages is None else client.chat
         return partial(api.completions.create, **self._openai_arguments)
 
-    def _parse(self, body: Body, _sent_at: float) -> Exported | str:
+    def _parse(self, body: ParsedBody, _sent_at: float) -> Exported | str:
         if body.streamed:
             raise not_openai("a stream, though none was asked for")
         return self.result(body.objects[0][1])

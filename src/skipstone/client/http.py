@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self, cast
 import httpx
 
 from skipstone.client.errors import APIError, AttemptTimeoutError
-from skipstone.client.recording import Body, Json, Recording, not_openai, read_body
-from skipstone.client.result import Result, fold
+from skipstone.client.recording import Json, ParsedBody, RawResponse, not_openai, read_body
+from skipstone.client.result import Result, to_result
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError
 
@@ -25,7 +25,9 @@ class HttpCall(NamedTuple):
 
     route: str
     content: bytes | None  # None for a GET.
-    parse: Callable[[Body, float], Any]  # Gets the time of sending too. Its errors may be retried.
+    parse: Callable[
+        [ParsedBody, float], Any
+    ]  # Gets the time of sending too. Its errors may be retried.
     timeout_s: float | None
 
 
@@ -49,7 +51,7 @@ class OpenAIClient:
         max_retries: int = MAX_RETRIES,
     ) -> Result:
         """Send a chat if `payload` has `messages`, and a completion if it has a `prompt`."""
-        call = HttpCall(*_prepare(payload, stream), fold, self._timeout_s)
+        call = HttpCall(*_prepare(payload, stream), to_result, self._timeout_s)
         return cast(Result, self._send(call, max_retries=max_retries))
 
     def models(self, *, max_retries: int = MAX_RETRIES) -> list[str]:
@@ -98,7 +100,7 @@ class AsyncOpenAIClient:
         max_retries: int = MAX_RETRIES,
     ) -> Result:
         """Send a chat if `payload` has `messages`, and a completion if it has a `prompt`."""
-        call = HttpCall(*_prepare(payload, stream), fold, self._timeout_s)
+        call = HttpCall(*_prepare(payload, stream), to_result, self._timeout_s)
         return cast(Result, await self._send(call, max_retries=max_retries))
 
     async def models(self, *, max_retries: int = MAX_RETRIES) -> list[str]:
@@ -190,22 +192,22 @@ def _prepare(payload: Mapping[str, Any], stream: bool | None) -> tuple[str, byte
     return "chat/completions" if "messages" in body else "completions", encode(body)
 
 
-def _model_names(body: Body, _sent_at: float) -> list[str]:
+def _model_names(body: ParsedBody, _sent_at: float) -> list[str]:
     try:
         return [str(entry["id"]) for entry in body.objects[0][1]["data"]]
     except (LookupError, TypeError):
         raise not_openai([value for _, value in body.objects[:1]]) from None
 
 
-def _record_headers(recording: Recording, response: httpx.Response) -> None:
+def _record_headers(recording: RawResponse, response: httpx.Response) -> None:
     recording.status = response.status_code
     recording.retry_after = response.headers.get("retry-after", "")
 
 
 @contextlib.contextmanager
-def _record(url: httpx.URL, timeout_s: float | None) -> Iterator[Recording]:
+def _record(url: httpx.URL, timeout_s: float | None) -> Iterator[RawResponse]:
     try:
-        yield Recording(time.perf_counter())
+        yield RawResponse(time.perf_counter())
     except (TimeoutError, httpx.TimeoutException) as error:
         raise AttemptTimeoutError.after(timeout_s) from error
     except httpx.RequestError as error:

@@ -18,7 +18,7 @@ _MAX_QUOTED_CHARS = 4000
 
 
 @dataclass
-class Recording:
+class RawResponse:
     """A response's bytes, in the pieces that arrived. Times are from `time.perf_counter`."""
 
     sent_at: float
@@ -28,28 +28,28 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Body:
+class ParsedBody:
     objects: list[tuple[float, Json]]  # Each with the time at which its last byte arrived.
     streamed: bool
     complete: bool  # False for a stream without `[DONE]`, which some servers never send.
 
 
-def read_body(recording: Recording) -> Body:
+def read_body(recording: RawResponse) -> ParsedBody:
     """Parse a response. An error in its HTTP status or in one of its events is raised."""
     whole = b"".join(piece for _, piece in recording.pieces).removeprefix(codecs.BOM_UTF8).strip()
     if not 200 <= recording.status < 300:
         raise _http_error(recording, whole)
     # Judge by the content, since servers mislabel streams, and some do not stream when asked to.
     if whole.startswith(b"{"):
-        return Body([(recording.pieces[-1][0], _parse(whole))], streamed=False, complete=True)
+        return ParsedBody([(recording.pieces[-1][0], _parse(whole))], streamed=False, complete=True)
     objects: list[tuple[float, Json]] = []
     for arrived_at, data in _sse_data(recording.pieces):
         if data == b"[DONE]":
-            return Body(objects, streamed=True, complete=True)
+            return ParsedBody(objects, streamed=True, complete=True)
         objects.append((arrived_at, _parse(data)))
     if not objects and not whole.startswith((b":", b"data:", b"event:")):
         raise not_openai(whole)
-    return Body(objects, streamed=True, complete=False)
+    return ParsedBody(objects, streamed=True, complete=False)
 
 
 def not_openai(what: object) -> InvalidResponseError:
@@ -86,7 +86,7 @@ def _parse(data: bytes) -> Json:
     return value
 
 
-def _http_error(recording: Recording, body: bytes) -> APIError | InvalidResponseError:
+def _http_error(recording: RawResponse, body: bytes) -> APIError | InvalidResponseError:
     try:
         text = _error_text(json.loads(body))
     except (ValueError, RecursionError):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from skipstone.client.errors import APIError
-from skipstone.client.recording import Body, Json, not_openai
+from skipstone.client.recording import Json, ParsedBody, not_openai
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +66,10 @@ class _ResponseChunk(msgspec.Struct):
     timings: Json | None = None  # llama.cpp's.
 
 
-class Output:
+class MergedChunks:
     """A reply's chunks, merged. An unstreamed reply counts as one chunk."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: ParsedBody) -> None:
         self.content: list[tuple[float, str]] = []
         self.reasoning: list[str] = []
         self.calls: list[Json] = []
@@ -124,23 +124,26 @@ class Output:
             call["function"]["arguments"] += arguments or ""
 
 
-def fold(body: Body, sent_at: float) -> Result:
+def to_result(body: ParsedBody, sent_at: float) -> Result:
     """Build the result. The server's own rates win, as they leave out the queue and the network."""
-    output = Output(body)
+    output = MergedChunks(body)
     if not (body.complete or output.finish_reason):
         raise APIError("The stream ended before its reply did. The server may have stopped.")
     if not output.has_choice:
         raise not_openai([value for _, value in body.objects[:1]])
     stats, usage = output.stats, output.usage
     times = [at - sent_at for at in output.times] if body.streamed else []
-    ttft_s = times[0] if times else figure(stats, "ttft_s")
-    prefilled = figure(stats, "new_prefill_tokens")
-    if prefilled is None and (prefilled := figure(usage, "prompt_tokens")) is not None:
+    ttft_s = times[0] if times else first_number(stats, "ttft_s")
+    prefilled = first_number(stats, "new_prefill_tokens")
+    if prefilled is None and (prefilled := first_number(usage, "prompt_tokens")) is not None:
         prefilled -= cached_tokens(usage)
-    prefill_s = figure(stats, "prefill_elapsed_s", "prompt_eval_time_s") or ttft_s
+    prefill_s = first_number(stats, "prefill_elapsed_s", "prompt_eval_time_s") or ttft_s
     # The first token ends the prefill, so it is no part of decoding.
-    decoded = (figure(usage, "completion_tokens") or 1) - 1
-    active, cache = figure(stats, "active_memory_bytes"), figure(stats, "cache_memory_bytes")
+    decoded = (first_number(usage, "completion_tokens") or 1) - 1
+    active, cache = (
+        first_number(stats, "active_memory_bytes"),
+        first_number(stats, "cache_memory_bytes"),
+    )
     return Result(
         content="".join(text for _, text in output.content),
         reasoning="".join(output.reasoning),
@@ -150,9 +153,9 @@ def fold(body: Body, sent_at: float) -> Result:
         model=output.model,
         wall_s=body.objects[-1][0] - sent_at,
         ttft_s=ttft_s,
-        prefill_tokens_per_s=figure(stats, "prefill_tok_s", "prompt_per_second")
+        prefill_tokens_per_s=first_number(stats, "prefill_tok_s", "prompt_per_second")
         or _rate(prefilled, prefill_s),
-        decode_tokens_per_s=figure(stats, "decode_tok_s", "tok_s", "predicted_per_second")
+        decode_tokens_per_s=first_number(stats, "decode_tok_s", "tok_s", "predicted_per_second")
         or _rate(decoded, times[-1] - times[0] if times else None),
         active_memory_bytes=None if active is None else int(active),
         cache_memory_bytes=None if cache is None else int(cache),
@@ -160,7 +163,7 @@ def fold(body: Body, sent_at: float) -> Result:
     )
 
 
-def figure(source: object, *names: str) -> float | None:
+def first_number(source: object, *names: str) -> float | None:
     """The first of these fields that holds a usable number."""
     for name in names:
         value = source.get(name) if isinstance(source, dict) else None
@@ -170,7 +173,7 @@ def figure(source: object, *names: str) -> float | None:
 
 
 def cached_tokens(usage: Json) -> float:
-    return figure(usage.get("prompt_tokens_details"), "cached_tokens") or 0
+    return first_number(usage.get("prompt_tokens_details"), "cached_tokens") or 0
 
 
 def _rate(tokens: float | None, seconds: float | None) -> float | None:

@@ -51,10 +51,10 @@ class PrefixRouter(RequestRouter):
 
 
 @contextmanager
-def deployed(
-    model: LoadedModel, spec: EngineSpec, *, name: str, least: int, max_queue: int
+def serve_on_replicas(
+    model: LoadedModel, spec: EngineSpec, *, name: str, min_replicas: int, max_queue: int
 ) -> Iterator[None]:
-    """In this context, `model` sends its requests to replicas, of which there are at least `least`.
+    """In this context, `model` sends its requests to at least `min_replicas` replicas.
 
     An application of the same name is replaced: it is what a server that was killed has left.
     """
@@ -71,7 +71,7 @@ def deployed(
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=3,
         logging_config=_QUIET,
-        **_scale(least, spec.share.engines),
+        **_scale(min_replicas, spec.share.engines),
     )
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)  # HTTP is the server's own.

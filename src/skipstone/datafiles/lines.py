@@ -16,7 +16,7 @@ _COMMENTS = (b"#", b"//", b"```")
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class BadRecord:
     """Takes the place of a record that cannot be read, so that the caller may go on."""
 
     problem: str
@@ -49,11 +49,11 @@ def _decode(data: bytes) -> Any:
     try:
         return json.loads(data.decode())
     except UnicodeDecodeError:
-        return Unreadable(NOT_UNICODE)
+        return BadRecord(NOT_UNICODE)
     except json.JSONDecodeError as error:
-        return Unreadable(
+        return BadRecord(
             f"this is not valid JSON at column {error.colno} ({error.msg}). Put one whole record "
             "on each line."
         )
     except (RecursionError, ValueError):
-        return Unreadable("this JSON is too deep, or has too long a number. Correct it.")
+        return BadRecord("this JSON is too deep, or has too long a number. Correct it.")

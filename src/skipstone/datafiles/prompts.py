@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skipstone.datafiles.lines import Unreadable, is_json_lines, read_json_lines
-from skipstone.datafiles.records import Record, plain_name, read_records
+from skipstone.datafiles.lines import BadRecord, is_json_lines, read_json_lines
+from skipstone.datafiles.records import Record, normalize_name, read_records
 from skipstone.datafiles.text import DataFileError
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns", "input_ids")
@@ -47,7 +47,7 @@ def read_prompts(file: str | Path, field: str | None = None) -> list[Prompt]:
     """Every prompt of a JSONL, JSON, CSV or text file. `field` names the key or column to read."""
     file, prompts = Path(file), []
     for line, record in _read_whole_file(file, field):
-        if isinstance(prompt := parse_prompt(line, record, field), Unreadable):
+        if isinstance(prompt := parse_prompt(line, record, field), BadRecord):
             raise DataFileError.at(file, line, prompt.problem)
         prompts.append(prompt)
     if not prompts:
@@ -56,21 +56,21 @@ def read_prompts(file: str | Path, field: str | None = None) -> list[Prompt]:
 
 
 def each_record(file: Path, field: str | None = None) -> Iterable[Record]:
-    """The records for `parse_prompt`. JSONL is streamed, and its broken lines are `Unreadable`."""
+    """The records for `parse_prompt`. JSONL is streamed, and its broken lines are `BadRecord`."""
     return read_json_lines(file) if is_json_lines(file) else _read_whole_file(file, field)
 
 
-def parse_prompt(line: int, record: Any, field: str | None = None) -> Prompt | Unreadable:
+def parse_prompt(line: int, record: Any, field: str | None = None) -> Prompt | BadRecord:
     if field is not None and not isinstance(record, dict):
-        return Unreadable(f"this record has no fields, so none is {field!r}.")
+        return BadRecord(f"this record has no fields, so none is {field!r}.")
     try:
         return _to_prompt(line, record, _field_names(field))
     except _BadRecordError as error:
-        return Unreadable(str(error))
+        return BadRecord(str(error))
 
 
 def _field_names(field: str | None) -> tuple[str, ...]:
-    return _PROMPT_FIELDS if field is None else (plain_name(field),)
+    return _PROMPT_FIELDS if field is None else (normalize_name(field),)
 
 
 def _read_whole_file(file: Path, field: str | None) -> list[Record]:
@@ -88,7 +88,7 @@ def _read_whole_file(file: Path, field: str | None) -> list[Record]:
 
 def _may_be_a_column(prompt: Prompt) -> bool:
     """A table that is saved column by column is one record, and would lose all rows but one."""
-    names = set(map(plain_name, prompt.record))
+    names = set(map(normalize_name, prompt.record))
     return bool(prompt.follow_ups and names) and names.isdisjoint(_LIST_FIELDS)
 
 
@@ -110,7 +110,7 @@ def _to_prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
         raise _BadRecordError(
             f"{value!r:.80} is not a prompt. Give text, or a list of turns, messages or token ids."
         )
-    system = next((text for key, text in fields.items() if plain_name(key) == "system"), None)
+    system = next((text for key, text in fields.items() if normalize_name(key) == "system"), None)
     if system and isinstance(system, str) and len(names) > 1:
         opening = [{"role": "system", "content": system}, {"role": "user", "content": turns[0]}]
         return Prompt(line, messages=opening, follow_ups=tuple(turns[1:]), record=fields)
@@ -118,7 +118,7 @@ def _to_prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
 
 
 def _prompt_value(record: dict[str, Any], names: tuple[str, ...]) -> Any:
-    fields = {plain_name(key): value for key, value in record.items()}
+    fields = {normalize_name(key): value for key, value in record.items()}
     if isinstance(body := fields.get("body"), dict) and "body" not in names:
         fields = body | fields  # A request of OpenAI's batch files.
     present = [name for name in names if name in fields]

@@ -21,7 +21,7 @@ _FENCED = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _DECODER = json.JSONDecoder()
 
 
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     """A field's name, without the case and the padding that people vary."""
     return "_".join(name.casefold().split())
 
@@ -108,7 +108,7 @@ class _JsonReader:
 def _records_key(value: dict[str, Any], columns: Collection[str]) -> str | None:
     """The key of the records in an object like `{"data": [...]}`."""
     lists = [key for key, item in value.items() if isinstance(item, list)]
-    is_record = any(plain_name(key) in columns for key in value)
+    is_record = any(normalize_name(key) in columns for key in value)
     return lists[0] if len(lists) == 1 and not is_record else None
 
 
@@ -135,7 +135,7 @@ def _read_table(
         cells = [cell.strip() for cell in row]
         if not header:
             header = cells
-            names = [name for name in map(plain_name, header) if name in columns]
+            names = [name for name in map(normalize_name, header) if name in columns]
             if len(names) != len(set(names)):
                 raise DataFileError.at(file, line, "two columns have one name. Rename one.")
         elif any(cells[len(header) :]):
@@ -167,7 +167,7 @@ def _find_header(
 
 
 def _is_header(cells: list[str], columns: Collection[str], min_cells: int) -> bool:
-    if len(cells) < min_cells or not any(plain_name(cell) in columns for cell in cells):
+    if len(cells) < min_cells or not any(normalize_name(cell) in columns for cell in cells):
         return False
     # With no suffix to go by, "Question, then answer it." must stay a line of text.
     return min_cells == 1 or all(re.fullmatch(r"\w*", cell) for cell in cells)

@@ -19,7 +19,7 @@ class ExportError(SkipstoneError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class HiddenStatesSpec:
     """The model and layers that hidden states come from, and their encoding as a file."""
 
     model: str

@@ -38,7 +38,7 @@ class ExportFolder:
     def __init__(self, path: Path, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self._lock = threading.Lock()
-        self._held_bytes = 0  # For files that are yet to be finished.
+        self._reserved_bytes = 0  # For files that are yet to be finished.
         try:
             self.path = path.expanduser().absolute()  # Clients have other working folders.
             self.path.mkdir(parents=True, exist_ok=True)
@@ -61,20 +61,20 @@ class ExportFolder:
             if not self._fits(size_bytes):
                 raise NoRoomError(
                     f"These hidden states need {size_bytes:,} bytes, and "
-                    f"{self._saved_bytes + self._held_bytes:,} of the budget of "
+                    f"{self._saved_bytes + self._reserved_bytes:,} of the budget of "
                     f"{self.budget_bytes:,} are taken. Move files out of the folder, or raise "
                     "--hidden-states-budget."
                 )
-            self._held_bytes += size_bytes
+            self._reserved_bytes += size_bytes
 
     def release(self, reserved_bytes: int, saved_bytes: int) -> None:
         """End a reservation. The `saved_bytes` of the file that it was for stay counted."""
         with self._lock:
-            self._held_bytes -= reserved_bytes
+            self._reserved_bytes -= reserved_bytes
             self._saved_bytes += saved_bytes
 
     def _fits(self, size_bytes: int) -> bool:
-        return self._saved_bytes + self._held_bytes + size_bytes <= self.budget_bytes
+        return self._saved_bytes + self._reserved_bytes + size_bytes <= self.budget_bytes
 
     def _size_on_disk(self) -> int:
         return sum(status.st_size for _, status in self._files(_FINISHED))
@@ -89,7 +89,7 @@ class ExportFolder:
         return found
 
 
-class Slot:
+class PendingFile:
     """One request's file and its reservation. A thread may `discard` while another writes."""
 
     def __init__(self, folder: ExportFolder) -> None:
@@ -98,16 +98,16 @@ class Slot:
         self._lock_file = folder.path / f"{name}.safetensors.lock"
         self._partial = folder.path / f".{name}.partial"
         self._folder = folder
-        self._held_bytes = 0
+        self._reserved_bytes = 0
         self._discarded = False
         self._lock = threading.Lock()
 
     def reserve(self, size_bytes: int) -> None:
         """Grow the reservation to `size_bytes`, before the model computes the file's contents."""
         with self._lock:
-            if not self._discarded and size_bytes > self._held_bytes:
-                self._folder.reserve(size_bytes - self._held_bytes)
-                self._held_bytes = size_bytes
+            if not self._discarded and size_bytes > self._reserved_bytes:
+                self._folder.reserve(size_bytes - self._reserved_bytes)
+                self._reserved_bytes = size_bytes
 
     def write(self, pieces: Iterable[bytes]) -> None:
         """Leave the whole file and its unlocked lock file, or else nothing."""
@@ -146,5 +146,5 @@ class Slot:
             for file in (self.path, self._lock_file):
                 with contextlib.suppress(OSError):
                     file.unlink()
-        self._folder.release(self._held_bytes, saved_bytes)
-        self._held_bytes = 0
+        self._folder.release(self._reserved_bytes, saved_bytes)
+        self._reserved_bytes = 0

@@ -27,11 +27,11 @@ def choose_layers(given: Iterable[int] | None, num_layers: int) -> tuple[int, ..
     return layers
 
 
-def probing(request: Request, layers: tuple[int, ...]) -> Request:
+def with_probe(request: Request, layers: tuple[int, ...]) -> Request:
     return replace(request, probe=Probe(layers=layers))
 
 
-def reading(
+def states_request(
     token_ids: Sequence[int],
     layers: tuple[int, ...],
     *,
@@ -49,11 +49,11 @@ def reading(
     )
 
 
-def stacked(part: ProbeRows, layers: Sequence[int]) -> Floats:
+def stack_layers(part: ProbeRows, layers: Sequence[int]) -> Floats:
     """One forward pass's hidden states, as [rows, layers, hidden]."""
     return np.stack([part.hidden[layer] for layer in layers], axis=1)
 
 
-def joined(parts: Sequence[ProbeRows], layers: Sequence[int]) -> Floats:
+def concat_states(parts: Sequence[ProbeRows], layers: Sequence[int]) -> Floats:
     """A whole request's hidden states, as [tokens, layers, hidden]."""
-    return np.concatenate([stacked(part, layers) for part in parts])
+    return np.concatenate([stack_layers(part, layers) for part in parts])

@@ -10,8 +10,8 @@ from typing import Self
 from skipstone.engine.events import ProbeRows
 from skipstone.errors import RequestError
 from skipstone.export import states
-from skipstone.export.file import ExportError, Source
-from skipstone.export.folder import ExportFolder, Slot
+from skipstone.export.file import ExportError, HiddenStatesSpec
+from skipstone.export.folder import ExportFolder, PendingFile
 from skipstone.frontend.request import ExportOptions
 from skipstone.loaded import LoadedModel
 from skipstone.types import Delta, Request
@@ -31,8 +31,8 @@ class Exporter:
         self.writers = ThreadPoolExecutor(2, "skipstone-export")
         self._quiet_until = 0.0
 
-    def source(self, model: LoadedModel) -> Source:
-        return Source(
+    def source(self, model: LoadedModel) -> HiddenStatesSpec:
+        return HiddenStatesSpec(
             model=model.name,
             quantization=model.info.quantization,
             layers=states.choose_layers(self._layers, model.info.num_layers),
@@ -59,7 +59,7 @@ class Export:
         self._request = request
         self._options = options
         self._source = exporter.source(model)
-        self._file = Slot(exporter.folder)
+        self._file = PendingFile(exporter.folder)
         self._rows: list[ProbeRows] = []
         self._output: list[int] = []
         self._saved = False
@@ -96,7 +96,7 @@ class Export:
     def probe(self, request: Request) -> tuple[Request, list[ProbeRows]]:
         """The request to submit, and the list to which the engine appends its hidden states."""
         if not self._options.include_output:
-            request = states.probing(request, self._source.layers)
+            request = states.with_probe(request, self._source.layers)
         return request, self._rows
 
     def add(self, delta: Delta) -> None:
@@ -111,7 +111,7 @@ class Export:
             if self._options.include_output:
                 await self._reserve(len(token_ids))
                 await self._prefill(token_ids)
-            rows = (states.stacked(part, layers) for part in self._rows)
+            rows = (states.stack_layers(part, layers) for part in self._rows)
             pieces = self._source.encode(token_ids, len(prompt), rows)
             await asyncio.wrap_future(self._exporter.writers.submit(self._file.write, pieces))
         except (ExportError, RequestError) as error:
@@ -140,5 +140,7 @@ class Export:
         That is cheap beside decoding, and leaves drafts, beams and forced tokens out of the export.
         """
         salt, priority = self._request.cache_salt, self._request.priority
-        request = states.reading(token_ids, self._source.layers, cache_salt=salt, priority=priority)
+        request = states.states_request(
+            token_ids, self._source.layers, cache_salt=salt, priority=priority
+        )
         await self._model.submit(request, self._rows).aresult()

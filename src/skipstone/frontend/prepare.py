@@ -15,7 +15,7 @@ from skipstone.frontend.generation import Generation
 from skipstone.frontend.infill import Infill
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
 from skipstone.loaded import LoadedModel
-from skipstone.text.tokenizer import OverlongError
+from skipstone.text.tokenizer import PromptTooLongError
 from skipstone.types import Markup, Request, SamplingParams
 
 # An appended suffix is repeated for every choice at no cost in passes, so only this bounds a reply.
@@ -160,7 +160,7 @@ def _check(
         # Agents trim their history when they see this kind of error.
         length = len(request.prompt) if isinstance(request.prompt, Sized) else 0
         if error.param == "prompt" and length >= model.max_model_len:
-            raise OverlongError(str(error), "prompt") from None
+            raise PromptTooLongError(str(error), "prompt") from None
         raise
 
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from skipstone.errors import EngineError, RequestError, SkipstoneError
 from skipstone.export.folder import NoRoomError
-from skipstone.text.tokenizer import OverlongError
+from skipstone.text.tokenizer import PromptTooLongError
 
 
 class ApiError(SkipstoneError):
@@ -31,7 +31,7 @@ class ApiError(SkipstoneError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
-            code = "context_length_exceeded" if isinstance(error, OverlongError) else None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
             return ApiError(400, str(error), param=error.param, code=code)
         if isinstance(error, NoRoomError):
             headers = {"Retry-After": "2"}

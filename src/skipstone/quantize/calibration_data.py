@@ -58,7 +58,7 @@ def choose_samples(checkpoint: Checkpoint, plan: Plan, texts: Sequence[Path] = (
     from_text, held_out = _choose_windows(texts, tokenizer, length) if texts else ([], [])
     own = [tokenizer.encode(text) for text in _PROMPTS]
     # An EOS token leads into a new chat turn. The other prompts are spread over the vocabulary.
-    start, vocabulary = tokenizer.opening, plan.head.out.width
+    start, vocabulary = tokenizer.prefix_ids, plan.head.out.width
     own += [[*start, end] for end in 4 * [tokenizer.eos_token_id] if end is not None]
     own += _spread(start, vocabulary, SEQUENCES - len(own))
 
@@ -76,7 +76,7 @@ def spread_prompts(checkpoint: Checkpoint, vocabulary: int, count: int) -> list[
     """
     folder = checkpoint.folder
     has_tokenizer = any((folder / name).is_file() for name in tokenizer_names(checkpoint.config))
-    start = Tokenizer.load(folder).opening if has_tokenizer else []
+    start = Tokenizer.load(folder).prefix_ids if has_tokenizer else []
     return _spread([token for token in start if token < vocabulary], vocabulary, count)
 
 
@@ -112,7 +112,7 @@ def _split_file(file: Path, tokenizer: Tokenizer, length: int) -> list[list[int]
     ids = tokenizer.encode(read_text(file, _MAX_FILE_BYTES).strip(), add_special_tokens=False)
     if len(ids) < _MIN_WINDOW:
         raise DataFileError(f"{file} holds next to no text. Leave it out.")
-    start = tokenizer.opening  # A model that is trained with a BOS token needs one.
+    start = tokenizer.prefix_ids  # A model that is trained with a BOS token needs one.
     step = max(1, length - len(start))
     return [start + ids[at : at + step] for at in range(0, len(ids) - _MIN_WINDOW + 1, step)]
 

@@ -23,7 +23,7 @@ _LONG_CHARS = 2**16
 _TRIM_CHARS = 2**13
 
 
-class OverlongError(RequestError):
+class PromptTooLongError(RequestError):
     """A text that is far too long for its limit, and was not tokenised to its end."""
 
 
@@ -81,7 +81,7 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of `text`, in which a special token's spelling is that token.
 
-        `limit` is the context's length. A huge text that is far past it raises OverlongError.
+        `limit` is the context's length. A huge text that is far past it raises PromptTooLongError.
         """
         self.check(text, limit)
         ids = _encode(self._core, text, add_special_tokens)
@@ -104,7 +104,7 @@ class Tokenizer:
             # A cut adds a token or two, far fewer than the margin.
             count += len(_encode(self._core, text[start : start + _LONG_CHARS], False)) - 64
             if count > limit:
-                raise OverlongError(
+                raise PromptTooLongError(
                     f"The prompt has more than {count} tokens, but the context holds {limit}, "
                     "reply included. Shorten the prompt.",
                     "prompt",
@@ -116,7 +116,7 @@ class Tokenizer:
         return [*before, *ids, *after]
 
     @property
-    def opening(self) -> list[int]:
+    def prefix_ids(self) -> list[int]:
         """What `encode` puts before every text: nothing, a BOS, or GLM's two tokens."""
         return self._special_affixes()[0]
 

@@ -14,7 +14,7 @@ from skipstone.cache.store import Span, StateId
 from skipstone.errors import OutOfMemoryError
 from skipstone.text.tokenizer import common_prefix_length
 from skipstone.train.examples import TOP_K, Example
-from skipstone.train.seeds import Seed
+from skipstone.train.seeds import ExampleInput
 
 _MAX_SEQS, _MAX_BATCHED_TOKENS = 64, 256  # In one forward pass.
 
@@ -23,7 +23,7 @@ TopLogprobs = Sequence[tuple[int, float]]
 
 @dataclass
 class _RunningExample:
-    seed: Seed
+    item: ExampleInput
     tokens: list[int]
     limit: int  # The maximum length of prompt and reply together.
     state: StateId
@@ -50,15 +50,15 @@ class ExampleCollector:
         self._prefix: list[int] = []
         self._prefix_states: Floats | None = None
 
-    def limit(self, seed: Seed) -> int:
-        wanted = len(seed.token_ids) + (0 if seed.has_reply else self._max_tokens)
+    def limit(self, item: ExampleInput) -> int:
+        wanted = len(item.token_ids) + (0 if item.has_reply else self._max_tokens)
         return min(wanted, self._backend.info.max_model_len)
 
     def run(
-        self, seeds: Sequence[Seed], may_start: Callable[[list[int]], bool]
-    ) -> Iterator[tuple[Seed, Example]]:
+        self, inputs: Sequence[ExampleInput], may_start: Callable[[list[int]], bool]
+    ) -> Iterator[tuple[ExampleInput, Example]]:
         """Before each admission, `may_start` gets the `limit` of every sequence that would run."""
-        waiting = list(reversed(seeds))
+        waiting = list(reversed(inputs))
         while True:
             while waiting and self._has_room():
                 if not may_start([self.limit(waiting[-1]), *(s.limit for s in self._running)]):
@@ -74,38 +74,38 @@ class ExampleCollector:
                     self._running.remove(sequence)
                     self._backend.state.free(sequence.state)
                     states = np.concatenate(sequence.states)
-                    yield sequence.seed, make_example(sequence.tokens, states, sequence.tops)
+                    yield sequence.item, make_example(sequence.tokens, states, sequence.tops)
 
     def _has_room(self) -> bool:
         rows = sum(len(s.tokens) - s.computed for s in self._running)
         return len(self._running) < _MAX_SEQS and rows < _MAX_BATCHED_TOKENS
 
-    def _admit(self, seed: Seed) -> bool:
-        store, limit = self._backend.state, self.limit(seed)
-        shared = min(common_prefix_length(seed.token_ids, self._prefix), seed.reply_start - 1)
-        state, cached = store.create(seed.token_ids[:shared])
-        if limit <= seed.reply_start or not store.reserve(state, limit):
+    def _admit(self, item: ExampleInput) -> bool:
+        store, limit = self._backend.state, self.limit(item)
+        shared = min(common_prefix_length(item.token_ids, self._prefix), item.reply_start - 1)
+        state, cached = store.create(item.token_ids[:shared])
+        if limit <= item.reply_start or not store.reserve(state, limit):
             store.free(state)
             if self._running:
                 return False
             raise OutOfMemoryError(
-                f"The KV cache has no room for a prompt of {seed.reply_start:,} tokens and its "
+                f"The KV cache has no room for a prompt of {item.reply_start:,} tokens and its "
                 "reply. Free some memory, or leave the longest prompts out."
             )
         states = [] if self._prefix_states is None else [self._prefix_states[:cached].copy()]
         self._running.append(
-            _RunningExample(seed, seed.token_ids[:limit], limit, state, cached, states)
+            _RunningExample(item, item.token_ids[:limit], limit, state, cached, states)
         )
         return True
 
     def _step(self) -> None:
         backend, room, plan = self._backend, _MAX_BATCHED_TOKENS, []
         for sequence in self._running:
-            seed, start = sequence.seed, sequence.computed
-            stop = min(len(sequence.tokens) - seed.has_reply, start + room)
+            item, start = sequence.item, sequence.computed
+            stop = min(len(sequence.tokens) - item.has_reply, start + room)
             if stop > start:
                 # The prompt's last row is needed only to sample the reply's first token.
-                outputs = max(0, stop - max(start, seed.reply_start - (not seed.has_reply)))
+                outputs = max(0, stop - max(start, item.reply_start - (not item.has_reply)))
                 span = Span(sequence.state, start, sequence.tokens[start:stop], outputs)
                 plan.append((sequence, span))
                 room -= stop - start
@@ -117,18 +117,18 @@ class ExampleCollector:
         row = output = 0
         draws, sampling = [], []
         for sequence, span in plan:
-            seed = sequence.seed
+            item = sequence.item
             sequence.states.append(states[row : row + len(span.tokens)].copy())
             sequence.computed += len(span.tokens)
             backend.state.commit(sequence.state, sequence.tokens, sequence.computed)
-            if sequence.computed > seed.reply_start:
+            if sequence.computed > item.reply_start:
                 sequence.tops += tops[output : output + span.outputs]
-            if span.start < seed.reply_start <= sequence.computed:
-                self._prefix = seed.token_ids[: seed.reply_start]
+            if span.start < item.reply_start <= sequence.computed:
+                self._prefix = item.token_ids[: item.reply_start]
                 self._prefix_states = np.concatenate(sequence.states)
-            if span.outputs and not seed.has_reply:
-                rule = SamplingRule(temperature=self._temperature, seed=int(seed.key[:15], 16))
-                draws.append(SampleRequest(output, rule, sequence.tokens, seed.reply_start))
+            if span.outputs and not item.has_reply:
+                rule = SamplingRule(temperature=self._temperature, seed=int(item.key[:15], 16))
+                draws.append(SampleRequest(output, rule, sequence.tokens, item.reply_start))
                 sampling.append(sequence)
             row, output = row + len(span.tokens), output + span.outputs
         if draws:
@@ -138,7 +138,7 @@ class ExampleCollector:
                 sequence.tokens.append(token)
 
     def _is_finished(self, sequence: _RunningExample) -> bool:
-        replied = len(sequence.tokens) > len(sequence.seed.token_ids)
+        replied = len(sequence.tokens) > len(sequence.item.token_ids)
         if replied and sequence.tokens[-1] in self._eos_token_ids:
             return True
         return len(sequence.tokens) == sequence.limit

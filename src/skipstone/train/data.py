@@ -12,9 +12,9 @@ from skipstone.train.collect import ExampleCollector
 from skipstone.train.examples import example_key, max_example_bytes
 from skipstone.train.exported import example_from_states
 from skipstone.train.folder import RunFolder
-from skipstone.train.options import Options
-from skipstone.train.seeds import Seed
-from skipstone.train.target import Target
+from skipstone.train.options import TrainOptions
+from skipstone.train.seeds import ExampleInput
+from skipstone.train.target import TargetModel
 from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")
@@ -24,17 +24,21 @@ _MAX_HELD_OUT, _HELD_OUT_SHARE = 48, 0.1  # Whichever is fewer.
 _SPARE_DISK_BYTES = 10**9
 
 
-def gather(
-    run: RunFolder, target: Target, seeds: Sequence[Seed], options: Options, progress: Progress
+def collect_examples(
+    run: RunFolder,
+    target: TargetModel,
+    inputs: Sequence[ExampleInput],
+    options: TrainOptions,
+    progress: Progress,
 ) -> None:
-    ledger, budget_s = run.ledger, _MAX_TIME_SHARE * 60 * options.minutes
+    info, budget_s = run.info, _MAX_TIME_SHARE * 60 * options.minutes
     # Keys are hashes, so sorting shuffles, and a run that stops early has a fair sample.
-    unique = sorted({seed.key: seed for seed in seeds}.values(), key=lambda seed: seed.key)
-    unique.sort(key=lambda seed: seed.states_file is None)  # Exported states cost least.
+    unique = sorted({item.key: item for item in inputs}.values(), key=lambda item: item.key)
+    unique.sort(key=lambda item: item.states_file is None)  # Exported states cost least.
     todo = [s for s in unique if s.key not in run.train.rows and s.key not in run.held_out.rows]
     held_out = _choose_held_out(run, unique)
-    todo.sort(key=lambda seed: seed.key not in held_out)  # Before any budget can run out.
-    if not todo or ledger.data_s >= budget_s:
+    todo.sort(key=lambda item: item.key not in held_out)  # Before any budget can run out.
+    if not todo or info.data_s >= budget_s:
         return
 
     def used_bytes() -> int:
@@ -44,50 +48,50 @@ def gather(
     budget_bytes = min(options.disk_budget, used_bytes() + free_bytes)
     with (
         closing(target.load(options.threads)) as backend,
-        Stopwatch(ledger.data_s, ledger.data_cpu_s) as clock,
+        Stopwatch(info.data_s, info.data_cpu_s) as clock,
     ):
 
         def may_start(limits: list[int]) -> bool:
-            sizes = (max_example_bytes(n, len(ledger.layers), target.hidden_size) for n in limits)
+            sizes = (max_example_bytes(n, len(info.layers), target.hidden_size) for n in limits)
             return clock.seconds() < budget_s and used_bytes() + sum(sizes) <= budget_bytes
 
         collector = ExampleCollector(
             backend,
-            ledger.layers,
+            info.layers,
             target.eos_token_ids,
             max_tokens=options.max_tokens,
             temperature=options.temperature,
         )
         exported = takewhile(
-            lambda seed: may_start([len(seed.token_ids)]), (s for s in todo if s.states_file)
+            lambda item: may_start([len(item.token_ids)]), (s for s in todo if s.states_file)
         )
         made = chain(
-            ((seed, example_from_states(backend, seed)) for seed in exported),
-            collector.run([seed for seed in todo if not seed.states_file], may_start),
+            ((item, example_from_states(backend, item)) for item in exported),
+            collector.run([item for item in todo if not item.states_file], may_start),
         )
         left = len(todo)
-        for seed, example in made:
-            (run.held_out if seed.key in held_out else run.train).add(seed.key, example)
-            ledger.data_s, ledger.data_cpu_s = clock.seconds(), clock.cpu_seconds()
-            run.save_ledger()
+        for item, example in made:
+            (run.held_out if item.key in held_out else run.train).add(item.key, example)
+            info.data_s, info.data_cpu_s = clock.seconds(), clock.cpu_seconds()
+            run.save_info()
             left -= 1
-            shares = (1 - left / len(unique), ledger.data_s / budget_s, used_bytes() / budget_bytes)
+            shares = (1 - left / len(unique), info.data_s / budget_s, used_bytes() / budget_bytes)
             progress("Collecting", min(999, int(1000 * max(shares))), 1000)
     progress("Collecting", 1000, 1000)
     if left:
-        limit = "--minutes" if ledger.data_s >= budget_s else "--disk-budget, and the disk's room,"
+        limit = "--minutes" if info.data_s >= budget_s else "--disk-budget, and the disk's room,"
         _log.warning("%s let %d of the %d prompts be used.", limit, len(unique) - left, len(unique))
 
 
-def _choose_held_out(run: RunFolder, seeds: Sequence[Seed]) -> set[str]:
+def _choose_held_out(run: RunFolder, inputs: Sequence[ExampleInput]) -> set[str]:
     """Hold out all replies to a prompt together, or a repeated prompt would leak into training."""
     by_prompt = defaultdict(list)
-    for seed in seeds:
-        by_prompt[example_key(seed.token_ids[: seed.reply_start])].append(seed.key)
-    groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[seed.key] for seed in seeds]
+    for item in inputs:
+        by_prompt[example_key(item.token_ids[: item.reply_start])].append(item.key)
+    groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[item.key] for item in inputs]
     chosen = set(run.held_out.rows)
     chosen.update(*[keys for keys in groups if not chosen.isdisjoint(keys)])
-    wanted = max(1, min(_MAX_HELD_OUT, round(_HELD_OUT_SHARE * len(seeds))))
+    wanted = max(1, min(_MAX_HELD_OUT, round(_HELD_OUT_SHARE * len(inputs))))
     # The rarest prompts cost training least, and the commonest is always left to it.
     for keys in sorted(groups, key=len)[:-1]:
         if len(chosen) < wanted and run.train.rows.keys().isdisjoint(keys):

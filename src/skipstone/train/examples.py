@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
-from skipstone.train.files import write_whole
+from skipstone.train.files import write_atomic
 
 _log = logging.getLogger("skipstone")
 
@@ -66,7 +66,7 @@ class ExampleStore:
     def add(self, key: str, example: Example) -> None:
         states = example.hidden_states.astype(ml_dtypes.bfloat16, copy=False)
         content = save(vars(example) | {"hidden_states": states})
-        write_whole(self._file(key), content)
+        write_atomic(self._file(key), content)
         self.rows[key] = len(example.top_ids)
         self.nbytes += len(content)
 

@@ -17,8 +17,8 @@ from skipstone.export.states import choose_layers
 from skipstone.text.tokenizer import common_prefix_length
 from skipstone.train.collect import TopLogprobs, make_example, top_logprobs
 from skipstone.train.examples import Example
-from skipstone.train.seeds import MAX_TOKENS, Seed
-from skipstone.train.target import Target
+from skipstone.train.seeds import MAX_TOKENS, ExampleInput
+from skipstone.train.target import TargetModel
 
 _log = logging.getLogger("skipstone")
 
@@ -26,8 +26,8 @@ _HEAD_ROWS = 64  # Logits are wide, so only this many rows of them exist at once
 
 
 def read_exported(
-    folder: Path, target: Target, taps: Sequence[int] | None
-) -> tuple[list[Seed], list[int]]:
+    folder: Path, target: TargetModel, taps: Sequence[int] | None
+) -> tuple[list[ExampleInput], list[int]]:
     """The inputs, and their layers but the last. A file that names none is taken to hold `taps`."""
     inner = folder / "hidden_states"
     files = sorted((inner if inner.is_dir() else folder).glob("*.safetensors"))
@@ -35,7 +35,7 @@ def read_exported(
         raise DataFileError(f"{folder} holds no hidden states. Name the folder they were saved in.")
     last = target.num_layers
     assumed = [*taps, last] if taps else list(choose_layers(None, last))
-    marker, seeds, layers = _generation_prompt(target), [], None
+    marker, inputs, layers = _generation_prompt(target), [], None
     for file in files:
         ids, found, prompt_tokens = _inspect(file, target, assumed)
         if found != (layers := layers or found):
@@ -45,27 +45,29 @@ def read_exported(
         start = prompt_tokens if 0 < prompt_tokens < len(ids) else _reply_start(ids, marker)
         ids = ids[: min(MAX_TOKENS, target.plan.context)]
         if start < len(ids) - 1:
-            seeds.append(Seed(ids, start, file))
-    if skipped := len(files) - len(seeds):
+            inputs.append(ExampleInput(ids, start, file))
+    if skipped := len(files) - len(inputs):
         _log.warning("%d files in %s hold no reply, and are left out.", skipped, folder)
-    return seeds, (layers or assumed)[:-1]
+    return inputs, (layers or assumed)[:-1]
 
 
-def example_from_states(backend: Backend, seed: Seed) -> Example:
+def example_from_states(backend: Backend, item: ExampleInput) -> Example:
     """Apply the target's LM head to the last layer's states now, so that no epoch has to."""
-    assert seed.states_file
-    with safe_open(seed.states_file, framework="numpy") as tensors:
-        states = tensors.get_tensor("hidden_states")[: len(seed.token_ids) - 1].astype(np.float32)
+    assert item.states_file
+    with safe_open(item.states_file, framework="numpy") as tensors:
+        states = tensors.get_tensor("hidden_states")[: len(item.token_ids) - 1].astype(np.float32)
     if not np.isfinite(states).all():
-        raise DataFileError(f"{seed.states_file} holds NaN or infinity. Export it again.")
+        raise DataFileError(f"{item.states_file} holds NaN or infinity. Export it again.")
     tops: list[TopLogprobs] = []
-    for start in range(seed.reply_start, len(states), _HEAD_ROWS):
+    for start in range(item.reply_start, len(states), _HEAD_ROWS):
         last = np.ascontiguousarray(states[start : start + _HEAD_ROWS, -1])
         tops += top_logprobs(backend, backend.head(last))
-    return make_example(seed.token_ids, np.ascontiguousarray(states[:, :-1]), tops)
+    return make_example(item.token_ids, np.ascontiguousarray(states[:, :-1]), tops)
 
 
-def _inspect(file: Path, target: Target, assumed: list[int]) -> tuple[list[int], list[int], int]:
+def _inspect(
+    file: Path, target: TargetModel, assumed: list[int]
+) -> tuple[list[int], list[int], int]:
     """A file's tokens, its layers and, if it says, its prompt's length."""
     try:
         with safe_open(file, framework="numpy") as tensors:
@@ -99,7 +101,7 @@ def _inspect(file: Path, target: Target, assumed: list[int]) -> tuple[list[int],
     return ids.tolist(), layers, prompt_tokens
 
 
-def _generation_prompt(target: Target) -> list[int]:
+def _generation_prompt(target: TargetModel) -> list[int]:
     """The tokens that the chat template puts before a reply."""
     messages = [{"role": "user", "content": "?"}]
     try:

@@ -6,7 +6,7 @@ from skipstone.errors import ConfigError
 from skipstone.storage.atomic import atomic_path
 
 
-def write_whole(file: Path, content: bytes) -> None:
+def write_atomic(file: Path, content: bytes) -> None:
     try:
         with atomic_path(file) as partial:
             partial.write_bytes(content)

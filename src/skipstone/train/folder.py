@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from skipstone.errors import ConfigError
 from skipstone.storage.atomic import PARTIAL
 from skipstone.train.examples import ExampleStore
-from skipstone.train.files import write_whole
-from skipstone.train.target import Target
+from skipstone.train.files import write_atomic
+from skipstone.train.target import TargetModel
 
 # Covers run.json, the examples and the trainer's checkpoint.
 FORMAT_VERSION = 1
@@ -33,24 +33,24 @@ class RunInfo:
 
 
 class RunFolder:
-    def __init__(self, path: Path, target: Target) -> None:
+    def __init__(self, path: Path, target: TargetModel) -> None:
         self.path, self._work = path, path / "training"
         self.checkpoint = self._work / "checkpoint.safetensors"
-        self.ledger = RunInfo(model=target.name, fingerprint=target.checkpoint.content_fingerprint)
+        self.info = RunInfo(model=target.name, fingerprint=target.checkpoint.content_fingerprint)
         if (file := self._work / "run.json").exists():
-            self.ledger = _read_info(file, self.ledger)
-        self.save_ledger()
+            self.info = _read_info(file, self.info)
+        self.save_info()
         for leftover in self._work.rglob(f"*{PARTIAL}"):
             leftover.unlink()
         self.train = ExampleStore(self._work / "examples")
         self.held_out = ExampleStore(self._work / "held-out")
 
-    def save_ledger(self) -> None:
-        write_whole(self._work / "run.json", msgspec.json.format(msgspec.json.encode(self.ledger)))
+    def save_info(self) -> None:
+        write_atomic(self._work / "run.json", msgspec.json.format(msgspec.json.encode(self.info)))
 
 
 @contextmanager
-def open_run(path: Path, target: Target) -> Iterator[RunFolder]:
+def open_run(path: Path, target: TargetModel) -> Iterator[RunFolder]:
     """Make or resume a run, which no other process may then open."""
     work = path / "training"
     lock = FileLock(work / "lock", timeout=0)
@@ -91,14 +91,14 @@ def _read_info(file: Path, fresh: RunInfo) -> RunInfo:
                 f"{file} is of version {version!r:.20}, and this Skipstone reads version "
                 f"{FORMAT_VERSION}. {_REMEDY}"
             )
-        ledger = msgspec.convert(fields, RunInfo)
+        info = msgspec.convert(fields, RunInfo)
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"{file} is damaged ({error}). {_REMEDY}") from error
-    if ledger.fingerprint != fresh.fingerprint:
+    if info.fingerprint != fresh.fingerprint:
         raise ConfigError(
-            f"The run in {file.parent.parent} began on other weights, those of {ledger.model!r}. "
+            f"The run in {file.parent.parent} began on other weights, those of {info.model!r}. "
             f"{_REMEDY}"
         )
-    return ledger
+    return info

@@ -8,7 +8,7 @@ from skipstone.types import Quantization
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class TrainOptions:
     model: str
     out: Path
     prompts: Sequence[Path] = ()

@@ -10,15 +10,15 @@ from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
 from skipstone.export.states import choose_layers
-from skipstone.train.data import gather
-from skipstone.train.device import choose_device, keep_freed_memory
+from skipstone.machine import keep_freed_memory
+from skipstone.train.data import collect_examples
 from skipstone.train.exported import read_exported
 from skipstone.train.folder import RunFolder, open_run
-from skipstone.train.options import Options
+from skipstone.train.options import TrainOptions
 from skipstone.train.report import write_report
-from skipstone.train.seeds import Seed, read_seeds
-from skipstone.train.start import check_trainable, earlier_head, new_head
-from skipstone.train.target import Target
+from skipstone.train.seeds import ExampleInput, read_inputs
+from skipstone.train.start import check_trainable, load_head, new_head
+from skipstone.train.target import TargetModel
 from skipstone.train.trainer import Trainer
 from skipstone.types import Progress
 
@@ -29,33 +29,35 @@ _MEASURING_SHARE = 0.03  # Of the time budget.
 _MIN_TRAINING_SHARE = 0.1
 
 
-def train(options: Options, progress: Progress) -> Report:
+def train(options: TrainOptions, progress: Progress) -> Report:
     """All the input is checked before any work is done."""
-    device = choose_device(options.device)
+    device = _choose_device(options.device)
     if options.threads:
         torch.set_num_threads(options.threads)
-    target = Target(options.model, options.quantization, progress)
+    target = TargetModel(options.model, options.quantization, progress)
     earlier = _initial_drafter(options, target, progress)
-    seeds, taps = _read_data(options, target, earlier)
+    inputs, taps = _read_data(options, target, earlier)
     with open_run(options.out, target) as run:
         _record_taps(run, taps, target)
-        gather(run, target, seeds, options, progress)
+        collect_examples(run, target, inputs, options, progress)
         _require_examples(run)
         if run.checkpoint.exists():
             trainer = Trainer.resume(run, target, device)
         elif earlier:
-            trainer = Trainer.begin(run, earlier_head(earlier, target, run.train, device), True)
+            trainer = Trainer.begin(run, load_head(earlier, target, run.train, device), True)
         else:
-            head = new_head(target, run.ledger.layers, run.train, device)
+            head = new_head(target, run.info.layers, run.train, device)
             trainer = Trainer.begin(run, head, False)
         keep_freed_memory()
         total_s = 60 * options.minutes
-        left_s = (1 - _MEASURING_SHARE) * total_s - run.ledger.data_s
+        left_s = (1 - _MEASURING_SHARE) * total_s - run.info.data_s
         trainer.train(max(left_s, _MIN_TRAINING_SHARE * total_s), options.epochs, progress)
         return write_report(run, trainer, options, progress)
 
 
-def _initial_drafter(options: Options, target: Target, progress: Progress) -> DrafterPlan | None:
+def _initial_drafter(
+    options: TrainOptions, target: TargetModel, progress: Progress
+) -> DrafterPlan | None:
     if options.init is None:
         return None
     folder = resolve_model(options.init, progress, check=check_drafter_config)
@@ -65,20 +67,20 @@ def _initial_drafter(options: Options, target: Target, progress: Progress) -> Dr
 
 
 def _read_data(
-    options: Options, target: Target, earlier: DrafterPlan | None
-) -> tuple[list[Seed], list[int] | None]:
+    options: TrainOptions, target: TargetModel, earlier: DrafterPlan | None
+) -> tuple[list[ExampleInput], list[int] | None]:
     """The prompts, and the target's layers to tap, if a flag or an input file fixes them."""
     taps = list(choose_layers(options.layers, target.num_layers)) if options.layers else None
     if earlier:
         taps = _require_same_layers(taps, list(earlier.taps), "The drafter of --init reads")
-    seeds: list[Seed] = []
+    inputs: list[ExampleInput] = []
     for file in options.prompts:
-        seeds += read_seeds(file, target, options.field, options.regenerate)
+        inputs += read_inputs(file, target, options.field, options.regenerate)
     if options.states:
         exported, theirs = read_exported(options.states, target, taps)
         taps = _require_same_layers(taps, theirs, "The files of --states hold")
-        seeds += exported
-    if (count := len({seed.key for seed in seeds})) < 2:
+        inputs += exported
+    if (count := len({item.key for item in inputs})) < 2:
         raise ConfigError(
             f"The data has {count} distinct prompts that fit the model, and a run needs one to "
             "learn from and one to hold out. Give a few thousand."
@@ -90,7 +92,7 @@ def _read_data(
             count,
             _MIN_USEFUL_PROMPTS,
         )
-    return seeds, taps
+    return inputs, taps
 
 
 def _require_same_layers(asked: list[int] | None, found: list[int], source: str) -> list[int]:
@@ -101,12 +103,12 @@ def _require_same_layers(asked: list[int] | None, found: list[int], source: str)
     return found
 
 
-def _record_taps(run: RunFolder, taps: list[int] | None, target: Target) -> None:
+def _record_taps(run: RunFolder, taps: list[int] | None, target: TargetModel) -> None:
     if run.train.rows or run.held_out.rows:
-        _require_same_layers(taps, run.ledger.layers, f"The run in {run.path} has collected")
+        _require_same_layers(taps, run.info.layers, f"The run in {run.path} has collected")
     else:
-        run.ledger.layers = taps or list(choose_layers(None, target.num_layers)[:-1])
-        run.save_ledger()
+        run.info.layers = taps or list(choose_layers(None, target.num_layers)[:-1])
+        run.save_info()
 
 
 def _require_examples(run: RunFolder) -> None:
@@ -115,3 +117,16 @@ def _require_examples(run: RunFolder) -> None:
             "Too few replies were collected to train on some and hold others out. Raise --minutes, "
             "--disk-budget or --max-tokens, or give more prompts."
         )
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name is None:
+        gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        return gpu or torch.device("cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:120]
+        raise ConfigError(f"torch cannot use {name!r} ({reason}). Try --device cpu.") from None
+    return device

@@ -1,8 +1,11 @@
 """The last stage: time the drafter, and say whether it is worth serving."""
 
 import contextlib
+import io
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,11 @@ from skipstone.bench.harness.model import BenchSpec
 from skipstone.bench.harness.results import Report, new_report
 from skipstone.bench.speculation import SpeculationSettings, measure_groups
 from skipstone.bench.speculation.tasks import PromptTask
-from skipstone.train.files import write_whole
+from skipstone.train.files import write_atomic
 from skipstone.train.folder import RunFolder
 from skipstone.train.objective import DRAFT_TOKENS
-from skipstone.train.options import Options
-from skipstone.train.plot import plot_curve
-from skipstone.train.trainer import Trainer
+from skipstone.train.options import TrainOptions
+from skipstone.train.trainer import Evaluation, Trainer
 from skipstone.types import Progress
 
 _METHOD = (
@@ -30,8 +32,10 @@ _TIMING_OPTIONS = ("quantization", "threads", "max_tokens", "temperature")
 _MIN_SPEEDUP = 1.05  # Less than this is within the noise of so short a timing.
 
 
-def write_report(run: RunFolder, trainer: Trainer, options: Options, progress: Progress) -> Report:
-    course, file = trainer.course, run.path / "report.json"
+def write_report(
+    run: RunFolder, trainer: Trainer, options: TrainOptions, progress: Progress
+) -> Report:
+    state, file = trainer.state, run.path / "report.json"
     plot = run.path / "acceptance.svg"
     report = new_report(
         "train",
@@ -43,20 +47,20 @@ def write_report(run: RunFolder, trainer: Trainer, options: Options, progress: P
             "held_out_examples": len(run.held_out.rows),
             "reply_tokens": sum(run.train.rows.values()),
             "bytes": run.train.nbytes + run.held_out.nbytes,
-            "seconds": run.ledger.data_s,
-            "cpu_seconds": run.ledger.data_cpu_s,
+            "seconds": run.info.data_s,
+            "cpu_seconds": run.info.data_cpu_s,
         },
         training={
             "device": str(trainer.head.device),
             "dtype": str(trainer.dtype).removeprefix("torch."),
-            "steps": course.steps,
+            "steps": state.steps,
             "epochs": trainer.epochs,
-            "seconds": course.seconds,
-            "cpu_seconds": course.cpu_seconds,
+            "seconds": state.seconds,
+            "cpu_seconds": state.cpu_seconds,
             "draft_vocab_size": len(trainer.head.token_ids),
         },
-        curve=[asdict(point) for point in course.curve],
-        plot=plot.name if plot_curve(course.curve, plot) else None,
+        curve=[asdict(point) for point in state.curve],
+        plot=plot.name if _plot_curve(state.curve, plot) else None,
     )
     report["speed"] = _earlier_speed(file, report)
     _write(file, report)
@@ -67,7 +71,7 @@ def write_report(run: RunFolder, trainer: Trainer, options: Options, progress: P
 
 
 def _write(file: Path, report: Report) -> None:
-    write_whole(file, json.dumps(report, indent=2).encode() + b"\n")
+    write_atomic(file, json.dumps(report, indent=2).encode() + b"\n")
 
 
 def _earlier_speed(file: Path, report: Report) -> Any:
@@ -79,7 +83,7 @@ def _earlier_speed(file: Path, report: Report) -> Any:
     return None
 
 
-def _measure(run: RunFolder, options: Options, progress: Progress) -> dict[str, Any] | None:
+def _measure(run: RunFolder, options: TrainOptions, progress: Progress) -> dict[str, Any] | None:
     examples = (run.held_out.read(key) for key in sorted(run.held_out.rows))
     tasks = [PromptTask(e.token_ids[: e.reply_start].tolist()) for e in examples]
     drafter = str(run.path.absolute())
@@ -101,3 +105,23 @@ def _measure(run: RunFolder, options: Options, progress: Progress) -> dict[str, 
         "tokens_per_s": rates,
         "helps": rates["drafter"] >= _MIN_SPEEDUP * max(rates["off"], rates["lookup"]),
     }
+
+
+def _plot_curve(curve: Sequence[Evaluation], file: Path) -> bool:
+    """Plot acceptance against training time. Returns False without matplotlib."""
+    if find_spec("matplotlib") is None:
+        return False
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([p.seconds / 60 for p in curve], [p.length for p in curve], marker="o")
+    axes.set(xlabel="Minutes of training", ylabel="Acceptance length, held out")
+    axes.set_ylim(bottom=1)
+    axes.grid(alpha=0.3)
+    picture = io.BytesIO()
+    with rc_context({"svg.fonttype": "none"}):  # As text, and not as outlines.
+        figure.savefig(picture, format="svg")
+    write_atomic(file, picture.getvalue())
+    return True

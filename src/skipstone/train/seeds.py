@@ -11,7 +11,7 @@ from skipstone.datafiles.traffic import FORMAT_VERSION, VERSION_KEY
 from skipstone.errors import RequestError
 from skipstone.text.tokenizer import common_prefix_length
 from skipstone.train.examples import example_key
-from skipstone.train.target import Target
+from skipstone.train.target import TargetModel
 
 _log = logging.getLogger("skipstone")
 
@@ -20,7 +20,7 @@ MAX_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Seed:
+class ExampleInput:
     """A tokenized prompt, and its reply if the data has one. Otherwise the target generates it."""
 
     token_ids: list[int]
@@ -36,9 +36,11 @@ class Seed:
         return self.reply_start < len(self.token_ids)
 
 
-def read_seeds(file: Path, target: Target, field: str | None, regenerate: bool) -> list[Seed]:
+def read_inputs(
+    file: Path, target: TargetModel, field: str | None, regenerate: bool
+) -> list[ExampleInput]:
     longest = min(MAX_TOKENS, target.plan.context)
-    seeds, prompts = [], _for_target(read_prompts(file, field), file, target)
+    inputs, prompts = [], _for_target(read_prompts(file, field), file, target)
     for prompt in prompts:
         try:
             ids, start = _encode(prompt, target, regenerate)
@@ -48,13 +50,13 @@ def read_seeds(file: Path, target: Target, field: str | None, regenerate: bool) 
             problem = f"a token id is not among this model's {target.vocab_size:,}."
             raise DataFileError.at(file, prompt.line, f"{problem} Give data of this model's.")
         if 0 < start < longest - 1:
-            seeds.append(Seed(ids[:longest], start))
-    if skipped := len(prompts) - len(seeds):
+            inputs.append(ExampleInput(ids[:longest], start))
+    if skipped := len(prompts) - len(inputs):
         _log.warning("%d prompts of %s fill %d tokens, and are left out.", skipped, file, longest)
-    return seeds
+    return inputs
 
 
-def _for_target(prompts: list[Prompt], file: Path, target: Target) -> list[Prompt]:
+def _for_target(prompts: list[Prompt], file: Path, target: TargetModel) -> list[Prompt]:
     """If the file is a traffic log of several models, keep only the target's lines."""
     logged = [prompt for prompt in prompts if VERSION_KEY in prompt.record]
     for prompt in logged:
@@ -71,7 +73,7 @@ def _for_target(prompts: list[Prompt], file: Path, target: Target) -> list[Promp
     return [prompt for prompt in prompts if prompt.record.get("model", target.name) == target.name]
 
 
-def _encode(prompt: Prompt, target: Target, regenerate: bool) -> tuple[list[int], int]:
+def _encode(prompt: Prompt, target: TargetModel, regenerate: bool) -> tuple[list[int], int]:
     """The tokens, and where the first reply starts."""
     if prompt.token_ids is not None:
         reply = prompt.record.get("output_ids")  # As in a traffic log.

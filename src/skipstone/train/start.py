@@ -16,7 +16,7 @@ from skipstone.graph.values import Linear
 from skipstone.train.batch import collate
 from skipstone.train.examples import ExampleStore
 from skipstone.train.head import ATTENTION, LAYER, MLP, Eagle3Head
-from skipstone.train.target import Target
+from skipstone.train.target import TargetModel
 
 # Each drafted token reads the whole LM head, so the draft vocabulary keeps only the tokens that
 # make up this share of the traffic.
@@ -27,7 +27,7 @@ _INITIAL_LOGIT_STD = 1.0
 
 
 def new_head(
-    target: Target, taps: list[int], examples: ExampleStore, device: torch.device
+    target: TargetModel, taps: list[int], examples: ExampleStore, device: torch.device
 ) -> Eagle3Head:
     hidden, generator = target.hidden_size, torch.Generator().manual_seed(0)
     # transformers wants the heads to divide the hidden size, whatever their own width.
@@ -82,8 +82,8 @@ def check_trainable(earlier: DrafterPlan) -> None:
         )
 
 
-def earlier_head(
-    earlier: DrafterPlan, target: Target, examples: ExampleStore, device: torch.device
+def load_head(
+    earlier: DrafterPlan, target: TargetModel, examples: ExampleStore, device: torch.device
 ) -> Eagle3Head:
     """Load a trained drafter, and add the tokens that the new traffic needs to its vocabulary."""
     weights = {
@@ -108,7 +108,7 @@ def earlier_head(
     return Eagle3Head(config, weights, token_ids, target_embedding(target), device)
 
 
-def target_embedding(target: Target) -> Tensor:
+def target_embedding(target: TargetModel) -> Tensor:
     return _read(target.checkpoint, target.plan.embedding.name)
 
 
@@ -141,7 +141,7 @@ def _equalizing_gains(samples: Tensor) -> Tensor:
     return (power + 0.01 * power.median() + 1e-12).rsqrt()
 
 
-def _lm_head_rows(target: Target, token_ids: Tensor) -> Tensor:
+def _lm_head_rows(target: TargetModel, token_ids: Tensor) -> Tensor:
     logits = target.graph.logits
     assert isinstance(logits, Linear)
     return _read(target.checkpoint, logits.projection.weight.name)[token_ids]
@@ -158,7 +158,7 @@ def _center_and_scale(rows: Tensor, counts: Tensor) -> Tensor:
     return (centred * _INITIAL_LOGIT_STD / (shares * centred.square()).sum().sqrt()).float()
 
 
-def _config(target: Target, taps: list[int], heads: int, intermediate: int) -> dict[str, Any]:
+def _config(target: TargetModel, taps: list[int], heads: int, intermediate: int) -> dict[str, Any]:
     return _target_config(target, taps) | {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
@@ -187,7 +187,7 @@ def _config(target: Target, taps: list[int], heads: int, intermediate: int) -> d
     }
 
 
-def _target_config(target: Target, taps: list[int]) -> dict[str, Any]:
+def _target_config(target: TargetModel, taps: list[int]) -> dict[str, Any]:
     return {
         VERSION_KEY: VERSION,
         "skipstone_version": __version__,

@@ -14,7 +14,7 @@ from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Quantization
 
 
-class Target:
+class TargetModel:
     """The target's config, tokenizer and template. No weights are read until `load`."""
 
     def __init__(self, name: str | Path, quantization: Quantization, progress: Progress) -> None:

@@ -19,13 +19,13 @@ from skipstone.errors import ConfigError, ModelError, SkipstoneError
 from skipstone.train.batch import PackedBatch, collate
 from skipstone.train.clock import Stopwatch
 from skipstone.train.examples import ExampleStore
-from skipstone.train.files import write_whole
+from skipstone.train.files import write_atomic
 from skipstone.train.folder import RunFolder
 from skipstone.train.head import Eagle3Head
 from skipstone.train.muon import Muon
 from skipstone.train.objective import acceptance, loss
 from skipstone.train.start import target_embedding
-from skipstone.train.target import Target
+from skipstone.train.target import TargetModel
 from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")
@@ -66,41 +66,41 @@ class TrainingState:
 
 
 class Trainer:
-    def __init__(self, run: RunFolder, head: Eagle3Head, course: TrainingState) -> None:
-        self.head, self.course, self._run = head, course, run
+    def __init__(self, run: RunFolder, head: Eagle3Head, state: TrainingState) -> None:
+        self.head, self.state, self._run = head, state, run
         self.dtype = _compute_dtype(head.device)
         self._optimizer = Muon(head.weights, self.dtype)
         self._keys = sorted(key for key, rows in run.train.rows.items() if rows)
         self._step_rows = min(_STEP_ROWS, sum(run.train.rows.values()) // _MIN_STEPS_PER_EPOCH + 1)
-        if 0 < course.examples < len(self._keys):
+        if 0 < state.examples < len(self._keys):
             _log.warning(
                 "%d examples are new since training began, and the drafter's vocabulary does not "
                 "grow. To fit it to them too, delete %s and run this again.",
-                len(self._keys) - course.examples,
+                len(self._keys) - state.examples,
                 run.checkpoint,
             )
             # Or a run that had finished its epochs would never look at them.
-            seen = course.epoch * course.examples + course.cursor
-            course.epoch, course.cursor = divmod(seen, len(self._keys))
-        course.examples = len(self._keys)
+            seen = state.epoch * state.examples + state.cursor
+            state.epoch, state.cursor = divmod(seen, len(self._keys))
+        state.examples = len(self._keys)
 
     @classmethod
     def begin(cls, run: RunFolder, head: Eagle3Head, continued: bool) -> "Trainer":
         return cls(run, head, TrainingState(_LR * (_FINE_TUNE_LR_SCALE if continued else 1)))
 
     @classmethod
-    def resume(cls, run: RunFolder, target: Target, device: torch.device) -> "Trainer":
+    def resume(cls, run: RunFolder, target: TargetModel, device: torch.device) -> "Trainer":
         try:
             with safe_open(run.checkpoint, framework="pt") as file:
                 metadata = file.metadata()
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            course = msgspec.json.decode(metadata["course"], type=TrainingState)
+            state = msgspec.json.decode(metadata["course"], type=TrainingState)
             weights = {
                 n.removeprefix("head."): t for n, t in tensors.items() if n.startswith("head.")
             }
             config, embedding = dict(json.loads(metadata["config"])), target_embedding(target)
             head = Eagle3Head(config, weights, tensors["token_ids"], embedding, device)
-            trainer = cls(run, head, course)
+            trainer = cls(run, head, state)
             for name, tensor in trainer._optimizer.state.items():
                 if tensors[name].shape != tensor.shape:
                     raise ValueError(f"{name} has the wrong shape")
@@ -113,56 +113,56 @@ class Trainer:
 
     @property
     def epochs(self) -> float:
-        return self.course.epoch + self.course.cursor / len(self._keys)
+        return self.state.epoch + self.state.cursor / len(self._keys)
 
     def train(self, budget_s: float, max_epochs: float, progress: Progress) -> None:
         """Train until either limit. The schedule follows whichever is nearer."""
-        course = self.course
+        state = self.state
 
         def done() -> float:
-            return min(1.0, max(course.seconds / budget_s, self.epochs / max_epochs))
+            return min(1.0, max(state.seconds / budget_s, self.epochs / max_epochs))
 
-        with Stopwatch(course.seconds, course.cpu_seconds) as clock, _defer_signals() as stopping:
-            saved_s = course.seconds
-            if not course.curve:
+        with Stopwatch(state.seconds, state.cpu_seconds) as clock, _defer_signals() as stopping:
+            saved_s = state.seconds
+            if not state.curve:
                 self._evaluate()
             while (before := done()) < 1:
                 progress("Training", int(1000 * before), 1000)
                 self._step(before)
-                course.seconds, course.cpu_seconds = clock.seconds(), clock.cpu_seconds()
+                state.seconds, state.cpu_seconds = clock.seconds(), clock.cpu_seconds()
                 if due := int(_EVALUATIONS * done()) > int(_EVALUATIONS * before):
                     self._evaluate()
-                if due or stopping() or course.seconds - saved_s >= _SAVE_EVERY_S:
+                if due or stopping() or state.seconds - saved_s >= _SAVE_EVERY_S:
                     self._save()
-                    saved_s = course.seconds
+                    saved_s = state.seconds
                     if stopping():
                         break
         progress("Training", 1000, 1000)
 
     def _step(self, done: float) -> None:
-        course = self.course
+        state = self.state
         depth = max(depth for start, depth in _DEPTHS if done >= start)
-        rng = torch.Generator().manual_seed(course.steps)
+        rng = torch.Generator().manual_seed(state.steps)
         value = loss(self.head, self._next_batch(), depth, self.dtype, rng)
         if not value.isfinite():
             raise SkipstoneError(
-                f"The loss is {value.item()} at step {course.steps + 1}. If the states came from "
+                f"The loss is {value.item()} at step {state.steps + 1}. If the states came from "
                 "elsewhere, check that this model made them."
             )
         value.backward()  # type: ignore[no-untyped-call]
-        course.steps += 1
-        share = min(1.0, course.steps / _WARMUP_STEPS, (1 - done) / _DECAY_SHARE)
-        self._optimizer.step(share * course.rate, course.steps)
+        state.steps += 1
+        share = min(1.0, state.steps / _WARMUP_STEPS, (1 - done) / _DECAY_SHARE)
+        self._optimizer.step(share * state.rate, state.steps)
 
     def _next_batch(self) -> PackedBatch:
-        course, order = self.course, self._keys.copy()
-        random.Random(course.epoch).shuffle(order)
-        keys = order[course.cursor :] or order
+        state, order = self.state, self._keys.copy()
+        random.Random(state.epoch).shuffle(order)
+        keys = order[state.cursor :] or order
         batch = next(_batches(self._run.train, keys, self._step_rows, self.head.device))
-        course.cursor += len(batch.lengths)
-        self._run.train.prefetch(order[course.cursor :][: 2 * len(batch.lengths)])
-        if course.cursor >= len(order):
-            course.epoch, course.cursor = course.epoch + 1, 0
+        state.cursor += len(batch.lengths)
+        self._run.train.prefetch(order[state.cursor :][: 2 * len(batch.lengths)])
+        if state.cursor >= len(order):
+            state.epoch, state.cursor = state.epoch + 1, 0
         return batch
 
     def _evaluate(self) -> None:
@@ -170,7 +170,7 @@ class Trainer:
         keys = sorted(key for key, rows in examples.rows.items() if rows)
         held_out = _batches(examples, keys, _STEP_ROWS, self.head.device)
         length, by_depth = acceptance(self.head, held_out, self.dtype)
-        self.course.curve.append(Evaluation(self.course.seconds, self.epochs, length, by_depth))
+        self.state.curve.append(Evaluation(self.state.seconds, self.epochs, length, by_depth))
 
     def _save(self) -> None:
         """The drafter goes first, so a checkpoint that says "finished" always has its drafter."""
@@ -178,7 +178,7 @@ class Trainer:
         save_drafter(head, self._run.path)
         tensors = {f"head.{name}": weight for name, weight in head.weights.items()}
         tensors |= self._optimizer.state | {"token_ids": head.token_ids}
-        state = msgspec.json.encode(self.course).decode()
+        state = msgspec.json.encode(self.state).decode()
         metadata = {"config": json.dumps(head.config), "course": state}
         _save_tensors(self._run.checkpoint, tensors, metadata)
 
@@ -195,12 +195,12 @@ def save_drafter(head: Eagle3Head, folder: Path) -> None:
         tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
     # A run never changes its config, so the two files are consistent at every moment.
     _save_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
-    write_whole(folder / "config.json", json.dumps(head.config, indent=2).encode() + b"\n")
+    write_atomic(folder / "config.json", json.dumps(head.config, indent=2).encode() + b"\n")
 
 
 def _save_tensors(file: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_whole(file, save(stored, metadata))
+    write_atomic(file, save(stored, metadata))
 
 
 def _compute_dtype(device: torch.device) -> torch.dtype:

@@ -15,8 +15,8 @@ from httptools import HttpParserError, HttpResponseParser
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import ServerAddress
 from skipstone.client.errors import APIError, InvalidResponseError
-from skipstone.client.recording import Recording, read_body
-from skipstone.client.result import Output
+from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.result import MergedChunks
 
 _TIMEOUT_S = 3600
 
@@ -100,9 +100,9 @@ async def _send_all(
 
 
 def _parse(label: str, sent_at: float, recorder: _ResponseRecorder) -> TimedReply:
-    recording = Recording(sent_at, recorder.parser.get_status_code(), pieces=recorder.pieces)
+    recording = RawResponse(sent_at, recorder.parser.get_status_code(), pieces=recorder.pieces)
     try:
-        output = Output(read_body(recording))
+        output = MergedChunks(read_body(recording))
     except (APIError, InvalidResponseError) as error:
         raise BenchError(f"{label} cannot be measured. {error}") from error
     return TimedReply(sent_at, output.content, output.usage)

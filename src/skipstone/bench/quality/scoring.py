@@ -39,7 +39,7 @@ def read_windows(file: Path, tokenizer: Tokenizer, tokens: int, context: int) ->
     text = read_text(file, tokens * _MAX_BYTES_PER_TOKEN).strip()
     ids = tokenizer.encode(text, add_special_tokens=False)
     # A model that is trained with a BOS token needs one at the start of every window.
-    bos = tokenizer.opening
+    bos = tokenizer.prefix_ids
     step = context - len(bos)
     count = min(tokens // context, len(ids) // step)
     if count == 0:
