@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from skipstone.client import APIError, InvalidResponseError
-from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.response import RawResponse, read_body
 from skipstone.client.result import to_result
 from tests.client.scripted import delta, events
 

@@ -22,7 +22,7 @@ def fake_vllm(monkeypatch):
         backend = FakeBackend(**options)
         model = LoadedModel("fake", backend, byte_tokenizer())
         built.append((backend, model))
-        monkeypatch.setattr("skipstone.compat.vllm._frontend.load", lambda _: model)
+        monkeypatch.setattr("skipstone.compat.vllm._base.load", lambda _: model)
         if asynchronous:
             return AsyncLLMEngine.from_engine_args(AsyncEngineArgs("fake")), backend
         return LLMEngine.from_engine_args(EngineArgs("fake")), backend

@@ -13,7 +13,7 @@ from pathlib import Path
 from skipstone import LLM, EngineError, SkipstoneError
 from skipstone.bench.compare.results import ComparisonFile
 from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
-from skipstone.train.exported import read_exported
+from skipstone.train.data.exported import read_exported
 from skipstone.train.target import TargetModel
 from tests.fuzz.mutate import mutate_file
 from tests.samples.write import FILES
@@ -162,8 +162,8 @@ def training_runs(folder):
     """What a run reads before its first step. It needs torch."""
     import torch
 
+    from skipstone.train.eagle3.trainer import Trainer
     from skipstone.train.folder import open_run
-    from skipstone.train.trainer import Trainer
 
     target = TargetModel(FILES / "model", "none", lambda *_: None)
 

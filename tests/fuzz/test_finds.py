@@ -8,7 +8,7 @@ from skipstone import LLM, ModelError
 from skipstone.bench.compare.results import ComparisonFile
 from skipstone.bench.harness.results import BenchError
 from skipstone.client import InvalidResponseError
-from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.response import RawResponse, read_body
 from skipstone.client.result import to_result
 from tests.backends.cpu.harness import edit_config
 from tests.samples.write import FILES

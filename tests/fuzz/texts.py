@@ -9,7 +9,7 @@ from skipstone.batch.rows import InputFile
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS
 from skipstone.chat.formats.base import Call
 from skipstone.chat.parser import ReplyFormat
-from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.response import RawResponse, read_body
 from skipstone.client.result import to_result
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.datafiles.traffic import TrafficLog

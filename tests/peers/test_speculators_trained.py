@@ -23,7 +23,9 @@ def drafter(tiny_model, tmp_path, monkeypatch):
     """SKIPSTONE_TEST_DRAFTER names the folder of a real run to check instead."""
     if given := os.environ.get("SKIPSTONE_TEST_DRAFTER"):
         return Path(given)
-    monkeypatch.setattr("skipstone.train.start._MAX_VOCAB_SIZE", 128)  # So that it has d2t and t2d.
+    monkeypatch.setattr(
+        "skipstone.train.eagle3.initialize._MAX_VOCAB_SIZE", 128
+    )  # So that it has d2t and t2d.
     run(tiny_model, tmp_path / "drafter", write_prompts(tmp_path / "prompts.jsonl", 60))
     return tmp_path / "drafter"
 

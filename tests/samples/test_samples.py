@@ -17,8 +17,8 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.cli import main
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.train.exported import read_exported
-from skipstone.train.seeds import read_inputs
+from skipstone.train.data.exported import read_exported
+from skipstone.train.data.inputs import read_inputs
 from skipstone.train.target import TargetModel
 from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits, random_tokens
 from tests.samples.write import FILES, PROMPTS

@@ -9,14 +9,14 @@ import torch
 from skipstone.backends.cpu import load_backend
 from skipstone.backends.draft_plan import plan_drafter
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.train.batch import collate
+from skipstone.train.eagle3.batch import collate
+from skipstone.train.eagle3.head import _ForwardPass
+from skipstone.train.eagle3.initialize import load_head
+from skipstone.train.eagle3.muon import orthogonalize
+from skipstone.train.eagle3.objective import DRAFT_TOKENS, acceptance
+from skipstone.train.eagle3.trainer import save_drafter
 from skipstone.train.examples import ExampleStore
-from skipstone.train.head import _ForwardPass
-from skipstone.train.muon import orthogonalize
-from skipstone.train.objective import DRAFT_TOKENS, acceptance
-from skipstone.train.start import load_head
 from skipstone.train.target import TargetModel
-from skipstone.train.trainer import save_drafter
 from tests.speculate.heads import draft_logits, write_head
 from tests.train.runs import run, silent
 

@@ -106,7 +106,7 @@ def test_the_time_budget_ends_both_stages(tiny_model, tmp_path, monkeypatch, cap
 
     monkeypatch.setattr("skipstone.train.clock.Stopwatch.seconds", a_second_a_look)
     monkeypatch.setattr("skipstone.train.clock.Stopwatch._tick", lambda _: None)
-    monkeypatch.setattr("skipstone.train.collect._MAX_SEQS", 2)
+    monkeypatch.setattr("skipstone.train.data.collector._MAX_SEQS", 2)
     file = write_prompts(tmp_path / "prompts.jsonl", 100)
     report = run(tiny_model, tmp_path / "out", file, minutes=2, epochs=1000)
     assert 0 < report["data"]["examples"] < 90

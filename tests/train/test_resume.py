@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from skipstone.errors import ConfigError
 from skipstone.train import clock, report
-from skipstone.train.trainer import Trainer
+from skipstone.train.eagle3.trainer import Trainer
 from tests.train.runs import examples, run
 
 # The real command, which sends itself a signal halfway through writing its nth file of some name.

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, overload
 
 from skipstone.client.errors import AttemptTimeoutError, InvalidResponseError
 from skipstone.client.http import AsyncOpenAIClient, HttpCall, OpenAIClient, check_timeout, encode
-from skipstone.client.recording import Json, ParsedBody, not_openai
+from skipstone.client.response import Json, ParsedBody, not_openai
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError
 

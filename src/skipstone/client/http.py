@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, cast
 import httpx
 
 from skipstone.client.errors import APIError, AttemptTimeoutError
-from skipstone.client.recording import Json, ParsedBody, RawResponse, not_openai, read_body
+from skipstone.client.response import Json, ParsedBody, RawResponse, not_openai, read_body
 from skipstone.client.result import Result, to_result
 from skipstone.client.retries import MAX_RETRIES, with_retries
 from skipstone.errors import ConfigError, RequestError

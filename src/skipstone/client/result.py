@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from skipstone.client.errors import APIError
-from skipstone.client.recording import Json, ParsedBody, not_openai
+from skipstone.client.response import Json, ParsedBody, not_openai
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,15 +11,15 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError
 from skipstone.export.states import choose_layers
 from skipstone.machine import keep_freed_memory
-from skipstone.train.data import collect_examples
-from skipstone.train.exported import read_exported
+from skipstone.train.data.exported import read_exported
+from skipstone.train.data.gather import collect_examples
+from skipstone.train.data.inputs import ExampleInput, read_inputs
+from skipstone.train.eagle3.initialize import check_trainable, load_head, new_head
+from skipstone.train.eagle3.trainer import Trainer
 from skipstone.train.folder import RunFolder, open_run
 from skipstone.train.options import TrainOptions
 from skipstone.train.report import write_report
-from skipstone.train.seeds import ExampleInput, read_inputs
-from skipstone.train.start import check_trainable, load_head, new_head
 from skipstone.train.target import TargetModel
-from skipstone.train.trainer import Trainer
 from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")

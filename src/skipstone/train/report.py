@@ -13,11 +13,11 @@ from skipstone.bench.harness.model import BenchSpec
 from skipstone.bench.harness.results import Report, new_report
 from skipstone.bench.speculation import SpeculationSettings, measure_groups
 from skipstone.bench.speculation.tasks import PromptTask
+from skipstone.train.eagle3.objective import DRAFT_TOKENS
+from skipstone.train.eagle3.trainer import Evaluation, Trainer
 from skipstone.train.files import write_atomic
 from skipstone.train.folder import RunFolder
-from skipstone.train.objective import DRAFT_TOKENS
 from skipstone.train.options import TrainOptions
-from skipstone.train.trainer import Evaluation, Trainer
 from skipstone.types import Progress
 
 _METHOD = (

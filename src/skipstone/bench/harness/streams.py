@@ -15,7 +15,7 @@ from httptools import HttpParserError, HttpResponseParser
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import ServerAddress
 from skipstone.client.errors import APIError, InvalidResponseError
-from skipstone.client.recording import RawResponse, read_body
+from skipstone.client.response import RawResponse, read_body
 from skipstone.client.result import MergedChunks
 
 _TIMEOUT_S = 3600

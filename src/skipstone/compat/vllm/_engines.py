@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from skipstone.compat.vllm._args import EngineArgs
-from skipstone.compat.vllm._frontend import EngineBase, ModelConfig
+from skipstone.compat.vllm._base import EngineBase, ModelConfig
 from skipstone.compat.vllm._inputs import PromptType
 from skipstone.compat.vllm._outputs import OutputCollector, RequestOutput
 from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams

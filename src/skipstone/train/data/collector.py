@@ -13,8 +13,8 @@ from skipstone.backends.protocol import Backend, Floats, SampleRequest, Sampling
 from skipstone.cache.store import Span, StateId
 from skipstone.errors import OutOfMemoryError
 from skipstone.text.tokenizer import common_prefix_length
+from skipstone.train.data.inputs import ExampleInput
 from skipstone.train.examples import TOP_K, Example
-from skipstone.train.seeds import ExampleInput
 
 _MAX_SEQS, _MAX_BATCHED_TOKENS = 64, 256  # In one forward pass.
 

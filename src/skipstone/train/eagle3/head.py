@@ -10,7 +10,7 @@ from torch.nn.functional import linear, silu
 
 from skipstone.checkpoint.config import Config
 from skipstone.models.blocks import GraphBuilder
-from skipstone.train.batch import PackedBatch
+from skipstone.train.eagle3.batch import PackedBatch
 
 LAYER, ATTENTION, MLP = "layers.0", "layers.0.self_attn", "layers.0.mlp"
 # The inputs of these norms are constants, so freezing the norms saves the inputs' gradients. The

@@ -16,15 +16,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
-from skipstone.train.batch import PackedBatch, collate
 from skipstone.train.clock import Stopwatch
+from skipstone.train.eagle3.batch import PackedBatch, collate
+from skipstone.train.eagle3.head import Eagle3Head
+from skipstone.train.eagle3.initialize import target_embedding
+from skipstone.train.eagle3.muon import Muon
+from skipstone.train.eagle3.objective import acceptance, loss
 from skipstone.train.examples import ExampleStore
 from skipstone.train.files import write_atomic
 from skipstone.train.folder import RunFolder
-from skipstone.train.head import Eagle3Head
-from skipstone.train.muon import Muon
-from skipstone.train.objective import acceptance, loss
-from skipstone.train.start import target_embedding
 from skipstone.train.target import TargetModel
 from skipstone.types import Progress
 

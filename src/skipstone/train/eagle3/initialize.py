@@ -13,9 +13,9 @@ from skipstone.checkpoint.config import Config
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from skipstone.graph.values import Linear
-from skipstone.train.batch import collate
+from skipstone.train.eagle3.batch import collate
+from skipstone.train.eagle3.head import ATTENTION, LAYER, MLP, Eagle3Head
 from skipstone.train.examples import ExampleStore
-from skipstone.train.head import ATTENTION, LAYER, MLP, Eagle3Head
 from skipstone.train.target import TargetModel
 
 # Each drafted token reads the whole LM head, so the draft vocabulary keeps only the tokens that

@@ -8,12 +8,12 @@ from contextlib import closing
 from itertools import chain, takewhile
 
 from skipstone.train.clock import Stopwatch
-from skipstone.train.collect import ExampleCollector
+from skipstone.train.data.collector import ExampleCollector
+from skipstone.train.data.exported import example_from_states
+from skipstone.train.data.inputs import ExampleInput
 from skipstone.train.examples import example_key, max_example_bytes
-from skipstone.train.exported import example_from_states
 from skipstone.train.folder import RunFolder
 from skipstone.train.options import TrainOptions
-from skipstone.train.seeds import ExampleInput
 from skipstone.train.target import TargetModel
 from skipstone.types import Progress
 

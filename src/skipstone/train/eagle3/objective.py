@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from skipstone.train.batch import PackedBatch
-from skipstone.train.head import Eagle3Head
+from skipstone.train.eagle3.batch import PackedBatch
+from skipstone.train.eagle3.head import Eagle3Head
 
 DRAFT_TOKENS = 5  # The length of the drafts that acceptance is measured with.
 # A draft counts only if it is the very token that the target picks, so the head learns a sharpened

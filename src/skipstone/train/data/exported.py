@@ -15,9 +15,9 @@ from skipstone.errors import RequestError
 from skipstone.export.file import FORMAT_VERSION
 from skipstone.export.states import choose_layers
 from skipstone.text.tokenizer import common_prefix_length
-from skipstone.train.collect import TopLogprobs, make_example, top_logprobs
+from skipstone.train.data.collector import TopLogprobs, make_example, top_logprobs
+from skipstone.train.data.inputs import MAX_TOKENS, ExampleInput
 from skipstone.train.examples import Example
-from skipstone.train.seeds import MAX_TOKENS, ExampleInput
 from skipstone.train.target import TargetModel
 
 _log = logging.getLogger("skipstone")
