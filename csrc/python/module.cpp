@@ -57,7 +57,7 @@ NB_MODULE(_core, m) {
       .def_prop_ro("isa", [](const Runtime& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
       .def_prop_ro("busy_s", [](const Runtime& self) { return self.busy_s.load(); })
-      .def_prop_ro("pulse", [](const Runtime& self) { return self.pool.heartbeat(); })
+      .def_prop_ro("heartbeat", [](const Runtime& self) { return self.pool.heartbeat(); })
       .def_prop_ro("sampling_s", [](const Runtime& self) { return self.sampling_s.load(); })
       .def("measure_read_rate", &Runtime::measure_read_rate, unlocked)
       .def(

@@ -128,12 +128,12 @@ void bind_ops(nb::module_& m) {
            nb::keep_alive<1, 5>())
       .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a);
 
-  m.attr("MOST_PENDING") = StateCache::kMaxPending;
+  m.attr("MAX_PENDING") = StateCache::kMaxPending;
   nb::class_<StateCache>(m, "StateCache")
       .def("__init__", &init_state_cache)
       .def_static("slot_bytes", &slot_bytes)
       .def("copy", &StateCache::copy, nb::call_guard<nb::gil_scoped_release>());
-  nb::class_<GatedDeltaLayer>(m, "DeltaLayer")
+  nb::class_<GatedDeltaLayer>(m, "GatedDeltaLayer")
       .def("__init__", &init_gated_delta, nb::keep_alive<1, 2>());
 
   nb::class_<KVCache>(m, "KVCache")
@@ -143,11 +143,10 @@ void bind_ops(nb::module_& m) {
 
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<int, int, float, int, int, int, int>(), "layer"_a, "query_heads"_a, "scale"_a,
-           "key_column"_a, "value_column"_a, "window"_a = 0, "first"_a = 0);
+           "key_column"_a, "value_column"_a, "window"_a = 0, "first_position"_a = 0);
 
-  nb::class_<Moe>(m, "Experts")
-      .def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(), nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>());
+  nb::class_<Moe>(m, "Moe").def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(),
+                                nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
@@ -165,25 +164,25 @@ void bind_ops(nb::module_& m) {
            nb::keep_alive<1, 5>())
       .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
-      .def("mix", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
+      .def("moe", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
-      .def("feed", &Program::input)
+      .def("input", &Program::input)
       .def("copy", &Program::copy)
       .def(
-          "normalize",
+          "rms_norm",
           [](Program& self, Floats gain, float eps, int groups, int column, int in, int out,
              bool accumulate) {
             self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, accumulate);
           },
-          "gain"_a, "eps"_a, "groups"_a, "column"_a, "source"_a, "out"_a, "adds"_a = false)
+          "gain"_a, "eps"_a, "groups"_a, "column"_a, "source"_a, "out"_a, "accumulate"_a = false)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
-      .def("gate", &Program::sigmoid_gate)
-      .def("recur", &Program::gated_delta, nb::keep_alive<1, 2>())
+      .def("sigmoid_gate", &Program::sigmoid_gate)
+      .def("gated_delta", &Program::gated_delta, nb::keep_alive<1, 2>())
       .def("tap", &Program::tap)
-      .def("keep_outputs", &Program::select_output_rows)
+      .def("select_output_rows", &Program::select_output_rows)
       .def("run", &run, "spans"_a, "taps"_a, "inputs"_a = nb::tuple(),
-           "recurrences"_a = nb::tuple());
+           "state_updates"_a = nb::tuple());
 }
 
 }  // namespace skipstone::python

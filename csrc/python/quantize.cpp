@@ -132,28 +132,28 @@ void bind_quantize(nb::module_& m) {
       .value("q4", DType::kQ4);
 
   nb::class_<Observer>(m, "Observer")
-      .def("__init__", &init_observer, "width"_a, "keeps_rows"_a = false)
+      .def("__init__", &init_observer, "width"_a, "record_rows"_a = false)
       .def_prop_ro("power", &power_of, nb::rv_policy::reference_internal)
-      .def("see", &observe_rows)
+      .def("observe", &observe_rows)
       .def("take_rows", [](Observer& self) {
         const std::vector<uint16_t> rows = std::exchange(self.rows, {});
         return nb::bytes(rows.data(), rows.size() * sizeof(uint16_t));
       });
   m.def("add_power", &py_add_power, array("matrix"), "type"_a, array("power"));
-  m.def("add_gram", &py_add_hessian, "runtime"_a, array("matrix"), "type"_a, array("gram"));
+  m.def("add_hessian", &py_add_hessian, "runtime"_a, array("matrix"), "type"_a, array("hessian"));
 
-  nb::class_<Gptq>(m, "Feedback")
-      .def("__init__", &init_gptq, "runtime"_a, array("gram"), array("gain"), "shrinkage"_a,
-           "damping"_a);
-  m.def("round_rows", &py_quantize_rows, "runtime"_a, array("matrix"), "type"_a, array("factors"),
-        "feedback"_a.none(), "stored"_a, array("codes"), array("scales"));
-  m.def("restore_rows", &dequantize_rows, array("codes"), "type"_a, array("scales"), array("gain"));
+  nb::class_<Gptq>(m, "Gptq").def("__init__", &init_gptq, "runtime"_a, array("hessian"),
+                                  array("gain"), "shrinkage"_a, "damping"_a);
+  m.def("quantize_rows", &py_quantize_rows, "runtime"_a, array("matrix"), "type"_a,
+        array("smoothing"), "gptq"_a.none(), "stored"_a, array("codes"), array("scales"));
+  m.def("dequantize_rows", &dequantize_rows, array("codes"), "type"_a, array("scales"),
+        array("gain"));
 
   m.def("pack_floats", &py_pack_floats, "runtime"_a, array("matrix"), "type"_a, "first"_a, "step"_a,
         array("packed"));
-  m.def("pack_q8", &py_pack_q8, "runtime"_a, array("matrix"), "type"_a, array("factors"), "first"_a,
-        "step"_a, array("packed"), array("scales"));
-  m.def("pack_rounded", &py_pack_quantized, "runtime"_a, array("codes"), "type"_a, "first"_a,
+  m.def("pack_q8", &py_pack_q8, "runtime"_a, array("matrix"), "type"_a, array("smoothing"),
+        "first"_a, "step"_a, array("packed"), array("scales"));
+  m.def("pack_quantized", &py_pack_quantized, "runtime"_a, array("codes"), "type"_a, "first"_a,
         "step"_a, array("packed"));
 }
 

@@ -95,7 +95,7 @@ class DecodeStep {
 }  // namespace
 
 void bind_sampler(nb::module_& m) {
-  nb::class_<DecodeStep>(m, "Decoder")
+  nb::class_<DecodeStep>(m, "DecodeStep")
       .def(nb::init<Runtime&, Program&, int, const Linear&, int>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
       .def("run", &DecodeStep::run);
@@ -109,7 +109,7 @@ void bind_sampler(nb::module_& m) {
   });
 
   using Query = std::tuple<int, int, int>;  // (row, token, top count)
-  m.def("score", [](Runtime& runtime, Rows logits, const std::vector<Query>& queries) {
+  m.def("compute_logprobs", [](Runtime& runtime, Rows logits, const std::vector<Query>& queries) {
     std::vector<LogprobRequest> requests;
     for (auto [row, token, top] : queries) requests.push_back({row_of(logits, row), token, top});
     const nb::gil_scoped_release unlocked;

@@ -23,7 +23,7 @@ def inputs(tokens, width):
 
 def gram_of(x, runtime):
     gram = np.zeros((pad_to_tile(x.shape[1]),) * 2, np.float32)
-    _core.add_gram(runtime, x.view(np.uint8), F32, gram)
+    _core.add_hessian(runtime, x.view(np.uint8), F32, gram)
     return gram
 
 
@@ -32,14 +32,14 @@ def round_rows(w, kind, x=None, gain=None, runtime=None):
     gain = (random_signs(width) if gain is None else gain).astype(np.float32)
     feedback = None
     if x is not None:
-        feedback = _core.Feedback(runtime, gram_of(x, runtime), gain, SHRINKAGE, DAMPING)
+        feedback = _core.Gptq(runtime, gram_of(x, runtime), gain, SHRINKAGE, DAMPING)
     rows = np.empty((len(w), pad_to_tile(width) * int(kind[1]) // 8), np.uint8)
     scales, factors = (
         np.empty(len(w), np.float32),
         np.pad(1 / gain, (0, pad_to_tile(width) - width)),
     )
     stored = _core.DType[kind]
-    _core.round_rows(runtime, w.view(np.uint8), F32, factors, feedback, stored, rows, scales)
+    _core.quantize_rows(runtime, w.view(np.uint8), F32, factors, feedback, stored, rows, scales)
     return rows, scales, gain
 
 
@@ -91,7 +91,7 @@ def test_gaussian_weights_lose_no_more_than_their_bits_must(kind, bound):
     """The best scalar quantizers lose 0.0095 of the power at 4 bits, and 0.0010 at 6 even ones."""
     w = weights(100, 900)
     rows, scales, gain = round_rows(w, kind)
-    restored = _core.restore_rows(rows, _core.DType[kind], scales, gain)
+    restored = _core.dequantize_rows(rows, _core.DType[kind], scales, gain)
     assert np.allclose(restored, weights_of(rows, kind, scales, gain), atol=1e-5)
     assert ((restored - w) ** 2).mean() < bound
 

@@ -105,7 +105,9 @@ class QuantizedSource(SafetensorsSource):
         if not self._quant_type(stored_name(tensor)):
             return super().read(tensor, rows)
         [(kind, codes, scales, gain)] = self.read_quantized([tensor])
-        return _core.restore_rows(codes[rows].copy(), _core.DType[kind], scales[rows].copy(), gain)
+        return _core.dequantize_rows(
+            codes[rows].copy(), _core.DType[kind], scales[rows].copy(), gain
+        )
 
     def read_quantized(self, matrices: Iterable[Tensor]) -> Iterator[QuantizedMatrix]:
         import numpy as np

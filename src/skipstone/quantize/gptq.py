@@ -32,7 +32,7 @@ class ActivationLog:
 
     def __init__(self, file: IO[bytes], linears: Iterable[LinearOp]) -> None:
         self._file = file
-        self.observers = {o.name: _core.Observer(o.source.width, keeps_rows=True) for o in linears}
+        self.observers = {o.name: _core.Observer(o.source.width, record_rows=True) for o in linears}
         self._first: dict[str, bytes] = {}
         # The offset and length of each piece of an op's rows in the file.
         self._extents: dict[str, list[tuple[int, int]]] = {name: [] for name in self.observers}
@@ -91,7 +91,7 @@ def quantize_linear(
         scales = np.empty(weight.shape[0], np.float32)
         for rows in _chunks(weight):
             matrix, out = FloatMatrix(tensors, weight, rows), (codes[rows], scales[rows])
-            _core.round_rows(
+            _core.quantize_rows(
                 runtime, matrix.bytes, matrix.type, factors, feedback, _core.DType[kind], *out
             )
         yield QuantizedMatrix(kind, codes, scales, gain)
@@ -104,12 +104,12 @@ def _chunks(matrix: Tensor) -> list[slice]:
 
 def _factor_hessian(
     runtime: _core.Runtime, log: ActivationLog, op: LinearOp, gain: Doubles
-) -> _core.Feedback:
+) -> _core.Gptq:
     depth = pad_to_tile(op.source.width)
     hessian = np.zeros((depth, depth), np.float32)
-    _core.add_gram(runtime, log.first_rows(op), _core.DType.bf16, hessian)
+    _core.add_hessian(runtime, log.first_rows(op), _core.DType.bf16, hessian)
     hessian *= _FIRST_POSITION_WEIGHT
     hessian[np.diag_indices(depth)] += _PRIOR_ROWS
     for rows in log.rows(op):
-        _core.add_gram(runtime, rows, _core.DType.bf16, hessian)
-    return _core.Feedback(runtime, hessian, gain.astype(np.float32), _SHRINKAGE, _DAMPING)
+        _core.add_hessian(runtime, rows, _core.DType.bf16, hessian)
+    return _core.Gptq(runtime, hessian, gain.astype(np.float32), _SHRINKAGE, _DAMPING)

@@ -66,7 +66,7 @@ def _pack_quantized(
     parts: Arrays,
 ) -> None:
     for index, (kind, codes, scales, gain) in enumerate(matrices):
-        _core.pack_rounded(
+        _core.pack_quantized(
             runtime, codes, _core.DType[kind], *strips_of(op, index), parts["packed"]
         )
         parts["scales"][channels_of(op, index)] = scales

@@ -19,15 +19,15 @@ _INITIAL_WEIGHTS = (
 _LEARNING_RATE = 0.003
 
 
-def new_history(tokens: int = HISTORY_TOKENS) -> _core.History:
+def new_history(tokens: int = HISTORY_TOKENS) -> _core.LookupHistory:
     """Room for the latest `tokens` of finished replies, which must be a power of two."""
-    return _core.History(tokens, _INITIAL_WEIGHTS, _LEARNING_RATE)
+    return _core.LookupHistory(tokens, _INITIAL_WEIGHTS, _LEARNING_RATE)
 
 
 class NgramLookup:
     """One choice's index of its own text, and of the earlier replies that had its cache key."""
 
-    def __init__(self, history: _core.History, prompt: Sequence[int], key: CacheKey) -> None:
+    def __init__(self, history: _core.LookupHistory, prompt: Sequence[int], key: CacheKey) -> None:
         digest = hashlib.blake2b(ascii(key).encode(), digest_size=8).digest()
         self._history, self._partition, self._prompt = history, int.from_bytes(digest), prompt
         self._seen = self._last = 0  # How many tokens are indexed, and the last of them.
@@ -48,11 +48,11 @@ class NgramLookup:
 
         With each comes its probability if those before it are accepted. The first obeys `mask`.
         """
-        return self._index.guess(tail, limit, min_prob, mask)
+        return self._index.propose(tail, limit, min_prob, mask)
 
     def publish(self) -> None:
-        self._index.publish()
+        self._index.add_to_history()
 
     def _restart(self) -> None:
-        self._index = _core.Lookup(self._history, self._partition, self._prompt)
+        self._index = _core.LookupDrafter(self._history, self._partition, self._prompt)
         self._seen, self._last = len(self._prompt), self._prompt[-1]

@@ -62,7 +62,7 @@ class MappedFiles:
 class FusedDecoder:
     """A decode step's forward pass, LM head and sampling in one call to the core."""
 
-    def __init__(self, core: _core.Decoder, pages: PageTable, files: MappedFiles) -> None:
+    def __init__(self, core: _core.DecodeStep, pages: PageTable, files: MappedFiles) -> None:
         self._core, self._pages, self._files = core, pages, files
         self._ended_at = 0.0
 
@@ -102,7 +102,7 @@ class CpuBackend(Backend):
                     *paging,
                     slot_count=size.slots,
                     slot_bytes=memory.slot_bytes(plan),
-                    most_pending=_core.MOST_PENDING,
+                    most_pending=_core.MAX_PENDING,
                     copy_slot=partial(states.copy, runtime),
                 )
             else:
@@ -137,11 +137,11 @@ class CpuBackend(Backend):
             weight_bytes=layout.nbytes + (drafter.layout.nbytes if drafter else 0),
             kv_bytes_per_token=page_bytes // _core.PAGE_TOKENS,
             # Rolling back more rows than a recurrent state's journal holds would replay that state.
-            max_draft_tokens=_core.MOST_PENDING if states else None,
+            max_draft_tokens=_core.MAX_PENDING if states else None,
             counts_ops=True,
         )
         if not (drafter or states):  # These need Python's work in each pass.
-            core = _core.Decoder(
+            core = _core.DecodeStep(
                 runtime, self._program, info.num_layers, self._head, info.vocab_size
             )
             self.decoder = FusedDecoder(core, self.state.pages, self._files)
@@ -198,7 +198,7 @@ class CpuBackend(Backend):
 
     def ops_started(self) -> int:
         runtime: _core.Runtime | None = vars(self).get("_runtime")  # Gone after `close`.
-        return runtime.pulse if runtime else 0
+        return runtime.heartbeat if runtime else 0
 
     def close(self) -> None:
         # The core's objects free their threads and memory with the last reference to them.

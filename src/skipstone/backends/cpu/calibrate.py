@@ -89,12 +89,12 @@ def _collect_stats(runtime: _core.Runtime, model: CpuModel, progress: Progress) 
     steps = continue_texts(backend, texts, _Q8_LENGTH, 0, progress, "Calibrating")
     for position, (spans, hidden) in enumerate(steps):
         if backend.drafter is None:
-            observers[plan.head.name].see(hidden)
+            observers[plan.head.name].observe(hidden)
             if position == 0:
                 for observer in observers.values():
                     observer.power[:] *= _FIRST_POSITION_WEIGHT
         elif position >= backend.drafter.first_position:
-            observers[plan.head.name].see(backend.drafter.prefill(spans))
+            observers[plan.head.name].observe(backend.drafter.prefill(spans))
     return {name: observer.power for name, observer in observers.items()}
 
 
@@ -111,7 +111,7 @@ def gptq_quantizer(
             texts = [list(prompt) for prompt in samples.prompts]
             steps = continue_texts(backend, texts, samples.length, 0, progress, "Calibrating")
             for position, (_, hidden) in enumerate(steps):
-                log.observers[plan.head.name].see(hidden)
+                log.observers[plan.head.name].observe(hidden)
                 if position == 0:
                     log.end_first_position()
                 elif position % _SPILL_EVERY == 0:

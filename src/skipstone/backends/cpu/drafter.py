@@ -95,7 +95,7 @@ class DraftModel:
         # A mask may leave only tokens that the drafter lacks.
         columns = self._columns[tokens].tolist()
         asked = [(draw.row, max(0, column), 0) for draw, column in zip(draws, columns, strict=True)]
-        scores = _core.score(self._runtime, logits, asked)
+        scores = _core.compute_logprobs(self._runtime, logits, asked)
         return [
             (token, score[0] if column >= 0 else -np.inf)
             for token, column, score in zip(tokens, columns, scores, strict=True)

@@ -75,37 +75,37 @@ def compile_ops(
                 owner = model.target if model.target and table.from_target else model
                 _compile_embedding(program, owner, buffer(out), scale)
             case ops.InputOp(out):
-                program.feed(buffer(out))
+                program.input(buffer(out))
             case ops.CopyOp(source, out, column):
                 program.copy(buffer(source), buffer(out), column)
             case ops.NormOp(norm, source, out, epilogue):
                 gain, groups = model.vector(norm.weight), source.width // norm.weight.size
                 adds = epilogue == "add"
-                program.normalize(gain, norm.eps, groups, 0, buffer(source), buffer(out), adds)
+                program.rms_norm(gain, norm.eps, groups, 0, buffer(source), buffer(out), adds)
             case ops.HeadNormOp(norm, qkv, column, heads):
                 gain = model.vector(norm.weight)
-                program.normalize(gain, norm.eps, heads, column, buffer(qkv), buffer(qkv))
+                program.rms_norm(gain, norm.eps, heads, column, buffer(qkv), buffer(qkv))
             case ops.LinearOp(source=source, out=out):
                 observer = model.observers.get(op.name)
                 program.linear(model.linear(op), buffer(source), buffer(out), observer)
             case ops.MoeOp(router, gate_up, downs, top_k, renormalize, out):
                 stack, *layers = map(model.linear, linears := (gate_up, *downs))
-                experts = _core.Experts(stack, layers, top_k, renormalize)
+                experts = _core.Moe(stack, layers, top_k, renormalize)
                 seen = [model.observers[p.name] for p in linears if p.name in model.observers]
-                program.mix(experts, buffer(gate_up.source), buffer(router), buffer(out), seen)
+                program.moe(experts, buffer(gate_up.source), buffer(router), buffer(out), seen)
             case ops.StoreKVOp():
                 program.store_kv(*attention(op.attention))
             case ops.AttentionOp():
                 program.attend(*attention(op), buffer(op.out))
             case ops.GateOp(source, column, out):
-                program.gate(buffer(source), column, buffer(out))
+                program.sigmoid_gate(buffer(source), column, buffer(out))
             case ops.GatedDeltaOp(index, delta, source, columns, out):
                 assert states
                 keys, weights = delta.heads.keys, map(model.vector, delta.tensors)
-                layer = _core.DeltaLayer(states, index, keys, *columns, delta.eps, *weights)
-                program.recur(layer, buffer(source), buffer(out))
+                layer = _core.GatedDeltaLayer(states, index, keys, *columns, delta.eps, *weights)
+                program.gated_delta(layer, buffer(source), buffer(out))
             case ops.KeepOutputRowsOp(buffers):
-                program.keep_outputs(list(map(buffer, buffers)))
+                program.select_output_rows(list(map(buffer, buffers)))
             case ops.TapOp(index, source):
                 program.tap(index, buffer(source))
             case _:

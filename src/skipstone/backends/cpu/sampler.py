@@ -17,7 +17,9 @@ class CpuSampler:
     def score(
         self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
     ) -> list[TokenLogprob]:
-        scores = _core.score(self.runtime, logits, list(zip(rows, tokens, top, strict=True)))
+        scores = _core.compute_logprobs(
+            self.runtime, logits, list(zip(rows, tokens, top, strict=True))
+        )
         return [
             TokenLogprob(token, logprob, rank, tuple(top_logprobs))
             for token, (logprob, rank, top_logprobs) in zip(tokens, scores, strict=True)
