@@ -9,6 +9,8 @@ from skipstone.checkpoint.hub import resolve_model
 from tests.models.catalog import FAMILIES, write_family
 from tests.tiny import write_tiny_model
 
+pytest_plugins = ["tests.cli.fixtures", "tests.client.fixtures", "tests.server.fixtures"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _temporary_cache(tmp_path_factory):

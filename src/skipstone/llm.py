@@ -12,7 +12,7 @@ import numpy as np
 
 from skipstone.backends.protocol import Floats
 from skipstone.engine.events import ProbeRows
-from skipstone.engine.host.stream import Stream, bind
+from skipstone.engine.host.stream import Stream, bind_callback_loop
 from skipstone.engine.params import check_token_ids
 from skipstone.errors import ConfigError, RequestError
 from skipstone.export.states import choose_layers, concat_states, with_probe
@@ -274,14 +274,14 @@ class LLM:
     def _run(self, batch: _Batch) -> Completion | list[Completion]:
         with self._started(batch) as streams:
             for stream in streams:
-                bind(stream, None)
+                bind_callback_loop(stream, None)
             results = [stream.result() for stream in streams]
         return results if batch.many else results[0]
 
     async def _arun(self, batch: _Batch) -> Completion | list[Completion]:
         with self._started(batch) as streams:
             for stream in streams:
-                bind(stream, asyncio.get_running_loop())
+                bind_callback_loop(stream, asyncio.get_running_loop())
             results = [await stream.aresult() for stream in streams]
         return results if batch.many else results[0]
 

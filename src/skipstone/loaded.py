@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.backends.protocol import Backend
-from skipstone.chat.prompt import Chat
+from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
 from skipstone.engine.drafting import Drafter
 from skipstone.engine.events import EngineStats, ProbeRows
 from skipstone.engine.host.handle import EngineHandle, Listener
-from skipstone.engine.host.stream import Router, Stream
+from skipstone.engine.host.stream import Stream, StreamDispatcher
 from skipstone.engine.host.thread import EngineThread
 from skipstone.engine.params import GenerationDefaults, check_request
-from skipstone.engine.scheduler import Limits
+from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Request, SamplingParams
 
 if TYPE_CHECKING:
-    from skipstone.grammar.compiler import Compiler
+    from skipstone.grammar.compiler import GrammarCompiler
 
 
 class LoadedModel:
@@ -37,12 +37,12 @@ class LoadedModel:
         *,
         template: ChatTemplate | None = None,
         generation_config: Mapping[str, Any] | None = None,
-        limits: Limits | None = None,
+        limits: SchedulerLimits | None = None,
         drafter: Drafter | None = None,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
-        self.chat = Chat(template, tokenizer)
+        self.chat = PromptBuilder(template, tokenizer)
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         )
@@ -55,9 +55,9 @@ class LoadedModel:
         # A one-token request at top priority, run after a failed pass to test the engine.
         one_token = SamplingParams(max_tokens=min(1, self.max_model_len - 1), seed=0)
         canary = self.check(Request(id="", prompt=[0], params=one_token, priority=-(2**63)))
-        self._router = Router(partial(EngineThread, engine, canary=canary))
-        self.handle = self._router.handle
-        self._compiler: Compiler | None = None
+        self._dispatcher = StreamDispatcher(partial(EngineThread, engine, canary=canary))
+        self.handle = self._dispatcher.handle
+        self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
     @property
@@ -94,14 +94,14 @@ class LoadedModel:
         return request
 
     @property
-    def compiler(self) -> "Compiler":
+    def compiler(self) -> "GrammarCompiler":
         """Made on first use, since indexing the vocabulary would slow every start."""
-        from skipstone.grammar.compiler import Compiler
+        from skipstone.grammar.compiler import GrammarCompiler
 
         with self._compiler_lock:
             if self._compiler is None:
                 ends = self.defaults.eos_token_ids
-                self._compiler = Compiler(self.tokenizer, self.vocab_size, ends)
+                self._compiler = GrammarCompiler(self.tokenizer, self.vocab_size, ends)
             return self._compiler
 
     def submit(
@@ -119,15 +119,15 @@ class LoadedModel:
         The engine's thread calls `notify` after each delta or failure, so it must not block.
         `checked` says that `check` gave this request.
         """
-        return self._router.open(
+        return self._dispatcher.open(
             request if checked else self.check(request), probed, backlog, notify
         )
 
     def hand_over(self, start: Callable[[Listener], EngineHandle]) -> None:
         """Close the engine, and send later requests to the one that `start` gives."""
         self.close()
-        self._router = Router(start)
-        self.handle = self._router.handle
+        self._dispatcher = StreamDispatcher(start)
+        self.handle = self._dispatcher.handle
 
     def close(self) -> None:
         self.handle.close()
@@ -140,7 +140,7 @@ def load_model(
     # Imported here, so that a `LoadedModel` over any other back end needs none of them.
     from skipstone.backends import registry
     from skipstone.checkpoint.reader import Checkpoint
-    from skipstone.speculate.loading import check_tokens, find_drafter
+    from skipstone.speculate.loading import check_vocabulary, find_drafter
     from skipstone.speculate.speculator import Speculator
 
     if not isinstance(model, str | Path):
@@ -157,7 +157,7 @@ def load_model(
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)
     if drafter:
-        check_tokens(drafter, tokenizer)
+        check_vocabulary(drafter, tokenizer)
     backend = registry.load_backend(choice, checkpoint, options, drafter, progress)
     speculates = speculate != "off" and backend.info.max_draft_tokens != 0
     return LoadedModel(
@@ -166,9 +166,9 @@ def load_model(
         tokenizer,
         template=template,
         generation_config=checkpoint.generation_config,
-        limits=Limits(
-            max_running=options.max_num_seqs or Limits.max_running,
-            max_rows=options.max_num_batched_tokens or Limits.max_rows,
+        limits=SchedulerLimits(
+            max_running=options.max_num_seqs or SchedulerLimits.max_running,
+            max_rows=options.max_num_batched_tokens or SchedulerLimits.max_rows,
         ),
         drafter=Speculator(backend) if speculates else None,
     )

@@ -125,7 +125,7 @@ class Probe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Thinking:
+class ReasoningMarkers:
     """How a reply marks its reasoning. A constraint starts after that ends."""
 
     opening: str
@@ -137,11 +137,11 @@ class Thinking:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Markup:
+class ReplyMarkers:
     """What the engine must know of a reply's markers."""
 
     shown_ids: frozenset[int] = frozenset()  # Special tokens that stay in the text.
-    thinking: Thinking | None = None
+    thinking: ReasoningMarkers | None = None
 
 
 class CacheKey(NamedTuple):
@@ -161,7 +161,7 @@ class Request:
     cache_salt: str | None = None  # Requests with different salts share no cached prefix.
     priority: int = 0  # Lower goes first.
     probe: Probe | None = None
-    markup: Markup | None = None
+    markers: ReplyMarkers | None = None
     # Token sequences that the reply may not complete, made from `bad_words` by `check_request`.
     banned: Sequence[tuple[int, ...]] = ()
     heal: bool = False  # Token healing: a constraint may extend the last token of a raw prompt.

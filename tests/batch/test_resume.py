@@ -11,7 +11,7 @@ import pytest
 
 from skipstone.backends.cpu import CpuBackend
 from skipstone.batch import journal
-from skipstone.batch.job import Job
+from skipstone.batch.job import BatchJob
 from skipstone.batch.journal import partial_of
 from skipstone.batch.rows import InputFile
 from skipstone.batch.states import JobStates
@@ -203,7 +203,7 @@ def test_the_stored_samples_of_version_1_open(tmp_path, name):
     stored = Path(__file__).with_name("sample")
     header = rows_of(stored / "out.jsonl.partial")[0]
     assert header.pop("skipstone_batch_version") == 1
-    job = Job(**header | {"chat": ChatSettings(**header["chat"])})
+    job = BatchJob(**header | {"chat": ChatSettings(**header["chat"])})
     shutil.copy(stored / name, tmp_path)
     with journal.open_journal(tmp_path / "out.jsonl", job, 2) as opened:
         assert (opened.done, opened.failed) == (2, 1)

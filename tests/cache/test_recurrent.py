@@ -25,7 +25,7 @@ class Machine(Pool):
             prefix_cache,
             slot_count=slots,
             slot_bytes=1,
-            most_pending=PENDING,
+            max_pending=PENDING,
             copy_slot=self.copy_slot,
         )
 
@@ -38,14 +38,14 @@ class Machine(Pool):
         if not super().write(state, tokens, start, salt):
             return False
         if start < len(tokens):
-            if gap := self.store.missing(state, start):
+            if gap := self.store.replay_span(state, start):
                 self.replayed += len(gap.tokens)
                 self.run(gap, tokens, salt)
             self.run(Span(state, start, tokens[start:], outputs), tokens, salt)
         return True
 
     def run(self, span, tokens, salt):
-        with self.store.running([span]) as [(slot, before, after, snapshots)]:
+        with self.store.forward_pass([span]) as [(slot, before, after, snapshots)]:
             if self.failing:
                 self.failing, self.states[slot] = False, None
                 raise MemoryError

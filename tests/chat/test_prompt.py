@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from skipstone.chat.prompt import Chat
+from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.settings import ChatSettings
 from skipstone.chat.template import ChatTemplate
 from skipstone.errors import ConfigError, RequestError
@@ -38,7 +38,7 @@ def exchange(question="Tide?", port="Hull", result="At noon."):
 
 def prompt_of(source, messages, settings=None, **fields):
     tokenizer = byte_tokenizer()
-    chat = Chat(ChatTemplate({"default": source}, {}), tokenizer)
+    chat = PromptBuilder(ChatTemplate({"default": source}, {}), tokenizer)
     chat.configure(settings or ChatSettings())
     prompt = chat.prompt(messages, **fields)
     return tokenizer.decode(prompt.token_ids), prompt.reply_format
@@ -47,7 +47,7 @@ def prompt_of(source, messages, settings=None, **fields):
 @pytest.fixture(scope="module")
 def encode(smol_135m):
     template, tokenizer = ChatTemplate.load(smol_135m), Tokenizer.load(smol_135m)
-    return Chat(template, tokenizer).encode
+    return PromptBuilder(template, tokenizer).encode
 
 
 @pytest.mark.parametrize("add_generation_prompt", [True, False])
@@ -65,7 +65,7 @@ def test_only_the_template_writes_a_bos(tiny_model, tmp_path):
     folder = add_bos(shutil.copytree(tiny_model, tmp_path / "model"))
     tokenizer = Tokenizer.load(folder)
     assert tokenizer.encode("Hello")[0] == 1
-    ids = Chat(ChatTemplate.load(folder), tokenizer).encode([user("Hello")])
+    ids = PromptBuilder(ChatTemplate.load(folder), tokenizer).encode([user("Hello")])
     assert ids[0] == 1 != ids[1]
 
 
@@ -92,7 +92,9 @@ def test_a_template_gets_its_variables_and_the_roles_and_fields_that_it_knows(ti
     )
     tokenizer = Tokenizer.load(tiny_model)
     message = {"role": "developer", "content": "", "reasoning": "hm", "name": None}
-    ids = Chat(ChatTemplate({"default": source}, {}), tokenizer).encode([message], template="x")
+    ids = PromptBuilder(ChatTemplate({"default": source}, {}), tokenizer).encode(
+        [message], template="x"
+    )
     assert tokenizer.decode(ids) == "True hm False x"
 
 
@@ -124,7 +126,7 @@ def test_a_bad_message_is_named(encode, messages, param, words):
 
 def test_a_model_without_a_template_says_so(tiny_model):
     with pytest.raises(RequestError, match="no chat template"):
-        Chat(None, Tokenizer.load(tiny_model)).encode([user("Hello")])
+        PromptBuilder(None, Tokenizer.load(tiny_model)).encode([user("Hello")])
 
 
 def test_a_marker_stays_text_wherever_a_client_puts_it(encode):

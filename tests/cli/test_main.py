@@ -8,7 +8,7 @@ import pytest
 
 from skipstone import __version__, _core, loaded
 from skipstone.cli import COMMANDS
-from skipstone.cli.options import DEFAULT_MODEL, byte_size
+from skipstone.cli.options.common import DEFAULT_MODEL, byte_size
 from skipstone.errors import ModelError
 
 

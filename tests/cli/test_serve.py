@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from skipstone.cli.options import DEFAULT_MODEL
+from skipstone.cli.options.common import DEFAULT_MODEL
 from skipstone.errors import ConfigError
 from skipstone.server.http import listener
 

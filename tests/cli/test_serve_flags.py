@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from skipstone import loaded
-from skipstone.cli.options import DEFAULT_MODEL
+from skipstone.cli.options.common import DEFAULT_MODEL
 from skipstone.server import app
 from skipstone.server.http import listener, runner
 from skipstone.server.pool.catalog import Catalog

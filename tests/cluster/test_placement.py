@@ -109,5 +109,5 @@ def test_what_replicas_cannot_do_is_refused(cli, argv, status, remedy):
 
 
 def test_without_ray_the_error_names_the_extra(cli, monkeypatch):
-    monkeypatch.setattr("skipstone.cli.cluster_options.find_spec", lambda _: None)
+    monkeypatch.setattr("skipstone.cli.options.cluster.find_spec", lambda _: None)
     assert "pip install '.[ray]'" in cli("batch", "m", "in", "out", "--ray", "local")[2]

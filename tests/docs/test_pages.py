@@ -19,7 +19,7 @@ from skipstone.cli import parse
 from skipstone.export.folder import ExportFolder
 from skipstone.frontend.export import Exporter
 from skipstone.loaded import load_model
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, kinds, links, scripts
 from tests.server.harness import serving
 
@@ -46,7 +46,7 @@ def server(smol_135m, tmp_path_factory):
     """Its short context ends a reply that the examples leave without a limit."""
     model = load_model(SMALL, threads=1, max_model_len=384)
     exporter = Exporter(ExportFolder(tmp_path_factory.mktemp("states"), 10**9))
-    with serving(model, Settings(exporter=exporter), aliases=["smol"]) as server:
+    with serving(model, ServerSettings(exporter=exporter), aliases=["smol"]) as server:
         yield server
 
 

@@ -8,15 +8,15 @@ from skipstone.engine.core import Engine
 from skipstone.engine.events import Failure, ProbeRows
 from skipstone.engine.host.stream import fold
 from skipstone.engine.params import GenerationDefaults, check_request
-from skipstone.engine.scheduler import Limits
-from skipstone.grammar.compiler import Compiler
+from skipstone.engine.scheduler import SchedulerLimits
+from skipstone.grammar.compiler import GrammarCompiler
 from skipstone.types import Request, SamplingParams, StepContext
 from tests.fake_backend import END, FakeBackend, byte_tokenizer
 
 BYTES = byte_tokenizer()
 # A budget that never binds keeps the clock out of the plans.
 UNTIMED = 1e9
-compiler_for = cache(Compiler)
+compiler_for = cache(GrammarCompiler)
 
 
 class Guesser:
@@ -41,7 +41,7 @@ class Driver:
         self.backend = backend or FakeBackend()
         self.tokenizer = tokenizer
         self.defaults = GenerationDefaults(temperature=0.0, eos_token_ids=frozenset(eos))
-        limits = Limits(**{"step_ms": UNTIMED, **limits})
+        limits = SchedulerLimits(**{"step_ms": UNTIMED, **limits})
         drafter = Guesser(drafter) if callable(drafter) else drafter
         self.engine = Engine(
             self.backend, tokenizer, frozenset(eos), limits=limits, drafter=drafter
@@ -54,7 +54,7 @@ class Driver:
         self.calls = []  # Step callbacks that are due, as (request id, context).
 
     def add(
-        self, prompt, *, cache_salt=None, priority=0, probe=None, markup=None, heal=False, **fields
+        self, prompt, *, cache_salt=None, priority=0, probe=None, markers=None, heal=False, **fields
     ):
         request = Request(
             id=str(len(self.prompts)),
@@ -63,7 +63,7 @@ class Driver:
             cache_salt=cache_salt,
             priority=priority,
             probe=probe,
-            markup=markup,
+            markers=markers,
             heal=heal,
         )
         sizes = {

@@ -7,7 +7,7 @@ import pytest
 
 from skipstone.engine import core
 from skipstone.engine.cost import CostModel, attended_pairs
-from skipstone.engine.scheduler import Limits
+from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.speculate.speculator import Speculator
 from tests.engine.driver import Driver
 from tests.fake_backend import FakeBackend
@@ -38,7 +38,9 @@ def start(monkeypatch):
         machine = Machine(row_s)
         monkeypatch.setattr(core, "time", SimpleNamespace(perf_counter=lambda: machine.now))
         return Driver(
-            machine, drafter=Speculator(machine) if speculate else None, step_ms=Limits.step_ms
+            machine,
+            drafter=Speculator(machine) if speculate else None,
+            step_ms=SchedulerLimits.step_ms,
         )
 
     return start

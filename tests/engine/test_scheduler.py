@@ -5,7 +5,7 @@ import pytest
 
 from skipstone.cache.pages import PagedStore
 from skipstone.engine.cost import PassSize
-from skipstone.engine.scheduler import Limits, Scheduler, SequenceState
+from skipstone.engine.scheduler import Scheduler, SchedulerLimits, SequenceState
 from skipstone.errors import ConfigError
 
 
@@ -33,7 +33,7 @@ COST = LinearCost(base_s=0.02, row_s=0.0025, logit_row_s=0.0005, pair_s=1.5e-6)
 
 class Bench:
     def __init__(self, pages=1000, cost=COST, **limits):
-        limits = Limits(**{"max_rows": 512, **limits})
+        limits = SchedulerLimits(**{"max_rows": 512, **limits})
         self.scheduler = Scheduler(PagedStore(pages, 32, lambda *_: None), limits, cost)
         self.arrivals = count()
 
@@ -160,4 +160,4 @@ def test_the_youngest_is_preempted_when_pages_run_out():
 
 def test_limits_must_be_positive():
     with pytest.raises(ConfigError):
-        Limits(max_rows=0)
+        SchedulerLimits(max_rows=0)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from skipstone.engine.scheduler import Limits
+from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.errors import EngineError
 from skipstone.loaded import LoadedModel
 from skipstone.types import Request, SamplingParams
@@ -15,7 +15,7 @@ LONG = {"max_tokens": 150, "n": 2, "temperature": 1, "seed": 4}
 
 @pytest.fixture
 def model():
-    model = LoadedModel("fake", FakeBackend(), BYTES, limits=Limits(max_running=1))
+    model = LoadedModel("fake", FakeBackend(), BYTES, limits=SchedulerLimits(max_running=1))
     yield model
     model.close()
 

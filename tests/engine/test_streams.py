@@ -89,7 +89,7 @@ def test_hanging_up_ends_the_work_at_the_next_step(model, backend, hang_up):
     other.result()
     assert [[span.tokens for span in spans] for spans in backend.passes[4:]] == [[[9]]]
     assert model.stats().pages_used == 0
-    assert not model._router._mailboxes
+    assert not model._dispatcher._mailboxes
 
 
 @pytest.mark.parametrize("use_async", [False, True])

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from skipstone.cli import build_parser, export_options, main
+from skipstone.cli import build_parser, main
+from skipstone.cli.options import export
 
 
 def vllm_flags(folder, layers):
@@ -32,7 +33,7 @@ def vllm_flags(folder, layers):
 def test_both_spellings_name_the_folder_and_the_layers(flags):
     flags = [word.replace("_", "-") if word.startswith("--") else word for word in flags]
     args = build_parser(["serve"]).parse_args(["serve", *flags])
-    export_options.translate(args)
+    export.translate(args)
     assert (args.hidden_states_dir, args.hidden_states_layers) == ("a", [3, 1])
     assert args.speculative_config is None
 

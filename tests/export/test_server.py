@@ -26,7 +26,7 @@ from skipstone.client import (
 from skipstone.export.folder import ExportFolder
 from skipstone.frontend.export import Export, Exporter
 from skipstone.loaded import load_model
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.client.scripted import silence
 from tests.server.harness import CHAT, COMPLETIONS, error_of, user, wait_until
 
@@ -52,7 +52,7 @@ def folder(tmp_path):
 def start(serve, tiny_model, folder):
     def start(budget_bytes=10**9):
         exporter = Exporter(ExportFolder(folder, budget_bytes))
-        return serve(load_model(tiny_model), Settings(exporter=exporter))
+        return serve(load_model(tiny_model), ServerSettings(exporter=exporter))
 
     return start
 
@@ -187,7 +187,7 @@ def test_hanging_up_while_the_file_is_written_leaves_none(start, folder, monkeyp
 
 def test_hanging_up_during_the_prompt_returns_the_room(serve_fake, folder):
     exporter = Exporter(ExportFolder(folder, 6000))  # Room for one file.
-    server, body = serve_fake(Settings(exporter=exporter)), ASK | {"prompt": [1] * 100}
+    server, body = serve_fake(ServerSettings(exporter=exporter)), ASK | {"prompt": [1] * 100}
     server.backend.hold()
     with send(server, body):
         server.backend.wait_for_pass(1)

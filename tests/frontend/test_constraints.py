@@ -8,7 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from skipstone.grammar.compiler import Compiler
+from skipstone.grammar.compiler import GrammarCompiler
 from tests.grammar.pieces import PIECES
 from tests.protocols.openai.test_responses import RESPONSES, respond
 from tests.protocols.openai.test_tools import THINKER, complete
@@ -172,7 +172,7 @@ def test_a_constraint_waits_for_the_reasoning(serve_fake, stream):
 
 
 def test_a_constraint_compiles_once_and_stalls_no_other_request(serve_fake, monkeypatch):
-    server, prepare = serve_fake(), Compiler.prepare
+    server, prepare = serve_fake(), GrammarCompiler.prepare
     calls = []
 
     def meanwhile(compiler, request):
@@ -181,7 +181,7 @@ def test_a_constraint_compiles_once_and_stalls_no_other_request(serve_fake, monk
         other.join(30)
         return prepare(compiler, request)
 
-    monkeypatch.setattr(Compiler, "prepare", meanwhile)
+    monkeypatch.setattr(GrammarCompiler, "prepare", meanwhile)
     assert server.ask("Hi", guided_choice=["a"]).text == "a"
     assert len(calls) == 1
 

@@ -13,8 +13,8 @@ import pytest
 from skipstone import Constraint, RequestError, SamplingParams
 from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.grammar import compiler
-from skipstone.grammar.compiler import Compiler
-from skipstone.grammar.source import source_of
+from skipstone.grammar.compiler import GrammarCompiler
+from skipstone.grammar.source import grammar_source
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Request
@@ -87,7 +87,7 @@ def test_every_end_token_of_a_model_ends_a_text():
 
 def test_attributes_inside_strings_are_only_text():
     grammar = 'start: "[stop temperature=0]" // [capture]'
-    assert not source_of(Constraint(grammar=grammar)).interpreted
+    assert not grammar_source(Constraint(grammar=grammar)).interpreted
     assert run(constraint=Constraint(grammar=grammar)).text == "[stop temperature=0]"
 
 
@@ -187,23 +187,23 @@ def test_a_large_constraint_that_is_sound_compiles():
 
 
 def test_compiled_grammars_are_reused_and_bounded(monkeypatch):
-    made, build = [], Compiler._build
-    monkeypatch.setattr(Compiler, "_build", lambda self, d: made.append(d) or build(self, d))
-    cache = Compiler(PIECES, WIDTH, frozenset([END]))
-    favourite = source_of(Constraint(regex="kept"))
+    made, build = [], GrammarCompiler._build
+    monkeypatch.setattr(GrammarCompiler, "_build", lambda self, d: made.append(d) or build(self, d))
+    cache = GrammarCompiler(PIECES, WIDTH, frozenset([END]))
+    favourite = grammar_source(Constraint(regex="kept"))
     for number in range(compiler.MAX_USES + 10):
         cache.compile(favourite)
-        cache.compile(source_of(Constraint(regex=str(number))))
+        cache.compile(grammar_source(Constraint(regex=str(number))))
         assert len(cache._cache) <= compiler.MAX_CACHED_GRAMMARS
     assert made.count(favourite.document()) == 2
     monkeypatch.setattr(compiler, "MAX_CACHED_BYTES", 300)
-    cache.compile(source_of(Constraint(regex="new")))
+    cache.compile(grammar_source(Constraint(regex="new")))
     assert 0 < cache._cached_bytes() <= 300
 
 
 def test_a_compiled_grammar_is_shared_only_within_a_salt(monkeypatch):
-    made, build = [], Compiler._build
-    monkeypatch.setattr(Compiler, "_build", lambda self, d: made.append(d) or build(self, d))
+    made, build = [], GrammarCompiler._build
+    monkeypatch.setattr(GrammarCompiler, "_build", lambda self, d: made.append(d) or build(self, d))
     for salt, builds in [("a", 1), ("a", 1), ("b", 2), (None, 3), ("b", 3)]:
         run(constraint=Constraint(regex="salted"), cache_salt=salt)
         assert len(made) == builds
@@ -216,7 +216,7 @@ def test_a_prompt_that_gets_no_reply_is_not_healed():
 
 
 def test_streams_go_on_while_a_constraint_compiles(monkeypatch):
-    entered, leave, build = threading.Event(), threading.Event(), Compiler._build
+    entered, leave, build = threading.Event(), threading.Event(), GrammarCompiler._build
 
     def slow(self, document):
         if "slow" in document:
@@ -228,7 +228,7 @@ def test_streams_go_on_while_a_constraint_compiles(monkeypatch):
         params = SamplingParams(constraint=Constraint(regex=regex))
         return model.submit(Request(id="", prompt=PROMPT, params=params)).result().text
 
-    monkeypatch.setattr(Compiler, "_build", slow)
+    monkeypatch.setattr(GrammarCompiler, "_build", slow)
     model = LoadedModel("fake", FakeBackend(WIDTH), PIECES)
     waiting = threading.Thread(target=reply, args=["slow"])
     waiting.start()

@@ -7,7 +7,7 @@ import pytest
 from skipstone import Constraint, RequestError
 from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.grammar.lengths import MAX_FORCED, check_regex
-from skipstone.grammar.source import source_of
+from skipstone.grammar.source import grammar_source
 from tests.engine.driver import compiler_for
 from tests.grammar.pieces import PROMPT, driver
 
@@ -46,7 +46,7 @@ def doubling_schema(required):
 )
 def test_a_part_that_demands_too_much_text_is_refused(fields):
     with pytest.raises(RequestError, match="more than 100,000 characters"):
-        source_of(Constraint(**fields))
+        grammar_source(Constraint(**fields))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_part_that_demands_too_much_text_is_refused(fields):
     ],
 )
 def test_a_part_that_only_allows_long_text_is_taken(fields):
-    assert source_of(Constraint(**fields)).text
+    assert grammar_source(Constraint(**fields)).text
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from skipstone import LLM, Constraint, Steps
-from skipstone.types import Markup, Thinking
+from skipstone.types import ReasoningMarkers, ReplyMarkers
 from tests.grammar.pieces import PIECES, PROMPT, driver
 
 SCHEMA = {
@@ -29,7 +29,7 @@ first[capture, stop="c."]: /[abc.]*/
 item[capture="__LIST_APPEND:items", temperature=2]: /[12]{1,3}/
 last[capture, max_tokens=3, temperature=0]: /[a-e]+/
 """
-THINK = Thinking(
+THINK = ReasoningMarkers(
     opening="<t>",
     closing="</t>",
     opened=True,
@@ -40,7 +40,7 @@ LETTERS = PIECES.encode("abc") + PIECES.encode("ab") + PIECES.encode("bc") + lis
 KINDS = [
     {},
     {"constraint": Constraint(json=SCHEMA)},
-    {"constraint": Constraint(json=SCHEMA), "markup": Markup(thinking=THINK)},
+    {"constraint": Constraint(json=SCHEMA), "markers": ReplyMarkers(thinking=THINK)},
     {"constraint": Constraint(regex=r"(abc|name=true|a\.){2,9}END"), "heal": True},
     {"constraint": Constraint(regex=r"(abc|name=true|a\.){2,9}END"), "stop": ["e=t"]},
     {"constraint": Constraint(choice=["wait", "wait, no", "🦊"])},

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from skipstone.chat.formats.base import Call
-from skipstone.chat.prompt import Chat
+from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from tests.chat.test_parser import read
 from tests.fake_backend import byte_tokenizer
@@ -51,7 +51,7 @@ def templates(peers_root):
     paths = [p for p in (folder / "trl/chat_templates").glob("*.jinja") if "training" not in p.name]
     assert len(paths) > 100
     return {
-        path.name: (source, Chat(ChatTemplate({"default": source}, TOKENS), TOKENIZER))
+        path.name: (source, PromptBuilder(ChatTemplate({"default": source}, TOKENS), TOKENIZER))
         for path in sorted(paths)
         for source in [path.read_text(encoding="utf-8")]
     }

@@ -19,9 +19,8 @@ from typing import NamedTuple
 import pytest
 
 from skipstone.server.pool.catalog import Catalog
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.batch.jobs import rows_of, write_lines
-from tests.cli.conftest import cli  # noqa: F401
 from tests.server.fakes import fake_model, with_specials
 from tests.server.harness import CHAT, COMPLETIONS, serving, strict_json, user
 
@@ -504,7 +503,7 @@ def test_cached_prefixes_and_failures(recorded):
 
 
 def test_an_operator_s_settings(recorded):
-    settings = Settings(api_keys=["key"], max_body_bytes=500, max_queue=2, seed=1)
+    settings = ServerSettings(api_keys=["key"], max_body_bytes=500, max_queue=2, seed=1)
     key = {"headers": {"authorization": "Bearer key"}}
     asks = [chat(), Ask("/health"), complete(prompt="a" * 600, **key), complete(n=3, **key)]
     asks += [complete(temperature=1, model="alias", **FREE, **key)] * 2
@@ -573,7 +572,7 @@ def test_the_request_schemas(answer, recorded):
 
 
 @pytest.mark.parametrize("flags", [(), ("--raw",)], ids=["chat", "raw"])
-def test_a_batch_job_s_rows(cli, recorded, tmp_path, monkeypatch, flags):  # noqa: F811
+def test_a_batch_job_s_rows(cli, recorded, tmp_path, monkeypatch, flags):
     few = {"max_tokens": 3, "temperature": 0}
     records = [
         {"id": 7, "prompt": "Hello"},

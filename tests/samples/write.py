@@ -15,7 +15,7 @@ from skipstone.datafiles.traffic import TrafficLog
 from skipstone.export.folder import ExportFolder
 from skipstone.frontend.export import Exporter
 from skipstone.loaded import load_model
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.server.harness import serving
 from tests.tiny import write_tiny_model
 
@@ -46,7 +46,7 @@ def packed(path):
 
 def serve(**settings):
     loaded = load_model("model", threads=1, quantization="none")
-    return serving(loaded, Settings(**settings))
+    return serving(loaded, ServerSettings(**settings))
 
 
 def traffic(path):

@@ -14,7 +14,7 @@ from skipstone.server.app import create_app
 from skipstone.server.http import listener
 from skipstone.server.http.runner import HttpServer
 from skipstone.server.pool.models import ModelPool
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 APPLE = 11977  # " apple", to SmolLM2.
@@ -136,7 +136,7 @@ def error_of(response, status):
 
 @contextmanager
 def serving(model, settings=None, **serving_options):
-    settings = settings or Settings()
+    settings = settings or ServerSettings()
     served = ModelPool(model, **serving_options)
     with closing(served), listener.claim("127.0.0.1", 0) as sock:
         listener.listen(sock)

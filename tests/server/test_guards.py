@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from skipstone.datafiles.json_limits import MAX_CONTAINERS, MAX_DEPTH, check_json_limits
 from skipstone.errors import RequestError
 from skipstone.server.app import ROUTES
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.server.fakes import says
 from tests.server.harness import COMPLETIONS, error_of, wait_until
 
@@ -47,7 +47,7 @@ def test_an_offer_of_http2_is_declined_and_loses_no_body(serve_fake, chunked):
 
 
 def test_a_key_is_needed_on_every_route_but_health_and_the_playground(serve_fake):
-    server = serve_fake(Settings(api_keys=["secret"]))
+    server = serve_fake(ServerSettings(api_keys=["secret"]))
     for route in ROUTES:
         response = server.http.request(route.method, route.path)
         assert response.status_code == (200 if route.path in ("/health", "/") else 401), route.path
@@ -71,12 +71,12 @@ def test_a_key_is_needed_on_every_route_but_health_and_the_playground(serve_fake
     ],
 )
 def test_only_a_whole_key_lets_a_client_in(serve_fake, header, value, status):
-    server = serve_fake(Settings(api_keys=["first", "second"]))
+    server = serve_fake(ServerSettings(api_keys=["first", "second"]))
     assert server.http.get("/v1/models", headers={header: value}).status_code == status
 
 
 def test_only_this_machines_names_and_the_operators_are_answered(serve_fake):
-    server = serve_fake(Settings(allowed_hosts=["LLM.example"]))
+    server = serve_fake(ServerSettings(allowed_hosts=["LLM.example"]))
     own = ["localhost:80", "127.0.0.2", "[::1]:8000", "LOCALHOST.", "llm.example:443"]
     foreign = ["other.example", "localhost.other.example", "127.0.0.1.other.example", "[::2]"]
     for host in (*own, *foreign):
@@ -96,7 +96,7 @@ def test_another_page_cannot_run_the_model_by_default(serve_fake, origin):
 
 
 def test_an_allowed_page_needs_no_key_to_ask_and_can_read_every_reply(serve_fake, stream):
-    server = serve_fake(Settings(allowed_origins=[PAGE], api_keys=["k"]))
+    server = serve_fake(ServerSettings(allowed_origins=[PAGE], api_keys=["k"]))
     asking = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
     responses = [server.http.options(COMPLETIONS, headers=asking)]
     for key in ("k", "wrong"):
@@ -111,7 +111,7 @@ def test_an_allowed_page_needs_no_key_to_ask_and_can_read_every_reply(serve_fake
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_over_the_limit_is_a_413(serve_fake, chunked):
-    server = serve_fake(Settings(max_body_bytes=1000))
+    server = serve_fake(ServerSettings(max_body_bytes=1000))
     for size, status in ((1001, 413), (1000, 200)):
         raw = json.dumps(HELLO).encode().ljust(size)
         response = server.http.post(COMPLETIONS, content=iter([raw]) if chunked else raw)
@@ -125,7 +125,7 @@ def test_a_declared_size_is_refused_before_the_body_is_sent(serve_fake):
 
 
 def test_a_full_queue_is_a_429_until_it_has_room(serve_fake):
-    server = serve_fake(Settings(max_queue=3))
+    server = serve_fake(ServerSettings(max_queue=3))
     assert server.refusal(COMPLETIONS, HELLO | {"n": 4})["param"] == "n"  # It could never fit.
     server.backend.hold()
     with ThreadPoolExecutor(1) as pool:
@@ -170,7 +170,7 @@ def test_endless_headers_and_other_protocols_get_an_error_object(serve_fake, cap
 
 
 def test_a_client_that_falls_silent_is_let_go(serve_fake):
-    server = serve_fake(Settings(receive_timeout_s=0.2, max_queue=1))
+    server = serve_fake(ServerSettings(receive_timeout_s=0.2, max_queue=1))
     assert reply_to(server, b"") == reply_to(server, b"GET /health HT") == b""
     assert reply_to(server, head(99) + b"{").startswith(b"HTTP/1.1 408")
     server.backend.hold()  # A reply may take longer than that.
@@ -183,7 +183,7 @@ def test_a_client_that_falls_silent_is_let_go(serve_fake):
 
 
 def test_a_refused_body_cannot_keep_its_connection_open(serve_fake):
-    server = serve_fake(Settings(receive_timeout_s=0.2))
+    server = serve_fake(ServerSettings(receive_timeout_s=0.2))
     with socket.create_connection(server.address, timeout=60) as sock:
         sock.sendall(head(10**12))
         lines = sock.makefile("rb")
@@ -214,7 +214,7 @@ def unread(serve_fake):
 
 
 def test_a_reader_that_lags_holds_no_pages_and_loses_no_token(unread):
-    server, sock = unread(Settings())
+    server, sock = unread(ServerSettings())
     assert server.model.stats().pages_used == 0
     assert server.http.post(COMPLETIONS, json=HELLO).status_code == 200
     events = (line for line in sock.makefile("rb") if line.startswith(b"data: "))
@@ -223,5 +223,5 @@ def test_a_reader_that_lags_holds_no_pages_and_loses_no_token(unread):
 
 
 def test_a_reader_that_never_reads_is_dropped(unread):
-    server, _ = unread(Settings(send_timeout_s=0.2, max_queue=1))
+    server, _ = unread(ServerSettings(send_timeout_s=0.2, max_queue=1))
     wait_until(lambda: server.http.post(COMPLETIONS, json=HELLO).status_code == 200)

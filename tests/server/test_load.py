@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from skipstone.engine.scheduler import Limits
+from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.loaded import load_model
 from skipstone.protocols.openai import completions
 from tests.server.fakes import says
@@ -42,7 +42,7 @@ def steps_when_idle(server):
 @pytest.fixture
 def held(serve_fake):
     """Reads a prompt 32 tokens a pass, one request at a time, and only when released."""
-    limits = Limits(max_running=1, max_rows=32)
+    limits = SchedulerLimits(max_running=1, max_rows=32)
     server = serve_fake(max_model_len=8192, limits=limits, script=lambda history: 97)
     server.backend.hold()
     return server

@@ -7,7 +7,7 @@ from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.protocols.openai.test_accounting import FORM, script
 from tests.server.fakes import says
 from tests.server.harness import submitted_to, wait_until
@@ -16,7 +16,7 @@ MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script
 
 
 def test_the_page_needs_no_key_and_may_load_nothing(serve_fake):
-    server = serve_fake(settings=Settings(api_keys=["sesame"]))
+    server = serve_fake(settings=ServerSettings(api_keys=["sesame"]))
     response = server.http.get("/")
     assert response.status_code == 200
     policy = response.headers["content-security-policy"]
@@ -78,7 +78,7 @@ class Page:
 
 @pytest.mark.slow
 def test_tokens_show_as_they_come_and_escape_stops_them(browser, serve_fake):
-    server = serve_fake(Settings(heartbeat_s=0.001), script=says("abcdef"))
+    server = serve_fake(ServerSettings(heartbeat_s=0.001), script=says("abcdef"))
     server.backend.release(2)
     page = Page(browser, server)
     page.start()
@@ -144,7 +144,9 @@ def test_markup_stays_text_wherever_it_goes(browser, serve_fake):
 
 @pytest.mark.slow
 def test_the_page_asks_for_a_key_and_then_uses_it(browser, serve_fake):
-    page = Page(browser, serve_fake(settings=Settings(api_keys=["sesame"]), script=says("Yes")))
+    page = Page(
+        browser, serve_fake(settings=ServerSettings(api_keys=["sesame"]), script=says("Yes"))
+    )
     wait_until(lambda: "needs an API key" in page["#error"].text)
     page.press("sesam", Keys.ENTER)
     wait_until(lambda: "refused" in page["#error"].text)

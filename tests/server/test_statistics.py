@@ -4,7 +4,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.server.fakes import says
 from tests.server.harness import CHAT, COMPLETIONS, user, wait_until
 
@@ -105,7 +105,7 @@ def test_a_request_id_is_echoed_or_made_and_names_the_completion(serve_fake, str
 
 
 def test_a_refusal_has_the_request_id_too(serve_fake):
-    server = serve_fake(Settings(api_keys=["k"]))
+    server = serve_fake(ServerSettings(api_keys=["k"]))
     for key in ("k", "wrong"):
         response = server.http.get("/absent", headers={"x-request-id": "r", "x-api-key": key})
         assert response.headers["x-request-id"] == "r"
@@ -131,7 +131,7 @@ def test_each_request_leaves_one_line_without_the_users_text(serve_fake, log, st
 
 
 def test_a_servers_seed_repeats_its_series_of_replies(serve_fake):
-    first, second = (serve_fake(Settings(seed=5)) for _ in range(2))
+    first, second = (serve_fake(ServerSettings(seed=5)) for _ in range(2))
     replies = [[server.ask("Hi").text for _ in range(2)] for server in (first, second)]
     assert replies[0] == replies[1]
     assert replies[0][0] != replies[0][1]

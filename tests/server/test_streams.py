@@ -2,7 +2,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from tests.server.fakes import says
 from tests.server.harness import APPLE, CHAT, COMPLETIONS, force, user
 
@@ -84,7 +84,7 @@ def test_no_character_of_a_reply_can_break_an_event(serve_fake):
 
 
 def test_a_silent_stream_gets_comments(serve_fake):
-    server = serve_fake(Settings(heartbeat_s=0.01), script=says("ok"))
+    server = serve_fake(ServerSettings(heartbeat_s=0.01), script=says("ok"))
     server.backend.hold()
     with server.http.stream("POST", COMPLETIONS, json={"prompt": "x", "stream": True}) as response:
         lines = filter(None, response.iter_lines())
@@ -94,7 +94,7 @@ def test_a_silent_stream_gets_comments(serve_fake):
 
 
 def test_the_openai_package_skips_those_comments(serve_fake):
-    server = serve_fake(Settings(heartbeat_s=0), script=says("ok"))
+    server = serve_fake(ServerSettings(heartbeat_s=0), script=says("ok"))
     assert server.ask(messages=user("Hi"), stream=True).text == "ok"
     with server.openai.responses.stream(model="fake", input="Hi") as events:
         assert events.get_final_response().output_text == "ok"

@@ -25,7 +25,7 @@ def rambler(history):
 class Network:
     """Guesses what `script` gives with the chance `skill`, and says so."""
 
-    size = 0.05
+    relative_cost = 0.05
 
     def __init__(self, script, skill):
         self.script, self.skill, self.passes = script, skill, 0

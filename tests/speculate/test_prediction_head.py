@@ -136,4 +136,4 @@ def test_no_draft_outruns_the_journal(folder):
         rows = []
         for _ in range(4):
             driver.run(prompt, max_tokens=200)
-        assert max(rows) == driver.backend.state.most_pending + 1
+        assert max(rows) == driver.backend.state.max_pending + 1

@@ -15,7 +15,7 @@ from skipstone.backends.cpu import load_backend
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Markup, Request, Thinking
+from skipstone.types import ReasoningMarkers, ReplyMarkers, Request
 from tests.engine.driver import Driver, Guesser, answer
 from tests.speculate.heads import write_head
 from tests.speculate.timed import Timed
@@ -81,10 +81,10 @@ def plain(tiny_model):
         yield model
 
 
-def submit(model, prompt="Hello", markup=None, **params):
+def submit(model, prompt="Hello", markers=None, **params):
     """Under a new salt, so that lookup cannot draft from an earlier run of the same request."""
     request = Request(id="", prompt=model.tokenizer.encode(prompt), params=SamplingParams(**params))
-    return model.submit(replace(request, markup=markup, cache_salt=str(next(SALTS))))
+    return model.submit(replace(request, markers=markers, cache_salt=str(next(SALTS))))
 
 
 @pytest.mark.parametrize(
@@ -139,8 +139,10 @@ def test_a_draft_may_span_the_end_of_the_reasoning_before_a_schema(tiny_model, p
     # What the model writes anyway serves as the closing marker.
     closing = free.text[7:10]
     endings = tuple(tuple(plain.tokenizer.encode(closing[begun:])) for begun in range(3))
-    thinking = Thinking(opening="<", closing=closing, opened=True, budget=budget, endings=endings)
-    params = {"markup": Markup(thinking=thinking), "constraint": Constraint(json=SCHEMA)}
+    thinking = ReasoningMarkers(
+        opening="<", closing=closing, opened=True, budget=budget, endings=endings
+    )
+    params = {"markers": ReplyMarkers(thinking=thinking), "constraint": Constraint(json=SCHEMA)}
     params |= {"temperature": 0, "max_tokens": 200, "allowed_token_ids": range(40, 90), "trace": 0}
     slow = submit(plain, **params).result()
     truth = [*slow.prompt_token_ids, *slow.choices[0].token_ids]

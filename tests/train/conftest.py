@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from tests.cli.conftest import cli  # noqa: F401
 from tests.train.runs import run, write_prompts
 
 _THREADS = torch.get_num_threads()

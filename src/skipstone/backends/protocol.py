@@ -78,7 +78,7 @@ class DraftNetwork(Protocol):
     """A draft model or head. Its KV cache is kept under the target's states and pages."""
 
     @property
-    def size(self) -> float:
+    def relative_cost(self) -> float:
         """The drafter's work on a token, as a share of the target's."""
 
     def num_cached(self, state: StateId, computed: int) -> int:

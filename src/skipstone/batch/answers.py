@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, Job
+from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
 from skipstone.batch.rows import CHAT, COMPLETIONS, RESPONSES, Row
 from skipstone.batch.states import JobStates
 from skipstone.errors import EngineError, SkipstoneError
@@ -47,7 +47,7 @@ _TRIES = 3
 class Answerer:
     """A row's line depends on the job and the row alone: not on when or where it is answered."""
 
-    def __init__(self, model: LoadedModel, job: Job) -> None:
+    def __init__(self, model: LoadedModel, job: BatchJob) -> None:
         model.name = job.model_name
         model.chat.configure(job.chat)
         self._model, self._job = model, job

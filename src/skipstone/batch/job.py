@@ -22,7 +22,7 @@ _MODEL_FILES = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class BatchJob:
     """Threads, cache sizes and speculation are not here, since they change no answer."""
 
     input_sha256: str

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, Job
+from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
 from skipstone.errors import SkipstoneError
 from skipstone.storage.atomic import atomic_path
 
@@ -64,7 +64,7 @@ def check_output_path(output: Path) -> None:
 class Journal:
     """Made by `open_journal`. It keeps 8 bytes of memory for each row."""
 
-    def __init__(self, output: Path, file: BinaryIO, job: Job, count: int) -> None:
+    def __init__(self, output: Path, file: BinaryIO, job: BatchJob, count: int) -> None:
         self.done = self.failed = 0
         self.first_failure = ""
         self._output, self._file, self._job = output, file, job
@@ -172,7 +172,7 @@ class Journal:
 
 
 @contextmanager
-def open_journal(output: Path, job: Job, count: int) -> Iterator[Journal]:
+def open_journal(output: Path, job: BatchJob, count: int) -> Iterator[Journal]:
     check_output_path(output)
     partial = partial_of(output)
     with ExitStack() as stack:

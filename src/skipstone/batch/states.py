@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from skipstone.batch.job import Job
+from skipstone.batch.job import BatchJob
 from skipstone.errors import ConfigError
 from skipstone.export.file import ExportError
 from skipstone.export.folder import ExportFolder
@@ -20,7 +20,7 @@ _MOVE = "Name another folder with --hidden-states-dir."
 class JobStates:
     """Files are written in a staging folder and then moved, so a kill leaves no stray file."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BatchJob) -> None:
         assert job.hidden_states_dir is not None
         self.folder = Path(job.hidden_states_dir)
         self._staging = self.folder / f".batch-{job.digest}"

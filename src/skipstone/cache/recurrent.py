@@ -23,7 +23,7 @@ _UNSTABLE_TOKENS = 8
 _MIN_INTERVAL_PAGES, _MAX_PERIODIC_SNAPSHOTS = 8, 8
 
 
-class Recurrence(NamedTuple):
+class SlotUpdate(NamedTuple):
     """What a pass does with a sequence's slot."""
 
     slot: int
@@ -47,8 +47,8 @@ class _RecurrentState:
 class RecurrentStore(PagedStore):
     """Pages, and a slot for each sequence. Forks share a slot until one of them reserves room.
 
-    Before a pass, the back end runs what `missing` gives for each span. It runs every pass
-    under `running`, which says what to do with the slots.
+    Before a pass, the back end runs what `replay_span` gives for each span. It runs every pass
+    under `forward_pass`, which says what to do with the slots.
     """
 
     def __init__(
@@ -60,11 +60,11 @@ class RecurrentStore(PagedStore):
         *,
         slot_count: int,
         slot_bytes: int,
-        most_pending: int,
+        max_pending: int,
         copy_slot: Callable[[int, int, int], None],  # From, to, and how many rows are pending.
     ) -> None:
         super().__init__(page_count, page_size, copy_page, prefix_cache)
-        self.most_pending = most_pending
+        self.max_pending = max_pending
         self._slots, self._slot_bytes, self._copy_slot = SlotPool(slot_count), slot_bytes, copy_slot
         self._recurrent: dict[StateId, _RecurrentState] = {}
         self._rolling_pages: set[int] = set()  # Each snapshot here is replaced by its next.
@@ -107,7 +107,7 @@ class RecurrentStore(PagedStore):
             slots.release(shared)
         return True
 
-    def missing(self, state: StateId, start: int) -> Span | None:
+    def replay_span(self, state: StateId, start: int) -> Span | None:
         """The span to recompute before one from `start`, if any.
 
         That rewrites its pages with identical keys and values, so they may be shared ones.
@@ -127,7 +127,7 @@ class RecurrentStore(PagedStore):
         return Span(state, rec.journal_end, gap, 0) if gap else None
 
     @contextmanager
-    def running(self, spans: Sequence[Span]) -> Iterator[list[Recurrence]]:
+    def forward_pass(self, spans: Sequence[Span]) -> Iterator[list[SlotUpdate]]:
         """Each span must start where its state's last one ended."""
         try:
             yield [self._begin_pass(span) for span in spans]
@@ -192,7 +192,7 @@ class RecurrentStore(PagedStore):
             "snapshots map both ways": slots.pages == {s: p for p, s in slots.snapshots.items()},
             "a snapshot's page is cached": slots.snapshots.keys() <= self._tree.nodes.keys(),
             "a journal fits its slot": all(
-                0 <= rec.journal_end - rec.applied <= self.most_pending for rec in recs
+                0 <= rec.journal_end - rec.applied <= self.max_pending for rec in recs
             ),
         }
 
@@ -205,16 +205,16 @@ class RecurrentStore(PagedStore):
         if page in self._slots.snapshots:
             self._slots.remove_snapshot(self._slots.snapshots[page])
 
-    def _begin_pass(self, span: Span) -> Recurrence:
+    def _begin_pass(self, span: Span) -> SlotUpdate:
         rec, end = self._recurrent[span.state], span.start + len(span.tokens)
         assert rec.slot is not None
         assert rec.journal_end == span.start
-        before, after = rec.applied, end - min(span.outputs, self.most_pending)
+        before, after = rec.applied, end - min(span.outputs, self.max_pending)
         snapshots = self._allocate_snapshots(span.state, before, after)
         rec.tokens[span.start : end] = span.tokens
         rec.applied, rec.journal_end = after, end
         rec.uncommitted += snapshots
-        return Recurrence(rec.slot, before, after, snapshots)
+        return SlotUpdate(rec.slot, before, after, snapshots)
 
     def _rewind(self, rec: _RecurrentState, length: int) -> None:
         del rec.tokens[length:]

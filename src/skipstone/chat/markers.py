@@ -4,7 +4,7 @@ from skipstone.chat.formats import ReasoningFormat
 from skipstone.chat.parser import ReplyFormat
 from skipstone.errors import RequestError
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Markup, Thinking
+from skipstone.types import ReasoningMarkers, ReplyMarkers
 
 
 def check_budget(budget: object) -> int | None:
@@ -17,9 +17,9 @@ def check_budget(budget: object) -> int | None:
     return None if budget == -1 else budget
 
 
-def markup_for(
+def reply_markers(
     reply_format: ReplyFormat, budget: int | None, tokenizer: Tokenizer
-) -> Markup | None:
+) -> ReplyMarkers | None:
     markers = [*(reply_format.reasoning or ())]
     if reply_format.call_format:
         markers += [reply_format.call_format.opening, *reply_format.call_format.markers]
@@ -28,15 +28,15 @@ def markup_for(
     spelt = "\0".join(markers)
     shown = frozenset(id_ for id_, text in tokenizer.special_tokens.items() if text in spelt)
     if reply_format.reasoning is None:
-        return Markup(shown_ids=shown)
-    thinking = Thinking(
+        return ReplyMarkers(shown_ids=shown)
+    thinking = ReasoningMarkers(
         opening=reply_format.reasoning.opening,
         closing=reply_format.reasoning.closing,
         opened=reply_format.starts_in_reasoning,
         budget=budget,
         endings=() if budget is None else _endings(reply_format.reasoning, tokenizer),
     )
-    return Markup(shown_ids=shown, thinking=thinking)
+    return ReplyMarkers(shown_ids=shown, thinking=thinking)
 
 
 def _endings(markers: ReasoningFormat, tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:

@@ -10,7 +10,7 @@ from skipstone.chat import features, history
 from skipstone.chat.formats import THINK, ReasoningFormat
 from skipstone.chat.formats.json_calls import Glm4, Llama3, Mistral
 from skipstone.chat.history import Message
-from skipstone.chat.markers import check_budget, markup_for
+from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages
 from skipstone.chat.parser import ReplyFormat
 from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
@@ -19,19 +19,19 @@ from skipstone.chat.tools import ToolSet, resolve_tools
 from skipstone.errors import RequestError
 from skipstone.text.control import ControlTokens
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Markup
+from skipstone.types import ReplyMarkers
 
 _FIELDS = frozenset({"add_generation_prompt", "continue_final_message", "documents", "tools"})
 
 
 class ChatPrompt(NamedTuple):
     token_ids: list[int]
-    markup: Markup | None  # For the engine's request.
+    markers: ReplyMarkers | None  # For the engine's request.
     reply_format: ReplyFormat  # For the parser of each reply.
     continued: str  # The text of the final message, if the reply continues it.
 
 
-class Chat:
+class PromptBuilder:
     """Builds one model's chat prompts. It probes the template on first use, from any thread."""
 
     def __init__(self, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
@@ -95,9 +95,9 @@ class Chat:
             ) from None
 
         # A budget shows that the caller expects reasoning, even if the template does not.
-        markers = self._reasoning or (None if budget is None else THINK)
+        reasoning = self._reasoning or (None if budget is None else THINK)
         continued = turns[-1]["content"] if continue_final_message else ""
-        reply_format = _reasoning_format(markers, text, continued)
+        reply_format = _reasoning_format(reasoning, text, continued)
         if tool_set.tools:
             one_call = tool_set.named is not None or not parallel_tool_calls
             reply_format = reply_format._replace(
@@ -107,11 +107,11 @@ class Chat:
                 one_call=one_call,
             )
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
-        markup = markup_for(reply_format, budget, self._tokenizer)
+        markers = reply_markers(reply_format, budget, self._tokenizer)
         switched_off = (self._settings.variables | variables).get("enable_thinking") is False
-        if markup and switched_off and budget is None and not reply_format.starts_in_reasoning:
-            markup = replace(markup, thinking=None)  # A constraint need not leave room for it.
-        return ChatPrompt(ids, markup, reply_format, continued)
+        if markers and switched_off and budget is None and not reply_format.starts_in_reasoning:
+            markers = replace(markers, thinking=None)  # A constraint need not leave room for it.
+        return ChatPrompt(ids, markers, reply_format, continued)
 
     def _variables(self, given: object, documents: object) -> dict[str, Any]:
         given = {} if given is None else given

@@ -9,12 +9,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli import cluster_options, export_options, generate, options, serve_options
+from skipstone.cli import generate
+from skipstone.cli.options import cluster, common, export, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from skipstone.batch.job import Job
+    from skipstone.batch.job import BatchJob
     from skipstone.batch.rows import InputFile, Row
     from skipstone.loaded import LoadedModel
 
@@ -36,16 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue each text, and do not answer it as a message")
     add(
         "--extra-body",
-        type=serve_options.json_object,
+        type=server.json_object,
         metavar="JSON",
         help="fields of the HTTP API, for every row that lacks them",
     )
     generate.add_constraint_arguments(parser)
-    options.add_sampling_arguments(parser, max_tokens=None)
-    export_options.add_folder_arguments(parser.add_argument_group("hidden-state export"))
-    serve_options.add_chat_arguments(parser)
-    options.add_engine_arguments(parser)
-    cluster_options.add_ray_argument(parser.add_argument_group("Ray"))
+    common.add_sampling_arguments(parser, max_tokens=None)
+    export.add_folder_arguments(parser.add_argument_group("hidden-state export"))
+    server.add_chat_arguments(parser)
+    common.add_engine_arguments(parser)
+    cluster.add_ray_argument(parser.add_argument_group("Ray"))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -59,11 +60,11 @@ def run(args: argparse.Namespace) -> None:
     if args.hidden_states_layers and not args.hidden_states_dir:
         raise ConfigError("Exporting needs a folder. Give --hidden-states-dir.")
     if args.ray:
-        cluster_options.check(args)
+        cluster.check_ray_arguments(args)
     output = Path(args.output).resolve()  # Writing through a link leaves it a link.
     check_output_path(output)
     source, settings = InputFile(args.input, args.field), _settings(args)
-    with closing(options.load_model_from(args)) as model:
+    with closing(common.load_model_from(args)) as model:
         job = _job(args, source, model, settings)
         with open_journal(output, job, source.count) as journal, ExitStack() as stack:
             if journal.done:
@@ -97,7 +98,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
         "field": args.field,
         "seed": args.seed or 0,
         "defaults": defaults | (args.extra_body or {}),
-        "chat": serve_options.chat_settings(args),
+        "chat": server.chat_settings(args),
         "hidden_states_dir": str(Path(folder).expanduser().absolute()) if folder else None,
         "hidden_states_layers": args.hidden_states_layers,
     }
@@ -105,22 +106,22 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def _job(
     args: argparse.Namespace, source: "InputFile", model: "LoadedModel", settings: dict[str, Any]
-) -> "Job":
-    from skipstone.batch.job import Job, hash_model
+) -> "BatchJob":
+    from skipstone.batch.job import BatchJob, hash_model
     from skipstone.checkpoint.hub import resolve_model
     from skipstone.export.states import choose_layers
 
     if args.hidden_states_dir:
         choose_layers(args.hidden_states_layers, model.info.num_layers)
     model.chat.configure(settings["chat"])
-    engine = {k: v for k, v in options.engine_options(args).items() if k not in _NEUTRAL}
+    engine = {k: v for k, v in common.engine_options(args).items() if k not in _NEUTRAL}
     info = model.info
     engine.update(  # What these turned out to be, whether or not they were given.
         backend="native" if info.name == "native" else info.isa,
         quantization=model.info.quantization,
         max_model_len=model.max_model_len,
     )
-    return Job(
+    return BatchJob(
         input_sha256=source.sha256,
         model_name=model.name,
         model_sha256=hash_model(resolve_model(args.model)),
@@ -133,7 +134,7 @@ def _job(
 def _answer(
     args: argparse.Namespace,
     model: "LoadedModel",
-    job: "Job",
+    job: "BatchJob",
     windows: Iterable[list["Row"]],
     keep: Callable[[bytes], None],
 ) -> None:
@@ -141,7 +142,7 @@ def _answer(
         from skipstone.cluster.session import ray_session
 
         model.close()
-        with ray_session(args.ray, args.model, model, options.engine_options(args)) as spec:
+        with ray_session(args.ray, args.model, model, common.engine_options(args)) as spec:
             from skipstone.cluster.data import answer_on_ray
 
             answer_on_ray(spec, job, windows, keep)

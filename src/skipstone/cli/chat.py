@@ -5,7 +5,7 @@ import sys
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from skipstone.cli import options
+from skipstone.cli.options import common
 from skipstone.cli.terminal import print_error, printable
 from skipstone.errors import ModelError, RequestError
 
@@ -28,20 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--thinking-token-budget",
-        type=options.positive_int,
+        type=common.positive_int,
         metavar="N",
         help="close the model's reasoning after N tokens",
     )
-    options.add_sampling_arguments(parser, max_tokens=None)
-    options.add_model_arguments(parser)
+    common.add_sampling_arguments(parser, max_tokens=None)
+    common.add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from skipstone.chat.settings import ChatSettings
 
-    with closing(options.load_model_from(args)) as model:
+    with closing(common.load_model_from(args)) as model:
         model.chat.configure(ChatSettings(reasoning=args.reasoning))
-        params = options.sampling_params_from(args)
+        params = common.sampling_params_from(args)
         conversation = Conversation(model, params, args.system, args.thinking_token_budget)
         interactive = sys.stdin.isatty() and sys.stdout.isatty()
         if interactive:

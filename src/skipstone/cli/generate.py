@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from skipstone.cli import options
+from skipstone.cli.options import common
 from skipstone.datafiles.text import read_text
 from skipstone.errors import RequestError
 from skipstone.types import Constraint
@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--chat", action="store_true", help="answer the prompt as a user's message instead"
     )
     add_constraint_arguments(parser)
-    options.add_sampling_arguments(parser, max_tokens=256)
-    options.add_model_arguments(parser)
+    common.add_sampling_arguments(parser, max_tokens=256)
+    common.add_model_arguments(parser)
 
 
 def add_constraint_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +44,8 @@ def run(args: argparse.Namespace) -> None:
     from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
 
     text = _read_stdin() if args.prompt == "-" else args.prompt
-    params = replace(options.sampling_params_from(args), constraint=constraint_from(args))
-    with closing(options.load_model_from(args)) as model:
+    params = replace(common.sampling_params_from(args), constraint=constraint_from(args))
+    with closing(common.load_model_from(args)) as model:
         request: ChatRequest | CompletionRequest
         messages, settings = [{"role": "user", "content": text}], GenerationOptions(params=params)
         if args.chat and params.constraint:  # Reasoning goes to stderr, so that stdout fits it.
@@ -70,9 +70,9 @@ def constraint_from(args: argparse.Namespace) -> Constraint | None:
         constraint = Constraint(regex=args.regex, choice=args.choice)
     else:
         return None
-    from skipstone.grammar.source import source_of
+    from skipstone.grammar.source import grammar_source
 
-    source_of(constraint)  # A typing mistake should not wait for the model to load.
+    grammar_source(constraint)  # A typing mistake should not wait for the model to load.
     return constraint
 
 

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from skipstone.cli.options import add_threads_argument
+from skipstone.cli.options.common import add_threads_argument
 from skipstone.cli.terminal import printable
 
 

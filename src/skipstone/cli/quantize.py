@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from skipstone.cli.options import add_threads_argument
+from skipstone.cli.options.common import add_threads_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli import cluster_options, export_options, options, peer_options, serve_options
+from skipstone.cli.options import cluster, common, export, peers, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
@@ -29,11 +29,11 @@ Loader = Callable[..., "LoadedModel"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
-    options.add_model_arguments(parser, default="load models on demand")
-    serve_options.add_server_arguments(parser)
-    cluster_options.add_replica_arguments(parser)
-    export_options.add_export_arguments(parser)
-    peer_options.add_peer_arguments(parser)
+    common.add_model_arguments(parser, default="load models on demand")
+    server.add_server_arguments(parser)
+    cluster.add_replica_arguments(parser)
+    export.add_export_arguments(parser)
+    peers.add_peer_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,18 +43,18 @@ def run(args: argparse.Namespace) -> None:
     share_one_heap()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
-    export_options.translate(args)
-    peer_options.translate(args)
+    export.translate(args)
+    peers.translate(args)
     if on_ray := bool(args.replicas or args.ray):
-        cluster_options.check(args)
+        cluster.check_ray_arguments(args)
     # Start-up makes many objects and little garbage, so collecting as usual only slows it.
     usual = gc.get_threshold()
     gc.set_threshold(200_000)
     # The address and the settings come first: a mistake in them should not cost a download.
     with listener.claim(args.host, args.port) as sock, ExitStack() as stack:
         public = not listener.is_loopback(sock.getsockname()[0])
-        settings = serve_options.server_settings(args, public=public)
-        settings = replace(settings, exporter=export_options.exporter_from(args))
+        settings = server.server_settings(args, public=public)
+        settings = replace(settings, exporter=export.exporter_from(args))
         if public and not settings.api_keys:
             logger.warning(
                 "Anybody who can reach this machine can use this server. Set --api-key, or leave "
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
             engines = ""
             if on_ray and pool.resident:
                 engines = stack.enter_context(_replicas(args, pool.resident, sock))
-            server = HttpServer(create_app(pool, settings), settings)
+            http_server = HttpServer(create_app(pool, settings), settings)
             # What exists now lives for good. Without this, each full collection would walk it all
             # and stall every stream.
             gc.freeze()
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
             listener.listen(sock)
             banner = _banner(pool, listener.url_of(sock), bool(settings.api_keys), engines)
             print(banner, flush=True)
-            server.run([sock])
+            http_server.run([sock])
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
     from skipstone.cluster.session import ray_session
 
     least, most = args.replicas or (None, None)
-    chosen = options.engine_options(args)
+    chosen = common.engine_options(args)
     model.close()
     logger.info("Starting the replicas on Ray.")
     with ray_session(args.ray or "local", args.model, model, chosen, most) as spec:
@@ -128,8 +128,8 @@ def _open_models(args: argparse.Namespace) -> "ModelPool":
 def _loader(args: argparse.Namespace) -> Loader:
     from skipstone.loaded import load_model
 
-    chat = serve_options.chat_settings(args)
-    chosen = options.engine_options(args)
+    chat = server.chat_settings(args)
+    chosen = common.engine_options(args)
 
     def load(source: str | Path, **overrides: Any) -> "LoadedModel":
         model = load_model(source, **chosen | overrides)
@@ -153,11 +153,11 @@ def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
         allowed=args.allowed_models or (),
         whole_cache=not args.allowed_models,
         loader=load,
-        options=replace(LoadOptions(**options.engine_options(args)), speculate="auto"),
+        options=replace(LoadOptions(**common.engine_options(args)), speculate="auto"),
     )
     if catalog.allowed:
         return catalog
-    default = options.DEFAULT_MODEL
+    default = common.DEFAULT_MODEL
     if not (cached := catalog.names()):
         # A first start. The wait belongs here, with its progress, and not in the first request.
         _load_now(load, default).close()

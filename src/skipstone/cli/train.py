@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from skipstone.cli.options import add_threads_argument, byte_size, positive_int
+from skipstone.cli.options.common import add_threads_argument, byte_size, positive_int
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.train.options import TrainOptions

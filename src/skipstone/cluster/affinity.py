@@ -69,7 +69,7 @@ class PrefixAffinity(Generic[Key]):
 
 def _block_hashes(request: Request) -> list[int]:
     """A hash for each block and all that precedes it. A collision costs only a cache miss."""
-    prompt, hashes = request.prompt, [hash(request.cache_salt)]
+    prompt, hashes = request.prompt, [hash(request.cache_key)]
     for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *prompt[end - BLOCK_TOKENS : end])))
     return hashes[1:]

@@ -12,7 +12,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from skipstone.batch.answers import Answerer
-from skipstone.batch.job import Job
+from skipstone.batch.job import BatchJob
 from skipstone.batch.rows import Row
 from skipstone.cluster.spec import EngineSpec
 from skipstone.errors import EngineError, SkipstoneError
@@ -25,7 +25,7 @@ _MAX_RETRIES = 3  # A row that kills its worker must not do so for ever.
 
 
 class _Worker:
-    def __init__(self, spec: EngineSpec, job: Job) -> None:
+    def __init__(self, spec: EngineSpec, job: BatchJob) -> None:
         self._answerer: Answerer | SkipstoneError
         try:
             self._answerer = Answerer(spec.load(), job)
@@ -49,7 +49,7 @@ class _Worker:
 
 
 def answer_on_ray(
-    spec: EngineSpec, job: Job, windows: Iterable[list[Row]], keep: Callable[[bytes], None]
+    spec: EngineSpec, job: BatchJob, windows: Iterable[list[Row]], keep: Callable[[bytes], None]
 ) -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -69,7 +69,7 @@ def answer_on_ray(
             ) from error
 
 
-def _answers(spec: EngineSpec, job: Job, rows: list[Row]) -> Iterable[Any]:
+def _answers(spec: EngineSpec, job: BatchJob, rows: list[Row]) -> Iterable[Any]:
     workers = min(spec.share.engines, len(rows))
     size = min(_CHUNK_ROWS, len(rows) // workers)
     chunks = [{"rows": pickle.dumps(rows[at : at + size])} for at in range(0, len(rows), size)]

@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from skipstone.cluster.replay import ReplayFilter, ReplicaEvent
 from skipstone.cluster.replica import ReplicaStatus
 from skipstone.cluster.request import RoutedRequest
-from skipstone.engine.events import EngineStats, Failure, Totals
+from skipstone.engine.events import EngineCounters, EngineStats, Failure
 from skipstone.engine.host.handle import Listener
 from skipstone.errors import EngineError
 from skipstone.types import Delta, Request
@@ -182,7 +182,7 @@ def _add_queue_time(item: ReplicaEvent, lost_s: float) -> ReplicaEvent:
 
 def _sum_stats(ever: Iterable[EngineStats], live: list[EngineStats]) -> EngineStats:
     """Counters sum over every replica that ever reported, and gauges over the live ones."""
-    counters, ever = {each.name for each in fields(Totals)}, list(ever)
+    counters, ever = {each.name for each in fields(EngineCounters)}, list(ever)
     total: dict[str, Any] = {"page_size": live[0].page_size}
     for name in {each.name for each in fields(EngineStats)} - total.keys():
         values = [getattr(stats, name) for stats in (ever if name in counters else live)]

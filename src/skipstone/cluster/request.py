@@ -26,8 +26,8 @@ class RoutedRequest:
         request = self.request
         if request.params.constraint is None:
             return request
-        from skipstone.grammar.source import source_of
+        from skipstone.grammar.source import grammar_source
 
-        source = source_of(request.params.constraint)
+        source = grammar_source(request.params.constraint)
         grammar = model.compiler.compile(source, self.healed.decode(), request.cache_salt)
         return replace(request, grammar=grammar)

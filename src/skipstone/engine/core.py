@@ -12,10 +12,10 @@ from skipstone.engine.cost import CostModel
 from skipstone.engine.decoding import make_decoding
 from skipstone.engine.decoding.base import ChoiceState, Decoding, EngineContext, SpanOutput
 from skipstone.engine.drafting import Drafter, append_drafts, run_drafter
-from skipstone.engine.events import EngineStats, Event, Failure, Totals
+from skipstone.engine.events import EngineCounters, EngineStats, Event, Failure
 from skipstone.engine.request import RequestState
 from skipstone.engine.runner import Batch, ModelRunner
-from skipstone.engine.scheduler import Limits, Scheduler
+from skipstone.engine.scheduler import Scheduler, SchedulerLimits
 from skipstone.errors import RequestError
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta, Request
@@ -32,7 +32,7 @@ class Engine:
         tokenizer: Tokenizer,
         eos_token_ids: frozenset[int],
         *,
-        limits: Limits | None = None,
+        limits: SchedulerLimits | None = None,
         drafter: Drafter | None = None,
     ) -> None:
         self.backend = backend
@@ -41,10 +41,12 @@ class Engine:
         self._drafter = drafter
         self._runner = ModelRunner(backend)
         self._cost = CostModel()
-        self._scheduler = Scheduler[ChoiceState](backend.state, limits or Limits(), self._cost)
-        self._totals = Totals()
+        self._scheduler = Scheduler[ChoiceState](
+            backend.state, limits or SchedulerLimits(), self._cost
+        )
+        self._counters = EngineCounters()
         on_retire = drafter.retire if drafter else None
-        self._context = EngineContext(backend, self._scheduler, self._totals, [], on_retire)
+        self._context = EngineContext(backend, self._scheduler, self._counters, [], on_retire)
         self._decodings: dict[str, Decoding[Any]] = {}  # One for each request in flight.
         self._arrivals = count()
 
@@ -104,9 +106,9 @@ class Engine:
         self.backend.close()
 
     def stats(self) -> EngineStats:
-        self._totals.preemptions = self._scheduler.preemptions
+        self._counters.preemptions = self._scheduler.preemptions
         return EngineStats(
-            **vars(self._totals),
+            **vars(self._counters),
             **vars(self.backend.state.stats()),
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
@@ -119,7 +121,7 @@ class Engine:
     def run(self, batch: Batch) -> list[Event]:
         """The second half. An error in the model's work fails only the requests that cause it."""
         if batch:
-            self._totals.steps += 1
+            self._counters.steps += 1
             if self._drafter:
                 run_drafter(self._drafter, batch, self._cost)
             self._run_pass(append_drafts(batch, self.backend.state))
@@ -163,7 +165,7 @@ class Engine:
         elif in_prefill:
             request.first_token_at = now
             choice.outputs_from, choice.needs_prompt_logits = None, False
-            self._totals.prompt_tokens += request.prompt_len
+            self._counters.prompt_tokens += request.prompt_len
             decoding.commit_prefill(choice, output, now)
         else:
             decoding.commit(choice, output, now)
@@ -174,8 +176,8 @@ class Engine:
         choice, request = output.choice, output.choice.request
         if request.started_at is None:
             request.started_at, request.counters.cached = started, output.span.start
-            self._totals.prefix_cache_queries += request.prompt_len
-            self._totals.prefix_cache_hits += output.span.start
+            self._counters.prefix_cache_queries += request.prompt_len
+            self._counters.prefix_cache_hits += output.span.start
         request.prompt_logprobs += output.prompt_logprobs
         if output.probed:
             self._context.events.append((request.id, output.probed))

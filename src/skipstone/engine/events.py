@@ -39,7 +39,7 @@ Event: TypeAlias = tuple[str, Delta | ProbeRows | StepContext | Failure]
 
 
 @dataclass(kw_only=True)
-class Totals:
+class EngineCounters:
     """Counts since the engine started."""
 
     steps: int = 0
@@ -64,7 +64,7 @@ class Totals:
 
 
 @dataclass(kw_only=True)
-class EngineStats(StoreStats, Totals):
+class EngineStats(StoreStats, EngineCounters):
     """The engine between two steps."""
 
     running: int  # Sequences, so a request counts once for each choice that has started.

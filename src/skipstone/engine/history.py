@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 
-class Extended(Sequence[int]):
+class TokenHistory(Sequence[int]):
     """`known` and then `tail`, without a copy, for as long as neither changes.
 
     Each draft row has a history of its own, of which most sampling rules read only the length.

@@ -229,7 +229,7 @@ def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
 
 def _check_guidance(request: Request) -> dict[str, Any]:
     """A constraint's contents are checked later, when it is compiled."""
-    params, thinking = request.params, request.markup and request.markup.thinking
+    params, thinking = request.params, request.markers and request.markers.thinking
     constraint, steps = params.constraint, params.steps
     if constraint is not None and not isinstance(constraint, Constraint):
         raise _invalid("constraint", "a Constraint, such as Constraint(json=schema)", constraint)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.masks import BadWords, token_mask
 from skipstone.engine.params import all_stop_token_ids
-from skipstone.types import Markup, Request, TokenLogprob, TokenTrace, Usage
+from skipstone.types import ReplyMarkers, Request, TokenLogprob, TokenTrace, Usage
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class RequestState:
         self.params = params = request.params
         self.priority, self.arrival, self.cache_key = request.priority, arrival, request.cache_key
         self.probe, self.grammar = request.probe, request.grammar
-        self.markup = request.markup or Markup()
+        self.markers = request.markers or ReplyMarkers()
         self.tokenizer, self.continuations = continuations.tokenizer, continuations
         self.vocab_size = vocab_size
         self.eos_token_ids = frozenset(token for token in eos_token_ids if token < vocab_size)

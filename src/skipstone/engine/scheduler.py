@@ -19,7 +19,7 @@ from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class SchedulerLimits:
     max_running: int = 64  # Sequences. One request with more choices than this runs alone.
     # Prefill rows in a step. More would not prefill any faster, and would keep a request that
     # arrives meanwhile waiting for longer.
@@ -67,7 +67,7 @@ _order = attrgetter("order")
 @dataclass
 class Scheduler(Generic[S]):
     store: StateStore
-    limits: Limits
+    limits: SchedulerLimits
     cost: CostModel
     running: list[S] = field(default_factory=list)  # Both sorted by `order`.
     waiting: list[S] = field(default_factory=list)

@@ -38,7 +38,7 @@ Event: TypeAlias = Content | Reasoning | CallStarted | CallArguments | CallFinis
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prompt:
+class PreparedPrompt:
     """A prompt as the engine gets it, and the text that goes around each of its choices."""
 
     token_ids: Sequence[int]
@@ -53,7 +53,7 @@ class Update:
     """What one engine step added to one choice."""
 
     index: int  # Among all the request's choices: prompt p has those from p * n.
-    prompt: Prompt
+    prompt: PreparedPrompt
     is_first: bool  # Of its choice.
     delta: Delta  # For token ids, logprobs, captures and traces. Its text is in `events`.
     events: list[Event]

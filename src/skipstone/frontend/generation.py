@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from skipstone.chat.parser import ReplyFormat
-from skipstone.engine.host.stream import Stream, has_news, set_result_parser
+from skipstone.engine.host.stream import Stream, has_unread, set_result_parser
 from skipstone.frontend.errors import rename_fields
-from skipstone.frontend.events import Prompt, Update
+from skipstone.frontend.events import PreparedPrompt, Update
 from skipstone.frontend.export import Export, Exporter
 from skipstone.frontend.reader import ChoiceReader
 from skipstone.frontend.request import GenerationOptions
@@ -37,7 +37,7 @@ class Generation:
         model: LoadedModel,
         options: GenerationOptions,
         requests: Sequence[Request],
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PreparedPrompt],
         reply_format: ReplyFormat | None = None,  # Only a chat has one.
         warnings: Sequence[str] = (),
     ) -> None:
@@ -106,7 +106,7 @@ class Generation:
 
             if len(self.requests) == 1:  # The usual case needs no task and no queue.
                 stream = submit(self.requests[0])
-                yield UpdateStream(self._read_one(stream, export), lambda: has_news(stream))
+                yield UpdateStream(self._read_one(stream, export), lambda: has_unread(stream))
                 return
             queue: _Queue = asyncio.Queue(len(self.requests))
             for position, request in enumerate(self.requests):

@@ -10,13 +10,13 @@ from uuid import uuid4
 from skipstone.chat.prompt import ChatPrompt
 from skipstone.errors import RequestError
 from skipstone.frontend.errors import rename_fields
-from skipstone.frontend.events import Prompt
+from skipstone.frontend.events import PreparedPrompt
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.infill import Infill
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
 from skipstone.loaded import LoadedModel
 from skipstone.text.tokenizer import PromptTooLongError
-from skipstone.types import Markup, Request, SamplingParams
+from skipstone.types import ReplyMarkers, Request, SamplingParams
 
 # An appended suffix is repeated for every choice at no cost in passes, so only this bounds a reply.
 MAX_SUFFIX_CHARS = 2**16
@@ -38,7 +38,7 @@ def chat_token_ids(model: LoadedModel, request: ChatRequest) -> Sequence[int]:
 
 def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
     options, rendered = chat.options, _render(model, chat, _token_limit(model, chat.options))
-    params, markup = _with_structural_tag(model, options, rendered.markup)
+    params, markers = _with_structural_tag(model, options, rendered.markers)
     tool_set, warnings, blamed = rendered.reply_format.tool_set, list[str](), {}
     # A beam search takes no constraint, which is an error only if the request demands one.
     wanted = tool_set.needs_constraint or not params.beam_width
@@ -48,8 +48,8 @@ def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
         constraint, warnings = tool_constraint(model, rendered.reply_format, params.constraint)
         params, blamed = replace(params, constraint=constraint), {"constraint": "tools"}
     with rename_fields(blamed):
-        request = _check(model, options, rendered.token_ids, params, markup)
-    prompt = Prompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
+        request = _check(model, options, rendered.token_ids, params, markers)
+    prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
     return Generation(model, options, [request], [prompt], rendered.reply_format, warnings)
 
 
@@ -71,7 +71,7 @@ def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPro
 
 def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Generation:
     options, tokenizer, infill = completion.options, model.tokenizer, _infill(model, completion)
-    params, markup = _with_structural_tag(model, options, None)
+    params, markers = _with_structural_tag(model, options, None)
     if infill and not params.ignore_eos:
         params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_ids])
     special, limit = completion.add_special_tokens and not infill, _token_limit(model, options)
@@ -85,7 +85,7 @@ def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Ge
         if infill:  # Only the prefix may be cut, or the markers would go.
             ids = infill.wrap(_truncate(model, options, ids, infill.added_tokens))
         heal = text is not None and not infill and params.max_tokens != 0
-        request = _check(model, options, ids, params, markup, heal=heal)
+        request = _check(model, options, ids, params, markers, heal=heal)
         healed = request.grammar.healed.decode() if request.grammar else ""
         echo = ""
         if completion.echo:
@@ -93,7 +93,9 @@ def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Ge
             echo = text if text is not None and uncut else tokenizer.decode(request.prompt) + healed
         suffix = "" if infill else completion.suffix
         requests.append(request)
-        prompts.append(Prompt(token_ids=request.prompt, echo=echo, healed=healed, suffix=suffix))
+        prompts.append(
+            PreparedPrompt(token_ids=request.prompt, echo=echo, healed=healed, suffix=suffix)
+        )
     return Generation(model, options, requests, prompts)
 
 
@@ -117,11 +119,11 @@ def _infill(model: LoadedModel, completion: CompletionRequest) -> Infill | None:
 
 
 def _with_structural_tag(
-    model: LoadedModel, options: GenerationOptions, markup: Markup | None
-) -> tuple[SamplingParams, Markup | None]:
+    model: LoadedModel, options: GenerationOptions, markers: ReplyMarkers | None
+) -> tuple[SamplingParams, ReplyMarkers | None]:
     """The tag becomes the constraint, and the special tokens that it spells stay in the text."""
     if options.structural_tag is None:
-        return options.params, markup
+        return options.params, markers
     from skipstone.frontend.constraints.structural_tags import tag_constraint
 
     try:
@@ -129,9 +131,9 @@ def _with_structural_tag(
     except RequestError as error:
         raise RequestError(str(error), "constraint") from None
     if shown_ids:
-        markup = markup or Markup()
-        markup = replace(markup, shown_ids=markup.shown_ids | shown_ids)
-    return replace(options.params, constraint=constraint), markup
+        markers = markers or ReplyMarkers()
+        markers = replace(markers, shown_ids=markers.shown_ids | shown_ids)
+    return replace(options.params, constraint=constraint), markers
 
 
 def _check(
@@ -139,7 +141,7 @@ def _check(
     options: GenerationOptions,
     token_ids: Sequence[int],
     params: SamplingParams,
-    markup: Markup | None,
+    markers: ReplyMarkers | None,
     *,
     heal: bool = False,
 ) -> Request:
@@ -151,7 +153,7 @@ def _check(
         params=params,
         cache_salt=options.cache_salt,
         priority=options.priority,
-        markup=markup,
+        markers=markers,
         heal=heal,
     )
     try:

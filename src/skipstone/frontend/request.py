@@ -40,7 +40,7 @@ class CompletionRequest:
     options: GenerationOptions = field(default_factory=GenerationOptions)
     suffix: str = ""  # The model fills in the middle before it if it can. If not, it is appended.
     add_special_tokens: bool = True
-    echo: bool = False  # Set each `Prompt.echo` to the prompt's text.
+    echo: bool = False  # Set each prompt's `echo` to the prompt's text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,4 +59,4 @@ class ChatRequest:
     add_generation_prompt: bool | None = None  # By default, unless a message is continued.
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    echo: bool = False  # Set `Prompt.echo` to the text of the message that is continued.
+    echo: bool = False  # Set the prompt's `echo` to the text of the message that is continued.

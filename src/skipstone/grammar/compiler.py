@@ -14,8 +14,8 @@ from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.grammar import Grammar, Parser
 from skipstone.grammar.lengths import MAX_FORCED
 from skipstone.grammar.parsers import InterpreterParser, MatcherParser, first_line
-from skipstone.grammar.schema import refuse
-from skipstone.grammar.source import GrammarSource, source_of
+from skipstone.grammar.schema import constraint_error
+from skipstone.grammar.source import GrammarSource, grammar_source
 from skipstone.grammar.trial import compiles_safely
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint, Request
@@ -56,7 +56,7 @@ class _Vocabulary:
         return self._encode(data[: 2 * MAX_FORCED])  # Enough for a parser to refuse the run.
 
 
-class Compiler:
+class GrammarCompiler:
     """Compiles and caches the grammars of one model. Any thread may call it."""
 
     def __init__(
@@ -74,9 +74,9 @@ class Compiler:
         """A checked request, with its constraint compiled; or a RequestError."""
         constraint = request.params.constraint
         assert constraint is not None
-        source = source_of(constraint)
+        source = grammar_source(constraint)
         grammar = self.compile(source, salt=request.cache_salt)
-        starts_at_once = not (constraint.trigger or (request.markup and request.markup.thinking))
+        starts_at_once = not (constraint.trigger or (request.markers and request.markers.thinking))
         # With no reply, nothing would give the prompt its last token back.
         heal = request.heal and starts_at_once and request.params.max_tokens
         if heal and (last := self._last_text(request)):
@@ -103,7 +103,7 @@ class Compiler:
 
     def reader(self, constraint: Constraint) -> Callable[[str], int | None]:
         """A function from a text to how many of its characters fit; or to None if it is valid."""
-        source = source_of(constraint)
+        source = grammar_source(constraint)
         self.compile(source)
         matcher, continuations = (
             self._matcher(_GrammarKey(None, source.document())),
@@ -155,7 +155,7 @@ class Compiler:
             '"lark_grammar"' in document and document.count("\\n") > _TRUSTED_LINES
         )
         if large and not compiles_safely(document):
-            raise refuse(
+            raise constraint_error(
                 "The constraint takes too much time, memory or stack to compile. Shorten its "
                 "chains of references, or make it smaller."
             )
@@ -163,9 +163,9 @@ class Compiler:
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # Some grammars compile, and then allow no first token.
         if trial.is_error():
-            raise refuse(_explain(trial.get_error()))
+            raise constraint_error(_explain(trial.get_error()))
         for warning in matcher.get_grammar_warnings():  # Each names something that it would ignore.
-            raise refuse(_explain(warning))
+            raise constraint_error(_explain(warning))
         return matcher
 
 

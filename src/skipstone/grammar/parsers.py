@@ -13,7 +13,7 @@ from skipstone.engine.grammar import ParserUpdate
 from skipstone.engine.masks import is_allowed
 from skipstone.errors import RequestError
 from skipstone.grammar.lengths import MAX_FORCED, too_long
-from skipstone.grammar.schema import refuse
+from skipstone.grammar.schema import constraint_error
 
 _NORMAL_STOP_REASONS = ("NoExtension", "EndOfSentence")
 
@@ -25,10 +25,10 @@ def first_line(message: str) -> str:
 
 def _parser_error(reason: str) -> RequestError:
     if "ff_tokens" in reason:
-        return refuse(
+        return constraint_error(
             "The constraint forces text without end. Look for a part that must contain itself."
         )
-    return refuse(
+    return constraint_error(
         f"The constraint could not be followed any further ({first_line(reason)}). It is too "
         "complex, or demands text that this model cannot spell. Simplify it."
     )

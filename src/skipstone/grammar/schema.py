@@ -14,12 +14,14 @@ _WRAPPER_KEYS = ("schema", "json_schema", "parameters", "input_schema")
 _METADATA_KEYS = ("name", "description", "strict")
 
 
-def refuse(message: str) -> RequestError:
+def constraint_error(message: str) -> RequestError:
     return RequestError(message, "constraint")
 
 
 def too_large() -> RequestError:
-    return refuse(f"The constraint is larger than {MAX_BYTES // 1024} KiB. Make it smaller.")
+    return constraint_error(
+        f"The constraint is larger than {MAX_BYTES // 1024} KiB. Make it smaller."
+    )
 
 
 def plain_schema(given: Any) -> dict[str, Any]:
@@ -31,10 +33,10 @@ def plain_schema(given: Any) -> dict[str, Any]:
         given = _parse(given)
     if isinstance(given, bool):
         if not given:
-            raise refuse("The schema `false` allows no value. Send one that allows some.")
+            raise constraint_error("The schema `false` allows no value. Send one that allows some.")
         given = {}
     if not isinstance(given, Mapping):
-        raise refuse(
+        raise constraint_error(
             "A JSON constraint must be a schema, as a mapping or as text, or a pydantic model; "
             f"not {type(given).__name__}."
         )
@@ -49,7 +51,7 @@ def _check_unwrapped(schema: dict[str, Any]) -> None:
     """Unknown keywords mean nothing, so a schema still in its wrapper would allow any value."""
     for wrapper in _WRAPPER_KEYS:
         if isinstance(schema.get(wrapper), dict) and schema.keys() <= {wrapper, *_METADATA_KEYS}:
-            raise refuse(
+            raise constraint_error(
                 f"This holds a schema under `{wrapper}`, and itself allows any value. Give the "
                 "inner schema."
             )
@@ -63,7 +65,9 @@ def _check_references(schema: dict[str, Any], references: set[str]) -> None:
         reference: object = start
         while isinstance(reference, str) and reference not in acyclic:
             if reference in chain:
-                raise refuse(f"The `$ref` to {reference[:200]!r} leads only to itself. Define it.")
+                raise constraint_error(
+                    f"The `$ref` to {reference[:200]!r} leads only to itself. Define it."
+                )
             chain.add(reference)
             target = resolve_ref(schema, reference)
             reference = target.get("$ref") if isinstance(target, dict) else None
@@ -78,11 +82,13 @@ def _parse(text: str) -> Any:
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise refuse(f"The schema is not valid JSON: {error}.") from None
+        raise constraint_error(f"The schema is not valid JSON: {error}.") from None
 
 
 def _too_deep() -> RequestError:
-    return refuse(f"The schema is nested more than {MAX_DEPTH} deep. Flatten it with `$defs`.")
+    return constraint_error(
+        f"The schema is nested more than {MAX_DEPTH} deep. Flatten it with `$defs`."
+    )
 
 
 class _BoundedCopier:

@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from skipstone.engine.params import MAX_STOP_CHARS
 from skipstone.grammar.lengths import LARK_LITERAL, check_lark, check_regex, check_schema
-from skipstone.grammar.schema import MAX_BYTES, plain_schema, refuse, too_large
+from skipstone.grammar.schema import MAX_BYTES, constraint_error, plain_schema, too_large
 from skipstone.types import Constraint
 
 _KINDS = ("json", "regex", "choice", "grammar")
@@ -36,22 +36,22 @@ class GrammarSource(NamedTuple):
         """What llguidance compiles: the grammar, after a literal `prefix`."""
         if not prefix:
             return f'{{"grammars": [{self.text}]}}'
-        outer = json.dumps({"lark_grammar": f"start: {quoted(prefix)} @reply"})
+        outer = json.dumps({"lark_grammar": f"start: {lark_literal(prefix)} @reply"})
         return f'{{"grammars": [{outer}, {{"name": "reply", {self.text[1:]}]}}'
 
 
-def source_of(constraint: Constraint) -> GrammarSource:
+def grammar_source(constraint: Constraint) -> GrammarSource:
     kinds = [kind for kind in _KINDS if getattr(constraint, kind) is not None]
     if len(kinds) != 1:
-        raise refuse(
+        raise constraint_error(
             "A constraint needs exactly one of `json`, `regex`, `choice` and `grammar`, but has "
             f"{' and '.join(kinds) or 'none'}."
         )
     trigger, space = constraint.trigger, constraint.whitespace_pattern
     if trigger is not None and not 0 < len(_text("trigger", trigger)) <= MAX_STOP_CHARS:
-        raise refuse(f"`trigger` must have from 1 to {MAX_STOP_CHARS} characters.")
+        raise constraint_error(f"`trigger` must have from 1 to {MAX_STOP_CHARS} characters.")
     if space is not None and constraint.json is None:
-        raise refuse("`whitespace_pattern` applies to `json` only. Leave it out.")
+        raise constraint_error("`whitespace_pattern` applies to `json` only. Leave it out.")
     interpreted = False
     grammar: dict[str, Any]
     if constraint.json is not None:
@@ -67,7 +67,9 @@ def source_of(constraint: Constraint) -> GrammarSource:
         text = json.dumps(grammar, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         size = len(text.encode())
     except (TypeError, ValueError) as error:
-        raise refuse(f"The constraint holds something that JSON cannot: {error}.") from None
+        raise constraint_error(
+            f"The constraint holds something that JSON cannot: {error}."
+        ) from None
     if size > MAX_BYTES:
         raise too_large()
     return GrammarSource(text, interpreted)
@@ -75,17 +77,19 @@ def source_of(constraint: Constraint) -> GrammarSource:
 
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
-        raise refuse(f"`{name}` must be text, not {type(value).__name__}.")
+        raise constraint_error(f"`{name}` must be text, not {type(value).__name__}.")
     if len(value) > MAX_BYTES:
         raise too_large()
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise refuse(f"`{name}` has half of a surrogate pair. Send valid Unicode.") from None
+        raise constraint_error(
+            f"`{name}` has half of a surrogate pair. Send valid Unicode."
+        ) from None
     return value
 
 
-def quoted(text: str) -> str:
+def lark_literal(text: str) -> str:
     """`text` as a Lark string literal."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
@@ -111,10 +115,10 @@ def _regex(pattern: str) -> str:
 
 def _choice(options: object) -> str:
     if isinstance(options, str | bytes) or not isinstance(options, Sequence) or not options:
-        raise refuse("`choice` must be a list of at least one text.")
+        raise constraint_error("`choice` must be a list of at least one text.")
     left, literals = MAX_BYTES, []
     for option in options:
-        literals.append(quoted(_text("choice", option)))
+        literals.append(lark_literal(_text("choice", option)))
         if (left := left - len(literals[-1])) < 0:
             raise too_large()
     # One terminal, since a parser's row has room for only some thousands of alternatives.
@@ -126,7 +130,7 @@ def _lark(text: str) -> tuple[str, bool]:
         try:
             text = gbnf_to_lark(text)
         except Exception as error:  # It raises nothing more specific.
-            raise refuse(
+            raise constraint_error(
                 "The grammar has no `start` rule, as Lark would, and is not valid GBNF: "
                 f"{str(error)[:300]}"
             ) from None

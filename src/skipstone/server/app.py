@@ -8,13 +8,13 @@ from skipstone.server.http.errors import HANDLERS
 from skipstone.server.http.guards import add_guards
 from skipstone.server.pool.models import ModelPool
 from skipstone.server.routes import docs, health, models, openai, playground, tokenize
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 from skipstone.server.state import ServerState
 
 _GROUPS = (openai, models, tokenize, health, docs, playground)
 ROUTES = [route for group in _GROUPS for route in group.ROUTES]
 
 
-def create_app(pool: ModelPool, settings: Settings) -> ASGIApp:
+def create_app(pool: ModelPool, settings: ServerSettings) -> ASGIApp:
     routed = Starlette(routes=ROUTES, exception_handlers=HANDLERS)
     return AccessLog(add_guards(routed, settings), ServerState(pool, settings), ROUTES)

@@ -14,7 +14,7 @@ MAX_QUEUE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     api_keys: Sequence[str] = field(default=(), repr=False)  # With none, anybody is let in.
     # The names that `Host` may give besides loopback's own. "*" is any.
     allowed_hosts: Sequence[str] = ()

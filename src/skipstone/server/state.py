@@ -8,7 +8,7 @@ from skipstone.machine import return_freed_memory
 from skipstone.protocols.errors import ApiError
 from skipstone.server.metrics.totals import Metrics
 from skipstone.server.pool.models import ModelPool
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 
 _MAX_BODIES = 32  # Open requests may together hold this many bodies of the largest size.
 _TRIM_DELAY_S = 5.0
@@ -38,7 +38,7 @@ class Quota:
 
 
 class ServerState:
-    def __init__(self, models: ModelPool, settings: Settings) -> None:
+    def __init__(self, models: ModelPool, settings: ServerSettings) -> None:
         self.models = models
         self.settings = settings
         self.metrics = Metrics()

@@ -23,7 +23,7 @@ def find_drafter(name: str | Path, progress: Progress | None) -> Checkpoint:
         raise ModelError(f"Cannot load the drafter. {error}") from error
 
 
-def check_tokens(drafter: Checkpoint, target: Tokenizer) -> None:
+def check_vocabulary(drafter: Checkpoint, target: Tokenizer) -> None:
     """A draft model's ids must match the target's. A head has no tokenizer of its own."""
     if SPECULATOR_KEY in drafter.config:
         return

@@ -164,7 +164,7 @@ class NetworkDrafter:
 
     def _catch_up(self, drafts: Sequence[Draft]) -> tuple[list[Draft], Floats]:
         """Run the network over its backlog and one token more. Returns those that got there."""
-        left = int(_CATCH_UP_ROWS / min(1.0, self._network.size))
+        left = int(_CATCH_UP_ROWS / min(1.0, self._network.relative_cost))
         spans, ready = [], []
         for backlog, _, draft in sorted((self._backlog(d), i, d) for i, d in enumerate(drafts)):
             start, done = draft.span.start - backlog, backlog <= max(left, _USUAL_BACKLOG)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from skipstone.backends.cpu import CpuBackend, load_backend
-from skipstone.chat.prompt import Chat
+from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
@@ -22,7 +22,7 @@ class TargetModel:
         folder = resolve_model(name, progress, check=build_graph)
         self.checkpoint = Checkpoint(folder)
         self.tokenizer = Tokenizer.load(folder)
-        self.chat = Chat(ChatTemplate.load(folder), self.tokenizer)
+        self.chat = PromptBuilder(ChatTemplate.load(folder), self.tokenizer)
         self.eos_token_ids = GenerationDefaults.from_config(
             self.checkpoint.generation_config, self.tokenizer.eos_token_id
         ).eos_token_ids

@@ -4,7 +4,7 @@ import pytest
 
 from skipstone.backends.protocol import SampleRequest, SamplingRule
 from skipstone.cache.store import Span
-from skipstone.engine.history import Extended
+from skipstone.engine.history import TokenHistory
 from tests.backends.cpu.harness import load, new_state, random_tokens
 
 
@@ -18,7 +18,9 @@ def test_it_gives_the_same_tokens_and_stores_the_same_keys(tiny_model, quantizat
     prompts = [random_tokens(count) for count in (1, 40, 3)]
     rows = [(prompt[:-1], prompt[-1:]) for prompt in prompts for _ in prompt]
     draws = [
-        SampleRequest(r, rule, Extended(*rows[r]), 1) for r in range(len(rows)) for rule in rules
+        SampleRequest(r, rule, TokenHistory(*rows[r]), 1)
+        for r in range(len(rows))
+        for rule in rules
     ]
     with load(tiny_model, quantization, threads=1) as backend:
 

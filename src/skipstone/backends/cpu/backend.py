@@ -22,7 +22,7 @@ from skipstone.backends.protocol import (
     output_rows,
 )
 from skipstone.cache.pages import PagedStore
-from skipstone.cache.recurrent import Recurrence, RecurrentStore
+from skipstone.cache.recurrent import RecurrentStore, SlotUpdate
 from skipstone.cache.store import Span
 from skipstone.errors import ModelError, OutOfMemoryError
 from skipstone.quantize.layout import Arrays
@@ -102,7 +102,7 @@ class CpuBackend(Backend):
                     *paging,
                     slot_count=size.slots,
                     slot_bytes=memory.slot_bytes(plan),
-                    most_pending=_core.MAX_PENDING,
+                    max_pending=_core.MAX_PENDING,
                     copy_slot=partial(states.copy, runtime),
                 )
             else:
@@ -156,7 +156,7 @@ class CpuBackend(Backend):
         self._files.check()
         if isinstance(self.state, RecurrentStore):
             for span in spans:
-                if gap := self.state.missing(span.state, span.start):
+                if gap := self.state.replay_span(span.state, span.start):
                     self._replay(gap)
         if self.drafter is None:
             return self._forward(spans, taps)
@@ -184,9 +184,9 @@ class CpuBackend(Backend):
             tokens = gap.tokens[at : at + _MAX_REPLAY_ROWS]
             self._forward([Span(gap.state, gap.start + at, tokens, 0)], ())
 
-    def _recurrences(self, spans: Sequence[Span]) -> AbstractContextManager[Sequence[Recurrence]]:
+    def _recurrences(self, spans: Sequence[Span]) -> AbstractContextManager[Sequence[SlotUpdate]]:
         store = self.state
-        return store.running(spans) if isinstance(store, RecurrentStore) else nullcontext(())
+        return store.forward_pass(spans) if isinstance(store, RecurrentStore) else nullcontext(())
 
     def head(self, hidden: Floats) -> Floats:
         return self._head.apply(self._runtime, hidden, self.info.vocab_size)

@@ -42,7 +42,7 @@ class DraftModel:
         assert draft
         plan, target_vocab_size = draft.plan, draft.target.head.out.width
         self.taps, self.page_bytes = draft.taps, drafter_page_bytes(draft)
-        self.size = plan.multiply_adds / draft.target.multiply_adds
+        self.relative_cost = plan.multiply_adds / draft.target.multiply_adds
         self._runtime, self._pages, self._sampler = runtime, pages, CpuSampler(runtime)
         self._draft, self._model = draft, model
         self._kv = _core.KVCache(page_count, *memory.kv_shape(plan))

@@ -116,7 +116,7 @@ def _open_reference(
         with closing(_float32_spec(args).load_backend(checkpoint, progress)) as backend:
             yield partial(scoring.backend_logits, backend)
     elif find_spec("torch") and find_spec("transformers"):
-        from skipstone.bench.reference import open_transformers
+        from skipstone.bench.quality.reference import open_transformers
 
         threads = args.threads or machine.default_threads()
         with open_transformers(checkpoint.folder, threads) as predict:

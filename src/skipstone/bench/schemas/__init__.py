@@ -105,7 +105,7 @@ def _request(model: LoadedModel, case: SchemaCase, max_tokens: int) -> Request:
         max_tokens=max_tokens, temperature=0, constraint=Constraint(json=case.schema)
     )
     return model.check(
-        Request(id="bench", prompt=prompt.token_ids, params=params, markup=prompt.markup)
+        Request(id="bench", prompt=prompt.token_ids, params=params, markers=prompt.markers)
     )
 
 

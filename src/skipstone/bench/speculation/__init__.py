@@ -17,7 +17,7 @@ from skipstone.bench.harness.streams import stream_completions
 from skipstone.bench.harness.tables import Drawing, format_spread, new_table
 from skipstone.bench.speculation import tasks
 from skipstone.bench.speculation.tasks import PromptTask
-from skipstone.chat.prompt import Chat
+from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.types import Progress
@@ -75,7 +75,7 @@ class _BatchTimer:
         self.copied_shares: list[float] = []
         self._servers = servers
         self._settings = settings
-        self._chat = Chat(ChatTemplate.load(model.folder), model.tokenizer)
+        self._chat = PromptBuilder(ChatTemplate.load(model.folder), model.tokenizer)
         self._max_prompt_tokens = model.info.max_model_len - settings.max_tokens
         self._rounds = count()
 

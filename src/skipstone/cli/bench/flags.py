@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
-from skipstone.cli.options import (
+from skipstone.cli.options.common import (
     DEFAULT_MODEL,
     add_backend_arguments,
     add_threads_argument,
     positive_int,
 )
-from skipstone.cli.serve_options import json_object
+from skipstone.cli.options.server import json_object
 from skipstone.types import KVCacheDtype, Quantization
 
 _Group: TypeAlias = "argparse._ActionsContainer"

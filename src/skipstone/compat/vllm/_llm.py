@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from skipstone.chat.prompt import Chat
+from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.settings import ChatSettings
 from skipstone.compat.vllm._args import EngineArgs
 from skipstone.compat.vllm._engines import LLMEngine
@@ -82,7 +82,7 @@ class LLM:
         refuse_options(unsupported)
         chat = self._model.chat
         if chat_template is not None:
-            chat = Chat(chat.template, self._model.tokenizer)
+            chat = PromptBuilder(chat.template, self._model.tokenizer)
             chat.configure(ChatSettings(template=chat_template))
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence)
         prompts = []

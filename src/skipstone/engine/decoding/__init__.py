@@ -10,7 +10,7 @@ from skipstone.engine.request import RequestState
 
 
 def make_decoding(request: RequestState, engine: EngineContext) -> Decoding[Any]:
-    params, thinking = request.params, request.markup.thinking
+    params, thinking = request.params, request.markers.thinking
     if params.beam_width:
         return BeamSearch(request, engine)
     budgeted = thinking is not None and thinking.budget is not None

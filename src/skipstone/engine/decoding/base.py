@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from skipstone.backends.protocol import Backend, Floats, SampleRequest, SamplingRule
 from skipstone.cache.store import Span
-from skipstone.engine.events import Event, ProbeRows, Totals
-from skipstone.engine.history import Extended
+from skipstone.engine.events import EngineCounters, Event, ProbeRows
+from skipstone.engine.history import TokenHistory
 from skipstone.engine.masks import ban_tokens
 from skipstone.engine.request import RequestState
 from skipstone.engine.scheduler import Scheduler, SequenceState
@@ -32,7 +32,7 @@ class ChoiceState(SequenceState):
         self.cumulative_logprob = 0.0
         self._rule = _sampling_rule(params, index)
         self._detokenizer = Detokenizer(
-            request.tokenizer, request.prompt, params.skip_special_tokens, request.markup.shown_ids
+            request.tokenizer, request.prompt, params.skip_special_tokens, request.markers.shown_ids
         )
         self._healed_chars = 0  # Text still to come that only restores a healed prompt's end.
         self._stops = StopMatcher(params.stop, include_stop=params.include_stop_str_in_output)
@@ -49,7 +49,7 @@ class ChoiceState(SequenceState):
 
     def next_draw(self, row: int) -> SampleRequest:
         """How the token after `draft` would be sampled."""
-        return self.draw(row, Extended(self.tokens, self.draft))
+        return self.draw(row, TokenHistory(self.tokens, self.draft))
 
     def draw(self, row: int, history: Sequence[int]) -> SampleRequest:
         """How to sample the token after `history` from `row` of the logits."""
@@ -138,7 +138,7 @@ class EngineContext:
 
     backend: Backend
     scheduler: Scheduler[ChoiceState]
-    totals: Totals
+    counters: EngineCounters
     events: list[Event]  # Of the current step.
     on_retire: Callable[[ChoiceState], None] | None
 
@@ -225,7 +225,7 @@ class Decoding(ABC, Generic[C]):
         """Send a delta, or hold it for ranking, and retire the choice if that was its last."""
         request = self.request
         request.counters.completion += (count := len(delta.token_ids))
-        self._engine.totals.generation_tokens += count
+        self._engine.counters.generation_tokens += count
         if request.ranked:
             choice.held_deltas.append(delta)
             choice.cumulative_logprob += sum(entry.logprob for entry in delta.logprobs or ())
@@ -259,7 +259,7 @@ class Decoding(ABC, Generic[C]):
             self._engine.on_retire(choice)
 
     def _count_draft(self, tokens: int, accepted: int) -> None:
-        self._engine.totals.count_draft(tokens, accepted)
+        self._engine.counters.count_draft(tokens, accepted)
         self.request.counters.drafted += tokens
         self.request.counters.accepted += accepted
 

@@ -72,7 +72,7 @@ class BeamSearch(Decoding[Beam]):
         self.choices = [child for _, child in pairs]
         if not pairs:  # Only the beams that are returned count as generated.
             self.request.counters.completion = self._send_best()
-            self._engine.totals.generation_tokens += self.request.counters.completion
+            self._engine.counters.generation_tokens += self.request.counters.completion
 
     def _next_round(self) -> list[tuple[Beam, Beam]]:
         """The next beams, each after its parent; none when the search is over."""

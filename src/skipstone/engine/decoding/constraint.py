@@ -29,7 +29,7 @@ class ConstraintState:
         constraint = request.params.constraint
         self._grammar: Grammar | None = request.grammar
         self._trigger = (constraint.trigger or "").encode() if constraint else b""
-        self._thinking = request.markup.thinking
+        self._thinking = request.markers.thinking
         self._tokenizer, self._continuations = request.tokenizer, request.continuations
         self._vocab_size, self._eos_ids = request.vocab_size, request.eos_token_ids
         # Whether the whole answer must match the grammar.

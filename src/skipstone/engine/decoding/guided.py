@@ -6,7 +6,7 @@ from skipstone.backends.protocol import SampleRequest
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import Decoding, SpanOutput
 from skipstone.engine.decoding.guided_choice import GuidedChoice, PlannedRow
-from skipstone.engine.history import Extended
+from skipstone.engine.history import TokenHistory
 
 
 class GuidedDecoding(Decoding[GuidedChoice]):
@@ -39,7 +39,7 @@ class GuidedDecoding(Decoding[GuidedChoice]):
         extra = [*choice.forced, *choice.draft]
         draws = []
         for each, row, planned in wanted:
-            history = Extended(choice.tokens, extra[:row]) if row else choice.tokens
+            history = TokenHistory(choice.tokens, extra[:row]) if row else choice.tokens
             draws.append(each.draw_for(planned, first_row + rows.index(row), history))
         return rows, draws
 

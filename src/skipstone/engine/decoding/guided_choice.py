@@ -17,7 +17,7 @@ from skipstone.engine.decoding.constraint import ConstraintState
 from skipstone.engine.decoding.decided import DecidedToken, DecidedTokens
 from skipstone.engine.decoding.steps import StepTracker
 from skipstone.engine.grammar import ParserUpdate
-from skipstone.engine.history import Extended
+from skipstone.engine.history import TokenHistory
 from skipstone.engine.masks import ban_tokens, intersect, single_token_mask
 from skipstone.errors import RequestError
 from skipstone.types import Delta, FinishReason, Origin, StepContext
@@ -109,7 +109,7 @@ class GuidedChoice(ChoiceState):
         planned = self.rows[len(self.forced) + len(self.draft)]
         if self.request.grammar:
             planned.compute_mask()
-        history = Extended(self.tokens, [*self.forced, *self.draft])
+        history = TokenHistory(self.tokens, [*self.forced, *self.draft])
         return self.draw_for(replace(planned), row, history)  # A copy: its mask is overwritten.
 
     def draw_for(self, planned: PlannedRow, row: int, history: Sequence[int]) -> SampleRequest:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from skipstone.backends.protocol import SampleRequest
 from skipstone.cache.store import Span
 from skipstone.engine.decoding.base import ChoiceState, Decoding, SpanOutput
-from skipstone.engine.history import Extended
+from skipstone.engine.history import TokenHistory
 
 
 class Sampling(Decoding[ChoiceState]):
@@ -62,5 +62,5 @@ def _draws(choice: ChoiceState, num_rows: int, first_row: int) -> list[SampleReq
     """A draw after the last known token, and one after each token of the draft."""
     draws = [choice.draw(first_row, choice.tokens)]
     for row in range(1, num_rows):
-        draws.append(choice.draw(first_row + row, Extended(choice.tokens, choice.draft[:row])))
+        draws.append(choice.draw(first_row + row, TokenHistory(choice.tokens, choice.draft[:row])))
     return draws

@@ -73,7 +73,7 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
-        bind(self, None)
+        bind_callback_loop(self, None)
         if self._ended or (delta := self._receive(self._mailbox.items.get())) is None:
             raise StopIteration
         return delta
@@ -84,7 +84,7 @@ class Stream:
     async def __anext__(self) -> Delta:
         mailbox = self._mailbox
         if mailbox.callbacks:
-            bind(self, asyncio.get_running_loop())
+            bind_callback_loop(self, asyncio.get_running_loop())
         while not self._ended and mailbox.items.empty():
             # The engine adds an item and then looks for a waiter, so look again after adding one.
             waiter = mailbox.waiter = asyncio.get_running_loop().create_future()
@@ -154,13 +154,13 @@ def set_result_parser(stream: Stream, parse: Callable[[Completion], Completion])
     stream._parse = parse
 
 
-def bind(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
+def bind_callback_loop(stream: Stream, loop: asyncio.AbstractEventLoop | None) -> None:
     """Say where a stream's async step callback runs: on `loop`, or on one of its own."""
     if callbacks := stream._mailbox.callbacks:
         callbacks.bind(loop)
 
 
-def has_news(stream: Stream) -> bool:
+def has_unread(stream: Stream) -> bool:
     """Whether the stream's next item is ready."""
     return not stream._mailbox.items.empty()
 
@@ -200,7 +200,7 @@ def _fold_choice(deltas: list[Delta]) -> Choice:
     )
 
 
-class Router:
+class StreamDispatcher:
     """Starts an engine and dispatches its events to streams.
 
     The engine closes when this object and all of its open streams are gone, or at exit.

@@ -86,7 +86,9 @@ class EngineThread:
     def _watch(self) -> None:
         backend = self._engine.backend
         ticks = (
-            watchdog.PATIENCE_TICKS if backend.info.counts_ops else watchdog.BLIND_PATIENCE_TICKS
+            watchdog.TIMEOUT_TICKS
+            if backend.info.counts_ops
+            else watchdog.NO_PROGRESS_TIMEOUT_TICKS
         )
 
         def progress() -> tuple[int, int] | None:

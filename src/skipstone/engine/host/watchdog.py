@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 
 TICK_S = 5.0
 # No single op of the native core takes minutes, even while its weights come from a slow disk.
-PATIENCE_TICKS = 24
+TIMEOUT_TICKS = 24
 # Other back ends show nothing until a pass ends, and their first may compile kernels.
-BLIND_PATIENCE_TICKS = 360
+NO_PROGRESS_TIMEOUT_TICKS = 360
 
 
 def stalls(thread: threading.Thread, progress: Callable[[], Hashable], patience_ticks: int) -> bool:

@@ -12,8 +12,8 @@ from skipstone.chat.formats.tagged_calls import Glm47, TaggedFormat
 from skipstone.errors import RequestError
 from skipstone.frontend.constraints.lark import ANY, LarkWriter, either, regex, without
 from skipstone.frontend.constraints.schemas import Schema
-from skipstone.grammar.schema import refuse
-from skipstone.grammar.source import quoted
+from skipstone.grammar.schema import constraint_error
+from skipstone.grammar.source import lark_literal
 
 _TYPES = {
     "string": (str,),
@@ -44,7 +44,7 @@ _FIRST_BYTES = {"integer": r"0-9\-", "number": r"0-9\-", "array": r"\[", "object
 
 
 def _unenforced(keyword: str) -> RequestError:
-    return refuse(
+    return constraint_error(
         f"The schema uses `{keyword}` in a way that cannot be enforced in this model's format for "
         "calls. Remove it, and check afterwards."
     )
@@ -182,7 +182,7 @@ class TaggedWriter(_ArgumentsWriter):
         (opening, closing), text = self._form.tags("\0"), self._lark.text
         before, _, after = opening.partition("\0")
         ended, tag, rest = after.partition("<arg_value>")
-        named = f"{text(before)} {_KEY if key is None else quoted(key)} {text(ended)}"
+        named = f"{text(before)} {_KEY if key is None else lark_literal(key)} {text(ended)}"
         value = self._value(schema, closing)
         return f"{self._gap} {named} {self._gap} {text(tag + rest)} {value}"
 
@@ -198,7 +198,7 @@ class TaggedWriter(_ArgumentsWriter):
         for option in options:
             if "const" in option:
                 value = option["const"]
-                texts.append(quoted(value if isinstance(value, str) else json.dumps(value)))
+                texts.append(lark_literal(value if isinstance(value, str) else json.dumps(value)))
             elif option["type"] == "string":
                 texts.append(f"({_string(option, marker)}{plain})")
             elif option["type"] in ("null", "boolean"):
@@ -266,7 +266,7 @@ class GemmaWriter(_ArgumentsWriter):
         for key, value, required in sorted(members, key=lambda m: m[0].lower(), reverse=True):
             if key != key.strip() or not set(key).isdisjoint(":,{}[]<"):
                 raise _unenforced("properties")
-            member = f"{quoted(f'{key}:')} {self._value(value)} {later}"
+            member = f"{lark_literal(f'{key}:')} {self._value(value)} {later}"
             first = self._lark.rule(member if required else f"{member} | {first}")
             later = self._lark.rule(f'"," {member}' if required else f'"," {member} | {later}')
         return f'"{{" {first}'

@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from skipstone.grammar.lengths import check_regex
 from skipstone.grammar.schema import MAX_BYTES, too_large
-from skipstone.grammar.source import json_schema, quoted
+from skipstone.grammar.source import json_schema, lark_literal
 from skipstone.text.tokenizer import Tokenizer
 
 ANY = "/(?s:.*)/"
@@ -26,7 +26,7 @@ def either(options: Iterable[str]) -> str:
 
 def without(*markers: str) -> str:
     """A terminal's expression for the texts that hold none of the markers."""
-    return f"({ANY} & ~({ANY} {either(map(quoted, markers))} {ANY}))"
+    return f"({ANY} & ~({ANY} {either(map(lark_literal, markers))} {ANY}))"
 
 
 class LarkWriter:
@@ -56,7 +56,9 @@ class LarkWriter:
 
     def text(self, text: str) -> str:
         pieces = filter(None, self._special.split(text))
-        return " ".join(f"<[{self._ids[p]}]>" if p in self._ids else quoted(p) for p in pieces)
+        return " ".join(
+            f"<[{self._ids[p]}]>" if p in self._ids else lark_literal(p) for p in pieces
+        )
 
     def json(self, schema: Any, space: str | None = None) -> str:
         return self.rule(f"%json {json.dumps(json_schema(schema, space), ensure_ascii=False)}")
@@ -73,11 +75,11 @@ class LarkWriter:
         The lexer is greedy and never looks back, so the two are one terminal as far as they can be.
         """
         plain, rest = self.split(closing)
-        return f"{self.terminal(f'{body} {quoted(plain)}')} {self.text(rest)}"
+        return f"{self.terminal(f'{body} {lark_literal(plain)}')} {self.text(rest)}"
 
     def define(self, name: str, expression: str) -> None:
         self.charge(len(expression))
-        self._lines.append(f"{name}: {expression or quoted('')}")
+        self._lines.append(f"{name}: {expression or lark_literal('')}")
 
     def charge(self, size: int) -> None:
         """Charge the size limit as work is done: a small schema with `$ref`s can be gigabytes."""

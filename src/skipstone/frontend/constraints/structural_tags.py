@@ -7,8 +7,8 @@ import msgspec
 from skipstone.datafiles.json_limits import check_json_limits
 from skipstone.errors import RequestError
 from skipstone.frontend.constraints.lark import ANY, LarkWriter, either, regex, without
-from skipstone.grammar.schema import MAX_BYTES, refuse, too_large
-from skipstone.grammar.source import quoted
+from skipstone.grammar.schema import MAX_BYTES, constraint_error, too_large
+from skipstone.grammar.source import lark_literal
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint
 
@@ -103,11 +103,13 @@ def _read(given: Any) -> _Any:
             raise too_large()
         document = msgspec.convert(given, _Document)
     except msgspec.DecodeError as error:
-        raise refuse(f"The structural tag cannot be enforced. {str(error)[:300]}.") from None
+        raise constraint_error(
+            f"The structural tag cannot be enforced. {str(error)[:300]}."
+        ) from None
     if document.format is not None:
         return document.format
     if document.structures is None or document.triggers is None:
-        raise refuse("A structural tag needs a `format`, or `structures` and `triggers`.")
+        raise constraint_error("A structural tag needs a `format`, or `structures` and `triggers`.")
     tags = [_Tag(each.begin, _JsonSchema(each.schema), each.end) for each in document.structures]
     return _Triggered(document.triggers, tags=tags)
 
@@ -123,10 +125,12 @@ def _markers(form: _Any) -> list[str]:
 def _expression(lark: LarkWriter, form: _Any, *, last: bool) -> str:
     """Free text would swallow whatever followed it, so it must be `last`, or fill a tag."""
     if getattr(form, "elements", getattr(form, "tags", None)) == []:
-        raise refuse("A structural tag has an empty list of `elements` or `tags`. Add one.")
+        raise constraint_error(
+            "A structural tag has an empty list of `elements` or `tags`. Add one."
+        )
     match form:
         case _ConstString():
-            return lark.text(form.value) or quoted("")
+            return lark.text(form.value) or lark_literal("")
         case _JsonSchema():
             return lark.json(form.json_schema)
         case _Regex():
@@ -161,13 +165,15 @@ def _tag(lark: LarkWriter, tag: _Tag, begin: str) -> str:
 def _triggered(lark: LarkWriter, form: _Triggered) -> str:
     triggers = list(dict.fromkeys(form.triggers))
     if not (triggers and all(triggers)):
-        raise refuse("A structural tag needs `triggers`, none of them empty.")
+        raise constraint_error("A structural tag needs `triggers`, none of them empty.")
     lark.charge(len(triggers) * (len(form.tags) + sum(map(len, triggers))))
     free, options = lark.terminal(without(*triggers)), []
     for tag in form.tags:
         fitting = [trigger for trigger in triggers if tag.begin.startswith(trigger)]
         if len(fitting) != 1:
-            raise refuse(f"Exactly one of the `triggers` must begin the tag {tag.begin[:80]!r}.")
+            raise constraint_error(
+                f"Exactly one of the `triggers` must begin the tag {tag.begin[:80]!r}."
+            )
         (trigger,) = fitting
         options.append(f"{lark.until(free, trigger)} {_tag(lark, tag, tag.begin[len(trigger) :])}")
     later = lark.rule(either(options))

@@ -15,8 +15,8 @@ from skipstone.errors import RequestError
 from skipstone.frontend.constraints.arguments import GemmaWriter, TaggedWriter
 from skipstone.frontend.constraints.lark import ANY, LarkWriter, either
 from skipstone.frontend.constraints.schemas import SOMETIMES_REFUSED, Schema, close_object, relax
-from skipstone.grammar.schema import plain_schema, refuse
-from skipstone.grammar.source import quoted, source_of
+from skipstone.grammar.schema import constraint_error, plain_schema
+from skipstone.grammar.source import grammar_source, lark_literal
 from skipstone.loaded import LoadedModel
 from skipstone.types import Constraint
 
@@ -111,7 +111,7 @@ def _arguments_error(model: LoadedModel, call_format: CallFormat, schema: Schema
 
 def _compile_error(model: LoadedModel, constraint: Constraint) -> str:
     try:
-        model.compiler.compile(source_of(constraint))
+        model.compiler.compile(grammar_source(constraint))
     except RequestError as error:
         return str(error)
     return ""
@@ -128,12 +128,14 @@ def _arguments(lark: LarkWriter, call_format: CallFormat, schema: Schema, prefix
         if isinstance(call_format, Gemma4):
             return GemmaWriter(lark, plain_schema(schema), call_format, prefix).arguments()
     except RecursionError:
-        raise refuse("The schema has too long a chain of `$ref`s. Shorten it.") from None
+        raise constraint_error("The schema has too long a chain of `$ref`s. Shorten it.") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         if isinstance(error, RequestError):
             raise
         # llguidance has accepted the schema, but it skips the parts that cannot matter to it.
-        raise refuse("A keyword of the schema has a value of the wrong type. Correct it.") from None
+        raise constraint_error(
+            "A keyword of the schema has a value of the wrong type. Correct it."
+        ) from None
     return lark.json(schema)
 
 
@@ -209,7 +211,7 @@ class _CallGrammar:
         heads, options = [], []
         for name, arguments in self._arguments.items():
             head = call_format.begin(name).removesuffix(after_name[1:])
-            heads.append(lark.terminal(rf"/[ \t\r\n]*/ {quoted(head)}"))
+            heads.append(lark.terminal(rf"/[ \t\r\n]*/ {lark_literal(head)}"))
             rest = f"{lark.text(after_name[1:])} {arguments} {lark.text(call_format.closing)}"
             options.append(f"{heads[-1]} {rest} {'' if self._format.one_call else more}")
         text = lark.terminal(f"{ANY} & ~({either(heads)} {ANY})")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from skipstone.errors import RequestError
-from skipstone.frontend.events import Content, Finished, Prompt, Update
+from skipstone.frontend.events import Content, Finished, PreparedPrompt, Update
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.request import CompletionRequest
 from skipstone.protocols.body import doc
@@ -147,7 +147,7 @@ class _CompletionRenderer(ChunkRenderer):
             part["prompt_token_ids"] = list(prompt.token_ids)
         return part
 
-    def _echo_offsets(self, prompt: Prompt) -> list[int]:
+    def _echo_offsets(self, prompt: PreparedPrompt) -> list[int]:
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
         offsets = _Offsets(detokenizer).of(prompt.token_ids)
         # A BOS that the tokenizer added is among the tokens, but not in the text as it was sent.

@@ -9,13 +9,13 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skipstone.protocols.errors import ApiError
 from skipstone.protocols.openai.errors import error_body
-from skipstone.server.settings import MAX_HEADER_BYTES, Settings
+from skipstone.server.settings import MAX_HEADER_BYTES, ServerSettings
 
 
 class Connection(HttpToolsProtocol):
     """uvicorn alone would buffer headers without limit, and wait for ever on a silent client."""
 
-    def __init__(self, settings: Settings, **options: Any) -> None:
+    def __init__(self, settings: ServerSettings, **options: Any) -> None:
         super().__init__(**options)
         self._settings = settings
         self._header_bytes = 0  # Since the headers ended or the body grew, so trailers count too.

@@ -12,12 +12,12 @@ from skipstone.protocols.errors import ApiError
 from skipstone.server.http.errors import error_response
 from skipstone.server.http.exchange import header
 from skipstone.server.http.listener import is_loopback
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
 
 
-def add_guards(app: ASGIApp, settings: Settings) -> ASGIApp:
+def add_guards(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     if settings.api_keys:
         app = _KeyGuard(app, settings)
     if settings.allowed_origins:
@@ -35,7 +35,7 @@ def add_guards(app: ASGIApp, settings: Settings) -> ASGIApp:
 
 
 class _Guard(ABC):
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._settings = settings
 
@@ -88,7 +88,7 @@ def _name_of(host: str) -> str:
 
 
 class _KeyGuard(_Guard):
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         super().__init__(app, settings)
         self._digests = [_digest(key.encode()) for key in settings.api_keys]
 

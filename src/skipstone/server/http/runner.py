@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 import skipstone._core as _core
 from skipstone.server.http.connection import Connection
-from skipstone.server.settings import Settings
+from skipstone.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class HttpServer(uvicorn.Server):
     """Start it with `run([socket])`. A first signal lets replies finish; a second cuts them off."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         connection: Any = partial(Connection, settings)
         config = uvicorn.Config(
             app,

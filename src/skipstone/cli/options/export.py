@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import byte_size
-from skipstone.cli.serve_options import json_object
+from skipstone.cli.options.common import byte_size
+from skipstone.cli.options.server import json_object
 from skipstone.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from skipstone.cli.options import byte_size, positive_int
-from skipstone.cli.serve_options import json_object
+from skipstone.cli.options.common import byte_size, positive_int
+from skipstone.cli.options.server import json_object
 from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.errors import ConfigError
 

@@ -2,7 +2,8 @@ import io
 
 import pytest
 
-from skipstone.cli import main, options
+from skipstone.cli import main
+from skipstone.cli.options import common
 from tests.server.fakes import fake_model
 
 
@@ -38,7 +39,7 @@ def use_fake(monkeypatch):
             return submit(request, **options)
 
         model.submit = record
-        monkeypatch.setattr(options, "load_model_from", lambda args: model)
+        monkeypatch.setattr(common, "load_model_from", lambda args: model)
         return model
 
     return use

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import byte_size, positive_int, token_count
+from skipstone.cli.options.common import byte_size, positive_int, token_count
 from skipstone.errors import ConfigError
-from skipstone.server.settings import MAX_BODY_BYTES, MAX_QUEUE, Settings
+from skipstone.server.settings import MAX_BODY_BYTES, MAX_QUEUE, ServerSettings
 
 if TYPE_CHECKING:
     from skipstone.chat.settings import ChatSettings
@@ -157,7 +157,7 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-parser", metavar="NAME", help="(default: chosen from the template)")
 
 
-def server_settings(args: argparse.Namespace, *, public: bool) -> Settings:
+def server_settings(args: argparse.Namespace, *, public: bool) -> ServerSettings:
     # As browsers spell them.
     origins = [origin.lower().rstrip("/") for origin in args.allowed_origins or ()]
     for origin in origins:
@@ -168,7 +168,7 @@ def server_settings(args: argparse.Namespace, *, public: bool) -> Settings:
             )
     # Only on loopback can the server know every name that it has.
     hosts = args.allowed_hosts or (["*"] if public else [])
-    return Settings(
+    return ServerSettings(
         api_keys=_api_keys(args),
         allowed_hosts=hosts,
         allowed_origins=["*"] if args.enable_cors else origins,

@@ -28,7 +28,7 @@ def add_replica_arguments(parser: argparse.ArgumentParser) -> None:
     add_ray_argument(group)
 
 
-def check(args: argparse.Namespace) -> None:
+def check_ray_arguments(args: argparse.Namespace) -> None:
     """Refuse, before any model loads, what cannot run on Ray."""
     if args.model is None or getattr(args, "allowed_models", None):
         raise ConfigError("Replicas serve one model. Name it as MODEL, without --allowed-models.")

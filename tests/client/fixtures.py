@@ -7,7 +7,6 @@ import pytest
 
 from skipstone.client import AsyncOpenAIClient, OpenAIClient, retries
 from tests.client.scripted import ScriptedServer
-from tests.server.conftest import serve, serve_fake, stream  # noqa: F401
 
 
 @pytest.fixture
