@@ -71,7 +71,7 @@ def test_a_peer_that_fails_is_quoted(text):
 def text_read(file, tokens):
     """The text that `read_windows` gives its tokenizer."""
     seen = []
-    tokenizer = SimpleNamespace(opening=[], encode=lambda text, **_: seen.append(text) or [0])
+    tokenizer = SimpleNamespace(prefix_ids=[], encode=lambda text, **_: seen.append(text) or [0])
     read_windows(file, tokenizer, tokens, 1)
     return seen[0]
 
