@@ -235,11 +235,12 @@ class LLM:
         )
 
     def _chats(self, messages: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
-        fields = {name: keywords.pop(name) for name in _CHAT_FIELDS & keywords.keys()}
+        given = {name: keywords.pop(name, None) for name in _CHAT_FIELDS}
+        fields = {name: value for name, value in given.items() if value is not None}
         # transformers' `apply_chat_template` takes these among the template's variables.
         if isinstance(variables := fields.pop("chat_template_kwargs", None) or {}, Mapping):
             # Tools that are given only there are shown to the model, and not enforced.
-            fields["constrain_tool_calls"] = "tools" in fields
+            fields["constrain_tool_calls"] = "tools" in fields or "tool_choice" in fields
             fields = {
                 name: variables[name] for name in _TEMPLATE_FIELDS & variables.keys()
             } | fields

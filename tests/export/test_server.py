@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import socket
 import threading
 from pathlib import Path
@@ -196,6 +197,21 @@ def test_hanging_up_during_the_prompt_returns_the_room(serve_fake, folder):
     server.backend.release()
     post(server, **body)
     assert len(list(folder.glob("*.safetensors"))) == 1
+
+
+def finished(server):
+    """The metrics' count of choices, by their finish reason."""
+    found = re.findall(r'finished_reason="(\w+)".* ([1-9]\d*)\.0', server.http.get("/metrics").text)
+    return {reason: int(count) for reason, count in found}
+
+
+def test_a_refused_export_is_no_generation_but_a_failed_save_is_one(serve_fake, folder):
+    server = serve_fake(ServerSettings(exporter=Exporter(ExportFolder(folder, 2000))))
+    body = {"prompt": [1], "max_tokens": 150, "kv_transfer_params": {"include_output_tokens": True}}
+    server.refusal(COMPLETIONS, body | {"prompt": [1] * 100})
+    assert finished(server) == {}
+    server.refusal(COMPLETIONS, body)
+    assert finished(server) == {"length": 1}
 
 
 def send(server, body):

@@ -1,8 +1,10 @@
 """`LLM.chat` with tools and reasoning, against what the server gives for the same request."""
 
 import asyncio
+import gc
 import json
 import logging
+import weakref
 
 import pytest
 
@@ -79,3 +81,21 @@ def test_tools_among_the_templates_variables_are_shown_and_not_enforced(llm):
     enforced = llm.chat(user("Hi"), tools=[tool("pick", SET)], max_tokens=300)
     assert enforced.prompt_token_ids == shown.prompt_token_ids
     assert enforced.text != shown.text
+
+
+def test_tool_choice_applies_to_tools_among_the_templates_variables(llm):
+    given = {"tools": None, "chat_template_kwargs": {"tools": [tool("pick", SET)]}}
+    assert "pick" in llm.detokenize(llm.chat(user("Hi"), **given).prompt_token_ids)
+    with pytest.raises(RequestError, match="uniqueItems"):
+        llm.chat(user("Hi"), tool_choice="required", **given)
+
+
+def test_a_finished_stream_does_not_keep_its_model_loaded(monkeypatch):
+    monkeypatch.setattr("skipstone.llm.load_model", lambda *_, **__: fake_model(**OPTIONS)[0])
+    llm = LLM("fake", progress=False)
+    stream, model = llm.stream_chat(user("Hi")), weakref.ref(llm._model)
+    result = stream.result()
+    del llm
+    gc.collect()
+    assert model() is None
+    assert stream.result() == result

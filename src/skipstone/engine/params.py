@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from skipstone.engine.masks import encode_bad_words
 from skipstone.errors import ModelError, RequestError
-from skipstone.text.tokenizer import Tokenizer
+from skipstone.text.tokenizer import PromptTooLongError, Tokenizer
 from skipstone.types import Constraint, Request, SamplingParams, Steps
 
 MAX_CHOICES = 128
@@ -115,7 +115,7 @@ def _check_lengths(params: SamplingParams, prompt_len: int, max_model_len: int) 
         raise _invalid("min_tokens", "at most `max_tokens`", min_tokens)
     room = max_model_len - prompt_len
     if room < (0 if max_tokens == 0 else 1):
-        raise RequestError(
+        raise PromptTooLongError(
             f"The prompt has {prompt_len} tokens, but the context holds {max_model_len}, reply "
             "included. Shorten the prompt, or load the model with a longer context or a larger KV "
             "cache if it has one to give.",

@@ -1,10 +1,10 @@
 """Runs a prepared request on the engine, and gives its updates as one stream."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from skipstone.chat.parser import ReplyFormat
@@ -12,11 +12,11 @@ from skipstone.engine.host.stream import Stream, has_unread, set_result_parser
 from skipstone.frontend.errors import rename_fields
 from skipstone.frontend.events import PreparedPrompt, Update
 from skipstone.frontend.export import Export, Exporter
-from skipstone.frontend.reader import ChoiceReader
+from skipstone.frontend.reader import ChoiceReader, parse_completion
 from skipstone.frontend.request import GenerationOptions
 from skipstone.frontend.summary import Summary
 from skipstone.loaded import LoadedModel
-from skipstone.types import Completion, Delta, Request, Usage
+from skipstone.types import Delta, Request, Usage
 
 _BACKLOG = 256  # Unread deltas of each choice, at which a throttled request pauses.
 
@@ -27,6 +27,13 @@ _Queue: TypeAlias = asyncio.Queue[tuple[int, Delta] | Exception | None]
 class UpdateStream(NamedTuple):
     updates: AsyncIterator[Update]
     has_next: Callable[[], bool]  # True only if the next update can be had without waiting.
+
+
+class RunHooks(NamedTuple):
+    """Callbacks for a caller that limits and counts requests."""
+
+    on_submit: Callable[[], None]  # After every other check. It may raise to refuse the request.
+    on_update: Callable[[Update], None]  # Before any export is saved, which may be slow or fail.
 
 
 class Generation:
@@ -46,10 +53,11 @@ class Generation:
         self.requests = requests  # The engine's, one for each prompt.
         self.prompts = prompts
         self.warnings = warnings  # What the request asked for and will not get.
-        self.lead_s = 0.0  # From the request's arrival to its submission.
+        self.lead_s = 0.0  # From the request's arrival to its submission, if the caller sets it.
         self._reply_format = reply_format
         self._readers: dict[int, ChoiceReader] = {}
         self._usages: list[Usage] = []
+        self._hooks: RunHooks | None = None
 
     def reseed(self, new_seed: Callable[[], int]) -> None:
         """Take each prompt's seed from `new_seed`, unless the request has its own."""
@@ -64,7 +72,9 @@ class Generation:
         (request,) = self.requests
         stream = self.model.submit(request, checked=True)
         if self._reply_format is not None:
-            set_result_parser(stream, self._parse)
+            # Not a bound method, through which a finished stream would keep the model loaded.
+            parse = partial(parse_completion, self._reply_format, self.model.tokenizer)
+            set_result_parser(stream, parse)
         return stream
 
     def run_blocking(self) -> Generator[Update]:
@@ -80,13 +90,12 @@ class Generation:
         *,
         exporter: Exporter | None = None,
         throttled: bool = False,
-        arrived_at: float | None = None,
+        hooks: RunHooks | None = None,
     ) -> AsyncIterator[UpdateStream]:
         """Run the prompts together. However the block ends, whatever is unfinished is cancelled.
 
         If `throttled`, a request whose reader lags gives up its place in the engine until the
-        reader catches up. If the block raises, an exported file is removed. `arrived_at` is a time
-        of `time.perf_counter`.
+        reader catches up. If the block raises, an exported file is removed.
         """
         async with AsyncExitStack() as stack:
             with rename_fields(self.options.field_names):
@@ -95,8 +104,9 @@ class Generation:
                 )
             if export:
                 stack.push_async_exit(export.finish)
-            if arrived_at is not None:
-                self.lead_s = time.perf_counter() - arrived_at
+            if hooks:
+                self._hooks = hooks
+                hooks.on_submit()
 
             def submit(request: Request) -> Stream:
                 backlog = _BACKLOG * request.params.n if throttled else None
@@ -139,7 +149,8 @@ class Generation:
         reader = self._readers.get(index)
         is_first = reader is None
         if reader is None:
-            reader = self._readers[index] = self._new_reader()
+            reply_format = self._reply_format or ReplyFormat()
+            reader = self._readers[index] = ChoiceReader(reply_format, self.model.tokenizer)
         update = Update(index, self.prompts[position], is_first, delta, reader.read(delta))
         if delta.usage is not None:
             self._usages.append(delta.usage)
@@ -148,14 +159,9 @@ class Generation:
                 update.summary = Summary(
                     self.requests, self._usages, lead_s=self.lead_s, reasoning_tokens=reasoning
                 )
+        if self._hooks:
+            self._hooks.on_update(update)
         return update
-
-    def _parse(self, completion: Completion) -> Completion:
-        choices = tuple(self._new_reader().parse(choice) for choice in completion.choices)
-        return replace(completion, choices=choices)
-
-    def _new_reader(self) -> ChoiceReader:
-        return ChoiceReader(self._reply_format or ReplyFormat(), self.model.tokenizer)
 
 
 async def _pump(position: int, stream: Stream, queue: _Queue) -> None:

@@ -3,7 +3,7 @@
 Tokenizing and compiling a grammar take time, so keep all of this off an event loop.
 """
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import replace
 from uuid import uuid4
 
@@ -15,7 +15,6 @@ from skipstone.frontend.generation import Generation
 from skipstone.frontend.infill import Infill
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
 from skipstone.loaded import LoadedModel
-from skipstone.text.tokenizer import PromptTooLongError
 from skipstone.types import ReplyMarkers, Request, SamplingParams
 
 # An appended suffix is repeated for every choice at no cost in passes, so only this bounds a reply.
@@ -156,14 +155,7 @@ def _check(
         markers=markers,
         heal=heal,
     )
-    try:
-        return model.check(request)
-    except RequestError as error:
-        # Agents trim their history when they see this kind of error.
-        length = len(request.prompt) if isinstance(request.prompt, Sized) else 0
-        if error.param == "prompt" and length >= model.max_model_len:
-            raise PromptTooLongError(str(error), "prompt") from None
-        raise
+    return model.check(request)
 
 
 def _token_limit(model: LoadedModel, options: GenerationOptions) -> int | None:

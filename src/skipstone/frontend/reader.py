@@ -6,7 +6,7 @@ from skipstone.chat.formats.base import Call, to_json
 from skipstone.chat.parser import Content, Reasoning, ReplyFormat, ReplyParser
 from skipstone.frontend.events import CallArguments, CallFinished, CallStarted, Event, Finished
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Choice, Delta, ToolCall
+from skipstone.types import Choice, Completion, Delta, ToolCall
 
 
 class ChoiceReader:
@@ -67,3 +67,10 @@ class ChoiceReader:
             if parts and isinstance(parts[-1], Content):
                 self._counter = None
                 return
+
+
+def parse_completion(
+    reply_format: ReplyFormat, tokenizer: Tokenizer, done: Completion
+) -> Completion:
+    choices = tuple(ChoiceReader(reply_format, tokenizer).parse(choice) for choice in done.choices)
+    return replace(done, choices=choices)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -9,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from skipstone.errors import RequestError, SkipstoneError
 from skipstone.frontend.events import Update
-from skipstone.frontend.generation import Generation, UpdateStream
+from skipstone.frontend.generation import Generation, RunHooks, UpdateStream
 from skipstone.frontend.prepare import prepare
 from skipstone.frontend.summary import sampled_sequences
 from skipstone.protocols import wire
@@ -46,26 +47,26 @@ class _GenerationResponse(Response):
         self._generation = generation
         self._renderer = renderer
         self._streams = streams
+        self._admitted = False
         self._unsent = bytearray()
         self._silent = True  # Whether nothing was sent since the heartbeat last looked.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, generation, state = self._exchange, self._generation, self._exchange.state
-        self._admit()
         monitor = RequestMonitor(generation, state.metrics, state.settings.traffic_log)
         stream_started = failed = False
         try:
             async with generation.run(
                 exporter=state.settings.exporter,
                 throttled=self._streams,
-                arrived_at=exchange.started,
+                hooks=RunHooks(self._admit, monitor.add),
             ) as running:
                 if self._streams:
                     await send(stream_start())
                     stream_started = True
-                    await while_connected(self._stream(running, monitor), receive)
+                    await while_connected(self._stream(running), receive)
                 else:
-                    await while_connected(self._collect(running, monitor), receive)
+                    await while_connected(self._collect(running), receive)
                     await JsonResponse(self._renderer.reply())(scope, receive, send)
         except ClientDisconnect:
             if not stream_started:
@@ -79,7 +80,8 @@ class _GenerationResponse(Response):
             self._unsent += self._renderer.fail_stream(ApiError.of(error))
             await self._flush(last=True)
         finally:
-            exchange.notes.update(monitor.close(failed))
+            if self._admitted:
+                exchange.notes.update(monitor.close(failed))
             state.trim_heap_soon()
 
     def _admit(self) -> None:
@@ -94,22 +96,22 @@ class _GenerationResponse(Response):
         self._exchange.acquire(state.sequences, sequences - 1)  # Reading the body took the first.
         if seeds := state.seeds:
             self._generation.reseed(lambda: seeds.getrandbits(64))
+        self._generation.lead_s = time.perf_counter() - self._exchange.started
+        self._admitted = True
 
-    async def _collect(self, running: UpdateStream, monitor: RequestMonitor) -> None:
+    async def _collect(self, running: UpdateStream) -> None:
         async for update in running.updates:
-            monitor.add(update)
             if _is_large(update):
                 await asyncio.to_thread(self._renderer.collect, update)
             else:
                 self._renderer.collect(update)
 
-    async def _stream(self, running: UpdateStream, monitor: RequestMonitor) -> None:
+    async def _stream(self, running: UpdateStream) -> None:
         render, heartbeat = self._renderer.stream, asyncio.create_task(self._send_heartbeats())
         try:
             self._unsent += self._renderer.start_stream()
             await self._flush()
             async for update in running.updates:
-                monitor.add(update)
                 large = _is_large(update)
                 self._unsent += await asyncio.to_thread(render, update) if large else render(update)
                 # Updates that arrive together, as an accepted draft's do, leave in one write.

@@ -24,7 +24,7 @@ _TRIM_CHARS = 2**13
 
 
 class PromptTooLongError(RequestError):
-    """A text that is far too long for its limit, and was not tokenised to its end."""
+    """A prompt that does not fit the context. Agents trim their history when they see it."""
 
 
 class Tokenizer:

@@ -53,7 +53,7 @@ def replace_file(file: Path, advice: str) -> Iterator[Path]:
         with atomic_path(file, partial):
             yield partial
     except OSError as error:
-        raise BenchError(f"Cannot write {file}: {error.strerror}. {advice}") from error
+        raise BenchError(f"Cannot write {file}: {error.strerror or error}. {advice}") from error
 
 
 def check_plot(file: Path) -> None:
