@@ -1,7 +1,7 @@
 """A model that is ready for requests. `LLM` and the server are both built on it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -78,9 +78,6 @@ class LoadedModel:
         active = self.info.weight_bytes + stats.pages_used * page_bytes
         cached = stats.pages_cached * page_bytes
         return active + stats.state_bytes_used, cached + stats.state_bytes_cached
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **kwargs: Any) -> list[int]:
-        return self.chat.encode(messages, **kwargs)
 
     def check(self, request: Request) -> Request:
         """Raise the RequestError that `submit` would, or give the request as it would run.

@@ -65,7 +65,7 @@ def test_only_the_template_writes_a_bos(tiny_model, tmp_path):
     folder = add_bos(shutil.copytree(tiny_model, tmp_path / "model"))
     tokenizer = Tokenizer.load(folder)
     assert tokenizer.encode("Hello")[0] == 1
-    ids = PromptBuilder(ChatTemplate.load(folder), tokenizer).encode([user("Hello")])
+    ids = PromptBuilder(ChatTemplate.load(folder), tokenizer).prompt([user("Hello")]).token_ids
     assert ids[0] == 1 != ids[1]
 
 
@@ -126,7 +126,7 @@ def test_a_bad_message_is_named(encode, messages, param, words):
 
 def test_a_model_without_a_template_says_so(tiny_model):
     with pytest.raises(RequestError, match="no chat template"):
-        PromptBuilder(None, Tokenizer.load(tiny_model)).encode([user("Hello")])
+        PromptBuilder(None, Tokenizer.load(tiny_model)).prompt([user("Hello")])
 
 
 def test_a_marker_stays_text_wherever_a_client_puts_it(encode):

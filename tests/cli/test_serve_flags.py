@@ -61,7 +61,7 @@ def test_a_vllm_command_line_works(start, caplog):
     settings, model = seen.settings, seen.served.resident
     assert (settings.api_keys, settings.seed, settings.allowed_origins) == (["k"], 7, ["*"])
     assert (seen.loads, model.name) == (["o/m"], "a_b")
-    assert model.tokenizer.decode(model.encode_chat(user("Hi"))) == "calm!"
+    assert model.tokenizer.decode(model.chat.prompt(user("Hi")).token_ids) == "calm!"
     assert "Serving q8, not bfloat16" in caplog.text
 
 
@@ -77,7 +77,7 @@ def test_a_transformers_command_line_works(start):
     assert expected.items() <= seen.options.items()
     assert (seen.settings.seed, seen.settings.allowed_origins) == (3, ["*"])
     model = seen.served.resident
-    assert model.tokenizer.decode(model.encode_chat(user("Hi"))) == "False"
+    assert model.tokenizer.decode(model.chat.prompt(user("Hi")).token_ids) == "False"
     assert seen.served._idle_timeout_s == math.inf
 
 

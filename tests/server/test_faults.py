@@ -29,7 +29,7 @@ BODY = {"prompt": "Hi", "max_tokens": 2}
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(watchdog, "TICK_S", 0.01)
-    monkeypatch.setattr(watchdog, "NO_PROGRESS_TIMEOUT_TICKS", 30)
+    monkeypatch.setattr(watchdog, "PASS_TICKS", 30)
 
 
 def assert_dead(server, cause):
@@ -119,7 +119,7 @@ def test_a_pass_that_keeps_its_pulse_may_take_any_time(impatient, serve_fake, mo
     server = serve_fake(script=says("ok"))
     server.backend.hold()
     stream = server.model.submit(Request(id="", prompt=[5], params=SamplingParams()))
-    wait_until(lambda: len(beats) > 2 * watchdog.TIMEOUT_TICKS)
+    wait_until(lambda: len(beats) > 2 * watchdog.OP_TICKS)
     server.backend.release()
     assert stream.result().choices[0].text == "ok"
 

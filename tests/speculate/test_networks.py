@@ -64,7 +64,7 @@ def test_several_tokens_follow_as_they_would_one_by_one(tiny_model, drafter):
 
 def test_a_cut_vocabulary_is_sampled_with_the_noise_of_the_targets_ids(tiny_model, tmp_path):
     folder = write_head(tmp_path / "head")
-    ids = Checkpoint(folder).integers("d2t") + np.arange(120)
+    ids = Checkpoint(folder).tensors.read_integers("d2t") + np.arange(120)
     hidden = np.random.default_rng(0).normal(size=(20, 96)).astype(np.float32)
     draws = [
         SampleRequest(row, SamplingRule(temperature=1.0, seed=row), [5], 1) for row in range(20)

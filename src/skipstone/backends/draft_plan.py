@@ -145,7 +145,7 @@ def _token_ids(head: Checkpoint, count: int, vocabulary: int) -> NDArray[np.intp
     ids: NDArray[np.intp] = np.arange(count)
     if count == vocabulary:
         return ids
-    offsets = head.integers("d2t")
+    offsets = head.tensors.read_integers("d2t")
     if offsets.shape == ids.shape:
         ids += offsets
         if ids.min() >= 0 and ids.max() < vocabulary and len(set(ids.tolist())) == count:

@@ -41,12 +41,12 @@ class BlockPool:
     def invariants(self, noun: str, references: Iterable[int]) -> dict[str, bool]:
         """What must be true, given every reference that there is."""
         used, blocks = Counter(references), list(range(self.count))
+        counts = [used[block] for block in blocks]
         return {
             f"each {noun} is used, cached or free": (
                 sorted([*used, *self.cached, *self.free]) == blocks
             ),
-            f"{noun}s have the right reference counts": self.ref_counts
-            == [used[b] for b in blocks],
+            f"{noun}s have the right reference counts": self.ref_counts == counts,
             f"the cached {noun}s are indexed and unused": (
                 self.cached.keys() == set(self._indexed) - used.keys()
             ),

@@ -21,8 +21,6 @@ from skipstone.text.control import ControlTokens
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import ReplyMarkers
 
-_FIELDS = frozenset({"add_generation_prompt", "continue_final_message", "documents", "tools"})
-
 
 class ChatPrompt(NamedTuple):
     token_ids: list[int]
@@ -47,14 +45,6 @@ class PromptBuilder:
             self.template = ChatTemplate.from_text(settings.template, config, self.template)
         for cached in ("_wants_parts", "_knows_developer", "_reasoning", "_tool_support"):
             vars(self).pop(cached, None)
-
-    def encode(self, messages: object, /, **variables: Any) -> list[int]:
-        return self.apply(messages, **variables).token_ids
-
-    def apply(self, messages: object, /, **variables: Any) -> ChatPrompt:
-        """`prompt`, from arguments in the manner of transformers' `apply_chat_template`."""
-        fields = {name: variables.pop(name) for name in _FIELDS & variables.keys()}
-        return self.prompt(messages, chat_template_kwargs=variables, **fields)
 
     def prompt(
         self,

@@ -63,9 +63,6 @@ class Checkpoint:
         """A copy of a whole tensor in its stored float type, or dequantized to float32."""
         return self.tensors.read(Tensor(name, self.tensors.shape(name)))
 
-    def integers(self, name: str) -> "NDArray[Any]":
-        return self.tensors.read_integers(name)
-
     def _digest(self, with_mtimes: bool) -> str:
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         for file in self.tensors.files:

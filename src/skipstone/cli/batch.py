@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from skipstone.batch.rows import InputFile, Row
     from skipstone.loaded import LoadedModel
 
-_SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
 # The load options that change no answer. Any other is part of a job.
 _NEUTRAL = (
     *("threads", "kv_cache_bytes", "kv_cache_tokens", "prefix_cache", "speculate"),
@@ -89,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    defaults = {name: getattr(args, name) for name in _SAMPLING if getattr(args, name) is not None}
+    defaults = common.sampling_fields(args)
     if constraint := generate.constraint_from(args):
         form = {kind: value for kind, value in asdict(constraint).items() if value is not None}
         defaults["structured_outputs"] = form
@@ -118,7 +117,7 @@ def _job(
     info = model.info
     engine.update(  # What these turned out to be, whether or not they were given.
         backend="native" if info.name == "native" else info.isa,
-        quantization=model.info.quantization,
+        quantization=info.quantization,
         max_model_len=model.max_model_len,
     )
     return BatchJob(

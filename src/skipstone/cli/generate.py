@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         if args.chat and params.constraint:  # Reasoning goes to stderr, so that stdout fits it.
             request = ChatRequest(messages=messages, options=settings)
         else:
-            prompt = model.encode_chat(messages) if args.chat else text
+            prompt = model.chat.prompt(messages).token_ids if args.chat else text
             request = CompletionRequest(prompts=[prompt], options=settings)
         printed = print_reply(prepare(model, request), verbatim=not sys.stdout.isatty())
     print(flush=True)

@@ -4,8 +4,10 @@ import argparse
 import re
 import shlex
 from pathlib import Path
+from typing import get_args
 
 from skipstone.cli.options.common import add_threads_argument
+from skipstone.types import Quantization
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--quantization",
-        choices=("q4", "q6", "q8"),
+        choices=tuple(name for name in get_args(Quantization) if name != "none"),
         default="q4",
         help="about how many bits a weight takes (default: q4)",
     )

@@ -3,17 +3,23 @@
 import argparse
 import dataclasses
 import logging
-import math
 import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from skipstone.cli.options.common import add_threads_argument, byte_size, positive_int
+from skipstone.cli.options.common import (
+    add_threads_argument,
+    byte_size,
+    float_or_nan,
+    positive_float,
+    positive_int,
+)
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.train.options import TrainOptions
+from skipstone.types import Quantization
 
 _MIN_ACCEPTANCE_LENGTH = 1.3  # Below this, the drafter's own forward passes cost what it gains.
 
@@ -67,14 +73,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     budget = parser.add_argument_group("budget")
     budget.add_argument(
         "--minutes",
-        type=_positive_number,
+        type=positive_float,
         default=TrainOptions.minutes,
         metavar="M",
         help="for the whole run, over all of its starts (default: %(default)g)",
     )
     budget.add_argument(
         "--epochs",
-        type=_positive_number,
+        type=positive_float,
         default=TrainOptions.epochs,
         metavar="N",
         help="stop sooner, after this many passes over the data (default: %(default)g)",
@@ -92,7 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_threads_argument(rest)
     rest.add_argument(
         "--quantization",
-        choices=("q4", "q6", "q8", "none"),
+        choices=get_args(Quantization),
         default=TrainOptions.quantization,
         help="as the model will be served (default: q8)",
     )
@@ -113,11 +119,8 @@ def run(args: argparse.Namespace) -> None:
     from skipstone.train.pipeline import train
 
     fields = {field.name: getattr(args, field.name) for field in dataclasses.fields(TrainOptions)}
-    options, log, handler = (
-        TrainOptions(**fields),
-        logging.getLogger("skipstone"),
-        _WarningPrinter(),
-    )
+    options = TrainOptions(**fields)
+    log, handler = logging.getLogger("skipstone"), _WarningPrinter()
     log.addHandler(handler)
     try:
         with terminal_progress() as progress:
@@ -167,20 +170,7 @@ def _summary(report: dict[str, Any], options: TrainOptions) -> list[str]:
     return [*lines, advice, "To serve it anyway:", command]
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _positive_number(text: str) -> float:
-    if not 0 < _number(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-    return float(text)
-
-
 def _temperature(text: str) -> float:
-    if not (_number(text) == 0 or 0.01 <= _number(text) <= 100):
+    if not (float_or_nan(text) == 0 or 0.01 <= float_or_nan(text) <= 100):
         raise argparse.ArgumentTypeError(f"{text!r} is neither 0 nor a number from 0.01 to 100")
     return float(text)

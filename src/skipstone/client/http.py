@@ -25,9 +25,8 @@ class HttpCall(NamedTuple):
 
     route: str
     content: bytes | None  # None for a GET.
-    parse: Callable[
-        [ParsedBody, float], Any
-    ]  # Gets the time of sending too. Its errors may be retried.
+    # Also gets the time of sending. Its errors may be retried.
+    parse: Callable[[ParsedBody, float], Any]
     timeout_s: float | None
 
 

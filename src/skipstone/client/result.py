@@ -140,10 +140,8 @@ def to_result(body: ParsedBody, sent_at: float) -> Result:
     prefill_s = first_number(stats, "prefill_elapsed_s", "prompt_eval_time_s") or ttft_s
     # The first token ends the prefill, so it is no part of decoding.
     decoded = (first_number(usage, "completion_tokens") or 1) - 1
-    active, cache = (
-        first_number(stats, "active_memory_bytes"),
-        first_number(stats, "cache_memory_bytes"),
-    )
+    active = first_number(stats, "active_memory_bytes")
+    cache = first_number(stats, "cache_memory_bytes")
     return Result(
         content="".join(text for _, text in output.content),
         reasoning="".join(output.reasoning),

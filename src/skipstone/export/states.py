@@ -9,7 +9,7 @@ import numpy as np
 from skipstone.backends.protocol import Floats
 from skipstone.engine.events import ProbeRows
 from skipstone.errors import RequestError
-from skipstone.types import Probe, Request, SamplingParams
+from skipstone.types import Probe, Request
 
 
 def choose_layers(given: Iterable[int] | None, num_layers: int) -> tuple[int, ...]:
@@ -29,24 +29,6 @@ def choose_layers(given: Iterable[int] | None, num_layers: int) -> tuple[int, ..
 
 def with_probe(request: Request, layers: tuple[int, ...]) -> Request:
     return replace(request, probe=Probe(layers=layers))
-
-
-def states_request(
-    token_ids: Sequence[int],
-    layers: tuple[int, ...],
-    *,
-    cache_salt: str | None = None,
-    priority: int = 0,
-) -> Request:
-    """A prefill-only request for the hidden states of these tokens."""
-    return Request(
-        id="states",
-        prompt=token_ids,
-        params=SamplingParams(max_tokens=0),
-        cache_salt=cache_salt,
-        priority=priority,
-        probe=Probe(layers=layers),
-    )
 
 
 def stack_layers(part: ProbeRows, layers: Sequence[int]) -> Floats:

@@ -14,7 +14,7 @@ from skipstone.export.file import ExportError, HiddenStatesSpec
 from skipstone.export.folder import ExportFolder, PendingFile
 from skipstone.frontend.request import ExportOptions
 from skipstone.loaded import LoadedModel
-from skipstone.types import Delta, Request
+from skipstone.types import Delta, Probe, Request, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -139,8 +139,12 @@ class Export:
 
         That is cheap beside decoding, and leaves drafts, beams and forced tokens out of the export.
         """
-        salt, priority = self._request.cache_salt, self._request.priority
-        request = states.states_request(
-            token_ids, self._source.layers, cache_salt=salt, priority=priority
+        request = Request(
+            id="states",
+            prompt=token_ids,
+            params=SamplingParams(max_tokens=0),
+            cache_salt=self._request.cache_salt,
+            priority=self._request.priority,
+            probe=Probe(layers=self._source.layers),
         )
         await self._model.submit(request, self._rows).aresult()

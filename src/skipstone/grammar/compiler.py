@@ -105,10 +105,8 @@ class GrammarCompiler:
         """A function from a text to how many of its characters fit; or to None if it is valid."""
         source = grammar_source(constraint)
         self.compile(source)
-        matcher, continuations = (
-            self._matcher(_GrammarKey(None, source.document())),
-            ContinuationTokenizer(self._tokenizer),
-        )
+        matcher = self._matcher(_GrammarKey(None, source.document()))
+        continuations = ContinuationTokenizer(self._tokenizer)
 
         def read(text: str) -> int | None:
             tokens = continuations.encode(text.encode(errors="surrogatepass"))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skipstone.machine import return_freed_memory
 from skipstone.protocols.errors import ApiError
-from skipstone.server.metrics.totals import Metrics
+from skipstone.server.metrics.totals import Metrics, ModelMetrics
 from skipstone.server.pool.models import ModelPool
 from skipstone.server.settings import ServerSettings
 
@@ -41,7 +41,7 @@ class ServerState:
     def __init__(self, models: ModelPool, settings: ServerSettings) -> None:
         self.models = models
         self.settings = settings
-        self.metrics = Metrics()
+        self.metrics = Metrics(ModelMetrics)
         self.sequences = Quota(settings.max_queue, "sequences")
         self.body_bytes = Quota(_MAX_BODIES * settings.max_body_bytes, "bytes of requests")
         self.seeds = None if settings.seed is None else random.Random(settings.seed)

@@ -8,11 +8,7 @@ from skipstone.speculate.policy import Guess
 
 class Draft:
     def __init__(
-        self,
-        choice: ChoiceState,
-        span: Span,
-        lookup: NgramLookup,
-        max_tokens: int,
+        self, choice: ChoiceState, span: Span, lookup: NgramLookup, max_tokens: int
     ) -> None:
         self.choice, self.span, self.lookup = choice, span, lookup
         self._max_tokens = max_tokens

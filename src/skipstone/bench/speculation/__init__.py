@@ -142,7 +142,7 @@ class _BatchTimer:
 
     def _encode(self, task: PromptTask) -> list[int]:
         if messages := [part for part in task.prompt if isinstance(part, dict)]:
-            return self._chat.encode(messages)
+            return self._chat.prompt(messages).token_ids
         return [part for part in task.prompt if isinstance(part, int)]
 
 

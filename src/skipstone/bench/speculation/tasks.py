@@ -32,9 +32,8 @@ def category_tasks(prompts: Sequence[Prompt]) -> dict[str, list[PromptTask]]:
     groups: dict[str, list[tuple[int, PromptTask]]] = defaultdict(list)
     for name, members in categories.items():
         tasks = [PromptTask(prompt.question() or prompt.token_ids or []) for prompt in members]
-        groups["chat" if len(tasks) < _MIN_CATEGORY_SHARE * len(prompts) else name] += enumerate(
-            tasks
-        )
+        is_rare = len(tasks) < _MIN_CATEGORY_SHARE * len(prompts)
+        groups["chat" if is_rare else name] += enumerate(tasks)
     # The pooled categories alternate, so that the first few prompts are not all of one.
     return {name: [t for _, t in sorted(g, key=lambda pair: pair[0])] for name, g in groups.items()}
 

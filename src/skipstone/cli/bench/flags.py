@@ -5,10 +5,8 @@ They are kept apart from the benchmarks, and spell out the names of workloads an
 """
 
 import argparse
-import math
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -16,6 +14,7 @@ from skipstone.cli.options.common import (
     DEFAULT_MODEL,
     add_backend_arguments,
     add_threads_argument,
+    positive_float,
     positive_int,
 )
 from skipstone.cli.options.server import json_object
@@ -161,7 +160,7 @@ def _serve(parser: ArgumentParser) -> None:
     load = parser.add_argument_group("load")
     add = load.add_mutually_exclusive_group().add_argument
     add("--concurrency", type=positive_int, metavar="N", help="requests at once (default: 1)")
-    add("--rate", type=_positive_float, metavar="R", help="requests a second, at random times")
+    add("--rate", type=positive_float, metavar="R", help="requests a second, at random times")
     add = load.add_argument
     add("--seed", type=int, default=0, metavar="N", help="of those times")
     add("--requests", type=positive_int, metavar="N", help="how many (default: one a prompt)")
@@ -173,7 +172,7 @@ def _serve(parser: ArgumentParser) -> None:
     _add_count(each, "--max-tokens", 128, "the most tokens in a reply")
     add("--raw", action="store_true", help="send text as a completion, not a chat")
     add("--extra-body", type=json_object, metavar="JSON", help="more fields for the body")
-    add("--timeout", type=_positive_float, default=600, metavar="SECONDS", help="default: 600")
+    add("--timeout", type=positive_float, default=600, metavar="SECONDS", help="default: 600")
 
     results = parser.add_argument_group("results")
     _add_path(results, "--output", "also save the JSON here")
@@ -284,10 +283,3 @@ def _workload_rounds(text: str) -> dict[str, int | None]:
         _one_of(_COMPARED, name): positive_int(rounds) if equals else None
         for name, equals, rounds in items
     }
-
-
-def _positive_float(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")

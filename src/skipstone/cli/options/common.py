@@ -1,6 +1,7 @@
 """The arguments that several commands share, and what they turn into."""
 
 import argparse
+import math
 import re
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, get_args
@@ -20,6 +21,20 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def float_or_nan(text: str) -> float:
+    """NaN fails every check of a range, so one message serves for both mistakes."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def positive_float(text: str) -> float:
+    if not 0 < float_or_nan(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
 
 
 def token_count(text: str) -> int:
@@ -173,14 +188,11 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int | No
     )
 
 
+def sampling_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, but for --seed. A batch job's id depends on their order."""
+    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
 def sampling_params_from(args: argparse.Namespace) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        min_p=args.min_p,
-        repetition_penalty=args.repetition_penalty,
-        seed=args.seed,
-        stop=args.stop or (),
-    )
+    return SamplingParams(**sampling_fields(args), seed=args.seed)

@@ -7,7 +7,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from skipstone.cli.options.common import byte_size, positive_int
+from skipstone.cli.options.common import byte_size, float_or_nan, positive_int
 from skipstone.cli.options.server import json_object
 from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.errors import ConfigError
@@ -36,12 +36,9 @@ _BLOCK_TOKENS = 256  # transformers' default.
 
 
 def _share(text: str) -> float:
-    try:
-        if 0 < float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a share, above 0 and up to 1")
+    if not 0 < float_or_nan(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share, above 0 and up to 1")
+    return float(text)
 
 
 def add_peer_arguments(parser: argparse.ArgumentParser) -> None:

@@ -84,9 +84,8 @@ class BeamSearch(Decoding[Beam]):
         for place, (beam, candidate) in enumerate(ranked[:width] if last_round else ranked):
             child = beam.branch(len(pairs))
             child.cumulative_logprob += candidate.gain
-            child.held_deltas.append(
-                delta := child.append_token(candidate.token, candidate.logprob)
-            )
+            delta = child.append_token(candidate.token, candidate.logprob)
+            child.held_deltas.append(delta)
             if not delta.finish_reason:
                 pairs.append((beam, child))
                 if len(pairs) == width:

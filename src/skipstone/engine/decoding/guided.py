@@ -20,11 +20,8 @@ class GuidedDecoding(Decoding[GuidedChoice]):
         The model seldom prefers a longer token there, so this is part of fast-forward.
         """
         complete = len(span.tokens) == choice.num_uncomputed + len(choice.forced)
-        if (
-            complete
-            and self.request.params.fast_forward
-            and self.request.first_token_at is not None
-        ):
+        prefilled = self.request.first_token_at is not None
+        if complete and prefilled and self.request.params.fast_forward:
             choice.propose(choice.constraint.held_back_tokens())
 
     def mask_tasks(self, choice: GuidedChoice, num_rows: int) -> Sequence[Callable[[], None]]:

@@ -186,6 +186,7 @@ def _fold_choice(deltas: list[Delta]) -> Choice:
     last = deltas[-1]
     assert last.finish_reason is not None
     logprobs = tuple(logprob for delta in deltas for logprob in delta.logprobs or ())
+    trace = tuple(token for delta in deltas for token in delta.trace or ())
     return Choice(
         index=last.index,
         text="".join(delta.text for delta in deltas),
@@ -194,9 +195,7 @@ def _fold_choice(deltas: list[Delta]) -> Choice:
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
         captures=fold_captures(capture for delta in deltas for capture in delta.captures),
-        trace=None
-        if last.trace is None
-        else tuple(t for delta in deltas for t in delta.trace or ()),
+        trace=None if last.trace is None else trace,
     )
 
 

@@ -85,11 +85,7 @@ class EngineThread:
 
     def _watch(self) -> None:
         backend = self._engine.backend
-        ticks = (
-            watchdog.TIMEOUT_TICKS
-            if backend.info.counts_ops
-            else watchdog.NO_PROGRESS_TIMEOUT_TICKS
-        )
+        ticks = watchdog.OP_TICKS if backend.info.counts_ops else watchdog.PASS_TICKS
 
         def progress() -> tuple[int, int] | None:
             return None if self._idle else (self._iterations, backend.ops_started())

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Hashable
 
 TICK_S = 5.0
-# No single op of the native core takes minutes, even while its weights come from a slow disk.
-TIMEOUT_TICKS = 24
-# Other back ends show nothing until a pass ends, and their first may compile kernels.
-NO_PROGRESS_TIMEOUT_TICKS = 360
+# The timeout for one op of the native core. None takes minutes, even with weights on a slow disk.
+OP_TICKS = 24
+# The timeout for a whole pass, on back ends that count no ops. Their first may compile kernels.
+PASS_TICKS = 360
 
 
 def stalls(thread: threading.Thread, progress: Callable[[], Hashable], patience_ticks: int) -> bool:

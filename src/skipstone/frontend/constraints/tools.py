@@ -51,9 +51,7 @@ def tool_constraint(
     if answer and (problem := _compile_error(model, answer)):
         raise RequestError(problem, "constraint")
     try:
-        constraint = _CallGrammar(
-            _lark(model, call_format), call_format, reply_format, schemas
-        ).constraint(answer)
+        constraint = _CallGrammar(model, reply_format, schemas).constraint(answer)
     except RequestError as error:
         raise RequestError(str(error), "tools") from None
     return constraint, warnings
@@ -141,17 +139,13 @@ def _arguments(lark: LarkWriter, call_format: CallFormat, schema: Schema, prefix
 
 class _CallGrammar:
     def __init__(
-        self,
-        lark: LarkWriter,
-        call_format: CallFormat,
-        reply_format: ReplyFormat,
-        schemas: Mapping[str, Any],
+        self, model: LoadedModel, reply_format: ReplyFormat, schemas: Mapping[str, Any]
     ) -> None:
-        self._lark = lark
-        self._call_format = call_format
-        self._format = reply_format
+        assert reply_format.call_format is not None
+        self._format, self._call_format = reply_format, reply_format.call_format
+        self._lark = _lark(model, self._call_format)
         self._arguments = {
-            name: _arguments(lark, call_format, schema, f"a{at}")
+            name: _arguments(self._lark, self._call_format, schema, f"a{at}")
             for at, (name, schema) in enumerate(schemas.items())
         }
 
@@ -172,11 +166,8 @@ class _CallGrammar:
 
     def _calls(self) -> str:
         call, separator = self._call(), self._call_format.separator
-        if (
-            self._format.one_call
-            or separator is None
-            or isinstance(self._call_format, MistralArray)
-        ):
+        is_array = isinstance(self._call_format, MistralArray)
+        if self._format.one_call or separator is None or is_array:
             return call
         return f"{call} ({self._lark.text(separator)} {call})*"
 
@@ -186,9 +177,8 @@ class _CallGrammar:
         if isinstance(call_format, MistralArray):  # Its calls share one marker and one list.
             item = self._any(f"{call_format.opening}[", "}")
             more = "" if self._format.one_call else f'(", " {item})*'
-            return (
-                f'{lark.text(call_format.opening.removeprefix(written))} " "? "[" {item} {more} "]"'
-            )
+            opening = lark.text(call_format.opening.removeprefix(written))
+            return f'{opening} " "? "[" {item} {more} "]"'
         return self._any(written, call_format.closing)
 
     def _any(self, written: str, closing: str) -> str:
@@ -203,11 +193,8 @@ class _CallGrammar:
         """With no marker to wait for, a call opens where a reply starts by naming a tool."""
         lark, call_format = self._lark, self._call_format
         after_name = call_format.begin("?").partition("?")[2]
-        more = (
-            ""
-            if call_format.separator is None
-            else f"({lark.text(call_format.separator)} {self._call()})*"
-        )
+        separator = call_format.separator
+        more = "" if separator is None else f"({lark.text(separator)} {self._call()})*"
         heads, options = [], []
         for name, arguments in self._arguments.items():
             head = call_format.begin(name).removesuffix(after_name[1:])

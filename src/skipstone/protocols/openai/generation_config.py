@@ -84,9 +84,8 @@ class GenerationConfig(msgspec.Struct):
 
     @property
     def end_ids(self) -> list[int]:
-        return (
-            [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-        )
+        ids = self.eos_token_id
+        return [ids] if isinstance(ids, int) else ids or []
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -88,10 +88,8 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except HttpParserUpgrade as stop:
-                data, self._head_without_upgrade = (
-                    self._head_without_upgrade + data[stop.args[0] :],
-                    b"",
-                )
+                data = self._head_without_upgrade + data[stop.args[0] :]
+                self._head_without_upgrade = b""
                 self.parser = HttpRequestParser(self)
 
     def _await_headers(self) -> None:

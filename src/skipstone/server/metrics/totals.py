@@ -33,8 +33,4 @@ class ModelMetrics:
         self.histograms: defaultdict[str, Histogram] = defaultdict(Histogram)
 
 
-class Metrics(defaultdict[str, ModelMetrics]):
-    """By the model's name. Only the event loop uses it."""
-
-    def __init__(self) -> None:
-        super().__init__(ModelMetrics)
+Metrics = defaultdict[str, ModelMetrics]  # By the model's name. Only the event loop uses it.

@@ -38,9 +38,8 @@ def _assemble() -> tuple[str, str]:
     page, digests = read("index.html"), {}
     for tag, text in {"style": read("style.css"), "script": read(*_SCRIPTS)}.items():
         page = page.replace(f"</{tag}>", f"{text}</{tag}>", 1)
-        digests[tag] = (
-            f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-        )
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        digests[tag] = f"'sha256-{digest}'"
     return page, _POLICY.format(**digests)
 
 

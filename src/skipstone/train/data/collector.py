@@ -132,9 +132,8 @@ class ExampleCollector:
                 sampling.append(sequence)
             row, output = row + len(span.tokens), output + span.outputs
         if draws:
-            for sequence, token in zip(
-                sampling, backend.sampler.sample(logits, draws), strict=True
-            ):
+            tokens = backend.sampler.sample(logits, draws)
+            for sequence, token in zip(sampling, tokens, strict=True):
                 sequence.tokens.append(token)
 
     def _is_finished(self, sequence: _RunningExample) -> bool:
