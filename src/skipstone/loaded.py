@@ -152,7 +152,7 @@ def load_model(
     # These fail fast, so they come before the weights, which may take minutes to pack.
     tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder)
-    GenerationDefaults.from_config(checkpoint.generation_config)
+    GenerationDefaults.from_config(checkpoint.generation_config)  # Only to check it.
     if drafter:
         check_vocabulary(drafter, tokenizer)
     backend = registry.load_backend(choice, checkpoint, options, drafter, progress)

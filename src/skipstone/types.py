@@ -165,8 +165,8 @@ class Request:
     # Token sequences that the reply may not complete, made from `bad_words` by `check_request`.
     banned: Sequence[tuple[int, ...]] = ()
     heal: bool = False  # Token healing: a constraint may extend the last token of a raw prompt.
-    # The compiled constraint, an `engine.grammar.Grammar`, which checking sets. Unlike all else it
-    # is not plain data: an engine in another process would compile its own.
+    # The compiled constraint (`engine.grammar.Grammar`), set by `LoadedModel.check`. It alone is
+    # not plain data: an engine in another process compiles its own.
     grammar: Any = None
 
     @property

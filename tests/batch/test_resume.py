@@ -14,7 +14,7 @@ from skipstone.batch import journal
 from skipstone.batch.job import BatchJob
 from skipstone.batch.journal import partial_of
 from skipstone.batch.rows import InputFile
-from skipstone.batch.states import JobStates
+from skipstone.batch.states import HiddenStatesFolder
 from skipstone.chat.settings import ChatSettings
 from skipstone.engine.host.thread import EngineThread
 from skipstone.errors import SkipstoneError
@@ -139,7 +139,7 @@ def test_an_engine_that_fails_on_everything_is_no_rows_error(job, monkeypatch):
 def test_a_job_that_saved_no_states_has_no_claim_on_their_folder(tmp_path):
     def states(digest):
         fields = {"hidden_states_dir": str(tmp_path), "hidden_states_layers": None}
-        return JobStates(SimpleNamespace(digest=digest, **fields))
+        return HiddenStatesFolder(SimpleNamespace(digest=digest, **fields))
 
     with suppress(KeyboardInterrupt), states("mistyped").claim(resuming=False):
         raise KeyboardInterrupt

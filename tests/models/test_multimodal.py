@@ -67,7 +67,7 @@ def test_shards_that_only_read_images_are_downloaded_only_on_request(folder, hub
     hub.requests.clear()
     assert resolve_model(REPO) == downloaded
     assert not hub.requests
-    assert (resolve_model(REPO, whole=True) / "images.safetensors").is_file()
+    assert (resolve_model(REPO, with_vision=True) / "images.safetensors").is_file()
 
 
 def test_end_tokens_come_from_the_wrapper_or_else_text_config(folder):

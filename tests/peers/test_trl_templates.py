@@ -109,10 +109,10 @@ def test_a_template_with_its_own_format_gives_the_text_of_transformers(templates
 def test_the_parser_that_is_chosen_reads_the_calls_that_the_template_writes(templates):
     for name, (_, chat) in templates.items():
         shape = chat.prompt([QUESTION], tools=[TOOL]).shape._replace(reasoning=None, opened=False)
-        assert type(shape.calls).__name__ == (family(name) or "Hermes"), name
+        assert type(shape.call_format).__name__ == (family(name) or "Hermes"), name
         calls = CALLS[:1] if family(name) == "Llama3" else CALLS
         text = text_of(chat, history(calls), tools=[TOOL]).partition(QUESTION["content"])[2]
-        if shape.calls.bare:
+        if shape.call_format.bare:
             text = text[text.index("{") :]
         assert read(shape, list(text))[2] == calls, name
 

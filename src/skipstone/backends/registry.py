@@ -18,7 +18,7 @@ from skipstone.types import Progress
 
 _log = logging.getLogger("skipstone")
 
-# The options that a back end may lack, each with the values that ask for nothing.
+# The options that a back end may lack, each with the values that any back end can honour.
 OPTIONAL: dict[str, tuple[object, ...]] = {
     "quantization": (None, "none"),
     "kv_cache_dtype": ("auto",),
@@ -55,7 +55,7 @@ class BackendSpec:
     package: Callable[[], BackendPackage]  # Imports it, so that a start pays only for those tried.
     devices: tuple[Device, ...]
     options: tuple[str, ...] = ()  # Which of `OPTIONAL` it has.
-    requires: tuple[str, ...] = ()  # Python packages, installed by the extra of the same name.
+    requires: tuple[str, ...] = ()  # Python packages. The extra with its name installs them.
     loads_vision_weights: bool = False  # Whether it needs a multimodal checkpoint whole.
 
 
@@ -129,8 +129,8 @@ def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
 
 def fetch_model(model: str | Path, options: LoadOptions, progress: Progress | None) -> Path:
     """The model's folder. One that cannot run is refused before its weights are downloaded."""
-    whole = BACKENDS[_candidates(options)[0]].loads_vision_weights
-    return resolve_model(model, progress, partial(choose_backend, options=options), whole)
+    with_vision = BACKENDS[_candidates(options)[0]].loads_vision_weights
+    return resolve_model(model, progress, partial(choose_backend, options=options), with_vision)
 
 
 def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:
@@ -165,7 +165,7 @@ def _candidates(options: LoadOptions) -> list[str]:
 
 
 def _lacking(spec: BackendSpec, options: LoadOptions) -> list[str]:
-    asked = (name for name, idle in OPTIONAL.items() if getattr(options, name) not in idle)
+    asked = (name for name, unset in OPTIONAL.items() if getattr(options, name) not in unset)
     return [name for name in asked if name not in spec.options]
 
 

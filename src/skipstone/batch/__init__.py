@@ -1,5 +1,5 @@
 """Batch jobs: a file of prompts or requests goes in, and a file of replies comes out.
 
-`rows` reads the input, `answers` has the server's own routes answer each row, and `journal` keeps
-the answers so that a job that was killed can go on.
+`rows` reads the input, `answers` runs each row through the server's parsers and renderers, and
+`journal` saves the answers so that a job that was killed can resume.
 """

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
 from skipstone.batch.rows import CHAT, COMPLETIONS, RESPONSES, Row
-from skipstone.batch.states import JobStates
+from skipstone.batch.states import HiddenStatesFolder
 from skipstone.errors import EngineError, SkipstoneError
 from skipstone.export.file import ExportError
 from skipstone.frontend.generation import Generation
@@ -28,7 +28,7 @@ from skipstone.protocols.wire import Json
 
 logger = logging.getLogger(__name__)
 
-AT_ONCE = 128  # Rows in the engine at a time: enough to keep its batch full.
+CONCURRENCY = 128  # Rows in the engine at a time: enough to keep its batch full.
 _BODIES: dict[str, type[GenerationBody]] = {
     CHAT: ChatBody,
     COMPLETIONS: CompletionBody,
@@ -39,9 +39,9 @@ _IGNORED = ("model", "stream", "stream_options")
 _CONSTRAINT_FIELDS = frozenset({*ConstraintFields.__struct_fields__, "text"}).difference(_IGNORED)
 _EXPORT = "kv_transfer_params"
 _ENGINE_FAILED, _DISK_FULL = 503, 507
-# After a failure the engine runs a health check, in a step that a second try may share. So only a
-# third try is sure to find the engine dead, if the fault is the engine's and not the row's.
-_TRIES = 3
+# After a failure the engine runs a canary request, in a step that a retry may share. So only a
+# third attempt is sure to find the engine dead, if the fault is the engine's and not the row's.
+_MAX_ATTEMPTS = 3
 
 
 class Answerer:
@@ -51,24 +51,24 @@ class Answerer:
         model.name = job.model_name
         model.chat.configure(job.chat)
         self._model, self._job = model, job
-        self._states = JobStates(job) if job.hidden_states_dir else None
+        self._states = HiddenStatesFolder(job) if job.hidden_states_dir else None
         self._exporter = self._states.exporter() if self._states else None
         self._large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
 
     async def answer_all(
-        self, rows: Iterable[Row], keep: Callable[[bytes], None], at_once: int = AT_ONCE
+        self, rows: Iterable[Row], on_line: Callable[[bytes], None], concurrency: int = CONCURRENCY
     ) -> None:
-        """Start the rows in order, and give `keep` each one's line as it ends."""
+        """Start the rows in order, and give `on_line` each one's line as it ends."""
         remaining = iter(rows)
 
         async def work() -> None:
             for row in remaining:
-                keep(await self._answer(row))
+                on_line(await self._answer(row))
                 await asyncio.sleep(0)  # A run of unreadable rows would not let Ctrl-C in.
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(at_once):
+                for _ in range(concurrency):
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -80,7 +80,7 @@ class Answerer:
             message = row.problem[:1].upper() + row.problem[1:]
             line["error"] = {"code": "invalid_row", "message": message}
         else:
-            *earlier, (status, body) = await self._converse(row)
+            *earlier, (status, body) = await self._answer_turns(row)
             line["response"] = {"status_code": status, "request_id": row_id, "body": body}
             if error := body.get("error"):
                 code = error["code"] or error["type"]
@@ -89,7 +89,7 @@ class Answerer:
                 line["earlier_turns"] = [body for _, body in earlier]
         return wire.json_line(line | {"line": row.line, VERSION_KEY: FORMAT_VERSION})
 
-    async def _converse(self, row: Row) -> list[tuple[int, Json]]:
+    async def _answer_turns(self, row: Row) -> list[tuple[int, Json]]:
         body, replies = self._body(row), []
         for turn, follow_up in enumerate((*row.follow_ups, None)):
             status, reply = await self._answer_turn(row, body, turn, is_last=follow_up is None)
@@ -111,8 +111,8 @@ class Answerer:
                 name: value for name, value in defaults.items() if name not in _CONSTRAINT_FIELDS
             }
         # OpenAI's 16 tokens would cut a plain prompt short, where a chat has the whole context.
-        whole = {"max_tokens": _UNLIMITED} if row.url == COMPLETIONS and row.is_plain else {}
-        body = whole | defaults | own
+        unlimited = {"max_tokens": _UNLIMITED} if row.url == COMPLETIONS and row.is_plain else {}
+        body = unlimited | defaults | own
         return {name: value for name, value in body.items() if name not in _IGNORED}
 
     async def _answer_turn(
@@ -125,7 +125,7 @@ class Answerer:
             wanted = {"export_hidden_states": True} | body.get(_EXPORT, {})
             body = body | {_EXPORT: wanted if is_last else {"export_hidden_states": False}}
         request_id = self._job.row_id(row.number) + ("" if is_last else f"_{turn}")
-        for _ in range(_TRIES):
+        for _ in range(_MAX_ATTEMPTS):
             status, reply = await self._generate(row.url, json.dumps(body).encode(), request_id)
             if status != _ENGINE_FAILED:
                 break
@@ -136,7 +136,7 @@ class Answerer:
             raise ExportError(f"{reply['error']['message']} The same command goes on from here.")
         if self._states and (saved := reply.get(_EXPORT)):
             saved["hidden_states_path"] = self._states.keep(saved["hidden_states_path"], row.number)
-        return status, _repeatable(reply, request_id)
+        return status, _make_deterministic(reply, request_id)
 
     async def _generate(self, url: str, data: bytes, request_id: str) -> tuple[int, Json]:
         """The status and the reply that the server would send."""
@@ -160,7 +160,7 @@ class Answerer:
             return failure.status, {"error": error_details(failure)}
 
 
-def _repeatable(reply: Json, request_id: str) -> Json:
+def _make_deterministic(reply: Json, request_id: str) -> Json:
     """The reply without what differs between runs: times, cache hits and random ids."""
     for name in ("mtplx_stats", "token_usage"):
         reply.pop(name, None)

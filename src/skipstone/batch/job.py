@@ -1,4 +1,4 @@
-"""Everything that decides a job's answers. A run resumes only from the rows of an equal job."""
+"""Everything that decides a job's answers. A run resumes only an identical job."""
 
 import hashlib
 import json
@@ -52,7 +52,7 @@ class BatchJob:
 
 
 def hash_model(folder: Path) -> str:
-    """Of the contents, so that a job can go on where the model has been downloaded again."""
+    """A hash of the files' contents, so that a job can resume on another download of the model."""
     total = hashlib.sha256()
     try:
         for file in sorted(folder.iterdir()):

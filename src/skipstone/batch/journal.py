@@ -58,7 +58,7 @@ def check_output_path(output: Path) -> None:
             if os.path.lexists(file):
                 with file.open("rb") as stream:
                     if not start.startswith(stream.read(len(start))):
-                        raise _foreign(file, "is not from a batch job")
+                        raise _foreign_file_error(file, "is not from a batch job")
 
 
 class Journal:
@@ -88,9 +88,9 @@ class Journal:
         """Write OUTPUT, in the input's order."""
         if self.done < len(self._offsets):
             raise JournalError("Some rows got no answer. Run the same command again to go on.")
-        draft = self._output.with_name(f".{self._job.digest}-{self._output.name[-100:]}")
+        temporary = self._output.with_name(f".{self._job.digest}-{self._output.name[-100:]}")
         with _write_errors(self._output):
-            with atomic_path(self._output, draft), draft.open("wb") as stream:
+            with atomic_path(self._output, temporary), temporary.open("wb") as stream:
                 for offset in self._offsets:
                     self._file.seek(offset)
                     stream.write(self._file.readline())
@@ -129,16 +129,16 @@ class Journal:
                     yield line
                 elif line.endswith(b"\n") or not opening.startswith(line[: len(opening)]):
                     why = "has rows of another input, model or settings, or has been edited"
-                    raise _foreign(self._output, why)
+                    raise _foreign_file_error(self._output, why)
 
     def _check_header(self, line: bytes) -> None:
         file, ours = partial_of(self._output), self._job.header
         try:
             theirs = dict(json.loads(line))
         except (ValueError, TypeError, RecursionError):
-            raise _foreign(file, "is damaged") from None
+            raise _foreign_file_error(file, "is damaged") from None
         if theirs.get(VERSION_KEY) != FORMAT_VERSION:
-            raise _foreign(file, "is from another version of Skipstone")
+            raise _foreign_file_error(file, "is from another version of Skipstone")
         # The order of a schema's keys is the order of a reply's, so it counts.
         for key in (key for key in ours if json.dumps(theirs.get(key)) != json.dumps(ours[key])):
             meaning = _MEANINGS.get(key, f"another --{key.replace('_', '-')}")
@@ -148,7 +148,7 @@ class Journal:
                 "file to start again."
             )
         if json.dumps(theirs) != json.dumps(ours):  # Its rows have other ids, and would be dropped.
-            raise _foreign(file, "is from another version of Skipstone")
+            raise _foreign_file_error(file, "is from another version of Skipstone")
 
     def _parse(self, line: bytes) -> tuple[int, _OutputRow] | None:
         """A whole row of this job, and its number."""
@@ -213,5 +213,5 @@ def _write_errors(output: Path) -> Iterator[None]:
         ) from error
 
 
-def _foreign(file: Path, why: str) -> JournalError:
+def _foreign_file_error(file: Path, why: str) -> JournalError:
     return JournalError(f"{file} exists, and {why}. Name another OUTPUT, or delete that file.")

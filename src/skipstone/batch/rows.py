@@ -16,7 +16,7 @@ from skipstone.datafiles.text import DataFileError
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
 _ID_FIELDS = ("custom_id", "id", "question_id")
-# What is held and sorted at once.
+# The most that is held in memory and sorted at once.
 WINDOW_ROWS = 50_000
 WINDOW_CHARS = 32 * 2**20
 
@@ -34,7 +34,7 @@ class Row:
     follow_ups: tuple[str, ...] = ()  # The user's later turns, each for after the model's answer.
     problem: str | None = None
 
-    def order(self) -> str:
+    def sort_key(self) -> str:
         """Rows that are close in this order tend to start with the same tokens."""
         first = ("cache_salt", "tools", "instructions", *_PROMPT_FIELDS.values())
         # Sorted keys put a message's content before its role, however the file orders them.
@@ -71,7 +71,7 @@ class InputFile:
         for row in self._rows(raw=raw):
             if row.number >= self.count or is_done(row.number):
                 continue
-            window.append((key := row.order(), row))
+            window.append((key := row.sort_key(), row))
             chars += len(key)
             if len(window) >= WINDOW_ROWS or chars >= WINDOW_CHARS:
                 yield self._sorted(window)

@@ -14,10 +14,10 @@ from skipstone.export.folder import ExportFolder
 from skipstone.frontend.export import Exporter
 
 _NO_BUDGET_BYTES = 2**62
-_MOVE = "Name another folder with --hidden-states-dir."
+_HINT = "Name another folder with --hidden-states-dir."
 
 
-class JobStates:
+class HiddenStatesFolder:
     """Files are written in a staging folder and then moved, so a kill leaves no stray file."""
 
     def __init__(self, job: BatchJob) -> None:
@@ -31,13 +31,13 @@ class JobStates:
         """Lock the folder while the job runs. The staging folder marks the files as this job's."""
         ExportFolder(self.folder, _NO_BUDGET_BYTES)
         with _locked(self.folder):
-            marks = set(self.folder.glob(".batch-*"))
+            staged = set(self.folder.glob(".batch-*"))
             has_files = any(self.folder.glob("hs_*.safetensors"))
-            if has_files and (marks - {self._staging} or not (marks or resuming)):
-                raise ConfigError(f"{self.folder} holds the hidden states of another job. {_MOVE}")
+            if has_files and (staged - {self._staging} or not (staged or resuming)):
+                raise ConfigError(f"{self.folder} holds the hidden states of another job. {_HINT}")
             # Those jobs saved nothing, and must not take this one's files for their own.
-            for mark in marks - {self._staging}:
-                shutil.rmtree(mark, ignore_errors=True)
+            for staging in staged - {self._staging}:
+                shutil.rmtree(staging, ignore_errors=True)
             ExportFolder(self._staging, _NO_BUDGET_BYTES)
             yield
             shutil.rmtree(self._staging, ignore_errors=True)
@@ -72,7 +72,7 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConfigError(f"Another job is saving hidden states in {folder}. {_MOVE}") from None
+            raise ConfigError(f"Another job is saving hidden states in {folder}. {_HINT}") from None
         except OSError:
             pass  # Some shared file systems cannot lock a folder.
         yield

@@ -1,1 +1,1 @@
-"""From a conversation to a prompt, through the model's own chat template."""
+"""Chat templates, which make prompts; and parsers for the reasoning and tool calls of replies."""

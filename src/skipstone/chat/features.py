@@ -1,6 +1,6 @@
 """What a chat template supports, found by rendering small conversations through it.
 
-Its source would mislead: templates name formats in comments, and accept fields that they drop.
+Searching the source would mislead: templates name formats in comments, and drop some fields.
 """
 
 import re
@@ -22,7 +22,7 @@ _PARAMETERS = {
 _FUNCTION = {"name": "probe", "description": "probe-purpose", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _CALL = {"name": "probe", "arguments": {"key": "probe-value"}}
-_RULE: Message = {"role": "system", "content": "probe-rule"}
+_SYSTEM: Message = {"role": "system", "content": "probe-rule"}
 _QUESTION: Message = {"role": "user", "content": "probe-question"}
 _EXCHANGE: list[Message] = [
     _QUESTION,
@@ -36,7 +36,7 @@ _EXCHANGE: list[Message] = [
 
 
 class ToolSupport(NamedTuple):
-    calls: CallFormat
+    call_format: CallFormat
     # Whether the template itself renders tool definitions, and earlier calls and results with and
     # without `tools`. What it does not render is written into the messages' text.
     definitions: bool
@@ -56,7 +56,7 @@ def knows_developer(template: ChatTemplate) -> bool:
     """Many templates print any role, so the source must also name the developer role."""
     if not any(template.mentions(f"{quote}developer{quote}") for quote in "'\""):
         return False
-    return "probe-rule" in _try_render(template, [_RULE | {"role": "developer"}, _QUESTION])
+    return "probe-rule" in _try_render(template, [_SYSTEM | {"role": "developer"}, _QUESTION])
 
 
 def reasoning_format(
@@ -78,7 +78,7 @@ def tool_support(template: ChatTemplate, settings: ChatSettings, *, parts: bool)
     def has_history(text: str) -> bool:
         return "probe-value" in text and "probe-result" in text
 
-    system = "probe-rule" in shown([_RULE, _QUESTION])
+    system = "probe-rule" in shown([_SYSTEM, _QUESTION])
     glm4, chosen = CALL_FORMATS["glm4"], CALL_FORMATS.get(settings.tool_call_parser or "")
     text = shown(_EXCHANGE, tools=_TOOLS)
     if not has_history(text) and chosen in (None, glm4):
@@ -93,9 +93,9 @@ def tool_support(template: ChatTemplate, settings: ChatSettings, *, parts: bool)
         # Its calls, if it has any, are in a format that no parser here reads.
         return ToolSupport(CALL_FORMATS["hermes"], False, False, False, system)
     # One of vLLM's names covers both of Mistral's formats.
-    calls = found if chosen is None or isinstance(found, type(chosen)) else chosen
-    assert calls is not None
-    return ToolSupport(calls, definitions, history, has_history(shown(_EXCHANGE)), system)
+    call_format = found if chosen is None or isinstance(found, type(chosen)) else chosen
+    assert call_format is not None
+    return ToolSupport(call_format, definitions, history, has_history(shown(_EXCHANGE)), system)
 
 
 def _try_render(template: ChatTemplate, messages: list[Message], **variables: Any) -> str:

@@ -11,8 +11,8 @@ from skipstone.chat.formats.base import Call, CallFormat, to_json
 Message: TypeAlias = dict[str, Any]
 Tools: TypeAlias = Sequence[dict[str, Any]]
 
-# The wording matters to small models. Told of results here, they invent one; given a result in
-# tags, they copy it; and given one with nothing after it, they make the same call again.
+# The wording matters to small models. If this mentions results, they invent one. They copy a result
+# that is in tags, and repeat the call if no instruction follows its result.
 _INSTRUCTIONS = """\
 You have these functions:
 <tools>

@@ -87,11 +87,11 @@ class PromptBuilder:
         # A budget shows that the caller expects reasoning, even if the template does not.
         reasoning = self._reasoning or (None if budget is None else THINK)
         continued = turns[-1]["content"] if continue_final_message else ""
-        reply_format = _reasoning_format(reasoning, text, continued)
+        reply_format = _reply_format(reasoning, text, continued)
         if tool_set.tools:
             one_call = tool_set.named is not None or not parallel_tool_calls
             reply_format = reply_format._replace(
-                call_format=self._tool_support.calls,
+                call_format=self._tool_support.call_format,
                 schemas=tool_set.schemas,
                 tool_set=tool_set,
                 one_call=one_call,
@@ -162,15 +162,17 @@ class PromptBuilder:
     def _adapt_tools(self, turns: list[Message], tools: history.Tools) -> list[Message]:
         support = self._tool_support
         if tools and not support.definitions:
-            turns = history.with_definitions(turns, tools, support.calls, system=support.system)
+            turns = history.with_definitions(
+                turns, tools, support.call_format, system=support.system
+            )
             tools = []
         if not (support.history if tools else support.history_without_tools):
-            return history.as_text_turns(turns, support.calls)
-        if isinstance(support.calls, Glm4):
+            return history.as_text_turns(turns, support.call_format)
+        if isinstance(support.call_format, Glm4):
             return history.as_glm4_turns(turns, tools)
-        if isinstance(support.calls, Llama3):
+        if isinstance(support.call_format, Llama3):
             return history.with_one_call_a_turn(turns)
-        return history.with_short_ids(turns) if isinstance(support.calls, Mistral) else turns
+        return history.with_short_ids(turns) if isinstance(support.call_format, Mistral) else turns
 
     @property
     def _template(self) -> ChatTemplate:
@@ -203,7 +205,7 @@ class PromptBuilder:
         return features.tool_support(self._template, self._settings, parts=self._wants_parts)
 
 
-def _reasoning_format(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyFormat:
+def _reply_format(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyFormat:
     if markers is None:
         return ReplyFormat()
     if not continued.strip():

@@ -27,7 +27,7 @@ def download_model(
     cache: Path,
     progress: Progress | None,
     check: Callable[[dict[str, Any]], object] | None,
-    whole: bool,
+    with_vision: bool,
 ) -> Path:
     """Fetch whatever the cache lacks, and return the snapshot's folder."""
     with _translate_errors(repo, revision, cache):
@@ -58,7 +58,7 @@ def download_model(
                 raise files.missing_file_error(repo, files.TOKENIZER, sizes)
         shards = [weights]
         if weights == INDEX:
-            shards = shard_names(_fetch(repo, commit, weights, cache), whole)
+            shards = shard_names(_fetch(repo, commit, weights, cache), with_vision)
         # Weights come last, so that having them all proves that the download was finished.
         extras = (name for name in (*files.EXTRAS, MANIFEST) if name in sizes)
         names = [*tokenizer, *extras, *shards]

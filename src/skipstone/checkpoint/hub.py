@@ -21,13 +21,13 @@ def resolve_model(
     name_or_path: str | os.PathLike[str],
     progress: Progress | None = None,
     check: Callable[[dict[str, Any]], object] | None = None,
-    whole: bool = False,
+    with_vision: bool = False,
 ) -> Path:
     """The folder of a model, given as a path or as `owner/name` with an optional `@revision`.
 
     A model that is complete in the cache is used without touching the network. Otherwise `check`
     sees its configuration, and may raise, before any weights are downloaded. A multimodal model's
-    vision encoder is downloaded only with `whole`.
+    vision encoder is downloaded only with `with_vision`.
     """
     name = os.fspath(name_or_path)
     if not name:
@@ -48,12 +48,12 @@ def resolve_model(
 
     repo, revision = match["repo"], match["revision"] or "main"
     folder = _cached_snapshot(repo, revision)
-    if folder is not None and _is_complete(folder, or_speculator=True, whole=whole):
+    if folder is not None and _is_complete(folder, or_speculator=True, with_vision=with_vision):
         return folder
     # Importing the Hub's client takes longer than all the rest of a warm start.
     from skipstone.checkpoint.download import download_model
 
-    return download_model(repo, revision, hub_cache(), progress, check, whole)
+    return download_model(repo, revision, hub_cache(), progress, check, with_vision)
 
 
 def fetch_code(folder: Path, config: Mapping[str, Any]) -> None:
@@ -110,11 +110,11 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
         return None
 
 
-def _is_complete(folder: Path, or_speculator: bool = False, whole: bool = False) -> bool:
+def _is_complete(folder: Path, or_speculator: bool = False, with_vision: bool = False) -> bool:
     # A file appears in a snapshot only once it is complete, and `download_model` fetches weights
     # last. Other programs fetch in any order, but leave a listing of what the repository holds.
     try:
-        source_for(folder).find_files(folder, whole)
+        source_for(folder).find_files(folder, with_vision)
         config = files.read_json(folder / files.CONFIG)
         if or_speculator and files.SPECULATOR_KEY in config:
             return True

@@ -81,7 +81,7 @@ class QuantizedSource(SafetensorsSource):
         super().__init__(folder, config)
 
     @staticmethod
-    def find_files(folder: Path, whole: bool = False) -> list[Path]:
+    def find_files(folder: Path, with_vision: bool = False) -> list[Path]:
         if not (folder / QUANTIZED_WEIGHTS).is_file():
             raise ModelError(f"{folder} has no {QUANTIZED_WEIGHTS}. {_QUANTIZE_AGAIN}")
         return [folder / QUANTIZED_WEIGHTS]

@@ -49,12 +49,12 @@ class SafetensorsSource(TensorSource):
             self._entries.setdefault(_LM_HEAD, self._entries[_EMBEDDING])
 
     @staticmethod
-    def find_files(folder: Path, whole: bool = False) -> list[Path]:
+    def find_files(folder: Path, with_vision: bool = False) -> list[Path]:
         if (folder / WEIGHTS).is_file():  # A single file wins over an index.
             return [folder / WEIGHTS]
         if not (folder / INDEX).is_file():
             raise missing_from_folder(folder, WEIGHTS)
-        shards = [folder / name for name in shard_names(folder / INDEX, whole)]
+        shards = [folder / name for name in shard_names(folder / INDEX, with_vision)]
         for shard in shards:
             if not shard.is_file():
                 raise ModelError(f"{shard} is missing, though {INDEX} lists it. {DOWNLOAD_AGAIN}")
@@ -157,8 +157,8 @@ class SafetensorsSource(TensorSource):
             ) from error
 
 
-def shard_names(index: Path, whole: bool = False) -> list[str]:
-    """The files that an index lists. Only `whole` adds those with nothing but vision tensors."""
+def shard_names(index: Path, with_vision: bool = False) -> list[str]:
+    """The files that an index lists. Those with only vision tensors need `with_vision`."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} lists no tensors under weight_map. {DOWNLOAD_AGAIN}")
@@ -169,7 +169,7 @@ def shard_names(index: Path, whole: bool = False) -> list[str]:
                 f"folder. {DOWNLOAD_AGAIN}"
             )
     config = index.with_name(CONFIG)
-    text_only = not whole and config.is_file() and is_multimodal(read_json(config))
+    text_only = not with_vision and config.is_file() and is_multimodal(read_json(config))
     needed = (name for name in weight_map if not (text_only and is_vision_tensor(name)))
     return sorted({weight_map[name] for name in needed})
 

@@ -44,8 +44,8 @@ class TensorSource(ABC):
 
     @staticmethod
     @abstractmethod
-    def find_files(folder: Path, whole: bool = False) -> list[Path]:
-        """The weight files, or an error if one is missing. `whole` adds a vision encoder's."""
+    def find_files(folder: Path, with_vision: bool = False) -> list[Path]:
+        """The weight files, or an error if one is missing. `with_vision` adds the encoder's."""
 
     @abstractmethod
     def has(self, name: str) -> bool: ...

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
 
 # The load options that change no answer. Any other is part of a job.
-_NEUTRAL = (
+_NEUTRAL_OPTIONS = (
     *("threads", "kv_cache_bytes", "kv_cache_tokens", "prefix_cache", "speculate"),
     "trust_remote_code",
 )
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from skipstone.batch.journal import check_output_path, open_journal
     from skipstone.batch.rows import InputFile
-    from skipstone.batch.states import JobStates
+    from skipstone.batch.states import HiddenStatesFolder
     from skipstone.progress import terminal_progress
 
     logging.basicConfig(format="%(levelname)s %(message)s")
@@ -69,15 +69,15 @@ def run(args: argparse.Namespace) -> None:
             if journal.done:
                 print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
             if job.hidden_states_dir:
-                stack.enter_context(JobStates(job).claim(resuming=journal.done > 0))
+                stack.enter_context(HiddenStatesFolder(job).claim(resuming=journal.done > 0))
             with terminal_progress() as progress:
 
-                def keep(line: bytes) -> None:
+                def on_line(line: bytes) -> None:
                     journal.add(line)
                     progress("Answering", journal.done, source.count)
 
                 if journal.done < source.count:
-                    _answer(args, model, job, source.windows(journal.is_done, raw=job.raw), keep)
+                    _answer(args, model, job, source.windows(journal.is_done, raw=job.raw), on_line)
             journal.finish()
     summary = f"Wrote {source.count:,} rows to {args.output}."
     if journal.failed:
@@ -113,7 +113,7 @@ def _job(
     if args.hidden_states_dir:
         choose_layers(args.hidden_states_layers, model.info.num_layers)
     model.chat.configure(settings["chat"])
-    engine = {k: v for k, v in common.engine_options(args).items() if k not in _NEUTRAL}
+    engine = {k: v for k, v in common.engine_options(args).items() if k not in _NEUTRAL_OPTIONS}
     info = model.info
     engine.update(  # What these turned out to be, whether or not they were given.
         backend="native" if info.name == "native" else info.isa,
@@ -135,7 +135,7 @@ def _answer(
     model: "LoadedModel",
     job: "BatchJob",
     windows: Iterable[list["Row"]],
-    keep: Callable[[bytes], None],
+    on_line: Callable[[bytes], None],
 ) -> None:
     if args.ray:
         from skipstone.cluster.session import ray_session
@@ -144,11 +144,11 @@ def _answer(
         with ray_session(args.ray, args.model, model, common.engine_options(args)) as spec:
             from skipstone.cluster.data import answer_on_ray
 
-            answer_on_ray(spec, job, windows, keep)
+            answer_on_ray(spec, job, windows, on_line)
         return
     import asyncio
 
     from skipstone.batch.answers import Answerer
 
     answerer = Answerer(model, job)
-    asyncio.run(answerer.answer_all((row for window in windows for row in window), keep))
+    asyncio.run(answerer.answer_all((row for window in windows for row in window), on_line))

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import cluster, common, export, peers, server
+from skipstone.cli.options import cluster, common, compat, export, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.load_options import LoadOptions
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_server_arguments(parser)
     cluster.add_replica_arguments(parser)
     export.add_export_arguments(parser)
-    peers.add_peer_arguments(parser)
+    compat.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -44,11 +44,11 @@ def run(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
     export.translate(args)
-    peers.translate(args)
+    compat.translate(args)
     if on_ray := bool(args.replicas or args.ray):
         cluster.check_ray_arguments(args)
     # Start-up makes many objects and little garbage, so collecting as usual only slows it.
-    usual = gc.get_threshold()
+    thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     # The address and the settings come first: a mistake in them should not cost a download.
     with listener.claim(args.host, args.port) as sock, ExitStack() as stack:
@@ -71,17 +71,17 @@ def run(args: argparse.Namespace) -> None:
             from skipstone.server.http.runner import HttpServer
 
             if settings.exporter and pool.resident:
-                settings.exporter.source(pool.resident)  # Refuses layers that the model lacks.
-            engines = ""
+                settings.exporter.spec(pool.resident)  # Refuses layers that the model lacks.
+            replicas = ""
             if on_ray and pool.resident:
-                engines = stack.enter_context(_replicas(args, pool.resident, sock))
+                replicas = stack.enter_context(_replicas(args, pool.resident, sock))
             http_server = HttpServer(create_app(pool, settings), settings)
-            # What exists now lives for good. Without this, each full collection would walk it all
+            # These objects are never freed. Without this, each full collection would walk them all
             # and stall every stream.
             gc.freeze()
-            gc.set_threshold(*usual)
+            gc.set_threshold(*thresholds)
             listener.listen(sock)
-            banner = _banner(pool, listener.url_of(sock), bool(settings.api_keys), engines)
+            banner = _banner(pool, listener.url_of(sock), bool(settings.api_keys), replicas)
             print(banner, flush=True)
             http_server.run([sock])
 
@@ -91,33 +91,33 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
     """Hand `model` over to replicas, and say how many. Loading it here has checked and sized it."""
     from skipstone.cluster.session import ray_session
 
-    least, most = args.replicas or (None, None)
-    chosen = common.engine_options(args)
+    minimum, maximum = args.replicas or (None, None)
+    options = common.engine_options(args)
     model.close()
     logger.info("Starting the replicas on Ray.")
-    with ray_session(args.ray or "local", args.model, model, chosen, most) as spec:
+    with ray_session(args.ray or "local", args.model, model, options, maximum) as spec:
         from skipstone.cluster.deploy import serve_on_replicas
 
-        most = spec.share.engines
-        least = least or most
+        maximum = spec.share.engines
+        minimum = minimum or maximum
         # No other live server has this address.
         name = "-".join(map(str, ("skipstone", socket.gethostname(), *sock.getsockname()[:2])))
         with serve_on_replicas(
-            model, spec, name=name, min_replicas=least, max_queue=args.max_queue
+            model, spec, name=name, min_replicas=minimum, max_queue=args.max_queue
         ):
-            yield f"{most}" if least == most else f"{least} to {most}"
+            yield f"{maximum}" if minimum == maximum else f"{minimum} to {maximum}"
 
 
 def _open_models(args: argparse.Namespace) -> "ModelPool":
     from skipstone.server.pool.models import ModelPool
 
     load = _loader(args)
-    others = load
+    load_others = load
     if args.speculate not in ("auto", "off"):  # A drafter fits one model.
         if args.model is None:
             raise ConfigError("A drafter needs the MODEL that it drafts for. Name it first.")
-        others = partial(load, speculate="auto")
-    catalog = _catalog(args, others) if args.model is None or args.allowed_models else None
+        load_others = partial(load, speculate="auto")
+    catalog = _catalog(args, load_others) if args.model is None or args.allowed_models else None
     resident, aliases = None, []
     if args.model is not None:
         resident = _load_now(load, args.model)
@@ -129,10 +129,10 @@ def _loader(args: argparse.Namespace) -> Loader:
     from skipstone.loaded import load_model
 
     chat = server.chat_settings(args)
-    chosen = common.engine_options(args)
+    options = common.engine_options(args)
 
     def load(source: str | Path, **overrides: Any) -> "LoadedModel":
-        model = load_model(source, **chosen | overrides)
+        model = load_model(source, **options | overrides)
         model.chat.configure(chat)
         return model
 

@@ -72,14 +72,14 @@ class OpenAIClient:
         route, content, parse, timeout_s = call
         method = "GET" if content is None else "POST"
         with (
-            _record(self._http.base_url, timeout_s) as recording,
+            _record(self._http.base_url, timeout_s) as raw,
             self._http.stream(method, route, content=content, timeout=timeout_s) as response,
-            _deadline(response, timeout_s and recording.sent_at + timeout_s),
+            _deadline(response, timeout_s and raw.sent_at + timeout_s),
         ):
-            _record_headers(recording, response)
+            _record_headers(raw, response)
             for piece in response.iter_bytes():
-                recording.pieces.append((time.perf_counter(), piece))
-        return parse(read_body(recording), recording.sent_at)
+                raw.pieces.append((time.perf_counter(), piece))
+        return parse(read_body(raw), raw.sent_at)
 
 
 class AsyncOpenAIClient:
@@ -120,15 +120,15 @@ class AsyncOpenAIClient:
     async def _send(self, call: HttpCall) -> Any:
         route, content, parse, timeout_s = call
         method = "GET" if content is None else "POST"
-        with _record(self._http.base_url, timeout_s) as recording:
+        with _record(self._http.base_url, timeout_s) as raw:
             async with (
                 asyncio.timeout(timeout_s),
                 self._http.stream(method, route, content=content, timeout=None) as response,
             ):
-                _record_headers(recording, response)
+                _record_headers(raw, response)
                 async for piece in response.aiter_bytes():
-                    recording.pieces.append((time.perf_counter(), piece))
-        return parse(read_body(recording), recording.sent_at)
+                    raw.pieces.append((time.perf_counter(), piece))
+        return parse(read_body(raw), raw.sent_at)
 
 
 def check_timeout(timeout_s: object) -> float | None:
@@ -198,9 +198,9 @@ def _model_names(body: ParsedBody, _sent_at: float) -> list[str]:
         raise not_openai([value for _, value in body.objects[:1]]) from None
 
 
-def _record_headers(recording: RawResponse, response: httpx.Response) -> None:
-    recording.status = response.status_code
-    recording.retry_after = response.headers.get("retry-after", "")
+def _record_headers(raw: RawResponse, response: httpx.Response) -> None:
+    raw.status = response.status_code
+    raw.retry_after = response.headers.get("retry-after", "")
 
 
 @contextlib.contextmanager

@@ -34,16 +34,16 @@ class ParsedBody:
     complete: bool  # False for a stream without `[DONE]`, which some servers never send.
 
 
-def read_body(recording: RawResponse) -> ParsedBody:
+def read_body(raw: RawResponse) -> ParsedBody:
     """Parse a response. An error in its HTTP status or in one of its events is raised."""
-    whole = b"".join(piece for _, piece in recording.pieces).removeprefix(codecs.BOM_UTF8).strip()
-    if not 200 <= recording.status < 300:
-        raise _http_error(recording, whole)
+    whole = b"".join(piece for _, piece in raw.pieces).removeprefix(codecs.BOM_UTF8).strip()
+    if not 200 <= raw.status < 300:
+        raise _http_error(raw, whole)
     # Judge by the content, since servers mislabel streams, and some do not stream when asked to.
     if whole.startswith(b"{"):
-        return ParsedBody([(recording.pieces[-1][0], _parse(whole))], streamed=False, complete=True)
+        return ParsedBody([(raw.pieces[-1][0], _parse(whole))], streamed=False, complete=True)
     objects: list[tuple[float, Json]] = []
-    for arrived_at, data in _sse_data(recording.pieces):
+    for arrived_at, data in _sse_data(raw.pieces):
         if data == b"[DONE]":
             return ParsedBody(objects, streamed=True, complete=True)
         objects.append((arrived_at, _parse(data)))
@@ -86,16 +86,16 @@ def _parse(data: bytes) -> Json:
     return value
 
 
-def _http_error(recording: RawResponse, body: bytes) -> APIError | InvalidResponseError:
+def _http_error(raw: RawResponse, body: bytes) -> APIError | InvalidResponseError:
     try:
         text = _error_text(json.loads(body))
     except (ValueError, RecursionError):
         text = _error_text(body.decode(errors="replace"))
-    message = f"The server answered with HTTP status {recording.status}: {text or '(no text)'}"
-    if 300 <= recording.status < 400:  # Following it could hand the key to another host.
+    message = f"The server answered with HTTP status {raw.status}: {text or '(no text)'}"
+    if 300 <= raw.status < 400:  # Following it could hand the key to another host.
         return InvalidResponseError(f"{message} Redirects are not followed, so give the final URL.")
-    seconds = recording.retry_after
-    return APIError(message, recording.status, float(seconds) if seconds.isdecimal() else None)
+    seconds = raw.retry_after
+    return APIError(message, raw.status, float(seconds) if seconds.isdecimal() else None)
 
 
 def _error_text(value: object) -> str:

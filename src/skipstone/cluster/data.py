@@ -49,7 +49,7 @@ class _Worker:
 
 
 def answer_on_ray(
-    spec: EngineSpec, job: BatchJob, windows: Iterable[list[Row]], keep: Callable[[bytes], None]
+    spec: EngineSpec, job: BatchJob, windows: Iterable[list[Row]], on_line: Callable[[bytes], None]
 ) -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -59,7 +59,7 @@ def answer_on_ray(
             for batch in _answers(spec, job, rows):
                 for lines, problem in zip(batch["lines"], batch["problem"], strict=True):
                     for line in lines.splitlines(keepends=True):
-                        keep(line)
+                        on_line(line)
                     if problem:
                         raise EngineError(f"A worker failed. {problem}")
         except RayError as error:

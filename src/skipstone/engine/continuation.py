@@ -7,7 +7,7 @@ from skipstone.text.tokenizer import Tokenizer
 
 
 class ContinuationTokenizer:
-    """Unlike `Tokenizer`, it adds no space, normalises nothing and never gives a special token."""
+    """Unlike `Tokenizer`, it adds no space, normalizes nothing and never gives a special token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer

@@ -192,7 +192,7 @@ class Engine:
         del self._decodings[request.id]
 
     def _fail(self, request: RequestState, error: Exception) -> None:
-        if not isinstance(error, RequestError):  # That is the caller's mistake, and it is told.
+        if not isinstance(error, RequestError):  # That one is the caller's, who gets the message.
             logger.error("A request failed.", exc_info=error)
         self.cancel(request.id)
         self._context.events.append((request.id, Failure.of(error)))

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 class Drafter(Protocol):
     def draft(self, decodes: Batch, other_rows: int, cost: CostModel) -> None:
-        """`propose` tokens to any of the choices. The pass also has `other_rows`, as of prefill."""
+        """`propose` tokens to any of the choices. `other_rows` counts the prefill in the pass."""
 
     def observe(self, spans: Sequence[Span], seconds: float) -> None:
         """A pass, drafts included, took this long."""

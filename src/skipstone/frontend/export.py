@@ -31,7 +31,7 @@ class Exporter:
         self.writers = ThreadPoolExecutor(2, "skipstone-export")
         self._quiet_until = 0.0
 
-    def source(self, model: LoadedModel) -> HiddenStatesSpec:
+    def spec(self, model: LoadedModel) -> HiddenStatesSpec:
         return HiddenStatesSpec(
             model=model.name,
             quantization=model.info.quantization,
@@ -39,8 +39,8 @@ class Exporter:
             hidden_size=model.info.hidden_size,
         )
 
-    def give_up(self, error: ExportError | RequestError, options: ExportOptions) -> None:
-        """Fail a request that came for its hidden states. Any other is still worth answering."""
+    def on_error(self, error: ExportError | RequestError, options: ExportOptions) -> None:
+        """Warn, and raise if the client needs the file. Any other request is still answered."""
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _WARN_EVERY_S
             logger.warning("Not exporting. %s", error)
@@ -58,7 +58,7 @@ class Export:
         self._model = model
         self._request = request
         self._options = options
-        self._source = exporter.source(model)
+        self._spec = exporter.spec(model)
         self._file = PendingFile(exporter.folder)
         self._rows: list[ProbeRows] = []
         self._output: list[int] = []
@@ -87,7 +87,7 @@ class Export:
                 await export._reserve(len(requests[0].prompt))
                 return export
             except (ExportError, RequestError) as error:
-                exporter.give_up(error, options)
+                exporter.on_error(error, options)
                 return None
         if options.explicit:
             raise RequestError(f"Hidden states cannot be exported. {problem}", "export")
@@ -96,7 +96,7 @@ class Export:
     def probe(self, request: Request) -> tuple[Request, list[ProbeRows]]:
         """The request to submit, and the list to which the engine appends its hidden states."""
         if not self._options.include_output:
-            request = states.with_probe(request, self._source.layers)
+            request = states.with_probe(request, self._spec.layers)
         return request, self._rows
 
     def add(self, delta: Delta) -> None:
@@ -105,17 +105,17 @@ class Export:
 
     async def save(self) -> str | None:
         """Write the file, once the request has finished, and give its path."""
-        prompt, layers = self._request.prompt, self._source.layers
+        prompt, layers = self._request.prompt, self._spec.layers
         token_ids = [*prompt, *self._output[:-1]]  # The last was never fed to the model.
         try:
             if self._options.include_output:
                 await self._reserve(len(token_ids))
                 await self._prefill(token_ids)
             rows = (states.stack_layers(part, layers) for part in self._rows)
-            pieces = self._source.encode(token_ids, len(prompt), rows)
+            pieces = self._spec.encode(token_ids, len(prompt), rows)
             await asyncio.wrap_future(self._exporter.writers.submit(self._file.write, pieces))
         except (ExportError, RequestError) as error:
-            self._exporter.give_up(error, self._options)
+            self._exporter.on_error(error, self._options)
             return None
         self._saved = True
         return str(self._file.path)
@@ -126,7 +126,7 @@ class Export:
             await asyncio.shield(asyncio.to_thread(self._file.discard))
 
     async def _reserve(self, tokens: int) -> None:
-        size_bytes, budget = self._source.file_bytes(tokens), self._exporter.folder.budget_bytes
+        size_bytes, budget = self._spec.file_bytes(tokens), self._exporter.folder.budget_bytes
         if size_bytes > budget:  # Waiting would not help, so this is not worth a retry.
             raise RequestError(
                 f"The hidden states of {tokens:,} tokens take {size_bytes:,} bytes, more than the "
@@ -145,6 +145,6 @@ class Export:
             params=SamplingParams(max_tokens=0),
             cache_salt=self._request.cache_salt,
             priority=self._request.priority,
-            probe=Probe(layers=self._source.layers),
+            probe=Probe(layers=self._spec.layers),
         )
         await self._model.submit(request, self._rows).aresult()

@@ -53,7 +53,7 @@ class Generation:
         self.requests = requests  # The engine's, one for each prompt.
         self.prompts = prompts
         self.warnings = warnings  # What the request asked for and will not get.
-        self.lead_s = 0.0  # From the request's arrival to its submission, if the caller sets it.
+        self.setup_s = 0.0  # From the request's arrival to its submission, if the caller sets it.
         self._reply_format = reply_format
         self._readers: dict[int, ChoiceReader] = {}
         self._usages: list[Usage] = []
@@ -157,7 +157,7 @@ class Generation:
             if len(self._usages) == len(self.requests):
                 reasoning = sum(reader.reasoning_tokens for reader in self._readers.values())
                 update.summary = Summary(
-                    self.requests, self._usages, lead_s=self.lead_s, reasoning_tokens=reasoning
+                    self.requests, self._usages, setup_s=self.setup_s, reasoning_tokens=reasoning
                 )
         if self._hooks:
             self._hooks.on_update(update)

@@ -17,7 +17,7 @@ from skipstone.frontend.request import ChatRequest, CompletionRequest, Generatio
 from skipstone.loaded import LoadedModel
 from skipstone.types import ReplyMarkers, Request, SamplingParams
 
-# An appended suffix is repeated for every choice at no cost in passes, so only this bounds a reply.
+# Every choice repeats an appended suffix at no cost in compute, so only this bounds a reply.
 MAX_SUFFIX_CHARS = 2**16
 
 
@@ -38,15 +38,15 @@ def chat_token_ids(model: LoadedModel, request: ChatRequest) -> Sequence[int]:
 def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
     options, rendered = chat.options, _render(model, chat, _token_limit(model, chat.options))
     params, markers = _with_structural_tag(model, options, rendered.markers)
-    tool_set, warnings, blamed = rendered.reply_format.tool_set, list[str](), {}
+    tool_set, warnings, field_names = rendered.reply_format.tool_set, list[str](), {}
     # A beam search takes no constraint, which is an error only if the request demands one.
     wanted = tool_set.needs_constraint or not params.beam_width
     if tool_set.tools and chat.constrain_tool_calls and wanted:
         from skipstone.frontend.constraints.tools import tool_constraint
 
         constraint, warnings = tool_constraint(model, rendered.reply_format, params.constraint)
-        params, blamed = replace(params, constraint=constraint), {"constraint": "tools"}
-    with rename_fields(blamed):
+        params, field_names = replace(params, constraint=constraint), {"constraint": "tools"}
+    with rename_fields(field_names):
         request = _check(model, options, rendered.token_ids, params, markers)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
     return Generation(model, options, [request], [prompt], rendered.reply_format, warnings)

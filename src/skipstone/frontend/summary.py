@@ -13,7 +13,7 @@ class Summary:
         requests: Sequence[Request],
         usages: Sequence[Usage],
         *,
-        lead_s: float,
+        setup_s: float,
         reasoning_tokens: int,
     ) -> None:
         self.usages = usages
@@ -25,7 +25,7 @@ class Summary:
 
         firsts = [usage.queue_s + usage.prefill_s for usage in usages]
         end = max(first + usage.decode_s for first, usage in zip(firsts, usages, strict=True))
-        self.ttft_s = lead_s + min(firsts)
+        self.ttft_s = setup_s + min(firsts)
         self.queue_s = min(usage.queue_s for usage in usages)
         self.prefill_s = max(firsts) - self.queue_s
         self.decode_s = end - min(firsts)

@@ -16,23 +16,23 @@ _REQUIRED_FLAGS = {
 
 
 def chatglm(config: Config, max_model_len: int | None) -> Graph:
-    d = GraphBuilder(_translate_config(config), max_model_len)
+    b = GraphBuilder(_translate_config(config), max_model_len)
     vocabulary, biased = config.size("padded_vocab_size"), config.flag("add_qkv_bias", False)
-    x: Value = Embed(Tensor("transformer.embedding.word_embeddings.weight", (vocabulary, d.hidden)))
+    x: Value = Embed(Tensor("transformer.embedding.word_embeddings.weight", (vocabulary, b.hidden)))
     states = [x]
-    for index in range(d.layers):
+    for index in range(b.layers):
         layer = f"transformer.encoder.layers.{index}"
-        name, widths = f"{layer}.self_attention", d.qkv_widths
-        qkv = projection(f"{name}.query_key_value", d.hidden, sum(widths), biased).split(*widths)
-        out = projection(f"{name}.dense", widths[0], d.hidden)
-        n = d.norm(x, f"{layer}.input_layernorm")
-        x = x + d.attention(n, layer, qkv=deinterleave_rope(d, qkv), out=out)
-        n = d.norm(x, f"{layer}.post_attention_layernorm")
-        x = x + d.fused_mlp(n, f"{layer}.mlp.dense_h_to_4h", f"{layer}.mlp.dense_4h_to_h")
+        name, widths = f"{layer}.self_attention", b.qkv_widths
+        qkv = projection(f"{name}.query_key_value", b.hidden, sum(widths), biased).split(*widths)
+        out = projection(f"{name}.dense", widths[0], b.hidden)
+        n = b.norm(x, f"{layer}.input_layernorm")
+        x = x + b.attention(n, layer, qkv=deinterleave_rope(b, qkv), out=out)
+        n = b.norm(x, f"{layer}.post_attention_layernorm")
+        x = x + b.fused_mlp(n, f"{layer}.mlp.dense_h_to_4h", f"{layer}.mlp.dense_4h_to_h")
         states.append(x)
-    n = d.norm(x, "transformer.encoder.final_layernorm")
-    logits = linear(n, "transformer.output_layer", d.hidden, vocabulary)
-    return Graph(states, logits, d.rope.context)
+    n = b.norm(x, "transformer.encoder.final_layernorm")
+    logits = linear(n, "transformer.output_layer", b.hidden, vocabulary)
+    return Graph(states, logits, b.rope.context)
 
 
 def _translate_config(config: Config) -> Config:

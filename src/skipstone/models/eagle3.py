@@ -21,44 +21,44 @@ def eagle3(config: Config, taps: int, target_embedding: Tensor | None) -> Graph:
     kind = sizes.text("model_type", "qwen3")
     if kind not in ("llama", "qwen3"):
         raise sizes.error("model_type", "must be llama or qwen3")
-    d = GraphBuilder(sizes, None, qk_norm=kind == "qwen3")
+    b = GraphBuilder(sizes, None, qk_norm=kind == "qwen3")
     vocabulary = sizes.size("vocab_size")
-    table = Tensor(EMBEDDING, (vocabulary, d.hidden))
+    table = Tensor(EMBEDDING, (vocabulary, b.hidden))
     if target_embedding:
         table = replace(target_embedding, from_target=True)
 
     # The first layer attends from the token and the state side by side, and adds to the state.
-    state = HiddenInput(d.hidden)
-    normed = d.norm(state, "layers.0.hidden_norm")
+    state = HiddenInput(b.hidden)
+    normed = b.norm(state, "layers.0.hidden_norm")
     x = normed if config.flag("norm_before_residual", False) else state
-    n: Value = Concat((d.norm(Embed(table), "layers.0.input_layernorm"), normed))
+    n: Value = Concat((b.norm(Embed(table), "layers.0.input_layernorm"), normed))
     for index, window in enumerate(_windows(sizes)):
         layer = f"layers.{index}"
         if index:
-            n = d.norm(x, f"{layer}.input_layernorm")
-        inputs = d.hidden if index else 2 * d.hidden
-        x = x + d.attention(n, layer, inputs=inputs, window=window, first_position=1)
-        x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+            n = b.norm(x, f"{layer}.input_layernorm")
+        inputs = b.hidden if index else 2 * b.hidden
+        x = x + b.attention(n, layer, inputs=inputs, window=window, first_position=1)
+        x = x + b.mlp(b.norm(x, f"{layer}.post_attention_layernorm"), layer)
 
-    n = d.norm(x, "norm")
-    logits = linear(n, "lm_head", d.hidden, config.size("draft_vocab_size", 32_000))
+    n = b.norm(x, "norm")
+    logits = linear(n, "lm_head", b.hidden, config.size("draft_vocab_size", 32_000))
     output = n if config.flag("norm_output", False) else x
-    return Graph([output], logits, d.rope.context, target_features=_fuse_features(config, d, taps))
+    return Graph([output], logits, b.rope.context, target_features=_fuse_features(config, b, taps))
 
 
-def _fuse_features(config: Config, d: GraphBuilder, taps: int) -> Value:
+def _fuse_features(config: Config, b: GraphBuilder, taps: int) -> Value:
     """The feature vector that the head reads, from the target's hidden states at one position."""
-    width = config.size("target_hidden_size", d.hidden)
+    width = config.size("target_hidden_size", b.hidden)
     parts: list[Value] = [HiddenInput(width) for _ in range(taps)]
     each, whole = config.flag("fc_norm", False), config.flag("norm_before_fc", False)
     if each and whole:
         raise config.error("fc_norm", "must be false when norm_before_fc is true")
     if each:
-        parts = [d.norm(part, f"fc_norm.{index}", width) for index, part in enumerate(parts)]
+        parts = [b.norm(part, f"fc_norm.{index}", width) for index, part in enumerate(parts)]
     joined: Value = Concat(parts)
     if whole:
-        joined = d.norm(joined, "input_norm", taps * width)
-    return linear(joined, "fc", taps * width, d.hidden)
+        joined = b.norm(joined, "input_norm", taps * width)
+    return linear(joined, "fc", taps * width, b.hidden)
 
 
 def tapped_layers(config: Config, target_layers: int) -> list[int]:

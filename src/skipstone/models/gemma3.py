@@ -24,21 +24,21 @@ def gemma3(config: Config, max_model_len: int | None) -> Graph:
     _check(config)
     full = _with_rope(config, FULL, config.number("rope_theta", 1e6))
     local = _with_rope(config, SLIDING, config.number("rope_local_base_freq", 1e4))
-    d = GraphBuilder(full, max_model_len, qk_norm=True, norm_offset=1, gelu=True)
-    local_rope = read_rope(local.replaced(rope_scaling=None), d.heads.dim, max_model_len)
+    b = GraphBuilder(full, max_model_len, qk_norm=True, norm_offset=1, gelu=True)
+    local_rope = read_rope(local.replaced(rope_scaling=None), b.heads.dim, max_model_len)
     scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
     period = config.size("sliding_window_pattern", 6)
 
-    states = [x := d.embed(scale=math.sqrt(d.hidden))]
-    for index, window in enumerate(d.windows([(i + 1) % period > 0 for i in range(d.layers)])):
-        layer, rope = f"model.layers.{index}", local_rope if window else d.rope
-        n = d.norm(x, f"{layer}.input_layernorm")
-        update = d.attention(n, layer, rope=rope, window=window, scale=scale)
-        x = x + d.norm(update, f"{layer}.post_attention_layernorm")
-        update = d.mlp(d.norm(x, f"{layer}.pre_feedforward_layernorm"), layer)
-        x = x + d.norm(update, f"{layer}.post_feedforward_layernorm")
+    states = [x := b.embed(scale=math.sqrt(b.hidden))]
+    for index, window in enumerate(b.windows([(i + 1) % period > 0 for i in range(b.layers)])):
+        layer, rope = f"model.layers.{index}", local_rope if window else b.rope
+        n = b.norm(x, f"{layer}.input_layernorm")
+        update = b.attention(n, layer, rope=rope, window=window, scale=scale)
+        x = x + b.norm(update, f"{layer}.post_attention_layernorm")
+        update = b.mlp(b.norm(x, f"{layer}.pre_feedforward_layernorm"), layer)
+        x = x + b.norm(update, f"{layer}.post_feedforward_layernorm")
         states.append(x)
-    return d.graph(states)
+    return b.graph(states)
 
 
 def _with_rope(config: Config, kind: str, base: float) -> Config:

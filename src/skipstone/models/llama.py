@@ -6,11 +6,11 @@ from skipstone.models.blocks import GraphBuilder
 
 
 def llama(config: Config, max_model_len: int | None) -> Graph:
-    d = GraphBuilder(config, max_model_len)
-    states = [x := d.embed()]
-    for index in range(d.layers):
+    b = GraphBuilder(config, max_model_len)
+    states = [x := b.embed()]
+    for index in range(b.layers):
         layer = f"model.layers.{index}"
-        x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer)
-        x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+        x = x + b.attention(b.norm(x, f"{layer}.input_layernorm"), layer)
+        x = x + b.mlp(b.norm(x, f"{layer}.post_attention_layernorm"), layer)
         states.append(x)
-    return d.graph(states)
+    return b.graph(states)

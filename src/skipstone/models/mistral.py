@@ -11,14 +11,14 @@ def mistral(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(
         num_key_value_heads=8, sliding_window=4096, max_position_embeddings=131_072
     )
-    d = GraphBuilder(config, max_model_len)
-    states = [x := d.embed()]
-    for index, window in enumerate(d.windows(["sliding_window" in config] * d.layers)):
+    b = GraphBuilder(config, max_model_len)
+    states = [x := b.embed()]
+    for index, window in enumerate(b.windows(["sliding_window" in config] * b.layers)):
         layer = f"model.layers.{index}"
-        x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, window=window)
-        x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+        x = x + b.attention(b.norm(x, f"{layer}.input_layernorm"), layer, window=window)
+        x = x + b.mlp(b.norm(x, f"{layer}.post_attention_layernorm"), layer)
         states.append(x)
-    return d.graph(states)
+    return b.graph(states)
 
 
 def ministral3(config: Config, max_model_len: int | None) -> Graph:

@@ -8,11 +8,11 @@ from skipstone.models.qwen2 import qwen_windows
 
 def qwen3(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(head_dim=128, sliding_window=4096, max_position_embeddings=32_768)
-    d = GraphBuilder(config, max_model_len, qk_norm=True)
-    states = [x := d.embed()]
-    for index, window in enumerate(qwen_windows(d)):
+    b = GraphBuilder(config, max_model_len, qk_norm=True)
+    states = [x := b.embed()]
+    for index, window in enumerate(qwen_windows(b)):
         layer = f"model.layers.{index}"
-        x = x + d.attention(d.norm(x, f"{layer}.input_layernorm"), layer, window=window)
-        x = x + d.mlp(d.norm(x, f"{layer}.post_attention_layernorm"), layer)
+        x = x + b.attention(b.norm(x, f"{layer}.input_layernorm"), layer, window=window)
+        x = x + b.mlp(b.norm(x, f"{layer}.post_attention_layernorm"), layer)
         states.append(x)
-    return d.graph(states)
+    return b.graph(states)

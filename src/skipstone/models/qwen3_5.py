@@ -20,12 +20,12 @@ _MAX_DELTA_SIZE, _MAX_EXPERT_WIDTH = 4096, 65_536
 
 def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
     config = config.with_defaults(**_DEFAULTS)
-    d = GraphBuilder(config, max_model_len, qk_norm=True, norm_offset=1)
-    states = [x := d.embed()]
-    for index, kind in enumerate(_layer_kinds(d)):
-        states.append(x := _layer(d, x, f"model.layers.{index}", kind))
-    model = d.graph(states)
-    return replace(model, mtp_head=_mtp_head(d, model))
+    b = GraphBuilder(config, max_model_len, qk_norm=True, norm_offset=1)
+    states = [x := b.embed()]
+    for index, kind in enumerate(_layer_kinds(b)):
+        states.append(x := _layer(b, x, f"model.layers.{index}", kind))
+    model = b.graph(states)
+    return replace(model, mtp_head=_mtp_head(b, model))
 
 
 def qwen3_5_moe(config: Config, max_model_len: int | None) -> g.Graph:
@@ -34,68 +34,68 @@ def qwen3_5_moe(config: Config, max_model_len: int | None) -> g.Graph:
     return qwen3_5(config, max_model_len)
 
 
-def _mtp_head(d: GraphBuilder, model: g.Graph) -> g.Graph:
+def _mtp_head(b: GraphBuilder, model: g.Graph) -> g.Graph:
     """At position p it reads token p, and the model's hidden state at p - 1 or its own."""
-    embedded = g.Embed(replace(d.embedding, from_target=True))
-    token = d.norm(embedded, "mtp.pre_fc_norm_embedding")
-    state = d.norm(g.HiddenInput(d.hidden), "mtp.pre_fc_norm_hidden")
-    x = linear(g.Concat((token, state)), "mtp.fc", 2 * d.hidden, d.hidden)
-    n = d.norm(_layer(d, x, "mtp.layers.0", FULL, first_position=1), "mtp.norm")
+    embedded = g.Embed(replace(b.embedding, from_target=True))
+    token = b.norm(embedded, "mtp.pre_fc_norm_embedding")
+    state = b.norm(g.HiddenInput(b.hidden), "mtp.pre_fc_norm_hidden")
+    x = linear(g.Concat((token, state)), "mtp.fc", 2 * b.hidden, b.hidden)
+    n = b.norm(_layer(b, x, "mtp.layers.0", FULL, first_position=1), "mtp.norm")
     assert isinstance(model.logits, g.Linear)
     logits = g.Linear(n, g.Projection(replace(model.logits.projection.weight, from_target=True)))
-    features = d.norm(g.HiddenInput(d.hidden), "model.norm")
+    features = b.norm(g.HiddenInput(b.hidden), "model.norm")
     return g.Graph([n], logits, model.context, target_features=features)
 
 
-def _layer(d: GraphBuilder, x: g.Value, layer: str, kind: str, first_position: int = 0) -> g.Value:
-    n = d.norm(x, f"{layer}.input_layernorm")
-    x = x + (_attention(d, n, layer, first_position) if kind == FULL else _delta(d, n, layer))
-    n = d.norm(x, f"{layer}.post_attention_layernorm")
-    if d.config.text("model_type") != _MOE_TYPE:
-        return x + d.mlp(n, layer)
-    return x + moe(d, n, f"{layer}.mlp", count_experts(d)) + _shared_expert(d, n, layer)
+def _layer(b: GraphBuilder, x: g.Value, layer: str, kind: str, first_position: int = 0) -> g.Value:
+    n = b.norm(x, f"{layer}.input_layernorm")
+    x = x + (_attention(b, n, layer, first_position) if kind == FULL else _delta(b, n, layer))
+    n = b.norm(x, f"{layer}.post_attention_layernorm")
+    if b.config.text("model_type") != _MOE_TYPE:
+        return x + b.mlp(n, layer)
+    return x + moe(b, n, f"{layer}.mlp", count_experts(b)) + _shared_expert(b, n, layer)
 
 
-def _shared_expert(d: GraphBuilder, n: g.Value, layer: str) -> g.Value:
+def _shared_expert(b: GraphBuilder, n: g.Value, layer: str) -> g.Value:
     """sigmoid(w . n) MLP(n). The scalar gate is repeated, to scale the input of Wdown."""
     name = f"{layer}.mlp.shared_expert"
-    inner = d.config.size("shared_expert_intermediate_size", 512, _MAX_EXPERT_WIDTH)
-    gate, up = (linear(n, f"{name}.{part}_proj", d.hidden, inner) for part in ("gate", "up"))
-    weight = g.Sigmoid(g.Linear(n, projection(f"{name}_gate", d.hidden, 1).take([0] * inner)))
-    return linear(d.act(gate) * up * weight, f"{name}.down_proj", inner, d.hidden)
+    inner = b.config.size("shared_expert_intermediate_size", 512, _MAX_EXPERT_WIDTH)
+    gate, up = (linear(n, f"{name}.{part}_proj", b.hidden, inner) for part in ("gate", "up"))
+    weight = g.Sigmoid(g.Linear(n, projection(f"{name}_gate", b.hidden, 1).take([0] * inner)))
+    return linear(b.act(gate) * up * weight, f"{name}.down_proj", inner, b.hidden)
 
 
-def _attention(d: GraphBuilder, n: g.Value, layer: str, first_position: int) -> g.Value:
+def _attention(b: GraphBuilder, n: g.Value, layer: str, first_position: int) -> g.Value:
     """Wo (Attention(q, k, v) * sigmoid(gate)). In Wq, each head's gate follows its query."""
-    name, dim, width = f"{layer}.self_attn", d.heads.dim, d.heads.queries * d.heads.dim
-    biased = d.config.flag("attention_bias", False)
-    both = projection(f"{name}.q_proj", d.hidden, 2 * width, biased)
+    name, dim, width = f"{layer}.self_attn", b.heads.dim, b.heads.queries * b.heads.dim
+    biased = b.config.flag("attention_bias", False)
+    both = projection(f"{name}.q_proj", b.hidden, 2 * width, biased)
     q, gate = (
         both.take([row for at in range(start, 2 * width, 2 * dim) for row in range(at, at + dim)])
         for start in (0, dim)
     )
-    out = projection(f"{name}.o_proj", width, d.hidden, biased)
-    qkv = [q, *d.qkv(layer, biased)[1:]]
-    plain = d.attention(n, layer, qkv=qkv, out=out, first_position=first_position)
+    out = projection(f"{name}.o_proj", width, b.hidden, biased)
+    qkv = [q, *b.qkv(layer, biased)[1:]]
+    plain = b.attention(n, layer, qkv=qkv, out=out, first_position=first_position)
     assert isinstance(plain, g.Linear)
     return g.Linear(plain.x * g.Sigmoid(g.Linear(n, gate)), out)
 
 
-def _delta(d: GraphBuilder, n: g.Value, layer: str) -> g.Value:
-    name, heads = f"{layer}.linear_attn", _delta_heads(d.config)
+def _delta(b: GraphBuilder, n: g.Value, layer: str) -> g.Value:
+    name, heads = f"{layer}.linear_attn", _delta_heads(b.config)
     values = heads.values * heads.value_dim
     channels = 2 * heads.keys * heads.key_dim + values
     widths = {"qkv": channels, "z": values, "b": heads.values, "a": heads.values}
     mixed = g.GatedDelta(
-        [linear(n, f"{name}.in_proj_{part}", d.hidden, width) for part, width in widths.items()],
+        [linear(n, f"{name}.in_proj_{part}", b.hidden, width) for part, width in widths.items()],
         heads,
         conv_weight=g.Tensor(f"{name}.conv1d.weight", (channels, 1, heads.conv_kernel)),
         a_log=g.Tensor(f"{name}.A_log", (heads.values,)),
         dt_bias=g.Tensor(f"{name}.dt_bias", (heads.values,)),
         norm_weight=g.Tensor(f"{name}.norm.weight", (heads.value_dim,)),  # No 1 is added to it.
-        eps=d.eps,
+        eps=b.eps,
     )
-    return linear(mixed, f"{name}.out_proj", values, d.hidden)
+    return linear(mixed, f"{name}.out_proj", values, b.hidden)
 
 
 def _delta_heads(config: Config) -> g.DeltaHeads:
@@ -107,11 +107,11 @@ def _delta_heads(config: Config) -> g.DeltaHeads:
     return g.DeltaHeads(keys, values, key_dim, value_dim, size("linear_conv_kernel_dim", 4))
 
 
-def _layer_kinds(d: GraphBuilder) -> list[str]:
-    every = d.config.size("full_attention_interval", 4)
-    usual = [LINEAR if (index + 1) % every else FULL for index in range(d.layers)]
-    kinds = d.config.items("layer_types", str) or usual
-    if len(kinds) != d.layers or set(kinds) - {LINEAR} != {FULL}:
-        rule = f"must list {LINEAR} or, at least once, {FULL} for each of the {d.layers} layers"
-        raise d.config.error("layer_types", rule)
+def _layer_kinds(b: GraphBuilder) -> list[str]:
+    every = b.config.size("full_attention_interval", 4)
+    usual = [LINEAR if (index + 1) % every else FULL for index in range(b.layers)]
+    kinds = b.config.items("layer_types", str) or usual
+    if len(kinds) != b.layers or set(kinds) - {LINEAR} != {FULL}:
+        rule = f"must list {LINEAR} or, at least once, {FULL} for each of the {b.layers} layers"
+        raise b.config.error("layer_types", rule)
     return kinds

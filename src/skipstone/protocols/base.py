@@ -44,6 +44,7 @@ class GenerationBody(Body, kw_only=True):
     ID_PREFIX: ClassVar[str]  # Of a reply's id.
 
     def to_request(self) -> ChatRequest | CompletionRequest:
+        """Runs off the event loop. Raises a RequestError for what the protocol forbids."""
         raise NotImplementedError
 
     def renderer(self, generation: Generation, reply_id: str) -> Renderer:

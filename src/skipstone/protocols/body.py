@@ -14,7 +14,7 @@ from skipstone.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-# Tokenizing takes over a hundred times a text's size in memory, so larger bodies take turns.
+# Tokenizing takes over 100 times a text's size in memory, so larger bodies run one at a time.
 LARGE_BODY_BYTES = 64 * 1024
 _LOGGED_FIELDS = 8  # Of one request, so that a body cannot flood the log.
 

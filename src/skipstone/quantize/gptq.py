@@ -77,13 +77,13 @@ def quantize_linear(
         for rows in _chunks(projection.weight):
             FloatMatrix(tensors, projection.weight, rows).column_sumsq(weight_sumsq)
 
-    feedback, gain = None, random_signs(width).astype(np.float32)
+    gptq, gain = None, random_signs(width).astype(np.float32)
     if op.name in log.observers:  # An untied embedding has no input, and is only rotated.
         input_sumsq = (log.observers[op.name].power + _PRIOR_ROWS) * norm * norm
         smooth = smoothing_gain if kind == "q8" else gptq_smoothing_gain
         gain = (gain * smooth(input_sumsq, weight_sumsq)).astype(np.float32)
         if kind != "q8":
-            feedback = _factor_hessian(runtime, log, op, gain * norm)
+            gptq = _factor_hessian(runtime, log, op, gain * norm)
 
     factors = np.pad(1 / gain, (0, pad_to_tile(width) - width)).astype(np.float32)
     for weight in (projection.weight for projection in op.projections):
@@ -92,7 +92,7 @@ def quantize_linear(
         for rows in _chunks(weight):
             matrix, out = FloatMatrix(tensors, weight, rows), (codes[rows], scales[rows])
             _core.quantize_rows(
-                runtime, matrix.bytes, matrix.type, factors, feedback, _core.DType[kind], *out
+                runtime, matrix.bytes, matrix.type, factors, gptq, _core.DType[kind], *out
             )
         yield QuantizedMatrix(kind, codes, scales, gain)
 

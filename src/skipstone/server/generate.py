@@ -81,7 +81,7 @@ class _GenerationResponse(Response):
             await self._flush(last=True)
         finally:
             if self._admitted:
-                exchange.notes.update(monitor.close(failed))
+                exchange.log_fields.update(monitor.close(failed))
             state.trim_heap_soon()
 
     def _admit(self) -> None:
@@ -96,7 +96,7 @@ class _GenerationResponse(Response):
         self._exchange.acquire(state.sequences, sequences - 1)  # Reading the body took the first.
         if seeds := state.seeds:
             self._generation.reseed(lambda: seeds.getrandbits(64))
-        self._generation.lead_s = time.perf_counter() - self._exchange.started
+        self._generation.setup_s = time.perf_counter() - self._exchange.started
         self._admitted = True
 
     async def _collect(self, running: UpdateStream) -> None:

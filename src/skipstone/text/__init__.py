@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, incremental detokenising and stop matching."""
+"""Text to tokens and back: the tokenizer, incremental detokenizing and stop matching."""

@@ -2,7 +2,7 @@
 
 A chat template mixes its own control tokens with users' text, and afterwards nothing tells them
 apart. So `shield` first inserts a secret mark into each one that a user typed, and `encode` removes
-the marks and tokenises those as ordinary text.
+the marks and tokenizes those as ordinary text.
 """
 
 import re

@@ -17,9 +17,9 @@ from skipstone.text.tiktoken import from_tiktoken
 
 _REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Tokenising takes about 150 bytes of scratch memory for each character.
+# Tokenizing takes about 150 bytes of scratch memory for each character.
 _LONG_CHARS = 2**16
-# After a longer text the heap is trimmed, or each thread that tokenises would keep its scratch.
+# After a longer text the heap is trimmed, or each thread that tokenizes would keep its scratch.
 _TRIM_CHARS = 2**13
 
 
@@ -88,7 +88,7 @@ class Tokenizer:
         return self._missing_bos + ids if add_special_tokens else ids
 
     def check(self, text: str, limit: int | None = None) -> None:
-        """Refuse invalid Unicode, or a text far past `limit`, without tokenising all of it."""
+        """Refuse invalid Unicode, or a text far past `limit`, without tokenizing all of it."""
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -30,8 +30,8 @@ from skipstone.quantize.layout import Arrays
 _MAX_REPLAY_ROWS = 128  # In one pass that rebuilds a recurrent state.
 # `FusedDecoder` keeps its buffer of logits, which a larger batch would grow for little gain.
 _MAX_FUSED_ROWS = 32
-# No check can save a pass whose file is truncated as it runs, so checking between passes that are
-# closer than this would protect next to nothing, and take a tenth of Python's time.
+# The weights' file is checked for truncation only after a pause this long. No check can protect a
+# pass that is running, and one before every pass would take a tenth of Python's time.
 _MIN_CHECK_GAP_S = 0.002
 
 

@@ -75,7 +75,7 @@ def _collect_stats(runtime: _core.Runtime, model: CpuModel, progress: Progress) 
 
     An EAGLE head runs as it would to draft, on the hidden states of its target as that samples.
     """
-    plan, writer = model.layout.plan, model.target or model
+    plan, generator = model.layout.plan, model.target or model
     observers = {op.name: _core.Observer(op.source.width) for op in plan.linears}
     for op in plan.linears:
         if op.routing not in (None, (1, 1)):
@@ -85,7 +85,7 @@ def _collect_stats(runtime: _core.Runtime, model: CpuModel, progress: Progress) 
     size = KVCacheSize(_Q8_SEQUENCES * pages_for(_Q8_LENGTH), _Q8_LENGTH)
     backend = CpuBackend(runtime, model.target or model, size, False, model.target and model)
     vocab_size = backend.info.vocab_size
-    texts = calibration_data.spread_prompts(writer.layout.checkpoint, vocab_size, _Q8_SEQUENCES)
+    texts = calibration_data.spread_prompts(generator.layout.checkpoint, vocab_size, _Q8_SEQUENCES)
     steps = continue_texts(backend, texts, _Q8_LENGTH, 0, progress, "Calibrating")
     for position, (spans, hidden) in enumerate(steps):
         if backend.drafter is None:

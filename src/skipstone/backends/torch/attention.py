@@ -67,7 +67,7 @@ class PagedAttention:
         self._device, self._slots = device, pages * PAGE_TOKENS
         # For each call in a pass, [slots, KV heads, key and value]. The first pass shows the sizes.
         self.layers: list[Tensor] = []
-        self._batch: _Step | None = None
+        self._step: _Step | None = None
 
     def resize(self, pages: int) -> None:
         """Forgets what the pages held."""
@@ -82,7 +82,7 @@ class PagedAttention:
     def begin(self, spans: Sequence[Span], pages: Callable[[StateId], list[int]]) -> None:
         slots = [slot_mapping(pages(s.state), s.start + len(s.tokens)) for s in spans]
         written = np.concatenate([own[s.start :] for s, own in zip(spans, slots, strict=True)])
-        self._batch = _Step(spans, slots, self._tensor(written))
+        self._step = _Step(spans, slots, self._tensor(written))
 
     def attend(
         self,
@@ -95,25 +95,25 @@ class PagedAttention:
         s_aux: Tensor | None = None,  # For each head, the logit of its attention sink.
         **others: object,
     ) -> tuple[Tensor, None]:
-        batch, rule = self._batch, attention_mask
-        if batch is None or not isinstance(rule, MaskRule):
+        step, rule = self._step, attention_mask
+        if step is None or not isinstance(rule, MaskRule):
             raise UnbatchableError("it makes its own attention mask")
         for name in others.keys() - _IGNORED:
             if others[name] is not None:
                 raise UnbatchableError(f"its attention takes `{name}`")
         fresh = torch.cat((key, value), -1)[0].transpose(0, 1)
-        if batch.calls == len(self.layers):
+        if step.calls == len(self.layers):
             self.layers.append(self._empty(fresh))
-        stored = self.layers[batch.calls]
-        batch.calls += 1
-        stored.index_copy_(0, batch.written, fresh)
+        stored = self.layers[step.calls]
+        step.calls += 1
+        stored.index_copy_(0, step.written, fresh)
 
-        if rule not in batch.groups:
-            batch.groups[rule] = [self._group(batch, rule, m) for m in _group_spans(batch.spans)]
+        if rule not in step.groups:
+            step.groups[rule] = [self._group(step, rule, m) for m in _group_spans(step.spans)]
         _, heads, rows, width = query.shape
         scale = width**-0.5 if scaling is None else scaling
         queries, out = query[0].transpose(0, 1), None
-        for group in batch.groups[rule]:
+        for group in step.groups[rule]:
             slots = group.slots
             held = stored[slots] if isinstance(slots, slice) else stored.index_select(0, slots)
             held = held.view(group.count, -1, *stored.shape[1:]).transpose(1, 2)
@@ -132,10 +132,10 @@ class PagedAttention:
         assert out is not None
         return out, None
 
-    def _group(self, batch: _Step, rule: MaskRule, members: Sequence[int]) -> _SpanGroup:
-        length = len(batch.spans[members[0]].tokens)
+    def _group(self, step: _Step, rule: MaskRule, members: Sequence[int]) -> _SpanGroup:
+        length = len(step.spans[members[0]].tokens)
         offsets = np.arange(length)
-        positions = np.array([batch.spans[at].start for at in members])[:, None] + offsets
+        positions = np.array([step.spans[at].start for at in members])[:, None] + offsets
         keys = np.arange(positions.max() + 1)
         zero = self._tensor(np.zeros((1, 1, 1, 1), np.int64))
         q_pos = self._tensor(positions[:, None, :, None])
@@ -150,11 +150,11 @@ class PagedAttention:
             mask = torch.zeros_like(allowed, dtype=self.layers[0].dtype)
             mask.masked_fill_(~allowed, -torch.inf)
         # Padding repeats a span's own last key. Another's might hold NaN, which no mask removes.
-        slots = np.concatenate([batch.slots[at].take(keys, mode="clip") for at in members])
+        slots = np.concatenate([step.slots[at].take(keys, mode="clip") for at in members])
         in_order = len(members) == 1 and (np.diff(slots) == 1).all()
         rows = None
-        if len(members) < len(batch.spans):
-            firsts = np.cumsum([0, *(len(span.tokens) for span in batch.spans)])
+        if len(members) < len(step.spans):
+            firsts = np.cumsum([0, *(len(span.tokens) for span in step.spans)])
             rows = self._tensor((firsts[list(members), None] + offsets).ravel())
         where = slice(int(slots[0]), int(slots[-1]) + 1) if in_order else self._tensor(slots)
         return _SpanGroup(len(members), rows, where, mask)

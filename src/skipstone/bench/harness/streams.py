@@ -100,9 +100,9 @@ async def _send_all(
 
 
 def _parse(label: str, sent_at: float, recorder: _ResponseRecorder) -> TimedReply:
-    recording = RawResponse(sent_at, recorder.parser.get_status_code(), pieces=recorder.pieces)
+    raw = RawResponse(sent_at, recorder.parser.get_status_code(), pieces=recorder.pieces)
     try:
-        output = MergedChunks(read_body(recording))
+        output = MergedChunks(read_body(raw))
     except (APIError, InvalidResponseError) as error:
         raise BenchError(f"{label} cannot be measured. {error}") from error
     return TimedReply(sent_at, output.content, output.usage)

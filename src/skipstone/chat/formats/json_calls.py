@@ -104,7 +104,7 @@ def _arguments(item: dict[str, Any]) -> Any:
     for key in ("arguments", "parameters"):
         if key in item:
             return {} if item[key] is None else item[key]
-    if item.keys() - {"name", "id", "type"}:  # They are somewhere else, and would be lost.
+    if item.keys() - {"name", "id", "type"}:  # Arguments under another key would be lost.
         raise MalformedError
     return {}
 

@@ -28,7 +28,7 @@ class ChoiceState(SequenceState):
         super().__init__(order=order, tokens=[], cache_key=request.cache_key)
         self.decoding, self.request, self.index = decoding, request, index
         self.num_generated = 0  # Tokens that have been made into deltas.
-        self.held_deltas: list[Delta] = []  # Only in a ranked request, as is the next.
+        self.held_deltas: list[Delta] = []  # This and the next are for ranked requests only.
         self.cumulative_logprob = 0.0
         self._rule = _sampling_rule(params, index)
         self._detokenizer = Detokenizer(

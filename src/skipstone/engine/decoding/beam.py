@@ -115,7 +115,7 @@ def _find_candidates(
     width, top = request.params.beam_width or 1, request.params.logprobs
     row = logits[draw.row]
     count = min(width + max(width, len(request.stop_token_ids)), len(row))
-    # NumPy's exp and log differ between machines, so the normaliser comes from the sampler.
+    # NumPy's exp and log differ between machines, so the normalizer comes from the sampler.
     (raw,) = sampler.score(logits, [draw.row], [0], [1 if top is None else max(count, top)])
     likeliest, its_logprob = raw.top[0]
     gains = _apply_penalties(row - row[likeliest] + np.float32(its_logprob), draw)

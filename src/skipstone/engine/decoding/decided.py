@@ -11,7 +11,7 @@ from skipstone.types import Capture, Origin, TokenLogprob
 
 _APPEND = "__LIST_APPEND:"
 # A grammar may report a capture before the tokens of its last few forced bytes are decided. One
-# that is still missing this many bytes later is of a stop, and was never part of the text.
+# that is still missing this many bytes later captured a stop string, which is not in the text.
 _MAX_CAPTURE_LAG_BYTES = 64
 _end = attrgetter("end")
 

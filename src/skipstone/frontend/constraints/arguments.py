@@ -130,7 +130,7 @@ def _string(schema: Schema, closing: str) -> str:
     _check(schema)
     parts = [without(closing)]
     if schema.keys() & {"minLength", "maxLength"}:
-        parts.append(regex(f"(?s:.){_counts(schema, 'Length')}"))
+        parts.append(regex(f"(?s:.){_repetition(schema, 'Length')}"))
     if pattern := schema.get("pattern"):
         before = "" if pattern.startswith("^") else ANY
         after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else ANY
@@ -139,9 +139,9 @@ def _string(schema: Schema, closing: str) -> str:
     return f"({' & '.join(parts)})"
 
 
-def _counts(schema: Schema, noun: str, less: int = 0) -> str:
-    least, most = schema.get(f"min{noun}", 0), schema.get(f"max{noun}")
-    return f"{{{max(0, int(least) - less)},{'' if most is None else int(most) - less}}}"
+def _repetition(schema: Schema, noun: str, less: int = 0) -> str:
+    minimum, maximum = schema.get(f"min{noun}", 0), schema.get(f"max{noun}")
+    return f"{{{max(0, int(minimum) - less)},{'' if maximum is None else int(maximum) - less}}}"
 
 
 def _members(schema: Schema) -> list[tuple[str, Any, bool]] | None:
@@ -156,11 +156,11 @@ def _members(schema: Schema) -> list[tuple[str, Any, bool]] | None:
 
 
 class TaggedWriter(_ArgumentsWriter):
-    def __init__(self, lark: LarkWriter, root: Schema, form: TaggedFormat) -> None:
+    def __init__(self, lark: LarkWriter, root: Schema, call_format: TaggedFormat) -> None:
         super().__init__(lark, root)
-        self._form = form
+        self._call_format = call_format
         # GLM-4.5 shares its format with GLM-4.7, but ends a line before each of these tags.
-        self._gap = r'"\n"?' if isinstance(form, Glm47) else ""
+        self._gap = r'"\n"?' if isinstance(call_format, Glm47) else ""
 
     def arguments(self) -> str:
         for keyword in sorted(self._root.keys() & _COMBINING):  # The parser could not type them.
@@ -179,7 +179,7 @@ class TaggedWriter(_ArgumentsWriter):
     def _member(self, key: str | None, schema: Any) -> str:
         if key is not None and not (key.isprintable() and {"<", ">"}.isdisjoint(key)):
             raise _unenforced("properties")
-        (opening, closing), text = self._form.tags("\0"), self._lark.text
+        (opening, closing), text = self._call_format.tags("\0"), self._lark.text
         before, _, after = opening.partition("\0")
         ended, tag, rest = after.partition("<arg_value>")
         named = f"{text(before)} {_KEY if key is None else lark_literal(key)} {text(ended)}"
@@ -192,8 +192,8 @@ class TaggedWriter(_ArgumentsWriter):
         if any(o.get("type") == "string" for o in options) and not _restricts(schema):
             return lark.until(without(marker), closing)  # However it is typed, it fits.
         # The parser reads text as JSON if it can, where the schema has a type for that.
-        taken = "".join(_FIRST_BYTES.get(_type_of(option), "") for option in options)
-        plain = f" & ~/(?s:\\s*[{taken}].*)/" if taken else ""
+        json_starts = "".join(_FIRST_BYTES.get(_type_of(option), "") for option in options)
+        plain = f" & ~/(?s:\\s*[{json_starts}].*)/" if json_starts else ""
         texts, others = [], []
         for option in options:
             if "const" in option:
@@ -219,9 +219,9 @@ def _restricts(schema: Any) -> bool:
 
 
 class GemmaWriter(_ArgumentsWriter):
-    def __init__(self, lark: LarkWriter, root: Schema, form: Gemma4, prefix: str) -> None:
+    def __init__(self, lark: LarkWriter, root: Schema, call_format: Gemma4, prefix: str) -> None:
         super().__init__(lark, root)
-        self._form = form
+        self._call_format = call_format
         self._prefix = prefix
         self._rules: dict[str, str] = {}  # Named before they are written, so that they can recur.
 
@@ -236,9 +236,9 @@ class GemmaWriter(_ArgumentsWriter):
         return name
 
     def _option(self, schema: Schema) -> str:
-        lark, quote = self._lark, self._form.quote
+        lark, quote = self._lark, self._call_format.quote
         if "const" in schema:
-            return lark.text(self._form.arguments({"": schema["const"]})[2:-1])
+            return lark.text(self._call_format.arguments({"": schema["const"]})[2:-1])
         if schema["type"] == "string":
             return f"{lark.text(quote)} {lark.until(_string(schema, quote), quote)}"
         if schema["type"] == "array":
@@ -254,7 +254,9 @@ class GemmaWriter(_ArgumentsWriter):
         if items is False or schema.get("maxItems") == 0:
             return '"[" "]"'
         item = self._value(items)
-        more = "" if schema.get("maxItems") == 1 else f'("," {item}){_counts(schema, "Items", 1)}'
+        more = (
+            "" if schema.get("maxItems") == 1 else f'("," {item}){_repetition(schema, "Items", 1)}'
+        )
         return f'"[" ({item} {more}){"" if schema.get("minItems") else "?"} "]"'
 
     def _object(self, schema: Schema) -> str:

@@ -82,7 +82,7 @@ class LarkWriter:
         self._lines.append(f"{name}: {expression or lark_literal('')}")
 
     def charge(self, size: int) -> None:
-        """Charge the size limit as work is done: a small schema with `$ref`s can be gigabytes."""
+        """Count towards the size limit: a small schema with `$ref`s can expand to gigabytes."""
         self._left -= size
         if self._left < 0:
             raise too_large()

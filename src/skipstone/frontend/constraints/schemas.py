@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 Schema: TypeAlias = dict[str, Any]
 
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 # With one of these, an object's keys may be listed elsewhere than in its own `properties`.
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
 SOMETIMES_REFUSED = frozenset({"format", "oneOf", "minProperties", "maxProperties"})
@@ -26,9 +26,9 @@ def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
         return schema
     copy = dict(change(schema))
     for keyword, value in copy.items():
-        if keyword in _HOLD_SCHEMAS:
+        if keyword in _SUBSCHEMA_KEYWORDS:
             copy[keyword] = map_schemas(value, change)
-        elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+        elif keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
             copy[keyword] = {name: map_schemas(item, change) for name, item in value.items()}
     return copy
 

@@ -22,7 +22,7 @@ from skipstone.types import Constraint
 
 _MAX_CACHED = 4096
 # Why a schema cannot be enforced, or "", by its digest. An agent sends the same tools every turn.
-_errors: dict[bytes, str] = {}
+_schema_errors: dict[bytes, str] = {}
 # A reply may be a call or a JSON answer only while the lexer splits both at the same places.
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |[{}]|[^"{}]+|"')
 
@@ -88,13 +88,13 @@ def _schema_error(model: LoadedModel, call_format: CallFormat, schema: Schema) -
     if schema["type"] != "object":
         return 'The `type` of its `parameters` must be "object".'
     key = hashlib.sha256(json.dumps([type(call_format).__name__, schema]).encode()).digest()
-    if (problem := _errors.get(key)) is None:
+    if (problem := _schema_errors.get(key)) is None:
         problem = _compile_error(model, Constraint(json=schema))
         if not problem and call_format.syntax != "json":
             problem = _arguments_error(model, call_format, schema)
-        if len(_errors) >= _MAX_CACHED:
-            _errors.clear()
-        _errors[key] = problem
+        if len(_schema_errors) >= _MAX_CACHED:
+            _schema_errors.clear()
+        _schema_errors[key] = problem
     return problem
 
 
@@ -175,13 +175,13 @@ class _CallGrammar:
         """One call of any tool, without the prefix that is already `written`."""
         lark, call_format = self._lark, self._call_format
         if isinstance(call_format, MistralArray):  # Its calls share one marker and one list.
-            item = self._any(f"{call_format.opening}[", "}")
+            item = self._any_tool(f"{call_format.opening}[", "}")
             more = "" if self._format.one_call else f'(", " {item})*'
             opening = lark.text(call_format.opening.removeprefix(written))
             return f'{opening} " "? "[" {item} {more} "]"'
-        return self._any(written, call_format.closing)
+        return self._any_tool(written, call_format.closing)
 
-    def _any(self, written: str, closing: str) -> str:
+    def _any_tool(self, written: str, closing: str) -> str:
         lark, options = self._lark, []
         for name, arguments in self._arguments.items():
             begin = self._call_format.begin(name).removeprefix(written)

@@ -104,7 +104,7 @@ class _ChatRenderer(ChunkRenderer):
 
         chunks, delta = [], update.delta
         if update.is_first:
-            # The role waits for the first token, so that timing the first chunk times that too.
+            # The role is sent with the first token, since clients time the first chunk as TTFT.
             role = chunk({"role": "assistant", "content": update.prompt.echo})
             chunks.append(role | self._describe_prompt(update))
         fields = tokens.annotations(self._tokenizer, delta)

@@ -16,7 +16,7 @@ from skipstone.text.detokenizer import Detokenizer
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only.
 MAX_PROMPTS = 4096
-# A reply repeats them for every choice at no cost in passes, so only this bounds its size.
+# Every choice repeats the prompt's logprobs at no cost in compute, so only this bounds a reply.
 MAX_PROMPT_LOGPROBS = 2**22
 
 _TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}

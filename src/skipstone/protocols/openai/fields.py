@@ -85,8 +85,8 @@ class SamplingFields(ConstraintFields, kw_only=True, dict=True):
         for name, value in config.request_fields().items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
-        if config.end_ids and not self.ignore_eos:  # They take the place of the model's own.
-            self.stop_token_ids = [*(self.stop_token_ids or ()), *config.end_ids]
+        if config.eos_token_ids and not self.ignore_eos:  # They replace the model's own.
+            self.stop_token_ids = [*(self.stop_token_ids or ()), *config.eos_token_ids]
             self.ignore_eos = True
         if (limit := self.truncate_prompt_tokens) is not None and limit < 1 and limit != -1:
             raise RequestError(

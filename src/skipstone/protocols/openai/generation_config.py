@@ -83,7 +83,7 @@ class GenerationConfig(msgspec.Struct):
         return fields
 
     @property
-    def end_ids(self) -> list[int]:
+    def eos_token_ids(self) -> list[int]:
         ids = self.eos_token_id
         return [ids] if isinstance(ids, int) else ids or []
 

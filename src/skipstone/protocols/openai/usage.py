@@ -1,4 +1,4 @@
-"""What a request cost, in the forms of OpenAI, MTPLX and guidance."""
+"""A request's usage and timings, as clients of OpenAI, MTPLX and guidance read them."""
 
 import mmap
 import operator

@@ -13,7 +13,7 @@ from skipstone.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics")  # Their successes are logged only at the debug level.
 
 
 class AccessLog:
@@ -40,14 +40,14 @@ class AccessLog:
             self._log(scope, exchange, status)
 
     def _log(self, scope: Scope, exchange: Exchange, status: int) -> None:
-        # Only the server's own paths are logged. Any other is the user's text.
+        # Only routes' paths are logged. Any other is the client's text, and might be private.
         path = scope["path"]
         if path not in self._routes:
             path = getattr(scope.get("route"), "path_format", "(unknown)")
         level = logging.DEBUG if path in _POLLED and status == 200 else logging.INFO
         if logger.isEnabledFor(level):
             elapsed_s = time.perf_counter() - exchange.started
-            notes = {"id": exchange.id, **exchange.notes, "elapsed_s": f"{elapsed_s:.3f}"}
+            fields = {"id": exchange.id, **exchange.log_fields, "elapsed_s": f"{elapsed_s:.3f}"}
             # Escaped, because a model's name may come from a folder's.
-            fields = " ".join(f"{key}={ascii(str(value))[1:-1]}" for key, value in notes.items())
-            logger.log(level, "%s %s %d %s", scope["method"], path, status, fields)
+            text = " ".join(f"{key}={ascii(str(value))[1:-1]}" for key, value in fields.items())
+            logger.log(level, "%s %s %d %s", scope["method"], path, status, text)

@@ -20,7 +20,7 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
 async def _receive(request: Request) -> bytes:
     exchange = Exchange.of(request.scope)
     state, settings = exchange.state, exchange.state.settings
-    exchange.acquire(state.sequences, 1)  # First, so that a full server reads nothing.
+    exchange.acquire(state.sequences, 1)  # Before reading, so that a full server reads nothing.
     declared = int(request.headers.get("content-length", 0))
     data, pieces = bytearray(), request.stream()
     exchange.cleanup.callback(lambda: state.body_bytes.release(exchange.body_bytes))

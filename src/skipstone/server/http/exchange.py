@@ -23,6 +23,8 @@ _ID = re.compile(rb"[!-~]{1,200}")  # It goes into a header and a log line.
 
 
 class Exchange:
+    """One request and its response. The access log makes it, and `of` finds it in the scope."""
+
     def __init__(
         self, state: ServerState, scope: Scope, send: Send, error_format: ErrorFormat
     ) -> None:
@@ -33,10 +35,10 @@ class Exchange:
         self._send = send
         self.cleanup = ExitStack()  # Unwound when the response has ended.
         self.body_bytes = 0
-        self.notes: dict[str, object] = {}  # For the log line, so never the user's text.
+        self.log_fields: dict[str, object] = {}  # Never the user's text.
         given = header(scope, b"x-request-id")
-        self._named = bool(_ID.fullmatch(given))
-        self.id = given.decode() if self._named else uuid4().hex
+        self._id_is_final = bool(_ID.fullmatch(given))
+        self.id = given.decode() if self._id_is_final else uuid4().hex
 
     @staticmethod
     def of(scope: Scope) -> "Exchange":
@@ -45,8 +47,8 @@ class Exchange:
 
     def reply_id(self, prefix: str) -> str:
         """One id for the body and the header: the client's, or else one in OpenAI's style."""
-        if not self._named:
-            self.id, self._named = f"{prefix}-{self.id}", True
+        if not self._id_is_final:
+            self.id, self._id_is_final = f"{prefix}-{self.id}", True
         return self.id
 
     def send_body(self, data: bytes, *, last: bool = False) -> Awaitable[None]:
@@ -67,12 +69,12 @@ async def hold_model(http: Request, name: str | None) -> LoadedModel:
     """The model of that name, loaded if need be. It stays loaded until the response has ended."""
     exchange = Exchange.of(http.scope)
     models = exchange.state.models
-    slot = await models.find(name)
-    exchange.notes["model"] = slot.name
-    exchange.cleanup.enter_context(models.hold(slot))
-    if model := slot.ready:
+    pooled = await models.find(name)
+    exchange.log_fields["model"] = pooled.name
+    exchange.cleanup.enter_context(models.hold(pooled))
+    if model := pooled.ready:
         return model
-    return await while_connected(models.load(slot), http.receive)
+    return await while_connected(models.load(pooled), http.receive)
 
 
 async def run_in_thread(http: Request, work: Callable[[], T]) -> T:
@@ -81,24 +83,24 @@ async def run_in_thread(http: Request, work: Callable[[], T]) -> T:
     if exchange.body_bytes < LARGE_BODY_BYTES:
         return await loop.run_in_executor(None, work)
 
-    async def in_turn() -> T:
+    async def on_large_body_thread() -> T:
         return await loop.run_in_executor(exchange.state.large_body_thread, work)
 
-    return await while_connected(in_turn(), http.receive)
+    return await while_connected(on_large_body_thread(), http.receive)
 
 
 async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """Cancel `work` if the client disconnects, which may be long before the first write."""
     working = asyncio.create_task(work)
-    leaving = asyncio.create_task(_disconnect(receive))
+    disconnecting = asyncio.create_task(_disconnect(receive))
     try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((working, disconnecting), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             raise ClientDisconnect
         return working.result()
     finally:
         working.cancel()
-        leaving.cancel()
+        disconnecting.cancel()
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -43,7 +43,7 @@ class HttpServer(uvicorn.Server):
         self._stopping = asyncio.Event()
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        """The process is the server's from here on, so a crash may say where it happened."""
+        """The server owns the process, so it may install handlers that explain a crash."""
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
         _core.explain_bus_errors()

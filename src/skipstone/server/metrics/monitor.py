@@ -51,18 +51,18 @@ class RequestMonitor:
 
     def close(self, failed: bool) -> dict[str, object]:
         """Count the choices that never finished, and give the fields for the access log."""
-        notes: dict[str, object] = {
+        fields: dict[str, object] = {
             "prompt_tokens": sum(len(prompt.token_ids) for prompt in self._generation.prompts),
             "completion_tokens": sum(self._generated),
         }
         if summary := self._summary:
-            notes["cached_tokens"] = summary.cached_tokens
-            notes["ttft_s"] = f"{summary.ttft_s:.3f}"
-            notes["decode_tok_s"] = f"{summary.decode_tokens_per_s:.1f}"
+            fields["cached_tokens"] = summary.cached_tokens
+            fields["ttft_s"] = f"{summary.ttft_s:.3f}"
+            fields["decode_tok_s"] = f"{summary.decode_tokens_per_s:.1f}"
         else:
-            notes["ended"] = reason = "error" if failed else "abort"
+            fields["ended"] = reason = "error" if failed else "abort"
             self._metrics.finished[reason] += self._unfinished
-        return notes
+        return fields
 
     def _observe(self, usage: Usage) -> None:
         self._metrics.counters.update(
@@ -70,7 +70,7 @@ class RequestMonitor:
             prefix_cache_queries=usage.prompt_tokens,
             prefix_cache_hits=usage.cached_tokens,
         )
-        ttft_s = self._generation.lead_s + usage.queue_s + usage.prefill_s
+        ttft_s = self._generation.setup_s + usage.queue_s + usage.prefill_s
         seconds = {
             "time_to_first_token": ttft_s,
             "e2e_request_latency": ttft_s + usage.decode_s,

@@ -1,6 +1,6 @@
 """Running totals for `/metrics`.
 
-They are plain numbers because importing prometheus_client takes 17 ms, which is 4% of a start. It
+They are plain numbers because importing prometheus_client takes 17 ms, 4% of start-up. It
 is imported only to write them out.
 """
 

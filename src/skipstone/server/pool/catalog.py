@@ -64,10 +64,10 @@ class Catalog:
         return WORKING_BYTES + estimate.weight_bytes + estimate.kv_bytes
 
     def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
-        """`spare_bytes` is what other models leave beyond `min_bytes`, if there are any."""
+        """`spare_bytes` is the free memory beyond `min_bytes`; None if no other model is loaded."""
         options, overrides = self.options, {}
         if spare_bytes is not None and not (options.kv_cache_bytes or options.kv_cache_tokens):
-            # The usual default would count on memory that their KV caches are yet to fill.
+            # The default size would count on memory that other models' KV caches have yet to fill.
             estimate = registry.estimate_memory(Checkpoint(folder), options)
             if estimate.exact or not options.max_model_len:  # A guess might not hold that length.
                 share = min(estimate.kv_bytes + spare_bytes // 4, DEFAULT_KV_BYTES)

@@ -46,7 +46,7 @@ class PooledModel:
 
 
 class ModelPool:
-    """`resident` stays loaded, and answers to `aliases` too. `catalog`'s load on demand."""
+    """`resident` stays loaded, and also answers to `aliases`. `catalog`'s models load on demand."""
 
     def __init__(
         self,
@@ -60,10 +60,10 @@ class ModelPool:
         self.created = int(time.time())
         self._catalog = catalog
         self._idle_timeout_s = idle_timeout_s
-        self._slots: dict[str, PooledModel] = {}  # By every name that has been asked for and found.
+        self._models: dict[str, PooledModel] = {}  # By every name that has been found.
         if resident:
-            slot = PooledModel(resident.name, None, resident)
-            self._slots = dict.fromkeys([resident.name, *aliases], slot)
+            pooled = PooledModel(resident.name, None, resident)
+            self._models = dict.fromkeys([resident.name, *aliases], pooled)
         self.default = resident.name if resident else catalog.default if catalog else ""
         self._load_lock = asyncio.Lock()  # Concurrent loads would count on the same memory.
         self._closing: set[asyncio.Future[None]] = set()
@@ -71,21 +71,21 @@ class ModelPool:
 
     @property
     def loaded(self) -> list[LoadedModel]:
-        return [slot.model for slot in dict.fromkeys(self._slots.values()) if slot.model]
+        return [pooled.model for pooled in dict.fromkeys(self._models.values()) if pooled.model]
 
     async def listing(self) -> dict[str, LoadedModel | None]:
         """The names to offer, with the default first, and the models that are loaded."""
-        own = [name for name, slot in self._slots.items() if slot.entry is None]
+        resident = [name for name, pooled in self._models.items() if pooled.entry is None]
         others = await asyncio.to_thread(self._catalog.names) if self._catalog else []
-        slots = self._slots
-        return {name: slots[name].ready if name in slots else None for name in (*own, *others)}
+        ready = {name: pooled.ready for name, pooled in self._models.items()}
+        return {name: ready.get(name) for name in (*resident, *others)}
 
     async def find(self, name: str | None) -> PooledModel:
         """A request that names no model gets the default."""
         name = name or self.default
-        slot = self._slots.get(name) or self._slots.get(name.removesuffix("@main"))
-        if slot and (slot.model or slot.loading):
-            return slot
+        pooled = self._models.get(name) or self._models.get(name.removesuffix("@main"))
+        if pooled and (pooled.model or pooled.loading):
+            return pooled
         entry = await asyncio.to_thread(self._catalog.find, name) if self._catalog else None
         if entry is None:
             known = ", ".join(map(repr, list(await self.listing())[:10]))
@@ -96,38 +96,38 @@ class ModelPool:
                 param="model",
                 code="model_not_found",
             )
-        slot = self._slots[name] = self._slots.setdefault(
+        pooled = self._models[name] = self._models.setdefault(
             entry.name, PooledModel(entry.name, entry)
         )
-        if slot.entry:
-            slot.entry = entry  # The cache may have moved on to another commit.
-        return slot
+        if pooled.entry:
+            pooled.entry = entry  # The cache may have moved on to another commit.
+        return pooled
 
     @contextmanager
-    def hold(self, slot: PooledModel) -> Iterator[None]:
-        """Inside this, the slot's model is not unloaded."""
-        slot.holders += 1
+    def hold(self, pooled: PooledModel) -> Iterator[None]:
+        """The model is not unloaded inside this block."""
+        pooled.holders += 1
         try:
             yield
         finally:
-            slot.holders -= 1
-            slot.used_at = time.monotonic()
-            if slot.entry:
+            pooled.holders -= 1
+            pooled.used_at = time.monotonic()
+            if pooled.entry:
                 self._unload_idle()
 
-    async def load(self, slot: PooledModel) -> LoadedModel:
-        """Callers share one load, which goes on even if all of them leave."""
-        if model := slot.ready:
+    async def load(self, pooled: PooledModel) -> LoadedModel:
+        """Callers share one load, which continues even if all of them leave."""
+        if model := pooled.ready:
             return model
-        if slot.loading is None:
-            slot.loading = asyncio.create_task(self._load(slot))
-            slot.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(slot.loading)
+        if pooled.loading is None:
+            pooled.loading = asyncio.create_task(self._load(pooled))
+            pooled.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(pooled.loading)
 
     async def reset(self) -> None:
         """Unload the models that were loaded on demand: now, or as their requests end."""
-        for slot in self._slots.values():
-            slot.unload_when_idle = bool(slot.entry and (slot.model or slot.loading))
+        for pooled in self._models.values():
+            pooled.unload_when_idle = bool(pooled.entry and (pooled.model or pooled.loading))
         self._unload_idle()
         await self._wait_for_unloads()
 
@@ -135,32 +135,32 @@ class ModelPool:
         for model in self.loaded:
             model.close()
 
-    async def _load(self, slot: PooledModel) -> LoadedModel:
-        assert self._catalog and slot.entry  # noqa: PT018
+    async def _load(self, pooled: PooledModel) -> LoadedModel:
+        assert self._catalog and pooled.entry  # noqa: PT018
         catalog, loop, abandoned = self._catalog, asyncio.get_running_loop(), False
 
         def progress(stage: str, done: int, total: int) -> None:
             if abandoned:  # The one way to stop a thread that would keep the process for minutes.
                 raise EngineError("The server is stopping.")
-            for watcher in tuple(slot.watchers):
+            for watcher in tuple(pooled.watchers):
                 loop.call_soon_threadsafe(watcher, stage, done, total)
 
         try:
-            with self.hold(slot):
-                self._unload(slot, "its engine has died")
-                folder = await asyncio.to_thread(catalog.fetch, slot.entry, progress)
+            with self.hold(pooled):
+                self._unload(pooled, "its engine has died")
+                folder = await asyncio.to_thread(catalog.fetch, pooled.entry, progress)
                 async with self._load_lock:
                     spare = await self._make_room(catalog, folder)
                     model = await asyncio.to_thread(catalog.load, folder, spare, progress)
-                model.name, slot.model = slot.name, model
-                logger.info("Loaded %a.", slot.name)
+                model.name, pooled.model = pooled.name, model
+                logger.info("Loaded %a.", pooled.name)
                 return model
         except SkipstoneError as error:
-            logger.error("Cannot load %a: %a", slot.name, str(error))
-            raise _refusal(slot.name, error) from None
+            logger.error("Cannot load %a: %a", pooled.name, str(error))
+            raise _refusal(pooled.name, error) from None
         finally:
-            abandoned, slot.loading = True, None
-            slot.unload_when_idle &= slot.model is not None
+            abandoned, pooled.loading = True, None
+            pooled.unload_when_idle &= pooled.model is not None
 
     async def _make_room(self, catalog: Catalog, folder: Path) -> int | None:
         """Unload idle models until this one fits. Gives the spare bytes, or None if it is alone."""
@@ -181,28 +181,28 @@ class ModelPool:
 
     def _idle(self) -> list[PooledModel]:
         """The models that may be unloaded, with the longest unused first."""
-        slots = {slot for slot in self._slots.values() if slot.entry and slot.model}
-        return sorted((slot for slot in slots if not slot.holders), key=lambda slot: slot.used_at)
+        loaded = {each for each in self._models.values() if each.entry and each.model}
+        return sorted((each for each in loaded if not each.holders), key=lambda each: each.used_at)
 
     def _unload_idle(self, watch_memory: bool = False) -> None:
         if self._timer:
             self._timer.cancel()
         now = time.monotonic()
-        for slot in self._idle():
-            if slot.unload_when_idle:
-                self._unload(slot, "it was asked to go")
-            elif now - slot.used_at >= self._idle_timeout_s:
-                self._unload(slot, "it is idle")
+        for pooled in self._idle():
+            if pooled.unload_when_idle:
+                self._unload(pooled, "it was asked to go")
+            elif now - pooled.used_at >= self._idle_timeout_s:
+                self._unload(pooled, "it is idle")
         if watch_memory and (idle := self._idle()) and available_memory_bytes() < _LOW_MEMORY_BYTES:
             self._unload(idle[0], "memory is short")
         if idle := self._idle():
             wait_s = min(_MEMORY_CHECK_S, idle[0].used_at + self._idle_timeout_s - now)
             self._timer = asyncio.get_running_loop().call_later(wait_s, self._unload_idle, True)
 
-    def _unload(self, slot: PooledModel, reason: str) -> None:
-        model, slot.model, slot.unload_when_idle = slot.model, None, False
+    def _unload(self, pooled: PooledModel, reason: str) -> None:
+        model, pooled.model, pooled.unload_when_idle = pooled.model, None, False
         if model:
-            logger.info("Unloading %a: %s.", slot.name, reason)
+            logger.info("Unloading %a: %s.", pooled.name, reason)
             closing = asyncio.get_running_loop().run_in_executor(None, model.close)
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)

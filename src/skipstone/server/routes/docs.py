@@ -1,4 +1,4 @@
-"""The API's description of itself. What builds it loads on first use, to keep starts short."""
+"""`/openapi.json` and `/docs`. Their builders are imported on first use, for a quick start-up."""
 
 import asyncio
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from skipstone.protocols.wire import Json
 from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
 
-_NOTHING_LOADS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+_CSP_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
 
 async def openapi(http: Request) -> Response:
@@ -21,7 +21,7 @@ async def openapi(http: Request) -> Response:
 
 async def docs(http: Request) -> Response:
     """Show that description as a page, which loads nothing else."""
-    return HTMLResponse(await asyncio.to_thread(_page, http.app.routes), headers=_NOTHING_LOADS)
+    return HTMLResponse(await asyncio.to_thread(_page, http.app.routes), headers=_CSP_HEADERS)
 
 
 def _document(routes: Sequence[BaseRoute]) -> Json:

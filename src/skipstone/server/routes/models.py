@@ -55,8 +55,8 @@ async def list_models(http: Request) -> Response:
 async def show_model(http: Request) -> Response:
     """Describe one model, without loading it."""
     models, name = Exchange.of(http.scope).state.models, http.path_params["model"]
-    slot = await models.find(name)
-    return JsonResponse(_card(models, name or slot.name, slot.ready))
+    pooled = await models.find(name)
+    return JsonResponse(_card(models, name or pooled.name, pooled.ready))
 
 
 async def load_model(http: Request) -> Response:
@@ -103,18 +103,18 @@ class _LoadResponse(Response):
                 cached = await while_connected(self._load(), receive)
                 await self._send_status("ready", {"cached": cached})
             except ApiError as error:  # transformers' chat shows an event's message, not a body's.
-                self._exchange.notes["ended"] = "error"
+                self._exchange.log_fields["ended"] = "error"
                 await self._send_status("error", {"message": str(error)})
 
     async def _load(self) -> bool:
         models = self._exchange.state.models
-        slot = await models.find(self._name)
-        self._exchange.notes["model"] = slot.name
-        with models.hold(slot):
-            if slot.ready:
+        pooled = await models.find(self._name)
+        self._exchange.log_fields["model"] = pooled.name
+        with models.hold(pooled):
+            if pooled.ready:
                 return True
-            slot.watchers.append(self._on_progress)
-            loading = asyncio.create_task(models.load(slot))
+            pooled.watchers.append(self._on_progress)
+            loading = asyncio.create_task(models.load(pooled))
             try:
                 while self._progress or not loading.done():
                     if progress := self._progress:
@@ -124,7 +124,7 @@ class _LoadResponse(Response):
                 loading.result()
             finally:
                 loading.cancel()
-                slot.watchers.remove(self._on_progress)
+                pooled.watchers.remove(self._on_progress)
         return False
 
     def _on_progress(self, stage: str, done: int, total: int) -> None:

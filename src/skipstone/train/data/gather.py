@@ -35,7 +35,8 @@ def collect_examples(
     # Keys are hashes, so sorting shuffles, and a run that stops early has a fair sample.
     unique = sorted({item.key: item for item in inputs}.values(), key=lambda item: item.key)
     unique.sort(key=lambda item: item.states_file is None)  # Exported states cost least.
-    todo = [s for s in unique if s.key not in run.train.rows and s.key not in run.held_out.rows]
+    done = run.train.rows | run.held_out.rows
+    todo = [item for item in unique if item.key not in done]
     held_out = _choose_held_out(run, unique)
     todo.sort(key=lambda item: item.key not in held_out)  # Before any budget can run out.
     if not todo or info.data_s >= budget_s:
@@ -63,7 +64,8 @@ def collect_examples(
             temperature=options.temperature,
         )
         exported = takewhile(
-            lambda item: may_start([len(item.token_ids)]), (s for s in todo if s.states_file)
+            lambda item: may_start([len(item.token_ids)]),
+            (item for item in todo if item.states_file),
         )
         made = chain(
             ((item, example_from_states(backend, item)) for item in exported),

@@ -1,4 +1,4 @@
-"""The optimiser: Muon (Jordan et al., 2024) for matrices, and Adam for the norms' gains.
+"""The optimizer: Muon (Jordan et al., 2024) for matrices, and Adam for the norms' gains.
 
 Muon replaces a matrix's momentum by the nearest orthogonal matrix, so that rare directions move as
 fast as common ones. It learns much more than Adam from few tokens.
@@ -10,7 +10,7 @@ from torch import Tensor
 _MOMENTUM, _BETA2 = 0.9, 0.99
 _WEIGHT_DECAY = 0.1
 _ADAM_LR_SCALE = 0.3  # Adam's learning rate, relative to Muon's.
-# The cost of orthogonalising grows with the shorter side. Whole matrices would cost as much as
+# The cost of orthogonalizing grows with the shorter side. Whole matrices would cost as much as
 # the forward and backward passes, so bands of at most this many rows are treated separately.
 _BAND = 96
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5

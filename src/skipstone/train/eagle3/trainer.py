@@ -179,7 +179,7 @@ class Trainer:
         tensors = {f"head.{name}": weight for name, weight in head.weights.items()}
         tensors |= self._optimizer.state | {"token_ids": head.token_ids}
         state = msgspec.json.encode(self.state).decode()
-        metadata = {"config": json.dumps(head.config), "course": state}
+        metadata = {"config": json.dumps(head.config), "course": state}  # The stored name.
         _save_tensors(self._run.checkpoint, tensors, metadata)
 
 

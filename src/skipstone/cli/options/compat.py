@@ -14,7 +14,7 @@ from skipstone.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_IDLE_SWITCHES = (
+_IGNORED_SWITCHES = (
     "--compile",
     "--continuous-batching",
     "--cb-use-cuda-graph",
@@ -29,9 +29,14 @@ _IDLE_SWITCHES = (
     "--engine-use-ray",
     "--worker-use-ray",
 )
-_IDLE_VALUES = ("--attn-implementation", "--block-size", "--gpu-memory-utilization", "--swap-space")
-_FULL = ("float32", "float")
-_DTYPES = ("auto", "bfloat16", "float16", "half", *_FULL)
+_IGNORED_VALUES = (
+    "--attn-implementation",
+    "--block-size",
+    "--gpu-memory-utilization",
+    "--swap-space",
+)
+_FLOAT32 = ("float32", "float")
+_DTYPES = ("auto", "bfloat16", "float16", "half", *_FLOAT32)
 _BLOCK_TOKENS = 256  # transformers' default.
 
 
@@ -41,9 +46,9 @@ def _share(text: str) -> float:
     return float(text)
 
 
-def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
-    idle = f"Accepted with no effect: {', '.join(sorted([*_IDLE_SWITCHES, *_IDLE_VALUES]))}."
-    add = parser.add_argument_group("as in vLLM and transformers", idle).add_argument
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    note = f"Accepted with no effect: {', '.join(sorted([*_IGNORED_SWITCHES, *_IGNORED_VALUES]))}."
+    add = parser.add_argument_group("as in vLLM and transformers", note).add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add("--revision", help="the same as MODEL@REVISION")
     add("--tokenizer", metavar="MODEL", help="only the model's own")
@@ -66,16 +71,16 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
         help="another spelling of --speculate",
     )
     hidden = argparse.SUPPRESS
-    for flag in _IDLE_SWITCHES:
+    for flag in _IGNORED_SWITCHES:
         add(flag, action=argparse.BooleanOptionalAction, default=hidden, help=hidden)
-    for flag in _IDLE_VALUES:
+    for flag in _IGNORED_VALUES:
         add(flag, default=hidden, help=hidden)
 
 
 def translate(args: argparse.Namespace) -> None:
-    """Set Skipstone's own arguments from the peers'."""
+    """Set Skipstone's own arguments from these."""
     _translate_model(args)
-    args.quantization = args.quantization or ("none" if args.dtype in _FULL else None)
+    args.quantization = args.quantization or ("none" if args.dtype in _FLOAT32 else None)
     on_torch = args.backend == "torch" or args.device in ("cuda", "mps")
     if args.dtype not in (None, "auto") and args.quantization != "none" and not on_torch:
         logger.info(
