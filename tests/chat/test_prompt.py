@@ -47,7 +47,8 @@ def prompt_of(source, messages, settings=None, **fields):
 @pytest.fixture(scope="module")
 def encode(smol_135m):
     template, tokenizer = ChatTemplate.load(smol_135m), Tokenizer.load(smol_135m)
-    return PromptBuilder(template, tokenizer).encode
+    chat = PromptBuilder(template, tokenizer)
+    return lambda messages, **fields: chat.prompt(messages, **fields).token_ids
 
 
 @pytest.mark.parametrize("add_generation_prompt", [True, False])
@@ -92,9 +93,8 @@ def test_a_template_gets_its_variables_and_the_roles_and_fields_that_it_knows(ti
     )
     tokenizer = Tokenizer.load(tiny_model)
     message = {"role": "developer", "content": "", "reasoning": "hm", "name": None}
-    ids = PromptBuilder(ChatTemplate({"default": source}, {}), tokenizer).encode(
-        [message], template="x"
-    )
+    chat = PromptBuilder(ChatTemplate({"default": source}, {}), tokenizer)
+    ids = chat.prompt([message], chat_template_kwargs={"template": "x"}).token_ids
     assert tokenizer.decode(ids) == "True hm False x"
 
 

@@ -108,13 +108,14 @@ def test_a_template_with_its_own_format_gives_the_text_of_transformers(templates
 
 def test_the_parser_that_is_chosen_reads_the_calls_that_the_template_writes(templates):
     for name, (_, chat) in templates.items():
-        shape = chat.prompt([QUESTION], tools=[TOOL]).shape._replace(reasoning=None, opened=False)
-        assert type(shape.call_format).__name__ == (family(name) or "Hermes"), name
+        reply_format = chat.prompt([QUESTION], tools=[TOOL]).reply_format
+        reply_format = reply_format._replace(reasoning=None, starts_in_reasoning=False)
+        assert type(reply_format.call_format).__name__ == (family(name) or "Hermes"), name
         calls = CALLS[:1] if family(name) == "Llama3" else CALLS
         text = text_of(chat, history(calls), tools=[TOOL]).partition(QUESTION["content"])[2]
-        if shape.call_format.bare:
+        if reply_format.call_format.bare:
             text = text[text.index("{") :]
-        assert read(shape, list(text))[2] == calls, name
+        assert read(reply_format, list(text))[2] == calls, name
 
 
 def test_the_parser_reads_the_reasoning_that_the_template_writes(templates):
@@ -124,9 +125,9 @@ def test_the_parser_reads_the_reasoning_that_the_template_writes(templates):
     for name, (_, chat) in templates.items():
         prompt = text_of(chat, [QUESTION], **fields)
         whole = text_of(chat, [QUESTION, answer], add_generation_prompt=False, **fields)
-        shape = chat.prompt([QUESTION], **fields).shape
-        if shape.reasoning and whole.startswith(prompt) and "moon" in whole:
-            reasoning, content, _ = read(shape, list(whole.removeprefix(prompt)))
+        reply_format = chat.prompt([QUESTION], **fields).reply_format
+        if reply_format.reasoning and whole.startswith(prompt) and "moon" in whole:
+            reasoning, content, _ = read(reply_format, list(whole.removeprefix(prompt)))
             assert (reasoning, content[:8]) == ("Check the moon.", "At noon."), name
             checked.append(name)
     assert {"qwen3.jinja", "qwen3_6.jinja", "glm4_7.jinja", "gemma4_v10.jinja"} <= set(checked)
