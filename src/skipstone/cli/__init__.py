@@ -21,11 +21,11 @@ COMMANDS = {
     "serve": "Serve a model to OpenAI clients over HTTP.",
     "chat": "Talk to a model in the terminal.",
     "generate": "Continue one prompt and print the text.",
-    "batch": "Answer a file of prompts or requests, and go on after a kill.",
+    "batch": "Answer a file of prompts or requests, and resume if interrupted.",
     "train": "Train a drafter on your own prompts, so that the model answers them faster.",
     "quantize": "Write a smaller copy of a model, which decodes faster.",
     "info": "Show the CPU, the kernels chosen, the threads and the cache.",
-    "bench": "Measure speed and quality beside peers, or run one of the other benchmarks.",
+    "bench": "Measure speed and quality against other engines, or run another benchmark.",
 }
 
 # What a shell reports for a program that these signals ended.

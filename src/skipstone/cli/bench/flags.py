@@ -36,7 +36,7 @@ def _machine(parser: ArgumentParser) -> None:
 
 
 def _compare(parser: ArgumentParser) -> None:
-    """Measure speed and quality beside peers, and draw the chart. This is the default."""
+    """Measure speed and quality against other engines, and draw the chart. This is the default."""
     _add_model(parser)
     parser.add_argument(
         "--workloads",
@@ -98,7 +98,7 @@ def _overhead(parser: ArgumentParser) -> None:
 
 
 def _speculation(parser: ArgumentParser) -> None:
-    """Measure decoding with speculation beside without."""
+    """Measure decoding with and without speculation."""
     _add_engine(parser)
     prompts = "prompts, grouped by their `category`; the long ones also give the group `copy`"
     _add_path(parser, "--prompts", prompts)
@@ -117,7 +117,7 @@ def _speculation(parser: ArgumentParser) -> None:
     _add_count(parser, "--max-tokens", 128, "the most tokens in a reply")
     add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
     add("--keep-history", action="store_true", help="let lookup see a row's earlier replies")
-    _add_repeated(parser, "--speculate", "auto|DRAFTER", "what to set against off (default: auto)")
+    _add_repeated(parser, "--speculate", "auto|DRAFTER", "what to compare with off (default: auto)")
     _add_repeated(
         parser, "--peer-command", "COMMAND", "a server to start, with {port} for its port"
     )

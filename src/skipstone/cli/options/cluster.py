@@ -23,7 +23,7 @@ def add_replica_arguments(parser: argparse.ArgumentParser) -> None:
         "--replicas",
         type=_replica_range,
         metavar="N|MIN-MAX",
-        help="engines on Ray Serve; a range follows the load (default with --ray: one a node)",
+        help="engines on Ray Serve; a range follows the load (default with --ray: one per node)",
     )
     add_ray_argument(group)
 

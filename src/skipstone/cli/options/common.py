@@ -135,13 +135,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         dest="prefix_cache",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="reuse the work on prompts that start alike (default: on)",
+        help="reuse the KV cache of shared prompt prefixes (default: on)",
     )
     group.add_argument(
         "--speculate",
         default="auto",
         metavar="auto|off|DRAFTER",
-        help="guess tokens ahead, which changes only the speed: by lookup and the model's own "
+        help="speculative decoding, which changes only speed: by lookup and the model's own "
         "prediction head, not at all, or with a draft model or an EAGLE-3 head (default: auto)",
     )
 
