@@ -13,7 +13,6 @@ from skipstone.batch.states import HiddenStatesFolder
 from skipstone.errors import EngineError, SkipstoneError
 from skipstone.export.file import ExportError
 from skipstone.frontend.generation import Generation
-from skipstone.frontend.prepare import prepare
 from skipstone.loaded import LoadedModel
 from skipstone.protocols import wire
 from skipstone.protocols.base import GenerationBody
@@ -143,7 +142,7 @@ class Answerer:
 
         def parse() -> tuple[GenerationBody, Generation]:
             body = parse_body(data, _BODIES[url])
-            return body, prepare(self._model, body.to_request())
+            return body, body.prepare(self._model)
 
         thread = self._large_body_thread if len(data) >= LARGE_BODY_BYTES else None
         try:

@@ -27,6 +27,7 @@ class ChatPrompt(NamedTuple):
     markers: ReplyMarkers | None  # For the engine's request.
     reply_format: ReplyFormat  # For the parser of each reply.
     continued: str  # The text of the final message, if the reply continues it.
+    warnings: tuple[str, ...] = ()  # What was lost in making the history fit the template.
 
 
 class PromptBuilder:

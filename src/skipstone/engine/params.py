@@ -115,12 +115,7 @@ def _check_lengths(params: SamplingParams, prompt_len: int, max_model_len: int) 
         raise _invalid("min_tokens", "at most `max_tokens`", min_tokens)
     room = max_model_len - prompt_len
     if room < (0 if max_tokens == 0 else 1):
-        raise PromptTooLongError(
-            f"The prompt has {prompt_len} tokens, but the context holds {max_model_len}, reply "
-            "included. Shorten the prompt, or load the model with a longer context or a larger KV "
-            "cache if it has one to give.",
-            "prompt",
-        )
+        raise PromptTooLongError.of(prompt_len, max_model_len)
     max_tokens = room if max_tokens is None else min(max_tokens, room)
     return {"max_tokens": max_tokens, "min_tokens": min(min_tokens, max_tokens)}
 

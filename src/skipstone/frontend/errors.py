@@ -18,4 +18,5 @@ def rename_fields(names: Mapping[str, str]) -> Iterator[None]:
             raise
         # In other protocols, a tool call is not a member of a list inside its message.
         mention = rf"`{re.escape(old)}(\.tool_calls\[\d+\])?(?=[`.])"
-        raise type(error)(re.sub(mention, f"`{new}", str(error)), new) from None
+        error.args, error.param = (re.sub(mention, f"`{new}", str(error)),), new
+        raise

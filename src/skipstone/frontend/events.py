@@ -11,6 +11,8 @@ from skipstone.types import Delta, ToolCall
 
 
 class CallStarted(NamedTuple):
+    """Its `CallArguments` follow in this and later updates, until it ends."""
+
     id: str
     name: str
     number: int  # Among its choice's tool calls, from 0.
@@ -27,6 +29,12 @@ class CallFinished(NamedTuple):
     call: ToolCall
 
 
+class CallInterrupted(NamedTuple):
+    """Ends a call that has started and will not be whole, as when a token limit cuts it."""
+
+    number: int
+
+
 class Finished(NamedTuple):
     """The last event of a choice."""
 
@@ -34,7 +42,9 @@ class Finished(NamedTuple):
     stop_reason: str | int | None  # The stop string or token id that ended it.
 
 
-Event: TypeAlias = Content | Reasoning | CallStarted | CallArguments | CallFinished | Finished
+Event: TypeAlias = (
+    Content | Reasoning | CallStarted | CallArguments | CallFinished | CallInterrupted | Finished
+)
 
 
 @dataclass(frozen=True, kw_only=True)

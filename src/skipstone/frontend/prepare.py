@@ -49,7 +49,9 @@ def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
     with rename_fields(field_names):
         request = _check(model, options, rendered.token_ids, params, markers)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
-    return Generation(model, options, [request], [prompt], rendered.reply_format, warnings)
+    return Generation(
+        model, options, [request], [prompt], rendered.reply_format, [*rendered.warnings, *warnings]
+    )
 
 
 def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPrompt:

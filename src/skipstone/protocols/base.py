@@ -5,7 +5,10 @@ from typing import Annotated, ClassVar
 
 from skipstone.frontend.events import Update
 from skipstone.frontend.generation import Generation
+from skipstone.frontend.prepare import prepare
 from skipstone.frontend.request import ChatRequest, CompletionRequest
+from skipstone.loaded import LoadedModel
+from skipstone.protocols import wire
 from skipstone.protocols.body import Body, ModelName, doc
 from skipstone.protocols.errors import ApiError
 from skipstone.protocols.wire import Json
@@ -13,6 +16,12 @@ from skipstone.protocols.wire import Json
 
 class Renderer(ABC):
     """Turns one request's updates into a stream of frames, or into one whole reply."""
+
+    media_type = wire.EVENT_STREAM  # Of a stream.
+
+    def heartbeat(self) -> bytes:
+        """What keeps a stream alive while it has nothing else to send."""
+        return b": keep-alive\n\n"  # A comment, which readers of server-sent events skip.
 
     def start_stream(self) -> bytes:
         """The frames that precede the first token."""
@@ -46,6 +55,12 @@ class GenerationBody(Body, kw_only=True):
     def to_request(self) -> ChatRequest | CompletionRequest:
         """Runs off the event loop. Raises a RequestError for what the protocol forbids."""
         raise NotImplementedError
+
+    def prepare(self, model: LoadedModel) -> Generation:
+        """Like the frontend's `prepare`, this is slow and belongs off an event loop."""
+        generation = prepare(model, self.to_request())
+        generation.warnings = [*self.warnings, *generation.warnings]
+        return generation
 
     def renderer(self, generation: Generation, reply_id: str) -> Renderer:
         raise NotImplementedError

@@ -4,7 +4,7 @@ import codecs
 import logging
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 
 # Tokenizing takes over 100 times a text's size in memory, so larger bodies run one at a time.
 LARGE_BODY_BYTES = 64 * 1024
-_LOGGED_FIELDS = 8  # Of one request, so that a body cannot flood the log.
+_NAMED_FIELDS = 16  # Unknown fields of one request, so that a body cannot flood the log.
 
 
-class Body(msgspec.Struct, kw_only=True):
-    """The base of request bodies. Null means unset, and unknown fields are logged and skipped."""
+class Body(msgspec.Struct, kw_only=True, dict=True):
+    """The base of request bodies. Null means unset. Unknown fields are skipped, with a warning."""
 
     # Fields of the API that would change the reply, and so are refused rather than skipped. Each
     # lists its neutral values, which some clients always send.
@@ -29,6 +29,11 @@ class Body(msgspec.Struct, kw_only=True):
     IGNORED: ClassVar[frozenset[str]] = frozenset()
     # A request that works, for the OpenAPI document.
     EXAMPLE: ClassVar[Mapping[str, Any]] = {}
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What the request asks for and will not get. A parser appends to it."""
+        return []
 
 
 BodyT = TypeVar("BodyT", bound=Body)
@@ -51,13 +56,18 @@ def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
             unknown.append(name)
         elif fields[name] not in kind.UNSUPPORTED[name]:
             raise unsupported(name)
-    for name in unknown[:_LOGGED_FIELDS]:
+    for name in unknown[:_NAMED_FIELDS]:
         _log_once(name[:64])
     try:
         # Not strict, as clients of other servers get away with 16.0 or "16" for a count.
-        return msgspec.convert(fields, kind, strict=False, str_keys=True)
+        body = msgspec.convert(fields, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise _explain(error) from None
+    if unknown:
+        names = ", ".join(f"`{name[:64]}`" for name in unknown[:_NAMED_FIELDS])
+        more = " and others" if len(unknown) > _NAMED_FIELDS else ""
+        body.warnings.append(f"This server does not know {names}{more}, which it ignored.")
+    return body
 
 
 def unsupported(name: str) -> RequestError:

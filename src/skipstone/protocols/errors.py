@@ -30,9 +30,12 @@ class ApiError(SkipstoneError):
     def of(error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, PromptTooLongError):
+            failure = ApiError(400, str(error), param=error.param, code="context_length_exceeded")
+            failure.__cause__ = error  # For a protocol that words the two lengths in its own way.
+            return failure
         if isinstance(error, RequestError):
-            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            return ApiError(400, str(error), param=error.param, code=code)
+            return ApiError(400, str(error), param=error.param)
         if isinstance(error, NoRoomError):
             headers = {"Retry-After": "2"}
             return ApiError(507, str(error), code="insufficient_storage", headers=headers)

@@ -6,7 +6,7 @@ import msgspec
 
 Json: TypeAlias = dict[str, Any]
 
-HEARTBEAT = b": keep-alive\n\n"  # A comment, which readers of events skip.
+EVENT_STREAM = "text/event-stream"
 
 # JSON leaves these bare, but clients that use `splitlines` would cut an event at them.
 _LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
@@ -23,3 +23,8 @@ def json_line(value: Json) -> bytes:
 def event(value: Json) -> bytes:
     """A server-sent event."""
     return b"data: %b\n" % json_line(value)
+
+
+def named_event(value: Json) -> bytes:
+    """A server-sent event that is named by its `type`."""
+    return b"event: %b\n%b" % (value["type"].encode(), event(value))

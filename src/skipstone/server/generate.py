@@ -11,9 +11,7 @@ from starlette.types import Receive, Scope, Send
 from skipstone.errors import RequestError, SkipstoneError
 from skipstone.frontend.events import Update
 from skipstone.frontend.generation import Generation, RunHooks, UpdateStream
-from skipstone.frontend.prepare import prepare
 from skipstone.frontend.summary import sampled_sequences
-from skipstone.protocols import wire
 from skipstone.protocols.base import GenerationBody, Renderer
 from skipstone.protocols.errors import ApiError
 from skipstone.server.http.body import read_body
@@ -28,9 +26,13 @@ _MAX_INLINE_ENTRIES = 64  # Of logprobs or of a trace, in an update that the eve
 
 
 async def generate(http: Request, body_type: type[GenerationBody]) -> Response:
-    body = await read_body(http, body_type)
+    return await respond(http, await read_body(http, body_type))
+
+
+async def respond(http: Request, body: GenerationBody) -> Response:
+    """`generate`, for a route that has read the body itself."""
     model = await hold_model(http, body.model)
-    generation = await run_in_thread(http, lambda: prepare(model, body.to_request()))
+    generation = await run_in_thread(http, lambda: body.prepare(model))
     exchange = Exchange.of(http.scope)
     renderer = body.renderer(generation, exchange.reply_id(body.ID_PREFIX))
     return _GenerationResponse(exchange, generation, renderer, body.stream)
@@ -62,7 +64,7 @@ class _GenerationResponse(Response):
                 hooks=RunHooks(self._admit, monitor.add),
             ) as running:
                 if self._streams:
-                    await send(stream_start())
+                    await send(stream_start(self._renderer.media_type))
                     stream_started = True
                     await while_connected(self._stream(running), receive)
                 else:
@@ -133,7 +135,7 @@ class _GenerationResponse(Response):
             self._silent = True
             await asyncio.sleep(self._exchange.state.settings.heartbeat_s)
             if self._silent:
-                await self._exchange.send_body(wire.HEARTBEAT)
+                await self._exchange.send_body(self._renderer.heartbeat())
 
 
 def _is_large(update: Update) -> bool:

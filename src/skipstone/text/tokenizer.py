@@ -26,6 +26,20 @@ _TRIM_CHARS = 2**13
 class PromptTooLongError(RequestError):
     """A prompt that does not fit the context. Agents trim their history when they see it."""
 
+    tokens = limit = 0
+
+    @classmethod
+    def of(cls, tokens: int, limit: int, *, counted_all: bool = True) -> Self:
+        # Clients such as LiteLLM recognise this error by the words "maximum context length".
+        error = cls(
+            f"This model's maximum context length is {limit} tokens, reply included, and the "
+            f"prompt has {'' if counted_all else 'more than '}{tokens} tokens. Shorten the prompt, "
+            "or load the model with a longer context or a larger KV cache if it has one to give.",
+            "prompt",
+        )
+        error.tokens, error.limit = tokens, limit
+        return error
+
 
 class Tokenizer:
     """Thread-safe. Each token's bytes are cached on first use, to keep start-up short."""
@@ -104,11 +118,7 @@ class Tokenizer:
             # A cut adds a token or two, far fewer than the margin.
             count += len(_encode(self._core, text[start : start + _LONG_CHARS], False)) - 64
             if count > limit:
-                raise PromptTooLongError(
-                    f"The prompt has more than {count} tokens, but the context holds {limit}, "
-                    "reply included. Shorten the prompt.",
-                    "prompt",
-                )
+                raise PromptTooLongError.of(count, limit, counted_all=False)
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         """The ids between the special tokens that `encode` would add."""

@@ -26,7 +26,7 @@ class _ExportFields(msgspec.Struct):
     include_output_tokens: bool | None = None
 
 
-class SamplingFields(ConstraintFields, kw_only=True, dict=True):
+class SamplingFields(ConstraintFields, kw_only=True):
     """Only types are checked here. The engine checks ranges, for every caller alike."""
 
     stream_options: StreamOptions | None = None

@@ -207,8 +207,7 @@ class _ResponsesRenderer(Renderer):
 
     def _encode(self, changes: list[Json]) -> bytes:
         return b"".join(
-            b"event: %b\n" % change["type"].encode()
-            + wire.event(change | {"sequence_number": next(self._sequence_numbers)})
+            wire.named_event(change | {"sequence_number": next(self._sequence_numbers)})
             for change in changes
         )
 

@@ -49,7 +49,7 @@ def _operation(route: Endpoint, schemas: Mapping[type, Json]) -> Json:
     schema = schemas[route.reply] if is_json else _TEXT
     replies: Json = {route.media_type: {"schema": schema}}
     if route.streams:
-        replies["text/event-stream"] = {}
+        replies[route.streams] = {}
     failure = {"application/json": {"schema": schemas[ErrorReply]}}
     places = dict.fromkeys(route.param_convertors, "path") | dict.fromkeys(route.query, "query")
     operation: Json = {

@@ -35,6 +35,7 @@ class Exchange:
         self._send = send
         self.cleanup = ExitStack()  # Unwound when the response has ended.
         self.body_bytes = 0
+        self.api_key_id = 0  # Which of the server's keys the client has, from 1. 0 without keys.
         self.log_fields: dict[str, object] = {}  # Never the user's text.
         given = header(scope, b"x-request-id")
         self._id_is_final = bool(_ID.fullmatch(given))

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skipstone.protocols.errors import ApiError
 from skipstone.server.http.errors import error_response
-from skipstone.server.http.exchange import header
+from skipstone.server.http.exchange import Exchange, header
 from skipstone.server.http.listener import is_loopback
 from skipstone.server.settings import ServerSettings
 
@@ -97,7 +97,14 @@ class _KeyGuard(_Guard):
             return None
         offered = (_credential(header(scope, b"authorization")), header(scope, b"x-api-key"))
         # Digests have one length and all pairs are compared, so the time tells nothing of a key.
-        if sum(hmac.compare_digest(_digest(key), own) for key in offered for own in self._digests):
+        matches = [
+            number
+            for key in offered
+            for number, own in enumerate(self._digests, 1)
+            if hmac.compare_digest(_digest(key), own)
+        ]
+        if matches:
+            Exchange.of(scope).api_key_id = matches[0]
             return None
         # A browser cannot send a bearer token, but it can ask its user for a password.
         scheme = "Basic" if b"text/html" in header(scope, b"accept") else "Bearer"

@@ -1,19 +1,19 @@
-"""JSON responses, and the start of a stream of server-sent events."""
+"""JSON responses, and the start of a stream."""
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Message
 
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
 )
 
 
-def stream_start() -> Message:
+def stream_start(media_type: str) -> Message:
     """A new message each time, since middleware may add headers to it."""
-    return {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
+    headers = [(b"content-type", f"{media_type}; charset=utf-8".encode()), *_STREAM_HEADERS]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 class JsonResponse(Response):

@@ -22,7 +22,7 @@ class Endpoint(Route):
         reply: type = dict,
         *,
         method: str | None = None,  # By default POST if there is a body, and otherwise GET.
-        streams: bool = False,
+        streams: str | None = None,  # The media type of its stream, if it has one.
         query: Sequence[str] = (),
         media_type: str = "application/json",
         error_format: ErrorFormat = error_body,  # Also for what the guards refuse on this path.

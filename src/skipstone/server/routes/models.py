@@ -13,7 +13,7 @@ from skipstone.loaded import LoadedModel
 from skipstone.protocols import wire
 from skipstone.protocols.body import Body, doc
 from skipstone.protocols.errors import ApiError
-from skipstone.protocols.wire import Json
+from skipstone.protocols.wire import EVENT_STREAM, Json
 from skipstone.server.http.body import read_body
 from skipstone.server.http.exchange import Exchange, while_connected
 from skipstone.server.http.responses import JsonResponse, stream_start
@@ -97,7 +97,7 @@ class _LoadResponse(Response):
         self._progress: Json | None = {"stage": "config"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send(stream_start())
+        await send(stream_start(wire.EVENT_STREAM))
         with suppress(ClientDisconnect):
             try:
                 cached = await while_connected(self._load(), receive)
@@ -140,6 +140,6 @@ class _LoadResponse(Response):
 ROUTES = [
     Endpoint("/v1/models", list_models, reply=ModelList),
     Endpoint("/v1/models/{model:path}", show_model, reply=ModelCard),
-    Endpoint("/load_model", load_model, LoadBody, streams=True),
+    Endpoint("/load_model", load_model, LoadBody, streams=EVENT_STREAM),
     Endpoint("/reset", reset, reply=StatusReply, method="POST"),
 ]

@@ -8,8 +8,8 @@ from starlette.responses import Response
 from skipstone.frontend.prepare import chat_token_ids
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
-from skipstone.protocols.openai.replies import ChatReply, CompletionReply, ResponsesReply
-from skipstone.protocols.openai.responses import ResponsesBody
+from skipstone.protocols.openai.replies import ChatReply, CompletionReply
+from skipstone.protocols.wire import EVENT_STREAM
 from skipstone.server.generate import generate
 from skipstone.server.http.body import read_body
 from skipstone.server.http.exchange import hold_model, run_in_thread
@@ -51,17 +51,12 @@ async def create_completion(http: Request) -> Response:
     return await generate(http, CompletionBody)
 
 
-async def create_response(http: Request) -> Response:
-    """Answer a conversation, as items of reasoning, text and function calls.
-
-    Nothing is stored, so `input` holds the whole conversation.
-    """
-    return await generate(http, ResponsesBody)
-
-
 ROUTES = [
-    Endpoint("/v1/chat/completions", create_chat_completion, ChatBody, ChatReply, streams=True),
+    Endpoint(
+        "/v1/chat/completions", create_chat_completion, ChatBody, ChatReply, streams=EVENT_STREAM
+    ),
     Endpoint("/v1/chat/completions/render", render_chat, ChatBody, RenderReply),
-    Endpoint("/v1/completions", create_completion, CompletionBody, CompletionReply, streams=True),
-    Endpoint("/v1/responses", create_response, ResponsesBody, ResponsesReply, streams=True),
+    Endpoint(
+        "/v1/completions", create_completion, CompletionBody, CompletionReply, streams=EVENT_STREAM
+    ),
 ]
