@@ -2,20 +2,34 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 from skipstone.chat.formats.base import Schemas
 from skipstone.errors import RequestError
 
 _EXAMPLE = '{"type": "function", "function": {"name": "get_tide", "parameters": {...}}}'
 
+_CUSTOM_EXAMPLE = '{"type": "custom", "custom": {"name": "run_sql", "description": ...}}'
+
+CUSTOM_INPUT = "input"  # The one argument of the function that stands for a custom tool.
+
+
+class InputGrammar(NamedTuple):
+    """What a custom tool's input must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
 
 class ToolSet(NamedTuple):
     """The tools that the model is shown, and whether it must use one."""
 
-    tools: list[dict[str, Any]]
+    tools: list[dict[str, Any]]  # All are functions: chat templates know no other type.
     required: bool = False
     named: str | None = None
+    # The tools that were sent as custom ones, by name. None is for free text.
+    custom: Mapping[str, InputGrammar | None] = MappingProxyType({})
 
     @property
     def schemas(self) -> Schemas:
@@ -34,7 +48,11 @@ def resolve_tools(tools: object, choice: object) -> ToolSet:
     if not isinstance(tools, list | tuple | None):
         raise RequestError(f"`tools` must be a list of objects such as {_EXAMPLE}.", "tools")
     known: dict[str, dict[str, Any]] = {}
+    custom: dict[str, InputGrammar | None] = {}
     for index, given in enumerate(tools or ()):
+        if isinstance(given, Mapping) and given.get("type") == "custom":
+            given, grammar = _as_function(given.get("custom"), f"tools[{index}]")
+            custom[_name(given)] = grammar
         tool = _check_tool(given, f"tools[{index}]")
         if known.setdefault(_name(tool), tool) != tool:
             raise RequestError(
@@ -50,13 +68,14 @@ def resolve_tools(tools: object, choice: object) -> ToolSet:
         choice = allowed.get("mode")
     if choice == "none":
         return NO_TOOLS
+    offered = ToolSet(list(known.values()), custom=custom)
     if choice is None or choice == "auto":
-        return ToolSet(list(known.values()))
+        return offered
     if choice != "required":
-        return ToolSet(list(known.values()), required=True, named=_chosen_name(choice, known))
+        return offered._replace(required=True, named=_chosen_name(choice, known))
     if not known:
         raise RequestError('`tool_choice` is "required", so send some `tools`.', "tool_choice")
-    return ToolSet(list(known.values()), required=True)
+    return offered._replace(required=True)
 
 
 def _name(tool: Mapping[str, Any]) -> str:
@@ -69,7 +88,7 @@ def _check_tool(tool: object, where: str) -> dict[str, Any]:
     if kind != "function":
         raise RequestError(
             f"`{where}` has the type {str(kind)[:40]!r}, but this server runs no tools of its own. "
-            'Send tools of the type "function".',
+            'Send tools of the type "function" or "custom".',
             where,
         )
     if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
@@ -88,8 +107,44 @@ def _check_tool(tool: object, where: str) -> dict[str, Any]:
     return {**ordered, "type": "function", "function": function}
 
 
+def _as_function(custom: object, where: str) -> tuple[dict[str, Any], InputGrammar | None]:
+    """A custom tool, which takes one text, as a function with one string argument."""
+    if not isinstance(custom, Mapping):
+        raise RequestError(f"`{where}` must look like {_CUSTOM_EXAMPLE}.", where)
+    about = "The tool's input, as plain text."
+    if grammar := _input_grammar(custom.get("format"), where):
+        # A model that has not seen the grammar fights it at every token.
+        kind = "Lark grammar" if grammar.syntax == "lark" else "regular expression"
+        about += f" It must match this {kind}:\n{grammar.definition}"
+    parameters = {
+        "type": "object",
+        "properties": {CUSTOM_INPUT: {"type": "string", "description": about}},
+        "required": [CUSTOM_INPUT],
+    }
+    function = {key: custom.get(key) for key in ("name", "description")}
+    tool = {"type": "function", "function": function | {"parameters": parameters}}
+    return _check_tool(tool, where), grammar
+
+
+def _input_grammar(form: object, where: str) -> InputGrammar | None:
+    match form:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "grammar", "grammar": {"syntax": "lark", "definition": str(definition)}}:
+            return InputGrammar("lark", definition)
+        case {"type": "grammar", "grammar": {"syntax": "regex", "definition": str(definition)}}:
+            return InputGrammar("regex", definition)
+    raise RequestError(
+        f'The `format` of `{where}` must have the type "text", or the type "grammar" with a '
+        '`definition` and a `syntax` of "lark" or "regex".',
+        where,
+    )
+
+
 def _chosen_name(choice: object, known: Mapping[str, Any]) -> str:
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    function = None
+    if isinstance(choice, Mapping):  # The Responses API does not nest the name.
+        function = choice.get("function") or choice.get("custom") or choice
     name = function.get("name") if isinstance(function, Mapping) else None
     if not isinstance(name, str):
         raise RequestError(

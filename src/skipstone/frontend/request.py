@@ -22,6 +22,8 @@ class GenerationOptions:
 
     params: SamplingParams = field(default_factory=SamplingParams)
     structural_tag: object = None  # xgrammar's format, in place of `params.constraint`.
+    # Enforce what can be of the JSON Schema in `params.constraint`, and warn of the rest.
+    relax_format: bool = False
     sample_by_default: bool = False  # Use temperature 1 where the model's default is greedy.
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit.
     truncation_side: Literal["left", "right"] = "left"
