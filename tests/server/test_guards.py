@@ -84,7 +84,24 @@ def test_only_this_machines_names_and_the_operators_are_answered(serve_fake):
         assert response.status_code == (200 if host in own else 403), host
 
 
-@pytest.mark.parametrize("origin", [PAGE, "null", "http://localhost:3000"])
+@pytest.mark.parametrize(
+    "origin", ["app://notes.example", "tauri://localhost", "vscode-webview://1a2b-3c"]
+)
+def test_a_desktop_app_may_call_and_read_the_reply_but_needs_the_key(serve_fake, origin):
+    server = serve_fake(ServerSettings(api_keys=["k"]))
+    asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    responses = [server.http.options(COMPLETIONS, headers=asking)]
+    for key in ("k", "wrong"):
+        headers = {"Origin": origin, "x-api-key": key}
+        responses.append(server.http.post(COMPLETIONS, json=HELLO, headers=headers))
+    assert [response.status_code for response in responses] == [200, 200, 401]
+    assert {response.headers["access-control-allow-origin"] for response in responses} == {origin}
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [PAGE, "null", "http://localhost:3000", "file://", "chrome-extension://a", "https://app://a"],
+)
 def test_another_page_cannot_run_the_model_by_default(serve_fake, origin):
     server = serve_fake()
     response = server.http.post(COMPLETIONS, json=HELLO, headers={"Origin": origin})

@@ -6,6 +6,7 @@ import hmac
 import re
 from abc import ABC, abstractmethod
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skipstone.protocols.errors import ApiError
@@ -15,22 +16,22 @@ from skipstone.server.http.listener import is_loopback
 from skipstone.server.settings import ServerSettings
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
+# The schemes of installed desktop apps and editors. No web page can have such an origin.
+_APP_ORIGIN = re.compile(r"(?:app|tauri|capacitor|wails|vscode-webview|vscode-file)://[\w.:-]+")
 
 
 def add_guards(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     if settings.api_keys:
         app = _KeyGuard(app, settings)
-    if settings.allowed_origins:
-        from starlette.middleware.cors import CORSMiddleware
-
-        # Outside the key's guard: a preflight has no key, and a page must be able to read a 401.
-        app = CORSMiddleware(
-            app,
-            allow_origins=settings.allowed_origins,
-            allow_methods=("GET", "POST"),
-            allow_headers=("*",),
-            expose_headers=("x-request-id", "retry-after"),
-        )
+    # Outside the key's guard: a preflight has no key, and a page must be able to read a 401.
+    app = CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_origin_regex=_APP_ORIGIN.pattern,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        expose_headers=("x-request-id", "retry-after"),
+    )
     return _BrowserGuard(app, settings)
 
 
@@ -66,7 +67,7 @@ class _BrowserGuard(_Guard):
                 code="host_not_allowed",
             )
         allowed = {*self._settings.allowed_origins, f"http://{host}", f"https://{host}"}
-        if origin and allowed.isdisjoint((origin, "*")):
+        if origin and allowed.isdisjoint((origin, "*")) and not _APP_ORIGIN.fullmatch(origin):
             return ApiError(
                 403,
                 f"Pages from {origin[:200]!r} may not call this server. Add that origin to "
