@@ -71,11 +71,15 @@ class StepContext:
     captures: Captures
 
 
+# Text or bytes, bare or as guidance gives them: {"injected_text": ...} or {"injected_bytes": ...}.
+Injection: TypeAlias = str | bytes | Mapping[str, str | bytes | None] | None
+
+
 @dataclass(frozen=True)
 class Steps:
     """Calls a function as a reply grows. Text or bytes that it returns go into the reply."""
 
-    callback: Callable[[StepContext], str | bytes | Awaitable[str | bytes | None] | None]
+    callback: Callable[[StepContext], Injection | Awaitable[Injection]]
     every: int | None = field(default=None, kw_only=True)  # Tokens between calls.
     # Texts at which to call. What the call returns replaces the trigger.
     triggers: Sequence[str] = field(default=(), kw_only=True)

@@ -106,7 +106,23 @@ def test_a_slow_callback_pauses_only_its_own_request(llm):
 
 
 @pytest.mark.parametrize(
-    ("callback", "cause"), [(lambda _: 1 / 0, ZeroDivisionError), (lambda _: 5, TypeError)]
+    ("answer", "plain"),
+    [({"injected_text": "x"}, "x"), ({"injected_bytes": b"x"}, "x"), ({}, None)],
+)
+def test_a_callback_may_answer_as_guidances_do(llm, answer, plain):
+    def text(answer):
+        return llm.generate("a", **FREE, steps=Steps(lambda _: answer, every=2)).text
+
+    assert text(answer) == text(plain) != text("y")
+
+
+@pytest.mark.parametrize(
+    ("callback", "cause"),
+    [
+        (lambda _: 1 / 0, ZeroDivisionError),
+        (lambda _: 5, TypeError),
+        (lambda _: {"a": "x"}, TypeError),
+    ],
 )
 def test_a_callback_that_raises_fails_only_its_own_request(llm, callback, cause):
     beside = llm.stream("b", **FREE)

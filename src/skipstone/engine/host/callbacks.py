@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import reprlib
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -49,13 +49,11 @@ class StepCallbackRunner:
                 answer: object = self._callback(context)
                 if inspect.isawaitable(answer):
                     answer = self._await(answer)
-                injected = answer.encode() if isinstance(answer, str) else answer
-                if not (injected is None or isinstance(injected, bytes)):
-                    raise TypeError(f"it returned {reprlib.repr(answer)}, not text, bytes or None")
+                injected = _injected_bytes(answer)
             except BaseException as error:  # Whatever it was, the reader must not wait for ever.
                 self._fail(Failure(f"The step callback failed: {error!r}", error))
                 return
-            self._resume(context.index, injected or b"")
+            self._resume(context.index, injected)
 
     def _await(self, answer: Awaitable[object]) -> object:
         async def wait() -> object:
@@ -73,3 +71,16 @@ class StepCallbackRunner:
         if self._closed:
             self._running.cancel()
         return self._running.result()
+
+
+def _injected_bytes(answer: object) -> bytes:
+    """What a callback returned, as bytes. guidance's callbacks return a mapping."""
+    value = answer
+    if isinstance(answer, Mapping) and answer.keys() <= {"injected_text", "injected_bytes"}:
+        value = answer.get("injected_bytes") or answer.get("injected_text")
+    if not isinstance(value, str | bytes | None):
+        raise TypeError(
+            f"it returned {reprlib.repr(answer)}, not text, bytes, None, or a mapping with "
+            "`injected_text` or `injected_bytes`"
+        )
+    return value.encode() if isinstance(value, str) else value or b""
