@@ -127,6 +127,13 @@ def test_an_idle_model_is_unloaded_and_comes_back_but_the_named_one_stays(shelf)
     assert (says_of(server, "o/a"), shelf.loads) == ("a", ["a", "a"])
 
 
+def test_the_resident_model_can_answer_to_any_name_that_no_other_has(shelf):
+    server = shelf.serve(fake_model(script=says("resident"))[0], aliases=["*"])
+    names = ("claude-opus-4-5", "gpt-5:latest", "o/absent", "o/a", "o/a:latest")
+    assert [says_of(server, name) for name in names] == ["resident"] * 3 + ["a"] * 2
+    assert loaded(server).keys() == {"fake", "o/a", "o/b"}
+
+
 def test_a_reset_lets_a_running_request_finish(shelf):
     server = shelf.serve()
     for name in ("o/a", "o/b"):

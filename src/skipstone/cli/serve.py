@@ -109,7 +109,7 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
 
 
 def _open_models(args: argparse.Namespace) -> "ModelPool":
-    from skipstone.server.pool.models import ModelPool
+    from skipstone.server.pool.models import ANY_NAME, ModelPool
 
     load = _loader(args)
     load_others = load
@@ -118,10 +118,10 @@ def _open_models(args: argparse.Namespace) -> "ModelPool":
             raise ConfigError("A drafter needs the MODEL that it drafts for. Name it first.")
         load_others = partial(load, speculate="auto")
     catalog = _catalog(args, load_others) if args.model is None or args.allowed_models else None
-    resident, aliases = None, []
+    resident, aliases = None, args.served_model_name or []
     if args.model is not None:
         resident = _load_now(load, args.model)
-        resident.name, *aliases = args.served_model_name or [resident.name]
+        resident.name = next((name for name in aliases if name != ANY_NAME), resident.name)
     return ModelPool(resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout)
 
 

@@ -93,7 +93,12 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("models")
     add = group.add_argument
-    add("--served-model-name", nargs="+", metavar="NAME", help="what requests call MODEL")
+    add(
+        "--served-model-name",
+        nargs="+",
+        metavar="NAME",
+        help="what requests call MODEL; '*' is any name",
+    )
     add_list(
         group,
         "--allowed-models",

@@ -21,6 +21,7 @@ from skipstone.types import Progress
 
 logger = logging.getLogger(__name__)
 
+ANY_NAME = "*"
 _LOW_MEMORY_BYTES = 200_000_000  # With less than this available, idle models are unloaded early.
 _MEMORY_CHECK_S = 5.0  # How often that is checked, while a model is idle.
 
@@ -46,7 +47,10 @@ class PooledModel:
 
 
 class ModelPool:
-    """`resident` stays loaded, and also answers to `aliases`. `catalog`'s models load on demand."""
+    """`resident` stays loaded, and also answers to `aliases`. `catalog`'s models load on demand.
+
+    With the alias `ANY_NAME`, the resident model answers to every name that no other model has.
+    """
 
     def __init__(
         self,
@@ -61,9 +65,10 @@ class ModelPool:
         self._catalog = catalog
         self._idle_timeout_s = idle_timeout_s
         self._models: dict[str, PooledModel] = {}  # By every name that has been found.
+        self._answers_any_name = resident is not None and ANY_NAME in aliases
         if resident:
             pooled = PooledModel(resident.name, None, resident)
-            self._models = dict.fromkeys([resident.name, *aliases], pooled)
+            self._models = {name: pooled for name in (resident.name, *aliases) if name != ANY_NAME}
         self.default = resident.name if resident else catalog.default if catalog else ""
         self._load_lock = asyncio.Lock()  # Concurrent loads would count on the same memory.
         self._closing: set[asyncio.Future[None]] = set()
@@ -83,10 +88,14 @@ class ModelPool:
     async def find(self, name: str | None) -> PooledModel:
         """A request that names no model gets the default."""
         name = name or self.default
+        if name not in self._models:
+            name = name.removesuffix(":latest")  # Ollama's clients add this tag to every name.
         pooled = self._models.get(name) or self._models.get(name.removesuffix("@main"))
         if pooled and (pooled.model or pooled.loading):
             return pooled
         entry = await asyncio.to_thread(self._catalog.find, name) if self._catalog else None
+        if entry is None and self._answers_any_name:
+            return self._models[self.default]
         if entry is None:
             known = ", ".join(map(repr, list(await self.listing())[:10]))
             raise ApiError(
