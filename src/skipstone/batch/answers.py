@@ -18,10 +18,11 @@ from skipstone.protocols import wire
 from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import LARGE_BODY_BYTES, parse_body
 from skipstone.protocols.errors import ApiError
+from skipstone.protocols.openai.aliases import NO_TOKEN_LIMIT
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
-from skipstone.protocols.openai.constraints import ConstraintFields
 from skipstone.protocols.openai.errors import error_details
+from skipstone.protocols.openai.fields import CONSTRAINT_FIELDS
 from skipstone.protocols.openai.responses import ResponsesBody
 from skipstone.protocols.wire import Json
 
@@ -33,9 +34,7 @@ _BODIES: dict[str, type[GenerationBody]] = {
     COMPLETIONS: CompletionBody,
     RESPONSES: ResponsesBody,
 }
-_UNLIMITED = 2**40
 _IGNORED = ("model", "stream", "stream_options")
-_CONSTRAINT_FIELDS = frozenset({*ConstraintFields.__struct_fields__, "text"}).difference(_IGNORED)
 _EXPORT = "kv_transfer_params"
 _ENGINE_FAILED, _DISK_FULL = 503, 507
 # After a failure the engine runs a canary request, in a step that a retry may share. So only a
@@ -104,13 +103,17 @@ class Answerer:
 
     def _body(self, row: Row) -> Json:
         own = {name: value for name, value in row.body.items() if value is not None}
-        defaults = self._job.defaults
-        if not _CONSTRAINT_FIELDS.isdisjoint(own):  # Two constraints would be an error.
+        defaults = dict(self._job.defaults)
+        for fields in (own, defaults):  # So that a row wins, however it spells a field.
+            _BODIES[row.url].translate(fields)
+        if not CONSTRAINT_FIELDS.isdisjoint(own):  # Two constraints would be an error.
             defaults = {
-                name: value for name, value in defaults.items() if name not in _CONSTRAINT_FIELDS
+                name: value for name, value in defaults.items() if name not in CONSTRAINT_FIELDS
             }
         # OpenAI's 16 tokens would cut a plain prompt short, where a chat has the whole context.
-        unlimited = {"max_tokens": _UNLIMITED} if row.url == COMPLETIONS and row.is_plain else {}
+        unlimited = (
+            {"max_tokens": NO_TOKEN_LIMIT} if row.url == COMPLETIONS and row.is_plain else {}
+        )
         body = unlimited | defaults | own
         return {name: value for name, value in body.items() if name not in _IGNORED}
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Annotated, ClassVar
 
+from skipstone.frontend.errors import rename_fields
 from skipstone.frontend.events import Update
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.prepare import prepare
@@ -58,7 +59,8 @@ class GenerationBody(Body, kw_only=True):
 
     def prepare(self, model: LoadedModel) -> Generation:
         """Like the frontend's `prepare`, this is slow and belongs off an event loop."""
-        generation = prepare(model, self.to_request())
+        with rename_fields(self.spellings):
+            generation = prepare(model, self.to_request())
         generation.warnings = [*self.warnings, *generation.warnings]
         return generation
 

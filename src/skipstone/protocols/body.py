@@ -11,6 +11,7 @@ import msgspec
 
 from skipstone.datafiles.json_limits import check_json_limits
 from skipstone.errors import RequestError
+from skipstone.frontend.errors import rename_fields
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,16 @@ class Body(msgspec.Struct, kw_only=True, dict=True):
     IGNORED: ClassVar[frozenset[str]] = frozenset()
     # A request that works, for the OpenAPI document.
     EXAMPLE: ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, str]:
+        """Rewrite other spellings of this body's fields in place, and return the client's names."""
+        return {}
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """What `translate` returned, so that errors can name a field as the client did."""
+        return {}
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -50,7 +61,7 @@ ModelName = Annotated[str | None, doc("A name from `/v1/models`; by default, the
 def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
     check_json_limits(raw)
     fields = _parse_object(raw)
-    unknown = []
+    spellings, unknown = kind.translate(fields), []
     for name in sorted(fields.keys() - kind.__struct_fields__ - kind.IGNORED):
         if name not in kind.UNSUPPORTED:
             unknown.append(name)
@@ -62,11 +73,13 @@ def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
         # Not strict, as clients of other servers get away with 16.0 or "16" for a count.
         body = msgspec.convert(fields, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _explain(error) from None
+        with rename_fields(spellings):
+            raise _explain(error) from None
+    body.spellings.update(spellings)
     if unknown:
         names = ", ".join(f"`{name[:64]}`" for name in unknown[:_NAMED_FIELDS])
         more = " and others" if len(unknown) > _NAMED_FIELDS else ""
-        body.warnings.append(f"This server does not know {names}{more}, which it ignored.")
+        body.warnings.append(f"This server ignored {names}{more}.")
     return body
 
 

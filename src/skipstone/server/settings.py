@@ -23,7 +23,7 @@ class ServerSettings:
     max_queue: int = MAX_QUEUE  # Sequences, running or waiting.
     receive_timeout_s: float = 60.0  # For all of the headers, and for each piece of a body.
     send_timeout_s: float = 300.0  # For a reader to make room, once the socket's buffer is full.
-    heartbeat_s: float = 10.0  # A stream that is silent for one to two of these gets a keep-alive.
+    heartbeat_s: float = 5.0  # A stream that is silent for one to two of these gets a keep-alive.
     seed: int | None = None  # Starts the series of seeds for requests that have none.
     traffic_log: "TrafficLog | None" = None
     exporter: "Exporter | None" = None  # Saves the hidden states of requests.

@@ -80,7 +80,7 @@ def test_a_real_model_fills_its_context(smol):
         ("temperature", -1),
         ("top_p", 1.5),
         ("n", 0),
-        ("max_tokens", -1),
+        ("max_tokens", -3),
         ("max_tokens", 1.5),
         ("stop", [1]),
         ("stop", {}),

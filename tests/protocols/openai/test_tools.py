@@ -73,6 +73,34 @@ def test_each_choice_has_its_own_calls_and_they_return_as_history(serve_fake, st
     assert "None" not in text
 
 
+def test_the_older_functions_field_gets_one_function_call(serve_fake, stream):
+    server = serve_fake(script=says(TWO_CALLS), **ROOMY)
+    functions = [tool["function"] for tool in TOOLS]
+    (choice,) = complete(server, stream, functions=functions).choices
+    call = choice.message.function_call
+    assert (call.name, call.arguments, choice.finish_reason) == ("get_time", "{}", "function_call")
+    assert not choice.message.tool_calls
+
+    result = {"role": "function", "name": call.name, "content": "It is noon."}
+    text = prompt_of(server, [*user("Hi"), choice.message, result], functions=functions)
+    assert "It is noon." in text
+
+    server = serve_fake(script=says(TWO_CALLS.partition("</tool_call>\n")[2]), **ROOMY)
+    forced = complete(server, stream, functions=functions, function_call={"name": "get_tide"})
+    assert forced.choices[0].message.function_call.name == "get_tide"
+
+
+def test_a_custom_tool_is_called_with_plain_text(serve_fake):
+    call = {"name": "shell", "arguments": {"input": 'echo "hi"\n'}}
+    server = serve_fake(script=says(f"<tool_call>\n{json.dumps(call)}\n</tool_call>"), **ROOMY)
+    tools = [{"type": "custom", "custom": {"name": "shell"}}]
+    message = complete(server, False, tools=tools).choices[0].message
+    (call,) = message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "shell", 'echo "hi"\n')
+    result = {"role": "tool", "tool_call_id": call.id, "content": "hi"}
+    assert "echo" in prompt_of(server, [*user("Hi"), message, result], tools=tools)
+
+
 @pytest.mark.parametrize(
     ("fields", "count", "reason"),
     [
@@ -97,6 +125,10 @@ def test_a_request_limits_the_calls(serve_fake, stream, fields, count, reason):
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
         ({"tools": [{"function": {"name": "get_tide"}}, *TOOLS]}, "tools[2]"),
         ({"tools": [{"function": {"name": "a", "parameters": []}}]}, "tools[0]"),
+        ({"functions": [{"name": "a", "parameters": []}]}, "functions[0]"),
+        ({"functions": [{"name": "a"}], "function_call": {"name": "b"}}, "function_call"),
+        ({"functions": [{"name": "a"}], "tools": TOOLS}, "functions"),
+        ({"function_call": {"name": "a"}}, "function_call"),
         ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"documents": [{"text": "a"}]}, "documents"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),

@@ -7,8 +7,10 @@ from typing import Annotated, Any, ClassVar
 from skipstone.errors import RequestError
 from skipstone.frontend.events import (
     CallArguments,
+    CallFinished,
     CallStarted,
     Content,
+    Event,
     Finished,
     Reasoning,
     Update,
@@ -18,7 +20,7 @@ from skipstone.frontend.request import ChatRequest, GenerationOptions
 from skipstone.frontend.summary import Summary
 from skipstone.protocols.body import doc
 from skipstone.protocols.openai import tokens
-from skipstone.protocols.openai.chunks import ChunkRenderer
+from skipstone.protocols.openai.chunks import ChunkRenderer, accumulate
 from skipstone.protocols.openai.fields import ConversationFields
 from skipstone.protocols.openai.replies import TokenCounts
 from skipstone.protocols.wire import Json
@@ -40,21 +42,28 @@ class ChatBody(ConversationFields, kw_only=True):
     add_special_tokens: Annotated[bool, doc("Add the tokenizer's BOS to the template's.")] = False
     documents: Annotated[list[Any] | None, doc("For templates that take documents.")] = None
     echo: Annotated[bool, doc("Start the reply with the message that it continues.")] = False
+    functions: Annotated[list[Any] | None, doc("The older form of `tools`.")] = None
+    function_call: Annotated[
+        str | dict[str, Any] | None, doc("The older form of `tool_choice`.")
+    ] = None
 
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ConversationFields.UNSUPPORTED,
         "audio": (),
         "chat_template": (),
-        "function_call": ("none", "auto"),
-        "functions": ([],),
         "modalities": (["text"],),
         "web_search_options": (),
     }
+    IGNORED: ClassVar[frozenset[str]] = ConversationFields.IGNORED | {"prediction"}
     EXAMPLE: ClassVar[Mapping[str, Any]] = {
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 16,
     }
     ID_PREFIX: ClassVar[str] = "chatcmpl"
+
+    @property
+    def uses_functions(self) -> bool:
+        return bool(self.functions and not self.tools)
 
     def to_request(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
@@ -78,8 +87,26 @@ class ChatBody(ConversationFields, kw_only=True):
         return _ChatRenderer(self, generation, reply_id)
 
     def _request(self, options: GenerationOptions) -> ChatRequest:
+        request = self.chat_request(self.messages, self.tools, self.reasoning_effort, options)
+        if self.uses_functions:
+            functions = self.functions or []
+            names = {f"tools[{index}]": f"functions[{index}]" for index in range(len(functions))}
+            names |= {"tools": "functions", "tool_choice": "function_call"}
+            request = replace(
+                request,
+                options=replace(options, field_names={**options.field_names, **names}),
+                tools=[{"type": "function", "function": function} for function in functions],
+                tool_choice=self.function_call,
+                parallel_tool_calls=False,
+            )
+        elif self.functions or self.function_call not in (None, "none", "auto"):
+            raise RequestError(
+                "`function_call` needs `functions`, and neither can go with `tools`. Send `tools` "
+                "and `tool_choice`.",
+                "functions" if self.functions else "function_call",
+            )
         return replace(
-            self.chat_request(self.messages, self.tools, self.reasoning_effort, options),
+            request,
             documents=self.documents,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -96,6 +123,12 @@ class _ChatRenderer(ChunkRenderer):
         super().__init__(generation, reply_id, body.include_usage)
         self._body = body
         self._described_prompt = False
+        self._custom_tools = {
+            tool["custom"].get("name")
+            for tool in body.tools or ()
+            if isinstance(tool.get("custom"), dict)
+        }
+        self._custom_calls: dict[int, int] = {}  # By choice, the number of its open custom call.
 
     def chunks(self, update: Update) -> list[Json]:
         def chunk(message: Json, **fields: Any) -> Json:
@@ -116,14 +149,17 @@ class _ChatRenderer(ChunkRenderer):
             chunks.append(chunk(message, **fields))
             fields = {}
         if update.events and isinstance(end := update.events[-1], Finished):
-            chunks.append(chunk({}, finish_reason=end.reason, stop_reason=end.stop_reason))
+            legacy = end.reason == "tool_calls" and self._body.uses_functions
+            reason = "function_call" if legacy else end.reason
+            chunks.append(chunk({}, finish_reason=reason, stop_reason=end.stop_reason))
         return chunks
 
     def finish_choice(self, summed: Json) -> Json:
-        if calls := summed["delta"].get("tool_calls"):
-            summed["delta"]["content"] = summed["delta"]["content"] or None
-            for call in calls:
-                del call["index"]
+        message = summed["delta"]
+        if "tool_calls" in message or "function_call" in message:
+            message["content"] = message["content"] or None
+        for call in message.get("tool_calls", ()):
+            del call["index"]
         return {"message" if key == "delta" else key: value for key, value in summed.items()}
 
     def usage(self, summary: Summary) -> TokenCounts:
@@ -139,13 +175,36 @@ class _ChatRenderer(ChunkRenderer):
                 messages.append({"content": event.text})
             elif isinstance(event, Reasoning) and self._body.include_reasoning:
                 messages.append({"reasoning": event.text, "reasoning_content": event.text})
-            elif isinstance(event, CallStarted):
-                call = {"index": event.number, "id": event.id, "type": "function"}
-                function = {"name": event.name, "arguments": ""}
-                messages.append({"tool_calls": [call | {"function": function}]})
-            elif isinstance(event, CallArguments):  # They come in the update that starts the call.
-                function["arguments"] += event.text
+            elif call := self._call_delta(update.index, event):
+                legacy = self._body.uses_functions
+                message = {"function_call": call["function"]} if legacy else {"tool_calls": [call]}
+                if (
+                    isinstance(event, CallStarted)
+                    or not messages
+                    or messages[-1].keys() != message.keys()
+                ):
+                    messages.append(message)
+                else:  # Pieces of one call that come together share a chunk.
+                    accumulate(messages[-1], message)
         return messages
+
+    def _call_delta(self, choice: int, event: Event) -> Json | None:
+        """A custom tool's input is sent whole, since it is a string inside the arguments' JSON."""
+        match event:
+            case CallStarted(id_, name, number) if name in self._custom_tools:
+                self._custom_calls[choice] = number
+                custom = {"name": name, "input": ""}
+                return {"index": number, "id": id_, "type": "custom", "custom": custom}
+            case CallStarted(id_, name, number):
+                self._custom_calls.pop(choice, None)
+                function = {"name": name, "arguments": ""}
+                return {"index": number, "id": id_, "type": "function", "function": function}
+            case CallArguments() if choice not in self._custom_calls:
+                return {"index": event.number, "function": {"arguments": event.text}}
+            case CallFinished(call) if choice in self._custom_calls:
+                text = str(call.arguments.get("input", ""))
+                return {"index": self._custom_calls[choice], "custom": {"input": text}}
+        return None
 
     def _describe_prompt(self, update: Update) -> Json:
         """The fields about the prompt, which only the reply's first chunk has."""

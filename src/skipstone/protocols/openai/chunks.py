@@ -90,17 +90,19 @@ class ChunkSum:
     def add(self, chunk: Json) -> None:
         """The chunk is kept, not copied, and its lists may grow later."""
         for choice in chunk.pop("choices"):
-            _accumulate(self._choices.setdefault(choice["index"], {}), choice)
+            accumulate(self._choices.setdefault(choice["index"], {}), choice)
         self.fields.update(chunk)
 
 
-def _accumulate(total: Json, part: Json) -> None:
+def accumulate(total: Json, part: Json) -> None:
     """Text and lists are joined. Anything else keeps its first value that is not null."""
     for key, value in part.items():
         held = total.get(key)
         if held is None:
             total[key] = value
         elif isinstance(value, dict):
-            _accumulate(held, value)
+            accumulate(held, value)
+        elif key == "tool_calls" and held[-1]["index"] == value[0]["index"]:
+            accumulate(held[-1], value[0])  # A chunk has one call, and calls do not interleave.
         elif isinstance(value, str | list):
             total[key] += value

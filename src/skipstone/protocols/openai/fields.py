@@ -9,10 +9,17 @@ import msgspec
 from skipstone.engine.params import MAX_CHOICES
 from skipstone.errors import RequestError
 from skipstone.frontend.request import ChatRequest, ExportOptions, GenerationOptions
+from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import Body, doc
+from skipstone.protocols.openai.aliases import translate_aliases
 from skipstone.protocols.openai.constraints import ConstraintFields
 from skipstone.protocols.openai.generation_config import GenerationConfig
 from skipstone.types import SamplingParams
+
+# The fields that can ask for a constraint. `text` is the Responses API's.
+CONSTRAINT_FIELDS = {*ConstraintFields.__struct_fields__, "text"} - {
+    *GenerationBody.__struct_fields__
+}
 
 
 class StreamOptions(Body):
@@ -79,6 +86,13 @@ class SamplingFields(ConstraintFields, kw_only=True):
 
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"logits_processors": ([],)}
     IGNORED: ClassVar[frozenset[str]] = ConstraintFields.IGNORED | {"metadata", "store", "user"}
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, str]:
+        constrained = any(
+            fields.get(name) not in (None, {"type": "text"}) for name in CONSTRAINT_FIELDS
+        )
+        return translate_aliases(fields, cls.__struct_fields__, constrained)
 
     def __post_init__(self) -> None:
         config = self._config

@@ -119,7 +119,7 @@ class _ChunkedReply(_Reply):
 
 class _ReplyChoice(Annotations):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
     stop_reason: str | int | None
     token_ids: NotRequired[list[int]]
 
@@ -136,8 +136,9 @@ class CompletionReply(_ChunkedReply):
 
 class FunctionCall(TypedDict):
     id: str
-    type: Literal["function"]
-    function: dict[Literal["name", "arguments"], str]
+    type: Literal["function", "custom"]
+    function: NotRequired[dict[Literal["name", "arguments"], str]]
+    custom: NotRequired[dict[Literal["name", "input"], str]]
 
 
 class ChatMessage(TypedDict):
@@ -146,6 +147,7 @@ class ChatMessage(TypedDict):
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[FunctionCall]]
+    function_call: NotRequired[dict[Literal["name", "arguments"], str]]
 
 
 class ChatChoice(_ReplyChoice):
