@@ -1,5 +1,6 @@
 """Replies as each family writes them, cut into pieces in every way."""
 
+import json
 import random
 from itertools import pairwise
 
@@ -7,7 +8,15 @@ import pytest
 
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, THINK
 from skipstone.chat.formats.base import Call
-from skipstone.chat.parser import Content, Reasoning, ReplyFormat, ReplyParser
+from skipstone.chat.parser import (
+    Arguments,
+    CallName,
+    Content,
+    Interruption,
+    Reasoning,
+    ReplyFormat,
+    ReplyParser,
+)
 
 TOOLS = {
     "get_time": {},
@@ -25,7 +34,30 @@ ARGUMENTS = '{"port": "Hull", "days": 2}'
 FAMILIES = {type(form).__name__: form for form in CALL_FORMATS.values()}
 
 
-def read(shape, pieces, finish_reason="stop"):
+def streamed_calls(parts):
+    """Each call's name, its joined pieces and its `Call` or None. Checks the parts' order."""
+    calls, name, text = [], None, ""
+    for part in parts:
+        assert (name is not None) == isinstance(part, Arguments | Call | Interruption), parts
+        if isinstance(part, CallName):
+            name, text = part.name, ""
+        elif isinstance(part, Arguments):
+            assert part.text
+            text += part.text
+        elif isinstance(part, Call):
+            assert part == (name, json.loads(text))
+            calls.append((name, text, part))
+            name = None
+        elif isinstance(part, Interruption):
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(text)
+            calls.append((name, text, None))
+            name = None
+    assert name is None
+    return calls
+
+
+def stream(shape, pieces, finish_reason="stop"):
     parser = ReplyParser(shape)
     parts = [part for piece in pieces for part in parser.push(piece)]
     parts += parser.push("", finish_reason)
@@ -33,14 +65,24 @@ def read(shape, pieces, finish_reason="stop"):
         "".join(part.text for part in parts if isinstance(part, kind))
         for kind in (Reasoning, Content)
     )
-    return reasoning, content, [part for part in parts if isinstance(part, Call)]
+    return reasoning, content, streamed_calls(parts)
+
+
+def read(shape, pieces, finish_reason="stop"):
+    """As `stream`, with only the calls that are whole."""
+    reasoning, content, calls = stream(shape, pieces, finish_reason)
+    return reasoning, content, [call for _, _, call in calls if call]
+
+
+def cut(rng, whole):
+    places = sorted(rng.choices(range(len(whole) + 1), k=rng.choice([1, 5, len(whole)])))
+    return [whole[a:b] for a, b in pairwise([0, *places, len(whole)])]
 
 
 def parse(text, name=None, finish_reason="stop", **fields):
     shape = ReplyFormat(call_format=CALL_FORMATS.get(name), schemas=TOOLS, **fields)
-    whole = read(shape, [text], finish_reason)
-    assert read(shape, list(text), finish_reason) == whole
-    return whole
+    assert stream(shape, list(text), finish_reason) == stream(shape, [text], finish_reason)
+    return read(shape, [text], finish_reason)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +111,7 @@ def parse(text, name=None, finish_reason="stop", **fields):
             f'{{"name": "get_tide", "arguments": {ARGUMENTS}, "id": "abcdefghi"}}]',
         ),
         ("glm4", f"get_time\n{{}}\nget_tide\n{ARGUMENTS}"),
+        ("glm4", f"get_time \n{{}}<|assistant|>get_tide \n{ARGUMENTS}"),
         (
             "glm47",
             "<tool_call>get_time</tool_call><tool_call>get_tide\n<arg_key>port</arg_key>\n"
@@ -100,15 +143,6 @@ def test_a_format_reads_what_it_writes(family):
     assert read(ReplyFormat(call_format=form, schemas=TOOLS), list(text)) == ("", "", calls)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_call_that_is_cut_short_is_text(family):
-    form = FAMILIES[family]
-    text = form.write(TIDE)
-    for end in range(len(text)):
-        found = read(ReplyFormat(call_format=form, schemas=TOOLS), [text[:end]], "length")
-        assert found == ("", text[:end], [])
-
-
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -119,6 +153,7 @@ def test_a_call_that_is_cut_short_is_text(family):
         ("hermes", "<tool_call>" + "[" * 2000),
         ("gemma4", "<|tool_call>call:get_tide" + "{a:" * 500),
         ("llama3_json", '{"name": "Ada"}'),
+        ("glm47", "Use <tool_call> tags."),
         ("glm4", "\nget_tide is a tool.\n{}"),
     ],
     ids=lambda value: value[:40],
@@ -131,6 +166,12 @@ def test_a_closing_marker_inside_a_string_does_not_end_the_call():
     call = Call("get_tide", {"port": "</tool_call>"})
     text = f"Looking.\n{CALL_FORMATS['hermes'].write(call)} Done."
     assert parse(text, "hermes") == ("", "Looking. Done.", [call])
+
+
+def test_glm4_s_turn_marker_comes_between_text_and_a_call_and_is_never_content():
+    text = f"\nLooking.<|assistant|>get_tide \n{ARGUMENTS}"
+    assert parse(text, "glm4") == ("", "\nLooking.", [TIDE])
+    assert parse("One.<|assistant|>\nTwo.", "glm4") == ("", "One.\nTwo.", [])
 
 
 @pytest.mark.parametrize(
@@ -152,8 +193,11 @@ def test_text_and_calls_come_out_before_the_reply_ends():
     parser = ReplyParser(ReplyFormat(THINK, call_format=CALL_FORMATS["hermes"], schemas=TOOLS))
     assert parser.push("<think>Hm</th") == [Reasoning("Hm")]
     assert parser.push("ink>So <") == [Content("So")]
-    assert parser.push('tool_call>{"name": "get_time"}') == []
-    assert parser.push("</tool_call>") == [TIME]
+    assert parser.push('tool_call>{"name": "get_tide", "arguments": ') == []
+    assert parser.push('{"port":"Hu') == [CallName("get_tide"), Arguments('{"port": "Hu')]
+    assert parser.push('ll","days":2') == [Arguments('ll", "days": ')]
+    assert parser.push("}}") == [Arguments("2}"), TIDE]
+    assert parser.push("</tool_call>") == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -171,9 +215,8 @@ def test_the_cuts_between_pieces_change_nothing(family):
         calls = form if rng.random() < 0.9 else None
         shape = ReplyFormat(markers, bool(markers) and rng.random() < 0.3, calls, TOOLS)
         ending = rng.choice(["stop", "length"])
-        whole = read(shape, [text], ending)
-        edges = [0, *sorted(rng.choices(range(len(text) + 1), k=5)), len(text)]
-        pieces = [text[a:b] for a, b in pairwise(edges)]
-        assert read(shape, pieces, ending) == whole == read(shape, list(text), ending), text
+        whole = stream(shape, [text], ending)
+        assert stream(shape, cut(rng, text), ending) == whole, text
+        assert stream(shape, list(text), ending) == whole, text
         with_calls += bool(whole[2])
     assert with_calls > 20

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing, suppress
-from itertools import pairwise
 
 from skipstone import SkipstoneError
 from skipstone.batch.rows import InputFile
@@ -13,13 +12,8 @@ from skipstone.client.response import RawResponse, read_body
 from skipstone.client.result import to_result
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.datafiles.traffic import TrafficLog
-from tests.chat.test_parser import TOOLS, read
+from tests.chat.test_parser import TOOLS, cut, stream
 from tests.fuzz.mutate import mutate_bytes, mutate_json
-
-
-def cut(rng, whole):
-    places = sorted(rng.choices(range(len(whole) + 1), k=rng.choice([1, 5, len(whole)])))
-    return [whole[a:b] for a, b in pairwise([0, *places, len(whole)])]
 
 
 def tool_calls(_folder):
@@ -38,8 +32,8 @@ def tool_calls(_folder):
         tools = {**TOOLS, "get_tide": {"properties": {}} | _as_dict(mutate_json(rng, schema))}
         shape = ReplyFormat(thinking, bool(thinking) and rng.random() < 0.3, form, tools)
         reason = rng.choice(["stop", "length"])
-        whole = read(shape, [text], reason)
-        assert read(shape, cut(rng, text), reason) == whole, text
+        whole = stream(shape, [text], reason)
+        assert stream(shape, cut(rng, text), reason) == whole, text
         json.dumps(whole, ensure_ascii=False, allow_nan=False).encode()
 
     schema = TOOLS["get_tide"]
@@ -73,8 +67,8 @@ def event_streams(_folder):
     def case(rng):
         chunks = mutate_json(rng, _CHUNKS)
         chunks = [json.dumps(chunk) for chunk in (chunks if isinstance(chunks, list) else [chunks])]
-        stream = "".join(f": hi\nevent: x\ndata: {each}\n\n" for each in [*chunks, "[DONE]"])
-        data = rng.choice([stream, stream, *chunks[:1]]).encode()
+        events = "".join(f": hi\nevent: x\ndata: {each}\n\n" for each in [*chunks, "[DONE]"])
+        data = rng.choice([events, events, *chunks[:1]]).encode()
         if rng.random() < 0.5:
             data = mutate_bytes(rng, data, [b"data:", b"[DONE]", b'"error":{"code":1},'])
         status = rng.choice([200] * 8 + [302, 429])

@@ -1,10 +1,10 @@
 """Splits a reply into reasoning, content and tool calls, as it arrives."""
 
-from collections.abc import Callable
+import json
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
-from skipstone.chat.cursor import SPACE, Cursor, MalformedError, Reading
+from skipstone.chat.cursor import SPACE, Cursor, Emit, MalformedError, Reading, TruncatedError
 from skipstone.chat.formats import ReasoningFormat
 from skipstone.chat.formats.base import Call, CallFormat, Schemas
 from skipstone.chat.tools import NO_TOOLS, ToolSet
@@ -20,7 +20,25 @@ class Content(NamedTuple):
     text: str
 
 
-Part: TypeAlias = Reasoning | Content | Call
+class CallName(NamedTuple):
+    """Starts a tool call. `Arguments` follow, then the whole `Call` or an `Interruption`."""
+
+    name: str
+
+
+class Arguments(NamedTuple):
+    """A piece of JSON. The last brace comes with the `Call`, so an unfinished call never parses."""
+
+    text: str
+
+
+class Interruption(NamedTuple):
+    """Ends a call that is cut short or malformed."""
+
+    name: str
+
+
+Part: TypeAlias = Reasoning | Content | CallName | Arguments | Call | Interruption
 
 
 class ReplyFormat(NamedTuple):
@@ -35,31 +53,34 @@ class ReplyFormat(NamedTuple):
 
 
 class ReplyParser:
-    """Reads one reply. No part is ever retracted, so a tool call is given only once it is whole.
+    """Reads one reply. No part is ever retracted.
 
-    Markers and the whitespace beside them are dropped. All other text comes out: a call that is
-    malformed or cut short is content, markers included.
+    Markers and the whitespace beside them are dropped. A call that a token limit cuts is never
+    content. A malformed call is content, markers included, after its `Interruption` if it had
+    started.
     """
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
         self._cursor = Cursor()
         self._parts: list[Part] = []
+        self._calls = _CallParts(self._parts, self._cursor, one_call=reply_format.one_call)
         self._reader = self._read()
         self._plain = reply_format.reasoning is None and reply_format.call_format is None
         self._trimming = False  # Whether whitespace here would be the gap after a marker.
         self._has_content = False
         self.in_reasoning = reply_format.starts_in_reasoning
-        self._called = False
 
     def push(self, text: str, finish_reason: str | None = None) -> list[Part]:
         if self._plain:
             return [Content(text)] if text else []
         cursor = self._cursor
-        cursor.text += text
+        cursor.feed(text)
         cursor.ended, cursor.truncated = finish_reason is not None, finish_reason == "length"
         next(self._reader, None)
-        parts, self._parts = self._parts, []
+        self._calls.flush()
+        parts = self._parts.copy()
+        self._parts.clear()
         return parts
 
     def _read(self) -> Reading[None]:
@@ -67,70 +88,96 @@ class ReplyParser:
             yield from self._reasoning(self._format.reasoning)
         if self._format.call_format:
             yield from self._answer_with_calls(self._format.call_format)
-        else:
-            yield from self._text_before("", self._add_content)
+            return
+        while True:
+            self._add_content(self._cursor.rest())
+            yield
 
     def _reasoning(self, markers: ReasoningFormat) -> Reading[None]:
         cursor = self._cursor
         yield from cursor.run(SPACE)
         if not (yield from cursor.accept(markers.opening)) and not self._format.starts_in_reasoning:
-            cursor.at = 0
+            cursor.rewind(0)
             return
         self.in_reasoning = self._trimming = True
         yield from cursor.run(SPACE)
-        yield from self._text_before(markers.closing, self._add_reasoning)
-        yield from cursor.run(SPACE)
-        yield from cursor.accept(markers.closing)
+        gap, found = yield from self._text_before(markers.closing, self._add_reasoning)
+        if not found and (rest := cursor.rest()):
+            self._add_reasoning(gap + rest)
         self.in_reasoning = False
 
     def _answer_with_calls(self, call_format: CallFormat) -> Reading[None]:
-        cursor = self._cursor
+        cursor, opening = self._cursor, call_format.opening
         at_edge = True  # At the start, or after a call.
         while True:
-            if at_edge and call_format.bare and (yield from self._calls(call_format, marked=False)):
-                continue
-            yield from self._text_before(call_format.opening, self._add_content)
-            if at_edge := (yield from self._calls(call_format, marked=True)):
-                continue
-            gap = yield from cursor.run(SPACE)
-            if not (yield from cursor.peek()):
-                self._add_content("" if self._called else gap)
+            while at_edge and call_format.bare:
+                at_edge = yield from self._read_calls(call_format, marker="")
+            gap, found = yield from self._text_before(opening, self._add_content)
+            if not found:
+                self._end(gap, cursor.rest())
                 return
-            yield from cursor.accept(call_format.opening)  # No call follows it, so it is text.
-            self._add_content(gap + call_format.opening)
+            at_edge = yield from self._read_calls(call_format, marker=gap + opening)
 
-    def _calls(self, call_format: CallFormat, *, marked: bool) -> Reading[bool]:
-        """Read the tool calls that come next. If there are none, read nothing and return False."""
-        cursor = self._cursor
-        start = cursor.at
+    def _read_calls(self, call_format: CallFormat, marker: str) -> Reading[bool]:
+        """Read the calls that follow `marker`, just read. Return whether more may come at once."""
+        cursor, calls = self._cursor, self._calls
+        start = cursor.position
+        cursor.in_call = True
         try:
-            if marked:
-                yield from cursor.expect(call_format.opening)
-            calls = yield from call_format.read(cursor, self._format.schemas)
-        except MalformedError:
-            cursor.at = start
+            yield from call_format.read(cursor, self._format.schemas, calls)
+            return True
+        except TruncatedError:
+            if marker or self._expects_call():
+                calls.interrupt()
+                cursor.rest()
+            else:
+                cursor.rewind(start)  # With no marker and no name, it may as well be text.
             return False
-        if self._format.one_call:
-            calls = [] if self._called else calls[:1]
-        self._parts += calls
-        self._called, self._trimming = True, not self._has_content
-        return True
+        except MalformedError:
+            self._give_as_content(call_format, marker, start)
+            return False
+        finally:
+            cursor.in_call = False
+            if calls.end > start:
+                self._trimming = not self._has_content
 
-    def _text_before(self, marker: str, emit: Callable[[str], None]) -> Reading[None]:
-        """Pass text on, up to the whitespace before the marker or before the reply's end."""
-        cursor = self._cursor
-        while True:
-            cursor.discard_read()
-            text = cursor.text
-            end = text.find(marker) if marker else -1
-            done = end >= 0 or cursor.ended
-            if end < 0:
-                end = len(text) - (0 if cursor.ended else _overlap(text, marker))
-            cursor.at = len(text[:end].rstrip(_BLANKS)) if marker else end
-            emit(text[: cursor.at])
-            if done:
-                return
-            yield
+    def _give_as_content(self, call_format: CallFormat, marker: str, start: int) -> None:
+        """Recover from text that is not the call that it seemed. Whole calls in it stand."""
+        cursor, calls = self._cursor, self._calls
+        if calls.end > start:
+            marker, start = "", calls.end
+        elif call_format.opening_starts_turn:
+            marker = marker.removesuffix(call_format.opening)
+        if calls.interrupt():
+            # Do not read it again: a call that one of its values quotes must not be made.
+            self._add_content(marker + cursor.since(start))
+        else:
+            self._add_content(marker)
+            cursor.rewind(start)
+
+    def _end(self, gap: str, partial_marker: str) -> None:
+        """Pass on what was held back at the reply's end, in case a call would follow."""
+        # One character, such as "<" or "[", is more likely to be text than a marker.
+        if self._cursor.truncated and len(partial_marker) > (0 if self._expects_call() else 1):
+            return
+        if partial_marker or not self._calls.end:  # After whole calls, a final gap is dropped.
+            self._add_content(gap + partial_marker)
+
+    def _expects_call(self) -> bool:
+        return self._calls.count > 0 or self._format.tool_set.required
+
+    def _text_before(self, marker: str, emit: Emit) -> Reading[tuple[str, bool]]:
+        """Pass text on, and read the marker. Give the whitespace before it, and if it came."""
+        blanks: list[str] = []
+
+        def hold_blanks(text: str) -> None:
+            if words := text.rstrip(_BLANKS):
+                emit("".join(blanks) + words)
+                blanks.clear()
+            blanks.append(text[len(words) :])
+
+        found = yield from self._cursor.stream_until((marker,), hold_blanks)
+        return "".join(blanks), found is not None
 
     def _add_reasoning(self, text: str) -> None:
         if text:
@@ -142,9 +189,50 @@ class ReplyParser:
             self._trimming, self._has_content = False, True
 
 
-def _overlap(text: str, marker: str) -> int:
-    """How many of the text's last characters may be the marker's first."""
-    at = text.find(marker[:1], max(0, len(text) - len(marker) + 1))
-    while 0 <= at < len(text) and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return 0 if at < 0 else len(text) - at
+class _CallParts:
+    """The `CallSink` that adds a reply's calls to its parts."""
+
+    def __init__(self, parts: list[Part], cursor: Cursor, *, one_call: bool) -> None:
+        self._parts = parts
+        self._cursor = cursor
+        self._one_call = one_call
+        self._name: str | None = None  # Of the call that is open.
+        self._pieces: list[str] = []  # Of its arguments.
+        self._flushed = 0  # How many of those are among the parts.
+        self.count = 0  # Of the calls that have started, even if they are dropped.
+        self.end = 0  # The cursor's position after the last whole call.
+
+    def start(self, name: str) -> None:
+        self.count += 1
+        self._name, self._pieces, self._flushed = name, ["{"], 0
+        self._add(CallName(name))
+
+    def write(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+
+    def finish(self) -> None:
+        assert self._name is not None
+        self.write("}")
+        self.flush()
+        self._add(Call(self._name, json.loads("".join(self._pieces))))
+        self._name, self.end = None, self._cursor.position
+
+    def interrupt(self) -> bool:
+        """End the open call, and return whether there was one."""
+        if self._name is None:
+            return False
+        self.flush()
+        self._add(Interruption(self._name))
+        self._name = None
+        return True
+
+    def flush(self) -> None:
+        """Add what has been written since the last time, as one part."""
+        if self._flushed < len(self._pieces):
+            self._add(Arguments("".join(self._pieces[self._flushed :])))
+            self._flushed = len(self._pieces)
+
+    def _add(self, part: Part) -> None:
+        if self.count == 1 or not self._one_call:
+            self._parts.append(part)

@@ -30,7 +30,10 @@ class CallFinished(NamedTuple):
 
 
 class CallInterrupted(NamedTuple):
-    """Ends a call that has started and will not be whole, as when a token limit cuts it."""
+    """Ends a call that has started and will not be whole. Its arguments so far are never JSON.
+
+    Either a token limit cut it, or it is malformed and all its text follows as `Content`.
+    """
 
     number: int
 

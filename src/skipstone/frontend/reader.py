@@ -2,9 +2,24 @@
 
 from dataclasses import replace
 
-from skipstone.chat.formats.base import Call, to_json
-from skipstone.chat.parser import Content, Reasoning, ReplyFormat, ReplyParser
-from skipstone.frontend.events import CallArguments, CallFinished, CallStarted, Event, Finished
+from skipstone.chat.formats.base import Call
+from skipstone.chat.parser import (
+    Arguments,
+    CallName,
+    Content,
+    Interruption,
+    Reasoning,
+    ReplyFormat,
+    ReplyParser,
+)
+from skipstone.frontend.events import (
+    CallArguments,
+    CallFinished,
+    CallInterrupted,
+    CallStarted,
+    Event,
+    Finished,
+)
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Choice, Completion, Delta, ToolCall
 
@@ -14,7 +29,8 @@ class ChoiceReader:
         self._tokenizer = tokenizer
         self._call_format = reply_format.call_format
         self._parser = ReplyParser(reply_format)
-        self._calls = 0
+        self._call_number, self._call_id = -1, ""  # Of the latest call to start.
+        self._has_whole_call = False
         # A second parser reads a token at a time, so that the count of reasoning tokens does not
         # depend on how deltas group them.
         reasoning_only = ReplyFormat(reply_format.reasoning, reply_format.starts_in_reasoning)
@@ -27,17 +43,14 @@ class ChoiceReader:
             self._count_reasoning(self._counter, delta)
         events: list[Event] = []
         for part in self._parser.push(delta.text, delta.finish_reason):
-            if isinstance(part, Call):
-                events += self._call_events(part)
-            else:
-                events.append(part)
+            events.append(part if isinstance(part, (Content, Reasoning)) else self._on_call(part))
         if reason := delta.finish_reason:
-            called = reason == "stop" and self._calls
+            called = reason == "stop" and self._has_whole_call
             events.append(Finished("tool_calls" if called else reason, delta.stop_reason))
         return events
 
     def parse(self, choice: Choice) -> Choice:
-        """A finished choice, with its text split into content, reasoning and tool calls."""
+        """A finished choice, with its text split into content, reasoning and whole calls."""
         whole = Delta(index=0, text=choice.text, token_ids=(), finish_reason=choice.finish_reason)
         events = self.read(whole)
         return replace(
@@ -47,15 +60,20 @@ class ChoiceReader:
             tool_calls=tuple(event.call for event in events if isinstance(event, CallFinished)),
         )
 
-    def _call_events(self, parsed: Call) -> list[Event]:
-        assert self._call_format
-        call = ToolCall(id=self._call_format.new_id(), name=parsed.name, arguments=parsed.arguments)
-        number, self._calls = self._calls, self._calls + 1
-        return [
-            CallStarted(call.id, call.name, number),
-            CallArguments(to_json(call.arguments), number),
-            CallFinished(call),
-        ]
+    def _on_call(self, part: CallName | Arguments | Call | Interruption) -> Event:
+        match part:
+            case CallName(name):
+                assert self._call_format
+                self._call_number += 1
+                self._call_id = self._call_format.new_id()
+                return CallStarted(self._call_id, name, self._call_number)
+            case Arguments(text):
+                return CallArguments(text, self._call_number)
+            case Call(name, arguments):
+                self._has_whole_call = True
+                return CallFinished(ToolCall(id=self._call_id, name=name, arguments=arguments))
+            case Interruption():
+                return CallInterrupted(self._call_number)
 
     def _count_reasoning(self, counter: ReplyParser, delta: Delta) -> None:
         for token in delta.token_ids:

@@ -5,7 +5,10 @@ import json
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.server.fakes import says
+from skipstone.chat.formats import CALL_FORMATS
+from skipstone.chat.formats.base import Call
+from skipstone.chat.settings import ChatSettings
+from tests.server.fakes import says, with_specials
 from tests.server.harness import CHAT, user
 
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
@@ -19,6 +22,13 @@ THINKER = (
     "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}|{% endfor %}"
     "{{ reasoning_effort }}{% if enable_thinking is not false %}<think>{% endif %}"
 )
+# Like GLM-4-0414's, it reads `tools`, drops `tool` turns, and has a space after a call's name.
+SPACED_GLM4 = (
+    "{% if tools %}<|system|>{{ tools | tojson }}{% endif %}"
+    "{% for m in messages if m.role != 'tool' %}<|{{ m.role }}|>"
+    "{{ m.metadata ~ ' ' if m.metadata else '' }}\n{{ m.content }}{% endfor %}<|assistant|>"
+)
+FORMATS = list({type(form): name for name, form in CALL_FORMATS.items()}.values())
 ROOMY = {"max_model_len": 2048}
 
 
@@ -50,12 +60,56 @@ def test_each_streamed_call_has_its_index_id_and_name(serve_fake):
     events = server.events(CHAT, messages=user("Hi"), tools=TOOLS)
     _, *deltas, _ = [event["choices"][0]["delta"] for event in events]
     assert all(delta.keys() == {"tool_calls"} for delta in deltas)
-    first, second = [call for delta in deltas for call in delta["tool_calls"]]
+    pieces = [call for delta in deltas for call in delta["tool_calls"]]
+    first, second = [piece for piece in pieces if "id" in piece]
     assert (first["index"], second["index"]) == (0, 1)
     assert first["id"] != second["id"]
-    assert first["function"] == {"name": "get_time", "arguments": "{}"}
-    assert second["function"] == {"name": "get_tide", "arguments": '{"port": "Hull"}'}
+    assert (first["function"]["name"], second["function"]["name"]) == ("get_time", "get_tide")
+    for index, arguments in enumerate(["{}", '{"port": "Hull"}']):
+        texts = [piece["function"]["arguments"] for piece in pieces if piece["index"] == index]
+        assert "".join(texts) == arguments
     assert events[-1]["choices"][0]["finish_reason"] == "tool_calls"
+
+
+def serve_call(serve_fake, name, port):
+    text = CALL_FORMATS[name].write(Call("get_tide", {"port": port}))
+    server = serve_fake(script=says(text), **ROOMY)
+    server.model.chat.configure(ChatSettings(tool_call_parser=name))
+    return server
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_long_argument_arrives_in_pieces(serve_fake, name):
+    port = "Hull " * 80
+    events = serve_call(serve_fake, name, port).events(CHAT, messages=user("Hi"), tools=TOOLS)
+    calls = [call for e in events for call in e["choices"][0]["delta"].get("tool_calls", ())]
+    texts = [call["function"]["arguments"] for call in calls]
+    assert "".join(texts) == json.dumps({"port": port})
+    assert max(map(len, texts)) < 100
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_that_a_limit_cuts_is_not_content(serve_fake, stream, name):
+    server = serve_call(serve_fake, name, "Hull " * 80)
+    (choice,) = complete(server, stream, tools=TOOLS, max_tokens=100).choices
+    assert (choice.finish_reason, choice.message.content or "") == ("length", "")
+    ((function, arguments),) = calls_of(choice)
+    assert function == "get_tide"
+    assert arguments.startswith('{"port": "Hull Hull')
+    assert f'{{"port": "{"Hull " * 80}'.startswith(arguments)
+
+
+def test_glm4_s_later_template_gets_its_own_format(serve_fake, stream):
+    tokenizer = with_specials("<|assistant|>")
+    call = '<|assistant|>get_tide\n{"port": "Hull"}'
+    script = tokenizer.encode(f"Looking.{call}{call}<|end|>")
+    server = serve_fake(template=SPACED_GLM4, tokenizer=tokenizer, script=script, **ROOMY)
+    (choice,) = complete(server, stream, tools=TOOLS).choices
+    assert (choice.message.content, choice.finish_reason) == ("Looking.", "tool_calls")
+    assert calls_of(choice) == [("get_tide", '{"port": "Hull"}')] * 2
+    results = [{"role": "tool", "content": hour} for hour in ("Noon.", "Six.")]
+    text = prompt_of(server, [*user("Hi"), choice.message, *results], tools=TOOLS)
+    assert 'get_tide \n{"port": "Hull"}<|observation|>\nNoon.' in text
 
 
 def test_each_choice_has_its_own_calls_and_they_return_as_history(serve_fake, stream):

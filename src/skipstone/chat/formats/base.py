@@ -5,18 +5,32 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from skipstone.chat.cursor import SPACE, Cursor, MalformedError, Reading
 
 Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]  # Of each tool's parameters, by its name.
 
 _NAME = re.compile(r"[^\s<>{}\[\]]*")
+_ENCODER = json.JSONEncoder(ensure_ascii=False)  # `json.dumps` would build one for every piece.
 
 
 class Call(NamedTuple):
     name: str
     arguments: Mapping[str, Any]
+
+
+class CallSink(Protocol):
+    """Takes each call from a format's reader, while the model writes it."""
+
+    def start(self, name: str) -> None:
+        """The text is certain to be a call, and its arguments have opened."""
+
+    def write(self, text: str) -> None:
+        """A piece of the arguments' JSON, which leaves out the object's own two braces."""
+
+    def finish(self) -> None:
+        """The arguments are whole."""
 
 
 class CallFormat(ABC):
@@ -28,6 +42,7 @@ class CallFormat(ABC):
 
     opening = ""  # The marker that starts a call anywhere in a reply.
     bare = False  # Whether a call may lack it, at a reply's start or after another call.
+    opening_starts_turn = False  # Whether plain text may follow it too. It is then never content.
     closing = ""
     separator: str | None = ""  # None if a reply holds one call at most.
     # "json" is an object. "tagged" is each value between `tags(key)`: a string bare, and any other
@@ -37,8 +52,8 @@ class CallFormat(ABC):
     signature: str  # Matches a call of the tool `probe`, as this family's templates write it.
 
     @abstractmethod
-    def read(self, cursor: Cursor, tools: Schemas) -> Reading[list[Call]]:
-        """Read the calls that follow `opening`, or raise MalformedError."""
+    def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
+        """Read the calls that follow `opening` into the sink, or raise MalformedError."""
 
     @abstractmethod
     def begin(self, name: str) -> str:
@@ -62,4 +77,4 @@ def read_name(cursor: Cursor) -> Reading[str]:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return _ENCODER.encode(value)

@@ -4,12 +4,20 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from skipstone.chat.cursor import MAX_DEPTH, SPACE, Cursor, MalformedError, Reading, parse_json
-from skipstone.chat.formats.base import Call, CallFormat, Schemas, read_name, to_json
+from skipstone.chat.cursor import (
+    MAX_DEPTH,
+    SPACE,
+    Cursor,
+    Emit,
+    MalformedError,
+    Reading,
+    parse_json,
+)
+from skipstone.chat.formats.base import CallFormat, CallSink, Schemas, read_name, to_json
+from skipstone.chat.formats.values import SCALAR, copy_bare_string
 
 _QUOTE = '<|"|>'
 _KEY = re.compile(r"[^:,{}\[\]<]*")
-_SCALAR = re.compile(r"[\w.+-]*")
 
 
 class Gemma4(CallFormat):
@@ -20,14 +28,14 @@ class Gemma4(CallFormat):
     markers = ("<tool_call|>", _QUOTE)
     signature = r"<\|tool_call>call:probe\{"
 
-    def read(self, cursor: Cursor, tools: Schemas) -> Reading[list[Call]]:
+    def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
         yield from cursor.expect("call:")
         name = yield from read_name(cursor)
-        arguments = yield from _value(cursor, 0)
-        if not isinstance(arguments, dict):
-            raise MalformedError
-        yield from cursor.close("<tool_call|>")
-        return [Call(name, arguments)]
+        yield from cursor.expect("{")
+        sink.start(name)
+        yield from _copy_items(cursor, sink.write, "}")
+        sink.finish()
+        yield from cursor.close(self.closing)
 
     def begin(self, name: str) -> str:
         return f"{self.opening}call:{name}"
@@ -36,26 +44,51 @@ class Gemma4(CallFormat):
         return _serialize(values)
 
 
-def _value(cursor: Cursor, depth: int) -> Reading[Any]:
-    if depth > MAX_DEPTH:
+def _copy_items(cursor: Cursor, emit: Emit, closings: str) -> Reading[None]:
+    """Read the rest of an object or array. `closings` ends all that are open, innermost first."""
+    if len(closings) > MAX_DEPTH:
         raise MalformedError
-    yield from cursor.run(SPACE)
-    opening = yield from cursor.accept(_QUOTE, "{", "[")
-    if opening is None:
-        word = yield from cursor.run(_SCALAR)
-        return None if word == "None" else parse_json(word)  # Some templates print it so.
-    if opening == _QUOTE:
-        return (yield from cursor.until(_QUOTE))
-    closing = "}" if opening == "{" else "]"
-    keys, items = [], []
+    closing = closings[0]
     yield from cursor.run(SPACE)
     mark = yield from cursor.accept(closing)
     while mark != closing:
-        if opening == "{":
-            keys.append((yield from _key(cursor)))
-        items.append((yield from _value(cursor, depth + 1)))
+        if mark:
+            emit(", ")
+        if closing == "}":
+            emit(f"{to_json((yield from _key(cursor)))}: ")
+        yield from _copy_value(cursor, emit, closings)
         mark = yield from cursor.expect(",", closing)
-    return dict(zip(keys, items, strict=True)) if opening == "{" else items
+
+
+def _copy_value(cursor: Cursor, emit: Emit, closings: str) -> Reading[None]:
+    start = yield from _start_of_value(cursor)
+    if start == _QUOTE:
+        yield from copy_bare_string(cursor, emit, (_QUOTE,), lambda: _after_value(cursor, closings))
+        return
+    emit(start)
+    if closing := {"{": "}", "[": "]"}.get(start):
+        yield from _copy_items(cursor, emit, closing + closings)
+        emit(closing)
+
+
+def _start_of_value(cursor: Cursor) -> Reading[str]:
+    """The mark that opens a string, an object or an array; or any other value whole, as JSON."""
+    yield from cursor.run(SPACE)
+    if opening := (yield from cursor.accept(_QUOTE, "{", "[")):
+        return opening
+    word = yield from cursor.run(SCALAR)
+    return to_json(None if word == "None" else parse_json(word))  # Some templates print it so.
+
+
+def _after_value(cursor: Cursor, closings: str) -> Reading[None]:
+    """Read what may follow a value: the start of another, or the call's end."""
+    for closing in closings:
+        if (yield from cursor.expect(",", closing)) == ",":
+            if closing == "}":
+                yield from _key(cursor)
+            yield from _start_of_value(cursor)
+            return
+    yield from cursor.close(Gemma4.closing)
 
 
 def _key(cursor: Cursor) -> Reading[str]:
