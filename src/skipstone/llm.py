@@ -75,6 +75,8 @@ class LLM:
         kv_cache_tokens: int | None = None,
         kv_cache_dtype: KVCacheDtype = "auto",
         prefix_cache: bool = True,
+        prefix_cache_dir: str | Path | None = None,
+        prefix_cache_dir_size: int | None = None,
         speculate: str | Path = "auto",
         progress: bool | Progress = True,
     ) -> None:
@@ -83,6 +85,7 @@ class LLM:
         `backend` "auto" is the native back end where it can run the model, and otherwise PyTorch.
         `trust_remote_code` lets PyTorch run the Python files that come with the model.
         `quantization` is by default q8 on the native back end; PyTorch has none.
+        `prefix_cache_dir` keeps cached prompts on disk too, in `prefix_cache_dir_size` bytes.
         `speculate` is "auto", "off", or a drafter's Hub name or folder. It changes only the speed.
         `progress` shows downloading and packing: on the terminal, not at all, or to a function.
         """
@@ -102,6 +105,8 @@ class LLM:
                 kv_cache_tokens=kv_cache_tokens,
                 kv_cache_dtype=kv_cache_dtype,
                 prefix_cache=prefix_cache,
+                prefix_cache_dir=prefix_cache_dir,
+                prefix_cache_dir_size=prefix_cache_dir_size,
                 speculate=speculate,
                 progress=report or None,
             )

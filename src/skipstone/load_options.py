@@ -10,6 +10,8 @@ from skipstone.types import KVCacheDtype, Quantization
 BackendName: TypeAlias = Literal["auto", "native", "torch"]
 Device: TypeAlias = Literal["cpu", "cuda", "mps", "auto"]
 
+DEFAULT_PREFIX_CACHE_DIR_SIZE = 20 * 10**9
+
 _CHOICES: dict[str, tuple[object, ...]] = {
     "backend": get_args(BackendName),
     "device": get_args(Device),
@@ -37,6 +39,8 @@ class LoadOptions:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     prefix_cache: bool = True
+    prefix_cache_dir: str | Path | None = None
+    prefix_cache_dir_size: int | None = None  # In bytes.
     speculate: str | Path = "auto"
 
     def __post_init__(self) -> None:
@@ -57,3 +61,19 @@ class LoadOptions:
             )
         if self.kv_cache_bytes and self.kv_cache_tokens:
             raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
+        self._check_prefix_cache_dir()
+
+    def _check_prefix_cache_dir(self) -> None:
+        if (folder := self.prefix_cache_dir) is None:
+            if self.prefix_cache_dir_size:
+                raise ConfigError(
+                    "`prefix_cache_dir_size` limits a folder, but none is named. Give "
+                    "`prefix_cache_dir` (--prefix-cache-dir) too."
+                )
+        elif not isinstance(folder, str | Path) or folder == "":
+            raise ConfigError(f"`prefix_cache_dir` must be a folder's path, not {folder!r}.")
+        elif not self.prefix_cache:
+            raise ConfigError(
+                "`prefix_cache_dir` (--prefix-cache-dir) stores the prefix cache, which "
+                "`prefix_cache=False` (--no-enable-prefix-caching) turns off. Leave one out."
+            )

@@ -23,6 +23,7 @@ OPTIONAL: dict[str, tuple[object, ...]] = {
     "quantization": (None, "none"),
     "kv_cache_dtype": ("auto",),
     "speculate": ("auto", "off"),
+    "prefix_cache_dir": (None,),
 }
 
 

@@ -1,12 +1,15 @@
 """The paged KV cache's page tables, with copy-on-write forks and prefix caching."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from skipstone.cache.disk.reader import Restore
+from skipstone.cache.disk.tier import DiskTier
 from skipstone.cache.pool import BlockPool
 from skipstone.cache.prefix_tree import PrefixTree
-from skipstone.cache.store import StateId, StoreStats
+from skipstone.cache.store import RestoreStatus, StateId, StoreStats
 from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 
@@ -15,6 +18,10 @@ class _PageTable:
     pages: list[int]
     length: int  # Committed positions.
     key: CacheKey
+    # For the prefix cache on disk.
+    saved: int = 0  # How many of its pages the writer has been given.
+    used_at_ns: int = 0  # The time that their files get; 0 until the first is saved.
+    restore: Restore | None = None
 
 
 class PagedStore:
@@ -40,6 +47,11 @@ class PagedStore:
         self._pool = BlockPool(page_count, self._tree.nodes)
         self._states: dict[StateId, _PageTable] = {}
         self._ids = count()
+        self.disk: DiskTier | None = None
+
+    def keep_on_disk(self, disk: DiskTier) -> None:
+        """Call it before the first `create`, on a store that has a prefix cache."""
+        self.disk = disk
 
     def pages(self, state: StateId) -> list[int]:
         """The page table, to read and not to keep: `reserve` and `commit` may replace entries."""
@@ -82,6 +94,24 @@ class PagedStore:
             table.pages.append(self._allocate())
         return True
 
+    def restore(self, state: StateId, tokens: Sequence[int]) -> bool:
+        table = self._states[state]
+        start, end = table.length // self.page_size, len(tokens) // self.page_size
+        if not self.disk or start >= end:
+            return False
+        slot = self._slot_of(state)
+        table.restore = Restore(table.key, tokens, start, table.pages[:end], slot, end=start)
+        self.disk.reader.start(table.restore)
+        return True
+
+    def restore_status(self, state: StateId) -> RestoreStatus:
+        restore = self._states[state].restore
+        return self.disk.reader.status(restore) if self.disk and restore else "done"
+
+    def wait_for_restore(self) -> None:
+        if self.disk:
+            self.disk.reader.wait()
+
     def commit(self, state: StateId, tokens: Sequence[int], length: int) -> None:
         table, size = self._states[state], self.page_size
         if not table.length <= length <= min(len(tokens), len(table.pages) * size):
@@ -98,11 +128,15 @@ class PagedStore:
                 self._pool.retain(duplicate)
                 self._pool.release(table.pages[index])
                 table.pages[index] = duplicate
+        if self.disk and table.saved < length // size:
+            self._save_pages(self.disk, state)
 
     def fork(self, state: StateId) -> StateId:
         table = self._states[state]
         self.truncate(state, table.length)
-        return self._new_state(table.pages.copy(), table.length, table.key)
+        child = self._new_state(table.pages.copy(), table.length, table.key)
+        self._states[child].saved, self._states[child].used_at_ns = table.saved, table.used_at_ns
+        return child
 
     def truncate(self, state: StateId, length: int) -> None:
         # A last page that is shared or cached is copied by the next `reserve`, so this cannot
@@ -111,16 +145,21 @@ class PagedStore:
         if not 0 <= length <= table.length:
             raise ValueError(f"cannot truncate a state of {table.length} positions to {length}")
         table.length = length
+        if table.saved:
+            table.saved = min(table.saved, length // self.page_size)
         while (len(table.pages) - 1) * self.page_size >= length:
             self._pool.release(table.pages.pop())
 
     def free(self, state: StateId) -> None:
+        self._end_restore(state)
+        self._before_free(state)
         self.truncate(state, 0)
         del self._states[state]
 
     def stats(self) -> StoreStats:
         cached, free = len(self._pool.cached), len(self._pool.free)
-        return StoreStats(self.page_count - cached - free, cached, free, self.page_size)
+        used, disk = self.page_count - cached - free, self.disk.stats if self.disk else None
+        return StoreStats(used, cached, free, self.page_size, disk=disk)
 
     def check(self) -> None:
         """Raise AssertionError unless every invariant holds. Slow: for tests."""
@@ -151,6 +190,30 @@ class PagedStore:
         self._states[state] = _PageTable(pages, length, key)
         return state
 
+    def _slot_of(self, state: StateId) -> int | None:
+        """Where a restore puts the state's recurrent part, if it has one."""
+        return None
+
+    def _before_free(self, state: StateId) -> None:
+        """For a subclass: the state has all that it will ever commit, and still holds its pages."""
+
+    def _end_restore(self, state: StateId) -> None:
+        if self.disk and (restore := self._states[state].restore):
+            self.disk.reader.stop(restore)
+            if restore.end > restore.start:
+                self.commit(state, restore.tokens, restore.end * self.page_size)
+
+    def _save_pages(self, disk: DiskTier, state: StateId) -> None:
+        """Pages that were cache hits are saved too, which marks their files as used."""
+        table = self._states[state]
+        table.used_at_ns = table.used_at_ns or time.time_ns()
+        full = table.length // self.page_size
+        first_read = table.restore.start if table.restore else full
+        for index in range(table.saved, full):
+            page, stored = table.pages[index], index >= first_read
+            disk.writer.save_page(page, *self._tree.nodes[page], table.used_at_ns, stored)
+        table.saved = full
+
     def _writable(self, page: int) -> int:
         """Copy on write: exchange `page` for an identical one that no other state reads."""
         if self._pool.ref_counts[page] == 1:
@@ -173,3 +236,5 @@ class PagedStore:
 
     def _uncache(self, page: int) -> None:
         self._tree.remove(page)
+        if self.disk:
+            self.disk.writer.release_page(page)

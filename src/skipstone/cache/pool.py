@@ -1,7 +1,7 @@
 """Reference counts and LRU eviction, for KV pages and for the slots of recurrent states."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 
 class BlockPool:
@@ -57,6 +57,8 @@ class SlotPool(BlockPool):
     """A slot holds a sequence's recurrent state, or a snapshot of one at a cached page's end."""
 
     def __init__(self, count: int) -> None:
+        # Is given the page of each snapshot that is removed, while the slot is still intact.
+        self.on_remove: Callable[[int], None] = lambda _page: None
         self.snapshots: dict[int, int] = {}  # From a page to its slot.
         self.pages: dict[int, int] = {}  # And back.
         super().__init__(count, self.pages)
@@ -77,6 +79,7 @@ class SlotPool(BlockPool):
         return True
 
     def remove_snapshot(self, slot: int) -> None:
+        self.on_remove(self.pages[slot])
         del self.snapshots[self.pages.pop(slot)]
         if not self.ref_counts[slot]:
             del self.cached[slot]

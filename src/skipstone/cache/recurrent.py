@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from skipstone.cache.disk.tier import DiskTier
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.pool import SlotPool
 from skipstone.cache.store import Span, StateId, StoreStats
@@ -38,6 +39,7 @@ class _RecurrentState:
     slot: int | None = None
     applied: int = 0  # Positions applied to the slot's state.
     journal_end: int = 0  # `applied` plus the rows of the journal.
+    cached_length: int = 0  # What `create` found for it.
     snapshot_at: Sequence[int] = ()  # Where its prompt is worth a snapshot; ascending.
     # (position, slot) of snapshots that have been written, and wait for their page's commit.
     uncommitted: list[tuple[int, int]] = field(default_factory=list)
@@ -65,9 +67,14 @@ class RecurrentStore(PagedStore):
     ) -> None:
         super().__init__(page_count, page_size, copy_page, prefix_cache)
         self.max_pending = max_pending
-        self._slots, self._slot_bytes, self._copy_slot = SlotPool(slot_count), slot_bytes, copy_slot
+        self._slots = SlotPool(slot_count)
+        self._slot_bytes, self._copy_slot = slot_bytes, copy_slot
         self._recurrent: dict[StateId, _RecurrentState] = {}
         self._rolling_pages: set[int] = set()  # Each snapshot here is replaced by its next.
+
+    def keep_on_disk(self, disk: DiskTier) -> None:
+        super().keep_on_disk(disk)
+        self._slots.on_remove = disk.writer.release_snapshot
 
     def create(
         self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
@@ -79,7 +86,7 @@ class RecurrentStore(PagedStore):
             self._slots.retain(slot)
             self._rolling_pages.discard(self.pages(state)[-1])
         rec = self._recurrent[state] = _RecurrentState(list(tokens[:length]), slot, length, length)
-        rec.snapshot_at = self._snapshot_positions(len(tokens), matched)
+        rec.cached_length, rec.snapshot_at = length, self._snapshot_positions(len(tokens), matched)
         return state, length
 
     def room(self, state: StateId) -> int:
@@ -149,6 +156,8 @@ class RecurrentStore(PagedStore):
                     self._drop_snapshot(rec.rolling_page)
                 rec.rolling_page = page
                 self._rolling_pages.add(page)
+            if position in rec.snapshot_at:
+                self._save_snapshot(state, position)
             slots.release(slot)
 
     def fork(self, state: StateId) -> StateId:
@@ -163,14 +172,6 @@ class RecurrentStore(PagedStore):
         self._rewind(self._recurrent[state], length)
 
     def free(self, state: StateId) -> None:
-        rec, slots = self._recurrent[state], self._slots
-        if rec.slot is not None:
-            # So a sequence that took over a snapshot, and leaves before it runs, gives it back.
-            applied, committed = rec.applied, self._states[state].length
-            at_page_end = 0 < applied <= committed and not applied % self.page_size
-            if self._prefix_cache and at_page_end and slots.is_private(rec.slot):
-                slots.add_snapshot(rec.slot, self._page_before(state, applied))
-            slots.release(rec.slot)
         super().free(state)
         del self._recurrent[state]
 
@@ -195,6 +196,41 @@ class RecurrentStore(PagedStore):
                 0 <= rec.journal_end - rec.applied <= self.max_pending for rec in recs
             ),
         }
+
+    def _slot_of(self, state: StateId) -> int | None:
+        return self._recurrent[state].slot
+
+    def _before_free(self, state: StateId) -> None:
+        rec, slots, table = self._recurrent[state], self._slots, self._states[state]
+        restored = (table.restore.snapshot_end or 0) * self.page_size if table.restore else 0
+        if rec.slot is not None:
+            # So a sequence that took over a snapshot, and leaves before it runs, gives it back.
+            applied = restored or rec.applied
+            at_page_end = 0 < applied <= table.length and not applied % self.page_size
+            if self._prefix_cache and at_page_end and slots.is_private(rec.slot):
+                slots.add_snapshot(rec.slot, self._page_before(state, applied))
+            slots.release(rec.slot)
+        if table.saved:  # A reply's snapshots replace each other, so only its last is written.
+            last, _ = self._last_snapshot(state, table.length)
+            self._save_snapshot(state, last, stored=last == restored)
+
+    def _save_pages(self, disk: DiskTier, state: StateId) -> None:
+        table, rec = self._states[state], self._recurrent[state]
+        is_first = not table.used_at_ns
+        super()._save_pages(disk, state)
+        if is_first and not table.restore:
+            # Of the prefix's snapshots, those that the prompt used or would have made count as
+            # used. The ends of a chat's earlier turns do not, and so are evicted first.
+            for position in (*rec.snapshot_at, rec.cached_length):
+                if position <= rec.cached_length:
+                    self._save_snapshot(state, position)
+
+    def _save_snapshot(self, state: StateId, position: int, stored: bool = False) -> None:
+        table = self._states[state]
+        if self.disk and 0 < position <= table.saved * self.page_size:
+            page = self._page_before(state, position)
+            slot = self._slots.snapshots.get(page)
+            self.disk.writer.save_snapshot(page, slot, table.used_at_ns, stored)
 
     def _uncache(self, page: int) -> None:
         super()._uncache(page)

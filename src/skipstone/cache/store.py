@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NewType, Protocol
+from typing import Literal, NewType, Protocol, TypeAlias
 
 from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 StateId = NewType("StateId", int)
+# "overtaken": it was stopped because another restore brought in some of the same pages.
+RestoreStatus: TypeAlias = Literal["reading", "done", "overtaken"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,20 @@ class Span:
     start: int
     tokens: Sequence[int]
     outputs: int  # How many of the last rows need logits; from 0 to `len(tokens)`.
+
+
+@dataclass(kw_only=True)
+class DiskStats:
+    """The prefix cache's folder. The disk's threads keep it current while the engine is idle."""
+
+    limit_bytes: int
+    used_bytes: int = 0  # By every process that shares the folder, as far as this one has seen.
+    # The rest count what this process has done.
+    restored_tokens: int = 0
+    written_bytes: int = 0
+    evicted_bytes: int = 0
+    damaged_files: int = 0  # Found by a restore, which took them as misses.
+    skipped_files: int = 0  # Not written, for want of room or because the disk failed or lagged.
 
 
 @dataclass
@@ -30,6 +46,7 @@ class StoreStats:
     # The same first two groups for recurrent layers' states, which lie outside the pages.
     state_bytes_used: int = 0
     state_bytes_cached: int = 0
+    disk: DiskStats | None = None
 
 
 class StateStore(Protocol):
@@ -56,6 +73,18 @@ class StateStore(Protocol):
 
         A `fork` or `truncate` of the state ends the reservation.
         """
+
+    def restore(self, state: StateId, tokens: Sequence[int]) -> bool:
+        """Start to read more of the prefix of `tokens` from disk. False if there can be no more.
+
+        The state must be fresh from `create`, with room reserved for `tokens`. From here on it can
+        only be freed, which puts what has been read in the prefix cache for the next `create`.
+        """
+
+    def restore_status(self, state: StateId) -> RestoreStatus: ...
+
+    def wait_for_restore(self) -> None:
+        """Sleep until a restore ends, but only briefly."""
 
     def commit(self, state: StateId, tokens: Sequence[int], length: int) -> None:
         """Declare that the positions below `length` hold those of `tokens`, and may be reused."""

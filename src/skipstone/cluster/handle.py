@@ -12,6 +12,7 @@ from typing import Any
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
+from skipstone.cache.store import DiskStats
 from skipstone.cluster.replay import ReplayFilter, ReplicaEvent
 from skipstone.cluster.replica import ReplicaStatus
 from skipstone.cluster.request import RoutedRequest
@@ -183,7 +184,7 @@ def _add_queue_time(item: ReplicaEvent, lost_s: float) -> ReplicaEvent:
 def _sum_stats(ever: Iterable[EngineStats], live: list[EngineStats]) -> EngineStats:
     """Counters sum over every replica that ever reported, and gauges over the live ones."""
     counters, ever = {each.name for each in fields(EngineCounters)}, list(ever)
-    total: dict[str, Any] = {"page_size": live[0].page_size}
+    total: dict[str, Any] = {"page_size": live[0].page_size, "disk": _sum_disks(ever, live)}
     for name in {each.name for each in fields(EngineStats)} - total.keys():
         values = [getattr(stats, name) for stats in (ever if name in counters else live)]
         is_series = isinstance(values[0], tuple)
@@ -191,3 +192,14 @@ def _sum_stats(ever: Iterable[EngineStats], live: list[EngineStats]) -> EngineSt
             tuple(map(sum, zip_longest(*values, fillvalue=0))) if is_series else sum(values)
         )
     return EngineStats(**total)
+
+
+def _sum_disks(ever: list[EngineStats], live: list[EngineStats]) -> DiskStats | None:
+    """Replicas share a folder, or have one on each node. The size given is the fullest one's."""
+    if not (current := [stats.disk for stats in live if stats.disk]):
+        return None
+    disks = [vars(stats.disk) for stats in ever if stats.disk]
+    total = {name: sum(disk[name] for disk in disks) for name in vars(current[0])}
+    total["limit_bytes"] = current[0].limit_bytes
+    total["used_bytes"] = max(disk.used_bytes for disk in current)
+    return DiskStats(**total)

@@ -31,6 +31,11 @@ class Replica:
         self._id = uuid4().hex
         self._streams = 0
 
+    def __del__(self) -> None:
+        """Ray Serve calls it as it stops a replica. Closing writes the pages that are queued."""
+        if model := getattr(self, "_model", None):  # Absent if loading failed.
+            model.close()
+
     async def check_health(self) -> None:
         """Ray Serve calls it, and replaces a replica that raises."""
         if not self._model.alive:

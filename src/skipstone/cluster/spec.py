@@ -95,6 +95,8 @@ def make_spec(
     fixed: dict[str, Any] = {"max_model_len": model.max_model_len}
     if (drafter := options.get("speculate", "auto")) not in ("auto", "off"):
         fixed["speculate"] = _pin_revision(drafter)
+    if folder := options.get("prefix_cache_dir"):  # Each worker has its own working folder.
+        fixed["prefix_cache_dir"] = str(Path(folder).expanduser().absolute())
     return EngineSpec(
         source=_pin_revision(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
     )

@@ -116,7 +116,9 @@ class Engine:
 
     def plan(self) -> Batch:
         """The first half of a step, which is quick. Pass its result straight to `run`."""
-        return self._scheduler.plan()
+        if not (batch := self._scheduler.plan()) and not self.idle:
+            self.backend.state.wait_for_restore()
+        return batch
 
     def run(self, batch: Batch) -> list[Event]:
         """The second half. An error in the model's work fails only the requests that cause it."""

@@ -42,6 +42,7 @@ class SequenceState:
     state: StateId | None = None  # None while it waits.
     num_computed: int = 0  # Positions that `state` holds.
     has_run: bool = False  # Whether `state` has been through a pass.
+    restoring: bool = False  # It gets no rows while the store reads its prefix from disk.
     reserved_slots: int = 1  # Of `max_running`: itself, and the choices that will fork from it.
     # Tokens that run after the known ones, if the cache has room. `forced` are certain, but each
     # needs the logits before it. `draft` are guesses at those that follow.
@@ -58,6 +59,11 @@ class SequenceState:
     def num_uncomputed(self) -> int:
         """Positive, except in a beam that waits for the other beams."""
         return len(self.tokens) - self.num_computed
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """Those that a cache may supply. Never the last, since its logits are not cached."""
+        return self.tokens[: -1 if self.outputs_from is None else self.outputs_from]
 
 
 S = TypeVar("S", bound=SequenceState)
@@ -115,7 +121,7 @@ class Scheduler(Generic[S]):
         self._blocked = False
 
     def plan(self) -> list[tuple[S, Span]]:
-        """The next pass, with its pages reserved. It is empty only if the scheduler is idle."""
+        """The next pass, with its pages reserved. Empty only if idle, or waiting for restores."""
         self._reserve_or_preempt()
         if self.waiting:
             self._admit()
@@ -128,7 +134,7 @@ class Scheduler(Generic[S]):
             # the pass reads the weights anyway.
             if rows <= seq.max_decode_rows:
                 plan.append((seq, self._span(seq, rows)))
-            else:
+            elif not seq.restoring or self._finish_restore(seq):
                 prefills.append(seq)
         if prefills:
             chunks = self._size_chunks(prefills, PassSize.of([span for _, span in plan]))
@@ -156,6 +162,7 @@ class Scheduler(Generic[S]):
             if fits and self._allocate(seq, spare_tokens=slots * self.store.stats().page_size):
                 self._blocked = False
                 insort(self.running, self.waiting.pop(0), key=_order)
+                self._start_restore(seq)
             elif not self.running:
                 raise EngineError(f"the KV cache cannot hold {len(seq.tokens)} tokens")
             elif self.running[-1].order[0] > seq.order[0] or not self._has_runnable():
@@ -226,9 +233,7 @@ class Scheduler(Generic[S]):
     def _allocate(self, seq: S, spare_tokens: int) -> bool:
         """Give a sequence its cached prefix and pages for the rest, if `spare_tokens` more fit."""
         known = len(seq.tokens)
-        # The last token is always computed, since its logits are not cached.
-        reusable = known - 1 if seq.outputs_from is None else seq.outputs_from
-        seq.state, seq.num_computed = self.store.create(seq.tokens[:reusable], seq.cache_key)
+        seq.state, seq.num_computed = self.store.create(seq.reusable_tokens, seq.cache_key)
         if self.store.room(seq.state) >= known + spare_tokens:
             return self.store.reserve(seq.state, known)
         self._free(seq)
@@ -240,10 +245,24 @@ class Scheduler(Generic[S]):
         allocated = self._allocate(seq, spare_tokens=0)
         assert allocated, "the pages that it gave back are enough"
 
+    def _start_restore(self, seq: S) -> None:
+        assert seq.state is not None
+        is_prefill = seq.num_uncomputed > seq.max_decode_rows
+        seq.restoring = is_prefill and self.store.restore(seq.state, seq.reusable_tokens)
+
+    def _finish_restore(self, seq: S) -> bool:
+        """Whether `seq` now has all that the disk can give it."""
+        assert seq.state is not None
+        if (status := self.store.restore_status(seq.state)) != "reading":
+            self._refresh_prefix(seq)
+            if status == "overtaken":
+                self._start_restore(seq)
+        return not seq.restoring
+
     def _free(self, seq: S) -> None:
         assert seq.state is not None
         self.store.free(seq.state)
-        seq.state, seq.num_computed, seq.has_run = None, 0, False
+        seq.state, seq.num_computed, seq.has_run, seq.restoring = None, 0, False, False
 
     def _preempt_last(self) -> None:
         """Free the last running sequence's pages. It will recompute whatever the cache loses."""

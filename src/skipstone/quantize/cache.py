@@ -32,6 +32,7 @@ from skipstone.storage.safetensors import encode_header
 FORMAT_VERSION = 1
 _MADV_COLLAPSE = 25
 _HASH_DIGITS = 12
+_DIGEST_SUFFIX = ".sha256"
 # A model's folder may only seem gone: its disk is unplugged, or it is another container's.
 _ORPHAN_GRACE_S = 7 * 24 * 3600
 
@@ -42,6 +43,7 @@ class PackedFile:
     def __init__(self, layout: Layout, calibrated_on: Layout | None = None) -> None:
         """An EAGLE head's bytes also depend on the target that it is `calibrated_on`."""
         self._layout = layout
+        self._mapped: tuple[mmap.mmap, int] | None = None  # With the file's modification time.
         folder, fingerprint = layout.checkpoint.folder.resolve(), layout.checkpoint.fingerprint
         key = os.fsencode(folder)
         if target := calibrated_on:
@@ -78,15 +80,34 @@ class PackedFile:
                 "SKIPSTONE_CACHE to another folder."
             ) from error
 
+    def digest(self) -> str:
+        """The SHA-256 of the loaded weights, which is the same for any copy of the model.
+
+        The first call reads them all, and leaves a note beside the file for later starts.
+        """
+        assert self._mapped
+        mapped, mtime_ns = self._mapped
+        note = self.path.with_suffix(_DIGEST_SUFFIX)
+        stamp = f"{hashlib.sha256(self._header).hexdigest()} {mtime_ns} "
+        with suppress(OSError, UnicodeError):
+            if noted := re.fullmatch(stamp + r"([0-9a-f]{64})\n", note.read_text()):
+                return noted[1]
+        digest = hashlib.sha256(memoryview(mapped)[len(self._header) :]).hexdigest()
+        with suppress(OSError):  # The cache may be read-only, as in a container's image.
+            note.write_text(f"{stamp}{digest}\n")
+        return digest
+
     def _map(self) -> Arrays | None:
         if not self.path.is_file():
             return None
         with self.path.open("rb") as file:
             offset = len(self._header)
-            complete = os.fstat(file.fileno()).st_size == offset + self._layout.nbytes
+            stat = os.fstat(file.fileno())
+            complete = stat.st_size == offset + self._layout.nbytes
             if not complete or file.read(offset) != self._header:
                 return None
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapped = mapped, stat.st_mtime_ns
         _prefer_huge_pages(mapped)
         arrays = {}
         for name, spec in self._layout.specs.items():
@@ -102,6 +123,7 @@ class PackedFile:
                 return arrays
             # The lock dies with its process, and the next start overwrites what a killed one left.
             partial = self.path.with_suffix(PARTIAL)
+            self.path.with_suffix(_DIGEST_SUFFIX).unlink(missing_ok=True)
             with atomic_path(self.path, partial), partial.open("wb") as file:
                 file.write(self._header)
                 file.writelines(array.data for _, array in pack())
@@ -132,6 +154,7 @@ def _remove_orphans(cache: Path) -> None:
             if idle and not Path(os.fsdecode(note.read_bytes())).exists():
                 packed.unlink()
                 note.unlink()
+                note.with_suffix(_DIGEST_SUFFIX).unlink(missing_ok=True)
 
 
 @contextmanager

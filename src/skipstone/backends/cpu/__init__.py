@@ -1,6 +1,7 @@
 """The native back end: models packed for, and run by, the C++ core."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from skipstone.backends.cpu import memory
@@ -11,10 +12,11 @@ from skipstone.backends.cpu.program import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
 from skipstone.backends.memory import MemoryEstimate, pages_for, size_kv_cache
+from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from skipstone.graph.plan import Plan, make_plan
-from skipstone.load_options import LoadOptions
+from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
 from skipstone.machine import available_memory_bytes
 from skipstone.models.architectures import build_graph
 from skipstone.quantize.layout import Layout, choose_format
@@ -60,13 +62,17 @@ def load(
         page_bytes=memory.page_bytes(plan) + (drafter_page_bytes(draft) if draft else 0),
         slot_bytes=memory.slot_bytes(plan),
     )
+    folder = None
+    if options.prefix_cache_dir is not None:
+        limit_bytes = options.prefix_cache_dir_size or DEFAULT_PREFIX_CACHE_DIR_SIZE
+        folder = PrefixFolder(Path(options.prefix_cache_dir), limit_bytes)
     runtime = open_runtime(options.threads)
     model = load_weights(runtime, CpuModel(layout), progress)
     packed_drafter = None
     if draft_layout:
         unloaded = CpuModel(draft_layout, draft=draft, target=model)
         packed_drafter = load_weights(runtime, unloaded, progress)
-    return CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter)
+    return CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder)
 
 
 def load_backend(

@@ -9,6 +9,7 @@ from time import perf_counter
 
 import skipstone._core as _core
 from skipstone.backends.cpu import memory
+from skipstone.backends.cpu.disk import CpuCacheMemory, model_digest
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
 from skipstone.backends.cpu.program import CpuModel, compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
@@ -21,6 +22,8 @@ from skipstone.backends.protocol import (
     SampleRequest,
     output_rows,
 )
+from skipstone.cache.disk.folder import PrefixFolder
+from skipstone.cache.disk.tier import DiskTier
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import RecurrentStore, SlotUpdate
 from skipstone.cache.store import Span
@@ -90,6 +93,7 @@ class CpuBackend(Backend):
         size: KVCacheSize,
         prefix_cache: bool,
         drafter: CpuModel | None = None,
+        folder: PrefixFolder | None = None,
     ) -> None:
         layout, plan = model.layout, model.layout.plan
         copiers: list[Callable[[int, int], None]] = []
@@ -151,6 +155,9 @@ class CpuBackend(Backend):
             plan.head.multiply_adds,
             sum(2 * attention.out.width for attention in plan.attention_ops),
         )
+        if folder:
+            views, digest = CpuCacheMemory(kv, states, self.drafter), model_digest(model, drafter)
+            self.state.keep_on_disk(DiskTier(folder, views, digest, _core.PAGE_TOKENS))
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:
         self._files.check()
@@ -201,6 +208,8 @@ class CpuBackend(Backend):
         return runtime.heartbeat if runtime else 0
 
     def close(self) -> None:
+        if self.state.disk:
+            self.state.disk.close()
         # The core's objects free their threads and memory with the last reference to them.
         for name in ("_program", "_head", "_runtime", "_files", "sampler"):
             vars(self).pop(name, None)

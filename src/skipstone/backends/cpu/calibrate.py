@@ -43,7 +43,8 @@ def load_weights(runtime: _core.Runtime, model: CpuModel, progress: Progress) ->
     """The model with its arrays, mapped from the packed cache, which a first start fills."""
     on_target = model.draft and model.draft.kind == "eagle3" and model.layout.quantization == "q8"
     file = PackedFile(model.layout, model.target.layout if model.target and on_target else None)
-    return replace(model, arrays=file.load(partial(_calibrate_and_pack, runtime, model, progress)))
+    arrays = file.load(partial(_calibrate_and_pack, runtime, model, progress))
+    return replace(model, arrays=arrays, file=file)
 
 
 def _calibrate_and_pack(

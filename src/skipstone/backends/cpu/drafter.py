@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone._core import PAGE_TOKENS
@@ -61,6 +62,13 @@ class DraftModel:
     def copy_page(self, source: int, target: int) -> None:
         self._kv.copy_page(source, target)
         self._valid[target] = self._valid[source]
+
+    def view_features(self, page: int) -> list[NDArray[np.uint8]]:
+        """The part of a page that only a pass of the target can compute."""
+        return []
+
+    def forget_page(self, page: int) -> None:
+        self._valid[page] = False
 
     def on_target_forward(self, spans: Sequence[Span], taps: Mapping[int, Floats]) -> None:
         """The target has run `spans`, so the drafter's cache for their positions is stale."""
@@ -139,6 +147,9 @@ class EagleHead(DraftModel):
         super().copy_page(source, target)
         by_page = self._features.reshape(len(self._valid), -1)
         by_page[target] = by_page[source]
+
+    def view_features(self, page: int) -> list[NDArray[np.uint8]]:
+        return [self._features[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS].view(np.uint8)]
 
     def on_target_forward(self, spans: Sequence[Span], taps: Mapping[int, Floats]) -> None:
         slots = self._slots(spans)

@@ -11,6 +11,7 @@ import skipstone._core as _core
 from skipstone.backends.draft_plan import DrafterPlan
 from skipstone.graph import ops
 from skipstone.graph.values import RopeFrequencies, Tensor
+from skipstone.quantize.cache import PackedFile
 from skipstone.quantize.layout import Arrays, Layout, part_name
 
 
@@ -25,6 +26,7 @@ class CpuModel:
     # For a drafter. Its target holds the tensors that are marked `from_target`.
     draft: DrafterPlan | None = None
     target: "CpuModel | None" = None
+    file: PackedFile | None = None  # What `arrays` are mapped from, except during calibration.
 
     def vector(self, tensor: Tensor) -> NDArray[Any]:
         return self.arrays[tensor.name][: tensor.size]

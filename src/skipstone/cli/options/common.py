@@ -6,7 +6,7 @@ import re
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, get_args
 
-from skipstone.load_options import BackendName, Device, LoadOptions
+from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, BackendName, Device, LoadOptions
 from skipstone.types import KVCacheDtype, Quantization, SamplingParams
 
 if TYPE_CHECKING:
@@ -136,6 +136,19 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         default=True,
         help="reuse the KV cache of shared prompt prefixes (default: on)",
+    )
+    group.add_argument(
+        "--prefix-cache-dir",
+        metavar="DIR",
+        help="keep cached prompts in this folder too, so that they survive a restart and other "
+        "processes can share them (default: only in memory)",
+    )
+    group.add_argument(
+        "--prefix-cache-dir-size",
+        type=byte_size,
+        metavar="SIZE",
+        help="the most that the folder may hold; the least recently used prompts go first "
+        f"(default: {DEFAULT_PREFIX_CACHE_DIR_SIZE // 10**9}GB)",
     )
     group.add_argument(
         "--speculate",

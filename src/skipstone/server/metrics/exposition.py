@@ -38,6 +38,18 @@ _ENGINE_COUNTERS = {
     "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Tokens of those that were kept."),
 }
+# By their fields in `DiskStats`. They are left out unless a model has a prefix cache on disk.
+_DISK_GAUGES = {
+    "used_bytes": "The size of the prefix cache's folder.",
+    "limit_bytes": "The most that it may hold.",
+}
+_DISK_COUNTERS = {
+    "restored_tokens": "Tokens whose KV cache was read from the folder.",
+    "written_bytes": "Bytes written to it.",
+    "evicted_bytes": "Bytes removed to keep it within its limit.",
+    "damaged_files": "Files that could not be read back, and counted as misses.",
+    "skipped_files": "Files not written, for want of room or because the disk failed or lagged.",
+}
 _HISTOGRAMS = {
     "time_to_first_token": "From a request's arrival to its first token.",
     "inter_token_latency": "Between one token of a choice and the next.",
@@ -63,6 +75,7 @@ class Exposition(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._engine_state()
         yield from self._engine_counters()
+        yield from self._disk()
         yield from self._counters()
         yield from self._histograms()
 
@@ -90,6 +103,16 @@ class Exposition(Collector):
             for position, count in enumerate(stats.accepted_by_position or [0]):
                 by_position.add_metric([model, str(position)], count)
         yield by_position
+
+    def _disk(self) -> Iterator[Metric]:
+        if not (disks := {model: s.disk for model, s in self._engines.items() if s.disk}):
+            return
+        for field, text in (_DISK_GAUGES | _DISK_COUNTERS).items():
+            kind = GaugeMetricFamily if field in _DISK_GAUGES else CounterMetricFamily
+            family = kind(f"skipstone:prefix_cache_disk_{field}", text, labels=_MODEL)
+            for model, disk in disks.items():
+                family.add_metric([model], getattr(disk, field))
+            yield family
 
     def _counters(self) -> Iterator[Metric]:
         for name, text in _COUNTERS.items():

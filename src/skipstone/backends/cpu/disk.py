@@ -1,0 +1,62 @@
+"""What the prefix cache's folder needs of a native model: its pages' bytes, and its identity."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+
+import skipstone._core as _core
+from skipstone.backends.cpu.drafter import DraftModel
+from skipstone.backends.cpu.program import CpuModel
+from skipstone.cache.disk.format import Bytes
+from skipstone.graph.values import GatedDelta, RmsNorm, Tensor
+
+
+class CpuCacheMemory:
+    """A `CacheMemory`. A drafter's own KV cache is left out, since it refills that on demand."""
+
+    def __init__(
+        self, kv: _core.KVCache, states: _core.StateCache | None, drafter: DraftModel | None
+    ) -> None:
+        self._pages, self._states, self._drafter = kv.view_pages(), states, drafter
+
+    def page(self, page: int) -> Sequence[Bytes]:
+        return [self._pages[page], *(self._drafter.view_features(page) if self._drafter else ())]
+
+    def snapshot(self, slot: int) -> Sequence[Bytes]:
+        states = self._states
+        return [states.view_states(slot), states.view_history(slot)] if states else []
+
+    def on_page_restored(self, page: int) -> None:
+        if self._drafter:
+            self._drafter.forget_page(page)
+
+
+def model_digest(model: CpuModel, drafter: CpuModel | None) -> str:
+    """Covers all that decides a page's bytes, but for its tokens. No path or time enters it."""
+    plan = model.layout.plan
+    parts = [_weights(model), plan.kv_cache_dtype, _core.PAGE_TOKENS, plan.layer_ops]
+    if drafter and drafter.draft and drafter.draft.taps:  # A head's features are in the pages.
+        parts += [_weights(drafter), drafter.draft.taps, drafter.layout.plan.feature_ops]
+    return hashlib.sha256(json.dumps(parts, default=_describe).encode()).hexdigest()
+
+
+def _weights(model: CpuModel) -> object:
+    """The packed bytes' digest, and the types that say how to read them."""
+    layout, table = model.layout, model.layout.float_embedding
+    assert model.file
+    types = [layout.weight_type(op) for op in layout.linears]
+    return model.file.digest(), types, table and layout.checkpoint.tensors.dtype(table)
+
+
+def _describe(value: object) -> object:
+    """A part of an op, for JSON. Its inputs in the graph are left out: its buffers say the same."""
+    match value:
+        case Tensor():
+            return value.name, value.shape
+        case RmsNorm():
+            return value.weight, value.eps
+        case GatedDelta():
+            return value.heads, value.tensors, value.eps
+    assert is_dataclass(value), value
+    return type(value).__name__, *(getattr(value, field.name) for field in fields(value))
