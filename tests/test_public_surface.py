@@ -12,7 +12,7 @@ import skipstone.client
 from skipstone.cli import build_parser
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
-from skipstone.protocols.openai.responses import ResponsesBody
+from skipstone.protocols.openai.responses.body import ResponsesBody
 from skipstone.server.app import ROUTES
 from skipstone.server.routes.models import LoadBody
 from skipstone.server.routes.tokenize import DetokenizeBody, TokenizeBody

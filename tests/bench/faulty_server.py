@@ -8,7 +8,7 @@ from itertools import count
 from skipstone.cache.pages import PagedStore
 from skipstone.cli import main
 from skipstone.engine.core import Engine
-from skipstone.protocols.openai import responses
+from skipstone.protocols.openai.responses.body import ResponsesBody
 from skipstone.server.state import Quota
 
 
@@ -30,7 +30,7 @@ def wrong_reply():
 
 
 def server_error():
-    around(responses.ResponsesBody, "to_request")(lambda *_: 1 / 0)
+    around(ResponsesBody, "to_request")(lambda *_: 1 / 0)
 
 
 def leaked_page():

@@ -23,7 +23,7 @@ from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
 from skipstone.protocols.openai.errors import error_details
 from skipstone.protocols.openai.fields import CONSTRAINT_FIELDS
-from skipstone.protocols.openai.responses import ResponsesBody
+from skipstone.protocols.openai.responses.body import ResponsesBody
 from skipstone.protocols.wire import Json
 
 logger = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from skipstone.machine import return_freed_memory
 from skipstone.protocols.errors import ApiError
+from skipstone.protocols.openai.responses.store import ResponseStore
 from skipstone.server.metrics.totals import Metrics, ModelMetrics
 from skipstone.server.pool.models import ModelPool
 from skipstone.server.settings import ServerSettings
@@ -45,6 +46,7 @@ class ServerState:
         self.sequences = Quota(settings.max_queue, "sequences")
         self.body_bytes = Quota(_MAX_BODIES * settings.max_body_bytes, "bytes of requests")
         self.seeds = None if settings.seed is None else random.Random(settings.seed)
+        self.responses = ResponseStore(settings.max_stored_bytes)
         # One thread for all large bodies bounds their memory, and leaves the usual pool free.
         self.large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
         self._trim_scheduled = False
