@@ -114,20 +114,18 @@ class ResponsesBody(ConversationFields, kw_only=True):
         return None
 
     def to_request(self) -> ChatRequest:
-        return self._request(range(len(self._history.messages)))
+        return self._request(self._kept)
 
     def prepare(self, model: LoadedModel) -> Generation:
-        request = self.to_request()
         try:
-            generation = prepare(model, request)
+            generation = super().prepare(model)
         except PromptTooLongError as error:
             if self.truncation != "auto":
                 raise
-            request = self._truncated(model, error.limit)
-            generation = prepare(model, request)
-        names = request.options.field_names
+            self._truncate(model, error.limit)
+            generation = super().prepare(model)
+        names = generation.options.field_names
         generation.warnings = [
-            *self.warnings,
             *_left_out("runs no hosted tools, so the model was not offered", self._tools.hosted),
             *_left_out("cannot read items of these types, so it left out", self._history.dropped),
             *(_with_own_names(warning, names) for warning in generation.warnings),
@@ -139,7 +137,8 @@ class ResponsesBody(ConversationFields, kw_only=True):
         """The prompt's length, which may exceed the context unless the request truncates it."""
         count = len(chat_token_ids(model, self.to_request()))
         if count >= model.max_model_len and self.truncation == "auto":
-            return len(chat_token_ids(model, self._truncated(model, model.max_model_len)))
+            self._truncate(model, model.max_model_len)
+            return len(chat_token_ids(model, self.to_request()))
         return count
 
     def renderer(self, generation: Generation, reply_id: str) -> ResponsesRenderer:
@@ -187,6 +186,11 @@ class ResponsesBody(ConversationFields, kw_only=True):
         return History(self.instructions, self._items)
 
     @cached_property
+    def _kept(self) -> list[int]:
+        """The indices of the history's messages that the model is to see."""
+        return list(range(len(self._history.messages)))
+
+    @cached_property
     def _tools(self) -> OfferedTools:
         return OfferedTools(self.tools or [], self._items)
 
@@ -195,7 +199,6 @@ class ResponsesBody(ConversationFields, kw_only=True):
         return self.context.saver(self._new_items) if self.context and self.store else None
 
     def _request(self, kept: Iterable[int]) -> ChatRequest:
-        """`kept` are the indices of the history's messages that the model is to see."""
         for name in ("n", "prompt_logprobs", "return_token_ids"):  # A response cannot show them.
             if getattr(self, name) not in (None, 1 if name == "n" else False):
                 raise unsupported(name)
@@ -220,7 +223,7 @@ class ResponsesBody(ConversationFields, kw_only=True):
     def _max_tokens(self) -> int | None:
         return self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
 
-    def _truncated(self, model: LoadedModel, context_tokens: int) -> ChatRequest:
+    def _truncate(self, model: LoadedModel, context_tokens: int) -> None:
         reply_tokens = min(self._max_tokens or context_tokens, context_tokens // 4)
 
         def fits(kept: list[int]) -> bool:
@@ -231,12 +234,11 @@ class ResponsesBody(ConversationFields, kw_only=True):
             return len(trial.requests[0].prompt) + reply_tokens <= context_tokens
 
         messages = [message for _, message in self._history.messages]
-        kept = messages_that_fit(messages, context_tokens, fits)
+        kept = self._kept = messages_that_fit(messages, context_tokens, fits)
         self.warnings.append(
             f"The input was too long, so the model saw {len(kept)} of its {len(messages)} "
             'messages. `truncation: "auto"` leaves out the oldest.'
         )
-        return self._request(kept)
 
     def _settings(self) -> Json:
         """What a response repeats of its request."""
