@@ -99,6 +99,14 @@ def test_a_call_that_a_limit_cuts_is_not_content(serve_fake, stream, name):
     assert f'{{"port": "{"Hull " * 80}'.startswith(arguments)
 
 
+def test_a_call_that_a_stop_string_breaks_is_also_content(serve_fake, stream):
+    server = serve_call(serve_fake, "hermes", "Hull and Leith")
+    (choice,) = complete(server, stream, tools=TOOLS, stop=" and").choices
+    assert calls_of(choice) == [("get_tide", '{"port": "Hull')]
+    assert choice.message.content == '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Hull'
+    assert choice.finish_reason == "stop"
+
+
 def test_glm4_s_later_template_gets_its_own_format(serve_fake, stream):
     tokenizer = with_specials("<|assistant|>")
     call = '<|assistant|>get_tide\n{"port": "Hull"}'
