@@ -7,11 +7,11 @@ from skipstone.server.http.access import AccessLog
 from skipstone.server.http.errors import HANDLERS
 from skipstone.server.http.guards import add_guards
 from skipstone.server.pool.models import ModelPool
-from skipstone.server.routes import docs, health, models, openai, playground, responses, tokenize
+from skipstone.server.routes import anthropic, ollama, docs, health, models, openai, playground, responses, tokenize
 from skipstone.server.settings import ServerSettings
 from skipstone.server.state import ServerState
 
-_GROUPS = (openai, responses, models, tokenize, health, docs, playground)
+_GROUPS = (openai, responses, anthropic, ollama, models, tokenize, health, docs, playground)
 ROUTES = [route for group in _GROUPS for route in group.ROUTES]
 
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from skipstone.backends import registry
 from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.chat.prompt import PromptBuilder
+from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.files import read_config
 from skipstone.checkpoint.hub import cached_models
 from skipstone.checkpoint.reader import Checkpoint
@@ -13,6 +16,7 @@ from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
 from skipstone.progress import terminal_progress
+from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
 
@@ -20,6 +24,14 @@ from skipstone.types import Progress
 class CatalogEntry:
     name: str
     source: str | Path  # As the operator gave it, or a folder that was found in the cache.
+
+
+class ModelPreview(NamedTuple):
+    """What can be known of a model without its weights."""
+
+    tokenizer: Tokenizer
+    chat: PromptBuilder
+    context_length: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +65,17 @@ class Catalog:
             # Under its first name, so that a branch and its commit are loaded once.
             return CatalogEntry(next(name for name in cached if cached[name] == folder), folder)
         return None
+
+    def preview(self, entry: CatalogEntry) -> ModelPreview | None:
+        """None if the model has yet to be downloaded, or its files cannot be read."""
+        folder = cached_models().get(str(entry.source)) or Path(entry.source).expanduser()
+        try:
+            config, tokenizer = read_config(folder), Tokenizer.load(folder)
+            chat = PromptBuilder(ChatTemplate.load(folder), tokenizer)
+        except SkipstoneError:
+            return None
+        trained = (config.get("text_config") or config).get("max_position_embeddings")
+        return ModelPreview(tokenizer, chat, self.options.max_model_len or trained)
 
     def fetch(self, entry: CatalogEntry, progress: Progress) -> Path:
         with terminal_progress() as shown:

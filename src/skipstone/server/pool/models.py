@@ -6,6 +6,7 @@ nothing else can hold, load or unload a model.
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from skipstone.errors import EngineError, OutOfMemoryError, SkipstoneError
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes
 from skipstone.protocols.errors import ApiError
-from skipstone.server.pool.catalog import Catalog, CatalogEntry
+from skipstone.server.pool.catalog import Catalog, CatalogEntry, ModelPreview
 from skipstone.types import Progress
 
 logger = logging.getLogger(__name__)
@@ -132,6 +133,27 @@ class ModelPool:
             pooled.loading = asyncio.create_task(self._load(pooled))
             pooled.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(pooled.loading)
+
+    async def preview(self, pooled: PooledModel) -> ModelPreview | None:
+        """It neither loads the model nor downloads it."""
+        if model := pooled.ready:
+            return ModelPreview(model.tokenizer, model.chat, model.max_model_len)
+        assert self._catalog and pooled.entry  # noqa: PT018
+        return await asyncio.to_thread(self._catalog.preview, pooled.entry)
+
+    def expiries(self) -> list[tuple[LoadedModel, float]]:
+        """Each loaded model, and the seconds until it is unloaded if no request comes."""
+        found, now = [], time.monotonic()
+        for pooled in dict.fromkeys(self._models.values()):
+            if model := pooled.ready:
+                idle_s = 0.0 if pooled.holders else now - pooled.used_at
+                found.append((model, self._idle_timeout_s - idle_s if pooled.entry else math.inf))
+        return found
+
+    def unload_when_idle(self, pooled: PooledModel) -> None:
+        """As `reset`, for one model."""
+        pooled.unload_when_idle = bool(pooled.entry and (pooled.model or pooled.loading))
+        self._unload_idle()
 
     async def reset(self) -> None:
         """Unload the models that were loaded on demand: now, or as their requests end."""

@@ -1,0 +1,107 @@
+"""How `/api/tags`, `/api/ps` and `/api/show` describe a model."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from skipstone.chat.prompt import PromptBuilder
+from skipstone.errors import SkipstoneError
+from skipstone.frontend.infill import Infill
+from skipstone.loaded import LoadedModel
+from skipstone.protocols.body import Body, ModelName, doc
+from skipstone.protocols.ollama.renderer import timestamp
+from skipstone.protocols.ollama.replies import ListedModel, ModelDetails, RunningModel, ShowReply
+from skipstone.text.tokenizer import Tokenizer
+
+# Clients compare this with the oldest Ollama that has the features that they use.
+VERSION = "0.15.0"
+
+_NEVER_S = 100 * 365 * 86_400  # A model that stays loaded still needs an `expires_at`.
+# Clients read `general.architecture` only to find the key `ARCHITECTURE.context_length`.
+_ARCHITECTURE = "model"
+# Continue asks for a fill-in only if the template names this variable of Ollama's own templates.
+_INFILL_HINT = "{# .Suffix #}"
+
+
+class ShowBody(Body, kw_only=True):
+    model: ModelName = None
+    name: Annotated[str | None, doc("The older name of `model`.")] = None
+
+    IGNORED: ClassVar[frozenset[str]] = frozenset({"options", "system", "template", "verbose"})
+    EXAMPLE: ClassVar[Mapping[str, Any]] = {"verbose": False}
+
+
+def listed(name: str, model: LoadedModel | None, created: int) -> ListedModel:
+    # Open WebUI adds the tag to a name that has none, and then looks for it in this list.
+    tagged = name if ":" in name else f"{name}:latest"
+    return {
+        "name": tagged,
+        "model": tagged,
+        "modified_at": timestamp(created),
+        "digest": hashlib.sha256(ascii(name).encode()).hexdigest(),
+        "size": model.info.weight_bytes if model else 0,
+        "details": _details(model),
+    }
+
+
+def running(name: str, model: LoadedModel, created: int, expires_s: float) -> RunningModel:
+    size = sum(model.memory())
+    return {
+        **listed(name, model, created),
+        "size": size,
+        "size_vram": 0 if model.info.device == "cpu" else size,
+        "expires_at": timestamp(time.time() + min(_NEVER_S, expires_s)),
+        "context_length": model.max_model_len,
+    }
+
+
+def shown(
+    model: LoadedModel | None,
+    preview: tuple[Tokenizer, PromptBuilder, int | None] | None,
+    created: int,
+) -> ShowReply:
+    """`preview` is None until a model is downloaded. Probing it is slow, so use a thread."""
+    context_length = preview[2] if preview else None
+    reply: ShowReply = {
+        "modified_at": timestamp(created),
+        "template": "",
+        "parameters": f"num_ctx {context_length}" if context_length else "",
+        "details": _details(model),
+        "model_info": {"general.architecture": _ARCHITECTURE},
+        "capabilities": ["completion"],
+    }
+    if context_length:
+        reply["model_info"][f"{_ARCHITECTURE}.context_length"] = context_length
+    if preview is None:
+        return reply
+    tokenizer, chat, _ = preview
+    if chat.template:
+        reply["template"] = chat.template.source or ""
+        reply["capabilities"].append("tools")  # The frontend adds them to any template.
+        if _thinks(chat):
+            reply["capabilities"].append("thinking")
+    if Infill.of(tokenizer, "", add_special_tokens=False):
+        reply["template"] += _INFILL_HINT
+        reply["capabilities"].append("insert")
+    return reply
+
+
+def _thinks(chat: PromptBuilder) -> bool:
+    try:
+        prompt = chat.prompt([{"role": "user", "content": "Hello"}])
+    except SkipstoneError:
+        return False
+    return prompt.reply_format.reasoning is not None
+
+
+def _details(model: LoadedModel | None) -> ModelDetails:
+    quantization = model.info.quantization if model else "none"
+    return {
+        "parent_model": "",
+        "format": "safetensors",
+        "family": "",
+        "families": [],
+        "parameter_size": "",
+        "quantization_level": "" if quantization == "none" else quantization.upper(),
+    }
