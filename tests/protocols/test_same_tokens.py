@@ -80,7 +80,12 @@ def through_messages(post):
     reply = post(
         "/v1/messages",
         system=[{"type": "text", "text": SYSTEM}],
-        messages=[turn("user", QUESTION), turn("assistant", blocks), turn("user", results), *ENDING],
+        messages=[
+            turn("user", QUESTION),
+            turn("assistant", blocks),
+            turn("user", results),
+            *ENDING,
+        ],
         tools=[tool | {"description": TIDE["description"]}],
         output_config={"effort": "low"},
         max_tokens=LIMIT,

@@ -7,7 +7,17 @@ from skipstone.server.http.access import AccessLog
 from skipstone.server.http.errors import HANDLERS
 from skipstone.server.http.guards import add_guards
 from skipstone.server.pool.models import ModelPool
-from skipstone.server.routes import anthropic, ollama, docs, health, models, openai, playground, responses, tokenize
+from skipstone.server.routes import (
+    anthropic,
+    docs,
+    health,
+    models,
+    ollama,
+    openai,
+    playground,
+    responses,
+    tokenize,
+)
 from skipstone.server.settings import ServerSettings
 from skipstone.server.state import ServerState
 

@@ -166,7 +166,9 @@ def test_blocks_that_hold_text_reach_the_model(serve_fake):
         tool_result("b", [found, {"type": "tool_reference", "tool_name": "get_time"}]),
     ]
     calls = [tool_use("a", "Hul"), tool_use("b", "Leith")]
-    prompt, warnings = prompt_of(serve_fake(**ROOMY), [*user("Hi"), *assistant(calls), *user(results)])
+    prompt, warnings = prompt_of(
+        serve_fake(**ROOMY), [*user("Hi"), *assistant(calls), *user(results)]
+    )
     expected = ["The call failed:\nNo such port.", "Leith\np. 2\nLow.", "get_time is available"]
     places = [prompt.index(words) for words in (*expected, "Almanac\nEbb at six.")]
     assert (places, warnings) == (sorted(places), [])
@@ -179,7 +181,10 @@ def test_system_messages_change_the_tools_and_expire(serve_fake):
         {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "get_time"}},
     ]
     once = {"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}
-    server, messages = serve_fake(**ROOMY), [*user("a"), {"role": "system", "content": changes}, once]
+    server, messages = (
+        serve_fake(**ROOMY),
+        [*user("a"), {"role": "system", "content": changes}, once],
+    )
     prompt, _ = prompt_of(server, messages, tools=TOOLS)
     assert [words in prompt for words in ("get_wind", "get_time", "brief")] == [True, False, True]
     assert "brief" not in prompt_of(server, [*messages, *assistant("b"), *user("c")])[0]
@@ -238,7 +243,10 @@ def test_the_guards_refuse_in_anthropic_s_shape(serve_fake):
         return caught.value.status_code, caught.value.body["error"]["type"]
 
     assert refusal("wrong") == (401, "authentication_error")
-    assert refusal("right", extra_headers={"Origin": "http://a.example"}) == (403, "permission_error")
+    assert refusal("right", extra_headers={"Origin": "http://a.example"}) == (
+        403,
+        "permission_error",
+    )
     assert refusal("right", model="other") == (404, "not_found_error")
     assert refusal("right", system="x" * 200) == (413, "request_too_large")
     with client_of(server, "right") as client:

@@ -7,7 +7,7 @@ import pytest
 
 from skipstone.server.settings import ServerSettings
 from tests.protocols.ollama.client import CHAT, GENERATE, chat, client_of, sent
-from tests.protocols.openai.test_tools import PORT, ROOMY, THINKER, TIDE, TOOLS, TWO_CALLS
+from tests.protocols.openai.test_tools import PORT, ROOMY, THINKER, TOOLS, TWO_CALLS
 from tests.server.fakes import says, with_specials
 from tests.server.harness import user
 
@@ -86,7 +86,9 @@ def test_an_image_is_named_in_a_warning_and_its_text_is_kept(serve_fake):
 def test_a_format_constrains_the_reply(serve_fake):
     server = serve_fake(script=says("No"))
     schema = PORT | {"properties": {"port": {"const": "Hull"}}, "additionalProperties": False}
-    assert json.loads(chat(server, True, user("Hi"), format=schema).message.content)["port"] == "Hull"
+    assert (
+        json.loads(chat(server, True, user("Hi"), format=schema).message.content)["port"] == "Hull"
+    )
     for form, start in (("json", "{"), ("", "N")):
         reply = chat(server, False, user("Hi"), format=form, options={"num_predict": 1})
         assert reply.message.content == start
@@ -186,3 +188,26 @@ def test_a_reply_streams_by_default_with_heartbeats_that_the_client_reads(serve_
         server.backend.release()
         assert (first.message.content, first.done) == ("", False)
         assert "".join(line.message.content for line in lines) == "ok"
+
+
+def test_a_real_model_goes_round_a_tool_loop(smol, stream):
+    ports = PORT | {"properties": {"port": {"enum": ["Hull", "Leith"]}}}
+    fields = {"tools": [{"type": "function", "function": TIDE | {"parameters": ports}}]}
+    fields["options"] = {"temperature": 0, "num_predict": 40}
+    # This API cannot demand a call, and so small a model makes one only after examples.
+    messages = []
+    for port, time in (("Leith", "09:15"), ("Hull", "10:20")):
+        call = {"function": {"name": "get_tide", "arguments": {"port": port}}}
+        messages += [
+            *user(f"When is high tide in {port}?"),
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_name": "get_tide", "content": time},
+            {"role": "assistant", "content": f"At {time}."},
+        ]
+    for port in ("Hull", "Leith"):
+        messages += user(f"When is high tide in {port}?")
+        asked = chat(smol, stream, messages, **fields).message
+        assert calls_of(asked) == [("get_tide", {"port": port})]
+        messages += [asked, {"role": "tool", "tool_name": "get_tide", "content": "14:32"}]
+        messages.append(answer := chat(smol, stream, messages, **fields).message)
+        assert ("14:32" in answer.content, calls_of(answer)) == (True, [])

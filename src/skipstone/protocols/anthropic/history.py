@@ -141,10 +141,10 @@ def _parts(blocks: Iterable[Any], clean: Callable[[str], str]) -> list[Any]:
                 parts += _texts(f"The tool {name} is available.")
             case {"type": "search_result", "content": list(content)}:
                 parts += _texts(block.get("title"), block.get("source")) + _parts(content, str)
-            case (
-                {"type": "document", "source": {"type": "text", "data": str() as content}}
-                | {"type": "document", "source": {"content": str() | list() as content}}
-            ):
+            case {"type": "document", "source": {"type": "text", "data": str() as content}} | {
+                "type": "document",
+                "source": {"content": str() | list() as content},
+            }:
                 parts += _texts(block.get("title"), block.get("context"))
                 parts += _parts(_blocks(content, "source"), str)
             case _:

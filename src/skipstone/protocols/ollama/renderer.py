@@ -46,7 +46,9 @@ def generate_shape(output: Output) -> Json:
 def line(model: str, shape: Shape, output: Output, **ending: object) -> Json:
     """The last line of a reply is the one with an `ending`."""
     head = {"model": model, "created_at": timestamp(time.time())}
-    return head | shape(output) | _present(logprobs=output.logprobs) | {"done": bool(ending)} | ending
+    return (
+        head | shape(output) | _present(logprobs=output.logprobs) | {"done": bool(ending)} | ending
+    )
 
 
 def timestamp(seconds: float) -> str:
@@ -92,7 +94,11 @@ class LineRenderer(Renderer):
                 case Reasoning():
                     output.thinking.append(event.text)
                 case CallFinished(call):
-                    function = {"index": self._calls, "name": call.name, "arguments": call.arguments}
+                    function = {
+                        "index": self._calls,
+                        "name": call.name,
+                        "arguments": call.arguments,
+                    }
                     output.calls.append({"id": call.id, "function": function})
                     self._calls += 1
                 case Finished():

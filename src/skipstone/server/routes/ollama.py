@@ -88,7 +88,9 @@ _endpoint = partial(Endpoint, error_format=error_body)
 
 ROUTES = [
     _endpoint("/api/chat", ollama_chat, OllamaChatBody, replies.OllamaChatReply, streams=NDJSON),
-    _endpoint("/api/generate", ollama_generate, GenerateBody, replies.GenerateReply, streams=NDJSON),
+    _endpoint(
+        "/api/generate", ollama_generate, GenerateBody, replies.GenerateReply, streams=NDJSON
+    ),
     _endpoint("/api/tags", ollama_tags, reply=replies.TagsReply),
     _endpoint("/api/show", ollama_show, models.ShowBody, replies.ShowReply),
     _endpoint("/api/ps", ollama_ps, reply=replies.PsReply),
