@@ -7,7 +7,7 @@ import pytest
 
 from skipstone.server.settings import ServerSettings
 from tests.protocols.ollama.client import CHAT, GENERATE, chat, client_of, sent
-from tests.protocols.openai.test_tools import PORT, ROOMY, THINKER, TOOLS, TWO_CALLS
+from tests.protocols.openai.test_tools import PORT, ROOMY, THINKER, TIDE, TOOLS, TWO_CALLS
 from tests.server.fakes import says, with_specials
 from tests.server.harness import user
 
@@ -36,6 +36,10 @@ def test_a_call_that_the_limit_cuts_is_left_out(serve_fake, stream):
     server, limit = serve_fake(script=says(TWO_CALLS), **ROOMY), len(TWO_CALLS) - 18
     reply = chat(server, stream, user("Hi"), tools=TOOLS, options={"num_predict": limit})
     assert (reply.done_reason, calls_of(reply.message)) == ("length", [("get_time", {})])
+    warnings = sent(server, CHAT, messages=user("Hi"), tools=TOOLS, options={"num_predict": limit})[
+        2
+    ]
+    assert "did not finish" in warnings[0]
 
 
 def test_results_find_their_calls_by_name_or_id_in_any_order(serve_fake):

@@ -2,9 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 import ollama
 import pytest
 
+from skipstone.server.routes.ollama import ROUTES
 from tests.protocols.ollama.client import client_of
 from tests.protocols.ollama.test_chat import FIM
 from tests.protocols.openai.test_tools import THINKER
@@ -70,3 +72,11 @@ def test_models_load_and_unload_only_when_asked(shelf):  # noqa: F811
         assert running() == ["o/b:latest"]
         assert client.chat("o/b", user("Hi"), keep_alive=0).message.content == "b"
         wait_until(lambda: not running())
+
+
+def test_each_reply_has_the_fields_that_its_route_describes(serve_fake):
+    server = serve_fake()
+    for route in ROUTES:
+        body = route.body and route.body.EXAMPLE
+        reply = server.http.request(route.method, route.path, json=body).json()
+        assert msgspec.convert(reply, route.reply) == reply

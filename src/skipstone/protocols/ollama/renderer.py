@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TypeAlias
 
-from skipstone.frontend.events import CallFinished, Content, Finished, Reasoning, Update
+from skipstone.frontend.events import (
+    CallFinished,
+    CallInterrupted,
+    Content,
+    Finished,
+    Reasoning,
+    Update,
+)
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.summary import Summary
 from skipstone.protocols import wire
@@ -18,6 +25,8 @@ from skipstone.protocols.openai.tokens import chat_logprobs
 from skipstone.protocols.wire import Json
 
 NDJSON = "application/x-ndjson"
+
+_UNFINISHED_CALL = "The model did not finish a tool call, which was left out."
 
 
 @dataclass
@@ -64,6 +73,7 @@ class LineRenderer(Renderer):
         self._shape = shape
         self._output = Output()  # What has not been sent yet.
         self._calls = 0
+        self._warnings = list(generation.warnings)
         self._ending: Json = {}
 
     def heartbeat(self) -> bytes:
@@ -101,12 +111,14 @@ class LineRenderer(Renderer):
                     }
                     output.calls.append({"id": call.id, "function": function})
                     self._calls += 1
+                case CallInterrupted() if _UNFINISHED_CALL not in self._warnings:
+                    self._warnings.append(_UNFINISHED_CALL)
                 case Finished():
                     assert update.summary, "a reply has one choice"
                     self._ending = {
                         "done_reason": "length" if event.reason == "length" else "stop",
                         **_statistics(update.summary, self._generation.setup_s),
-                        **_present(warnings=self._generation.warnings),
+                        **_present(warnings=self._warnings),
                     }
 
     def reply(self) -> Json:
