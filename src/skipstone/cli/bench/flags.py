@@ -123,6 +123,21 @@ def _speculation(parser: ArgumentParser) -> None:
     )
 
 
+def _agent(parser: ArgumentParser) -> None:
+    """Replay a coding agent's conversation, with a restart of the server halfway."""
+    _add_engine(parser)
+    _add_count(parser, "--turns", 20, "replay the first N turns")
+    _add_count(parser, "--rounds", 1, "replays on each server")
+    sampled = "at lower ones small models repeat themselves, which flatters lookup (default: 1)"
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help=sampled)
+    _add_repeated(parser, "--speculate", "auto|off|DRAFTER", "how Skipstone runs (default: auto)")
+    peer = (
+        "a server to start, with {port} for its port and {cache} for a folder that outlives the "
+        "restart. With llama.cpp's --slot-save-path, its slot is saved and restored"
+    )
+    _add_repeated(parser, "--peer-command", "COMMAND", peer)
+
+
 def _pacing(parser: ArgumentParser) -> None:
     """Measure a stream's gaps during the prefill of a long prompt."""
     _add_engine(parser)
@@ -186,6 +201,7 @@ BENCHMARKS: dict[str, Callable[[ArgumentParser], None]] = {
     "resources": _resources,
     "overhead": _overhead,
     "speculation": _speculation,
+    "agent": _agent,
     "pacing": _pacing,
     "schemas": _schemas,
     "soak": _soak,
