@@ -17,6 +17,7 @@ from skipstone.backends.cpu import load_backend
 from skipstone.cache.recurrent import RecurrentStore
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
+from tests.cache.disk.fakes import DiskDriver
 from tests.engine.driver import Driver, answer
 from tests.models.catalog import FAMILIES
 
@@ -72,7 +73,8 @@ class Subject:
             backend = load_backend(self.checkpoint, **self.formats, **options)
         with contextlib.closing(backend):
             assert isa in (None, backend.info.isa)
-            yield Driver(backend, self.tokenizer, eos=(), drafter=drafter, max_rows=max_rows)
+            kind = DiskDriver if "prefix_cache_dir" in options else Driver
+            yield kind(backend, self.tokenizer, eos=(), drafter=drafter, max_rows=max_rows)
 
     def check(self, driver, seed, stagger=0, logprobs=True):
         """Run a seed's traffic together, in a random order, and compare every answer."""
@@ -156,6 +158,32 @@ def test_after_preemption(subject, seed, prefix_cache):
     with subject.engine(kv_cache_tokens=256, prefix_cache=prefix_cache) as driver:
         subject.check(driver, seed)
         assert driver.engine.stats().preemptions
+
+
+def test_from_disk_after_a_restart_on_another_instruction_set(subject, tmp_path):
+    """The next turn of each chat reads the pages of its prompt and of its reply."""
+    isas, options = _core.supported_isas(), {"max_tokens": 4, "logprobs": 3}
+    turns = [[*d.prompt_token_ids, *d.choices[0].token_ids, 1] for d in subject.expected(0)]
+    with subject.engine(threads=1, prefix_cache=False) as driver:
+        expected = [answer(driver.run(turn, **options)) for turn in turns]
+    with subject.engine(prefix_cache_dir=tmp_path, isa=isas[-1]) as driver:
+        subject.check(driver, 0, stagger=3)
+    with subject.engine(prefix_cache_dir=tmp_path, isa=isas[0]) as driver:
+        ids = [driver.add(turn, **options) for turn in turns]
+        driver.finish()
+    results = list(map(driver.result, ids))
+    assert list(map(answer, results)) == expected
+    assert all(r.usage.prompt_tokens - r.usage.cached_tokens <= 34 for r in results)
+
+
+@pytest.mark.slow
+def test_from_disk_after_eviction_and_preemption(subject, tmp_path):
+    with subject.engine(prefix_cache_dir=tmp_path, kv_cache_tokens=256) as driver:
+        for seed in (0, 1, 0):
+            subject.check(driver, seed)
+            driver.disk.writer.flush()
+        assert driver.engine.stats().preemptions
+        assert driver.disk.stats.restored_tokens >= 64
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])

@@ -15,8 +15,8 @@ from skipstone.bench.compare.results import ComparisonFile
 from skipstone.checkpoint.quantized import MANIFEST, QUANTIZED_WEIGHTS
 from skipstone.train.data.exported import read_exported
 from skipstone.train.target import TargetModel
-from tests.fuzz.mutate import mutate_file
-from tests.samples.write import FILES
+from tests.fuzz.mutate import mutate_bytes, mutate_file
+from tests.samples.write import FILES, LONG_PROMPT
 from tests.speculate.heads import write_head
 from tests.tiny import write_tiny_model
 
@@ -95,6 +95,30 @@ def packed_weights(folder):
         assert tokens == right or (
             tokens and (len(data), data[:head]) == (len(whole), whole[:head])
         )
+
+    return case
+
+
+def prefix_caches(folder):
+    """A damaged page is a miss, and changes no bit of an answer."""
+
+    def ask(prefixes):
+        options = {"threads": 1, "kv_cache_tokens": 96, "quantization": "none", "progress": False}
+        with LLM(FILES / "model", prefix_cache_dir=prefixes, **options) as llm:
+            reply = llm.generate(LONG_PROMPT, max_tokens=2, temperature=0, logprobs=1)
+        return reply.choices, reply.usage.cached_tokens
+
+    right, _ = ask(None)
+
+    def case(rng):
+        shutil.rmtree(folder / "prefixes", ignore_errors=True)
+        prefixes = shutil.copytree(FILES / "prefixes-v1", folder / "prefixes")
+        depth = rng.choice([1, 2])
+        (file,) = prefixes.glob(f"*/*-{depth}.page")
+        whole = file.read_bytes()
+        file.write_bytes(data := mutate_bytes(rng, whole))
+        assert ask(prefixes) == (right, 64 if data == whole else 32 * (depth - 1))
+        assert file.read_bytes() == whole
 
     return case
 

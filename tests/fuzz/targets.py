@@ -11,6 +11,7 @@ TARGETS = {
         folders.checkpoints,
         folders.families,
         folders.packed_weights,
+        folders.prefix_caches,
         folders.quantized_models,
         folders.drafters,
         folders.hidden_states,

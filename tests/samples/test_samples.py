@@ -1,8 +1,11 @@
 """A stored sample of each format opens, and holds the values that the sample model gives today."""
 
+import hashlib
 import json
 import re
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +24,13 @@ from skipstone.train.data.exported import read_exported
 from skipstone.train.data.inputs import read_inputs
 from skipstone.train.target import TargetModel
 from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits, random_tokens
-from tests.samples.write import FILES, PROMPTS
+from tests.samples.write import FILES, LONG_PROMPT, PROMPTS
 
 TOKENS = random_tokens(40)
 # By the rows of the table in docs/formats.md.
 SAMPLES = {
     "Packed weights": "packed-v1.safetensors",
+    "Prefix cache": "prefixes-v1",
     "Quantized model": "quantized-v1",
     "Drafter": "drafter-v1/config.json",
     "Training run": "drafter-v1/training/run.json",
@@ -79,6 +83,28 @@ def test_packed_weights(tmp_path):
     logits = native_logits("model", TOKENS, "q8")
     assert file.stat().st_mtime_ns == before, "it was packed again"
     assert 0 < mean_kl(native_logits("model", TOKENS), logits) < 0.005
+
+
+def test_a_prefix_cache():
+    """If a page's bytes change under the same name, raise the format's version."""
+    usages = []
+    for folder in ("prefixes-v1", "fresh"):
+        with LLM("model", quantization="none", prefix_cache_dir=folder, progress=False) as llm:
+            usages.append(llm.generate(LONG_PROMPT, max_tokens=1).usage)
+    assert [usage.cached_tokens for usage in usages] == [64, 0]
+    stored, fresh = (
+        {file.name: file.read_bytes() for file in Path(folder).glob("*/*")}
+        for folder in ("prefixes-v1", "fresh")
+    )
+    assert stored == fresh
+
+    # As docs/formats.md describes them.
+    first, second = sorted(stored, key=lambda name: name[65:])
+    chained = bytes.fromhex(first[:64]) + struct.pack("<32I", *LONG_PROMPT[32:64])
+    digest, data = hashlib.sha256(chained).digest(), stored[second][56:]
+    assert second == f"{digest.hex()}-2.page"
+    header = b"SKIPSTKV", 1, digest, len(data), zlib.crc32(data)
+    assert struct.unpack_from("<8sI32sQI", stored[second]) == header
 
 
 def test_a_quantized_model():

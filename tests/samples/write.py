@@ -10,6 +10,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from skipstone import LLM
 from skipstone.cli import main
 from skipstone.datafiles.traffic import TrafficLog
 from skipstone.export.folder import ExportFolder
@@ -23,6 +24,7 @@ FILES = Path(__file__).with_name("files")
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
 PROMPTS = ["Hello the apple pie", "the pie and the apple", "apple , apple and pie"]
+LONG_PROMPT = list(range(5, 75))  # Two pages, and a little more.
 QUALITY = ["--text", "text.txt", "--tokens", "16", "--context", "16", "--threads", "1"]
 
 
@@ -42,6 +44,11 @@ def packed(path):
     load_model("model", threads=1).close()
     (file,) = Path(os.environ["SKIPSTONE_CACHE"]).glob("model-*-q8.safetensors")
     shutil.copyfile(file, path)
+
+
+def prefixes(path):
+    with LLM("model", quantization="none", prefix_cache_dir=path, progress=False) as llm:
+        llm.generate(LONG_PROMPT, max_tokens=1)
 
 
 def serve(**settings):
@@ -83,6 +90,7 @@ WRITERS = {
     "model": model,
     "text.txt": text,
     "packed-v1.safetensors": packed,
+    "prefixes-v1": prefixes,
     "traffic-v1.jsonl": traffic,
     "states-v1": states,
     "drafter-v1": drafter,
