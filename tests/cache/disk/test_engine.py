@@ -113,7 +113,7 @@ def test_a_prompt_is_computed_if_the_disk_hangs(tmp_path, monkeypatch):
     gate.open()
 
 
-def test_prompts_that_arrive_together_count_their_shared_prefix_once(tmp_path, monkeypatch):
+def test_prompts_that_arrive_together_read_their_shared_prefix_once(tmp_path, monkeypatch):
     cached_after_start(tmp_path, PROMPT)
     with started(tmp_path) as driver:
         first = Gate(monkeypatch, "read")
@@ -121,7 +121,10 @@ def test_prompts_that_arrive_together_count_their_shared_prefix_once(tmp_path, m
         requests = [driver.add([*PROMPT[:40], token], max_tokens=2) for token in range(8)]
         driver.step()
         first.open()
-        driver.finish()
+        while not driver.deltas[requests[0]]:
+            driver.step()
+        driver.step(10)  # Enough for the others, unless they wait for the disk.
+        assert driver.engine.idle
         assert [driver.result(each).usage.cached_tokens for each in requests] == [40] * 8
         assert driver.disk.stats.restored_tokens == 40
         second.open()
@@ -150,7 +153,9 @@ def test_closing_gives_up_on_a_disk_that_hangs(tmp_path, monkeypatch, caplog):
     assert "does not answer" in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 20))]
+)
 def test_random_traffic_keeps_its_answers_and_the_accounts(tmp_path, seed):
     rng, restored = random.Random(seed), 0
     for _ in range(3):

@@ -79,6 +79,12 @@ def test_a_hit_ends_at_the_last_stored_snapshot(tmp_path, slots):
     assert after_start(tmp_path, [*PROMPT[:60], *[0] * 20], slots=slots) == 32
 
 
+def test_a_restore_may_overwrite_a_snapshot_that_it_took_over(tmp_path):
+    after_start(tmp_path, PROMPT)
+    with closing(DiskMachine(tmp_path, slots=1)) as machine:
+        assert [machine.reply(PROMPT[:length]) for length in (33, 100, 33)] == [32, 96, 32]
+
+
 def test_a_snapshot_is_made_where_a_prompt_leaves_those_on_disk(tmp_path):
     after_start(tmp_path, PROMPT)
     hits = [after_start(tmp_path, [*PROMPT[:50], *[token] * 30]) for token in (0, 1)]
@@ -107,7 +113,9 @@ def test_a_snapshot_evicted_before_its_turn_is_still_written(tmp_path, monkeypat
     assert after_start(tmp_path, PROMPT) == 96
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 20))]
+)
 def test_random_use_keeps_accounts_and_contents(tmp_path, seed):
     rng, restored = random.Random(seed), 0
     for _ in range(3):
