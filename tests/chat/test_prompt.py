@@ -107,15 +107,7 @@ def test_a_template_gets_its_variables_and_the_roles_and_fields_that_it_knows(ti
         (["Hello"], "messages[0]", "must be an object"),
         ([user("a"), {"content": "b"}], "messages[1].role", "needs a `role`"),
         ([{"role": "user", "text": "a"}], "messages[0].content", "needs a `content`"),
-        ([user(3)], "messages[0].content", "must be text"),
-        ([user([{"type": "image_url", "image_url": {}}])], "messages[0].content[0]", "image_url"),
-        ([user([{"type": "text", "text": None}])], "messages[0].content[0]", "must look like"),
-        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0]", "look like"),
-        ([user("a") | {"tool_calls": [CALL]}], "messages[0].tool_calls", "assistant's"),
-        ([calling('{"a": ')], "messages[0].tool_calls[0].function.arguments", "JSON of an object"),
-        ([calling("[1]")], "messages[0].tool_calls[0].function.arguments", "JSON of an object"),
         ([calling({"a": {1}})], "messages[0].tool_calls[0]", "only JSON values"),
-        ([user("a") | {"reasoning": 1}], "messages[0].reasoning", "must be text"),
     ],
 )
 def test_a_bad_message_is_named(encode, messages, param, words):
@@ -152,6 +144,16 @@ def test_glm4_gets_its_own_roles():
     assert text.startswith('<|system|>[{"type": "function", "function": {"name": "get_tide"')
     assert text.endswith('<|assistant|>get_tide\n{"port": "Hull"}<|observation|>\nAt noon.')
     assert type(shape.call_format).__name__ == "Glm4"
+
+
+def test_glm4_gets_no_empty_system_turn_if_it_reads_the_tools_itself():
+    source = (
+        "{% if tools %}<|system|>{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "{% if m.role != 'tool' %}<|{{ m.role }}|>{{ m.metadata }}\n{{ m.content }}{% endif %}"
+        "{% endfor %}"
+    )
+    text, shape = prompt_of(source, exchange(), tools=[TIDE])
+    assert (text.count("<|system|>"), type(shape.call_format).__name__) == (1, "Glm4")
 
 
 @pytest.mark.parametrize("content", ["It is", "It is ", ""])

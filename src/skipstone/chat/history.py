@@ -1,4 +1,4 @@
-"""Rewrites of a conversation, for templates that cannot take it in OpenAI's form."""
+"""Rewrites of tools, calls and results, for templates that cannot take them in OpenAI's form."""
 
 import hashlib
 import re
@@ -35,34 +35,36 @@ def with_definitions(
     )
     first, *rest = messages
     if first["role"] in ("system", "developer"):
-        return [first | {"content": _join(first["content"], text)}, *rest]
+        return [first | {"content": join_texts(first["content"], text)}, *rest]
     if system:
         return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": _join(text, first["content"])}, *rest]
+    return [first | {"content": join_texts(text, first["content"])}, *rest]
 
 
 def as_text_turns(messages: list[Message], call_format: CallFormat) -> list[Message]:
     """Calls as the assistant's text, and results as the user's, in turns that still alternate."""
     turns: list[Message] = []
-    after_result = False
+    results: list[str] = []  # Those that the next user's turn will hold.
     for message, following in zip_longest(messages, messages[1:]):
-        is_result = message["role"] == "tool"
-        if is_result:
-            text = f"The result of {message.get('name', 'the call')} is:\n{message['content']}"
-            if following is None or following["role"] not in ("tool", "user"):
-                text = _join(text, _AFTER_RESULTS)
-            message = {"role": "user", "content": text}
+        if message["role"] == "tool":
+            results.append(result_text(message.get("name"), message["content"]))
+            if following is not None and following["role"] in ("tool", "user"):
+                continue
+            message = {"role": "user", "content": _AFTER_RESULTS}
         elif "tool_calls" in message:
             calls = [call_format.write(Call(**call["function"])) for call in message["tool_calls"]]
             message = _without_calls(message) | {
-                "content": _join(message["content"], *calls, gap="\n")
+                "content": join_texts(message["content"], *calls, gap="\n")
             }
-        if after_result and message["role"] == "user":
-            turns[-1]["content"] += "\n\n" + message["content"]
-        else:
-            turns.append(message)
-        after_result = is_result
+        if results:
+            message = {"role": "user", "content": "\n\n".join([*results, message["content"]])}
+            results = []
+        turns.append(message)
     return turns
+
+
+def result_text(name: str | None, content: str) -> str:
+    return f"The result of {name or 'the call'} is:\n{content}"
 
 
 def as_glm4_turns(messages: list[Message], tools: Tools) -> list[Message]:
@@ -121,5 +123,5 @@ def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _join(*texts: str, gap: str = "\n\n") -> str:
+def join_texts(*texts: str, gap: str = "\n\n") -> str:
     return gap.join(text for text in texts if text)

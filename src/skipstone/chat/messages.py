@@ -1,27 +1,27 @@
-"""Messages as clients send them, reduced to the plain form that every template expects."""
+"""Messages as clients send them, reduced to OpenAI's plain form. No template is consulted yet."""
 
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from skipstone.chat.cursor import MalformedError, parse_json
+from skipstone.chat.history import Message, join_texts
+from skipstone.chat.losses import Losses
+from skipstone.chat.parts import as_text, first_of, flatten, read_content
 from skipstone.chat.tools import check_json
 from skipstone.errors import RequestError
 
-# The types of part that hold text, each with the key that holds it.
-_TEXT_KEYS = {
-    **dict.fromkeys(
-        ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
-    ),
-    "refusal": "refusal",
-}
-_CALL = '{"id": "call_1", "type": "function", "function": {"name": "get_tide", "arguments": "{}"}}'
+# The fields that a message without `content` may have. Any other is likely its misspelling.
+_BESIDE_CONTENT = {"role", "name", "tool_call_id", "tool_calls", "function_call", "cache_control"}
+# Templates walk arguments recursively, so deeper ones would exhaust Python's stack.
+_MAX_ARGUMENT_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def normalize_messages(messages: object, *, developer: bool) -> list[dict[str, Any]]:
+def normalize_messages(messages: object, losses: Losses) -> list[Message]:
     """Copies of the messages, each with a role, text for content, and no null field.
 
-    `developer` says whether the template knows that role.
+    Only an assistant's has `tool_calls`, each with an id, a name and an object of arguments.
     """
     if not isinstance(messages, Sequence) or isinstance(messages, str | bytes):
         raise RequestError(
@@ -29,110 +29,132 @@ def normalize_messages(messages: object, *, developer: bool) -> list[dict[str, A
         )
     if not messages:
         raise RequestError("`messages` is empty. Send at least one message.", "messages")
-    turns = [
-        _normalize(message, f"messages[{index}]", developer)
+    return [
+        _with_valid_unicode(turn, f"messages[{index}]", losses)
         for index, message in enumerate(messages)
+        for turn in _normalize(message, index, losses)
     ]
-    _link_results(turns)
-    return turns
 
 
-def _normalize(message: object, where: str, developer: bool) -> dict[str, Any]:
+def _normalize(message: object, index: int, losses: Losses) -> list[Message]:
+    """The message, and a `tool` message for each result among its parts."""
+    where = f"messages[{index}]"
+    plain = _checked_fields(message, where)
+    if plain["role"] == "function":  # The older name.
+        plain["role"] = "tool"
+    role = plain["role"]
+    content = read_content(plain.get("content"), role, f"{where}.content", losses)
+
+    # Templates test for the key, so an empty list must go.
+    listed = plain.pop("tool_calls", None) or []
+    calls = [*content.calls, *(listed if isinstance(listed, list | tuple) else [listed])]
+    if legacy := plain.pop("function_call", None):
+        calls.append(legacy)
+    if calls and role == "assistant":
+        plain["tool_calls"] = _calls(calls, index, losses)
+    elif calls:
+        losses.add("Only the assistant makes tool calls, so another role's became text.", where)
+        content.texts.append(as_text(calls, f"{where}.tool_calls"))
+
+    plain["content"] = "\n".join(content.texts) or as_text(plain.get("refusal") or "", where)
+    for key in plain.keys() & {"reasoning_content", "reasoning", "tool_call_id", "name"}:
+        plain[key] = flatten(plain[key], f"{where}.{key}", losses)
+    # Clients and templates each know one name or the other.
+    given = plain.get("reasoning_content") or plain.get("reasoning") or ""
+    if reasoning := join_texts(*dict.fromkeys([given, *content.thoughts])):
+        plain.update(reasoning_content=reasoning, reasoning=reasoning)
+
+    if not content.results:
+        return [plain]
+    for result in content.results:
+        result["tool_call_id"] = result["tool_call_id"] or plain.get("tool_call_id", "")
+    rest = [plain] if plain["content"] or reasoning or "tool_calls" in plain else []
+    return rest + content.results if role == "assistant" else content.results + rest
+
+
+def _checked_fields(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise RequestError(f"`{where}` must be an object with a `role` and a `content`.", where)
     plain = {key: value for key, value in message.items() if value is not None}
-
     role = plain.get("role")
     if not isinstance(role, str) or not role:
         raise RequestError(
             f'`{where}` needs a `role`, such as "system", "user" or "assistant".', f"{where}.role"
         )
-    if role == "developer" and not developer:
-        plain["role"] = "system"  # OpenAI's newer name for the same thing.
-
-    if "content" not in message and role != "assistant":  # Most likely a misspelt key.
+    if "content" not in message and role != "assistant" and plain.keys() - _BESIDE_CONTENT:
         raise RequestError(f"`{where}` needs a `content`.", f"{where}.content")
-    plain["content"] = text_of(plain.get("content", ""), f"{where}.content")
-
-    # Templates test for the key, so an empty list must go.
-    if not plain.get("tool_calls"):
-        plain.pop("tool_calls", None)
-    elif role == "assistant" and isinstance(calls := plain["tool_calls"], list | tuple):
-        plain["tool_calls"] = [_call(c, f"{where}.tool_calls[{at}]") for at, c in enumerate(calls)]
-    else:
-        raise RequestError(
-            f"The `tool_calls` of `{where}` must be a list, in a message of the assistant's.",
-            f"{where}.tool_calls",
-        )
-    if "function_call" in plain:
-        raise RequestError(
-            f"`{where}` has the obsolete `function_call`. Send it in `tool_calls`.",
-            f"{where}.function_call",
-        )
-    for key in ("reasoning_content", "reasoning", "tool_call_id", "name"):
-        if not isinstance(plain.get(key, ""), str):
-            raise RequestError(f"`{where}.{key}` must be text.", f"{where}.{key}")
-    # Clients and templates each know one name or the other.
-    if reasoning := plain.get("reasoning_content") or plain.get("reasoning"):
-        plain.update(reasoning_content=reasoning, reasoning=reasoning)
     return plain
 
 
-def _call(call: object, where: str) -> dict[str, Any]:
+def _calls(given: list[object], index: int, losses: Losses) -> list[Message]:
+    calls: list[Message] = []
+    for at, item in enumerate(given):
+        where = f"messages[{index}].tool_calls[{at}]"
+        call = item if isinstance(item, Mapping) else {"arguments": item}
+        inner = first_of(call, "function", "custom")
+        function = inner if isinstance(inner, Mapping) else call
+        name = first_of(function, "name", "toolName") if not isinstance(inner, str) else inner
+        if name is None:
+            losses.add('A tool call has no name, so the model sees it as "unknown".', where)
+        if call.get("type") == "custom" and "input" in function:
+            # The model knows a custom tool as a function of one string.
+            arguments = {"input": as_text(function["input"], where)}
+        else:
+            arguments = _arguments(first_of(function, "arguments", "input", "args"), where, losses)
+        id_ = as_text(first_of(call, "call_id", "toolCallId", "id"), where) or f"call_{index}_{at}"
+        plain = {"name": "unknown" if name is None else as_text(name, where)}
+        calls.append({"id": id_, "type": "function", "function": plain | {"arguments": arguments}})
+    # LangChain sends each of Anthropic's calls twice: as a part, and in `tool_calls`.
+    in_parts = {
+        call["id"]: call
+        for call, item in zip(calls, given, strict=True)
+        if isinstance(item, Mapping) and item.get("type") == "tool_use"
+    }
+    return [c for c in calls if (part := in_parts.get(c["id"])) is c or part != c]
+
+
+def _arguments(given: object, where: str, losses: Losses) -> dict[str, Any]:
     """Templates expect the arguments as an object, though they travel as its JSON."""
-    if not (
-        isinstance(call, Mapping)
-        and isinstance(function := call.get("function"), Mapping)
-        and isinstance(name := function.get("name"), str)
-        and isinstance(id_ := call.get("id") or "", str)
-    ):
-        raise RequestError(f"`{where}` must look like {_CALL}.", where)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(MalformedError):
-            arguments = parse_json(arguments.strip() or "{}")
-    if not isinstance(arguments, Mapping | None):
-        raise RequestError(
-            f"The `arguments` of `{where}` must be the JSON of an object, as the model gave them.",
-            f"{where}.function.arguments",
-        )
-    check_json(arguments, where)
-    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    value = given or None
+    try:
+        for _ in range(2):  # Some clients encode the JSON twice.
+            if isinstance(value, str):
+                value = parse_json(value.strip() or "{}")
+    except MalformedError:
+        pass
+    if value is None:
+        return {}
+    if isinstance(value, Mapping) and not _is_too_deep(value):
+        check_json(value, where)
+        return {str(key): item for key, item in value.items()}
+    losses.add(
+        "A tool call's `arguments` are not the JSON of an object, so the model sees their text as "
+        "the argument `invalid_json`.",
+        where,
+    )
+    return {"invalid_json": as_text(given, where)}
 
 
-def _link_results(turns: list[dict[str, Any]]) -> None:
-    """Give each call an id, and each result its call's id and name: some templates need them."""
-    unanswered: dict[str, str] = {}
-    for index, turn in enumerate(turns):
-        if "tool_calls" in turn:
-            for at, call in enumerate(turn["tool_calls"]):
-                call["id"] = call["id"] or f"call_{index}_{at}"
-            unanswered = {call["id"]: call["function"]["name"] for call in turn["tool_calls"]}
-        elif turn["role"] == "tool":
-            id_ = turn["tool_call_id"] = turn.get("tool_call_id") or next(iter(unanswered), "")
-            if id_ in unanswered:
-                turn.setdefault("name", unanswered.pop(id_))
+def _is_too_deep(arguments: Mapping[str, Any]) -> bool:
+    level: list[Any] = [arguments]
+    for _ in range(_MAX_ARGUMENT_DEPTH):
+        items = (item for v in level for item in (v.values() if isinstance(v, Mapping) else v))
+        # By identity, or a Python caller's circular value could double the list at each level.
+        level = list({id(i): i for i in items if isinstance(i, Mapping | list | tuple)}.values())
+        if not level:
+            return False
+    return True
 
 
-def text_of(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"`{where}` must be text, or a list of text parts.", where)
-    return "\n".join(_text_of_part(part, f"{where}[{index}]") for index, part in enumerate(content))
-
-
-def _text_of_part(part: object, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if isinstance(kind, str) and kind not in _TEXT_KEYS:
-        raise RequestError(
-            f"`{where}` has the type {kind[:40]!r}, but this model reads only text. "
-            'Send parts of the type "text".',
-            where,
-        )
-    key = _TEXT_KEYS[kind] if isinstance(kind, str) else "text"
-    if not isinstance(part, Mapping) or not isinstance(text := part.get(key), str):
-        raise RequestError(f'`{where}` must look like {{"type": "text", "text": "Hello"}}.', where)
-    return text
+def _with_valid_unicode(value: Any, where: str, losses: Losses) -> Any:
+    """Cutting a text inside an emoji leaves half a surrogate pair, which no tokenizer takes."""
+    if isinstance(value, str):
+        if value.isascii() or not _SURROGATE.search(value):
+            return value
+        losses.add("Half of a surrogate pair was replaced by U+FFFD.", where)
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, Mapping):
+        return dict(_with_valid_unicode(list(value.items()), where, losses))
+    if isinstance(value, list | tuple):
+        return [_with_valid_unicode(item, where, losses) for item in value]
+    return value

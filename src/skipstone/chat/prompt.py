@@ -3,16 +3,20 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from skipstone.chat import features, history
+from skipstone.chat.effort import with_known_effort
 from skipstone.chat.formats import THINK, ReasoningFormat
 from skipstone.chat.formats.json_calls import Glm4, Llama3, Mistral
 from skipstone.chat.history import Message
+from skipstone.chat.losses import Losses
 from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages
 from skipstone.chat.parser import ReplyFormat
+from skipstone.chat.repair import repair_history
+from skipstone.chat.rules import PROBE_QUESTION, PROBE_TOOLS, TemplateRules, shows_tools_variable
 from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
 from skipstone.chat.template import ChatTemplate
 from skipstone.chat.tools import ToolSet, resolve_tools
@@ -44,7 +48,7 @@ class PromptBuilder:
         if settings.template is not None:
             config = self._tokenizer.config
             self.template = ChatTemplate.from_text(settings.template, config, self.template)
-        for cached in ("_wants_parts", "_knows_developer", "_reasoning", "_tool_support"):
+        for cached in ("_wants_parts", "_reasoning", "_tool_support", "_rules", "_reads_tools"):
             vars(self).pop(cached, None)
 
     def prompt(
@@ -74,10 +78,26 @@ class PromptBuilder:
         budget = check_budget(thinking_token_budget)
         variables = self._variables(chat_template_kwargs, documents)
         tools_variable = variables.pop("tools", None)
+        losses = Losses()
         try:
             tool_set = resolve_tools(tools or tools_variable, tool_choice)
-            turns = normalize_messages(messages, developer=self._knows_developer)
-            text = self._render(
+            rules = self._rules[bool(tool_set.tools)]
+            turns = normalize_messages(messages, losses)
+            continued = _text_to_continue(turns[-1]) if continue_final_message else ""
+            turns = repair_history(
+                turns,
+                rules,
+                losses,
+                generating=add_generation_prompt,
+                continuing=continue_final_message,
+            )
+            variables = with_known_effort(
+                self._settings.variables | self._control.shield(variables),
+                self._template,
+                partial(self._render, [PROBE_QUESTION], []),
+                losses,
+            )
+            text = self._prompt_text(
                 turns, tool_set, variables, add_generation_prompt, continue_final_message
             )
         except RecursionError:
@@ -87,7 +107,6 @@ class PromptBuilder:
 
         # A budget shows that the caller expects reasoning, even if the template does not.
         reasoning = self._reasoning or (None if budget is None else THINK)
-        continued = turns[-1]["content"] if continue_final_message else ""
         reply_format = _reply_format(reasoning, text, continued)
         if tool_set.tools:
             one_call = tool_set.named is not None or not parallel_tool_calls
@@ -99,10 +118,10 @@ class PromptBuilder:
             )
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
         markers = reply_markers(reply_format, budget, self._tokenizer)
-        switched_off = (self._settings.variables | variables).get("enable_thinking") is False
+        switched_off = variables.get("enable_thinking") is False
         if markers and switched_off and budget is None and not reply_format.starts_in_reasoning:
             markers = replace(markers, thinking=None)  # A constraint need not leave room for it.
-        return ChatPrompt(ids, markers, reply_format, continued)
+        return ChatPrompt(ids, markers, reply_format, continued, losses.warnings())
 
     def _variables(self, given: object, documents: object) -> dict[str, Any]:
         given = {} if given is None else given
@@ -122,7 +141,7 @@ class PromptBuilder:
             )
         return {**given, "documents": documents} if documents else dict(given)
 
-    def _render(
+    def _prompt_text(
         self,
         turns: list[Message],
         tool_set: ToolSet,
@@ -130,26 +149,13 @@ class PromptBuilder:
         add_generation_prompt: bool,
         continuing: bool,
     ) -> str:
-        if continuing and "tool_calls" in turns[-1]:
-            raise RequestError(
-                "The final message has `tool_calls`, so its text cannot be continued. Send their "
-                "results, or leave `continue_final_message` out.",
-                "continue_final_message",
-            )
         shield = self._control.shield
         turns, tools = shield(turns), shield(tool_set.tools)
         # Only the template knows what it writes after a message, so tag the place and cut there.
         tag = secrets.token_hex(16) if continuing else ""
         if continuing:
             turns[-1]["content"] += f"{tag} "
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            turns = self._adapt_tools(turns, tools)
-        text = self._template.render(
-            history.as_parts(turns) if self._wants_parts else turns,
-            add_generation_prompt=add_generation_prompt,
-            tools=tools if tools and self._tool_support.definitions else None,
-            **self._settings.variables | shield(variables),
-        )
+        text = self._render(turns, tools, variables, add_generation_prompt)
         if not continuing:
             return text
         before, found, after = text.rpartition(tag)
@@ -159,6 +165,22 @@ class PromptBuilder:
                 "continue_final_message",
             )
         return before if after.startswith(" ") else before.rstrip()  # As the template would trim.
+
+    def _render(
+        self,
+        turns: list[Message],
+        tools: history.Tools,
+        variables: dict[str, Any],
+        add_generation_prompt: bool = True,
+    ) -> str:
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            turns = self._adapt_tools(turns, tools)
+        return self._template.render(
+            history.as_parts(turns) if self._wants_parts else turns,
+            add_generation_prompt=add_generation_prompt,
+            tools=tools if tools and self._tool_support.definitions else None,
+            **variables,
+        )
 
     def _adapt_tools(self, turns: list[Message], tools: history.Tools) -> list[Message]:
         support = self._tool_support
@@ -170,7 +192,7 @@ class PromptBuilder:
         if not (support.history if tools else support.history_without_tools):
             return history.as_text_turns(turns, support.call_format)
         if isinstance(support.call_format, Glm4):
-            return history.as_glm4_turns(turns, tools)
+            return history.as_glm4_turns(turns, [] if self._reads_tools else tools)
         if isinstance(support.call_format, Llama3):
             return history.with_one_call_a_turn(turns)
         return history.with_short_ids(turns) if isinstance(support.call_format, Mistral) else turns
@@ -194,8 +216,23 @@ class PromptBuilder:
         return features.wants_parts(self._template)
 
     @cached_property
-    def _knows_developer(self) -> bool:
-        return features.knows_developer(self._template)
+    def _rules(self) -> dict[bool, TemplateRules]:
+        """By whether a request has tools, which changes what some templates take."""
+        variables = self._settings.variables
+        variables.pop("reasoning_effort", None)  # It may be a level that the template refuses.
+        return {
+            bool(tools): TemplateRules(
+                self._template,
+                partial(self._render, tools=tools, variables=variables),
+                developer=features.knows_developer(self._template),
+            )
+            for tools in ([], PROBE_TOOLS)
+        }
+
+    @cached_property
+    def _reads_tools(self) -> bool:
+        """GLM-4-0414's template reads the `tools` variable. The first GLM-4's reads a message."""
+        return shows_tools_variable(self._template)
 
     @cached_property
     def _reasoning(self) -> ReasoningFormat | None:
@@ -204,6 +241,17 @@ class PromptBuilder:
     @cached_property
     def _tool_support(self) -> features.ToolSupport:
         return features.tool_support(self._template, self._settings, parts=self._wants_parts)
+
+
+def _text_to_continue(message: Message) -> str:
+    if "tool_calls" in message:
+        raise RequestError(
+            "The final message has `tool_calls`, so its text cannot be continued. Send their "
+            "results, or leave `continue_final_message` out.",
+            "continue_final_message",
+        )
+    text: str = message["content"]
+    return text
 
 
 def _reply_format(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyFormat:

@@ -1,6 +1,8 @@
 """A model's chat template: where a checkpoint keeps it, and how it renders."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -49,6 +51,14 @@ class ChatTemplate:
     def mentions(self, word: str) -> bool:
         """Whether the source has this word. A role or a field that it lacks is surely ignored."""
         return any(word in source for source in self._sources.values())
+
+    def quotes(self, word: str) -> bool:
+        """Whether the source has this word as a string of its own, as a role that it tests for."""
+        return word in self._quoted_words
+
+    @cached_property
+    def _quoted_words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"""['"]([\w-]+)(?=['"])""", " ".join(self._sources.values())))
 
     def compile(self, name: str = "default") -> "Template":
         """Rendering does this on first use; call it earlier to move the cost there."""
