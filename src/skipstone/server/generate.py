@@ -52,6 +52,7 @@ class _GenerationResponse(Response):
         self._admitted = False
         self._unsent = bytearray()
         self._silent = True  # Whether nothing was sent since the heartbeat last looked.
+        self._rendering = False  # A heartbeat may be a numbered event, so it must wait its turn.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, generation, state = self._exchange, self._generation, self._exchange.state
@@ -115,7 +116,10 @@ class _GenerationResponse(Response):
             await self._flush()
             async for update in running.updates:
                 large = _is_large(update)
-                self._unsent += await asyncio.to_thread(render, update) if large else render(update)
+                self._rendering = True
+                frames = await asyncio.to_thread(render, update) if large else render(update)
+                self._rendering = False
+                self._unsent += frames
                 # Updates that arrive together, as an accepted draft's do, leave in one write.
                 if not running.has_next() or len(self._unsent) >= _WRITE_BYTES:
                     await self._flush()
@@ -134,8 +138,9 @@ class _GenerationResponse(Response):
         while True:
             self._silent = True
             await asyncio.sleep(self._exchange.state.settings.heartbeat_s)
-            if self._silent:
-                await self._exchange.send_body(self._renderer.heartbeat())
+            if self._silent and not self._rendering:
+                self._unsent += self._renderer.heartbeat()
+                await self._flush()
 
 
 def _is_large(update: Update) -> bool:

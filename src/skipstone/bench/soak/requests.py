@@ -134,6 +134,7 @@ def _logprobs(rng: Random) -> tuple[str, Json]:
 def _responses(rng: Random) -> tuple[str, Json]:
     form = {"type": "json_schema", "name": "berth", "schema": _schema(rng)}
     more: Json = rng.choice([{}, {"top_logprobs": 2}, {"text": {"format": form}}])
+    more["store"] = False  # Filling the store of responses would look like a leak.
     return RESPONSES, {"instructions": rng.choice(_PREFIXES), "input": _question(rng), **more}
 
 

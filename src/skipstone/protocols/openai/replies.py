@@ -162,7 +162,7 @@ class ChatReply(_ChunkedReply, PromptDetails):
 
 class OutputItem(TypedDict):
     id: str
-    type: Literal["reasoning", "message", "function_call"]
+    type: str  # "reasoning", "message", or a kind of call such as "function_call".
 
 
 # A response also has OpenAI's other fields, such as the settings that it repeats.

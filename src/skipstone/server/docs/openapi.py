@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from skipstone import __version__
+from skipstone.protocols.openai.errors import error_body
 from skipstone.protocols.openai.replies import ErrorReply
 from skipstone.protocols.wire import Json
 from skipstone.server.http.routing import Endpoint
 
 _SCHEMAS = "#/components/schemas/"
 _ABOUT = (
-    "In a request, null means unset and unknown fields are skipped. Every response has an "
-    "`x-request-id`, which is the request's own if it sent one. A failure is OpenAI's `error` "
-    "object, with its message again as `detail`. If the server has an API key, every route but "
-    "`/health` and `/` needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
+    "In a request, null means unset, and an unknown field is skipped with a warning. Every "
+    "response has an `x-request-id`, which is the request's own if it sent one. A failure is "
+    "OpenAI's `error` object, with its message again as `detail`; Anthropic's and Ollama's routes "
+    "fail in their own formats. If the server has an API key, every route but `/health` and `/` "
+    "needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
 )
 _TEXT = {"type": "string"}
 _KEYS = {
@@ -50,7 +52,8 @@ def _operation(route: Endpoint, schemas: Mapping[type, Json]) -> Json:
     replies: Json = {route.media_type: {"schema": schema}}
     if route.streams:
         replies[route.streams] = {}
-    failure = {"application/json": {"schema": schemas[ErrorReply]}}
+    error = schemas[ErrorReply] if route.error_format is error_body else {"type": "object"}
+    failure = {"application/json": {"schema": error}}
     places = dict.fromkeys(route.param_convertors, "path") | dict.fromkeys(route.query, "query")
     operation: Json = {
         "operationId": route.name,

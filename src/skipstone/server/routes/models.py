@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 from starlette.requests import ClientDisconnect, Request
@@ -38,6 +39,10 @@ class ModelCard(TypedDict):
     owned_by: str
     max_model_len: int | None
     status: dict[Literal["value"], Literal["loaded", "unloaded"]]
+    # What Anthropic's clients read.
+    type: Literal["model"]
+    display_name: str
+    created_at: str
 
 
 class ModelList(TypedDict):
@@ -85,6 +90,9 @@ def _card(models: ModelPool, name: str, model: LoadedModel | None) -> ModelCard:
         "owned_by": "skipstone",
         "max_model_len": model.max_model_len if model else None,
         "status": {"value": "loaded" if model else "unloaded"},
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(models.created, UTC).isoformat(),
     }
 
 
