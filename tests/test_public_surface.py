@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ import pytest
 import skipstone
 import skipstone.client
 from skipstone.cli import build_parser
+from skipstone.protocols.anthropic.messages import CountTokensBody, MessagesBody
+from skipstone.protocols.ollama.bodies import GenerateBody, OllamaChatBody
+from skipstone.protocols.ollama.models import ShowBody
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
 from skipstone.protocols.openai.responses.body import ResponsesBody
@@ -30,7 +34,8 @@ CONSTRUCTORS = {
     "LLM": "(model, *, backend='auto', device='cpu', trust_remote_code=False, "
     "quantization=None, threads=None, max_model_len=None, kv_cache_bytes=None, "
     "kv_cache_tokens=None, kv_cache_dtype='auto', "
-    "prefix_cache=True, speculate='auto', progress=True)",
+    "prefix_cache=True, prefix_cache_dir=None, prefix_cache_dir_size=None, "
+    "speculate='auto', progress=True)",
     "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
@@ -112,7 +117,8 @@ ENGINE_FLAGS = (
     f"{BACKEND_FLAGS} "
     "MODEL --threads --quantization{q4,q6,q8,none} --max-model-len --kv-cache-bytes "
     "--kv-cache-tokens --kv-cache-dtype=auto{auto,int8} "
-    "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto"
+    "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto "
+    "--prefix-cache-dir --prefix-cache-dir-size"
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
@@ -163,6 +169,8 @@ COMMANDS = {
     "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --prompts "
     "--schemas --groups --streams=1,4,16 --per-row=4 --max-tokens=128 --temperature --keep-history "
     "--speculate --peer-command",
+    "bench agent": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-command --rounds=1 "
+    "--speculate --temperature=1.0 --turns=20",
     "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=5",
     "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=3",
     "bench soak": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --seconds=1800 "
@@ -193,6 +201,8 @@ CONVERSATION_FIELDS = (
     "tools tool_choice parallel_tool_calls chat_template_kwargs enable_thinking top_logprobs "
     "thinking_token_budget include_reasoning"
 )
+MESSAGES_FIELDS = "model stream messages system tools tool_choice thinking output_config"
+OLLAMA_FIELDS = "model stream options format think logprobs top_logprobs keep_alive cache_salt"
 BODIES = {
     CompletionBody: f"{SHARED_FIELDS} prompt suffix echo add_special_tokens",
     TokenizeBody: "model prompt messages add_special_tokens return_token_strs tools "
@@ -200,9 +210,17 @@ BODIES = {
     DetokenizeBody: "model tokens",
     LoadBody: "model",
     ChatBody: f"{SHARED_FIELDS} {CONVERSATION_FIELDS} messages max_completion_tokens echo "
-    "add_generation_prompt continue_final_message add_special_tokens documents reasoning_effort",
+    "add_generation_prompt continue_final_message add_special_tokens documents reasoning_effort "
+    "functions function_call",
     ResponsesBody: f"{SHARED_FIELDS.replace(' logprobs', '')} {CONVERSATION_FIELDS} input text "
-    "instructions max_output_tokens reasoning include metadata previous_response_id",
+    "instructions max_output_tokens reasoning include metadata previous_response_id "
+    "store truncation",
+    CountTokensBody: MESSAGES_FIELDS,
+    MessagesBody: f"{MESSAGES_FIELDS} max_tokens stop_sequences temperature top_k top_p "
+    "output_format cache_salt",
+    OllamaChatBody: f"{OLLAMA_FIELDS} messages tools",
+    GenerateBody: f"{OLLAMA_FIELDS} prompt system raw suffix template images context",
+    ShowBody: "model name",
 }
 
 
@@ -266,8 +284,17 @@ def test_the_commands_and_their_flags():
 
 
 def test_the_routes():
-    assert {route.path: route.methods for route in ROUTES} == {
+    methods = defaultdict(set)
+    for route in ROUTES:
+        methods[route.path] |= route.methods
+    assert methods == {
         "/": {"GET", "HEAD"},
+        "/api/chat": {"POST"},
+        "/api/generate": {"POST"},
+        "/api/ps": {"GET", "HEAD"},
+        "/api/show": {"POST"},
+        "/api/tags": {"GET", "HEAD"},
+        "/api/version": {"GET", "HEAD"},
         "/detokenize": {"POST"},
         "/docs": {"GET", "HEAD"},
         "/openapi.json": {"GET", "HEAD"},
@@ -280,9 +307,14 @@ def test_the_routes():
         "/v1/chat/completions": {"POST"},
         "/v1/chat/completions/render": {"POST"},
         "/v1/completions": {"POST"},
+        "/v1/messages": {"POST"},
+        "/v1/messages/count_tokens": {"POST"},
         "/v1/models": {"GET", "HEAD"},
         "/v1/models/{model:path}": {"GET", "HEAD"},
         "/v1/responses": {"POST"},
+        "/v1/responses/input_tokens": {"POST"},
+        "/v1/responses/{response_id}": {"GET", "HEAD", "DELETE"},
+        "/v1/responses/{response_id}/input_items": {"GET", "HEAD"},
     }
 
 
