@@ -16,7 +16,7 @@ from tests.server.fakes import fake_model
 from tests.server.harness import serving
 
 CONFIG = """\
-model = "{model}"
+model = "local"
 model_provider = "skipstone"
 model_catalog_json = "models.json"
 web_search = "disabled"
@@ -44,8 +44,8 @@ REPLIES = (
 def catalog(model):
     """Codex offers `apply_patch` only to a model that its catalog describes."""
     entry = {
-        "slug": model.name,
-        "display_name": model.name,
+        "slug": "local",
+        "display_name": "local",
         "base_instructions": "You are a coding agent. Use the tools to read and edit files.",
         "context_window": model.max_model_len,
         "apply_patch_tool_type": "freeform",
@@ -70,11 +70,12 @@ def main(codex, home, source):
         task = "Note the tide."
     else:
         model, task = load_model(source), "What is the capital of France?"
+    model.name = "local"
     settings, project = Path(home, ".codex"), Path(home, "project")
     settings.mkdir()
     project.mkdir()
     with serving(model) as server:
-        config = CONFIG.format(model=model.name, port=server.address[1])
+        config = CONFIG.format(port=server.address[1])
         (settings / "config.toml").write_text(config)
         (settings / "models.json").write_text(json.dumps(catalog(model)))
         flags = ["--json", "--skip-git-repo-check", "--sandbox", "workspace-write"]

@@ -154,3 +154,20 @@ def test_hosted_tools_and_unknown_items_are_left_out_with_a_warning(serve_fake):
     offered, dropped = reply["warnings"]
     assert "`web_search`, `shell`" in offered
     assert "`web_search_call`, `compaction`" in dropped
+
+
+@pytest.mark.parametrize(
+    ("tool", "argument", "field"), [(FUNCTION, "port", "arguments"), (SQL, "input", "input")]
+)
+def test_a_call_streams_in_pieces_and_a_cut_one_is_incomplete(serve_fake, tool, argument, field):
+    server = serve_fake(script=says(call(tool["name"], **{argument: "ab" * 200})), **ROOMY)
+    *events, last = typed_events_of(server, input="Hi", tools=[tool], max_output_tokens=300)
+    pieces = [event["delta"] for event in events if event["type"].endswith(f"{field}.delta")]
+    (item,) = last["response"]["output"]
+    assert len(pieces) > 10
+    assert "ab" * 100 in "".join(pieces) == item[field]
+    assert (last["type"], item["status"]) == ("response.incomplete", "incomplete")
+    # A client would run half of a custom tool's input, but cannot parse half of the JSON.
+    assert (events[-1]["type"] == "response.output_item.done") == (tool is FUNCTION)
+    prompt, _ = prompted(server, previous_response_id=last["response"]["id"], input="Go on.")
+    assert "ab" * 100 in prompt
