@@ -1,13 +1,17 @@
 """Stored responses: chains, references, who may see them, and the bound on their memory."""
 
+import asyncio
 import gc
+import json
 import tracemalloc
+from contextlib import closing
 from random import Random
 
 import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
+from skipstone.batch.answers import _make_deterministic
 from skipstone.errors import RequestError
 from skipstone.protocols.body import parse_body
 from skipstone.protocols.openai.responses.body import ResponsesBody
@@ -15,7 +19,7 @@ from skipstone.protocols.openai.responses.store import ResponseStore, StoredItem
 from skipstone.server.settings import ServerSettings
 from tests.protocols.openai.test_responses import BUSY, RESPONSES, TOOLS, prompted, respond
 from tests.protocols.openai.test_tools import ROOMY, THINKER
-from tests.server.fakes import says
+from tests.server.fakes import fake_model, says
 from tests.server.harness import error_of, user
 
 
@@ -127,6 +131,24 @@ def test_a_browser_may_delete(serve_fake):
 def test_a_body_without_a_store_refuses_to_look_anything_up(body):
     with pytest.raises(RequestError, match="stores no responses"):
         parse_body(body, ResponsesBody).to_request()
+
+
+def test_without_a_store_the_options_for_clients_change_nothing_in_a_response():
+    async def reply(**fields):
+        body = parse_body(json.dumps({"input": "Hi", **fields}).encode(), ResponsesBody)
+        generation = body.prepare(model)
+        renderer = body.renderer(generation, "row")
+        async with generation.run() as running:
+            async for update in running.updates:
+                renderer.collect(update)
+        return _make_deterministic(renderer.reply(), "row")
+
+    model, _ = fake_model(template=THINKER, script=says("Hm.</think>Yes."))
+    options = {"reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]}
+    with closing(model):
+        plain = asyncio.run(reply())
+        assert asyncio.run(reply(store=True, truncation="auto", **options)) == plain
+    assert (plain["id"], plain["store"]) == ("row", False)
 
 
 def save(store, name, previous=None, size=1000):

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from skipstone.protocols.openai.responses.custom_input import InputDecoder
-from tests.protocols.openai.test_responses import WEB, prompted, respond, typed_events_of
+from tests.protocols.openai.test_responses import RESPONSES, WEB, prompted, respond, typed_events_of
 from tests.protocols.openai.test_tools import TIDE
 from tests.server.fakes import says
 from tests.server.harness import CHAT, user
@@ -171,3 +171,43 @@ def test_a_call_streams_in_pieces_and_a_cut_one_is_incomplete(serve_fake, tool, 
     assert (events[-1]["type"] == "response.output_item.done") == (tool is FUNCTION)
     prompt, _ = prompted(server, previous_response_id=last["response"]["id"], input="Go on.")
     assert "ab" * 100 in prompt
+
+
+def test_a_damaged_request_is_answered_or_refused_but_never_crashes(serve_fake):
+    rng, server = Random(0), serve_fake(**ROOMY)
+    text = [{"type": "input_text", "text": "a"}]
+    request = {
+        "input": [
+            {"role": "developer", "content": text},
+            {"type": "additional_tools", "tools": [SEA]},
+            *user(text),
+            {"type": "reasoning", "summary": text, "encrypted_content": "base64:YQ=="},
+            {"role": "assistant", "content": text},
+            {"type": "custom_tool_call", "call_id": "a", "name": "b", "input": "c"},
+            {"type": "custom_tool_call_output", "call_id": "a", "output": text},
+            {"type": "tool_search_call", "call_id": "d", "arguments": {"query": "e"}},
+            {"type": "tool_search_output", "call_id": "d", "tools": [SEA]},
+            {"type": "mcp_call", "id": "f", "name": "g", "arguments": "{}", "output": "h"},
+        ],
+        "tools": [SQL | {"format": {"type": "text"}}, SEA, {"type": "shell", "environment": None}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [SEA, SQL]},
+    }
+
+    def damaged(value):
+        if not (value and isinstance(value, dict | list)) or rng.random() < 0.15:
+            return rng.choice((None, 7, "", "x", [], [None], {}, {"type": []}, True))
+        copy = value.copy()
+        place = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy[place] = damaged(value[place])
+        return copy
+
+    statuses = set()
+    for _ in range(100):
+        field = rng.choice(("input", "input", "tools", "tool_choice"))
+        body = request | {field: damaged(request[field]), "max_tokens": 1}
+        reply = server.http.post(RESPONSES, json=body)
+        assert reply.status_code in (200, 400), body[field]
+        if reply.is_success:
+            assert server.http.get(f"{RESPONSES}/{reply.json()['id']}/input_items").is_success
+        statuses.add(reply.status_code)
+    assert statuses == {200, 400}
