@@ -173,6 +173,20 @@ def test_a_call_streams_in_pieces_and_a_cut_one_is_incomplete(serve_fake, tool, 
     assert "ab" * 100 in prompt
 
 
+def test_a_result_s_image_is_left_out_with_a_warning_that_names_its_item(serve_fake):
+    parts = [{"type": "input_text", "text": "A chart."}, {"type": "input_image", "image_url": "a"}]
+    items = [
+        *user("Hi"),
+        {"role": "assistant", "content": "Looking."},
+        {"type": "function_call", "call_id": "c", "name": "view", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": parts},
+    ]
+    prompt, reply = prompted(serve_fake(**ROOMY), input=items)
+    assert "A chart." in prompt
+    (warning,) = reply["warnings"]
+    assert "input[3]" in warning
+
+
 def test_a_damaged_request_is_answered_or_refused_but_never_crashes(serve_fake):
     rng, server = Random(0), serve_fake(**ROOMY)
     text = [{"type": "input_text", "text": "a"}]
