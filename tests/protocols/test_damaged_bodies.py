@@ -56,6 +56,7 @@ def damaged(value):
                 yield changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "body"), [(MessagesBody, MESSAGES), (OllamaChatBody, CHAT), (GenerateBody, GENERATE)]
 )

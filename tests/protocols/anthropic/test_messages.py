@@ -55,6 +55,7 @@ def test_thinking_text_and_calls_are_blocks_that_return_as_history(serve_fake, s
     assert not warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "said", "reason", "sequence"),
     [
@@ -71,6 +72,7 @@ def test_a_reply_says_why_it_stopped(serve_fake, stream, fields, said, reason, s
     assert (message.stop_reason, message.stop_sequence) == (reason, sequence)
 
 
+@pytest.mark.slow
 def test_a_call_that_the_limit_cuts_is_not_tool_use(serve_fake, stream):
     server = serve_fake(script=says(TWO_CALLS), **ROOMY)
     message = create(server, stream, tools=TOOLS, max_tokens=len(TWO_CALLS) - 18)
@@ -96,6 +98,7 @@ def test_half_a_call_streams_in_pieces_and_is_left_out_of_a_whole_reply(serve_fa
     assert (ending["delta"]["stop_reason"], renderer.reply()["content"]) == ("max_tokens", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "names"),
     [
@@ -110,6 +113,7 @@ def test_tool_choice_limits_the_calls(serve_fake, choice, names):
     assert [name for name, _ in calls_of(message)] == names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "ending"),
     [
@@ -124,6 +128,7 @@ def test_each_type_of_thinking_reaches_the_template(serve_fake, fields, ending):
     assert prompt_of(serve_fake(template=THINKER), **fields) == (f"Hi|{ending}", [])
 
 
+@pytest.mark.slow
 def test_a_budget_closes_the_thinking(serve_fake):
     server = serve_fake(template=THINKER, script=says("a" * 40))
     message = create(server, False, thinking={"type": "enabled", "budget_tokens": 5})
@@ -131,6 +136,7 @@ def test_a_budget_closes_the_thinking(serve_fake):
     assert message.content[0].thinking == "a" * 5
 
 
+@pytest.mark.slow
 def test_omitted_thinking_returns_in_its_signature(serve_fake, stream):
     server = serve_fake(template=THINKER, script=says("Hm é.</think>Yes."))
     message = create(server, stream, thinking={"type": "adaptive", "display": "omitted"})
@@ -139,6 +145,7 @@ def test_omitted_thinking_returns_in_its_signature(serve_fake, stream):
     assert prompt_of(server, history) == ("a|Hm é.Yes.|b|<think>", [])
 
 
+@pytest.mark.slow
 def test_a_last_message_of_the_assistant_s_is_continued(serve_fake, stream):
     server, messages = serve_fake(script=says(" noon.")), [*user("When?"), *assistant("At")]
     assert prompt_of(server, messages)[0] == "When?|At"
@@ -146,6 +153,7 @@ def test_a_last_message_of_the_assistant_s_is_continued(serve_fake, stream):
     assert prompt_of(server, [*user("When?"), *assistant("")])[0] == "When?|"
 
 
+@pytest.mark.slow
 def test_a_format_and_the_sampling_fields_are_honoured(serve_fake):
     server = serve_fake()
     submitted = submitted_to(server.model)
@@ -174,6 +182,7 @@ def test_blocks_that_hold_text_reach_the_model(serve_fake):
     assert (places, warnings) == (sorted(places), [])
 
 
+@pytest.mark.slow
 def test_system_messages_change_the_tools_and_expire(serve_fake):
     added = {"type": "tool_definition", "definition": GET_TIDE | {"name": "get_wind"}}
     changes = [
@@ -190,6 +199,7 @@ def test_system_messages_change_the_tools_and_expire(serve_fake):
     assert "brief" not in prompt_of(server, [*messages, *assistant("b"), *user("c")])[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -207,6 +217,7 @@ def test_what_is_left_out_is_named_in_a_warning(serve_fake, stream, fields, name
     assert named in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -273,6 +284,7 @@ def test_a_silent_stream_gets_pings_that_the_client_skips(serve_fake):
     assert create(server, True).content[0].text == "ok"
 
 
+@pytest.mark.slow
 def test_tokens_are_counted_as_a_reply_counts_them_even_past_the_context(serve_fake):
     server = serve_fake(**ROOMY)
     request = {"messages": user("Hi"), "system": "Be brief.", "tools": TOOLS}

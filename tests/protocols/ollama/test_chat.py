@@ -32,6 +32,7 @@ def test_a_reply_has_thinking_text_calls_and_statistics(serve_fake, stream):
     assert {len(entry.top_logprobs) for entry in reply.logprobs} == {2}
 
 
+@pytest.mark.slow
 def test_a_call_that_the_limit_cuts_is_left_out(serve_fake, stream):
     server, limit = serve_fake(script=says(TWO_CALLS), **ROOMY), len(TWO_CALLS) - 18
     reply = chat(server, stream, user("Hi"), tools=TOOLS, options={"num_predict": limit})
@@ -59,6 +60,7 @@ def test_results_find_their_calls_by_name_or_id_in_any_order(serve_fake):
     assert prompt(with_ids, [(id_.upper(), {"tool_call_id": id_}) for id_ in "cab"]) == in_order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("think", "ending"), [(None, "<think>"), (True, "<think>"), (False, ""), ("low", "low<think>")]
 )
@@ -68,6 +70,7 @@ def test_think_reaches_the_template(serve_fake, think, ending):
     assert sent(server, GENERATE, prompt="Hi", think=think)[1] == f"Hi|{ending}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("turns", "prompt"),
     [
@@ -81,12 +84,14 @@ def test_thinking_returns_and_a_last_answer_is_continued(serve_fake, turns, prom
     assert sent(server, CHAT, messages=[*user("a"), *turns], think=False)[1] == f"a|{prompt}"
 
 
+@pytest.mark.slow
 def test_an_image_is_named_in_a_warning_and_its_text_is_kept(serve_fake):
     _, prompt, warnings = sent(serve_fake(), GENERATE, prompt="What is this?", images=["AAAA"])
     assert ("What is this?" in prompt, "AAAA" in prompt) == (True, False)
     assert "image" in warnings[0]
 
 
+@pytest.mark.slow
 def test_a_format_constrains_the_reply(serve_fake):
     server = serve_fake(script=says("No"))
     schema = PORT | {"properties": {"port": {"const": "Hull"}}, "additionalProperties": False}
@@ -110,6 +115,7 @@ def test_options_reach_the_engine(serve_fake):
     assert not warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -127,6 +133,7 @@ def test_what_is_not_honoured_is_named_in_a_warning(serve_fake, fields, named):
     assert named in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "prompt"),
     [
@@ -144,10 +151,12 @@ def test_generate_builds_each_kind_of_prompt(serve_fake, stream, fields, prompt)
         assert "".join(line.response for line in (reply if stream else [reply])) == "ok"
 
 
+@pytest.mark.slow
 def test_a_model_without_a_template_continues_the_prompt(serve_fake):
     assert sent(serve_fake(template=None), GENERATE, prompt="Hi")[1] == "Hi"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "body", "named"),
     [

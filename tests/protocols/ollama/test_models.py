@@ -24,11 +24,13 @@ def test_a_listed_name_can_be_sent_back(serve_fake):
         assert client.generate(listed.model, "Hi", options={"num_predict": 1}).model == listed.model
 
 
+@pytest.mark.slow
 def test_the_version_is_dotted_integers_that_clients_accept(serve_fake):
     version = serve_fake().http.get("/api/version").json()["version"]
     assert tuple(map(int, version.split("."))) >= (0, 6, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "capabilities"),
     [
@@ -74,6 +76,7 @@ def test_models_load_and_unload_only_when_asked(shelf):  # noqa: F811
         wait_until(lambda: not running())
 
 
+@pytest.mark.slow
 def test_each_reply_has_the_fields_that_its_route_describes(serve_fake):
     server = serve_fake()
     for route in ROUTES:
