@@ -129,6 +129,17 @@ def test_an_unanswered_call_gets_a_result_only_if_the_template_needs_one():
     assert render(left_open, messages[:2], add_generation_prompt=False)[0].endswith("<wait>")
 
 
+def test_a_call_that_was_abandoned_does_not_claim_a_later_result():
+    messages = [*ANSWERED[:3], REPLY, calling(call("c2")), result("c2", "Dusk")]
+    text, warnings = render("lenient", messages)
+    assert (text.endswith("</tool_call></><tool>Dusk</><assistant>"), warnings) == (True, "")
+
+
+def test_a_result_after_the_reply_keeps_the_turns_alternating():
+    messages = [*ANSWERED[:3], REPLY, said("tool", "Gale"), ASK]
+    assert "<user>The result of wind is:\nGale\n\nQ</>" in render("counting", messages)[0]
+
+
 def test_a_late_result_stays_where_it_came_and_names_its_call():
     start = [ASK, calling(call("c0")), ASK, calling(call("c1", "wind")), result("c1", "Gale")]
     text, warnings = render("lenient", [*start, result("c0", "Noon")])

@@ -73,6 +73,7 @@ class _Conversation:
         self._aside: str | None = None  # The kind of a system or unknown role's turn after that.
         self._unanswered: deque[Message] = deque()  # Of the latest calls, in order.
         self._parallel = False  # Whether those calls were several.
+        self._calling = False  # Whether only the assistant has spoken since those calls.
         self._call_names: dict[str, str] = {}  # Of all calls, by id.
 
     def add(self, message: Message, *, may_be_blank: bool = False) -> None:
@@ -135,8 +136,9 @@ class _Conversation:
             self._append(message, kind)
         if calls:
             # Calls in messages that follow each other share one run of results.
-            if len(self._turns) < 2 or self._turns[-2]["role"] != ASSISTANT:
+            if not self._calling:
                 self._unanswered.clear()
+            self._calling = True
             self._unanswered += calls
             self._parallel = len(self._unanswered) > 1
             self._call_names |= {call["id"]: call["function"]["name"] for call in calls}
@@ -150,9 +152,9 @@ class _Conversation:
     def _add_result(self, message: Message) -> None:
         id_ = message["tool_call_id"]
         if self._unanswered and id_ in ("", self._unanswered[0]["id"]):
-            in_place = self._awaits_results()
+            in_place = self._awaits_results() or (self._calling and self._rules.takes_split_calls())
             call = self._unanswered.popleft()
-            message["tool_call_id"] = call["id"]
+            id_ = message["tool_call_id"] = call["id"]
             message.setdefault("name", call["function"]["name"])
             fits = in_place or self._takes(NAMED_STRAY)
         else:
@@ -236,12 +238,12 @@ class _Conversation:
         return may_begin and not self._rules.takes(*opening, ASSISTANT)
 
     def _awaits_results(self) -> bool:
-        """Whether a call is unanswered, and only the assistant and tools have spoken since."""
-        return bool(self._unanswered) and self._turns[-1]["role"] in (ASSISTANT, RESULT)
+        """Whether a call is unanswered, and the last turn has calls or is a result."""
+        return bool(self._unanswered) and self._last in (CALL, RESULT) and not self._aside
 
     def _close_calls(self, kind: str) -> None:
         """Answer the open calls, unless the template lets a turn of this kind leave them open."""
-        if not self._awaits_results() or self._last == ASSISTANT:
+        if not self._awaits_results():
             return
         rules = self._rules
         may_stay_open = rules.takes_unanswered_calls(several=self._parallel)
@@ -249,9 +251,8 @@ class _Conversation:
             self._answer_calls()
 
     def _answer_calls(self) -> None:
-        if self._awaits_results() and self._last != ASSISTANT:
-            while self._unanswered:
-                self._append(missing_result(self._unanswered.popleft(), self._losses), RESULT)
+        while self._awaits_results():
+            self._append(missing_result(self._unanswered.popleft(), self._losses), RESULT)
 
     def _opening_fits(self) -> bool:
         """Before any other turn: whether the template has a place for the opening system turn."""
@@ -271,6 +272,7 @@ class _Conversation:
         return self._rules.takes_after(self._before(), kind)
 
     def _append(self, message: Message, kind: str) -> None:
+        self._calling &= message["role"] == ASSISTANT
         self._turns.append(message)
         self._texts.append([message["content"]])
         self._last, self._aside = (kind, None) if kind in LEADING_TO else (self._last, kind)

@@ -59,7 +59,6 @@ def _in_call_order(
     calls: list[Message], results: list[Message], earlier_ids: set[str], losses: Losses
 ) -> list[Message]:
     answers, strays = _match(calls, results, earlier_ids, losses)
-    ordered = []
     seen: set[str] = set()
     for at, call in enumerate(calls):
         if call["id"] in seen:  # Some templates look a result's name up by its id.
@@ -69,9 +68,8 @@ def _in_call_order(
             answers[at].update(tool_call_id=call["id"])
             answers[at].setdefault("name", call["function"]["name"])
     # Without a placeholder in each gap, the results after it would seem to be other calls'.
-    for at in range(max(answers, default=-1) + 1):
-        ordered.append(answers.get(at) or missing_result(calls[at], losses))
-    return ordered + strays
+    answered = range(max(answers, default=-1) + 1)
+    return [answers.get(at) or missing_result(calls[at], losses) for at in answered] + strays
 
 
 def _match(
