@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import jsonschema
@@ -67,21 +67,26 @@ def test_a_token_is_copied_if_it_ends_a_run_seen_before(replies, share):
 
 
 def test_a_restart_halfway_loses_a_cache_that_is_not_saved():
-    assert [turn.cached_tokens for turn in run_peer().turns] == [0, 10, 0, 30]
+    [result] = run_peer().values()
+    assert [turn.cached_tokens for turn in result.turns] == [0, 10, 0, 30]
 
 
-def test_a_slot_is_saved_by_one_process_and_restored_by_the_next(tmp_path):
-    result = run_peer(*SAVING, "--log", tmp_path / "log")
-    assert [turn.cached_tokens for turn in result.turns] == [0, 10, 20, 30]
+def test_a_peer_that_saves_its_slot_is_timed_without_the_restore_and_with_it(tmp_path):
+    results = run_peer(*SAVING, "--log", tmp_path / "log")
+    plain, restored = results["The peer"], results["The peer, slot restored"]
+    assert [turn.cached_tokens for turn in plain.turns] == [0, 10, 0, 30]
+    assert [turn.cached_tokens for turn in restored.turns] == [0, 10, 20, 30]
+    assert restored.restart_s > plain.restart_s > 0
     log = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    assert [entry["pid"] == log[0]["pid"] for entry in log] == [True] * 3 + [False] * 3
-    assert [entry["path"] for entry in log[2:4]] == [
-        "/slots/0?action=save",
-        "/slots/0?action=restore",
+    processes = groupby(log, lambda entry: entry["pid"])
+    assert [[entry["path"] for entry in entries] for _, entries in processes] == [
+        ["/v1/completions", "/v1/completions", "/slots/0?action=save"],
+        ["/v1/completions"],
+        ["/slots/0?action=restore", "/v1/completions", "/v1/completions"],
     ]
-    sent = [entry["body"] for entry in log[:2] + log[4:]]
+    sent = [entry["body"] for entry in log if "prompt" in entry["body"]]
     assert [(body["prompt"], body["max_tokens"], body["seed"]) for body in sent] == [
-        (prompt, len(reply), 3) for prompt, reply in TURNS
+        (TURNS[at].prompt, len(TURNS[at].reply), 3) for at in (0, 1, 2, 2, 3)
     ]
 
 
@@ -111,7 +116,7 @@ def test_a_replay_that_cannot_work_is_refused(tiny_model, capsys, options, messa
 
 @pytest.mark.slow
 def test_skipstone_and_a_peer_that_saves_prefill_the_opening_once(smol_135m, capsys):
-    peers = ["--peer-command", shlex.join(PEER), "--peer-command", shlex.join(PEER + SAVING)]
+    peers = ["--peer-command", shlex.join(PEER + SAVING)]
     assert main(["bench", "agent", str(smol_135m), "--turns", "2", *peers, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     first, second = report["workload"]["prompt_tokens"]
@@ -125,6 +130,6 @@ def test_skipstone_and_a_peer_that_saves_prefill_the_opening_once(smol_135m, cap
         assert row["ratio"]["median"] == row["total_s"]["median"] / ours["total_s"]["median"]
     print_tables(report)
     table = capsys.readouterr().out
-    assert "Peer 2, slot restored" in table
+    assert "Peer 1, slot restored" in table
     assert f"{first + second:,}" in table
     assert "Peer 1 copied more than the script" in table  # The mock repeats one word.

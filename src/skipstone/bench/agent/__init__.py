@@ -11,7 +11,7 @@ from skipstone.bench.agent.replay import CACHE_MARK, Replay, Server, replay, tur
 from skipstone.bench.agent.turns import COPIED_RUN, Turn, copied_share, render_turns
 from skipstone.bench.harness.model import BenchSpec, PackedModel
 from skipstone.bench.harness.results import BenchError, Report, new_report
-from skipstone.bench.harness.rounds import interleave, ratio_spread, spread
+from skipstone.bench.harness.rounds import group_by, interleave, ratio_spread, spread
 from skipstone.bench.harness.servers import split_server_command
 from skipstone.bench.harness.tables import Drawing, format_spread, new_table
 from skipstone.chat.prompt import PromptBuilder
@@ -27,6 +27,8 @@ _METHOD = (
     "turn's first text, and decode is the rest. The restart runs from the end of a turn until a "
     "new process is ready, and includes saving and restoring a peer's slot. The first start is not "
     "timed. A ratio is a server's total over the first row's, within a round.",
+    "A peer that saves its slot has two rows from one replay. The turn after the restart runs "
+    "twice, in two new processes, without the restore and with it. The rows share the other turns.",
     f"Copied is the share of generated tokens that end a run of {COPIED_RUN} which an earlier "
     "prompt or reply holds. Replies that copy more than the script's own flatter n-gram lookup.",
 )
@@ -42,11 +44,14 @@ def measure(args: Namespace, progress: Progress) -> Report:
     trials = {server.name: partial(replay, server, turns, progress=progress) for server in servers}
     samplings = [_sampling(model.tokenizer, args.temperature, seed) for seed in range(args.rounds)]
     replays = interleave(trials, samplings, "Rounds", lambda *_: None)
-    baseline = [_seconds(each)["total_s"] for each in replays[servers[0].name]]
-    rows = [
-        _summarize(server, replays[server.name], baseline, turns, model.tokenizer)
-        for server in servers
-    ]
+    rows = []
+    for server in servers:
+        rounds = replays[server.name]
+        for name in rounds[0]:
+            summary = _summarize([each[name] for each in rounds], turns, model.tokenizer)
+            rows.append({"name": name, "command": shlex.join(server.command), **summary})
+    for row in rows:
+        row["ratio"] = ratio_spread(row["total_s"]["rounds"], rows[0]["total_s"]["rounds"])
     workload = {
         "tools": len(TOOLS),
         "temperature": args.temperature,
@@ -102,11 +107,7 @@ def _seconds(result: Replay) -> dict[str, float]:
 
 
 def _summarize(
-    server: Server,
-    replays: Sequence[Replay],
-    baseline_s: Sequence[float],
-    turns: Sequence[Turn],
-    tokenizer: Tokenizer,
+    replays: Sequence[Replay], turns: Sequence[Turn], tokenizer: Tokenizer
 ) -> dict[str, Any]:
     seconds = [_seconds(each) for each in replays]
     encode = partial(tokenizer.encode, add_special_tokens=False)
@@ -122,11 +123,7 @@ def _summarize(
     prefilled = [prompt_tokens - sum(filter(None, counts)) for counts in cached]
     reports_cache = any(count is not None for counts in cached for count in counts)
     return {
-        "name": server.name,
-        "command": shlex.join(server.command),
-        "saves_slot": server.saves_slot,
         **{part: spread([each[part] for each in seconds]) for part in _PARTS},
-        "ratio": ratio_spread((each["total_s"] for each in seconds), baseline_s),
         "prefilled_tokens": spread(prefilled) if reports_cache else None,
         "copied_share": spread(copied),
         "turns": [[turn._asdict() for turn in each.turns] for each in replays],
@@ -147,15 +144,15 @@ def draw(report: Report) -> Drawing:
     for row in report["servers"]:
         prefilled = row["prefilled_tokens"]
         table.add_row(
-            row["name"] + (", slot restored" if row["saves_slot"] else ""),
+            row["name"],
             *(f"{row[part]['median']:,.1f}" for part in _PARTS),
             format_spread(row["ratio"], ".2f"),
             f"{prefilled['median']:,.0f}" if prefilled else "-",
             f"{row['copied_share']['median']:.0%}",
         )
     yield table
-    for row in report["servers"]:
-        yield f"{row['name']}: {row['command']}"
+    for command, rows in group_by(report["servers"], lambda row: row["command"]).items():
+        yield f"{', and '.join(row['name'] for row in rows)}: {command}"
     for row in report["servers"]:
         if row["copied_share"]["median"] > workload["copied_share"] + _COPIED_MARGIN:
             yield (

@@ -49,23 +49,30 @@ def turns_before_restart(turns: int) -> int:
 
 def replay(
     server: Server, turns: Sequence[Turn], sampling: dict[str, Any], progress: Progress
-) -> Replay:
-    timed: list[TimedTurn] = []
+) -> dict[str, Replay]:
+    """The results by row. A server that saves its slot has a row with that, and one without."""
+    half = turns_before_restart(len(turns))
     remaining = track(turns, server.name, progress)
     with tempfile.TemporaryDirectory(prefix="skipstone-bench-") as folder:
         command = [word.replace(CACHE_MARK, folder) for word in server.command]
-        with run_server(server.name, command) as first:
-            for _ in range(turns_before_restart(len(turns))):
-                timed.append(_run_turn(first.address, next(remaining), sampling))
+        with run_server(server.name, command) as running:
+            before = [_run_turn(running.address, next(remaining), sampling) for _ in range(half)]
+            save_s = _slot_action(running.address, "save") if server.saves_slot else 0.0
             stopping_at = time.perf_counter()
-            if server.saves_slot:
-                _slot_action(first.address, "save")
-        with run_server(server.name, command) as second:
-            if server.saves_slot:
-                _slot_action(second.address, "restore")
+        with run_server(server.name, command) as running:
             restart_s = time.perf_counter() - stopping_at
-            timed += [_run_turn(second.address, turn, sampling) for turn in remaining]
-    return Replay(timed, restart_s)
+            if not server.saves_slot:
+                after = [_run_turn(running.address, turn, sampling) for turn in remaining]
+                return {server.name: Replay([*before, *after], restart_s)}
+            # Only this turn depends on the restore, since it fills the cache for the rest.
+            unrestored = _run_turn(running.address, turns[half], sampling)
+        with run_server(server.name, command) as running:
+            restore_s = _slot_action(running.address, "restore")
+            after = [_run_turn(running.address, turn, sampling) for turn in remaining]
+    return {
+        server.name: Replay([*before, unrestored, *after[1:]], restart_s),
+        f"{server.name}, slot restored": Replay([*before, *after], save_s + restart_s + restore_s),
+    }
 
 
 def _run_turn(address: ServerAddress, turn: Turn, sampling: dict[str, Any]) -> TimedTurn:
@@ -89,7 +96,9 @@ def _run_turn(address: ServerAddress, turn: Turn, sampling: dict[str, Any]) -> T
     )
 
 
-def _slot_action(address: ServerAddress, action: str) -> None:
+def _slot_action(address: ServerAddress, action: str) -> float:
+    """Returns the seconds that it took."""
+    started_at = time.perf_counter()
     status, body = address.fetch(f"/slots/0?action={action}", {"filename": "slot.bin"})
     if status != 200:
         raise BenchError(
@@ -97,3 +106,4 @@ def _slot_action(address: ServerAddress, action: str) -> None:
             f"{body[:200].decode(errors='replace')!r}). Give it `{_SLOT_FLAG} {CACHE_MARK} "
             f"--parallel 1`, or leave {_SLOT_FLAG} out."
         )
+    return time.perf_counter() - started_at
