@@ -44,7 +44,9 @@ class BenchSpec:
         command += ["--quantization", self.quantization, "--kv-cache-dtype", self.kv_cache_dtype]
         if self.threads is not None:
             command += ["--threads", str(self.threads)]
-        return [*command, "--speculate", "off", *map(str, options), "--", self.model]
+        if "--speculate" not in options:
+            command += ["--speculate", "off"]
+        return [*command, *map(str, options), "--", self.model]
 
     def serve(
         self, *options: object, label: str = "Skipstone"
