@@ -68,7 +68,8 @@ def test_a_bad_row_is_that_rows_error(answer):
         (1, None),
         *((line, "invalid_row") for line in (2, 3, 5, 6)),
         (7, "context_length_exceeded"),
-        *((line, "invalid_request_error") for line in (8, 9)),
+        (8, None),
+        (9, "invalid_request_error"),
         (10, "invalid_row"),
         (11, None),
     ]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from skipstone import LLM, RequestError
+from skipstone import LLM
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
@@ -84,10 +84,9 @@ def test_a_template_may_be_the_processors_alone(tmp_path):
     assert ChatTemplate.load(tmp_path).render([]) == "<s>!"
 
 
-def test_images_are_refused(folder):
+def test_an_image_becomes_a_placeholder(folder):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    with (
-        LLM(folder, threads=1, progress=False) as llm,
-        pytest.raises(RequestError, match=r"'image_url', but .* only text"),
-    ):
-        llm.chat([{"role": "user", "content": [{"type": "text", "text": "What is it?"}, image]}])
+    messages = [{"role": "user", "content": [{"type": "text", "text": "What is it?"}, image]}]
+    with LLM(folder, threads=1, progress=False) as llm:
+        prompt = llm.chat(messages, max_tokens=1).prompt_token_ids
+        assert "[image omitted]" in llm.detokenize(prompt)

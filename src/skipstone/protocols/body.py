@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 # Tokenizing takes over 100 times a text's size in memory, so larger bodies run one at a time.
 LARGE_BODY_BYTES = 64 * 1024
 _NAMED_FIELDS = 16  # Unknown fields of one request, so that a body cannot flood the log.
+_HIGH, _LOW = rb"u[dD][89abAB][0-9a-fA-F]{2}", rb"u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"\\(?:%b(?!\\%b)|(?<!\\%b\\)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 
 
 class Body(msgspec.Struct, kw_only=True, dict=True):
@@ -60,7 +62,8 @@ ModelName = Annotated[str | None, doc("A name from `/v1/models`; by default, the
 
 def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
     check_json_limits(raw)
-    fields = _parse_object(raw)
+    mended, halves = _replace_lone_surrogates(raw)
+    fields = _parse_object(mended)
     spellings, unknown = kind.translate(fields), []
     for name in sorted(fields.keys() - kind.__struct_fields__ - kind.IGNORED):
         if name not in kind.UNSUPPORTED:
@@ -76,6 +79,8 @@ def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
         with rename_fields(spellings):
             raise _explain(error) from None
     body.spellings.update(spellings)
+    if halves:
+        body.warnings.append("Half of a surrogate pair in the request was replaced by U+FFFD.")
     if unknown:
         names = ", ".join(f"`{name[:64]}`" for name in unknown[:_NAMED_FIELDS])
         more = " and others" if len(unknown) > _NAMED_FIELDS else ""
@@ -89,9 +94,16 @@ def unsupported(name: str) -> RequestError:
     )
 
 
+def _replace_lone_surrogates(raw: bytes) -> tuple[bytes, int]:
+    """A JavaScript agent that cuts a text inside an emoji sends half of it in every later turn."""
+    # With escaped backslashes out of the way, each backslash that is left starts an escape.
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", raw.replace(b"\\\\", b"\\u005c"))
+    return (mended if count else raw), count
+
+
 def _parse_object(raw: bytes) -> dict[str, Any]:
     try:
-        # It also refuses NaN and lone surrogates, which the standard library lets through.
+        # It also refuses NaN, which the standard library lets through.
         value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(

@@ -108,7 +108,6 @@ def test_a_bad_value_names_its_field(smol, path, name, value):
         (CHAT, {"top_logprobs": 99, "logprobs": True}, "top_logprobs"),
         (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-        (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0]"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"logits_processors": ["a"]}, "logits_processors"),
@@ -150,7 +149,6 @@ def test_an_unknown_field_is_skipped_and_logged_once_as_text(smol, caplog):
         b'{"prompt": "Hi"',
         b'["Hi"]',
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud83e"}',
         b'{"prompt": "Hi", "temperature": NaN}',
         b'{"prompt": "Hi", "top_p": -Infinity}',
         pytest.param(b'{"prompt": ' + b"[" * 100_000, id="deep"),
@@ -159,6 +157,22 @@ def test_an_unknown_field_is_skipped_and_logged_once_as_text(smol, caplog):
 )
 def test_a_body_that_is_not_a_strict_json_object_is_refused(smol, path, raw):
     assert "JSON" in error_of(smol.http.post(path, content=raw), 400)["message"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        (r"a\ud83e", "a\ufffd"),
+        (r"\uDD8A\ud83e\ud83e\udd8a\udd8a", "\ufffd\ufffd🦊\ufffd"),
+        (r"\\ud83e\udd8a", "\\ud83e\ufffd"),
+        (r"\\ud83e \ud83e\udd8a", "\\ud83e 🦊"),
+    ],
+)
+def test_half_of_a_surrogate_pair_is_replaced_with_a_warning(serve_fake, sent, read):
+    body = f'{{"prompt": "{sent}", "echo": true, "max_tokens": 0}}'
+    reply = serve_fake().http.post(COMPLETIONS, content=body).json()
+    assert reply["choices"][0]["text"] == read
+    assert ("warnings" in reply) == ("\ufffd" in read)
 
 
 def test_a_number_too_large_for_a_float_is_refused(smol):
