@@ -309,7 +309,7 @@ REFUSED = {
     "chat/top_logprobs alone": chat(top_logprobs=1),
     "chat/top_logprobs": chat(logprobs=True, top_logprobs=-2),
     "chat/max_completion_tokens": chat(max_completion_tokens=-1),
-    "chat/unsupported": chat(functions=[TIME]),
+    "chat/unsupported": chat(audio={"voice": "a"}),
     "chat/continued and opened": chat(continue_final_message=True, add_generation_prompt=True),
     "chat/budget": chat(on="thinker", thinking_token_budget=-2),
     "chat/tool type": chat(tools=[{"type": "web_search"}]),
@@ -372,7 +372,7 @@ def steady(value, ids, key=""):
         if items and VARYING.fullmatch(key):
             return [f"{len(items)} of {' '.join(sorted(set(items)))}"]
         return items
-    if type(value) in (int, float) and VARYING.fullmatch(key):
+    if type(value) in (int, float, str) and VARYING.fullmatch(key):
         return f"<{type(value).__name__}>"
     if isinstance(value, str) and key.endswith("id") and (found := RANDOM_ID.fullmatch(value)):
         prefix, digits, suffix = found.groups("")
