@@ -21,8 +21,8 @@ def having(**properties):
     return {"type": "object", "properties": properties, **closed}
 
 
-def as_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+def as_format(schema, **more):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **more}}
 
 
 FLAG, FLAG_TEXT = having(ok={"type": "boolean"}), r'\{"ok": (true|false)\}'
@@ -117,7 +117,7 @@ def nested(depth):
     ("schema", "words"),
     [
         ({"type": "array", "uniqueItems": True}, "`uniqueItems`"),
-        ({"not": {"type": "string"}}, "`not`"),
+        ({"not": {"minLength": 2}}, "`not`"),
         ({"$defs": {"A": {"$ref": "#/$defs/A"}}, "$ref": "#/$defs/A"}, "`$ref`"),
         ({"enum": ["a" * 600_000]}, "512 KiB"),
         (nested(70), "64 deep"),
@@ -127,9 +127,10 @@ def nested(depth):
 def test_a_schema_that_cannot_be_enforced_is_refused_before_any_pass(
     serve_fake, stream, schema, words
 ):
-    server, flat = serve_fake(), {"type": "json_schema", "schema": schema}
+    server, flat = serve_fake(), {"type": "json_schema", "schema": schema, "strict": True}
+    strict = as_format(schema, strict=True)
     for path, field, body in [
-        (CHAT, "response_format", {"messages": user("Hi"), "response_format": as_format(schema)}),
+        (CHAT, "response_format", {"messages": user("Hi"), "response_format": strict}),
         (COMPLETIONS, "guided_json", {"prompt": "Hi", "guided_json": schema}),
         (RESPONSES, "text.format", {"input": "Hi", "text": {"format": flat}}),
     ]:
@@ -137,6 +138,27 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_any_pass(
         assert error["param"] == field
         assert words in error["message"]
     assert not server.backend.passes
+
+
+@pytest.mark.parametrize("strict", [{}, {"strict": False}], ids=str)
+def test_a_format_that_is_not_strict_is_relaxed_with_a_warning(serve_fake, stream, strict):
+    slug = {"type": "string", "pattern": "^(?!-)[a-z-]+$", "maxLength": 2}
+    schema = having(slug=slug, mode={"const": "a"})
+    server = serve_fake(script=says('{"slug": "-1", "mode": "b"}'))
+    expected = '{"slug": "-1", "mode": "a"}', ["The reply is not held to `pattern` (at slug)."]
+    form = as_format(schema, **strict)
+    for path, body in [(CHAT, {"messages": user("Hi")}), (COMPLETIONS, {"prompt": "Hi"})]:
+        body |= {"response_format": form, "max_tokens": 60}
+        assert server.ask(**body, stream=stream).text == expected[0]
+        reply = (
+            server.events(path, **body)[-1] if stream else server.http.post(path, json=body).json()
+        )
+        assert reply["warnings"] == expected[1]
+    flat = {"type": "json_schema", "name": "reply", "schema": schema, **strict}
+    response = respond(server, stream, input="Hi", text={"format": flat})
+    assert (response.output_text, response.warnings) == expected
+    both = {"prompt": "Hi", "response_format": form, "guided_json": schema}
+    assert "cannot be enforced" in server.refusal(COMPLETIONS, both)["message"]
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_a_keyword_that_cannot_be_enforced_is_logged_or_refused(llm, caplog):
         llm.chat(user("Hi"), tools=[tool("pick", SET)], max_tokens=1)
     assert "uniqueItems" in caplog.text
     with pytest.raises(RequestError, match="uniqueItems"):
-        llm.chat(user("Hi"), tools=[tool("pick", SET)], tool_choice="required")
+        llm.chat(user("Hi"), tools=[tool("pick", SET, strict=True)])
 
 
 def test_tools_among_the_templates_variables_are_shown_and_not_enforced(llm):
@@ -86,6 +86,8 @@ def test_tools_among_the_templates_variables_are_shown_and_not_enforced(llm):
 def test_tool_choice_applies_to_tools_among_the_templates_variables(llm):
     given = {"tools": None, "chat_template_kwargs": {"tools": [tool("pick", SET)]}}
     assert "pick" in llm.detokenize(llm.chat(user("Hi"), **given).prompt_token_ids)
+    assert llm.chat(user("Hi"), tool_choice="required", **given).text != f"Hm.</think>So{TWO_CALLS}"
+    given["chat_template_kwargs"] = {"tools": [tool("pick", SET, strict=True)]}
     with pytest.raises(RequestError, match="uniqueItems"):
         llm.chat(user("Hi"), tool_choice="required", **given)
 

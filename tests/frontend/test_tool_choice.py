@@ -94,6 +94,12 @@ def test_in_auto_text_is_free_and_a_call_that_opens_is_valid(speaking, name):
         assert (choice.message.content, calls_of(choice)) == (text, [])
 
 
+def test_a_space_after_the_name_does_not_free_a_glm_call(speaking):
+    server = speaking("glm4", 'flag \n{"no": true}')
+    (choice,) = complete(server, False, tools=[tool("flag", FLAG)]).choices
+    assert calls_of(choice) == [("flag", '{"ok": true}')]
+
+
 def test_line_ends_between_glm_s_tags_pass(speaking):
     text = "<tool_call>flag\n<arg_key>ok</arg_key>\n<arg_value>true</arg_value>\n</tool_call>"
     server, fields = speaking("glm45", text), {"return_token_ids": True}
@@ -112,13 +118,16 @@ def test_a_real_model_obeys_tool_choice_whatever_it_is_told(smol, stream, mode):
         jsonschema.validate(json.loads(arguments), port)
 
 
-def test_only_a_whole_call_is_a_call(serve_fake, stream):
+def test_a_call_that_a_limit_cuts_is_never_content_nor_valid_json(serve_fake, stream):
     text = TWO_CALLS.partition("\n<tool_call>")[0]
     server = serve_fake(script=says(text), max_model_len=2048)
     for limit in range(1, len(text) + 2):
         fields = {"tools": TOOLS, "tool_choice": "required", "max_tokens": limit}
         (choice,) = complete(server, stream, **fields).choices
-        assert len(calls_of(choice)) == (limit >= len(text))
+        opened = text.index("{}") + 1
+        expected = [("get_time", "{}" if limit > opened + 1 else "{")]
+        assert calls_of(choice) == (expected if limit >= opened else [])
+        assert not choice.message.content
         assert choice.finish_reason == ("length" if limit <= len(text) else "tool_calls")
 
 
@@ -138,21 +147,21 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_or_reported(serve_fake, st
     server = serve_fake(script=says(text), max_model_len=2048)
     for fields in [
         {"tools": [tool("pick", SET, strict=True)]},
-        {"tools": [tool("pick", SET)], "tool_choice": "required"},
+        {"tools": [tool("pick", SET, strict=True)], "tool_choice": "required"},
     ]:
         error = server.refusal(CHAT, {"messages": user("Hi"), "stream": stream, **fields})
         assert error["param"] == "tools"
         assert "'pick'" in error["message"]
         assert "`uniqueItems`" in error["message"]
-    warnings = ["Calls of 'pick' are not held to `uniqueItems`."]
+    warnings = ["Calls of 'pick' are not held to `uniqueItems` (at ids)."]
     reply = complete(server, stream, tools=[tool("pick", SET)])
     assert calls_of(reply.choices[0]) == [("pick", '{"ids": [4]}')]
     last = server.events(CHAT, messages=user("Hi"), tools=[tool("pick", SET)])[-1]
     assert last["warnings"] == warnings
-    flat = [{"type": "function", "name": "pick", "parameters": SET, "strict": False}]
+    flat = [{"type": "function", "name": "pick", "parameters": SET}]
     response = respond(server, stream, input="Hi", tools=flat, tool_choice="required")
     assert (response.output[0].arguments, response.warnings) == ('{"ids": [4]}', warnings)
-    reply = complete(server, False, tools=[tool("pick", having(ids={"type": "list"}))])
+    reply = complete(server, False, tools=[tool("pick", {"type": "array"})])
     assert calls_of(reply.choices[0]) == [("pick", '{"idz": [4]}')]
     assert "any arguments" in reply.warnings[0]
 
@@ -162,7 +171,7 @@ def test_a_keyword_that_cannot_be_enforced_frees_no_other(serve_fake):
     text = CALL_FORMATS["hermes"].write(Call("pick", {"ids": [4], "day": "next Monday"}))
     server = serve_fake(script=says(text), max_model_len=2048)
     reply = complete(server, False, tools=[tool("pick", schema)])
-    assert reply.warnings == ["Calls of 'pick' are not held to `uniqueItems`."]
+    assert reply.warnings == ["Calls of 'pick' are not held to `uniqueItems` (at ids)."]
     ((_, arguments),) = calls_of(reply.choices[0])
     jsonschema.validate(json.loads(arguments), schema, format_checker=jsonschema.FormatChecker())
 
@@ -181,7 +190,7 @@ def test_bare_text_never_reads_as_a_number_that_is_not_listed(speaking, name):
 def test_a_keyword_that_bare_text_cannot_be_held_to_is_named(serve_fake, name):
     server = serve_fake(max_model_len=2048)
     server.model.chat.configure(ChatSettings(tool_call_parser=name))
-    tools = [tool("a", having(day={"type": "string", "format": "date"}), strict=True)]
+    tools = [tool("a", having(day={"type": "string", "format": "ipv6"}), strict=True)]
     assert "`format`" in server.refusal(CHAT, {"messages": user("Hi"), "tools": tools})["message"]
 
 

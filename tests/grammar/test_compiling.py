@@ -94,8 +94,8 @@ def test_attributes_inside_strings_are_only_text():
 LOOP = {"$ref": "#/$defs/a"}
 REFUSED = [
     ({"json": {"type": "array", "uniqueItems": True}}, "`uniqueItems`"),
-    ({"json": {"not": {"type": "string"}}}, "`not`"),
-    ({"json": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, "`not`"),
+    ({"json": {"not": {"minLength": 2}}}, "`not`"),
+    ({"json": {"not": {"minLength": 2}, "x-guidance": {"lenient": True}}}, "`not`"),
     ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "`oneOf`"),
     ({"json": {"type": "string", "format": "tide"}}, "format: tide"),
     ({"json": {"$ref": "#"}}, "only to itself"),
@@ -149,7 +149,8 @@ for _ in range(5000):
     deep = {"items": deep}
 for _ in range(30):
     wide = {"anyOf": [wide] * 10}
-links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(9000)} | {"d9000": {}}
+links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(9000)}
+links["d9000"] = {"uniqueItems": True}  # Or the chain would be rewritten as its last link.
 rules = "".join(f"r{i}: r{i + 1}\\n" for i in range(25_000))
 for fields in (
     {"json": deep},

@@ -38,19 +38,22 @@ def chat_token_ids(model: LoadedModel, request: ChatRequest) -> Sequence[int]:
 def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
     options, rendered = chat.options, _render(model, chat, _token_limit(model, chat.options))
     params, markers = _with_structural_tag(model, options, rendered.markers)
-    tool_set, warnings, field_names = rendered.reply_format.tool_set, list[str](), {}
+    params, warnings = _relaxed(model, options, params)
+    reply_format, tool_set, field_names = rendered.reply_format, rendered.reply_format.tool_set, {}
     # A beam search takes no constraint, which is an error only if the request demands one.
     wanted = tool_set.needs_constraint or not params.beam_width
     if tool_set.tools and chat.constrain_tool_calls and wanted:
         from skipstone.frontend.constraints.tools import tool_constraint
 
-        constraint, warnings = tool_constraint(model, rendered.reply_format, params.constraint)
-        params, field_names = replace(params, constraint=constraint), {"constraint": "tools"}
+        calls = tool_constraint(model, reply_format, params.constraint, options.cache_salt)
+        params, field_names = replace(params, constraint=calls.constraint), {"constraint": "tools"}
+        reply_format = reply_format._replace(schemas=calls.schemas)
+        warnings = [*warnings, *calls.warnings]
     with rename_fields(field_names):
         request = _check(model, options, rendered.token_ids, params, markers)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
     return Generation(
-        model, options, [request], [prompt], rendered.reply_format, [*rendered.warnings, *warnings]
+        model, options, [request], [prompt], reply_format, [*rendered.warnings, *warnings]
     )
 
 
@@ -73,6 +76,7 @@ def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPro
 def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Generation:
     options, tokenizer, infill = completion.options, model.tokenizer, _infill(model, completion)
     params, markers = _with_structural_tag(model, options, None)
+    params, warnings = _relaxed(model, options, params)
     if infill and not params.ignore_eos:
         params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_ids])
     special, limit = completion.add_special_tokens and not infill, _token_limit(model, options)
@@ -97,7 +101,7 @@ def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Ge
         prompts.append(
             PreparedPrompt(token_ids=request.prompt, echo=echo, healed=healed, suffix=suffix)
         )
-    return Generation(model, options, requests, prompts)
+    return Generation(model, options, requests, prompts, warnings=warnings)
 
 
 def _infill(model: LoadedModel, completion: CompletionRequest) -> Infill | None:
@@ -135,6 +139,18 @@ def _with_structural_tag(
         markers = markers or ReplyMarkers()
         markers = replace(markers, shown_ids=markers.shown_ids | shown_ids)
     return replace(options.params, constraint=constraint), markers
+
+
+def _relaxed(
+    model: LoadedModel, options: GenerationOptions, params: SamplingParams
+) -> tuple[SamplingParams, Sequence[str]]:
+    """With as much of the reply's schema as can be enforced, if the request allows that."""
+    if not (options.relax_format and params.constraint and params.constraint.json is not None):
+        return params, []
+    from skipstone.frontend.constraints.answers import relax_answer
+
+    constraint, warnings = relax_answer(model, params.constraint, options.cache_salt)
+    return replace(params, constraint=constraint), warnings
 
 
 def _check(

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -12,11 +12,13 @@ from llguidance import LLInterpreter, LLMatcher, LLParserLimits, LLTokenizer, To
 
 from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.grammar import Grammar, Parser
-from skipstone.grammar.lengths import MAX_FORCED
+from skipstone.errors import RequestError
+from skipstone.grammar.lengths import MAX_ALTERNATIVES, MAX_FORCED
 from skipstone.grammar.parsers import InterpreterParser, MatcherParser, first_line
 from skipstone.grammar.schema import constraint_error
+from skipstone.grammar.simplify.simplifier import simplify
 from skipstone.grammar.source import GrammarSource, grammar_source
-from skipstone.grammar.trial import compiles_safely
+from skipstone.grammar.trial import compiles_safely, needs_trial
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Constraint, Request
 
@@ -25,10 +27,21 @@ MAX_CACHED_BYTES = 2**20  # Of their sources, to which a compiled grammar's size
 # Copies of a grammar share a lexer that caches states as they go, which makes later masks quick.
 # After this many uses it is compiled afresh, so that its memory is bounded too.
 MAX_USES = 64
-# A grammar within both is too small to chain or double its references dangerously.
-_TRUSTED_BYTES, _TRUSTED_LINES = 8192, 20
 _MAX_MEMOIZED_BYTES = 256
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+
+
+def _limits(document: str) -> LLParserLimits:
+    """Room for wide objects: llguidance's defaults fail at about 500 optional properties.
+
+    Each puts several items in a row of the parser, and a mask makes many rows. The budget of a step
+    also ends text that is forced for ever, so a grammar too small to be wide keeps the default.
+    """
+    return LLParserLimits(
+        max_items_in_row=16 * MAX_ALTERNATIVES,
+        step_max_items=min(max(50_000, 100 * len(document)), 1000 * MAX_ALTERNATIVES),
+        max_lexer_states=100_000,
+        verbose_errors=False,
+    )
 
 
 class _GrammarKey(NamedTuple):
@@ -74,8 +87,7 @@ class GrammarCompiler:
         """A checked request, with its constraint compiled; or a RequestError."""
         constraint = request.params.constraint
         assert constraint is not None
-        source = grammar_source(constraint)
-        grammar = self.compile(source, salt=request.cache_salt)
+        _, source, grammar = self._compile_constraint(constraint, request.cache_salt)
         starts_at_once = not (constraint.trigger or (request.markers and request.markers.thinking))
         # With no reply, nothing would give the prompt its last token back.
         heal = request.heal and starts_at_once and request.params.max_tokens
@@ -94,28 +106,56 @@ class GrammarCompiler:
         matcher = self._matcher(key)
         parser: Parser
         if source.interpreted:
-            inner = LLInterpreter(self._vocabulary, document, log_level=0, limits=_LIMITS)
+            inner = LLInterpreter(self._vocabulary, document, log_level=0, limits=_limits(document))
             parser = InterpreterParser(inner, self._tokenizer.token_bytes)
         else:
             parser = MatcherParser(matcher, partial(self._evict, key))
         parser.copy().open()  # A grammar that forces text without end fails here, and not later.
         return Grammar(parser.copy, self._vocabulary.eos_token, prefix.encode())
 
-    def reader(self, constraint: Constraint) -> Callable[[str], int | None]:
-        """A function from a text to how many of its characters fit; or to None if it is valid."""
-        source = grammar_source(constraint)
-        self.compile(source)
+    def reader(
+        self, constraint: Constraint, markers: Collection[str] = ()
+    ) -> Callable[[str], int | None]:
+        """A function from a text to how many of its characters fit; or to None if it is valid.
+
+        Only those of `markers` that are special tokens are read as such.
+        """
+        _, source, _ = self._compile_constraint(constraint, None)
         matcher = self._matcher(_GrammarKey(None, source.document()))
         continuations = ContinuationTokenizer(self._tokenizer)
+        ids = {text: id_ for id_, text in self._tokenizer.special_tokens.items() if text in markers}
+        special = re.compile(f"({'|'.join(map(re.escape, ids)) or '(?!)'})")
 
         def read(text: str) -> int | None:
-            tokens = continuations.encode(text.encode(errors="surrogatepass"))
+            tokens: list[int] = []
+            for piece in special.split(text):
+                data = piece.encode(errors="surrogatepass")
+                tokens += [ids[piece]] if piece in ids else continuations.encode(data)
             trial = matcher.deep_copy()
             kept = tokens[: trial.try_consume_tokens(tokens)]
             fitted = b"".join(map(self._tokenizer.token_bytes, kept)).decode(errors="ignore")
             return None if fitted == text and trial.is_accepting() else len(fitted)
 
         return read
+
+    def compilable(self, constraint: Constraint, salt: str | None = None) -> Constraint:
+        """The constraint, or one that means the same and compiles; or a RequestError."""
+        return self._compile_constraint(constraint, salt)[0]
+
+    def _compile_constraint(
+        self, constraint: Constraint, salt: str | None
+    ) -> tuple[Constraint, GrammarSource, Grammar]:
+        """A schema that llguidance refuses may still be enforced whole, in another spelling."""
+        source = grammar_source(constraint)
+        try:
+            return constraint, source, self.compile(source, salt=salt)
+        except RequestError:
+            simple = None if constraint.json is None else simplify(constraint.json, exact=True)
+            if simple is None or simple.losses or simple.root is False:
+                raise
+        constraint = replace(constraint, json=simple.standalone(simple.root))
+        source = grammar_source(constraint)
+        return constraint, source, self.compile(source, salt=salt)
 
     def _last_text(self, request: Request) -> str:
         """The prompt's last token, if it is whole characters and another token precedes it."""
@@ -149,15 +189,12 @@ class GrammarCompiler:
             self._cache.pop(key, None)
 
     def _build(self, document: str) -> LLMatcher:
-        large = len(document) > _TRUSTED_BYTES or (
-            '"lark_grammar"' in document and document.count("\\n") > _TRUSTED_LINES
-        )
-        if large and not compiles_safely(document):
+        if needs_trial(document) and not compiles_safely(document):
             raise constraint_error(
                 "The constraint takes too much time, memory or stack to compile. Shorten its "
                 "chains of references, or make it smaller."
             )
-        matcher = LLMatcher(self._vocabulary, document, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._vocabulary, document, log_level=0, limits=_limits(document))
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # Some grammars compile, and then allow no first token.
         if trial.is_error():

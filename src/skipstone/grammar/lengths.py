@@ -2,7 +2,8 @@
 
 llguidance computes all the text that a grammar forces, however long, before it returns, and the
 engine waits for it. Forced text begins every completion, so a part forces no more than its shortest
-text. These lengths are lower bounds; the parsers refuse a long run that they miss.
+text. These lengths are lower bounds; the parsers refuse a long run that they miss. The same walk
+refuses an object that is too wide.
 """
 
 import json
@@ -15,6 +16,8 @@ from urllib.parse import unquote
 from skipstone.errors import RequestError
 
 MAX_FORCED = 100_000
+# Optional properties of one object. The parser follows all at once, and would fail in mid-reply.
+MAX_ALTERNATIVES = 2000
 _MAX_RECURSION = 100  # References and parts that are followed at once, well within Python's stack.
 
 # A piece of text of that length, a repeat of the last piece, or punctuation.
@@ -125,10 +128,17 @@ def _lower_bounds(
     count, later = get("minItems", int), measure(node.get("items"))
     yield sum(first[: max(0, count)]) + max(0, count - len(first)) * later
     sizes = {key: len(str(key)) + measure(child) for key, child in get("properties", dict).items()}
+    required = {key for key in get("required", list) if type(key) is str}
+    if len(sizes.keys() - required) > MAX_ALTERNATIVES:
+        raise RequestError(
+            f"The schema has an object with more than {MAX_ALTERNATIVES:,} optional properties. "
+            "Group them in smaller objects.",
+            "constraint",
+        )
     extra = measure(node.get("additionalProperties"))
     for child in get("patternProperties", dict).values():
         measure(child)
-    yield sum(sizes.get(key, len(key) + extra) for key in get("required", list) if type(key) is str)
+    yield sum(sizes.get(key, len(key) + extra) for key in required)
 
 
 def _definitions(

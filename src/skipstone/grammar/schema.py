@@ -24,7 +24,7 @@ def too_large() -> RequestError:
     )
 
 
-def plain_schema(given: Any) -> dict[str, Any]:
+def plain_schema(given: Any, *, check_references: bool = True) -> dict[str, Any]:
     if hasattr(given, "model_json_schema"):  # A pydantic model, or an instance of one.
         given = given.model_json_schema()
     elif hasattr(given, "json_schema"):  # A pydantic TypeAdapter.
@@ -43,7 +43,8 @@ def plain_schema(given: Any) -> dict[str, Any]:
     copier = _BoundedCopier()
     schema: dict[str, Any] = copier.copy(given, 1)
     _check_unwrapped(schema)
-    _check_references(schema, copier.references)
+    if check_references:
+        _check_references(schema, copier.references)
     return schema
 
 

@@ -15,6 +15,14 @@ _CPU_SECONDS = 5
 _MEMORY_BYTES = 2**31
 _STACK_BYTES = 2**20
 _SURVIVED = b"survived"
+# A grammar within both is too small to chain or double its references dangerously.
+_TRUSTED_BYTES, _TRUSTED_LINES = 8192, 20
+
+
+def needs_trial(document: str) -> bool:
+    return len(document) > _TRUSTED_BYTES or (
+        '"lark_grammar"' in document and document.count("\\n") > _TRUSTED_LINES
+    )
 
 
 def compiles_safely(document: str) -> bool:

@@ -17,6 +17,7 @@ from skipstone.bench.harness.rounds import interleave, spread, track
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
 from skipstone.bench.harness.tables import Drawing, new_table
 from skipstone.bench.schemas.cases import PROMPT_CHARS, SchemaCase, read_cases
+from skipstone.bench.schemas.tools import FORMATS, check_tools
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import EngineError, RequestError
 from skipstone.loaded import LoadedModel
@@ -27,6 +28,9 @@ _METHODS = {
     "grammar, in the model's tokens. Instances of schemas that were refused are not counted.",
     "replies": f"The model is shown the first {PROMPT_CHARS} characters of each schema and asked "
     "for an example, greedily. `jsonschema` judges each reply that finishes.",
+    "tools": "Each schema is a required tool's parameters. Without `strict`, its valid objects are "
+    "written as calls, which the grammar must accept and the parser read back. With `strict`, "
+    "seeded random walks through the grammar make calls, which `jsonschema` judges.",
     "speed": "One reply at a time, with its prompt already cached and speculation off. The sides "
     "take turns on each schema, and the first changes each time. Without fast-forward the same "
     "tokens come at one ordinary, masked pass each. Rates are all tokens over all time, in "
@@ -58,6 +62,11 @@ def measure(args: Namespace, progress: Progress) -> Report:
             results["coverage"] = coverage
         if "replies" in args.checks:
             results["replies"] = _replies(model, compiled, args.max_tokens, progress)
+        if "tools" in args.checks:
+            results["tools"] = {
+                name: check_tools(model, track(cases, f"Tools in {name}", progress), name)
+                for name in FORMATS
+            }
         if "speed" in args.checks and compiled:
             if peer_argv:
                 peer = stack.enter_context(run_server("The peer", peer_argv)).address
@@ -250,6 +259,14 @@ def draw(report: Report) -> Drawing:
         for verdict in ("invalid", "unjudged"):
             faults = {f"{name}: {reason}": [name] for name, reason in replies[verdict].items()}
             share(f"Finished replies that are {verdict}", len(faults), replies["finished"], faults)
+    for name, tools in (report.get("tools") or {}).items():
+        total, instances = tools["schemas"], tools["valid_instances"]
+        kinds = {"with a warning": tools["relaxed"], "with any arguments": tools["unconstrained"]}
+        share(f"{name}: tools accepted", total - len(tools["refused"]), total, kinds)
+        accepted = instances - sum(map(len, tools["valid_rejected"].values()))
+        share(f"{name}: valid calls accepted", accepted, instances, tools["valid_rejected"])
+        share(f"{name}: strict tools accepted", total - len(tools["strict_refused"]), total)
+        share(f"{name}: invalid strict calls", len(tools["invalid_calls"]), tools["walks_finished"])
     if speed := report["speed"]:
         for name, totals in speed["sides"].items():
             title = name.replace("_", " ").capitalize()

@@ -40,11 +40,16 @@ class LarkWriter:
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
+        self._reserved = 0
         self._left = MAX_BYTES
 
     @property
     def shown_ids(self) -> frozenset[int]:
         return frozenset(self._ids.values())
+
+    @property
+    def special_texts(self) -> list[str]:
+        return list(self._ids)
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -76,6 +81,11 @@ class LarkWriter:
         """
         plain, rest = self.split(closing)
         return f"{self.terminal(f'{body} {lark_literal(plain)}')} {self.text(rest)}"
+
+    def new_name(self) -> str:
+        """For a rule that is used before it is defined."""
+        self._reserved += 1
+        return f"n{self._reserved}"
 
     def define(self, name: str, expression: str) -> None:
         self.charge(len(expression))

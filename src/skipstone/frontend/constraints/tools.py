@@ -1,153 +1,151 @@
 """The grammar that makes a model's tool calls valid, in the model's own call format."""
 
-import hashlib
-import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from skipstone.chat.formats.base import CallFormat
-from skipstone.chat.formats.gemma_calls import Gemma4
-from skipstone.chat.formats.json_calls import MistralArray
-from skipstone.chat.formats.tagged_calls import TaggedFormat
+from skipstone.chat.formats.base import CallFormat, Schemas
+from skipstone.chat.formats.json_calls import Glm4, MistralArray
 from skipstone.chat.parser import ReplyFormat
 from skipstone.errors import RequestError
-from skipstone.frontend.constraints.arguments import GemmaWriter, TaggedWriter
+from skipstone.frontend.constraints.answers import compile_error
+from skipstone.frontend.constraints.arguments import (
+    Arguments,
+    custom_arguments,
+    fallback_arguments,
+    function_arguments,
+)
+from skipstone.frontend.constraints.cache import remembered
 from skipstone.frontend.constraints.lark import ANY, LarkWriter, either
-from skipstone.frontend.constraints.schemas import SOMETIMES_REFUSED, Schema, close_object, relax
+from skipstone.frontend.constraints.tagged import argument_types
 from skipstone.grammar.schema import constraint_error, plain_schema
-from skipstone.grammar.source import grammar_source, lark_literal
+from skipstone.grammar.simplify.result import Schema
+from skipstone.grammar.source import lark_literal
 from skipstone.loaded import LoadedModel
 from skipstone.types import Constraint
 
-_MAX_CACHED = 4096
-# Why a schema cannot be enforced, or "", by its digest. An agent sends the same tools every turn.
-_schema_errors: dict[bytes, str] = {}
 # A reply may be a call or a JSON answer only while the lexer splits both at the same places.
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |[{}]|[^"{}]+|"')
 
 
-def tool_constraint(
-    model: LoadedModel, reply_format: ReplyFormat, answer: Constraint | None
-) -> tuple[Constraint, list[str]]:
-    """The constraint, and warnings of what it does not enforce.
+class ToolConstraint(NamedTuple):
+    constraint: Constraint
+    warnings: Sequence[str]  # Of what it does not enforce.
+    schemas: Schemas  # From which the parser types bare values just as the grammar does.
 
-    `answer` is the request's own constraint, which applies to a reply that calls no tool.
-    """
-    call_format, tool_set = reply_format.call_format, reply_format.tool_set
-    assert call_format is not None
+
+def tool_constraint(
+    model: LoadedModel,
+    reply_format: ReplyFormat,
+    answer: Constraint | None = None,
+    salt: str | None = None,
+) -> ToolConstraint:
+    """`answer` is the request's own constraint, which applies to a reply that calls no tool."""
     if answer and answer.json is None:
         raise RequestError(
             'Only a JSON schema can go with `tools`. Set `tool_choice` to "none", or leave '
             "`constraint` out.",
             "constraint",
         )
-    schemas, warnings = {}, []
-    for function in (tool["function"] for tool in tool_set.tools):
-        if tool_set.named in (None, name := function["name"]):
-            strict = function.get("strict", tool_set.required) is not False
-            schemas[name], warning = _enforceable(model, call_format, function, strict=strict)
-            warnings += warning
-    if answer and (problem := _compile_error(model, answer)):
-        raise RequestError(problem, "constraint")
-    try:
-        constraint = _CallGrammar(model, reply_format, schemas).constraint(answer)
-    except RequestError as error:
-        raise RequestError(str(error), "tools") from None
-    return constraint, warnings
+    if answer:
+        answer = model.compiler.compilable(answer, salt)
+    tool_set = reply_format.tool_set
+    key = [
+        *(salt, type(reply_format.call_format).__name__, bool(reply_format.reasoning)),
+        *(reply_format.one_call, tool_set._replace(custom=dict(tool_set.custom))),
+        answer and (plain_schema(answer.json), answer.whitespace_pattern),
+    ]
+    return remembered(model, key, lambda: _Tools(model, reply_format, answer, salt).constraint())
 
 
-def _enforceable(
-    model: LoadedModel, call_format: CallFormat, function: Schema, *, strict: bool
-) -> tuple[Schema, list[str]]:
-    """As much of the tool's schema as can be enforced, and a warning of any that cannot."""
-    name = function["name"][:80]
-    # A function takes no argument that it does not list, and a model that may add some often does.
-    schema = close_object({"type": "object", **(function.get("parameters") or {"properties": {}})})
-    if not (problem := _schema_error(model, call_format, schema)):
-        return schema, []
-    if strict:
-        raise RequestError(
-            f"The tool {name!r} is refused. {problem} With `strict` set to false, its calls are "
-            "held to what can be enforced.",
-            "tools",
-        )
-    rest, dropped = relax(schema)
-    if dropped and not _schema_error(model, call_format, rest):
-        kept_keywords: list[str] = []  # One unenforceable keyword must not relax the others.
-        for keyword in sorted(SOMETIMES_REFUSED.intersection(dropped)):
-            tighter, fewer = relax(schema, [*kept_keywords, keyword])
-            if not _schema_error(model, call_format, tighter):
-                rest, dropped, kept_keywords = tighter, fewer, [*kept_keywords, keyword]
-        keywords = ", ".join(f"`{keyword}`" for keyword in dropped)
-        return rest, [f"Calls of {name!r} are not held to {keywords}."]
-    return {"type": "object"}, [f"Calls of {name!r} may have any arguments. {problem}"]
+class _Tools:
+    def __init__(
+        self,
+        model: LoadedModel,
+        reply_format: ReplyFormat,
+        answer: Constraint | None,
+        salt: str | None,
+    ) -> None:
+        assert reply_format.call_format is not None
+        self._model, self._answer, self._salt = model, answer, salt
+        self._format, self._call_format = reply_format, reply_format.call_format
+        self._custom = reply_format.tool_set.custom
+        functions = (tool["function"] for tool in reply_format.tool_set.tools)
+        named = reply_format.tool_set.named
+        self._functions = {f["name"]: f for f in functions if named in (None, f["name"])}
 
+    def constraint(self) -> ToolConstraint:
+        tools = [self._arguments(function) for function in self._functions.values()]
+        try:
+            return self._compile(tools)
+        except RequestError:  # Only now is it worth compiling each tool alone, to find which.
+            checked = [self._checked(tool) for tool in tools]
+        tools = [tool for tool, _ in checked]
+        # If they are too large together, free the largest until the rest are likely to fit.
+        sizes = {at: size for at, (tool, size) in enumerate(checked) if size and not tool.strict}
+        by_size, left = sorted(sizes.items(), key=lambda item: item[1]), sum(sizes.values())
+        while True:
+            try:
+                return self._compile(tools)
+            except RequestError as error:
+                if not by_size:
+                    raise RequestError(str(error), "tools") from None
+                reason = constraint_error("The tools' schemas are too large to enforce together.")
+            goal = left * 3 // 4
+            while by_size and left > goal:
+                index, size = by_size.pop()
+                tools[index], left = self._fallback(tools[index].name, reason), left - size
 
-def _schema_error(model: LoadedModel, call_format: CallFormat, schema: Schema) -> str:
-    if schema["type"] != "object":
-        return 'The `type` of its `parameters` must be "object".'
-    key = hashlib.sha256(json.dumps([type(call_format).__name__, schema]).encode()).digest()
-    if (problem := _schema_errors.get(key)) is None:
-        problem = _compile_error(model, Constraint(json=schema))
-        if not problem and call_format.syntax != "json":
-            problem = _arguments_error(model, call_format, schema)
-        if len(_schema_errors) >= _MAX_CACHED:
-            _schema_errors.clear()
-        _schema_errors[key] = problem
-    return problem
+    def _arguments(self, function: Schema) -> Arguments:
+        try:
+            if (name := function["name"]) in self._custom:
+                return custom_arguments(name, self._custom[name])
+            return function_arguments(function, self._call_format)
+        except RequestError as error:
+            return self._fallback(name, error)
 
+    def _fallback(self, name: str, error: RequestError) -> Arguments:
+        return fallback_arguments(self._functions[name], error, custom=name in self._custom)
 
-def _arguments_error(model: LoadedModel, call_format: CallFormat, schema: Schema) -> str:
-    lark = _lark(model, call_format)
-    try:
-        grammar = lark.finish(f'"(" {_arguments(lark, call_format, schema, "a")} ")"')
-    except RequestError as error:
-        return str(error)
-    return _compile_error(model, Constraint(grammar=grammar))
+    def _checked(self, tool: Arguments) -> tuple[Arguments, int]:
+        """The tool, or its fallback if it does not compile; and the size of its grammar."""
+        lark = _lark(self._model, self._call_format)
+        try:
+            expression, _ = tool.write(lark, self._call_format, self._call_format.closing)
+            grammar = lark.finish(f'"(" {expression}')
+            if reason := compile_error(self._model, Constraint(grammar=grammar), self._salt):
+                raise constraint_error(reason)
+        except RequestError as error:
+            return self._fallback(tool.name, error), 0
+        return tool, len(grammar)
 
-
-def _compile_error(model: LoadedModel, constraint: Constraint) -> str:
-    try:
-        model.compiler.compile(grammar_source(constraint))
-    except RequestError as error:
-        return str(error)
-    return ""
+    def _compile(self, tools: Sequence[Arguments]) -> ToolConstraint:
+        grammar = _CallGrammar(self._model, self._format, tools)
+        constraint = grammar.constraint(self._answer)
+        if reason := compile_error(self._model, constraint, self._salt):
+            raise constraint_error(reason)
+        schemas = dict(self._format.schemas)
+        if self._call_format.syntax == "tagged":
+            schemas |= {t.name: argument_types(t.simple) for t in tools if not t.fallback_warning}
+        return ToolConstraint(constraint, grammar.warnings, schemas)
 
 
 def _lark(model: LoadedModel, call_format: CallFormat) -> LarkWriter:
     return LarkWriter(model.tokenizer, (call_format.opening, *call_format.markers))
 
 
-def _arguments(lark: LarkWriter, call_format: CallFormat, schema: Schema, prefix: str) -> str:
-    try:
-        if isinstance(call_format, TaggedFormat):
-            return TaggedWriter(lark, plain_schema(schema), call_format).arguments()
-        if isinstance(call_format, Gemma4):
-            return GemmaWriter(lark, plain_schema(schema), call_format, prefix).arguments()
-    except RecursionError:
-        raise constraint_error("The schema has too long a chain of `$ref`s. Shorten it.") from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        if isinstance(error, RequestError):
-            raise
-        # llguidance has accepted the schema, but it skips the parts that cannot matter to it.
-        raise constraint_error(
-            "A keyword of the schema has a value of the wrong type. Correct it."
-        ) from None
-    return lark.json(schema)
-
-
 class _CallGrammar:
     def __init__(
-        self, model: LoadedModel, reply_format: ReplyFormat, schemas: Mapping[str, Any]
+        self, model: LoadedModel, reply_format: ReplyFormat, tools: Sequence[Arguments]
     ) -> None:
         assert reply_format.call_format is not None
         self._format, self._call_format = reply_format, reply_format.call_format
         self._lark = _lark(model, self._call_format)
-        self._arguments = {
-            name: _arguments(self._lark, self._call_format, schema, f"a{at}")
-            for at, (name, schema) in enumerate(schemas.items())
-        }
+        # The calls of a list share the end of their format's `closing`.
+        closing = "}" if isinstance(self._call_format, MistralArray) else self._call_format.closing
+        written = {tool.name: tool.write(self._lark, self._call_format, closing) for tool in tools}
+        self._arguments = {name: expression for name, (expression, _) in written.items()}
+        self.warnings = [warning for _, warning in written.values() if warning]
 
     def constraint(self, answer: Constraint | None) -> Constraint:
         lark, call_format = self._lark, self._call_format
@@ -175,18 +173,18 @@ class _CallGrammar:
         """One call of any tool, without the prefix that is already `written`."""
         lark, call_format = self._lark, self._call_format
         if isinstance(call_format, MistralArray):  # Its calls share one marker and one list.
-            item = self._any_tool(f"{call_format.opening}[", "}")
+            item = self._any_tool(f"{call_format.opening}[")
             more = "" if self._format.one_call else f'(", " {item})*'
             opening = lark.text(call_format.opening.removeprefix(written))
             return f'{opening} " "? "[" {item} {more} "]"'
-        return self._any_tool(written, call_format.closing)
+        return self._any_tool(written)
 
-    def _any_tool(self, written: str, closing: str) -> str:
+    def _any_tool(self, written: str) -> str:
         lark, options = self._lark, []
         for name, arguments in self._arguments.items():
             begin = self._call_format.begin(name).removeprefix(written)
             pieces = _JSON_PIECE.findall(begin) if self._call_format.bare else [begin]
-            options.append(f"{' '.join(map(lark.text, pieces))} {arguments} {lark.text(closing)}")
+            options.append(f"{' '.join(map(lark.text, pieces))} {arguments}")
         return lark.rule(either(options))
 
     def _bare_or_text(self) -> str:
@@ -198,8 +196,11 @@ class _CallGrammar:
         heads, options = [], []
         for name, arguments in self._arguments.items():
             head = call_format.begin(name).removesuffix(after_name[1:])
-            heads.append(lark.terminal(rf"/[ \t\r\n]*/ {lark_literal(head)}"))
-            rest = f"{lark.text(after_name[1:])} {arguments} {lark.text(call_format.closing)}"
+            spelt = lark_literal(head)
+            if isinstance(call_format, Glm4):  # GLM-4-0414's template has a space after the name.
+                spelt = rf'{lark_literal(name)} " "? "\n"'
+            heads.append(lark.terminal(rf"/[ \t\r\n]*/ {spelt}"))
+            rest = f"{lark.text(after_name[1:])} {arguments}"
             options.append(f"{heads[-1]} {rest} {'' if self._format.one_call else more}")
         text = lark.terminal(f"{ANY} & ~({either(heads)} {ANY})")
         marked = f"({lark.text(call_format.opening)} {self._calls()})?" if lark.shown_ids else ""

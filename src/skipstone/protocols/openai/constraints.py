@@ -12,22 +12,28 @@ from skipstone.protocols.body import Body, doc
 from skipstone.types import Constraint
 
 _Schema = dict[str, Any] | str | bool
+_Strict = Annotated[
+    bool | None, doc("Refuse a schema that cannot be enforced whole, rather than warn.")
+]
 
 
 class RequestedFormat(NamedTuple):
     field: str  # The request's field that asks for it.
     kind: str  # A field of `Constraint`, or "structural_tag".
     value: Any
+    relaxable: bool = False
 
 
 class JsonSchemaFormat(Body):
-    schema: Annotated[_Schema, doc("A JSON Schema. It is enforced with or without `strict`.")]
+    schema: Annotated[_Schema, doc("A JSON Schema.")]
+    strict: _Strict = None
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
     schema: Annotated[_Schema | None, doc("The schema, where it is not nested.")] = None
+    strict: _Strict = None
     structures: Annotated[list[Any] | None, doc("A structural tag's, in its older form.")] = None
     triggers: Annotated[list[Any] | None, doc("What starts each of `structures`.")] = None
     format: Annotated[dict[str, Any] | None, doc("A structural tag, in its newer form.")] = None
@@ -40,7 +46,9 @@ class ResponseFormat(Body):
         elif self.type == "json_schema" and schema is None:
             raise RequestError(f'`{field}` has the type "json_schema", so add a `schema`.', field)
         elif self.type != "text":
-            yield RequestedFormat(field, "json", {"type": "object"} if schema is None else schema)
+            strict = self.strict or (self.json_schema and self.json_schema.strict)
+            value = {"type": "object"} if schema is None else schema
+            yield RequestedFormat(field, "json", value, relaxable=not strict)
 
 
 # A misspelt key would leave the reply unconstrained, so here it is an error.
@@ -92,8 +100,8 @@ class ConstraintFields(GenerationBody, kw_only=True):
         """Add the format that the request asks for, if any."""
         if not (formats := list(self.formats())):
             return options
-        field, kind, value = formats[0]
-        for other, *asked in formats[1:]:
+        field, kind, value, _ = formats[0]
+        for other, *asked, _ in formats[1:]:
             if asked != [kind, value]:  # guidance sends one grammar under two names.
                 both = f"`{field}` asks" if other == field else f"`{field}` and `{other}` ask"
                 raise RequestError(f"{both} for two different forms. Send only one.", other)
@@ -104,7 +112,8 @@ class ConstraintFields(GenerationBody, kw_only=True):
             constraint = self._json(value) if kind == "json" else Constraint(**{kind: value})
         except RequestError as error:
             raise RequestError(str(error), field) from None
-        return replace(options, params=replace(options.params, constraint=constraint))
+        params = replace(options.params, constraint=constraint)
+        return replace(options, params=params, relax_format=all(f.relaxable for f in formats))
 
     def _json(self, schema: Any) -> Constraint:
         options = self.structured_outputs or StructuredOutputs()
