@@ -105,6 +105,12 @@ def test_a_root_may_be_a_reference_or_a_union(model_for, name):
 
 
 @pytest.mark.parametrize("name", KINDS)
+def test_a_root_may_list_its_values(model_for, name):
+    offered = Offered(model_for(name), name, tool("f", {"enum": [{"a": 1, "b": "2"}, {}, None]}))
+    assert [offered.takes(a=1, b="2"), offered.takes(), offered.takes(a=1)] == [True, True, False]
+
+
+@pytest.mark.parametrize("name", KINDS)
 def test_unions_tuples_and_maps_keep_their_shapes(model_for, name):
     pair = {"type": "array", "prefixItems": [STRING, INTEGER], "minItems": 1, "items": False}
     env = {

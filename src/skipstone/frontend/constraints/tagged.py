@@ -1,7 +1,7 @@
 """A simple schema as a grammar for the formats that put each argument between tags."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from skipstone.chat.formats.tagged_calls import Glm47, TaggedFormat
@@ -28,10 +28,20 @@ _WORDS = {"null": ["null"], "boolean": ["true", "false"]}
 def argument_types(whole: Simplified) -> Schema:
     """A schema from which the parser can type each argument, though the root be a union."""
     options: dict[str, list[Simple]] = {}
-    for root in whole.options(whole.root):
+    for root in _roots(whole):
         for key, schema in root["properties"].items():
             options.setdefault(key, []).append(schema)
     return {"properties": {key: _types(whole, {"anyOf": each}) for key, each in options.items()}}
+
+
+def _roots(whole: Simplified) -> Iterator[Schema]:
+    """The objects that the arguments may be, each with its `properties`."""
+    for option in whole.options(whole.root):
+        if "enum" not in option:
+            yield option
+        for listed in option.get("enum", ()):
+            properties = {key: {"enum": [value]} for key, value in listed.items()}
+            yield {"properties": properties, "required": [*listed], "additionalProperties": False}
 
 
 def _types(whole: Simplified, schema: Simple) -> Schema:
@@ -65,7 +75,7 @@ class TaggedWriter:
         gap = self._strings.gap
         texts = (self._before_key, gap + self._before_key, closing, gap + closing)
         marks = Punctuation(*map(self._after_gap, texts))
-        return either(self._object(root, marks) for root in self._whole.options(self._whole.root))
+        return either(self._object(root, marks) for root in _roots(self._whole))
 
     def _after_gap(self, text: str) -> str:
         return self._lark.rule(" | ".join(self._lark.text(gap + text) for gap in self._gaps))
