@@ -95,7 +95,8 @@ def test_half_a_call_streams_in_pieces_and_is_left_out_of_a_whole_reply(serve_fa
     first, (second,), (stop, ending, _) = (events_of(frame.decode()) for frame in frames)
     assert [event["delta"]["partial_json"] for event in (first[1], second)] == ['{"port"', ': "Hu']
     assert stop == {"type": "content_block_stop", "index": 0}
-    assert (ending["delta"]["stop_reason"], renderer.reply()["content"]) == ("max_tokens", [])
+    assert ending["delta"]["stop_reason"] == "max_tokens"
+    assert renderer.reply()["content"] == [text("")]
 
 
 @pytest.mark.slow

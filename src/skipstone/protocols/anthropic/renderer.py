@@ -126,6 +126,8 @@ class MessageRenderer(Renderer):
         changes = self._stop_block()
         if self._index < 0:  # Clients read `content[0]` without looking.
             changes = self._start_block({"type": "text", "text": ""}) + self._stop_block()
+        elif not self._content:  # Its only block was a cut call, which a stream has sent.
+            self._content.append({"type": "text", "text": ""})
         reason = self._stop_reason(end, summary)
         sequence = end.stop_reason if reason == "stop_sequence" else None
         ending = {"stop_reason": reason, "stop_sequence": sequence}
