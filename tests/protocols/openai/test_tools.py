@@ -152,6 +152,13 @@ def test_the_older_functions_field_gets_one_function_call(serve_fake, stream):
     assert forced.choices[0].message.function_call.name == "get_tide"
 
 
+@pytest.mark.parametrize("custom", [{"name": "get_time"}, {"name": []}])
+def test_a_tool_s_type_alone_says_whether_it_is_custom(serve_fake, custom):
+    server = serve_fake(script=says(TWO_CALLS), **ROOMY)
+    (choice,) = complete(server, False, tools=[TOOLS[0] | {"custom": custom}, TOOLS[1]]).choices
+    assert [call.type for call in choice.message.tool_calls] == ["function", "function"]
+
+
 def test_a_custom_tool_is_called_with_plain_text(serve_fake):
     call = {"name": "shell", "arguments": {"input": 'echo "hi"\n'}}
     server = serve_fake(script=says(f"<tool_call>\n{json.dumps(call)}\n</tool_call>"), **ROOMY)

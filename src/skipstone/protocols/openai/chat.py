@@ -124,9 +124,7 @@ class _ChatRenderer(ChunkRenderer):
         self._body = body
         self._described_prompt = False
         self._custom_tools = {
-            tool["custom"].get("name")
-            for tool in body.tools or ()
-            if isinstance(tool.get("custom"), dict)
+            tool["custom"].get("name") for tool in body.tools or () if tool.get("type") == "custom"
         }
         self._custom_calls: dict[int, int] = {}  # By choice, the number of its open custom call.
 
