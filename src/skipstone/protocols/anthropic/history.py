@@ -9,8 +9,10 @@ from typing import Any
 from skipstone.errors import RequestError
 from skipstone.protocols.anthropic.signatures import omitted_thinking
 from skipstone.protocols.anthropic.volatile import clean_system_text, clean_user_text
+from skipstone.protocols.unread import unread_field_warnings
 from skipstone.protocols.wire import Json
 
+_MESSAGE_FIELDS = ("role", "content", "clear_at", "type", "id")
 _FAILED = "The call failed:"  # Templates have no field for `is_error`.
 
 
@@ -30,6 +32,8 @@ class History:
         self._add_system(_blocks(system, "system"), "system")
         for index, message in enumerate(messages):
             self._add_message(message, f"messages[{index}]", before_user=index < last_user)
+
+        self.warnings += unread_field_warnings(messages, _MESSAGE_FIELDS)
 
         # A last message of the assistant's is a prefill: the reply goes on from its text.
         self.prefilled = False

@@ -13,7 +13,7 @@ from skipstone.frontend.request import ChatRequest, CompletionRequest, Generatio
 from skipstone.loaded import LoadedModel
 from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import doc, unsupported
-from skipstone.protocols.ollama.history import as_messages, with_images
+from skipstone.protocols.ollama.history import MESSAGE_FIELDS, as_messages, with_images
 from skipstone.protocols.ollama.options import FIELD_NAMES, Options
 from skipstone.protocols.ollama.renderer import (
     LineRenderer,
@@ -22,6 +22,7 @@ from skipstone.protocols.ollama.renderer import (
     generate_shape,
     line,
 )
+from skipstone.protocols.unread import unread_field_warnings
 from skipstone.protocols.wire import Json
 from skipstone.types import Constraint
 
@@ -130,6 +131,7 @@ class OllamaChatBody(OllamaBody, kw_only=True):
 
     def to_request(self) -> ChatRequest:
         messages = as_messages(self.messages or ())
+        self.warnings.extend(unread_field_warnings(self.messages or (), MESSAGE_FIELDS))
         last = messages[-1][1] if messages else {}
         # As in Ollama, the reply goes on from a last message of the assistant's.
         prefilled = last.get("role") == "assistant" and not last.get("tool_calls")

@@ -7,6 +7,10 @@ from typing import Any
 from skipstone.errors import RequestError
 from skipstone.protocols.wire import Json
 
+MESSAGE_FIELDS = (
+    "role", "content", "thinking", "images", "tool_calls", "tool_name", "name", "tool_call_id"
+)  # fmt: skip
+
 
 def as_messages(messages: Sequence[Any]) -> list[tuple[str, Json]]:
     """Each message, paired with the request's field that it came from."""

@@ -22,10 +22,12 @@ from skipstone.protocols.openai.responses.output import OutputItems
 from skipstone.protocols.openai.responses.renderer import ResponsesRenderer
 from skipstone.protocols.openai.responses.tools import OfferedTools
 from skipstone.protocols.openai.responses.truncation import messages_that_fit
+from skipstone.protocols.unread import unread_field_warnings
 from skipstone.protocols.wire import Json
 from skipstone.text.tokenizer import PromptTooLongError
 
 _PLAIN_TEXT = {"type": "text"}
+_MESSAGE_FIELDS = ("role", "content", "type", "id", "status", "phase")
 _PREVIOUS = "previous_response_id"
 _NAMED_TYPES = 8  # In one warning.
 
@@ -125,9 +127,11 @@ class ResponsesBody(ConversationFields, kw_only=True):
             self._truncate(model, error.limit)
             generation = super().prepare(model)
         names = generation.options.field_names
+        messages = (item for item in self._new_items if item.get("type") in (None, "message"))
         generation.warnings = [
             *_left_out("runs no hosted tools, so the model was not offered", self._tools.hosted),
             *_left_out("cannot read items of these types, so it left out", self._history.dropped),
+            *unread_field_warnings(messages, _MESSAGE_FIELDS),
             *(_with_own_names(warning, names) for warning in generation.warnings),
         ]
         _ = self._save  # It encodes the input, which belongs off the event loop too.
