@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from skipstone.chat.prompt import ChatPrompt
 from skipstone.errors import RequestError
-from skipstone.frontend.errors import rename_fields
+from skipstone.frontend.errors import rename_fields, rename_mentions
 from skipstone.frontend.events import PreparedPrompt
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.infill import Infill
@@ -52,9 +52,8 @@ def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
     with rename_fields(field_names):
         request = _check(model, options, rendered.token_ids, params, markers)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
-    return Generation(
-        model, options, [request], [prompt], reply_format, [*rendered.warnings, *warnings]
-    )
+    repairs = [rename_mentions(text, options.field_names) for text in rendered.warnings]
+    return Generation(model, options, [request], [prompt], reply_format, [*repairs, *warnings])
 
 
 def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPrompt:
