@@ -183,7 +183,7 @@ COMMANDS = {
     f"--output --again --measure=True --no-measure=True --plot {BACKEND_FLAGS}",
     "bench quality": f"{BENCH_FLAGS} {QUALITY_FLAGS} --peer-command",
     "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-url --peer-command "
-    "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,speed",
+    "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,tools,speed",
     "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --idle-seconds=60 "
     "--checks=start,memory,idle,health,logprobs,growth --requests=2000",
 }

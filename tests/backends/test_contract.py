@@ -21,7 +21,12 @@ from tests.backends.torch.conftest import _torch_threads  # noqa: F401 (a fixtur
 from tests.tiny import CONFIG
 
 TOKENS = random_tokens(40)
-ASKING = {"quantization": "q6", "kv_cache_dtype": "int8", "speculate": "o/head"}
+ASKING = {
+    "quantization": "q6",
+    "kv_cache_dtype": "int8",
+    "speculate": "o/head",
+    "prefix_cache_dir": "prompts",
+}
 LIST_AND_SIZE = """
 import sys
 from skipstone.backends.registry import BACKENDS, Checkpoint, LoadOptions

@@ -83,7 +83,7 @@ def test_a_reply_needs_room_and_the_error_has_both_counts():
     assert check([1] * 49, max_tokens=10**12).params.max_tokens == 1
     assert check([1] * 50, max_tokens=0).params.max_tokens == 0
     for length, max_tokens in [(50, None), (50, 1), (51, 0)]:
-        with pytest.raises(RequestError, match=f"{length} tokens.* 50"):
+        with pytest.raises(RequestError, match=f"is 50 tokens.* has {length} tokens"):
             check([1] * length, max_tokens=max_tokens)
 
 

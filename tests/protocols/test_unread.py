@@ -24,3 +24,9 @@ def test_another_protocol_s_field_in_a_message_is_named(serve_fake, path):
     assert warnings(reasoning_content="", parts=None) == []
     (warning,) = warnings(reasoning_content="Hm.", parts=[{"text": "d"}])
     assert "`reasoning_content`, `parts`" in warning
+
+
+def test_ollama_s_images_in_a_chat_message_are_named(serve_fake):
+    messages = [{"role": "user", "content": "a", "images": ["AAAA"]}]
+    (warning,) = serve_fake().create(messages=messages, max_tokens=1).warnings
+    assert "`images`" in warning

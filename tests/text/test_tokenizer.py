@@ -161,7 +161,7 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content):
 
 def test_a_huge_text_is_refused_early_only_if_it_cannot_fit(smol):
     tokenizer = Tokenizer(smol)
-    with pytest.raises(PromptTooLongError, match="context holds 8192"):
+    with pytest.raises(PromptTooLongError, match="maximum context length is 8192"):
         tokenizer.encode("A word. " * 250_000, limit=8192)
     sparse = ("-" * 999 + "\n") * 80
     ids = tokenizer.encode(sparse)

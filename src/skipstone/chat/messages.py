@@ -45,6 +45,9 @@ def _normalize(message: object, index: int, losses: Losses) -> list[Message]:
     role = plain["role"]
     content = read_content(plain.get("content"), role, f"{where}.content", losses)
 
+    if plain.pop("images", None):  # Ollama's field, which its clients also send to other routes.
+        losses.add("This model reads only text, so a message's `images` were left out.", where)
+
     # Templates test for the key, so an empty list must go.
     listed = plain.pop("tool_calls", None) or []
     calls = [*content.calls, *(listed if isinstance(listed, list | tuple) else [listed])]

@@ -35,6 +35,8 @@ def post(server, path, **fields):
         ({"n_predict": 3}, "one"),
         ({"max_new_tokens": 3}, "one"),
         ({"n_predict": -1}, "one two three four five six"),
+        ({"max_completion_tokens": -1}, "one two three four five six"),
+        ({"max_output_tokens": -1}, "one two three four five six"),
         ({"stop_sequences": [" two"]}, "one"),
         ({"grammar": 'root ::= "yes"'}, "yes"),
         ({"regex": "no"}, "no"),

@@ -106,7 +106,7 @@ def test_a_bad_value_names_its_field(smol, path, name, value):
         (COMPLETIONS, {"prompt_embeds": "AA=="}, "prompt_embeds"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"top_logprobs": 99, "logprobs": True}, "top_logprobs"),
-        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
+        (CHAT, {"max_completion_tokens": -3}, "max_completion_tokens"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),

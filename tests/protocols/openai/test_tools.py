@@ -168,6 +168,8 @@ def test_a_custom_tool_is_called_with_plain_text(serve_fake):
     assert (call.type, call.custom.name, call.custom.input) == ("custom", "shell", 'echo "hi"\n')
     result = {"role": "tool", "tool_call_id": call.id, "content": "hi"}
     assert "echo" in prompt_of(server, [*user("Hi"), message, result], tools=tools)
+    for cut in ({"max_tokens": 60}, {"stop": "hi"}):
+        assert not complete(server, False, tools=tools, **cut).choices[0].message.tool_calls
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def _schemas(parser: ArgumentParser) -> None:
     parser.add_argument("--only", default="", metavar="PREFIX", help="use the ids that start so")
     _add_count(parser, "--stride", 1, "use every Nth of them")
     _add_count(parser, "--max-tokens", 512, "the most tokens in a reply")
-    _add_names(parser, "--checks", ("coverage", "replies", "speed"), "what to measure")
+    _add_names(parser, "--checks", ("coverage", "replies", "tools", "speed"), "what to measure")
     _add_peer_server(parser)
 
 

@@ -77,8 +77,9 @@ def translate_aliases(fields: Json, known: Collection[str], constrained: bool) -
         if used:
             del fields[alias]
 
-    if fields.get("max_tokens") in (-1, -2):  # llama.cpp's two ways to say "no limit".
-        fields["max_tokens"] = NO_TOKEN_LIMIT
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
+        if fields.get(name) in (-1, -2):  # llama.cpp's two ways to say "no limit".
+            fields[name] = NO_TOKEN_LIMIT
     if isinstance(pairs := fields.get("logit_bias"), list) and all(map(_is_id_and_bias, pairs)):
         fields["logit_bias"] = {str(id_): -100 if bias is False else bias for id_, bias in pairs}
     return spellings

@@ -176,23 +176,17 @@ class _ChatRenderer(ChunkRenderer):
             elif call := self._call_delta(update.index, event):
                 legacy = self._body.uses_functions
                 message = {"function_call": call["function"]} if legacy else {"tool_calls": [call]}
-                if (
-                    isinstance(event, CallStarted)
-                    or not messages
-                    or messages[-1].keys() != message.keys()
-                ):
+                if "id" not in call and messages and messages[-1].keys() == message.keys():
+                    accumulate(messages[-1], message)  # Pieces that come together share a chunk.
+                else:
                     messages.append(message)
-                else:  # Pieces of one call that come together share a chunk.
-                    accumulate(messages[-1], message)
         return messages
 
     def _call_delta(self, choice: int, event: Event) -> Json | None:
-        """A custom tool's input is sent whole, since it is a string inside the arguments' JSON."""
+        """A custom tool's call is sent whole or not at all, as half a script could be run."""
         match event:
-            case CallStarted(id_, name, number) if name in self._custom_tools:
+            case CallStarted(_, name, number) if name in self._custom_tools:
                 self._custom_calls[choice] = number
-                custom = {"name": name, "input": ""}
-                return {"index": number, "id": id_, "type": "custom", "custom": custom}
             case CallStarted(id_, name, number):
                 self._custom_calls.pop(choice, None)
                 function = {"name": name, "arguments": ""}
@@ -200,8 +194,9 @@ class _ChatRenderer(ChunkRenderer):
             case CallArguments() if choice not in self._custom_calls:
                 return {"index": event.number, "function": {"arguments": event.text}}
             case CallFinished(call) if choice in self._custom_calls:
-                text = str(call.arguments.get("input", ""))
-                return {"index": self._custom_calls[choice], "custom": {"input": text}}
+                number = self._custom_calls[choice]
+                custom = {"name": call.name, "input": str(call.arguments.get("input", ""))}
+                return {"index": number, "id": call.id, "type": "custom", "custom": custom}
         return None
 
     def _describe_prompt(self, update: Update) -> Json:
