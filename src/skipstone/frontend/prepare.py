@@ -52,8 +52,10 @@ def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
     with rename_fields(field_names):
         request = _check(model, options, rendered.token_ids, params, markers)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
-    repairs = [rename_mentions(text, options.field_names) for text in rendered.warnings]
-    return Generation(model, options, [request], [prompt], reply_format, [*repairs, *warnings])
+    warnings = [
+        rename_mentions(text, options.field_names) for text in (*rendered.warnings, *warnings)
+    ]
+    return Generation(model, options, [request], [prompt], reply_format, warnings)
 
 
 def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPrompt:

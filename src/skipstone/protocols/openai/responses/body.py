@@ -1,6 +1,5 @@
 """`/v1/responses`: a chat in the shapes of OpenAI's Responses API."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -126,13 +125,12 @@ class ResponsesBody(ConversationFields, kw_only=True):
                 raise
             self._truncate(model, error.limit)
             generation = super().prepare(model)
-        names = generation.options.field_names
         messages = (item for item in self._new_items if item.get("type") in (None, "message"))
         generation.warnings = [
             *_left_out("runs no hosted tools, so the model was not offered", self._tools.hosted),
             *_left_out("cannot read items of these types, so it left out", self._history.dropped),
             *unread_field_warnings(messages, _MESSAGE_FIELDS),
-            *(_with_own_names(warning, names) for warning in generation.warnings),
+            *generation.warnings,
         ]
         _ = self._save  # It encodes the input, which belongs off the event loop too.
         return generation
@@ -274,8 +272,3 @@ def _left_out(reason: str, types: Collection[str]) -> list[str]:
     named = ", ".join(f"`{kind[:40]}`" for kind in list(types)[:_NAMED_TYPES])
     more = " and others" if len(types) > _NAMED_TYPES else ""
     return [f"This server {reason} {named}{more}."] if types else []
-
-
-def _with_own_names(warning: str, names: Mapping[str, str]) -> str:
-    """The frontend counts messages and tools as it got them, which is not as they were sent."""
-    return re.sub(r"\b(messages|tools)\[\d+\]", lambda old: names.get(old[0], old[0]), warning)
