@@ -112,9 +112,15 @@ def _merge_stream(route: str, text: str) -> Json:
         for choice in chunk.pop("choices", ()):
             if "delta" in choice:
                 choice["message"] = choice.pop("delta")
+                # The pieces of one call share its index.
+                calls = choice["message"].get("tool_calls", ())
+                choice["message"]["tool_calls"] = {call.pop("index"): call for call in calls}
             index = choice.pop("index")
             choices[index] = _concatenate(choices.get(index), choice)
         reply |= {key: value for key, value in chunk.items() if value is not None}
+    for choice in choices.values():
+        if message := choice.get("message"):
+            message["tool_calls"] = list(message["tool_calls"].values())
     return reply | {"choices": [choices[index] for index in sorted(choices)]}
 
 

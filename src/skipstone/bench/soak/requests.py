@@ -79,7 +79,7 @@ def bad_request(rng: Random) -> tuple[str, bytes, int]:
             (COMPLETIONS, b'{"prompt": "a", "guided_json": {"$ref": "#"}}', 400),
             (COMPLETIONS, b'{"prompt": "a", "model": "m%d"}' % rng.getrandbits(32), 404),
             (CHAT, b'{"messages": []}', 400),
-            (CHAT, b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400),
+            (CHAT, b'{"messages": [{"role": "user", "content": "a"}], "top_logprobs": 2}', 400),
             (CHAT, b"[" * 5000, 400),
             (RESPONSES, b'{"input": "a", "previous_response_id": "resp_1"}', 400),
             (f"/v1/nothing-{rng.getrandbits(32)}", b"{}", 404),
