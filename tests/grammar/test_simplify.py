@@ -14,6 +14,7 @@ import pytest
 
 from skipstone import Constraint, RequestError
 from skipstone.grammar.compiler import GrammarCompiler
+from skipstone.grammar.probe import schema_problem
 from skipstone.grammar.simplify.simplifier import simplify
 from tests.fake_backend import END
 from tests.grammar.pieces import PIECES, WIDTH, run
@@ -131,8 +132,11 @@ def test_pydantic_s_types_lose_only_what_no_grammar_can_check():
         tree: Branch
         price: decimal.Decimal
 
+    expected = [("uniqueItems", "tags")]
+    if schema_problem(STRING | {"format": "uri"}):  # llguidance 1.5 lacks this format.
+        expected.append(("format", "url"))
     losses = simplify(Everything, exact=False).losses
-    assert [loss for loss in losses if loss != ("pattern", "price")] == [("uniqueItems", "tags")]
+    assert [loss for loss in losses if loss != ("pattern", "price")] == expected
 
 
 def test_an_exact_constraint_takes_the_rewrites_and_nothing_else():

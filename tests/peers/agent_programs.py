@@ -118,7 +118,8 @@ async def run_instructor(stream):
             request = {"model": MODEL, "messages": messages, "response_model": TideQuery}
             request |= {"max_tokens": 80, "extra_body": {"temperature": 0}}
             if stream:
-                *_, query = client.create_partial(**request)
+                # Streamed, it validates parsed values, and strict pydantic takes no list for a set.
+                *_, query = client.create_partial(**request, strict=False)
             else:
                 query = client.create(**request)
             answers.append(get_tide(query.port))
