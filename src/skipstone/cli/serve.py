@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from skipstone.cli.options import cluster, common, compat, export, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
-from skipstone.load_options import LoadOptions
+from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
@@ -122,6 +122,11 @@ def _open_models(args: argparse.Namespace) -> "ModelPool":
     if args.model is not None:
         resident = _load_now(load, args.model)
         resident.name = next((name for name in aliases if name != ANY_NAME), resident.name)
+    elif args.prefix_cache_dir is not None:
+        from skipstone.cache.disk.folder import PrefixFolder
+
+        # Refuses an unusable folder now. Otherwise the server would start, and fail every load.
+        PrefixFolder(Path(args.prefix_cache_dir), DEFAULT_PREFIX_CACHE_DIR_SIZE)
     return ModelPool(resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout)
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import shutil
+import subprocess
 import sys
 import time
 from contextlib import chdir, closing
@@ -168,6 +169,17 @@ def test_a_batch_job_is_the_same_with_the_folder(tiny_model, tmp_path):
 def test_options_that_cannot_be_honoured_are_refused(tiny_model, tmp_path, options, message):
     with pytest.raises(ConfigError, match=message):
         LLM(tiny_model, progress=False, **{"prefix_cache_dir": tmp_path} | options)
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_a_server_does_not_start_with_a_file_for_its_folder(tiny_model, tmp_path, on_demand):
+    (file := tmp_path / "notes").write_text("mine")
+    model = f"--allowed-models={tiny_model}" if on_demand else tiny_model
+    argv = [sys.executable, "-m", "skipstone", "serve", model, "--port=0", "--threads=1"]
+    argv += [f"--prefix-cache-dir={file}"]
+    result = subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False)
+    assert (result.returncode, result.stdout, file.read_text()) == (1, "", "mine")
+    assert f"{file} is not a folder. Give" in result.stderr
 
 
 @pytest.mark.slow

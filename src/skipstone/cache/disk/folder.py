@@ -57,10 +57,12 @@ class PrefixFolder:
             self.path = path.expanduser().absolute() / SUBFOLDER
             self._create()
         except (OSError, RuntimeError, ValueError) as error:
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            if isinstance(error, FileExistsError):  # "File exists" would read as if it must be new.
+                cause = f"{error.filename} is not a folder"
             raise ConfigError(
-                f"Cannot keep the prefix cache in {path}: "
-                f"{getattr(error, 'strerror', None) or error}. Give `prefix_cache_dir` a folder "
-                "that you may write to."
+                f"Cannot keep the prefix cache in {path}: {cause}. Give `prefix_cache_dir` "
+                "(--prefix-cache-dir) a folder that you may write to."
             ) from error
 
     def read(self, name: Name, data: Bytes) -> bool:
