@@ -56,6 +56,32 @@ def test_a_key_is_needed_on_every_route_but_health_and_the_playground(serve_fake
         server.ask("Hi")
 
 
+def test_an_unknown_path_fails_in_the_format_of_the_routes_beside_it(serve_fake):
+    server = serve_fake(ServerSettings(api_keys=["secret"]))
+    formats = {
+        ("error",): ["/api", "/api/pull", "/api/blobs/sha256:0", "/api/chat/a/b/c/d/e/f"],
+        ("type", "error"): ["/v1/messages/batches", "/v1/messages/batches/a/results"],
+        ("error", "detail"): ["/apis", "/v1", "/v1/embeddings", "/v1/messages2", "/a/api/chat"],
+    }
+    for keys, paths in formats.items():
+        for path in paths:
+            for key, status in (("secret", 404), ("wrong", 401)):
+                response = server.http.post(path, headers={"x-api-key": key})
+                assert (response.status_code, tuple(response.json())) == (status, keys), path
+
+
+def test_a_wrong_method_is_told_all_those_of_its_path(serve_fake):
+    server = serve_fake()
+    for path, allowed in (
+        ("/v1/responses/a", "DELETE, GET, HEAD"),
+        ("/v1/responses/a/input_items", "GET, HEAD"),
+        ("/v1/responses/input_tokens", "POST"),
+    ):
+        response = server.http.put(path)
+        assert response.headers["allow"] == allowed
+        assert error_of(response, 405)["message"].endswith(f"Use {allowed}.")
+
+
 @pytest.mark.parametrize(
     ("header", "value", "status"),
     [

@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from skipstone.protocols.openai.errors import error_body
-from skipstone.server.http.exchange import Exchange
-from skipstone.server.http.routing import Endpoint
+from skipstone.server.http.exchange import Exchange, header
+from skipstone.server.http.routing import Endpoint, ErrorFormats
 from skipstone.server.state import ServerState
 
 logger = logging.getLogger(__name__)
@@ -17,20 +16,23 @@ _POLLED = ("/health", "/metrics")  # Their successes are logged only at the debu
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp, state: ServerState, routes: Iterable[Endpoint]) -> None:
+    def __init__(self, app: ASGIApp, state: ServerState, routes: Sequence[Endpoint]) -> None:
         self._app = app
         self._state = state
-        self._routes = {route.path: route for route in routes}
+        self._paths = {route.path for route in routes}
+        self._error_formats = ErrorFormats(routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, status = self._routes.get(scope["path"]), 0
-        exchange = Exchange(self._state, scope, send, route.error_format if route else error_body)
+        exchange = Exchange(self._state, scope, send, self._error_formats.of(scope["path"]))
+        status = 0
 
         def add_request_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+                if header(scope, b"anthropic-version"):  # Anthropic's clients read this name.
+                    message["headers"].append((b"request-id", exchange.id.encode()))
             return send(message)
 
         try:
@@ -42,7 +44,7 @@ class AccessLog:
     def _log(self, scope: Scope, exchange: Exchange, status: int) -> None:
         # Only routes' paths are logged. Any other is the client's text, and might be private.
         path = scope["path"]
-        if path not in self._routes:
+        if path not in self._paths:
             path = getattr(scope.get("route"), "path_format", "(unknown)")
         level = logging.DEBUG if path in _POLLED and status == 200 else logging.INFO
         if logger.isEnabledFor(level):

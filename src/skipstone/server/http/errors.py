@@ -31,11 +31,16 @@ async def _crashed(request: Request, error: Exception) -> Response:
 async def _not_routed(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path, headers = request.scope["path"][:200], error.headers or {}
+    routes = request.app.routes
     if error.status_code == 404:
-        known = ", ".join(route.path for route in request.app.routes)
+        known = ", ".join(dict.fromkeys(route.path_format for route in routes))
         message = f"There is no route {path}. The routes are {known}."
     elif error.status_code == 405:
-        message = f"{path} does not take {request.method}. Use {headers.get('Allow')}."
+        # Each method of a path is a route of its own, and Starlette lists only the first route's.
+        same_path = (route for route in routes if route.path == request.scope["route"].path)
+        allowed = ", ".join(sorted(method for route in same_path for method in route.methods))
+        message = f"{path} does not take {request.method}. Use {allowed}."
+        headers = {"Allow": allowed}
     else:
         message = error.detail
     return error_response(request.scope, ApiError(error.status_code, message, headers=headers))

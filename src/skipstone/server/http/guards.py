@@ -30,7 +30,7 @@ def add_guards(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
         allow_origin_regex=_APP_ORIGIN.pattern,
         allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
-        expose_headers=("x-request-id", "retry-after"),
+        expose_headers=("x-request-id", "request-id", "retry-after"),
     )
     return _BrowserGuard(app, settings)
 
