@@ -229,6 +229,8 @@ def test_what_is_left_out_is_named_in_a_warning(serve_fake, stream, fields, name
         ({"stop_sequences": [""]}, "`stop_sequences`"),
         ({"tools": [WEB_SEARCH, {"input_schema": {}}]}, "`tools[1]`"),
         ({"tools": [{"name": "a", "input_schema": []}]}, "`input_schema`"),
+        ({"tools": [{"name": "a", "parameters": PORT}]}, "`input_schema`"),
+        ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "`input_schema`"),
         ({"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "`web_search`"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "'other'"),
         ({"thinking": {"type": "enabled", "budget_tokens": -2}}, "`thinking.budget_tokens`"),
@@ -294,6 +296,36 @@ def test_tokens_are_counted_as_a_reply_counts_them_even_past_the_context(serve_f
         count = client.messages.count_tokens
         assert count(model="fake", **request).input_tokens == usage.input_tokens
         assert count(model="fake", messages=user("x" * 5000)).input_tokens == 5001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [WEB_SEARCH, GET_TIDE], "tool_choice": {"type": "any"}},
+        {"tools": TOOLS, "tool_choice": {"type": "auto", "disable_parallel_tool_use": True}},
+        {"thinking": {"type": "disabled"}},
+        {"messages": [*user([{"type": "image"}]), *assistant("It is")]},
+    ],
+)
+def test_a_count_has_the_warnings_of_a_reply(serve_fake, fields):
+    server = serve_fake(**ROOMY | {"template": THINKER})
+    request = {"messages": user([{"type": "image"}]), "system": "Be brief.", **fields}
+    message = create(server, False, max_tokens=1, **request)
+    with client_of(server) as client:
+        count = client.messages.count_tokens(model="fake", **request)
+    assert (count.input_tokens, count.warnings) == (message.usage.input_tokens, message.warnings)
+    assert "`messages[0]" in count.warnings[-1]
+
+
+def test_the_client_has_the_id_of_a_request(serve_fake):
+    server = serve_fake()
+    with client_of(server) as client:
+        message = client.messages.create(model="fake", messages=user("Hi"), max_tokens=1)
+        with pytest.raises(anthropic.NotFoundError) as caught:
+            client.messages.batches.list(extra_headers={"x-request-id": "mine"})
+    assert message._request_id == message.id
+    assert caught.value.request_id == "mine"
 
 
 def test_a_real_model_goes_round_a_tool_loop(smol, stream):

@@ -36,6 +36,10 @@ class Tools:
         self._built_in: list[str] = []  # Anthropic runs these, or trains its models on them.
         for where, tool in given:
             name = _name(tool, where)
+            if "input_schema" not in tool and tool.keys() & {"function", "parameters"}:
+                raise RequestError(
+                    f"`{where}` is in OpenAI's form. Give it a `name` and an `input_schema`.", where
+                )
             if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
                 self._built_in.append(name or str(tool["type"]))
             elif not removed.get(name):

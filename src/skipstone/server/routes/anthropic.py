@@ -3,7 +3,6 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from skipstone.frontend.prepare import chat_token_ids
 from skipstone.protocols.anthropic.errors import error_body
 from skipstone.protocols.anthropic.messages import CountTokensBody, MessagesBody
 from skipstone.protocols.anthropic.replies import CountTokensReply, MessageReply
@@ -27,8 +26,7 @@ async def count_tokens(http: Request) -> Response:
     """Count the prompt tokens of a `/v1/messages` request, even if they overflow the context."""
     body = await read_body(http, CountTokensBody)
     model = await hold_model(http, body.model)
-    token_ids = await run_in_thread(http, lambda: chat_token_ids(model, body.to_request()))
-    reply = CountTokensReply(input_tokens=len(token_ids))
+    reply = CountTokensReply(input_tokens=await run_in_thread(http, lambda: body.count(model)))
     if body.warnings:
         reply["warnings"] = body.warnings
     return JsonResponse(reply)
