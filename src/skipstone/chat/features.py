@@ -9,23 +9,16 @@ from typing import Any, NamedTuple
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, ReasoningFormat
 from skipstone.chat.formats.base import CallFormat
 from skipstone.chat.history import Message, as_glm4_turns, as_parts
+from skipstone.chat.rules import PROBE_QUESTION, PROBE_TOOLS
 from skipstone.chat.settings import ChatSettings
 from skipstone.chat.template import ChatTemplate
 from skipstone.errors import RequestError
 from skipstone.text.tokenizer import Tokenizer
 
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key."}},
-    "required": ["key"],
-}
-_FUNCTION = {"name": "probe", "description": "probe-purpose", "parameters": _PARAMETERS}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
 _CALL = {"name": "probe", "arguments": {"key": "probe-value"}}
 _SYSTEM: Message = {"role": "system", "content": "probe-rule"}
-_QUESTION: Message = {"role": "user", "content": "probe-question"}
 _EXCHANGE: list[Message] = [
-    _QUESTION,
+    PROBE_QUESTION,
     {
         "role": "assistant",
         "content": "",
@@ -47,16 +40,16 @@ class ToolSupport(NamedTuple):
 
 def wants_parts(template: ChatTemplate) -> bool:
     """Whether the template reads content only as lists of parts, as some vision models' do."""
-    if "probe-question" in _try_render(template, [_QUESTION]):
+    if "probe-question" in _try_render(template, [PROBE_QUESTION]):
         return False
-    return "probe-question" in _try_render(template, as_parts([_QUESTION]))
+    return "probe-question" in _try_render(template, as_parts([PROBE_QUESTION]))
 
 
 def knows_developer(template: ChatTemplate) -> bool:
     """Many templates print any role, so the source must also name the developer role."""
     if not any(template.mentions(f"{quote}developer{quote}") for quote in "'\""):
         return False
-    return "probe-rule" in _try_render(template, [_SYSTEM | {"role": "developer"}, _QUESTION])
+    return "probe-rule" in _try_render(template, [_SYSTEM | {"role": "developer"}, PROBE_QUESTION])
 
 
 def reasoning_format(
@@ -78,11 +71,11 @@ def tool_support(template: ChatTemplate, settings: ChatSettings, *, parts: bool)
     def has_history(text: str) -> bool:
         return "probe-value" in text and "probe-result" in text
 
-    system = "probe-rule" in shown([_SYSTEM, _QUESTION])
+    system = "probe-rule" in shown([_SYSTEM, PROBE_QUESTION])
     glm4, chosen = CALL_FORMATS["glm4"], CALL_FORMATS.get(settings.tool_call_parser or "")
-    text = shown(_EXCHANGE, tools=_TOOLS)
+    text = shown(_EXCHANGE, tools=PROBE_TOOLS)
     if not has_history(text) and chosen in (None, glm4):
-        turns = shown(as_glm4_turns(_EXCHANGE, _TOOLS), tools=_TOOLS)
+        turns = shown(as_glm4_turns(_EXCHANGE, PROBE_TOOLS), tools=PROBE_TOOLS)
         if has_history(turns) and re.search(glm4.signature, turns):
             return ToolSupport(glm4, "probe-purpose" in turns, True, True, system)
 

@@ -4,17 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from skipstone.chat.cursor import (
-    MAX_DEPTH,
-    SPACE,
-    Cursor,
-    Emit,
-    MalformedError,
-    Reading,
-    parse_json,
-)
+from skipstone.chat.cursor import SPACE, Cursor, Emit, Reading, parse_json
 from skipstone.chat.formats.base import CallFormat, CallSink, Schemas, read_name, to_json
-from skipstone.chat.formats.values import SCALAR, copy_bare_string
+from skipstone.chat.formats.values import SCALAR, copy_bare_string, copy_listed
 
 _QUOTE = '<|"|>'
 _KEY = re.compile(r"[^:,{}\[\]<]*")
@@ -46,18 +38,9 @@ class Gemma4(CallFormat):
 
 def _copy_items(cursor: Cursor, emit: Emit, closings: str) -> Reading[None]:
     """Read the rest of an object or array. `closings` ends all that are open, innermost first."""
-    if len(closings) > MAX_DEPTH:
-        raise MalformedError
-    closing = closings[0]
-    yield from cursor.run(SPACE)
-    mark = yield from cursor.accept(closing)
-    while mark != closing:
-        if mark:
-            emit(", ")
-        if closing == "}":
-            emit(f"{to_json((yield from _key(cursor)))}: ")
-        yield from _copy_value(cursor, emit, closings)
-        mark = yield from cursor.expect(",", closing)
+    return copy_listed(
+        cursor, emit, closings[0], len(closings), _key, lambda: _copy_value(cursor, emit, closings)
+    )
 
 
 def _copy_value(cursor: Cursor, emit: Emit, closings: str) -> Reading[None]:

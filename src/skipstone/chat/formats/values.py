@@ -44,6 +44,20 @@ def copy_json(cursor: Cursor, emit: Emit, depth: int = 0) -> Reading[None]:
 
 def copy_items(cursor: Cursor, emit: Emit, closing: str, depth: int = 1) -> Reading[None]:
     """Read the rest of a JSON object or array that has opened. `closing` is not passed on."""
+    return copy_listed(
+        cursor, emit, closing, depth, read_key, lambda: copy_json(cursor, emit, depth)
+    )
+
+
+def copy_listed(
+    cursor: Cursor,
+    emit: Emit,
+    closing: str,
+    depth: int,
+    key_reader: Callable[[Cursor], Reading[str]],
+    copy_value: Callable[[], Reading[None]],
+) -> Reading[None]:
+    """As `copy_items`, for a syntax that has JSON's punctuation but its own keys and values."""
     if depth > MAX_DEPTH:
         raise MalformedError
     yield from cursor.run(SPACE)
@@ -52,8 +66,8 @@ def copy_items(cursor: Cursor, emit: Emit, closing: str, depth: int = 1) -> Read
         if mark:
             emit(", ")
         if closing == "}":
-            emit(f"{to_json((yield from read_key(cursor)))}: ")
-        yield from copy_json(cursor, emit, depth)
+            emit(f"{to_json((yield from key_reader(cursor)))}: ")
+        yield from copy_value()
         mark = yield from cursor.expect(",", closing)
 
 
