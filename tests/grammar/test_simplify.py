@@ -15,6 +15,7 @@ import pytest
 from skipstone import Constraint, RequestError
 from skipstone.grammar.compiler import GrammarCompiler
 from skipstone.grammar.probe import schema_problem
+from skipstone.grammar.simplify import unions
 from skipstone.grammar.simplify.simplifier import simplify
 from tests.fake_backend import END
 from tests.grammar.pieces import PIECES, WIDTH, run
@@ -199,3 +200,28 @@ def test_a_validator_agrees_with_random_schemas_where_nothing_is_lost():
             if before.is_valid(value) or not simple.losses:
                 assert after.is_valid(value) == before.is_valid(value), (schema, value)
     assert lossless > 60
+
+
+def test_a_one_of_compares_each_pair_of_shared_subschemas_once(monkeypatch):
+    def level(value):
+        keys = [f"k{number}" for number in range(20)]
+        return {"type": "object", "properties": dict.fromkeys(keys, value), "required": keys}
+
+    definitions = {"inner": level(STRING), "outer": level({"$ref": "#/$defs/inner"})}
+    shared = level({"$ref": "#/$defs/outer"})
+    options = [{"allOf": [shared, tagged(kind)]} for kind in "ab"]
+    schema = {"$defs": definitions, "oneOf": options}
+    monkeypatch.setattr(unions, "_MAX_COMPARISONS", 200)
+    assert simplify(schema, exact=True).losses == []
+    monkeypatch.setattr(unions, "_MAX_COMPARISONS", 20)
+    assert simplify(schema, exact=True).losses == [("oneOf", "")]
+
+
+def test_matching_keys_against_patterns_counts_towards_the_limit():
+    schema = {
+        "properties": {f"k{number}": True for number in range(2000)},
+        "allOf": [{"patternProperties": {"^x": True}} for _ in range(10)],
+    }
+    schema["allOf"][0]["patternProperties"] = {f"^p{number}$": True for number in range(100)}
+    with pytest.raises(RequestError, match="too many subschemas"):
+        simplify(schema, exact=False)

@@ -32,6 +32,9 @@ class Builder(Protocol):
 
     def lose(self, keyword: str, place: str) -> None: ...
 
+    def count(self, steps: int) -> None:
+        """Raise a RequestError if the schema has now taken too many."""
+
 
 def array(builder: Builder, parts: Sequence[Schema], place: str) -> Simple:
     def at(index: int) -> list[Any]:
@@ -67,7 +70,12 @@ def object_(builder: Builder, parts: Sequence[Schema], place: str) -> Simple:
     if names is not None and all("enum" in option for option in names):
         keys |= dict.fromkeys(key for option in names for key in option["enum"])
         closed, patterns = True, {}
-    if len(keys) - len(required) > MAX_ALTERNATIVES:
+    too_wide = len(keys) - len(required) > MAX_ALTERNATIVES
+    # Each key is matched against each part's patterns.
+    builder.count(
+        len(required if too_wide else keys) * sum(len(p["patternProperties"]) for p in parts)
+    )
+    if too_wide:
         builder.lose("properties", place)
         kept = {key: _for_key(parts, key) for key in required}
         parts = [{"properties": {key: {"allOf": each} for key, each in kept.items()}}]

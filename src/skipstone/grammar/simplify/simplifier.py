@@ -9,7 +9,7 @@ from skipstone.grammar.simplify import containers, scalars
 from skipstone.grammar.simplify.keywords import MALFORMED, TYPES, allows_all, own_keywords, type_of
 from skipstone.grammar.simplify.references import References
 from skipstone.grammar.simplify.result import Loss, Schema, Simple, Simplified
-from skipstone.grammar.simplify.unions import are_disjoint, endless
+from skipstone.grammar.simplify.unions import Overlaps, endless
 
 _MAX_STEPS = 200_000  # Subschemas visited, counting each visit. It bounds the time.
 _MAX_DEPTH = 80  # Of values within values, through references. It bounds the stack.
@@ -70,10 +70,11 @@ class _Simplifier:
         while stuck := [each for each in endless(definitions) if definitions[each] is not False]:
             definitions[stuck[0]] = self._loosened(stuck[0])
             self.lose("$ref", self._places[stuck[0]])
-            self._count(len(definitions))
+            self.count(len(definitions))
+        overlaps = Overlaps(self._whole)
         for options, place in self._one_ofs:
-            self._count(len(options) ** 2 // 8)
-            if not are_disjoint(self._whole, options):
+            self.count(len(options) ** 2 // 8)
+            if not overlaps.are_disjoint(options):
                 self.lose("oneOf", place)
         return Simplified(root, definitions, list(dict.fromkeys(self._whole.losses)))
 
@@ -108,7 +109,7 @@ class _Simplifier:
     def lose(self, keyword: str, place: str) -> None:
         self._whole.losses.append(Loss(keyword, place))
 
-    def _count(self, steps: int) -> None:
+    def count(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MAX_STEPS:
             raise constraint_error("The schema combines too many subschemas. Make it smaller.")
@@ -125,7 +126,7 @@ class _Simplifier:
         parts, unions, seen = dict(start.parts), dict(start.unions), set()
         pending = list(reversed(schemas))
         while pending:
-            self._count(1)
+            self.count(1)
             schema = pending.pop()
             if schema is False:
                 parts[id(_NEVER)] = _NEVER
@@ -273,7 +274,7 @@ class _Simplifier:
                 scalar_schemas[kind] = self._typed(kind, parts, place)
         for value in values:
             scalar = scalar_schemas.get(type_of(value), {"type": "any"})
-            self._count(1 if scalar and len(scalar) == 1 else 10)
+            self.count(1 if scalar and len(scalar) == 1 else 10)
             kept += [value] if scalars.fits(value, scalar) else []
         return {"enum": kept} if kept else False
 
@@ -281,7 +282,7 @@ class _Simplifier:
         def lose(keyword: str) -> None:
             self.lose(keyword, place)
 
-        self._count(5)
+        self.count(5)
         self._lose_any(containers.UNENFORCED.get(kind, ()), parts, place)
         match kind:
             case "object":
