@@ -262,3 +262,20 @@ def test_random_walks_make_only_valid_strict_calls(model_for, name):
     assert (found["relaxed"], found["strict_refused"]) == (["set"], ["set"])
     assert found["walks_finished"] >= 4
     assert not found["invalid_calls"]
+
+
+@pytest.mark.parametrize(
+    "head", ['{"name": "f"', '{"name":"f"', '{\n  "name": "f"', '{"type": "function", "name": "f"']
+)
+def test_a_call_with_no_marker_is_held_to_its_schema_however_it_opens(model_for, head):
+    model, form = model_for("llama3_json"), CALL_FORMATS["llama3_json"]
+    parameters = {"properties": {"n": INTEGER}, "required": ["n"]}
+    tool_set = resolve_tools([{"function": {"name": "f", "parameters": parameters}}], "auto")
+    reply = ReplyFormat(call_format=form, tool_set=tool_set, schemas=tool_set.schemas)
+    constraint = tool_grammars.tool_constraint(model, reply).constraint
+    read = model.compiler.reader(constraint, (form.opening,))
+    good = head + ', "parameters": {"n": 1}}'
+    assert read(good) is None
+    assert ReplyParser(reply).push(good, "stop")[-1] == Call("f", {"n": 1})
+    assert read(head + ', "parameters": {"n": "one"}}') is not None
+    assert read(head.replace('"f"', '"Ada"') + ', "born": 1815}') is None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from skipstone.chat.formats.base import CallFormat, Schemas
+from skipstone.chat.formats.base import CallFormat, Schemas, to_json
 from skipstone.chat.formats.json_calls import Glm4, MistralArray
 from skipstone.chat.parser import ReplyFormat
 from skipstone.errors import RequestError
@@ -26,6 +26,8 @@ from skipstone.types import Constraint
 
 # A reply may be a call or a JSON answer only while the lexer splits both at the same places.
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |[{}]|[^"{}]+|"')
+# Llama also starts a call with other spacing, or with its type, and the parser reads those too.
+_BEFORE_JSON_NAME = r'/\{ ("type" : "function" , )?"name" : /'.replace(" ", r"[ \t\r\n]*")
 
 
 class ToolConstraint(NamedTuple):
@@ -195,10 +197,10 @@ class _CallGrammar:
         more = "" if separator is None else f"({lark.text(separator)} {self._call()})*"
         heads, options = [], []
         for name, arguments in self._arguments.items():
-            head = call_format.begin(name).removesuffix(after_name[1:])
-            spelt = lark_literal(head)
             if isinstance(call_format, Glm4):  # GLM-4-0414's template has a space after the name.
                 spelt = rf'{lark_literal(name)} " "? "\n"'
+            else:
+                spelt = f"{_BEFORE_JSON_NAME} {lark_literal(to_json(name))}"
             heads.append(lark.terminal(rf"/[ \t\r\n]*/ {spelt}"))
             rest = f"{lark.text(after_name[1:])} {arguments}"
             options.append(f"{heads[-1]} {rest} {'' if self._format.one_call else more}")
