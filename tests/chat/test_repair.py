@@ -349,3 +349,11 @@ def test_the_operators_effort_is_fitted_too():
     chat = builder(refusing("low", "xhigh") + STRICT["no system"])
     chat.configure(ChatSettings(template_kwargs={"reasoning_effort": "high"}))
     assert bytes(chat.prompt([ASK, ASK]).token_ids) == b"xhigh<user>Q\n\nQ</><assistant>"
+
+
+@pytest.mark.parametrize("field", [{"text": "Noon"}, {"parts": [{"text": "Noon"}]}])
+def test_an_assistant_s_text_in_an_unknown_field_is_not_lost_in_silence(field):
+    _, warnings = render("lenient", [ASK, {"role": "assistant", **field}, ASK])
+    assert f"may not see its {next(iter(field))!r}. See `messages[1]`." in warnings
+    assert render("lenient", [ASK, REPLY | field, ASK])[1] == ""
+    assert render("lenient", [ASK, said("assistant", "", name="Ada", annotations=[]), ASK])[1] == ""

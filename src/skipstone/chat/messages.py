@@ -6,7 +6,7 @@ from typing import Any
 
 from skipstone.chat.cursor import MalformedError, parse_json
 from skipstone.chat.history import Message, join_texts
-from skipstone.chat.losses import Losses
+from skipstone.chat.losses import Losses, quoted
 from skipstone.chat.parts import as_text, first_of, flatten, read_content
 from skipstone.chat.tools import check_json
 from skipstone.errors import RequestError
@@ -67,12 +67,24 @@ def _normalize(message: object, index: int, losses: Losses) -> list[Message]:
     if reasoning := join_texts(*dict.fromkeys([given, *content.thoughts])):
         plain.update(reasoning_content=reasoning, reasoning=reasoning)
 
+    if not (plain["content"] or reasoning or calls or content.results):
+        _report_unread(plain, where, losses)
     if not content.results:
         return [plain]
     for result in content.results:
         result["tool_call_id"] = result["tool_call_id"] or plain.get("tool_call_id", "")
     rest = [plain] if plain["content"] or reasoning or "tool_calls" in plain else []
     return rest + content.results if role == "assistant" else content.results + rest
+
+
+def _report_unread(message: Message, where: str, losses: Losses) -> None:
+    """In a message that says nothing else, an unknown field is likely its misspelt `content`."""
+    for key, value in message.items():
+        if key not in _BESIDE_CONTENT and value and isinstance(value, str | list):
+            losses.add(
+                f"A message has no `content`, so the model may not see its {quoted(str(key))}.",
+                where,
+            )
 
 
 def _checked_fields(message: object, where: str) -> Message:
