@@ -126,6 +126,12 @@ def _as_function(custom: object, where: str) -> tuple[dict[str, Any], InputGramm
     return _check_tool(tool, where), grammar
 
 
+def whole_input(arguments: Mapping[str, object]) -> str:
+    """A custom tool's text. A model that no grammar holds may give other arguments in its place."""
+    text = arguments.get(CUSTOM_INPUT)
+    return text if isinstance(text, str) else json.dumps(arguments, ensure_ascii=False)
+
+
 def _input_grammar(form: object, where: str) -> InputGrammar | None:
     match form:
         case None | {"type": "text"}:

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from skipstone.protocols.openai.responses import history
 from skipstone.protocols.openai.responses.custom_input import InputDecoder
 from tests.protocols.openai.test_responses import RESPONSES, WEB, prompted, respond, typed_events_of
 from tests.protocols.openai.test_tools import TIDE
@@ -225,3 +226,24 @@ def test_a_damaged_request_is_answered_or_refused_but_never_crashes(serve_fake):
             assert server.http.get(f"{RESPONSES}/{reply.json()['id']}/input_items").is_success
         statuses.add(reply.status_code)
     assert statuses == {200, 400}
+
+
+def test_a_stored_local_shell_output_still_names_its_call(serve_fake):
+    server = serve_fake(script=says("Done"), **ROOMY)
+    calls = [{"type": "local_shell_call", "call_id": id_, "action": {}} for id_ in "ab"]
+    outputs = [{"type": "local_shell_call_output", "id": id_, "output": id_ * 3} for id_ in "ba"]
+    first = respond(server, False, input=[*user("Hi"), *calls, *outputs])
+    prompt, reply = prompted(server, input="More", previous_response_id=first.id)
+    assert prompt.index("aaa") < prompt.index("bbb")
+    assert "warnings" not in reply
+
+
+@pytest.mark.parametrize("role", ["assistant", "system"])
+def test_a_long_run_of_one_role_is_not_read_again_for_each_message(monkeypatch, role):
+    read, plain_text = [], history._plain_text
+    monkeypatch.setattr(history, "_plain_text", lambda text: read.append(text) or plain_text(text))
+    texts = [f"Line {number}" for number in range(500)]
+    items = [("input", {"role": role, "content": text}) for text in texts]
+    ((_, message),) = history.History(None, items).messages
+    assert message == {"role": role, "content": "\n\n".join(texts)}
+    assert sum(map(len, read)) < len(message["content"])

@@ -272,3 +272,13 @@ def test_a_real_model_goes_round_a_tool_loop(smol, stream):
     (choice,) = complete(smol, stream, messages, tool_choice="none", **fields).choices
     assert (bool(choice.message.content), calls_of(choice)) == (True, [])  # Too small for more.
     assert "14:32" in prompt_of(smol, messages, tools=tools)
+
+
+@pytest.mark.parametrize("arguments", [{"command": "ls"}, {"input": ["ls", None]}])
+def test_a_custom_call_that_no_grammar_held_keeps_its_arguments(serve_fake, arguments):
+    server = serve_fake(script=says(json.dumps({"parameters": arguments, "name": "sh"})), **ROOMY)
+    server.model.chat.configure(ChatSettings(tool_call_parser="llama3_json"))
+    (choice,) = complete(
+        server, False, tools=[{"type": "custom", "custom": {"name": "sh"}}]
+    ).choices
+    assert [call.custom.input for call in choice.message.tool_calls] == [json.dumps(arguments)]

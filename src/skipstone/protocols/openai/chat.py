@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
+from skipstone.chat.tools import whole_input
 from skipstone.errors import RequestError
 from skipstone.frontend.events import (
     CallArguments,
@@ -195,7 +196,7 @@ class _ChatRenderer(ChunkRenderer):
                 return {"index": event.number, "function": {"arguments": event.text}}
             case CallFinished(call) if choice in self._custom_calls:
                 number = self._custom_calls[choice]
-                custom = {"name": call.name, "input": str(call.arguments.get("input", ""))}
+                custom = {"name": call.name, "input": whole_input(call.arguments)}
                 return {"index": number, "id": call.id, "type": "custom", "custom": custom}
         return None
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 
 from skipstone.chat.tools import CUSTOM_INPUT
 
@@ -32,9 +31,3 @@ class InputDecoder:
         self._pending = self._pending[whole.end() :]
         text: str = json.loads(f'"{whole[0]}"', strict=False)
         return text
-
-
-def whole_input(arguments: Mapping[str, object]) -> str:
-    """Where no grammar holds the model, it may give other arguments, which are then the text."""
-    text = arguments.get(CUSTOM_INPUT)
-    return text if isinstance(text, str) else json.dumps(arguments, ensure_ascii=False)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 
+from skipstone.chat.history import join_texts
 from skipstone.chat.tools import CUSTOM_INPUT
 from skipstone.errors import RequestError
 from skipstone.protocols.openai.responses import encrypted_content
@@ -23,6 +24,8 @@ class History:
         """Each item comes with the request's field that it is from, and so does each message."""
         self.messages: list[tuple[str, Json]] = []
         self.dropped: dict[str, None] = {}  # The types of the items left out, as an ordered set.
+        # The texts of each merged message, by its index. Joining as they come would be quadratic.
+        self._texts: dict[int, list[str]] = {}
         if instructions:
             self.messages.append(("instructions", {"role": "system", "content": instructions}))
         for where, item in items:
@@ -36,6 +39,8 @@ class History:
             for message in messages or ():
                 if not self._merge(message):
                     self.messages.append((where, message))
+        for index, texts in self._texts.items():
+            self.messages[index][1]["content"] = join_texts(*texts)
 
     def _merge(self, message: Json) -> bool:
         """Join the items of one assistant turn; and the system messages that open the input."""
@@ -46,13 +51,22 @@ class History:
         one_reply = last["role"] == message["role"] == "assistant" and "reasoning" not in message
         if not (one_reply or (system and len(self.messages) == 1)):
             return False
-        if message["content"]:
-            texts = [_plain_text(turn["content"]) for turn in (last, message)]
-            if None in texts:
-                return False
-            last["content"] = "\n\n".join(filter(None, texts))
+        if message["content"] and not self._add_text(_plain_text(message["content"])):
+            return False
         if "tool_calls" in message:
             last.setdefault("tool_calls", []).extend(message["tool_calls"])
+        return True
+
+    def _add_text(self, text: str | None) -> bool:
+        """Add it to the last message, if both are plain text."""
+        if text is None:
+            return False
+        index = len(self.messages) - 1
+        if index not in self._texts:
+            if (first := _plain_text(self.messages[index][1]["content"])) is None:
+                return False
+            self._texts[index] = [first]
+        self._texts[index].append(text)
         return True
 
 

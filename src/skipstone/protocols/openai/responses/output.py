@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from uuid import uuid4
 
+from skipstone.chat.tools import whole_input
 from skipstone.frontend.events import Content, Reasoning
 from skipstone.protocols.openai.replies import ChatLogprob
 from skipstone.protocols.openai.responses import encrypted_content
-from skipstone.protocols.openai.responses.custom_input import InputDecoder, whole_input
+from skipstone.protocols.openai.responses.custom_input import InputDecoder
 from skipstone.protocols.openai.responses.tools import ARGUMENT_FIELDS, Tool
 from skipstone.protocols.wire import Json
 

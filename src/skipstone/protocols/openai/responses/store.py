@@ -27,6 +27,8 @@ class StoredItem(NamedTuple):
     @staticmethod
     def of_input(item: Json) -> "StoredItem":
         item_id = f"{'msg' if 'role' in item else 'item'}_{uuid4().hex}"
+        if item.get("type") == "local_shell_call_output":  # Its `id` is that of its call.
+            item = item | {"call_id": item.get("call_id") or item.get("id")}
         return StoredItem(item_id, _encode(item | {"id": item_id}))
 
 
