@@ -332,7 +332,6 @@ REFUSED = {
     "responses/background": respond(background=True),
     "responses/item": respond(input=[{"type": "item_reference"}]),
     "responses/role": respond(instructions="Be brief", input=[{"content": "Hi"}]),
-    "responses/call name": respond(input=[{"type": "function_call"}]),
     "responses/overlong": respond(input="a" * 2000),
     "responses/max_output_tokens": respond(max_output_tokens=-3),
     "responses/format": respond(text={"format": {"type": "yaml"}}),

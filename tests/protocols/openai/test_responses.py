@@ -242,7 +242,7 @@ def test_truncation_keeps_a_tool_loop_s_question_and_each_result_s_call(serve_fa
         ({"tools": [{"type": "namespace", "name": "a"}]}, "tools[0]", "list of `tools`"),
         ({"tools": [WEB], "tool_choice": WEB}, "tool_choice", "hosted"),
         ({"tools": [WEB], "tool_choice": "required"}, "tool_choice", "hosted"),
-        ({"max_output_tokens": -1}, "max_output_tokens", "max_output_tokens"),
+        ({"max_output_tokens": -3}, "max_output_tokens", "max_output_tokens"),
     ],
 )
 def test_a_bad_field_is_named(serve_fake, fields, param, words):

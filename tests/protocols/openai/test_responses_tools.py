@@ -5,6 +5,8 @@ from random import Random
 
 import pytest
 
+from skipstone.chat.losses import Losses
+from skipstone.chat.messages import normalize_messages
 from skipstone.protocols.openai.responses import history
 from skipstone.protocols.openai.responses.custom_input import InputDecoder
 from tests.protocols.openai.test_responses import RESPONSES, WEB, prompted, respond, typed_events_of
@@ -247,3 +249,23 @@ def test_a_long_run_of_one_role_is_not_read_again_for_each_message(monkeypatch, 
     ((_, message),) = history.History(None, items).messages
     assert message == {"role": role, "content": "\n\n".join(texts)}
     assert sum(map(len, read)) < len(message["content"])
+
+
+def test_a_call_without_a_name_is_repaired_as_in_a_chat(serve_fake):
+    server = serve_fake(script=says("Done"), **ROOMY)
+    call = {"type": "function_call", "call_id": "a", "arguments": '{"port": "Oban"}'}
+    output = {"type": "function_call_output", "call_id": "a", "output": "06:10"}
+    prompt, reply = prompted(server, input=[*user("Hi"), call, output])
+    assert prompt.index("unknown") < prompt.index("Oban") < prompt.index("06:10")
+    assert "has no name" in reply["warnings"][0]
+
+
+@pytest.mark.parametrize("field", ["content", "summary"])
+def test_an_unknown_part_does_not_cost_a_reasoning_item_its_text(field):
+    parts = [{"type": "reasoning_text", "text": "Spring tide"}, {"type": "sketch", "data": "?"}]
+    ((_, message),) = history.History(
+        None, [("input", {"type": "reasoning", field: parts})]
+    ).messages
+    losses = Losses()
+    assert "Spring tide" in normalize_messages([message], losses)[0]["reasoning"]
+    assert "sketch" in losses.warnings()[0]

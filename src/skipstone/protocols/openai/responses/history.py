@@ -34,7 +34,7 @@ class History:
                     f"`{where}` must be an object with a `role` and a `content`.", where
                 )
             kind = str(item.get("type") or "message")
-            if (messages := _messages(kind, item, where)) is None:
+            if (messages := _messages(kind, item)) is None:
                 self.dropped[kind] = None
             for message in messages or ():
                 if not self._merge(message):
@@ -70,25 +70,24 @@ class History:
         return True
 
 
-def _messages(kind: str, item: Json, where: str) -> list[Json] | None:
+def _messages(kind: str, item: Json) -> list[Json] | None:
     """None for an item that has nothing that a model could read."""
     match kind:
         case "message":
             return [{"role": item.get("role"), "content": item.get("content")}]
         case "reasoning":
             text = (
-                _plain_text(item.get("content"))
+                _text_or_parts(item.get("content"))
                 or encrypted_content.decode(item.get("encrypted_content"))
-                or _plain_text(item.get("summary"))
+                or _text_or_parts(item.get("summary"))
             )
             return [{"role": "assistant", "content": "", "reasoning": text or ""}]
         case "function_call" | "custom_tool_call":
-            if not isinstance(item.get("name"), str):
-                raise RequestError(f"`{where}` needs the `name` of the function.", where)
             arguments = item.get("arguments")
             if kind == "custom_tool_call":
                 arguments = {CUSTOM_INPUT: item.get("input") or ""}
-            name = flat_name(item["name"], item.get("namespace"))
+            if isinstance(name := item.get("name"), str):
+                name = flat_name(name, item.get("namespace"))
             return [_call(item.get("call_id"), name, arguments)]
         case "function_call_output" | "custom_tool_call_output":
             return [_result(item.get("call_id"), item.get("output"))]
@@ -120,7 +119,7 @@ def _hosted_call(kind: str, item: Json) -> list[Json] | None:
     return [_call(item.get("id"), name, arguments), _result(item.get("id"), text)]
 
 
-def _call(call_id: object, name: str, arguments: object) -> Json:
+def _call(call_id: object, name: object, arguments: object) -> Json:
     call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
@@ -144,6 +143,10 @@ def _tool_names(tools: object, namespace: object) -> list[str]:
             case {"name": str(name)}:
                 names.append(flat_name(name, namespace))
     return names
+
+
+def _text_or_parts(content: object) -> object:
+    return content if (text := _plain_text(content)) is None else text
 
 
 def _plain_text(content: object) -> str | None:
