@@ -73,12 +73,13 @@ class Server:
     def __init__(self, model, sock):
         self.model = model
         self.address = sock.getsockname()
-        self.http = httpx.Client(base_url=listener.url_of(sock), timeout=120, trust_env=False)
+        local = {"trust_env": False, "verify": False}  # Certificates are slow to load.
+        self.http = httpx.Client(base_url=listener.url_of(sock), timeout=120, **local)
         self.openai = openai.OpenAI(
             base_url=f"{listener.url_of(sock)}/v1",
             api_key="none",
             max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(**local),
         )
 
     def create(self, prompt=None, *, messages=None, stream=False, **fields):
@@ -134,16 +135,26 @@ def error_of(response, status):
     return body["error"]
 
 
+class _PromptlyStoppingServer(HttpServer):
+    async def shutdown(self, sockets=None):
+        """uvicorn's own sleeps for 0.1 s, which hundreds of tests would each wait for."""
+        for server in self.servers:
+            server.close()
+        await asyncio.sleep(0.001)  # A connection that was just accepted is not listed yet.
+        while self.server_state.connections or self.server_state.tasks:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()  # A test may leave a request open.
+            await asyncio.sleep(0.001)
+
+
 @contextmanager
 def serving(model, settings=None, **serving_options):
     settings = settings or ServerSettings()
     served = ModelPool(model, **serving_options)
     with closing(served), listener.claim("127.0.0.1", 0) as sock:
         listener.listen(sock)
-        http_server, loop = (
-            HttpServer(create_app(served, settings), settings),
-            asyncio.new_event_loop(),
-        )
+        http_server = _PromptlyStoppingServer(create_app(served, settings), settings)
+        loop = asyncio.new_event_loop()
         server = Server(model, sock)
         thread = threading.Thread(target=loop.run_until_complete, args=[http_server.serve([sock])])
         thread.start()
@@ -152,6 +163,5 @@ def serving(model, settings=None, **serving_options):
                 yield server
         finally:
             loop.call_soon_threadsafe(http_server.stop)
-            loop.call_soon_threadsafe(http_server.stop)  # Also if a test left a request open.
             thread.join()
             loop.close()
