@@ -105,7 +105,7 @@ class Conversation:
 
     def _send(self, text: str) -> None:
         from skipstone.cli.printing import describe, print_reply
-        from skipstone.frontend.prepare import chat_token_ids, prepare
+        from skipstone.frontend.prepare import prepare, render_prompt
         from skipstone.frontend.request import ChatRequest, GenerationOptions
         from skipstone.text.tokenizer import PromptTooLongError
 
@@ -120,7 +120,7 @@ class Conversation:
             printed = print_reply(prepare(self._model, request))
         except PromptTooLongError:
             self._unsent = text
-            print_error(self._too_long(len(chat_token_ids(self._model, request))))
+            print_error(self._too_long(len(render_prompt(self._model, request).token_ids)))
             return
         except RequestError as error:
             print_error(str(error))

@@ -5,6 +5,7 @@ Tokenizing and compiling a grammar take time, so keep all of this off an event l
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 from uuid import uuid4
 
 from skipstone.chat.prompt import ChatPrompt
@@ -29,10 +30,17 @@ def prepare(model: LoadedModel, request: ChatRequest | CompletionRequest) -> Gen
         return _prepare_completion(model, request)
 
 
-def chat_token_ids(model: LoadedModel, request: ChatRequest) -> Sequence[int]:
+class RenderedPrompt(NamedTuple):
+    token_ids: Sequence[int]
+    warnings: list[str]
+
+
+def render_prompt(model: LoadedModel, request: ChatRequest) -> RenderedPrompt:
     """A chat's prompt, however long it is, unless the request truncates it."""
-    with rename_fields(request.options.field_names):
-        return _truncate(model, request.options, _render(model, request, None).token_ids)
+    with rename_fields(names := request.options.field_names):
+        prompt = _render(model, request, None)
+        token_ids = _truncate(model, request.options, prompt.token_ids)
+    return RenderedPrompt(token_ids, [rename_mentions(text, names) for text in prompt.warnings])
 
 
 def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:

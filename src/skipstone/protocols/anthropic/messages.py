@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from skipstone.errors import RequestError
-from skipstone.frontend.errors import rename_fields, rename_mentions
 from skipstone.frontend.generation import Generation
+from skipstone.frontend.prepare import render_prompt
 from skipstone.frontend.request import ChatRequest, GenerationOptions
 from skipstone.loaded import LoadedModel
 from skipstone.protocols.anthropic.history import History
@@ -95,19 +95,8 @@ class CountTokensBody(GenerationBody, kw_only=True):
 
     def count(self, model: LoadedModel) -> int:
         """The prompt's length in tokens. Repairs to the history are added to `warnings`."""
-        chat = self.to_request()
-        names = chat.options.field_names
-        with rename_fields(names):
-            prompt = model.chat.prompt(
-                chat.messages,
-                tools=chat.tools,
-                tool_choice=chat.tool_choice,
-                parallel_tool_calls=chat.parallel_tool_calls,
-                continue_final_message=chat.continue_final_message,
-                chat_template_kwargs=chat.chat_template_kwargs,
-                thinking_token_budget=chat.thinking_token_budget,
-            )
-        self.warnings.extend(rename_mentions(warning, names) for warning in prompt.warnings)
+        prompt = render_prompt(model, self.to_request())
+        self.warnings.extend(prompt.warnings)
         return len(prompt.token_ids)
 
     def _template_variables(self, effort: str | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import TypedDict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from skipstone.frontend.prepare import chat_token_ids
+from skipstone.frontend.prepare import render_prompt
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
 from skipstone.protocols.openai.replies import ChatReply, CompletionReply
@@ -36,7 +36,7 @@ async def render_chat(http: Request) -> Response:
     model = await hold_model(http, body.model)
 
     def render() -> Response:
-        token_ids = list(chat_token_ids(model, body.to_render_request()))
+        token_ids = list(render_prompt(model, body.to_render_request()).token_ids)
         return JsonResponse(RenderReply(model=model.name, token_ids=token_ids))
 
     return await run_in_thread(http, render)

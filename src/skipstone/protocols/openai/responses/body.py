@@ -9,7 +9,7 @@ import msgspec
 
 from skipstone.errors import RequestError
 from skipstone.frontend.generation import Generation
-from skipstone.frontend.prepare import chat_token_ids, prepare
+from skipstone.frontend.prepare import prepare, render_prompt
 from skipstone.frontend.request import ChatRequest, ExportOptions
 from skipstone.loaded import LoadedModel
 from skipstone.protocols.body import Body, doc, unsupported
@@ -137,10 +137,10 @@ class ResponsesBody(ConversationFields, kw_only=True):
 
     def count_tokens(self, model: LoadedModel) -> int:
         """The prompt's length, which may exceed the context unless the request truncates it."""
-        count = len(chat_token_ids(model, self.to_request()))
+        count = len(render_prompt(model, self.to_request()).token_ids)
         if count >= model.max_model_len and self.truncation == "auto":
             self._truncate(model, model.max_model_len)
-            return len(chat_token_ids(model, self.to_request()))
+            return len(render_prompt(model, self.to_request()).token_ids)
         return count
 
     def renderer(self, generation: Generation, reply_id: str) -> ResponsesRenderer:
