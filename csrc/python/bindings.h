@@ -76,7 +76,9 @@ inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
 }
 
 void bind_quantize(nb::module_& m);
-void bind_ops(nb::module_& m);
+void bind_linear(nb::module_& m);
+void bind_caches(nb::module_& m);
+void bind_program(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);
 

@@ -69,7 +69,9 @@ NB_MODULE(_core, m) {
           unlocked);
 
   python::bind_quantize(m);
-  python::bind_ops(m);
+  python::bind_linear(m);
+  python::bind_caches(m);
+  python::bind_program(m);
   python::bind_sampler(m);
   python::bind_lookup(m);
 }

@@ -8,7 +8,7 @@ from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.backend import CpuBackend as CpuBackend
 from skipstone.backends.cpu.calibrate import load_weights
 from skipstone.backends.cpu.drafter import drafter_page_bytes
-from skipstone.backends.cpu.program import CpuModel
+from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
 from skipstone.backends.memory import MemoryEstimate, pages_for, size_kv_cache

@@ -11,7 +11,8 @@ import skipstone._core as _core
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.disk import CpuCacheMemory, model_digest
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
-from skipstone.backends.cpu.program import CpuModel, compile_ops
+from skipstone.backends.cpu.model import CpuModel
+from skipstone.backends.cpu.program import compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.memory import KVCacheSize
 from skipstone.backends.protocol import (

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone.backends.cpu.backend import CpuBackend
-from skipstone.backends.cpu.program import CpuModel
+from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.memory import KVCacheSize, pages_for
 from skipstone.backends.protocol import Floats, SampleRequest, SamplingRule
 from skipstone.cache.store import Span

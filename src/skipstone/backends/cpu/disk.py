@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass
 
 import skipstone._core as _core
 from skipstone.backends.cpu.drafter import DraftModel
-from skipstone.backends.cpu.program import CpuModel
+from skipstone.backends.cpu.model import CpuModel
 from skipstone.cache.disk.format import Bytes
 from skipstone.graph.values import GatedDelta, RmsNorm, Tensor
 

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu import memory
-from skipstone.backends.cpu.program import CpuModel, compile_ops
+from skipstone.backends.cpu.model import CpuModel
+from skipstone.backends.cpu.program import compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.draft_plan import DrafterPlan
 from skipstone.backends.protocol import Floats, SampleRequest

@@ -1,52 +1,13 @@
 """Compiles a list of ops, with their packed weights, into a program of the C++ core."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, assert_never
-
-from numpy.typing import NDArray
+from typing import assert_never
 
 import skipstone._core as _core
-from skipstone.backends.draft_plan import DrafterPlan
+from skipstone.backends.cpu.model import CpuModel, compile_embedding
 from skipstone.graph import ops
-from skipstone.graph.values import RopeFrequencies, Tensor
-from skipstone.quantize.cache import PackedFile
-from skipstone.quantize.layout import Arrays, Layout, part_name
-
-
-@dataclass(frozen=True)
-class CpuModel:
-    """A layout and its packed arrays: what the ops of one model or drafter are compiled with."""
-
-    layout: Layout
-    arrays: Arrays = field(default_factory=dict)  # Empty until the weights are loaded.
-    # For calibration, by the name of a linear op: is shown each row of that op's input.
-    observers: Mapping[str, _core.Observer] = field(default_factory=dict)
-    # For a drafter. Its target holds the tensors that are marked `from_target`.
-    draft: DrafterPlan | None = None
-    target: "CpuModel | None" = None
-    file: PackedFile | None = None  # What `arrays` are mapped from, except during calibration.
-
-    def vector(self, tensor: Tensor) -> NDArray[Any]:
-        return self.arrays[tensor.name][: tensor.size]
-
-    def linear(self, op: ops.LinearOp) -> _core.Linear:
-        scales, bias, gain = (self.arrays.get(part_name(op, p)) for p in ("scales", "bias", "gain"))
-        return _core.Linear(
-            self.arrays[part_name(op, "packed")],
-            scales,
-            bias,
-            gain,
-            type=_core.DType[self.layout.weight_type(op)],
-            inputs=op.source.width,
-            norm_eps=op.norm.eps if op.norm else None,
-            epilogue=_core.Epilogue[op.epilogue],
-        )
-
-    def head(self) -> _core.Linear:
-        op = self.layout.plan.head
-        return self.target.head() if self.target and op.from_target else self.linear(op)
+from skipstone.graph.values import RopeFrequencies
 
 
 def compile_ops(
@@ -75,7 +36,7 @@ def compile_ops(
         match op:
             case ops.EmbeddingOp(table, scale, out):
                 owner = model.target if model.target and table.from_target else model
-                _compile_embedding(program, owner, buffer(out), scale)
+                compile_embedding(program, owner, buffer(out), scale)
             case ops.InputOp(out):
                 program.input(buffer(out))
             case ops.CopyOp(source, out, column):
@@ -113,15 +74,3 @@ def compile_ops(
             case _:
                 assert_never(op)
     return program
-
-
-def _compile_embedding(program: _core.Program, model: CpuModel, out: int, scale: float) -> None:
-    layout, table = model.layout, model.layout.plan.embedding
-    if (op := layout.embedding) is None:
-        dtype = _core.DType[layout.checkpoint.tensors.dtype(table)]
-        program.embed(model.arrays[table.name], dtype, out, scale)
-        return
-    parts = ("packed", "scales", "table_gain")
-    packed, scales, gain = (model.arrays[part_name(op, part)] for part in parts)
-    (rows, columns), dtype = table.shape, _core.DType[layout.weight_type(op)]
-    program.embed_packed(packed, dtype, scales[:rows], gain[:columns], out, scale)

@@ -1,0 +1,85 @@
+// Bindings for the KV cache, the recurrent state cache, and the layers that use them.
+#include "ops/attention.h"
+#include "ops/gated_delta.h"
+#include "python/bindings.h"
+
+namespace skipstone::python {
+namespace {
+
+void init_kv_cache(KVCache* self, int pages, int layers, int heads, int head_dim, int code_bytes) {
+  require(code_bytes == 1 || code_bytes == 2, "a code has 1 or 2 bytes");
+  require(pages > 0 && layers > 0 && heads > 0 && head_dim > 0 && head_dim <= kv::kMaxHeadDim,
+          "the cache's shape is out of range");
+  new (self) KVCache(pages, layers, heads, head_dim, code_bytes);
+}
+
+void init_state_cache(StateCache* self, int slots, int layers, int heads, int key_dim,
+                      int value_dim, int conv_width) {
+  new (self) StateCache(slots, layers, heads, {key_dim, value_dim, conv_width});
+}
+
+size_t slot_bytes(int layers, int heads, int key_dim, int value_dim, int conv_width) {
+  return StateCache::slot_bytes(layers, heads, {key_dim, value_dim, conv_width});
+}
+
+// Writable rows of a cache's own memory. The binding's policy keeps the cache alive for them.
+using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>>;
+
+ByteView byte_view(void* data, size_t rows, size_t row_bytes, size_t stride) {
+  return ByteView(data, {rows, row_bytes}, nb::handle(), {static_cast<int64_t>(stride), 1});
+}
+
+ByteView view_pages(KVCache& self) {
+  const size_t bytes =
+      KVCache::page_bytes(self.layers, self.heads, self.head_dim, self.shape.code_bytes);
+  return byte_view(self.head_page(0, 0, 0), self.pages, bytes, bytes);
+}
+
+// A slot's states, with a row for each layer and head.
+ByteView view_states(StateCache& self, int slot) {
+  require(slot >= 0 && slot < self.slots, "there is no such slot");
+  const size_t bytes = sizeof(float) * self.shape.state_floats();
+  return byte_view(self.state(slot, 0, 0), self.layers * self.heads, bytes, bytes);
+}
+
+// The committed inputs that start each of its journals. A snapshot has no pending rows after them.
+ByteView view_history(StateCache& self, int slot) {
+  require(slot >= 0 && slot < self.slots, "there is no such slot");
+  const size_t row = sizeof(float) * self.shape.row_floats(), history = self.shape.conv_width - 1;
+  return byte_view(self.journal(slot, 0, 0), self.layers * self.heads, history * row,
+                   (history + StateCache::kMaxPending) * row);
+}
+
+void init_gated_delta(GatedDeltaLayer* self, const StateCache& cache, int layer, int key_heads,
+                      int z, int b, int a, float eps, Floats conv_weights, Floats a_log,
+                      Floats dt_bias, Floats gain) {
+  const auto span = [](const Floats& v) { return std::span(v.data(), v.size()); };
+  new (self) GatedDeltaLayer(cache, layer, key_heads, {z, b, a},
+                             {span(conv_weights), span(a_log), span(dt_bias), span(gain), eps});
+}
+
+}  // namespace
+
+void bind_caches(nb::module_& m) {
+  m.attr("MAX_PENDING") = StateCache::kMaxPending;
+  nb::class_<StateCache>(m, "StateCache")
+      .def("__init__", &init_state_cache)
+      .def_static("slot_bytes", &slot_bytes)
+      .def("view_states", &view_states, nb::rv_policy::reference_internal)
+      .def("view_history", &view_history, nb::rv_policy::reference_internal)
+      .def("copy", &StateCache::copy, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<GatedDeltaLayer>(m, "GatedDeltaLayer")
+      .def("__init__", &init_gated_delta, nb::keep_alive<1, 2>());
+
+  nb::class_<KVCache>(m, "KVCache")
+      .def("__init__", &init_kv_cache)
+      .def_static("page_bytes", &KVCache::page_bytes)
+      .def("view_pages", &view_pages, nb::rv_policy::reference_internal)
+      .def("copy_page", &KVCache::copy_page);
+
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<int, int, float, int, int, int, int>(), "layer"_a, "query_heads"_a, "scale"_a,
+           "key_column"_a, "value_column"_a, "window"_a = 0, "first_position"_a = 0);
+}
+
+}  // namespace skipstone::python

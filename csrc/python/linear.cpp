@@ -1,0 +1,54 @@
+// Bindings for linear layers.
+#include "ops/linear.h"
+
+#include "python/bindings.h"
+
+namespace skipstone::python {
+namespace {
+
+void init_linear(Linear* self, Bytes packed, std::optional<Floats> scales,
+                 std::optional<Floats> bias, std::optional<Floats> gain, DType type, int inputs,
+                 std::optional<float> norm_eps, Epilogue epilogue) {
+  require(inputs > 0 && inputs <= q8::kMaxDepth, "the depth is out of range");
+  const size_t depth = round_up(inputs, kTile), channels = packed.shape(0) * kLanes;
+  require(channels % kTile == 0 && packed.shape(1) == static_cast<size_t>(strip_bytes(type, depth)),
+          "the weights are not whole tiles");
+  require(scales.has_value() == is_quantized(type), "quantized types, and only they, need scales");
+  const auto data = [](const auto& v, size_t length) {
+    return v ? checked_data(*v, length) : nullptr;
+  };
+  new (self)
+      Linear({type, inputs, static_cast<int>(channels), packed.data(), data(scales, channels),
+              data(bias, channels), data(gain, depth), norm_eps.value_or(kNoNorm), epilogue});
+}
+
+NewRows apply_linear(const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width) {
+  require(x.shape(1) == static_cast<size_t>(self.inputs()), "the rows have the wrong width");
+  require(width <= static_cast<size_t>(self.outputs()) && !self.accumulates(),
+          "the layer cannot fill such rows");
+  NewRows y = new_rows(x.shape(0), width, self.outputs());
+  {
+    const NativeCall call(runtime);
+    self.apply(runtime, x.data(), self.inputs(), static_cast<int>(x.shape(0)), y.data(),
+               self.outputs());
+  }
+  return y;
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& m) {
+  nb::enum_<Epilogue>(m, "Epilogue")
+      .value("store", Epilogue::kStore)
+      .value("add", Epilogue::kAdd)
+      .value("gated_silu", Epilogue::kGatedSilu)
+      .value("gated_gelu", Epilogue::kGatedGelu);
+  nb::class_<Linear>(m, "Linear")
+      .def("__init__", &init_linear, array("packed"), array("scales").none(), array("bias").none(),
+           array("gain").none(), "type"_a, "inputs"_a, "norm_eps"_a.none(), "epilogue"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
+      .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a);
+}
+
+}  // namespace skipstone::python

@@ -1,0 +1,106 @@
+// Bindings for the program that runs a model's layers.
+#include "ops/program.h"
+
+#include <algorithm>
+
+#include "python/bindings.h"
+
+namespace skipstone::python {
+namespace {
+
+// (tokens, start, outputs, pages)
+using SpanTuple = std::tuple<std::vector<int>, int, int, std::vector<int>>;
+// (slot, from, to, snapshots)
+using StateUpdateTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
+
+std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
+                         const std::vector<int>& tap_ids,
+                         const std::vector<Array<const float, 2>>& inputs,
+                         const std::vector<StateUpdateTuple>& state_updates) {
+  Batch batch;
+  size_t output_rows = 0;
+  for (auto& [tokens, start, outputs, pages] : spans) {
+    batch.add_span(tokens, start, outputs, std::move(pages));
+    output_rows += outputs;
+  }
+  for (size_t i = 0; i < std::min(state_updates.size(), spans.size()); ++i) {
+    const auto& [slot, from, to, snapshots] = state_updates[i];
+    batch.spans[i].state_update = {slot, from, to, snapshots};
+  }
+  for (const auto& input : inputs) batch.inputs.push_back(input.data());
+  program.check(batch);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    require(inputs[i].shape(0) == batch.tokens.size() &&
+                inputs[i].shape(1) == static_cast<size_t>(program.input_widths()[i]),
+            "an input has the wrong shape");
+  }
+  std::vector<NewRows> results;
+  Program::Taps taps;
+  for (int id : tap_ids) {
+    const size_t width = program.tap_width(id);
+    results.push_back(
+        new_rows(program.taps_all_rows(id) ? batch.rows() : output_rows, width, width));
+    require(taps.insert({id, results.back().data()}).second, "a tap is named twice");
+  }
+  {
+    const nb::gil_scoped_release unlocked;
+    program.run(std::move(batch), taps);
+  }
+  return results;
+}
+
+// `scales` and `gain` are unpadded, so their lengths give the table's shape.
+void embed_packed(Program& program, Bytes packed, DType type, Floats scales, Floats gain, int out,
+                  float scale) {
+  const int rows = static_cast<int>(scales.size()), columns = static_cast<int>(gain.size());
+  require(is_quantized(type) && rows > 0 && columns > 0, "that is not a quantized table");
+  checked_placement(packed, rows, columns, type, 0, 1);
+  program.embed(
+      QuantizedEmbedding{type, packed.data(), scales.data(), rows, {gain.data(), columns}}, out,
+      scale);
+}
+
+}  // namespace
+
+void bind_program(nb::module_& m) {
+  nb::class_<Moe>(m, "Moe").def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(),
+                                nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("add_buffer", &Program::add_buffer)
+      .def("add_rope", [](Program& self, std::vector<float> frequencies,
+                          float factor) { return self.add_rope({std::move(frequencies), factor}); })
+      .def(
+          "embed",
+          [](Program& self, Bytes table, DType type, int out, float scale) {
+            self.embed(matrix_of(table, type), out, scale);
+          },
+          array("table"), "type"_a, "out"_a, "scale"_a = 1.0f, nb::keep_alive<1, 2>())
+      .def("embed_packed", &embed_packed, array("packed"), "type"_a, array("scales"), array("gain"),
+           "out"_a, "scale"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
+      .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("moe", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+      .def("input", &Program::input)
+      .def("copy", &Program::copy)
+      .def(
+          "rms_norm",
+          [](Program& self, Floats gain, float eps, int groups, int column, int in, int out,
+             bool accumulate) {
+            self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, accumulate);
+          },
+          "gain"_a, "eps"_a, "groups"_a, "column"_a, "source"_a, "out"_a, "accumulate"_a = false)
+      .def("store_kv", &Program::store_kv)
+      .def("attend", &Program::attend)
+      .def("sigmoid_gate", &Program::sigmoid_gate)
+      .def("gated_delta", &Program::gated_delta, nb::keep_alive<1, 2>())
+      .def("tap", &Program::tap)
+      .def("select_output_rows", &Program::select_output_rows)
+      .def("run", &run, "spans"_a, "taps"_a, "inputs"_a = nb::tuple(),
+           "state_updates"_a = nb::tuple());
+}
+
+}  // namespace skipstone::python
