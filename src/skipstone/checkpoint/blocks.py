@@ -60,7 +60,8 @@ class BlockMatrix(NamedTuple):
             return (floats if multipliers is None else floats * multipliers)[..., None]
 
         values = np.array(form.table or range(-form.zero, 2**form.bits - form.zero), np.float32)
-        weights = values[self.codes].reshape(rows, inputs // form.group, form.group)
+        groups = self.codes.reshape(rows, inputs // form.group, form.group)
+        weights: NDArray[Any] = values[groups]
         weights *= by_group(self.scales, self.multipliers)
         if self.min_scales is not None:
             weights -= by_group(self.min_scales, self.min_multipliers)

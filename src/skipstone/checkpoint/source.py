@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
+from skipstone.checkpoint.blocks import BlockFormat, BlockMatrix
 from skipstone.graph.values import Tensor
 
 if TYPE_CHECKING:
@@ -72,6 +73,18 @@ class TensorSource(ABC):
     def read_quantized(self, matrices: Iterable[Tensor]) -> Iterator[QuantizedMatrix]:
         """The codes of quantized matrices that read one input, and so share a type and a gain."""
         raise NotImplementedError("this format holds no quantized matrices")
+
+    def block_format(self, tensor: Tensor) -> BlockFormat | None:
+        """Set for a matrix whose own codes can run as they are. `read` gives it dequantized."""
+        return None
+
+    def read_blocks(self, tensor: Tensor, rows: slice = slice(None)) -> BlockMatrix:
+        """The codes of a matrix or a view that has a `block_format`, or of some of its rows."""
+        raise NotImplementedError("this format holds no block-quantized matrices")
+
+    def converted_type(self, tensor: Tensor) -> str | None:
+        """The name of a matrix's quantized type, if it has to be dequantized and packed anew."""
+        return None
 
     def verify(self) -> None:  # noqa: B027 (few formats have a checksum)
         """Test the weights' checksum. Called before packing, and not on every start."""
