@@ -1,14 +1,14 @@
 """A model's folder: its configuration, and its tensors in whichever format they are stored."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from skipstone.checkpoint.derived import display_name
 from skipstone.checkpoint.files import read_config, read_json
+from skipstone.checkpoint.fingerprint import fingerprint
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.quantized import QuantizedSource
 from skipstone.checkpoint.safetensors import SafetensorsSource
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 SOURCES: tuple[type[TensorSource], ...] = (QuantizedSource, SafetensorsSource)
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 def source_for(folder: Path) -> type[TensorSource]:
@@ -40,6 +39,11 @@ class Checkpoint:
         self.generation_config = self._read_generation_config()
         self.tensors = source_for(self.folder)(self.folder, self.config)
 
+    @cached_property
+    def name(self) -> str:
+        """For messages: the folder, or what a derived folder was made from."""
+        return display_name(self.folder)
+
     @property
     def file_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.tensors.files)
@@ -47,12 +51,12 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the configuration or the weights do, without reading them all."""
-        return self._digest(with_mtimes=True)
+        return fingerprint(self.config, self.tensors.files)
 
     @cached_property
     def content_fingerprint(self) -> str:
         """Unchanged by copying or downloading again, but may miss an edit to a few tensors."""
-        return self._digest(with_mtimes=False)
+        return fingerprint(self.config, self.tensors.files, with_mtimes=False)
 
     def require_all(self, tensors: Iterable[Tensor]) -> None:
         """Raise unless each tensor is present, with its shape and a type that can be read."""
@@ -62,18 +66,6 @@ class Checkpoint:
     def tensor(self, name: str) -> "NDArray[Any]":
         """A copy of a whole tensor in its stored float type, or dequantized to float32."""
         return self.tensors.read(Tensor(name, self.tensors.shape(name)))
-
-    def _digest(self, with_mtimes: bool) -> str:
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        for file in self.tensors.files:
-            size, mtime = (stat := file.stat()).st_size, with_mtimes and stat.st_mtime_ns
-            digest.update(repr((file.name, size, mtime)).encode())
-            # A fine-tune has its base's size, and archives and images may fix every file's time.
-            with file.open("rb", buffering=0) as stream:
-                for index in range(_FINGERPRINT_SAMPLES):
-                    stream.seek(size * index // _FINGERPRINT_SAMPLES)
-                    digest.update(stream.read(_SAMPLE_BYTES))
-        return digest.hexdigest()[:32]
 
     def _read_generation_config(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
