@@ -10,13 +10,22 @@ from skipstone.errors import ModelError
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 TIKTOKEN = "tokenizer.model"  # A tiktoken file in GLM-4, and SentencePiece in other models.
+TEKKEN = "tekken.json"  # Mistral's tokenizer, whose version also decides the chat format.
+VOCAB, MERGES = "vocab.json", "merges.txt"
+# Each set of files that a tokenizer can be read from, the best first.
+_TOKENIZER_FORMS = ((TOKENIZER,), (TEKKEN,), (TIKTOKEN,), (VOCAB, MERGES))
 TOKENIZER_CONFIG = "tokenizer_config.json"
+ADDED_TOKENS = "added_tokens.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates"  # A folder, with such files as tool_use.jinja.
 # Optional files, which must be downloaded or copied with a model that has them.
 EXTRAS = (
     "generation_config.json",
     TOKENIZER_CONFIG,
-    "special_tokens_map.json",
-    "chat_template.jinja",
+    ADDED_TOKENS,
+    SPECIAL_TOKENS_MAP,
+    TEMPLATE,
     "chat_template.json",
 )
 # In the config.json of a draft head in speculators' format, which has no tokenizer.
@@ -58,6 +67,30 @@ def read_config(folder: Path) -> dict[str, Any]:
             "itself."
         )
     return config
+
+
+def names_in(folder: Path) -> list[str]:
+    """The files of a model's folder, named as the Hub would list them."""
+    paths = (*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def tokenizer_files(present: Collection[str]) -> tuple[str, ...]:
+    """Those of a model's files that its tokenizer is read from. Empty if it has no tokenizer."""
+    return next((form for form in _TOKENIZER_FORMS if all(name in present for name in form)), ())
+
+
+def extra_files(present: Collection[str]) -> list[str]:
+    """The optional files that a model has, which must be downloaded or copied with it."""
+    names = [name for name in EXTRAS if name in present]
+    if TEKKEN in present and TOKENIZER in present and TEMPLATE not in present:
+        names.append(TEKKEN)
+    paths = map(PurePosixPath, sorted(present))
+    return names + [
+        str(path)
+        for path in paths
+        if str(path.parent) == NAMED_TEMPLATES and path.suffix == ".jinja"
+    ]
 
 
 def tokenizer_names(config: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from skipstone.checkpoint.files import tokenizer_names
+from skipstone.checkpoint.files import names_in, tokenizer_files
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.datafiles.text import DataFileError, read_text
 from skipstone.graph.plan import Plan
@@ -75,8 +75,7 @@ def spread_prompts(checkpoint: Checkpoint, vocabulary: int, count: int) -> list[
     They start with the BOS token, if there is one: a model trained with it writes noise without.
     """
     folder = checkpoint.folder
-    has_tokenizer = any((folder / name).is_file() for name in tokenizer_names(checkpoint.config))
-    start = Tokenizer.load(folder).prefix_ids if has_tokenizer else []
+    start = Tokenizer.load(folder).prefix_ids if tokenizer_files(names_in(folder)) else []
     return _spread([token for token in start if token < vocabulary], vocabulary, count)
 
 

@@ -22,7 +22,7 @@ from skipstone.storage.atomic import PARTIAL, atomic_path
 from skipstone.storage.safetensors import TensorSpec, encode_header
 from skipstone.types import Progress
 
-_OTHER_FILES = ("additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
+_OTHER_FILES = ("LICENSE*", "NOTICE*")
 
 
 @contextmanager
@@ -47,8 +47,10 @@ def write_model(
 ) -> None:
     """Write all that loading needs. The `extra` tensors, such as an MTP head's, stay in floats."""
     source = layout.checkpoint.folder
-    names = (files.CONFIG, *files.tokenizer_names(layout.checkpoint.config), *files.EXTRAS)
-    for file in (found for name in (*names, *_OTHER_FILES) for found in source.glob(name)):
+    present = files.names_in(source)
+    names = (files.CONFIG, *files.tokenizer_files(present), *files.extra_files(present))
+    others = (found for pattern in _OTHER_FILES for found in source.glob(pattern))
+    for file in (*(source / name for name in names), *others):
         if file.is_file():
             copy = folder / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
