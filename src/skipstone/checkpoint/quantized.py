@@ -115,7 +115,8 @@ class QuantizedSource(SafetensorsSource):
         shared = None
         for tensor in matrices:
             name, kind = stored_name(tensor), self._check_matrix(tensor)
-            codes, scales, gain = map(self._read_rows, stored_tensors(tensor, kind))
+            parts = stored_tensors(tensor, kind)
+            codes, scales, gain = (self._load(self._entry(part)) for part in parts)
             if not (np.isfinite(scales).all() and np.isfinite(gain).all()):
                 raise self._damaged(f"the scales or the gain of {name} are not finite numbers")
             shared = shared or (name, kind, gain.tobytes())

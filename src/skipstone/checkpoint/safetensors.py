@@ -1,21 +1,20 @@
 """Hugging Face's format: float tensors in one safetensors file, or in shards with an index."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from skipstone.checkpoint.experts import unstack_experts
 from skipstone.checkpoint.files import CONFIG, DOWNLOAD_AGAIN, missing_from_folder, read_json
 from skipstone.checkpoint.multimodal import is_multimodal, is_vision_tensor, text_name
 from skipstone.checkpoint.source import FLOAT_TYPES, Encoding, TensorSource
+from skipstone.checkpoint.stored import StoredTensor
 from skipstone.errors import ModelError
 from skipstone.graph.values import Tensor
-from skipstone.storage.safetensors import TensorSpec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -23,15 +22,6 @@ if TYPE_CHECKING:
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_EXPERT_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_MAX_STACKED_EXPERTS = 2**17
-
-
-class _HeaderEntry(NamedTuple):
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int  # The offset of the tensor's bytes in the file.
 
 
 class SafetensorsSource(TensorSource):
@@ -40,7 +30,7 @@ class SafetensorsSource(TensorSource):
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         super().__init__(folder, config)
         entries = {name: entry for file in self.files for name, entry in self._read_header(file)}
-        entries |= dict(_unstack_experts(entries))
+        entries |= dict(unstack_experts(entries, config.get("model_type")))
         # Not only for multimodal configs: a text model that was saved alone keeps the prefixes.
         self._entries = {text_name(name): entry for name, entry in entries.items()}
         # A multimodal config may tie the LM head although its text_config does not.
@@ -87,7 +77,7 @@ class SafetensorsSource(TensorSource):
         view = tensor.source
         wanted = (range(view.shape[0]) if view.rows is None else view.rows)[rows]
         first, last = min(wanted, default=0), max(wanted, default=-1)
-        values = self._read_rows(view.name, first, last + 1 - first)
+        values = self._load(self._entries[view.name].rows(range(first, last + 1)))
         if wanted != range(first, last + 1):
             values = values[[row - first for row in wanted]]
         return values.astype("float32") + view.offset if view.offset else values
@@ -99,16 +89,16 @@ class SafetensorsSource(TensorSource):
                 f"The tensor {name} in {entry.file} is stored as {entry.dtype}, not as integers. "
                 f"{DOWNLOAD_AGAIN}"
             )
-        return self._read_rows(name)
+        return self._load(entry)
 
-    def _entry(self, name: str) -> _HeaderEntry:
+    def _entry(self, name: str) -> StoredTensor:
         if name not in self._entries:
             raise ModelError(
                 f"The checkpoint in {self.folder} has no tensor {name}. {DOWNLOAD_AGAIN}"
             )
         return self._entries[name]
 
-    def _read_header(self, file: Path) -> Iterator[tuple[str, _HeaderEntry]]:
+    def _read_header(self, file: Path) -> Iterator[tuple[str, StoredTensor]]:
         # The library checks the header against the file, but does not give the tensors' offsets.
         # It also reports every failure to open as a missing file, so the file is opened first.
         with self._reading(file), file.open("rb") as stream, safe_open(file, framework="numpy"):
@@ -117,22 +107,11 @@ class SafetensorsSource(TensorSource):
         header.pop("__metadata__", None)
         for name, fields in header.items():
             start = 8 + length + fields["data_offsets"][0]
-            yield name, _HeaderEntry(file, fields["dtype"], tuple(fields["shape"]), start)
+            yield name, StoredTensor.row_major(file, fields["dtype"], tuple(fields["shape"]), start)
 
-    def _read_rows(self, name: str, first: int = 0, count: int | None = None) -> "NDArray[Any]":
-        """Read, not mapped: mapped pages would count as resident memory beside their copy."""
-        import numpy as np
-
-        file, dtype, shape, start = self._entries[name]
-        numpy_type = TensorSpec(dtype, shape).numpy_type
-        if dtype == "BF16":
-            import ml_dtypes  # noqa: F401 (teaches NumPy the type)
-        values = np.empty(shape if count is None else (count, *shape[1:]), numpy_type)
-        with self._reading(file), file.open("rb") as stream:
-            stream.seek(start + first * math.prod(shape[1:]) * values.itemsize)
-            if stream.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-                raise SafetensorError("it ends before its last tensor does")
-        return values
+    def _load(self, stored: StoredTensor) -> "NDArray[Any]":
+        with self._reading(stored.file):
+            return stored.read()
 
     def _remedy(self, file: Path) -> str:
         return f"Delete {file.resolve()} and download the model again."
@@ -141,7 +120,7 @@ class SafetensorsSource(TensorSource):
     def _reading(self, file: Path) -> Iterator[None]:
         try:
             yield
-        except SafetensorError as error:
+        except (SafetensorError, EOFError) as error:
             with file.open("rb") as stream:
                 if stream.read(23) == b"version https://git-lfs":
                     raise ModelError(
@@ -182,20 +161,3 @@ def _stays_inside(name: object) -> bool:
         return False
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts
-
-
-def _unstack_experts(entries: dict[str, _HeaderEntry]) -> Iterator[tuple[str, _HeaderEntry]]:
-    """Each expert of a stacked tensor, under the name that it has when experts are stored apart."""
-    for name, (file, dtype, stack_shape, start) in entries.items():
-        owner, _, last = name.rpartition(".")
-        parts = _EXPERT_STACKS.get(last) if owner.endswith(".experts") else None
-        if not parts or len(stack_shape) != 3 or dtype.lower() not in FLOAT_TYPES:
-            continue
-        count, rows, columns = stack_shape
-        if 0 in stack_shape or rows % len(parts) or count > _MAX_STACKED_EXPERTS:
-            continue
-        shape = (rows // len(parts), columns)
-        size = TensorSpec(dtype, shape).nbytes
-        for index, (expert, part) in enumerate(product(range(count), parts)):
-            entry = _HeaderEntry(file, dtype, shape, start + index * size)
-            yield f"{owner}.{expert}.{part}.weight", entry

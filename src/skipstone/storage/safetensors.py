@@ -9,8 +9,19 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 # For each safetensors type, NumPy's name for it and its size in bytes.
-_TYPES = {"U8": ("u1", 1), "I32": ("<i4", 4), "I64": ("<i8", 8)}
-_TYPES |= {"BF16": ("bfloat16", 2), "F16": ("<f2", 2), "F32": ("<f4", 4)}
+TYPES = {
+    "U8": ("u1", 1),
+    "I8": ("i1", 1),
+    "I32": ("<i4", 4),
+    "I64": ("<i8", 8),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "BF16": ("bfloat16", 2),
+    "F16": ("<f2", 2),
+    "F32": ("<f4", 4),
+    "F64": ("<f8", 8),
+}
 
 
 class TensorSpec(NamedTuple):
@@ -19,11 +30,11 @@ class TensorSpec(NamedTuple):
 
     @property
     def numpy_type(self) -> str:
-        return _TYPES[self.dtype][0]
+        return TYPES[self.dtype][0]
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * _TYPES[self.dtype][1]
+        return math.prod(self.shape) * TYPES[self.dtype][1]
 
 
 def encode_header(
