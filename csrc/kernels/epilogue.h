@@ -17,6 +17,19 @@ SKIPSTONE_INLINE F gelu(F x) {
   return x / (splat(1.0f) + exp2(min(exponent, splat(80.0f))));
 }
 
+SKIPSTONE_INLINE F clamped_swiglu(F gate, F up, EpilogueConstants c) {
+  gate = min(gate, splat(c.limit));
+  up = max(min(up, splat(c.limit)), splat(-c.limit));
+  const F exponent = min(gate * splat(c.alpha * -kLog2E), splat(80.0f));
+  return gate / (splat(1.0f) + exp2(exponent)) * (up + splat(1.0f));
+}
+
+// tanh(u) is (1 - e) / (1 + e), where e = exp(-2u). Adding 0 x keeps a NaN from becoming `limit`.
+SKIPSTONE_INLINE F softcap(F x, float limit) {
+  const F e = exp2(min(x * splat(-2 * kLog2E / limit), splat(80.0f)));
+  return fma(x, splat(0.0f), (splat(1.0f) - e) / (splat(1.0f) + e) * splat(limit));
+}
+
 // `v` holds the row's four strips.
 SKIPSTONE_INLINE void apply_epilogue(const MatmulArgs& args, int tile, int row, F* v) {
   if (args.bias) {
@@ -26,12 +39,23 @@ SKIPSTONE_INLINE void apply_epilogue(const MatmulArgs& args, int tile, int row, 
   }
   if (is_gated(args.epilogue)) {
     float* y = args.y + row * args.y_stride + tile * (kTile / 2);
+    if (args.epilogue == Epilogue::kGatedClamped) {
+      store(y, clamped_swiglu(v[0], v[1], args.constants));
+      store(y + kLanes, clamped_swiglu(v[2], v[3], args.constants));
+      return;
+    }
     const bool is_silu = args.epilogue == Epilogue::kGatedSilu;
     store(y, (is_silu ? silu(v[0]) : gelu(v[0])) * v[1]);
     store(y + kLanes, (is_silu ? silu(v[2]) : gelu(v[2])) * v[3]);
     return;
   }
   float* y = args.y + row * args.y_stride + tile * kTile;
+  if (args.epilogue == Epilogue::kGelu || args.epilogue == Epilogue::kSoftcap) {
+    SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c, y += kLanes) {
+      store(y, args.epilogue == Epilogue::kGelu ? gelu(v[c]) : softcap(v[c], args.constants.limit));
+    }
+    return;
+  }
   SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c, y += kLanes) {
     store(y, args.epilogue == Epilogue::kAdd ? load(y) + v[c] : v[c]);
   }

@@ -35,10 +35,20 @@ enum class Epilogue {
   kAdd,
   kGatedSilu,  // Strips alternate between gate and up, and a tile gives 32 outputs.
   kGatedGelu,  // The same, with GELU in its tanh form.
+  // The same layout: g sigmoid(alpha g) (u + 1), where g is at most `limit`, and so is |u|.
+  kGatedClamped,
+  kGelu,
+  kSoftcap,  // limit tanh(y / limit)
+};
+
+// For kGatedClamped and kSoftcap.
+struct EpilogueConstants {
+  float limit = 0, alpha = 0;
 };
 
 SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
-  return epilogue == Epilogue::kGatedSilu || epilogue == Epilogue::kGatedGelu;
+  return epilogue == Epilogue::kGatedSilu || epilogue == Epilogue::kGatedGelu ||
+         epilogue == Epilogue::kGatedClamped;
 }
 
 // y = x W^T + bias, for some rows of x.
@@ -53,6 +63,7 @@ struct MatmulArgs {
   Epilogue epilogue;
   float* y;
   ptrdiff_t y_stride;
+  EpilogueConstants constants = {};
 };
 
 // Queries that share one KV head, against one block of its positions.

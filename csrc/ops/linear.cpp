@@ -42,8 +42,8 @@ float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
 void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
                       int first_row, int rows, float* y, ptrdiff_t y_stride) const {
   const auto* x = reinterpret_cast<const uint8_t*>(prepared);
-  const MatmulArgs args{w_.type, w_.packed, w_.scales,   w_.bias, depth_,
-                        x,       scales,    w_.epilogue, y,       y_stride};
+  const MatmulArgs args{w_.type, w_.packed,   w_.scales, w_.bias,  depth_,      x,
+                        scales,  w_.epilogue, y,         y_stride, w_.constants};
   const auto kernel = is_quantized(w_.type) ? kernels.matmul_quantized : kernels.matmul_float;
   kernel(args, tile, first_row, rows);
 }

@@ -17,6 +17,7 @@ struct LinearWeights {
   const float* gain;           // [depth]
   float norm_eps;              // Or kNoNorm.
   Epilogue epilogue;
+  EpilogueConstants constants = {};
 };
 
 class Linear {

@@ -8,18 +8,27 @@ namespace {
 
 void init_linear(Linear* self, Bytes packed, std::optional<Floats> scales,
                  std::optional<Floats> bias, std::optional<Floats> gain, DType type, int inputs,
-                 std::optional<float> norm_eps, Epilogue epilogue) {
+                 std::optional<float> norm_eps, Epilogue epilogue, float limit, float alpha) {
   require(inputs > 0 && inputs <= q8::kMaxDepth, "the depth is out of range");
   const size_t depth = round_up(inputs, kTile), channels = packed.shape(0) * kLanes;
   require(channels % kTile == 0 && packed.shape(1) == static_cast<size_t>(strip_bytes(type, depth)),
           "the weights are not whole tiles");
   require(scales.has_value() == is_quantized(type), "quantized types, and only they, need scales");
+  require(limit > 0 || (epilogue != Epilogue::kGatedClamped && epilogue != Epilogue::kSoftcap),
+          "that epilogue needs a limit");
   const auto data = [](const auto& v, size_t length) {
     return v ? checked_data(*v, length) : nullptr;
   };
-  new (self)
-      Linear({type, inputs, static_cast<int>(channels), packed.data(), data(scales, channels),
-              data(bias, channels), data(gain, depth), norm_eps.value_or(kNoNorm), epilogue});
+  new (self) Linear({type,
+                     inputs,
+                     static_cast<int>(channels),
+                     packed.data(),
+                     data(scales, channels),
+                     data(bias, channels),
+                     data(gain, depth),
+                     norm_eps.value_or(kNoNorm),
+                     epilogue,
+                     {limit, alpha}});
 }
 
 NewRows apply_linear(const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width) {
@@ -42,12 +51,15 @@ void bind_linear(nb::module_& m) {
       .value("store", Epilogue::kStore)
       .value("add", Epilogue::kAdd)
       .value("gated_silu", Epilogue::kGatedSilu)
-      .value("gated_gelu", Epilogue::kGatedGelu);
+      .value("gated_gelu", Epilogue::kGatedGelu)
+      .value("gated_clamped", Epilogue::kGatedClamped)
+      .value("gelu", Epilogue::kGelu)
+      .value("softcap", Epilogue::kSoftcap);
   nb::class_<Linear>(m, "Linear")
       .def("__init__", &init_linear, array("packed"), array("scales").none(), array("bias").none(),
            array("gain").none(), "type"_a, "inputs"_a, "norm_eps"_a.none(), "epilogue"_a,
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
-           nb::keep_alive<1, 5>())
+           "limit"_a = 0.0f, "alpha"_a = 0.0f, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a);
 }
 

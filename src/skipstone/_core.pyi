@@ -30,6 +30,9 @@ class Epilogue(Enum):
     add = 1
     gated_silu = 2
     gated_gelu = 3
+    gated_clamped = 4
+    gelu = 5
+    softcap = 6
 
 def explain_bus_errors() -> None: ...
 def supported_isas() -> list[str]: ...
@@ -103,6 +106,8 @@ class Linear:
         inputs: int,
         norm_eps: float | None,
         epilogue: Epilogue,
+        limit: float = 0.0,
+        alpha: float = 0.0,
     ) -> None: ...
     def apply(self, runtime: Runtime, x: _Floats, width: int) -> _Floats: ...
 
