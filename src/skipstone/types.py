@@ -138,6 +138,11 @@ class ReasoningMarkers:
     budget: int | None = None  # After this many tokens of reasoning, the closing is forced.
     # For a budget: the tokens that finish `closing`, by how many of its bytes are already written.
     endings: tuple[tuple[int, ...], ...] = ()
+    call_opening: str = ""  # A token that starts a tool call, which may come in place of `closing`.
+    # For a format whose answer needs a header. Under a constraint or a budget, these tokens are
+    # forced to open the reasoning, and to lead from its `closing` to the answer.
+    forced_opening: tuple[int, ...] = ()
+    answer_header: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +151,10 @@ class ReplyMarkers:
 
     shown_ids: frozenset[int] = frozenset()  # Special tokens that stay in the text.
     thinking: ReasoningMarkers | None = None
+    # What ends the assistant's turn, beside the model's own end tokens: more tokens, and a marker
+    # for which the tokenizer has no token.
+    end_ids: frozenset[int] = frozenset()
+    end_text: str = ""
 
 
 class CacheKey(NamedTuple):

@@ -89,7 +89,8 @@ def check_request(
     params = SamplingParams(**lengths, **sampling | search, **output)
     runs = encode_bad_words(params.bad_words, tokenizer)
     banned = tuple(run for run in runs if max(run) < vocab_size)
-    _check_a_token_is_left(params, banned, defaults.eos_token_ids, vocab_size)
+    ends = defaults.eos_token_ids.union(request.markers.end_ids if request.markers else ())
+    _check_a_token_is_left(params, banned, ends, vocab_size)
     salt = request.cache_salt
     if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
         raise _invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)

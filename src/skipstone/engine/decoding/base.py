@@ -35,7 +35,9 @@ class ChoiceState(SequenceState):
             request.tokenizer, request.prompt, params.skip_special_tokens, request.markers.shown_ids
         )
         self._healed_chars = 0  # Text still to come that only restores a healed prompt's end.
-        self._stops = StopMatcher(params.stop, include_stop=params.include_stop_str_in_output)
+        end_text = "" if params.ignore_eos else request.markers.end_text
+        stops = [*params.stop, end_text] if end_text else params.stop
+        self._stops = StopMatcher(stops, include_stop=params.include_stop_str_in_output)
 
     @property
     def draft_room(self) -> int:
@@ -83,7 +85,7 @@ class ChoiceState(SequenceState):
             piece, self._healed_chars = piece[skipped:], max(0, skipped - len(piece))
         text, stop = self._stops.push(piece, armed=self.num_generated > params.min_tokens)
         if stop is not None:
-            finish, reason = "stop", stop
+            finish, reason = "stop", stop if stop in params.stop else None
         elif finish:
             text += self._stops.flush()
         delta = Delta(

@@ -29,7 +29,11 @@ class ConstraintState:
         constraint = request.params.constraint
         self._grammar: Grammar | None = request.grammar
         self._trigger = (constraint.trigger or "").encode() if constraint else b""
-        self._thinking = request.markers.thinking
+        thinking = request.markers.thinking
+        # With neither a grammar nor a budget, nothing depends on where the reasoning ends.
+        self._thinking = (
+            thinking if self._grammar or (thinking and thinking.budget is not None) else None
+        )
         self._tokenizer, self._continuations = request.tokenizer, request.continuations
         self._vocab_size, self._eos_ids = request.vocab_size, request.eos_token_ids
         # Whether the whole answer must match the grammar.
@@ -68,6 +72,8 @@ class ConstraintState:
             return self._start_answer()
         if self._thinking.opened:
             return self._scan_reasoning(b"", b"")
+        if forced := self._thinking.forced_opening:
+            return _prepend(0, list(forced), self._scan_reasoning(b"", b""))
         self._phase = _Phase.OPENING
         if self._grammar and self._required:
             self._parser = self._grammar.start()
@@ -91,8 +97,12 @@ class ConstraintState:
             # A reply that ended in its reasoning would finish without its answer.
             return ban_tokens(None, self._vocab_size, self._eos_ids) if self._required else None
         mask, more = self._parser.mask(), self._opening_tokens[:1]
-        if len(self._eos_ids) > 1 and is_allowed(mask, self._grammar.end_token):
-            more += self._eos_ids
+        if other_ends := self._eos_ids - {self._grammar.end_token}:
+            if is_allowed(mask, self._grammar.end_token):
+                more += other_ends
+            elif any(is_allowed(mask, token) for token in other_ends):
+                # The grammar reads one that is not flagged as special as ordinary text.
+                mask = ban_tokens(mask, self._vocab_size, other_ends)
         return allow_tokens(mask, more) if more else mask
 
     def advance(self, token: int) -> ParserUpdate:
@@ -130,16 +140,25 @@ class ConstraintState:
         assert self._thinking is not None
         self._phase = _Phase.REASONING
         closing, budget = self._thinking.closing.encode(), self._thinking.budget
+        endings, header = self._thinking.endings, self._thinking.answer_header
         if closing in text:
             rest = text.partition(closing)[2]
+            if header:  # It takes the place of whatever the token has after the marker.
+                kept = self._continuations.encode(piece[: -len(rest)]) if rest else []
+                return _prepend(int(bool(rest)), [*kept, *header], self._start_answer())
             if self._required:
                 return self._start_grammar(piece, len(rest))
             self._start_answer()
             return self._scan_trigger(rest, piece) if self._grammar else _NO_UPDATE
+        if piece and piece == self._thinking.call_opening.encode():
+            if self._required:  # The grammar starts with that token, so close the reasoning first.
+                return _prepend(1, list(endings[0]), self._start_answer())
+            self._start_answer()
+            return self._scan_trigger(piece, piece) if self._grammar else _NO_UPDATE
         self._tail = _partial_match(closing, text)
         if budget is None or self._reasoning_tokens < budget:
             return _NO_UPDATE
-        return _prepend(0, list(self._thinking.endings[len(self._tail)]), self._start_answer())
+        return _prepend(0, [*endings[len(self._tail)], *header], self._start_answer())
 
     def _start_answer(self) -> ParserUpdate:
         self._tail = b""
@@ -181,8 +200,11 @@ class ConstraintState:
         return self._grammar.end_token if self._grammar and token in self._eos_ids else token
 
     def _marker_tokens(self, marker: str) -> list[int]:
-        special = [id_ for id_, text in self._tokenizer.special_tokens.items() if text == marker]
-        return special[:1] or self._continuations.encode(marker.encode())
+        """A marker is text, a special token, or such a token and then text."""
+        for id_, text in self._tokenizer.special_tokens.items():
+            if marker.startswith(text):
+                return [id_, *self._continuations.encode(marker.removeprefix(text).encode())]
+        return self._continuations.encode(marker.encode())
 
 
 def _prepend(backtrack: int, forced: list[int], update: ParserUpdate) -> ParserUpdate:
