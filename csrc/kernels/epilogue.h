@@ -1,4 +1,4 @@
-// What both matmuls do with one row of a finished tile: the bias, then the `Epilogue`.
+// What both matmuls do with one row of a finished tile: bias, adapter, then the `Epilogue`.
 #pragma once
 
 #include "isa/vector.h"
@@ -36,6 +36,9 @@ SKIPSTONE_INLINE void apply_epilogue(const MatmulArgs& args, int tile, int row, 
     SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c) {
       v[c] = v[c] + load(args.bias + tile * kTile + c * kLanes);
     }
+  }
+  if (const float* addend = args.addends ? args.addends[row - args.first_addend_row] : nullptr) {
+    SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c) v[c] = v[c] + load(addend + c * kLanes);
   }
   if (is_gated(args.epilogue)) {
     float* y = args.y + row * args.y_stride + tile * (kTile / 2);

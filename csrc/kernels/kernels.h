@@ -8,6 +8,7 @@
 #include "kernels/dtype.h"
 #include "kernels/gated_delta.h"
 #include "kernels/kv_cache.h"
+#include "kernels/low_rank.h"
 #include "kernels/q8.h"
 
 namespace skipstone {
@@ -64,6 +65,10 @@ struct MatmulArgs {
   float* y;
   ptrdiff_t y_stride;
   EpilogueConstants constants = {};
+  // What LoRA adapters add to this tile before the epilogue: for each row from `first_addend_row`
+  // on, `kTile` floats or null. Or null for all.
+  const float* const* addends = nullptr;
+  int first_addend_row = 0;
 };
 
 // Queries that share one KV head, against one block of its positions.
@@ -89,6 +94,7 @@ struct AttentionArgs {
   /* One tile of a matmul, for at most `kBandRows` rows. */                                        \
   X(void, matmul_quantized, (const MatmulArgs&, int tile, int first_row, int rows))                \
   X(void, matmul_float, (const MatmulArgs&, int tile, int first_row, int rows))                    \
+  X(void, low_rank, (const LowRankArgs&))                                                          \
   /* Quantizes a query to int16, to match keys of that shape, and returns its scale. */            \
   X(float, quantize_query, (const float* x, kv::Shape, int16_t* codes))                            \
   X(void, store_kv, (const float* key, const float* value, kv::Shape, int slot, uint8_t* out))     \

@@ -8,6 +8,8 @@
 
 namespace skipstone {
 
+class Adapter;
+
 // How a pass advances a sequence's recurrent state. The state covers the positions below `from`,
 // and its journal holds the inputs from there to the span. The pass commits up to `to`, and
 // journals the rest, which may be draft tokens that are later rejected.
@@ -29,6 +31,8 @@ struct Batch {
   std::vector<int> tokens;  // One for each row.
   std::vector<Span> spans;
   std::vector<const float*> inputs = {};  // Dense [rows][width] matrices.
+  // Each row's LoRA adapter, or null. Empty if no row has one.
+  std::vector<const Adapter*> adapters = {};
 
   int rows() const { return static_cast<int>(tokens.size()); }
   void add_span(const std::vector<int>& ids, int start, int outputs, std::vector<int> pages) {

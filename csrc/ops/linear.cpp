@@ -40,10 +40,11 @@ float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
 }
 
 void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
-                      int first_row, int rows, float* y, ptrdiff_t y_stride) const {
+                      int first_row, int rows, float* y, ptrdiff_t y_stride,
+                      const float* const* addends) const {
   const auto* x = reinterpret_cast<const uint8_t*>(prepared);
-  const MatmulArgs args{w_.type, w_.packed,   w_.scales, w_.bias,  depth_,      x,
-                        scales,  w_.epilogue, y,         y_stride, w_.constants};
+  const MatmulArgs args{w_.type,     w_.packed, w_.scales, w_.bias,      depth_,  x,        scales,
+                        w_.epilogue, y,         y_stride,  w_.constants, addends, first_row};
   const auto kernel = is_quantized(w_.type) ? kernels.matmul_quantized : kernels.matmul_float;
   kernel(args, tile, first_row, rows);
 }
@@ -53,12 +54,19 @@ PrefetchHint Linear::prefetch_hint() const {
 }
 
 void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
-                   ptrdiff_t y_stride, const PrefetchHint& next) const {
+                   ptrdiff_t y_stride, const PrefetchHint& next, SidePath* side) const {
   if (rows == 0) return;
+  if (side && side->empty()) side = nullptr;
+  if (side) side->check(w_.inputs, w_.channels);
   const size_t row_floats = prepared_floats();
   float* prepared = runtime.workspace.reserve<float>(rows * (row_floats + 1));
   float* scales = prepared + rows * row_floats;
-  runtime.parallel_for(rows, scratch_floats(), [&](int r, float* scratch) {
+  const int shrinks = side ? side->shrink_tasks() : 0;
+  const size_t floats = std::max(scratch_floats(), side ? SidePath::scratch_floats(w_.inputs) : 0);
+  runtime.parallel_for(shrinks + rows, floats, [&](int task, float* scratch) {
+    if (task < shrinks)
+      return side->shrink(runtime.kernels, task, x, x_stride, w_.norm_eps, scratch);
+    const int r = task - shrinks;
     scales[r] = prepare(runtime.kernels, x + r * x_stride, scratch, prepared + r * row_floats);
   });
 
@@ -67,7 +75,10 @@ void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int row
   if (bands == 1 && next.tasks) runtime.pool.set_prefetch_hint(next);
   runtime.pool.parallel_for(bands * tiles, [&](int task, int) {
     const int band = task / tiles, first = rows * band / bands, end = rows * (band + 1) / bands;
-    multiply(runtime.kernels, prepared, scales, task % tiles, first, end - first, y, y_stride);
+    SidePath::Addends addends;
+    if (side) side->expand(runtime.kernels, task % tiles, first, end - first, addends);
+    multiply(runtime.kernels, prepared, scales, task % tiles, first, end - first, y, y_stride,
+             side ? addends.of_row : nullptr);
   });
 }
 

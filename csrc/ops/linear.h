@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "ops/lora.h"
 #include "runtime/runtime.h"
 
 namespace skipstone {
@@ -32,7 +33,7 @@ class Linear {
   PrefetchHint prefetch_hint() const;
   // `next` describes the weights of the matmul after this one.
   void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
-             ptrdiff_t y_stride, const PrefetchHint& next = {}) const;
+             ptrdiff_t y_stride, const PrefetchHint& next = {}, SidePath* side = nullptr) const;
 
   // The two single-threaded phases of `apply`, for ops that schedule their own tasks.
   int tiles() const { return w_.channels / kTile; }
@@ -40,9 +41,10 @@ class Linear {
   size_t scratch_floats() const { return 2 * depth_; }
   // Normalises, rotates and quantizes one row into `prepared`, and returns its scale.
   float prepare(const Kernels& kernels, const float* x, float* scratch, float* prepared) const;
-  // One tile, for at most `kBandRows` of the prepared rows.
+  // One tile, for at most `kBandRows` of the prepared rows. `addends` are those of a `SidePath`.
   void multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
-                int first_row, int rows, float* y, ptrdiff_t y_stride) const;
+                int first_row, int rows, float* y, ptrdiff_t y_stride,
+                const float* const* addends = nullptr) const;
 
  private:
   LinearWeights w_;

@@ -89,7 +89,7 @@ void Program::rms_norm(std::span<const float> gain, float eps, int groups, int c
   });
 }
 
-void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
+void Program::linear(const Linear& layer, int in, int out, Observer* observer, int id) {
   require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
   buffer(in, layer.inputs());
   require(buffer(out, 1).stride >= layer.outputs(), "a buffer is too narrow for its matmul");
@@ -99,8 +99,19 @@ void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
     const Buffer &x = buffers_[in], &y = buffers_[out];
     for (int r = 0; observer && r < batch.rows(); ++r) observer->observe(x.row(r));
+    SidePath side(batch.adapters, id);
     layer.apply(runtime_, x.row(0), x.stride, batch.rows(), y.row(0), y.stride,
-                prefetch_hints_[next]);
+                prefetch_hints_[next], &side);
+  });
+}
+
+void Program::adapt_embedding(int id, int table_rows, int out) {
+  require(vocab_size_ > 0 && vocab_size_ <= table_rows, "no such table has been looked up");
+  const int channels = round_up(buffer(out, 1).width, kTile);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    SidePath side(batch.adapters, id);
+    side.check(table_rows, channels, true);
+    if (!side.empty()) side.add_to_embeddings(runtime_, batch.tokens, buffers_[out]);
   });
 }
 
@@ -192,6 +203,7 @@ void Program::select_output_rows(const std::vector<int>& kept) {
       for (int i = 0; i < span.outputs; ++i, ++from, ++to) {
         if (from == to) continue;
         batch.tokens[to] = batch.tokens[from];
+        if (!batch.adapters.empty()) batch.adapters[to] = batch.adapters[from];
         for (int index : kept) {
           std::copy_n(buffers_[index].row(from), buffers_[index].width, buffers_[index].row(to));
         }
@@ -199,6 +211,7 @@ void Program::select_output_rows(const std::vector<int>& kept) {
     }
     if (from == to) return;
     batch.tokens.resize(to);
+    if (!batch.adapters.empty()) batch.adapters.resize(to);
     for (Rope& rope : ropes_) rope.prepare(batch);
   });
 }
@@ -224,6 +237,8 @@ void Program::check(const Batch& batch) const {
     rows += span.length;
   }
   require(rows == batch.rows(), "the spans do not add up to the tokens");
+  require(batch.adapters.empty() || std::ssize(batch.adapters) == rows,
+          "the adapters are not one for each row");
 }
 
 void Program::run(Batch batch, const Taps& taps) {

@@ -37,8 +37,10 @@ class Program {
   // With `accumulate`, it adds to what they hold.
   void rms_norm(std::span<const float> gain, float eps, int groups, int column, int in, int out,
                 bool accumulate = false);
-  // An `observer`, if not null, is given each input row.
-  void linear(const Linear& layer, int in, int out, Observer* observer);
+  // An `observer`, if not null, is given each input row. Adapters know the op by `id`.
+  void linear(const Linear& layer, int in, int out, Observer* observer, int id = -1);
+  // Adds what adapters have under `id` to the embeddings that the op before has put in `out`.
+  void adapt_embedding(int id, int table_rows, int out);
   void moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);

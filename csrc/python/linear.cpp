@@ -31,15 +31,19 @@ void init_linear(Linear* self, Bytes packed, std::optional<Floats> scales,
                      {limit, alpha}});
 }
 
-NewRows apply_linear(const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width) {
+NewRows apply_linear(const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width,
+                     const std::vector<const Adapter*>& adapters) {
+  require(adapters.empty() || adapters.size() == x.shape(0),
+          "the adapters are not one for each row");
   require(x.shape(1) == static_cast<size_t>(self.inputs()), "the rows have the wrong width");
   require(width <= static_cast<size_t>(self.outputs()) && !self.accumulates(),
           "the layer cannot fill such rows");
   NewRows y = new_rows(x.shape(0), width, self.outputs());
   {
     const NativeCall call(runtime);
+    SidePath side(adapters, Adapter::kHead);
     self.apply(runtime, x.data(), self.inputs(), static_cast<int>(x.shape(0)), y.data(),
-               self.outputs());
+               self.outputs(), {}, &side);
   }
   return y;
 }
@@ -60,7 +64,8 @@ void bind_linear(nb::module_& m) {
            array("gain").none(), "type"_a, "inputs"_a, "norm_eps"_a.none(), "epilogue"_a,
            "limit"_a = 0.0f, "alpha"_a = 0.0f, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
-      .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a);
+      .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a,
+           "adapters"_a.none() = nb::tuple());
 }
 
 }  // namespace skipstone::python

@@ -16,8 +16,10 @@ using StateUpdateTuple = std::tuple<int, int, int, std::vector<std::pair<int, in
 std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
                          const std::vector<int>& tap_ids,
                          const std::vector<Array<const float, 2>>& inputs,
-                         const std::vector<StateUpdateTuple>& state_updates) {
+                         const std::vector<StateUpdateTuple>& state_updates,
+                         std::vector<const Adapter*> adapters) {
   Batch batch;
+  batch.adapters = std::move(adapters);
   size_t output_rows = 0;
   for (auto& [tokens, start, outputs, pages] : spans) {
     batch.add_span(tokens, start, outputs, std::move(pages));
@@ -81,7 +83,8 @@ void bind_program(nb::module_& m) {
            "out"_a, "scale"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
       .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+           "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("adapt_embedding", &Program::adapt_embedding)
       .def("moe", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("input", &Program::input)
@@ -100,7 +103,7 @@ void bind_program(nb::module_& m) {
       .def("tap", &Program::tap)
       .def("select_output_rows", &Program::select_output_rows)
       .def("run", &run, "spans"_a, "taps"_a, "inputs"_a = nb::tuple(),
-           "state_updates"_a = nb::tuple());
+           "state_updates"_a = nb::tuple(), "adapters"_a.none() = nb::tuple());
 }
 
 }  // namespace skipstone::python

@@ -58,8 +58,10 @@ class DecodeStep {
             "the layer cannot fill such rows");
   }
 
-  std::vector<int> run(std::vector<SpanTuple> spans, nb::sequence draws) {
+  std::vector<int> run(std::vector<SpanTuple> spans, nb::sequence draws,
+                       const std::vector<const Adapter*>& adapters) {
     Batch batch;
+    batch.adapters = adapters;
     for (auto& [tokens, start, pages] : spans) {
       batch.add_span(tokens, start, std::ssize(tokens), std::move(pages));
     }
@@ -79,7 +81,8 @@ class DecodeStep {
     program_.run(std::move(batch), {{tap_, hidden}});
     {
       const Runtime::Guard guard(runtime_);
-      head_.apply(runtime_, hidden, head_.inputs(), rows, logits, head_.outputs());
+      SidePath side(adapters, Adapter::kHead);
+      head_.apply(runtime_, hidden, head_.inputs(), rows, logits, head_.outputs(), {}, &side);
     }
     return sample(runtime_, vocab_size_, requests);
   }
@@ -98,7 +101,7 @@ void bind_sampler(nb::module_& m) {
   nb::class_<DecodeStep>(m, "DecodeStep")
       .def(nb::init<Runtime&, Program&, int, const Linear&, int>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
-      .def("run", &DecodeStep::run);
+      .def("run", &DecodeStep::run, "spans"_a, "draws"_a, "adapters"_a.none() = nb::tuple());
 
   m.def("sample", [](Runtime& runtime, Rows logits, nb::sequence draws) {
     std::vector<SampleRequest> requests;

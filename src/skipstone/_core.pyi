@@ -95,6 +95,27 @@ def pack_quantized(
 ) -> None: ...
 def dequantize_rows(codes: _Bytes, type: DType, scales: _Floats, gain: _Floats) -> _Floats: ...
 
+# (strips, scale, the first column of the shrunk row, the first strip of the layer, the step)
+_Expand: TypeAlias = tuple[_Bytes, float, int, int, int]
+_RowAdapters: TypeAlias = Sequence[Adapter | None]  # One for each row, or empty.
+
+class Adapter:
+    HEAD: int
+    def add_linear(
+        self,
+        id: int,
+        type: DType,
+        inputs: int,
+        channels: int,
+        a: Sequence[tuple[_Bytes, float]],
+        b: Sequence[_Expand],
+    ) -> None: ...
+    def add_embedding(
+        self, id: int, type: DType, channels: int, table: _Floats, b: Sequence[_Expand]
+    ) -> None: ...
+
+def add_product(w: _Floats, b: _Floats, a: _Bytes, scale: float) -> None: ...
+
 class Linear:
     def __init__(
         self,
@@ -109,7 +130,9 @@ class Linear:
         limit: float = 0.0,
         alpha: float = 0.0,
     ) -> None: ...
-    def apply(self, runtime: Runtime, x: _Floats, width: int) -> _Floats: ...
+    def apply(
+        self, runtime: Runtime, x: _Floats, width: int, adapters: _RowAdapters = ()
+    ) -> _Floats: ...
 
 class Moe:
     def __init__(
@@ -186,7 +209,10 @@ class Program:
         out: int,
         accumulate: bool = False,
     ) -> None: ...
-    def linear(self, layer: Linear, source: int, out: int, observer: Observer | None) -> None: ...
+    def linear(
+        self, layer: Linear, source: int, out: int, observer: Observer | None, id: int = -1
+    ) -> None: ...
+    def adapt_embedding(self, id: int, table_rows: int, out: int, /) -> None: ...
     def moe(
         self, experts: Moe, source: int, scores: int, out: int, observers: Sequence[Observer]
     ) -> None: ...
@@ -202,6 +228,7 @@ class Program:
         taps: Sequence[int],
         inputs: Sequence[_Floats] = (),
         state_updates: Sequence[tuple[int, int, int, Sequence[tuple[int, int]]]] = (),
+        adapters: _RowAdapters = (),
     ) -> list[_Floats]: ...
 
 class LookupHistory:
@@ -226,7 +253,10 @@ class DecodeStep:
         self, runtime: Runtime, program: Program, tap: int, head: Linear, vocab_size: int, /
     ) -> None: ...
     def run(
-        self, spans: Sequence[tuple[Sequence[int], int, Sequence[int]]], draws: Sequence[Any], /
+        self,
+        spans: Sequence[tuple[Sequence[int], int, Sequence[int]]],
+        draws: Sequence[Any],
+        adapters: _RowAdapters = (),
     ) -> list[int]: ...
 
 def sample(runtime: Runtime, logits: _Floats, draws: Sequence[Any], /) -> list[int]: ...
