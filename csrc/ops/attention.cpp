@@ -1,10 +1,8 @@
 #include "ops/attention.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/exact_math.h"
-#include "runtime/require.h"
 
 namespace skipstone {
 namespace {
@@ -34,9 +32,18 @@ std::vector<QueryTile> split_into_tiles(const Batch& batch, const Attention& att
 }
 
 // Copies a head out of a row, padded with zeros.
-void read_head(const float* row, int head, const KVCache& cache, float* out) {
-  std::copy_n(row + head * cache.head_dim, cache.head_dim, out);
-  std::fill(out + cache.head_dim, out + cache.shape.dim, 0.0f);
+void read_head(const float* row, int head, int head_dim, float* out) {
+  std::copy_n(row + head * head_dim, head_dim, out);
+  std::fill(out + head_dim, out + round_up(head_dim, kLanes), 0.0f);
+}
+
+// Merges a sink into one row's totals, as a position whose value is zero.
+void add_sink(const Kernels& kernels, float sink, int dim, float* totals) {
+  alignas(64) float partial[kv::partial_floats(kv::kMaxHeadDim)];
+  std::fill_n(partial, dim, 0.0f);
+  partial[dim] = sink * kLog2E;
+  partial[dim + 1] = 1;
+  kernels.merge_partials(partial, 1, dim, totals);
 }
 
 // One query tile and KV head, over all its blocks or, if split, just one. A split task leaves its
@@ -48,25 +55,6 @@ struct Task {
 };
 
 }  // namespace
-
-size_t KVCache::page_bytes(int layers, int heads, int head_dim, int code_bytes) {
-  return static_cast<size_t>(layers) * heads *
-         kv::Shape{round_up(head_dim, kLanes), code_bytes}.head_page_bytes();
-}
-
-KVCache::KVCache(int pages, int layers, int heads, int head_dim, int code_bytes)
-    : pages(pages),
-      layers(layers),
-      heads(heads),
-      head_dim(head_dim),
-      shape{round_up(head_dim, kLanes), code_bytes},
-      page_bytes_(page_bytes(layers, heads, head_dim, code_bytes)),
-      memory_(pages * page_bytes_ + kv::kOverreadBytes) {}
-
-void KVCache::copy_page(int from, int to) {
-  require(min_int(from, to) >= 0 && std::max(from, to) < pages, "there is no such page");
-  std::memmove(head_page(to, 0, 0), head_page(from, 0, 0), page_bytes_);
-}
 
 void Rope::prepare(const Batch& batch) {
   const size_t n = frequencies_.size();
@@ -98,17 +86,19 @@ void Rope::apply(int row, float* head) const {
 void Attention::store_kv(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
                          KVCache& cache) const {
   const std::vector<QueryTile> tiles = split_into_tiles(batch, *this);
-  const int tasks = static_cast<int>(tiles.size()) * cache.heads;
-  runtime.parallel_for(tasks, 2 * cache.shape.dim, [&](int task, float* key) {
-    const QueryTile& tile = tiles[task / cache.heads];
-    const int head = task % cache.heads, slot = tile.position % kv::kPageTokens;
-    float* value = key + cache.shape.dim;
+  const int heads = cache.layers[layer].heads, head_dim = cache.layers[layer].head_dim;
+  const kv::Shape shape = cache.shape(layer);
+  const int tasks = static_cast<int>(tiles.size()) * heads;
+  runtime.parallel_for(tasks, 2 * shape.dim, [&](int task, float* key) {
+    const QueryTile& tile = tiles[task / heads];
+    const int head = task % heads, slot = tile.position % kv::kPageTokens;
+    float* value = key + shape.dim;
     uint8_t* out = cache.head_page(tile.span->pages[tile.position / kv::kPageTokens], layer, head);
     for (int i = 0; i < tile.length; ++i) {
-      read_head(qkv.row(tile.row + i) + key_column, head, cache, key);
-      read_head(qkv.row(tile.row + i) + value_column, head, cache, value);
+      read_head(qkv.row(tile.row + i) + key_column, head, head_dim, key);
+      read_head(qkv.row(tile.row + i) + value_column, head, head_dim, value);
       rope.apply(tile.row + i, key);
-      runtime.kernels.store_kv(key, value, cache.shape, slot + i, out);
+      runtime.kernels.store_kv(key, value, shape, slot + i, out);
     }
   });
 }
@@ -116,15 +106,16 @@ void Attention::store_kv(Runtime& runtime, const Batch& batch, const Rope& rope,
 void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, const Buffer& qkv,
                        const KVCache& cache, const Buffer& out) const {
   const Kernels& kernels = runtime.kernels;
-  const int dim = cache.shape.dim, group = query_heads / cache.heads,
-            stride = kv::partial_floats(dim);
+  const int heads = cache.layers[layer].heads, head_dim = cache.layers[layer].head_dim;
+  const kv::Shape shape = cache.shape(layer);
+  const int dim = shape.dim, group = query_heads / heads, stride = kv::partial_floats(dim);
   const std::vector<QueryTile> tiles = split_into_tiles(batch, *this);
 
   // Decoding a few long sequences gives too few tasks, so split them by block (flash-decoding).
-  const bool split_kv = static_cast<int>(tiles.size()) * cache.heads < 8 * runtime.pool.threads();
+  const bool split_kv = static_cast<int>(tiles.size()) * heads < 8 * runtime.pool.threads();
   std::vector<Task> tasks, merges;
   ptrdiff_t used = 0;
-  for (int head = 0; head < cache.heads; ++head) {
+  for (int head = 0; head < heads; ++head) {
     for (const QueryTile& tile : tiles) {
       Task whole{&tile, head, tile.first_block, tile.end_block};
       if (!split_kv || tile.first_block + 1 == tile.end_block) {
@@ -141,19 +132,22 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
   }
   float* workspace = runtime.workspace.reserve<float>(used);
 
+  // A page that no row of the tile sees is masked, so the nearest one that is seen stands in.
   const auto gather_pages = [&](const Task& task, int block, const uint8_t** head_pages) {
+    const int first_page = first_visible(task.tile->position) / kv::kPageTokens;
     const int last_page = task.tile->position / kv::kPageTokens;
     for (int i = 0; i < kv::kBlockPages; ++i) {
-      const int page = task.tile->span->pages[min_int(block * kv::kBlockPages + i, last_page)];
-      head_pages[i] = cache.head_page(page, layer, task.head);
+      const int index = std::clamp(block * kv::kBlockPages + i, first_page, last_page);
+      head_pages[i] = cache.head_page(task.tile->span->pages[index], layer, task.head);
     }
   };
-  const auto write_out = [&](const Task& task, const float* totals) {
+  const auto write_out = [&](const Task& task, float* totals) {
     for (int r = 0; r < task.tile->length * group; ++r, totals += stride) {
-      float* y =
-          out.row(task.tile->row + r / group) + (task.head * group + r % group) * cache.head_dim;
+      const int query_head = task.head * group + r % group;
+      if (!sinks.empty()) add_sink(kernels, sinks[query_head], dim, totals);
+      float* y = out.row(task.tile->row + r / group) + query_head * head_dim;
       const float inverse = 1.0f / totals[dim + 1];
-      for (int i = 0; i < cache.head_dim; ++i) y[i] = totals[i] * inverse;
+      for (int i = 0; i < head_dim; ++i) y[i] = totals[i] * inverse;
     }
   };
 
@@ -170,9 +164,9 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
     if (task.partials_offset >= 0) totals = workspace + task.partials_offset;
 
     for (int r = 0; r < rows; ++r) {
-      read_head(qkv.row(tile.row + r / group), task.head * group + r % group, cache, head);
+      read_head(qkv.row(tile.row + r / group), task.head * group + r % group, head_dim, head);
       rope.apply(tile.row + r / group, head);
-      scales[r] = kernels.quantize_query(head, cache.shape, queries + r * dim) * (scale * kLog2E);
+      scales[r] = kernels.quantize_query(head, shape, queries + r * dim) * (scale * kLog2E);
     }
     for (int block = task.first_block; block < task.end_block; ++block) {
       const uint8_t* head_pages[2 * kv::kBlockPages];
@@ -186,7 +180,7 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
         std::fill_n(lengths + i * group, group, min_int(position + 1 - base, kv::kBlockTokens));
       }
       const bool is_first = block == task.first_block;
-      kernels.attend_block({cache.shape, rows, queries, scales, lengths, head_pages,
+      kernels.attend_block({shape, rows, queries, scales, lengths, head_pages,
                             is_first ? totals : partials, starts});
       if (!is_first) kernels.merge_partials(partials, rows, dim, totals);
     }

@@ -14,7 +14,6 @@ int Program::add_buffer(int width) {
 }
 
 int Program::add_rope(Rope rope) {
-  require(rope.width() <= cache_.head_dim, "there are more frequencies than a head has pairs");
   ropes_.push_back(std::move(rope));
   return static_cast<int>(ropes_.size()) - 1;
 }
@@ -131,17 +130,24 @@ void Program::moe(const Moe& layer, int in, int scores, int out, Moe::Observers 
 }
 
 void Program::check(const Attention& a, int rope, int qkv) const {
-  require(a.layer >= 0 && a.layer < cache_.layers, "the cache has no such layer");
-  require(a.query_heads > 0 && a.query_heads % cache_.heads == 0, "the heads do not divide");
+  require(a.layer >= 0 && a.layer < std::ssize(cache_.layers), "the cache has no such layer");
+  const KVLayer& layer = cache_.layers[a.layer];
+  require(a.query_heads > 0 && a.query_heads % layer.heads == 0, "the heads do not divide");
   require(rope >= 0 && rope < std::ssize(ropes_), "there is no such rope");
-  require(a.key_column >= 0 && a.value_column >= 0, "a column is negative");
+  require(ropes_[rope].width() <= layer.head_dim, "there are more frequencies than pairs");
   require(a.window >= 0 && a.first_position >= 0, "a window or a first position is negative");
-  buffer(qkv, a.query_heads * cache_.head_dim);
-  buffer(qkv, std::max(a.key_column, a.value_column) + cache_.heads * cache_.head_dim);
+  require(!layer.window || (a.window && a.window <= layer.window), "the window is not kept");
+  require(a.sinks.empty() || std::ssize(a.sinks) == a.query_heads, "each head needs a sink");
+  buffer(qkv, a.query_heads * layer.head_dim);
 }
 
 void Program::store_kv(const Attention& attention, int rope, int qkv) {
   check(attention, rope, qkv);
+  const KVLayer& layer = cache_.layers[attention.layer];
+  for (int column : {attention.key_column, attention.value_column}) {
+    require(column >= 0, "a column is negative");
+    buffer(qkv, int64_t{column} + layer.heads * layer.head_dim);
+  }
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     attention.store_kv(runtime_, batch, ropes_[rope], buffers_[qkv], cache_);
   });
@@ -149,7 +155,7 @@ void Program::store_kv(const Attention& attention, int rope, int qkv) {
 
 void Program::attend(const Attention& attention, int rope, int qkv, int out) {
   check(attention, rope, qkv);
-  buffer(out, attention.query_heads * cache_.head_dim);
+  buffer(out, attention.query_heads * cache_.layers[attention.layer].head_dim);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     attention.attend(runtime_, batch, ropes_[rope], buffers_[qkv], cache_, buffers_[out]);
   });
@@ -230,9 +236,7 @@ void Program::check(const Batch& batch) const {
   for (const Span& span : batch.spans) {
     require(span.start >= 0 && span.outputs >= 0 && span.outputs <= span.length,
             "a span's numbers are out of range");
-    require(int64_t{span.start} + span.length <= std::ssize(span.pages) * kv::kPageTokens,
-            "a span runs past its pages");
-    for (int page : span.pages) require(page >= 0 && page < cache_.pages, "there is no such page");
+    cache_.check(span);
     if (states_) states_->check(span);
     rows += span.length;
   }

@@ -6,11 +6,28 @@
 namespace skipstone::python {
 namespace {
 
-void init_kv_cache(KVCache* self, int pages, int layers, int heads, int head_dim, int code_bytes) {
+// (heads, head_dim, window) for each layer.
+using LayerTuples = std::vector<std::tuple<int, int, int>>;
+
+std::vector<KVLayer> read_layers(const LayerTuples& tuples, int code_bytes) {
   require(code_bytes == 1 || code_bytes == 2, "a code has 1 or 2 bytes");
-  require(pages > 0 && layers > 0 && heads > 0 && head_dim > 0 && head_dim <= kv::kMaxHeadDim,
-          "the cache's shape is out of range");
-  new (self) KVCache(pages, layers, heads, head_dim, code_bytes);
+  std::vector<KVLayer> layers;
+  for (const auto& [heads, head_dim, window] : tuples) {
+    require(heads > 0 && head_dim > 0 && head_dim <= kv::kMaxHeadDim && window >= 0,
+            "a layer's shape is out of range");
+    layers.push_back({heads, head_dim, window});
+  }
+  return layers;
+}
+
+void init_kv_cache(KVCache* self, int pages, const LayerTuples& layers, int code_bytes,
+                   int window_pages) {
+  require(pages > 0 && !layers.empty() && window_pages >= 0, "the cache's size is out of range");
+  new (self) KVCache(pages, read_layers(layers, code_bytes), code_bytes, window_pages);
+}
+
+size_t page_bytes(const LayerTuples& layers, int code_bytes, bool windowed) {
+  return KVCache::page_bytes(read_layers(layers, code_bytes), code_bytes, windowed);
 }
 
 void init_state_cache(StateCache* self, int slots, int layers, int heads, int key_dim,
@@ -30,9 +47,13 @@ ByteView byte_view(void* data, size_t rows, size_t row_bytes, size_t stride) {
 }
 
 ByteView view_pages(KVCache& self) {
-  const size_t bytes =
-      KVCache::page_bytes(self.layers, self.heads, self.head_dim, self.shape.code_bytes);
-  return byte_view(self.head_page(0, 0, 0), self.pages, bytes, bytes);
+  const size_t bytes = KVCache::page_bytes(self.layers, self.code_bytes, false);
+  return byte_view(self.page_data(0), self.pages, bytes, bytes);
+}
+
+ByteView view_window_pages(KVCache& self) {
+  const size_t bytes = KVCache::page_bytes(self.layers, self.code_bytes, true);
+  return byte_view(self.window_page_data(0), self.window_pages, bytes, bytes);
 }
 
 // A slot's states, with a row for each layer and head.
@@ -72,14 +93,18 @@ void bind_caches(nb::module_& m) {
       .def("__init__", &init_gated_delta, nb::keep_alive<1, 2>());
 
   nb::class_<KVCache>(m, "KVCache")
-      .def("__init__", &init_kv_cache)
-      .def_static("page_bytes", &KVCache::page_bytes)
+      .def("__init__", &init_kv_cache, "pages"_a, "layers"_a, "code_bytes"_a, "window_pages"_a = 0)
+      .def_static("page_bytes", &page_bytes, "layers"_a, "code_bytes"_a, "windowed"_a = false)
       .def("view_pages", &view_pages, nb::rv_policy::reference_internal)
-      .def("copy_page", &KVCache::copy_page);
+      .def("view_window_pages", &view_window_pages, nb::rv_policy::reference_internal)
+      .def("copy_page", &KVCache::copy_page)
+      .def("copy_window_page", &KVCache::copy_window_page)
+      .def("attach", &KVCache::attach);
 
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, int, float, int, int, int, int>(), "layer"_a, "query_heads"_a, "scale"_a,
-           "key_column"_a, "value_column"_a, "window"_a = 0, "first_position"_a = 0);
+      .def(nb::init<int, int, float, int, int, int, int, std::vector<float>>(), "layer"_a,
+           "query_heads"_a, "scale"_a, "key_column"_a, "value_column"_a, "window"_a = 0,
+           "first_position"_a = 0, "sinks"_a = nb::tuple());
 }
 
 }  // namespace skipstone::python

@@ -17,7 +17,10 @@ constexpr int kKeys = kQueries * kDim, kValues = kKeys + kHeads * kDim;
 class TinyModel {
  public:
   TinyModel(Runtime& runtime, DType type)
-      : runtime_(runtime), type_(type), cache_(2, 2, kHeads, kDim), program_(runtime, cache_) {
+      : runtime_(runtime),
+        type_(type),
+        cache_(2, {{kHeads, kDim}, {kHeads, kDim}}),
+        program_(runtime, cache_) {
     const int x = program_.add_buffer(kHidden), qkv = program_.add_buffer(kValues + kHeads * kDim);
     const int attended = program_.add_buffer(kKeys), inner = program_.add_buffer(kInner);
     const int scores = program_.add_buffer(kExperts), logits = program_.add_buffer(kVocabSize);

@@ -1,6 +1,7 @@
 // The whole attention op: rotary positions, grouped heads, scattered pages, windows and threads.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/attention.h"
 #include "tests/harness.h"
@@ -25,12 +26,13 @@ std::vector<double> with_rope(const Floats& qkv, int position, int column) {
   return out;
 }
 
-void check_row(const Floats& qkv, const Floats& out, int position, int window, int first,
+void check_row(const Attention& attention, const Floats& qkv, const Floats& out, int position,
                double tolerance) {
+  const int window = attention.window, first = attention.first_position;
   for (int head = 0; head < kHeads * kGroup; ++head) {
     const std::vector<double> query = with_rope(qkv, position, head * kDim);
     std::vector<double> sums(kDim);
-    double total = 0;
+    double total = attention.sinks.empty() ? 0 : std::exp(double{attention.sinks[head]});
     for (int t = 0; t <= position; ++t) {
       if (t < position && (t < first || (window && position - t >= window))) continue;
       const std::vector<double> key = with_rope(qkv, t, kKeys + head / kGroup * kDim);
@@ -49,13 +51,15 @@ void check_row(const Floats& qkv, const Floats& out, int position, int window, i
 }
 
 // Runs one sequence from position `from`, in passes of `chunk` rows, on pages in reverse order.
-// They begin full of `stale` bytes.
+// They begin full of `stale` bytes. With `window_pages`, the layer has only that many, in a ring.
 Floats attend(const Kernels& kernels, const Attention& attention, const Floats& qkv, int chunk,
-              int threads, int code_bytes, int from = 0, uint8_t stale = 0) {
+              int threads, int code_bytes, int from = 0, uint8_t stale = 0, int window_pages = 0) {
   Runtime runtime(kernels, threads);
-  KVCache cache(ceil_div(kLength, kv::kPageTokens), 2, kHeads, kDim, code_bytes);
-  std::fill_n(cache.head_page(0, 0, 0),
-              cache.pages * KVCache::page_bytes(2, kHeads, kDim, code_bytes), stale);
+  std::vector<KVLayer> layers{{1, 3 * kDim}, {1, 3 * kDim, 7}};  // Others, of another shape.
+  layers.insert(layers.begin() + attention.layer,
+                {kHeads, kDim, window_pages ? attention.window : 0});
+  KVCache cache(ceil_div(kLength, kv::kPageTokens), layers, code_bytes, window_pages);
+  std::fill(cache.page_data(0), cache.page_data(cache.pages), stale);
   std::vector<int> pages;
   for (int page = cache.pages - 1; page >= 0; --page) pages.push_back(page);
   Rope rope(kFrequencies, kRopeFactor);
@@ -66,6 +70,10 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
     const Batch batch{.tokens = std::vector<int>(rows),
                       .spans = {{.start = start, .length = rows, .outputs = rows, .pages = pages}}};
     std::copy_n(&qkv[start * kWidth], rows * kWidth, in.row(0));
+    for (int i = 0; window_pages && i * kv::kPageTokens < start + rows; ++i) {
+      if (i >= window_pages) cache.attach(pages[i - window_pages], -1);
+      cache.attach(pages[i], i % window_pages);
+    }
     rope.prepare(batch);
     attention.store_kv(runtime, batch, rope, in, cache);
     attention.attend(runtime, batch, rope, in, cache, out);
@@ -90,7 +98,7 @@ void check_windows(const Kernels& kernels, int code_bytes, double tolerance) {
     const Floats out = attend(kernels, attention, qkv, kLength, 1, code_bytes);
     same_on_every_isa(out);
     for (int position : {0, 1, 2, 19, 20, 255, 256, 269, 270, 271, 274, 275, 300, 511, 554, 555}) {
-      check_row(qkv, out, position, window, first, tolerance);
+      check_row(attention, qkv, out, position, tolerance);
     }
     CHECK(attend(kernels, attention, qkv, 1, 1, code_bytes) == out);
     CHECK(attend(kernels, attention, qkv, 45, 3, code_bytes) == out);
@@ -101,6 +109,68 @@ KERNEL_TEST(paged_attention_is_right_however_the_work_is_split) { check_windows(
 
 KERNEL_TEST(paged_attention_on_int8_is_right_however_the_work_is_split) {
   check_windows(kernels, 1, 4e-2);
+}
+
+Attention with_window(int window) {
+  return {.layer = 2,
+          .query_heads = kHeads * kGroup,
+          .scale = kScale,
+          .key_column = kKeys,
+          .value_column = kValues,
+          .window = window};
+}
+
+KERNEL_TEST(a_ring_of_window_pages_gives_the_same_bits) {
+  const Floats qkv = random_floats(kLength * kWidth);
+  for (int window : {1, 20, 33, 256, 300}) {
+    describe("window %d", window);
+    const Attention attention = with_window(window);
+    const int ring = ceil_div(window - 1 + 45, kv::kPageTokens) + 1;
+    CHECK(attend(kernels, attention, qkv, 45, 2, 2, 0, 0, ring) ==
+          attend(kernels, attention, qkv, kLength, 1, 2));
+  }
+}
+
+KERNEL_TEST(sinks_join_the_softmax) {
+  const Floats qkv = random_floats(kLength * kWidth);
+  for (int window : {0, 20}) {
+    describe("window %d", window);
+    Attention attention = with_window(window);
+    attention.sinks = {-200, 0.5f, 6, 200};
+    const Floats out = attend(kernels, attention, qkv, kLength, 1, 2);
+    same_on_every_isa(out);
+    for (int position : {0, 1, 20, 255, 256, 270, 555}) {
+      check_row(attention, qkv, out, position, 2e-3);
+    }
+    CHECK(attend(kernels, attention, qkv, 1, 3, 2) == out);
+  }
+}
+
+KERNEL_TEST(a_layer_may_read_another_layers_keys_and_values) {
+  const Floats qkv = random_floats(kLength * kWidth);
+  Runtime runtime(kernels, 1);
+  KVCache cache(ceil_div(kLength, kv::kPageTokens), {{1, kDim}, {1, kDim}, {kHeads, kDim}});
+  std::vector<int> pages(cache.pages);
+  std::iota(pages.begin(), pages.end(), 0);
+  const Batch batch{.tokens = std::vector<int>(kLength), .spans = {{0, kLength, kLength, pages}}};
+  Rope rope(kFrequencies, kRopeFactor);
+  rope.prepare(batch);
+  const Buffer in = make_buffer(kLength, kWidth);
+  std::copy(qkv.begin(), qkv.end(), in.row(0));
+  with_window(0).store_kv(runtime, batch, rope, in, cache);
+
+  // The reader has a window and queries of its own, and its rows hold nothing else.
+  Floats expected = qkv;
+  const Buffer queries = make_buffer(kLength, kKeys), out = make_buffer(kLength, kKeys);
+  for (int position = 0; position < kLength; ++position) {
+    const Floats row = random_floats(kKeys);
+    std::copy(row.begin(), row.end(), queries.row(position));
+    std::copy(row.begin(), row.end(), &expected[position * kWidth]);
+  }
+  const Attention reader = with_window(40);
+  reader.attend(runtime, batch, rope, queries, cache, out);
+  const Floats result(out.row(0), out.row(kLength));
+  for (int position : {0, 39, 40, 300, 555}) check_row(reader, expected, result, position, 2e-3);
 }
 
 KERNEL_TEST(stale_bytes_before_the_first_position_change_nothing) {

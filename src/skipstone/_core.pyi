@@ -141,12 +141,21 @@ class Moe:
 
 class KVCache:
     def __init__(
-        self, pages: int, layers: int, heads: int, head_dim: int, code_bytes: int, /
+        self,
+        pages: int,
+        layers: Sequence[tuple[int, int, int]],
+        code_bytes: int,
+        window_pages: int = 0,
     ) -> None: ...
     @staticmethod
-    def page_bytes(layers: int, heads: int, head_dim: int, code_bytes: int, /) -> int: ...
+    def page_bytes(
+        layers: Sequence[tuple[int, int, int]], code_bytes: int, windowed: bool = False
+    ) -> int: ...
     def view_pages(self) -> _Bytes: ...
+    def view_window_pages(self) -> _Bytes: ...
     def copy_page(self, source: int, target: int, /) -> None: ...
+    def copy_window_page(self, source: int, target: int, /) -> None: ...
+    def attach(self, page: int, window_page: int, /) -> None: ...
 
 class Attention:
     def __init__(
@@ -158,6 +167,7 @@ class Attention:
         value_column: int,
         window: int = 0,
         first_position: int = 0,
+        sinks: Sequence[float] = (),
     ) -> None: ...
 
 class StateCache:

@@ -5,15 +5,16 @@ from skipstone.errors import ModelError
 from skipstone.graph.plan import Plan
 
 
-def kv_shape(plan: Plan) -> tuple[int, int, int, int]:
-    """Attention layers, KV heads, the head dimension, and the bytes of one element."""
-    heads = plan.attention_ops[0].heads
-    if heads.dim > _core.MAX_HEAD_DIM:
+def kv_shape(plan: Plan) -> tuple[list[tuple[int, int, int]], int]:
+    """Each stored layer's KV heads, head dimension and window, and the bytes of one element."""
+    layers = {op.layer: op.heads for op in plan.attention_ops}  # Several ops may read one layer.
+    if (widest := max(heads.dim for heads in layers.values())) > _core.MAX_HEAD_DIM:
         raise ModelError(
-            f"This model's attention heads are {heads.dim} wide, and the most supported is "
+            f"This model's attention heads are {widest} wide, and the most supported is "
             f"{_core.MAX_HEAD_DIM}. Choose another model."
         )
-    return len(plan.attention_ops), heads.kv, heads.dim, 1 if plan.kv_cache_dtype == "int8" else 2
+    shapes = [(layers[index].kv, layers[index].dim, 0) for index in range(len(layers))]
+    return shapes, 1 if plan.kv_cache_dtype == "int8" else 2
 
 
 def page_bytes(plan: Plan) -> int:
