@@ -45,7 +45,7 @@ class LoadedModel:
         self.chat = PromptBuilder(template, tokenizer)
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
-        )
+        ).with_stop_tokens(tokenizer.special_tokens)
         self.info = backend.info
         self.max_model_len = backend.info.max_model_len
         self.vocab_size = backend.info.vocab_size

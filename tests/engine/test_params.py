@@ -5,7 +5,7 @@ import pytest
 
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.errors import ModelError, RequestError
-from skipstone.types import Request, SamplingParams, Steps
+from skipstone.types import Constraint, Request, SamplingParams, Steps
 from tests.engine.driver import BYTES
 
 NAN, INF = float("nan"), float("inf")
@@ -158,3 +158,20 @@ def test_end_tokens_come_from_the_config_and_the_tokenizer(eos, ids):
 def test_bad_defaults_are_the_models_fault(config):
     with pytest.raises(ModelError, match=r"generation_config\.json"):
         GenerationDefaults.from_config(config)
+
+
+def test_a_models_stop_strings_end_free_text_unless_the_request_has_its_own():
+    config = {"stop_strings": ["USER:", "###"]}
+    assert check(config=config).params.stop == ("USER:", "###")
+    assert check(config={"stop_strings": "USER:"}).params.stop == ("USER:",)
+    assert check(config=config, stop="x").params.stop == ("x",)
+    assert check(config=config, ignore_eos=True).params.stop == ()
+    assert check(config=config, constraint=Constraint(regex="###")).params.stop == ()
+    with pytest.raises(ModelError, match="stop_strings"):
+        check(config={"stop_strings": [5]})
+
+
+def test_a_stop_string_that_is_a_special_token_becomes_an_end_token():
+    defaults = GenerationDefaults.from_config({"stop_strings": ["<|user|>", "USER:"]}, 2)
+    defaults = defaults.with_stop_tokens({1: "<s>", 7: "<|user|>"})
+    assert (defaults.stop, defaults.eos_token_ids) == (("USER:",), {2, 7})

@@ -44,6 +44,7 @@ class GenerationDefaults:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    stop: tuple[str, ...] = ()  # For a request that has no stop strings of its own.
     eos_token_ids: frozenset[int] = frozenset()
 
     @classmethod
@@ -59,6 +60,9 @@ class GenerationDefaults:
             }
             if config.get("top_k") is not None:
                 fields["top_k"] = _integer("top_k", config["top_k"], -1)
+            if stops := config.get("stop_strings"):
+                stops = [stops] if isinstance(stops, str) else stops
+                fields["stop"] = _strings("stop_strings", stops, MAX_STOPS, MAX_STOP_CHARS)
             ids = frozenset(_integer("eos_token_id", id_) for id_ in ends if id_ is not None)
         except RequestError as error:
             raise ModelError(
@@ -68,6 +72,12 @@ class GenerationDefaults:
         if config.get("do_sample") is False:
             fields["temperature"] = 0.0
         return cls(**fields, eos_token_ids=ids)
+
+    def with_stop_tokens(self, special_tokens: Mapping[int, str]) -> Self:
+        """A stop string that is a special token ends the reply as one, since it adds no text."""
+        ends = {id_: text for id_, text in special_tokens.items() if text in self.stop}
+        stop = tuple(text for text in self.stop if text not in ends.values())
+        return replace(self, stop=stop, eos_token_ids=self.eos_token_ids.union(ends))
 
 
 def check_request(
@@ -86,6 +96,8 @@ def check_request(
     sampling = _check_sampling(params, defaults, vocab_size)
     search = _check_search(params, sampling, lengths["max_tokens"])
     output = _check_output(params, vocab_size) | _check_guidance(request)
+    if not (output["stop"] or output["constraint"] or output["ignore_eos"]):
+        output["stop"] = defaults.stop
     params = SamplingParams(**lengths, **sampling | search, **output)
     runs = encode_bad_words(params.bad_words, tokenizer)
     banned = tuple(run for run in runs if max(run) < vocab_size)

@@ -73,7 +73,8 @@ class EngineBase:
 
     def _default_params(self) -> SamplingParams:
         defaults = asdict(self._model.defaults) if self._use_model_defaults else {}
-        defaults.pop("eos_token_ids", None)
+        for applied_anyway in ("eos_token_ids", "stop"):
+            defaults.pop(applied_anyway, None)
         return SamplingParams(**defaults)
 
     def _next_seed(self) -> int:
