@@ -7,7 +7,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from skipstone.machine import available_memory_bytes, cpu_name, default_threads, return_freed_memory
+from skipstone.machine import (
+    available_memory_bytes,
+    cpu_name,
+    default_threads,
+    return_freed_memory,
+    total_memory_bytes,
+)
 
 GB = 10**9
 V2_MOUNT = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -57,6 +63,7 @@ def join_v1(root, path, files, top="/"):
 def test_a_bare_host_gives_its_physical_cores_and_available_memory(host):
     assert default_threads(host) == 32
     assert available_memory_bytes(host) == 120 * GB
+    assert total_memory_bytes(host) == 128 * GB
 
 
 @pytest.mark.parametrize(("cpus", "threads"), [([0, 1, 2], 3), ([0, 32, 1, 33], 2), ([63], 1)])
@@ -70,6 +77,7 @@ def test_cgroup_v2_limits_override_the_host(host):
     join_v2(host, "/", files)
     assert default_threads(host) == 2
     assert available_memory_bytes(host) == 2.5 * GB
+    assert total_memory_bytes(host) == 3 * GB
 
 
 @pytest.mark.parametrize(("top", "folder"), [("/", "docker/abc/"), ("/docker/abc", "")])

@@ -1,10 +1,11 @@
-"""What this process may use of the machine: its cores and its memory, within any cgroup limits.
+"""What this process may use of the machine: cores and memory, within any cgroup limits, and disk.
 
 `root` is where /proc and /sys are looked for. Where they are absent, psutil answers instead.
 """
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -30,6 +31,26 @@ def available_memory_bytes(root: Path = _ROOT) -> int:
 
         return int(psutil.virtual_memory().available)
     return max(0, min([host_kib * 1024, *_memory_headrooms(root)]))
+
+
+def total_memory_bytes(root: Path = _ROOT) -> int:
+    """The most that the process could have, if nothing else ran."""
+    host_kib = _read_counters(root / "proc/meminfo").get("MemTotal")
+    if host_kib is None:
+        import psutil
+
+        return int(psutil.virtual_memory().total)
+    limits = (limit for group in _cgroups(root, "memory") for limit in _memory_limits(group))
+    return min([host_kib * 1024, *limits])
+
+
+def free_disk_bytes(folder: Path) -> int:
+    """On the disk that holds this folder, or will once it is made."""
+    return shutil.disk_usage(_nearest_folder(folder)).free
+
+
+def same_disk(first: Path, second: Path) -> bool:
+    return _nearest_folder(first).stat().st_dev == _nearest_folder(second).stat().st_dev
 
 
 def return_freed_memory() -> None:
@@ -96,15 +117,19 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
             yield int(match[1]) / int(match[2])
 
 
+def _nearest_folder(path: Path) -> Path:
+    return next(filter(os.path.isdir, (path, *path.absolute().parents)))
+
+
+def _memory_limits(group: Path) -> list[int]:
+    # Past memory.high a group is not killed, but it is slowed to a crawl.
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    return [int(text) for name in names if (text := _read(group / name)).isdecimal()]
+
+
 def _memory_headrooms(root: Path) -> Iterator[int]:
     for group in _cgroups(root, "memory"):
-        # Past memory.high a group is not killed, but it is slowed to a crawl.
-        limits = [
-            int(text)
-            for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
-            if (text := _read(group / name)).isdecimal()
-        ]
-        if not limits:
+        if not (limits := _memory_limits(group)):
             continue
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         stat = _read_counters(group / "memory.stat")

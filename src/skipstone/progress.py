@@ -8,6 +8,20 @@ from functools import cache
 
 from skipstone.types import Progress
 
+DOWNLOADING = "Downloading"  # The one stage that counts bytes.
+
+
+def size_text(nbytes: int) -> str:
+    if nbytes >= 999.5e6:
+        return f"{nbytes / 1e9:,.1f} GB"
+    if nbytes >= 999.5e3:
+        return f"{nbytes / 1e6:.0f} MB"
+    return f"{nbytes / 1e3:.0f} kB" if nbytes >= 1000 else f"{nbytes} B"
+
+
+def _amount(stage: str, done: int, total: int) -> str:
+    return f" ({size_text(done)} of {size_text(total)})" if stage == DOWNLOADING else ""
+
 
 def _log_lines() -> Progress:
     """A line when a stage starts, and one for each further tenth."""
@@ -17,7 +31,8 @@ def _log_lines() -> Progress:
         percent = min(100, 100 * done // total) if total > 0 else 0
         if percent // 10 > tenths.get(stage, -1):
             tenths[stage] = percent // 10
-            print(f"{stage}: {percent}%" if total > 0 else stage, file=sys.stderr, flush=True)
+            line = f"{stage}: {percent}%{_amount(stage, done, total)}" if total > 0 else stage
+            print(line, file=sys.stderr, flush=True)
 
     return show
 
@@ -32,13 +47,19 @@ def _progress_bars(stack: ExitStack) -> Progress:
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[amount]}", markup=False),
         console=Console(stderr=True),
         redirect_stdout=False,
         refresh_per_second=4,
     )
     stack.enter_context(bars)
-    task = cache(lambda stage: bars.add_task(stage, total=None))
-    return lambda stage, done, total: bars.update(task(stage), completed=done, total=total or None)
+    task = cache(lambda stage: bars.add_task(stage, total=None, amount=""))
+
+    def show(stage: str, done: int, total: int) -> None:
+        amount = _amount(stage, done, total).strip()
+        bars.update(task(stage), completed=done, total=total or None, amount=amount)
+
+    return show
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from skipstone.cli.options.common import add_threads_argument
 from skipstone.cli.terminal import printable
+from skipstone.progress import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +24,9 @@ def run(args: argparse.Namespace) -> None:
         "CPU": facts["cpu"],
         "Kernels": f"{facts['isa']} (this CPU runs {', '.join(facts['supported_isas'])})",
         "Threads": str(facts["threads"]),
-        "Memory": f"{_size(facts['available_memory_bytes'])} available",
+        "Memory": f"{size_text(facts['available_memory_bytes'])} available",
         "Cache": facts["cache_dir"],
-        "Packed models": f"{facts['packed_models']}, taking {_size(facts['packed_bytes'])}",
+        "Packed models": f"{facts['packed_models']}, taking {size_text(facts['packed_bytes'])}",
     }
     for label, value in rows.items():
         print(f"{label:<15}{printable(value)}")
@@ -51,7 +52,3 @@ def _gather(threads: int | None) -> dict[str, Any]:
         "packed_models": len(sizes),
         "packed_bytes": sum(sizes),
     }
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
