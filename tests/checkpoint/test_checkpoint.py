@@ -111,7 +111,10 @@ def test_a_config_saved_by_a_windows_editor_is_read(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("pytorch_model.bin", "", "save_pretrained"),
+        ("final.pt", "", "rename that to model.safetensors or pytorch_model.bin"),
+        ("pytorch_model_fsdp_0", "", "accelerate merge-weights"),
+        ("zero_to_fp32.py", "", "run its zero_to_fp32.py"),
+        ("pytorch_model.bin", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model-Q8_0.gguf", "", "GGUF"),
         ("adapter_config.json", "{}", "merge it"),
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -129,12 +132,7 @@ def test_a_folder_that_is_no_model_is_refused(tmp_path):
     assert "Check the path" in refusal(tmp_path / "absent")
 
 
-def test_quantized_weights_are_refused(tmp_path):
-    write_tiny_model(tmp_path / "declared", quantization_config={"quant_method": "gptq"})
-    assert "already quantized (gptq)" in refusal(tmp_path / "declared")
-    text = {"quantization_config": {"quant_method": "fp8"}}
-    assert "already quantized (fp8)" in refusal(write_tiny_model(tmp_path / "in", text_config=text))
-
+def test_integers_without_scales_are_refused(tmp_path):
     folder = write_tiny_model(tmp_path / "undeclared")
     save_file({"lm_head.weight": np.zeros((301, 96), np.int8)}, folder / "model.safetensors")
     with pytest.raises(ModelError, match=r"lm_head\.weight .* stored as I8"):

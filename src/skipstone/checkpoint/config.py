@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from skipstone.errors import ModelError
 
-_Item = TypeVar("_Item", int, str)
+_Item = TypeVar("_Item", int, str, dict[str, Any])
 
 
 class Config:
@@ -41,6 +41,12 @@ class Config:
         value = self._get(key, default)
         if type(value) is not int or not 0 <= value < 2**31:
             raise self.error(key, "must be an integer that is not negative")
+        return value
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if type(value) is not int:
+            raise self.error(key, "must be an integer")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -82,6 +88,14 @@ class Config:
         if not isinstance(value, dict):
             raise self.error(key, "must be an object")
         return Config(value, f"{self._path}{key}.")
+
+    def sections(self) -> list["Config"]:
+        """Every value, each of which must be an object."""
+        return [self.section(key) for key in self._values]
+
+    def listed_sections(self, key: str) -> list["Config"]:
+        """A list of objects, which is empty if it is absent."""
+        return [Config(value, f"{self._path}{key}[].") for value in self.items(key, dict)]
 
     def error(self, key: str, rule: str) -> ModelError:
         found = f"is {self._values[key]!r:.80}" if key in self else "is missing"

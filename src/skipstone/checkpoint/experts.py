@@ -28,7 +28,11 @@ def unstack_experts(
         projections, last = _PROJECTIONS[kind], "bias" if suffix == "_bias" else f"weight{suffix}"
         transposed = is_gpt_oss and not suffix
         count, outputs = stack.shape[0], stack.shape[-1 if transposed else 1]
-        if outputs % len(projections) or count > _MAX_EXPERTS:
+        weights = tensors.get(f"{owner}.{kind}")
+        if "_scale" in suffix and not _whole_tiles(weights, outputs, len(projections)):
+            continue
+        shared = outputs == 1 and "_scale" in suffix  # One scale for both gate and up.
+        if (outputs % len(projections) and not shared) or count > _MAX_EXPERTS:
             continue
         each = outputs // len(projections)
         for expert in range(count):
@@ -37,4 +41,12 @@ def unstack_experts(
                 rows = range(index * each, (index + 1) * each)
                 if is_gpt_oss:
                     rows = range(index, outputs, len(projections))
-                yield f"{owner}.{expert}.{projection}.{last}", whole.rows(rows)
+                yield f"{owner}.{expert}.{projection}.{last}", whole if shared else whole.rows(rows)
+
+
+def _whole_tiles(weights: StoredTensor | None, scale_rows: int, projections: int) -> bool:
+    """False if a row of scales may serve outputs of both gate and up, and so cannot be split."""
+    if weights is None or len(weights.shape) < 2 or 1 in (scale_rows, projections):
+        return True
+    tile, rest = divmod(weights.shape[1], scale_rows)
+    return not rest and tile.bit_count() == 1

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from skipstone.checkpoint.schemes.config import read_scheme
 from skipstone.errors import ModelError
 
 CONFIG = "config.json"
@@ -55,17 +56,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not file.exists():
         raise missing_from_folder(folder, CONFIG)
     config = read_json(file)
-    # transformers also obeys a nested quantization_config, which may make it download kernels.
-    # MLX writes the key "quantization".
-    parts = (part for part in (config, *config.values()) if isinstance(part, dict))
-    declared = next(filter(None, (part.get("quantization_config") for part in parts)), None)
-    if scheme := declared or config.get("quantization"):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        raise ModelError(
-            f"{file} describes weights that are already quantized ({method or 'unnamed method'}). "
-            "Use the model's original bf16, f16 or f32 checkpoint: Skipstone quantizes it by "
-            "itself."
-        )
+    read_scheme(config)
     return config
 
 
@@ -114,10 +105,17 @@ def missing_file_error(model: str, wanted: str, present: Collection[str]) -> Mod
         remedy = (
             "Its weights are GGUF: use the original safetensors model that they were made from."
         )
-    elif ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth"}:
+    elif any(name.startswith("pytorch_model_fsdp") for name in present) or ".distcp" in suffixes:
         remedy = (
-            "Its weights are PyTorch pickles (.bin): load them with transformers and call "
-            "save_pretrained() to write safetensors."
+            "It is FSDP's own checkpoint: join its shards with `accelerate merge-weights`, or if "
+            "it has one pytorch_model_fsdp.bin, rename that to pytorch_model.bin."
+        )
+    elif "zero_to_fp32.py" in present:
+        remedy = "It is DeepSpeed's own checkpoint: run its zero_to_fp32.py to gather the weights."
+    elif wanted != CONFIG and suffixes & {".safetensors", ".bin", ".pt", ".pth"}:
+        remedy = (
+            "If one of its files holds all the weights under transformers' names, rename that to "
+            "model.safetensors or pytorch_model.bin. Otherwise, download the model again."
         )
     else:
         remedy = "Name a model in the Hugging Face format, or download this one again."

@@ -116,7 +116,7 @@ class QuantizedSource(SafetensorsSource):
         for tensor in matrices:
             name, kind = stored_name(tensor), self._check_matrix(tensor)
             parts = stored_tensors(tensor, kind)
-            codes, scales, gain = (self._load(self._entry(part)) for part in parts)
+            codes, scales, gain = (self.load(self._entry(part)) for part in parts)
             if not (np.isfinite(scales).all() and np.isfinite(gain).all()):
                 raise self._damaged(f"the scales or the gain of {name} are not finite numbers")
             shared = shared or (name, kind, gain.tobytes())

@@ -10,6 +10,7 @@ from skipstone.checkpoint.derived import display_name
 from skipstone.checkpoint.files import read_config, read_json
 from skipstone.checkpoint.fingerprint import fingerprint
 from skipstone.checkpoint.multimodal import text_config
+from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.quantized import QuantizedSource
 from skipstone.checkpoint.safetensors import SafetensorsSource
 from skipstone.checkpoint.source import TensorSource
@@ -19,25 +20,33 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # The checkpoint formats, in the order in which a folder is tested for them.
-SOURCES: tuple[type[TensorSource], ...] = (QuantizedSource, SafetensorsSource)
+SOURCES: tuple[type[TensorSource], ...] = (QuantizedSource, SafetensorsSource, PickleSource)
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def source_for(folder: Path) -> type[TensorSource]:
-    """The folder's format. With none, the last source's error says what is missing."""
-    found = (s for s in SOURCES if any((folder / name).is_file() for name in s.MARKERS))
-    return next(found, SOURCES[-1])
+    """The folder's format. With none, the error of `SafetensorsSource` says what is missing."""
+    found = [s for s in SOURCES if any((folder / name).is_file() for name in s.MARKERS)]
+    if found == [SafetensorsSource, PickleSource] and not any(folder.glob("model*.safetensors")):
+        return PickleSource  # The other's index was copied from the base model, with its config.
+    return found[0] if found else SafetensorsSource
 
 
 class Checkpoint:
-    """Opening one checks that every weight file is present and complete, and reads no weights."""
+    """Opening one checks that every weight file is present and complete.
+
+    It reads no weights, except to tell whether a stored LM head is the embedding.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self.config = read_config(self.folder)
+        self.config = self._stated_config = read_config(self.folder)
         self.generation_config = self._read_generation_config()
         self.tensors = source_for(self.folder)(self.folder, self.config)
+        # As in transformers, a head that differs from the embedding is used whatever config says.
+        if self.config.get("tie_word_embeddings") in (True, None) and self.tensors.has_own_head():
+            self.config = {**self.config, "tie_word_embeddings": False}
 
     @cached_property
     def name(self) -> str:
@@ -51,12 +60,12 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the configuration or the weights do, without reading them all."""
-        return fingerprint(self.config, self.tensors.files)
+        return fingerprint(self._stated_config, self.tensors.files)
 
     @cached_property
     def content_fingerprint(self) -> str:
         """Unchanged by copying or downloading again, but may miss an edit to a few tensors."""
-        return fingerprint(self.config, self.tensors.files, with_mtimes=False)
+        return fingerprint(self._stated_config, self.tensors.files, with_mtimes=False)
 
     def require_all(self, tensors: Iterable[Tensor]) -> None:
         """Raise unless each tensor is present, with its shape and a type that can be read."""

@@ -65,6 +65,10 @@ class TensorSource(ABC):
     @abstractmethod
     def read_integers(self, name: str) -> "NDArray[Any]": ...
 
+    def has_own_head(self) -> bool:
+        """Whether it stores an LM head that is not a copy of the embedding."""
+        return False
+
     def dtype(self, tensor: Tensor) -> FloatType:
         """The stored float type; or f32, for values that are dequantized or have an offset."""
         stored = FLOAT_TYPES.get(self.encoding(tensor), "f32")

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+class DamagedFileError(Exception):
+    """Says what is wrong with a file of tensors. Its source adds the file's name and a remedy."""
+
+
 class StoredTensor(NamedTuple):
     """A strided view of a file, as a NumPy array is of memory. Only `read` touches the file."""
 
@@ -51,7 +55,7 @@ class StoredTensor(NamedTuple):
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
     def read(self) -> "NDArray[Any]":
-        """A row-major copy. Raises `OSError`, or `EOFError` if the file has been cut short.
+        """A row-major copy. Raises `OSError`, or `DamagedFileError` if the file is cut short.
 
         Read, not mapped: mapped pages would count as resident memory beside their copy.
         """
@@ -63,7 +67,7 @@ class StoredTensor(NamedTuple):
         with self.file.open("rb") as stream:
             stream.seek(self.start)
             if stream.readinto(data.data) != len(data):
-                raise EOFError("it ends before its last tensor does")
+                raise DamagedFileError("it ends before its last tensor does")
         strides = tuple(stride * self.itemsize for stride in self.strides)
         values = np.ndarray(self.shape, TYPES[self.dtype][0], data, strides=strides)
         return np.asarray(values, order="C")

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 # For each safetensors type, NumPy's name for it and its size in bytes.
 TYPES = {
+    "BOOL": ("?", 1),
     "U8": ("u1", 1),
     "I8": ("i1", 1),
+    "I16": ("<i2", 2),
     "I32": ("<i4", 4),
     "I64": ("<i8", 8),
     "F8_E4M3": ("float8_e4m3fn", 1),

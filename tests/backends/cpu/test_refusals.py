@@ -82,7 +82,7 @@ BAD_CONFIGS = [
     ({"rope_scaling": {"type": "spiral"}}, "rope_scaling.type must be one of default, linear"),
     ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor must be a positive"),
     ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "a list of 8 positive numbers"),
-    ({"quantization_config": {"quant_method": "gptq"}}, "already quantized (gptq)"),
+    ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
 ]
 
 

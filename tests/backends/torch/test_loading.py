@@ -159,11 +159,28 @@ def test_longrope_stops_where_it_would_change_earlier_positions(tmp_path, tiny_m
             llm.generate([5] * 65)
 
 
-def test_pickled_weights_are_never_read(gpt2):
-    torch.save(load_file(gpt2 / "model.safetensors"), gpt2 / "pytorch_model.bin")
+@pytest.mark.parametrize(
+    ("name", "prefix", "save"),
+    [("pytorch_model.bin", "", torch.save), ("model.safetensors", "module._orig_mod.", save_file)],
+)
+def test_pickles_and_wrapped_names_are_read_for_transformers(gpt2, monkeypatch, name, prefix, save):
+    def logprobs():
+        with load(gpt2) as llm:
+            return llm.generate([5, 6], max_tokens=3, temperature=0, logprobs=3).choices[0].logprobs
+
+    before, weights = logprobs(), load_file(gpt2 / "model.safetensors")
     (gpt2 / "model.safetensors").unlink()
-    with pytest.raises(ModelError, match="pickles"):
-        load(gpt2, trust_remote_code=True)
+    save({prefix + key: weight for key, weight in weights.items()}, gpt2 / name)
+    monkeypatch.delattr(torch, "load")
+    assert before
+    assert logprobs() == before
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4", "awq"])
+def test_quantized_weights_never_reach_transformers(gpt2, method):
+    edit_config(gpt2, quantization_config={"quant_method": method})
+    with pytest.raises(ModelError, match="only the native back end runs quantized weights"):
+        load(gpt2)
 
 
 def test_a_config_cannot_point_at_a_pickle(gpt2):

@@ -9,17 +9,25 @@ from typing import Any
 from skipstone.backends.memory import MemoryEstimate
 from skipstone.backends.protocol import Backend
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.errors import ConfigError
+from skipstone.checkpoint.schemes.config import declared_quantization
+from skipstone.errors import ConfigError, ModelError
 from skipstone.load_options import LoadOptions
 from skipstone.types import Progress
 
 
 def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
+    if declared_quantization(config) is not None:
+        return False
     causal = any(kind in str(config.get("architectures")) for kind in ("CausalLM", "LMHeadModel"))
     return causal and (options.trust_remote_code or "auto_map" not in config)
 
 
 def check_config(config: Mapping[str, Any], options: LoadOptions) -> None:
+    if declared_quantization(config) is not None:  # transformers would download kernels for it.
+        raise ModelError(
+            "This model is quantized, and only the native back end runs quantized weights. Use "
+            "its original checkpoint on PyTorch."
+        )
     from skipstone.backends.torch.loading import check_architecture
 
     check_architecture(config, options.trust_remote_code)
@@ -38,6 +46,7 @@ def load(
             f"{checkpoint.folder} is quantized, and only the native back end runs such a folder. "
             "Leave out `backend` and `device`, or name the model that it was made from."
         )
+    check_config(checkpoint.config, options)
     from skipstone.backends.torch.backend import TorchBackend
 
     return TorchBackend(checkpoint, options, progress)

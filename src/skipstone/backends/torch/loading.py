@@ -1,24 +1,31 @@
-"""From a checkpoint to a model of transformers, with no pickle read and no code run unasked."""
+"""From a checkpoint to a model of transformers, with no pickle run and no code run unasked."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from numpy.typing import NDArray
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging as hf_logging
 
 from skipstone.checkpoint.files import DOWNLOAD_AGAIN
+from skipstone.checkpoint.finetuned import unwrap
 from skipstone.checkpoint.hub import fetch_code
+from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.safetensors import SafetensorsSource
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError, SkipstoneError
 from skipstone.load_options import Device
 from skipstone.machine import available_memory_bytes
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 _DEFAULT_CONTEXT = 2048  # For a model that names no limit, as ALiBi and recurrent ones may not.
+# Both are named, since config.json could otherwise ask for kernels from the Hub.
+_OWN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def check_architecture(config: Mapping[str, Any], trust_remote_code: bool) -> None:
@@ -58,7 +65,6 @@ def load_network(
     checkpoint: Checkpoint, device: torch.device, trust_remote_code: bool, free: int
 ) -> Any:
     """The model on its device, with its own plain attention, which later checks compare with."""
-    check_architecture(checkpoint.config, trust_remote_code)
     if "transformers_weights" in checkpoint.config:  # It may name a pickle.
         raise ModelError(
             f"The config.json in {checkpoint.folder} names weights of its own choice. Remove its "
@@ -73,20 +79,16 @@ def load_network(
     wide = device.type == "cpu" and 3 * size < free
     if trust_remote_code:
         fetch_code(checkpoint.folder, checkpoint.config)
-    auto: Any = transformers.AutoModelForCausalLM  # Its types leave out `output_loading_info`.
     with translate_errors(f"transformers cannot load {checkpoint.folder}"):
-        network, found = auto.from_pretrained(
-            checkpoint.folder,
+        network, found = _loader(checkpoint, trust_remote_code)(
             dtype=torch.float32 if wide else "auto",
             trust_remote_code=trust_remote_code,
             local_files_only=not trust_remote_code,
             use_safetensors=True,
             weights_only=True,
-            # Both are named, since config.json could otherwise ask for kernels from the Hub.
-            attn_implementation="eager",
-            experts_implementation="eager",
             ignore_mismatched_sizes=True,  # To name the tensor, below.
             output_loading_info=True,
+            **_OWN_KERNELS,
         )
         # transformers fills these with random numbers.
         for name in sorted(found["missing_keys"]):
@@ -98,7 +100,42 @@ def load_network(
                 f"The tensor {name} in {checkpoint.folder} does not have the shape that "
                 "config.json implies. Undo any edit to config.json, or download the model again."
             )
+        if any(".weight_scale" in name for name in found["unexpected_keys"]):
+            raise ModelError(
+                f"The weights in {checkpoint.folder} are quantized, and only the native back end "
+                "runs quantized weights. Use the model's original checkpoint on PyTorch."
+            )
         return network.to(device).eval().requires_grad_(False)
+
+
+def _loader(checkpoint: Checkpoint, trust_remote_code: bool) -> Callable[..., Any]:
+    """`from_pretrained`, on the folder or else on tensors that Skipstone reads for it.
+
+    Skipstone reads pickles, so that torch never does, and names that a training wrapper changed.
+    """
+    auto: Any = transformers.AutoModelForCausalLM  # Its types leave out `output_loading_info`.
+    source = checkpoint.tensors
+    if not isinstance(source, SafetensorsSource):
+        return partial(auto.from_pretrained, checkpoint.folder)
+    tensors = unwrap(source.stored)
+    if not isinstance(source, PickleSource) and tensors.keys() == source.stored.keys():
+        return partial(auto.from_pretrained, checkpoint.folder)
+    config = transformers.AutoConfig.from_pretrained(
+        checkpoint.folder,
+        trust_remote_code=trust_remote_code,
+        local_files_only=not trust_remote_code,
+    )
+    with torch.device("meta"):  # Only to learn which class and config transformers chooses.
+        empty = auto.from_config(config, trust_remote_code=trust_remote_code, **_OWN_KERNELS)
+    values = {stored: _to_torch(source.load(stored)) for stored in set(tensors.values())}
+    state = {name: values[stored] for name, stored in tensors.items()}
+    return partial(type(empty).from_pretrained, None, config=empty.config, state_dict=state)
+
+
+def _to_torch(array: NDArray[Any]) -> torch.Tensor:
+    """Through its bytes, since torch does not know NumPy's bfloat16."""
+    data = torch.from_numpy(array.reshape(-1).view("u1"))
+    return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def max_context(config: Any, max_model_len: int | None) -> int:
