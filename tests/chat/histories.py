@@ -23,7 +23,10 @@ ROLES += ["function", "critic", "model", "legacy call", "result part"]
 # Each text is a word that appears once. One that starts with "w" must reach the model. One with
 # "b" stands beside calls, and may be lost with a warning. One with "r" is reasoning.
 WORD = re.compile(r"[wbr]\d+q")
-_REASONING = re.compile(r"</?think>|<\|channel>thought|<channel\|>|r\d+q|\n")
+_REASONING = re.compile(
+    r"</?think>|<\|channel>thought|<channel\|>|r\d+q|\n"
+    r"|<\|start\|>assistant<\|channel\|>analysis<\|message\|>[r\dq\n]*<\|end\|>"
+)
 
 
 def draw_history(rng):

@@ -8,6 +8,7 @@ import pytest
 
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, THINK
 from skipstone.chat.formats.base import Call
+from skipstone.chat.formats.harmony import ANALYSIS, FINAL
 from skipstone.chat.parser import (
     Arguments,
     CallName,
@@ -32,6 +33,12 @@ TOOLS = {
 TIME, TIDE = Call("get_time", {}), Call("get_tide", {"port": "Hull", "days": 2})
 ARGUMENTS = '{"port": "Hull", "days": 2}'
 FAMILIES = {type(form).__name__: form for form in CALL_FORMATS.values()}
+
+# For random replies: what these families write beside their markers.
+MORE_WORDS = {
+    "Gemma4": ["<|channel>", "thought", "<channel|>", "'"],
+    "Harmony": ["assistant", "analysis", "final", " to=python", FINAL, ANALYSIS, "long " * 60],
+}
 
 
 def streamed_calls(parts):
@@ -207,6 +214,7 @@ def test_the_cuts_between_pieces_change_nothing(family):
     for _ in range(300):
         markers = rng.choice(list(REASONING_FORMATS.values()))
         words = [*(markers or ()), form.opening, *form.markers, *'a \n;{}["\\<é']
+        words += MORE_WORDS.get(family, [])
         words += [form.write(TIDE), form.write(TIME)] * 4
         chosen = rng.choices(words, k=rng.randrange(8))
         text = "".join(w[: rng.randrange(len(w) + 1)] if rng.random() < 0.2 else w for w in chosen)

@@ -64,7 +64,7 @@ def test_the_pieces_join_to_the_json_of_the_arguments(form):
     rng = random.Random(type(form).__name__)
     for _ in range(100):
         calls = [random_call(rng, form) for _ in range(rng.randint(1, 2))]
-        text = "<think>Hm.</think>" + form.separator.join(map(form.write, calls))
+        text = "<think>Hm.</think>" + (form.separator or "").join(map(form.write, calls))
         expected = [("edit", json.dumps(c.arguments, ensure_ascii=False), c) for c in calls]
         assert stream(shape_of(form, reasoning=THINK), cut(rng, text)) == ("Hm.", "", expected)
 
@@ -120,6 +120,7 @@ def test_arguments_that_are_given_as_a_string_stream():
         ("qwen3_xml", "<tool_call>\n<function=get_tide>"),
         ("glm47", "<tool_call>get_tide<arg_key>"),
         ("gemma4", "<|tool_call>call:get_tide{"),
+        ("openai", " to=functions.get_tide<|channel|>commentary json<|message|>{"),
     ],
 )
 def test_a_call_starts_once_it_has_a_name_and_its_arguments_open(name, head):
@@ -185,6 +186,7 @@ def test_whole_calls_stand_beside_what_is_malformed():
     [
         ("mistral", '[TOOL_CALLS]f[ARGS]{"a": 1, "a": 2}'),
         ("gemma4", "<|tool_call>call:f{a:1,a:2}"),
+        ("openai", '<|channel|>commentary to=functions.f<|message|>{"a": 1, "a": 2}'),
         ("glm47", "<tool_call>f" + "<arg_key>a</arg_key><arg_value>%d</arg_value>" * 2 % (1, 2)),
     ],
 )
@@ -196,7 +198,7 @@ def test_the_last_value_of_a_repeated_key_counts(name, text):
 @every_format
 @pytest.mark.parametrize("reason", ["stop", "length"])
 def test_no_piece_of_a_later_call_comes_when_one_is_allowed(form, reason):
-    text = form.separator.join(map(form.write, [TIME, TIDE, TIDE]))
+    text = (form.separator or "").join(map(form.write, [TIME, TIDE, TIDE]))
     text = text if reason == "stop" else text[: text.rindex("Hull")]
     found = stream(shape_of(form, one_call=True), list(text), reason)
     assert found == ("", "", [("get_time", "{}", TIME)])

@@ -7,6 +7,7 @@ import pytest
 
 from skipstone.chat.formats import CALL_FORMATS
 from skipstone.chat.formats.base import Call
+from skipstone.chat.formats.harmony import FINAL
 from skipstone.chat.settings import ChatSettings
 from tests.frontend.test_constraints import FLAG, as_format, having
 from tests.protocols.openai.test_responses import respond
@@ -90,7 +91,8 @@ def test_in_auto_text_is_free_and_a_call_that_opens_is_valid(speaking, name):
     (choice,) = complete(speaking(name, wrong), False, tools=[tool("flag", FLAG)]).choices
     assert calls_of(choice) == [("flag", '{"ok": true}')]
     for text, mode in [('{"name": "Ada"} flag', {}), ('{"ok": true}', {"guided_json": FLAG})]:
-        (choice,) = complete(speaking(name, text), False, tools=[tool("flag")], **mode).choices
+        server = speaking(name, FINAL + text if name == "openai" else text)
+        (choice,) = complete(server, False, tools=[tool("flag")], **mode).choices
         assert (choice.message.content, calls_of(choice)) == (text, [])
 
 

@@ -12,7 +12,7 @@ from skipstone.client.response import RawResponse, read_body
 from skipstone.client.result import to_result
 from skipstone.datafiles.prompts import read_prompts
 from skipstone.datafiles.traffic import TrafficLog
-from tests.chat.test_parser import TOOLS, cut, stream
+from tests.chat.test_parser import MORE_WORDS, TOOLS, cut, stream
 from tests.fuzz.mutate import mutate_bytes, mutate_json
 
 
@@ -27,7 +27,10 @@ def tool_calls(_folder):
         text = (form.separator or "").join(map(form.write, rng.sample(calls, rng.randint(1, 2))))
         text = rng.choice(["", "Let me see. "]) + text
         text = f"{thinking.opening}Hm.{thinking.closing}{text}" if thinking else text
-        markers = [each.encode() for each in (form.opening, *form.markers, *(thinking or ()))]
+        words = MORE_WORDS.get(type(form).__name__, [])
+        markers = [
+            each.encode() for each in (form.opening, *form.markers, *(thinking or ()), *words)
+        ]
         text = mutate_bytes(rng, text.encode(errors="replace"), markers).decode(errors="replace")
         tools = {**TOOLS, "get_tide": {"properties": {}} | _as_dict(mutate_json(rng, schema))}
         shape = ReplyFormat(thinking, bool(thinking) and rng.random() < 0.3, form, tools)

@@ -1,6 +1,7 @@
 """Real chat templates, read from the `trl` package. transformers renders them for comparison."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -33,6 +34,7 @@ QUESTION = {"role": "user", "content": "When is high water?"}
 FAMILIES = {
     ("diffusion_gemma", "gemma4"): "Gemma4",
     ("glm", "laguna"): "Glm47",
+    ("gptoss",): "Harmony",
     ("llama3_1.", "llama3_2"): "Llama3",
     ("mistral_large", "mistral_medium"): "Mistral",
     ("nemotron", "qwen3_5", "qwen3_6", "qwen3_8", "qwen3_coder"): "QwenXml",
@@ -115,6 +117,8 @@ def test_the_parser_that_is_chosen_reads_the_calls_that_the_template_writes(temp
         text = text_of(chat, history(calls), tools=[TOOL]).partition(QUESTION["content"])[2]
         if reply_format.call_format.bare:
             text = text[text.index("{") :]
+        if family(name) == "Harmony":  # Each call is a reply of its own.
+            text = "<|end|>".join(re.findall(r" to=functions.*?(?=<\|call\|>)", text))
         assert read(reply_format, list(text))[2] == calls, name
 
 

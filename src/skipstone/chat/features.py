@@ -6,8 +6,9 @@ Searching the source would mislead: templates name formats in comments, and drop
 import re
 from typing import Any, NamedTuple
 
-from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, ReasoningFormat
+from skipstone.chat.formats import ANALYSIS, CALL_FORMATS, REASONING_FORMATS, ReasoningFormat
 from skipstone.chat.formats.base import CallFormat
+from skipstone.chat.formats.harmony import CHANNEL, NEXT_MESSAGE
 from skipstone.chat.history import Message, as_glm4_turns, as_parts
 from skipstone.chat.rules import PROBE_QUESTION, PROBE_TOOLS
 from skipstone.chat.settings import ChatSettings
@@ -52,12 +53,26 @@ def knows_developer(template: ChatTemplate) -> bool:
     return "probe-rule" in _try_render(template, [_SYSTEM | {"role": "developer"}, PROBE_QUESTION])
 
 
+def is_harmony(template: ChatTemplate) -> bool:
+    """Whether a reply starts in the header of one of gpt-oss's messages."""
+    return template.mentions(CHANNEL) and NEXT_MESSAGE in _try_render(template, [PROBE_QUESTION])
+
+
+def replies_in_harmony(template: ChatTemplate, settings: ChatSettings) -> bool:
+    """No other format can be read out of its messages, whatever the other flag says."""
+    named = settings.tool_call_parser == "openai" or settings.reasoning_parser == "openai_gptoss"
+    return named or is_harmony(template)
+
+
 def reasoning_format(
     template: ChatTemplate, tokenizer: Tokenizer, settings: ChatSettings
 ) -> ReasoningFormat | None:
     if settings.reasoning_parser in REASONING_FORMATS:
         return REASONING_FORMATS[settings.reasoning_parser]
-    formats = [markers for markers in REASONING_FORMATS.values() if markers]
+    if is_harmony(template):
+        return ANALYSIS
+    # Other families have harmony's `<|end|>` too.
+    formats = [markers for markers in REASONING_FORMATS.values() if markers and markers != ANALYSIS]
     tokens = set(tokenizer.added_tokens.values())
     found = [markers for markers in formats if any(map(template.mentions, markers))]
     found += [markers for markers in formats if markers.closing in tokens]
@@ -73,6 +88,8 @@ def tool_support(template: ChatTemplate, settings: ChatSettings, *, parts: bool)
 
     system = "probe-rule" in shown([_SYSTEM, PROBE_QUESTION])
     glm4, chosen = CALL_FORMATS["glm4"], CALL_FORMATS.get(settings.tool_call_parser or "")
+    if replies_in_harmony(template, settings):
+        chosen = CALL_FORMATS["openai"]
     text = shown(_EXCHANGE, tools=PROBE_TOOLS)
     if not has_history(text) and chosen in (None, glm4):
         turns = shown(as_glm4_turns(_EXCHANGE, PROBE_TOOLS), tools=PROBE_TOOLS)

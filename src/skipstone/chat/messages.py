@@ -62,8 +62,10 @@ def _normalize(message: object, index: int, losses: Losses) -> list[Message]:
     plain["content"] = "\n".join(content.texts) or as_text(plain.get("refusal") or "", where)
     for key in plain.keys() & {"reasoning_content", "reasoning", "tool_call_id", "name"}:
         plain[key] = flatten(plain[key], f"{where}.{key}", losses)
-    # Clients and templates each know one name or the other.
+    # Clients and templates each know one of these names.
     given = plain.get("reasoning_content") or plain.get("reasoning") or ""
+    if role == "assistant" and not given and isinstance(plain.get("thinking"), str):
+        given = plain["thinking"]
     if reasoning := join_texts(*dict.fromkeys([given, *content.thoughts])):
         plain.update(reasoning_content=reasoning, reasoning=reasoning)
 

@@ -5,11 +5,13 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from skipstone.chat.cursor import SPACE, Cursor, Emit, MalformedError, Reading, TruncatedError
-from skipstone.chat.formats import ReasoningFormat
+from skipstone.chat.formats import ANALYSIS, THOUGHT, ReasoningFormat, harmony
 from skipstone.chat.formats.base import Call, CallFormat, Schemas
 from skipstone.chat.tools import NO_TOOLS, ToolSet
 
 _BLANKS = " \t\r\n"
+# Gemma 4 may open its thought channel again within an answer, or write either marker by itself.
+_THOUGHT_MARKERS = (THOUGHT.opening.removesuffix("thought"), THOUGHT.closing)
 
 
 class Reasoning(NamedTuple):
@@ -50,6 +52,15 @@ class ReplyFormat(NamedTuple):
     schemas: Schemas = MappingProxyType({})
     tool_set: ToolSet = NO_TOOLS  # For a constraint to enforce. The parser reads whatever comes.
     one_call: bool = False  # Whether calls after the first are dropped.
+    # The rest is for gpt-oss, whose reply is a run of messages.
+    in_messages: bool = False  # Needed only if neither format above is harmony's.
+    starts_in_answer: bool = False  # Whether the prompt has opened the final message.
+    has_budget: bool = False  # If so, the engine allows one message of reasoning, at the start.
+
+    @property
+    def is_harmony(self) -> bool:
+        calls = isinstance(self.call_format, harmony.Harmony)
+        return self.in_messages or calls or self.reasoning == ANALYSIS
 
 
 class ReplyParser:
@@ -66,9 +77,11 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._calls = _CallParts(self._parts, self._cursor, one_call=reply_format.one_call)
         self._reader = self._read()
-        self._plain = reply_format.reasoning is None and reply_format.call_format is None
+        self._plain = not (
+            reply_format.reasoning or reply_format.call_format or reply_format.is_harmony
+        )
         self._trimming = False  # Whether whitespace here would be the gap after a marker.
-        self._has_content = False
+        self._has_content = self._has_reasoning = False
         self.in_reasoning = reply_format.starts_in_reasoning
 
     def push(self, text: str, finish_reason: str | None = None) -> list[Part]:
@@ -84,39 +97,86 @@ class ReplyParser:
         return parts
 
     def _read(self) -> Reading[None]:
-        if self._format.reasoning:
-            yield from self._reasoning(self._format.reasoning)
-        if self._format.call_format:
-            yield from self._answer_with_calls(self._format.call_format)
-            return
-        while True:
-            self._add_content(self._cursor.rest())
-            yield
+        reasoning, call_format = self._format.reasoning, self._format.call_format
+        if reasoning and reasoning != ANALYSIS:
+            yield from self._opening_reasoning(reasoning)
+        if self._format.is_harmony:
+            yield from self._messages()
+        elif call_format or reasoning == THOUGHT:
+            yield from self._answer(call_format)
+        else:
+            while True:
+                self._add_content(self._cursor.rest())
+                yield
 
-    def _reasoning(self, markers: ReasoningFormat) -> Reading[None]:
+    def _opening_reasoning(self, markers: ReasoningFormat) -> Reading[None]:
         cursor = self._cursor
         yield from cursor.run(SPACE)
         if not (yield from cursor.accept(markers.opening)) and not self._format.starts_in_reasoning:
             cursor.rewind(0)
             return
-        self.in_reasoning = self._trimming = True
+        yield from self._reasoning(markers.closing)
+
+    def _reasoning(self, closing: str) -> Reading[None]:
+        cursor, call_format = self._cursor, self._format.call_format
+        self.in_reasoning, self._trimming = True, not self._has_content
         yield from cursor.run(SPACE)
-        gap, found = yield from self._text_before(markers.closing, self._add_reasoning)
+        calls = (call_format.opening,) if call_format and call_format.ends_reasoning else ()
+        emit = _new_paragraph(self._add_reasoning, self._has_reasoning)
+        gap, found = yield from self._text_before((closing, *calls), emit)
         if not found and (rest := cursor.rest()):
-            self._add_reasoning(gap + rest)
+            emit(gap + rest)
+        elif found in calls:
+            cursor.rewind(cursor.position - len(found))
         self.in_reasoning = False
 
-    def _answer_with_calls(self, call_format: CallFormat) -> Reading[None]:
-        cursor, opening = self._cursor, call_format.opening
+    def _answer(self, call_format: CallFormat | None) -> Reading[None]:
+        cursor = self._cursor
+        markers = (call_format.opening,) if call_format else ()
+        thought_markers = _THOUGHT_MARKERS if self._format.reasoning == THOUGHT else ()
         at_edge = True  # At the start, or after a call.
         while True:
-            while at_edge and call_format.bare:
+            while at_edge and call_format and call_format.bare:
                 at_edge = yield from self._read_calls(call_format, marker="")
-            gap, found = yield from self._text_before(opening, self._add_content)
+            gap, found = yield from self._text_before(markers + thought_markers, self._add_content)
             if not found:
                 self._end(gap, cursor.rest())
                 return
-            at_edge = yield from self._read_calls(call_format, marker=gap + opening)
+            if call_format and found == call_format.opening:
+                at_edge = yield from self._read_calls(call_format, marker=gap + found)
+                continue
+            self._add_content(gap if self._has_content else "")
+            if found != THOUGHT.closing and (yield from cursor.accept("thought")):
+                yield from self._reasoning(THOUGHT.closing)
+
+    def _messages(self) -> Reading[None]:
+        """Read a reply in harmony."""
+        cursor, reply_format = self._cursor, self._format
+        if reply_format.starts_in_answer:
+            yield from self._message_body("final")
+        elif reply_format.starts_in_reasoning and reply_format.reasoning == ANALYSIS:
+            yield from self._message_body("analysis")
+        while (yield from harmony.skip_gap(cursor)):
+            start = cursor.position
+            channel, tool = yield from harmony.read_header(cursor, reply_format.schemas)
+            if tool and isinstance(reply_format.call_format, harmony.Harmony):
+                cursor.rewind(start)
+                if (yield from self._read_calls(reply_format.call_format, marker="")):
+                    continue
+                if cursor.position == start:  # Its body is not JSON, and is content.
+                    yield from harmony.read_header(cursor, reply_format.schemas)
+            elif tool:  # With no tools on offer, a call is only a thought.
+                channel = "analysis"
+            yield from self._message_body(channel)
+
+    def _message_body(self, channel: harmony.Channel) -> Reading[None]:
+        self.in_reasoning = channel == "analysis" and self._format.reasoning is not None
+        if self.in_reasoning:
+            emit = _new_paragraph(self._add_reasoning, self._has_reasoning)
+        else:
+            emit = _new_paragraph(self._add_content, self._has_content)
+        yield from harmony.read_body(self._cursor, channel, emit)
+        self.in_reasoning = False
 
     def _read_calls(self, call_format: CallFormat, marker: str) -> Reading[bool]:
         """Read the calls that follow `marker`, just read. Return whether more may come at once."""
@@ -166,8 +226,8 @@ class ReplyParser:
     def _expects_call(self) -> bool:
         return self._calls.count > 0 or self._format.tool_set.required
 
-    def _text_before(self, marker: str, emit: Emit) -> Reading[tuple[str, bool]]:
-        """Pass text on, and read the marker. Give the whitespace before it, and if it came."""
+    def _text_before(self, markers: tuple[str, ...], emit: Emit) -> Reading[tuple[str, str]]:
+        """Pass text on, and read a marker. Give the whitespace before it, and the marker or ""."""
         blanks: list[str] = []
 
         def hold_blanks(text: str) -> None:
@@ -176,17 +236,24 @@ class ReplyParser:
                 blanks.clear()
             blanks.append(text[len(words) :])
 
-        found = yield from self._cursor.stream_until((marker,), hold_blanks)
-        return "".join(blanks), found is not None
+        found = yield from self._cursor.stream_until(markers, hold_blanks)
+        return "".join(blanks), found or ""
 
     def _add_reasoning(self, text: str) -> None:
         if text:
             self._parts.append(Reasoning(text))
+            self._has_reasoning = True
 
     def _add_content(self, text: str) -> None:
         if text := text.lstrip(_BLANKS) if self._trimming else text:
             self._parts.append(Content(text))
             self._trimming, self._has_content = False, True
+
+
+def _new_paragraph(emit: Emit, follows_text: bool) -> Emit:
+    """Passes text on, after a blank line if it follows other text."""
+    gaps = ["\n\n"] if follows_text else []
+    return lambda text: emit(gaps.pop() + text if gaps and text else text)
 
 
 class _CallParts:

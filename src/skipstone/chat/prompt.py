@@ -2,21 +2,22 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from skipstone.chat import features, history
+from skipstone.chat import features
+from skipstone.chat.clock import ConversationClock
 from skipstone.chat.effort import with_known_effort
-from skipstone.chat.formats import THINK, ReasoningFormat
-from skipstone.chat.formats.json_calls import Glm4, Llama3, Mistral
+from skipstone.chat.ends import TurnEnds, turn_ends
+from skipstone.chat.formats import ANALYSIS, THINK, ReasoningFormat, harmony
 from skipstone.chat.history import Message
 from skipstone.chat.losses import Losses
 from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages
 from skipstone.chat.parser import ReplyFormat
+from skipstone.chat.renderer import ChatRenderer
 from skipstone.chat.repair import repair_history
-from skipstone.chat.rules import PROBE_QUESTION, PROBE_TOOLS, TemplateRules, shows_tools_variable
+from skipstone.chat.rules import PROBE_QUESTION, PROBE_TOOLS, TemplateRules
 from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
 from skipstone.chat.template import ChatTemplate
 from skipstone.chat.tools import ToolSet, resolve_tools
@@ -28,7 +29,7 @@ from skipstone.types import ReplyMarkers
 
 class ChatPrompt(NamedTuple):
     token_ids: list[int]
-    markers: ReplyMarkers | None  # For the engine's request.
+    markers: ReplyMarkers  # For the engine's request.
     reply_format: ReplyFormat  # For the parser of each reply.
     continued: str  # The text of the final message, if the reply continues it.
     warnings: tuple[str, ...] = ()  # What was lost in making the history fit the template.
@@ -41,6 +42,7 @@ class PromptBuilder:
         self.template = template
         self._tokenizer = tokenizer
         self._settings = ChatSettings()
+        self._clock = ConversationClock()
 
     def configure(self, settings: ChatSettings) -> None:
         """No other thread may be building a prompt meanwhile."""
@@ -48,7 +50,7 @@ class PromptBuilder:
         if settings.template is not None:
             config = self._tokenizer.config
             self.template = ChatTemplate.from_text(settings.template, config, self.template)
-        for cached in ("_wants_parts", "_reasoning", "_tool_support", "_rules", "_reads_tools"):
+        for cached in ("_renderer", "_replies_in_harmony", "_reasoning", "_rules", "ends"):
             vars(self).pop(cached, None)
 
     def prompt(
@@ -91,10 +93,16 @@ class PromptBuilder:
                 generating=add_generation_prompt,
                 continuing=continue_final_message,
             )
+            variables = self._settings.variables | self._control.shield(variables)
+            switched_off = variables.get("enable_thinking") is False
+            if switched_off and self._renderer.is_harmony:
+                variables["reasoning_effort"] = "low"
+            if self._template.mentions("strftime_now"):
+                variables.setdefault("strftime_now", self._clock.time_of(turns).strftime)
             variables = with_known_effort(
-                self._settings.variables | self._control.shield(variables),
+                variables,
                 self._template,
-                partial(self._render, [PROBE_QUESTION], []),
+                partial(self._renderer.render, [PROBE_QUESTION], []),
                 losses,
             )
             text = self._prompt_text(
@@ -105,23 +113,50 @@ class PromptBuilder:
                 "The messages or tools are nested too deeply. Flatten them.", "messages"
             ) from None
 
-        # A budget shows that the caller expects reasoning, even if the template does not.
-        reasoning = self._reasoning or (None if budget is None else THINK)
-        reply_format = _reply_format(reasoning, text, continued)
+        if self._replies_in_harmony:
+            text, reply_format = self._harmony_reply(
+                text, budget, tool_set, switched_off=switched_off, continuing=continue_final_message
+            )
+        else:
+            # A budget shows that the caller expects reasoning, even if the template does not.
+            reasoning = self._reasoning or (None if budget is None else THINK)
+            reply_format = _reply_format(reasoning, text, continued)
         if tool_set.tools:
             one_call = tool_set.named is not None or not parallel_tool_calls
             reply_format = reply_format._replace(
-                call_format=self._tool_support.call_format,
+                call_format=self._renderer.tool_support.call_format,
                 schemas=tool_set.schemas,
                 tool_set=tool_set,
                 one_call=one_call,
             )
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
-        markers = reply_markers(reply_format, budget, self._tokenizer)
-        switched_off = variables.get("enable_thinking") is False
-        if markers and switched_off and budget is None and not reply_format.starts_in_reasoning:
-            markers = replace(markers, thinking=None)  # A constraint need not leave room for it.
+        markers = reply_markers(
+            reply_format, budget, self._tokenizer, self.ends, switched_off=switched_off
+        )
         return ChatPrompt(ids, markers, reply_format, continued, losses.warnings())
+
+    def _harmony_reply(
+        self,
+        prompt: str,
+        budget: int | None,
+        tool_set: ToolSet,
+        *,
+        switched_off: bool,
+        continuing: bool,
+    ) -> tuple[str, ReplyFormat]:
+        """The template has no switch for reasoning, so the prompt gets an empty message of it."""
+        answering = continuing
+        if switched_off and prompt.endswith(harmony.NEXT_MESSAGE):
+            answering = not tool_set.tools
+            prompt += (
+                harmony.ANALYSIS + harmony.END + harmony.NEXT_MESSAGE + harmony.FINAL * answering
+            )
+        return prompt, ReplyFormat(
+            ANALYSIS if self._reasoning or budget is not None else None,
+            in_messages=True,
+            starts_in_answer=answering,
+            has_budget=budget is not None,
+        )
 
     def _variables(self, given: object, documents: object) -> dict[str, Any]:
         given = {} if given is None else given
@@ -155,7 +190,7 @@ class PromptBuilder:
         tag = secrets.token_hex(16) if continuing else ""
         if continuing:
             turns[-1]["content"] += f"{tag} "
-        text = self._render(turns, tools, variables, add_generation_prompt)
+        text = self._renderer.render(turns, tools, variables, add_generation_prompt)
         if not continuing:
             return text
         before, found, after = text.rpartition(tag)
@@ -165,37 +200,6 @@ class PromptBuilder:
                 "continue_final_message",
             )
         return before if after.startswith(" ") else before.rstrip()  # As the template would trim.
-
-    def _render(
-        self,
-        turns: list[Message],
-        tools: history.Tools,
-        variables: dict[str, Any],
-        add_generation_prompt: bool = True,
-    ) -> str:
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            turns = self._adapt_tools(turns, tools)
-        return self._template.render(
-            history.as_parts(turns) if self._wants_parts else turns,
-            add_generation_prompt=add_generation_prompt,
-            tools=tools if tools and self._tool_support.definitions else None,
-            **variables,
-        )
-
-    def _adapt_tools(self, turns: list[Message], tools: history.Tools) -> list[Message]:
-        support = self._tool_support
-        if tools and not support.definitions:
-            turns = history.with_definitions(
-                turns, tools, support.call_format, system=support.system
-            )
-            tools = []
-        if not (support.history if tools else support.history_without_tools):
-            return history.as_text_turns(turns, support.call_format)
-        if isinstance(support.call_format, Glm4):
-            return history.as_glm4_turns(turns, [] if self._reads_tools else tools)
-        if isinstance(support.call_format, Llama3):
-            return history.with_one_call_a_turn(turns)
-        return history.with_short_ids(turns) if isinstance(support.call_format, Mistral) else turns
 
     @property
     def _template(self) -> ChatTemplate:
@@ -208,12 +212,16 @@ class PromptBuilder:
         return self.template
 
     @cached_property
+    def _replies_in_harmony(self) -> bool:
+        return features.replies_in_harmony(self._template, self._settings)
+
+    @cached_property
     def _control(self) -> ControlTokens:
         return ControlTokens(self._tokenizer)
 
     @cached_property
-    def _wants_parts(self) -> bool:
-        return features.wants_parts(self._template)
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._template, self._settings)
 
     @cached_property
     def _rules(self) -> dict[bool, TemplateRules]:
@@ -223,24 +231,20 @@ class PromptBuilder:
         return {
             bool(tools): TemplateRules(
                 self._template,
-                partial(self._render, tools=tools, variables=variables),
+                partial(self._renderer.render, tools=tools, variables=variables),
                 developer=features.knows_developer(self._template),
             )
             for tools in ([], PROBE_TOOLS)
         }
 
     @cached_property
-    def _reads_tools(self) -> bool:
-        """GLM-4-0414's template reads the `tools` variable. The first GLM-4's reads a message."""
-        return shows_tools_variable(self._template)
-
-    @cached_property
     def _reasoning(self) -> ReasoningFormat | None:
         return features.reasoning_format(self._template, self._tokenizer, self._settings)
 
     @cached_property
-    def _tool_support(self) -> features.ToolSupport:
-        return features.tool_support(self._template, self._settings, parts=self._wants_parts)
+    def ends(self) -> TurnEnds:
+        """What ends the assistant's turn, whether or not the model's configs name it."""
+        return turn_ends(self._renderer, self._tokenizer) if self.template else TurnEnds()
 
 
 def _text_to_continue(message: Message) -> str:

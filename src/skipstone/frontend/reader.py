@@ -33,8 +33,7 @@ class ChoiceReader:
         self._has_whole_call = False
         # A second parser reads a token at a time, so that the count of reasoning tokens does not
         # depend on how deltas group them.
-        reasoning_only = ReplyFormat(reply_format.reasoning, reply_format.starts_in_reasoning)
-        self._counter = ReplyParser(reasoning_only) if reply_format.reasoning else None
+        self._counter = ReplyParser(reply_format) if reply_format.reasoning else None
         self._tokens_since_opening = 0  # The last of them may begin the closing marker.
         self.reasoning_tokens = 0
 
@@ -82,7 +81,7 @@ class ChoiceReader:
             self._tokens_since_opening += was_reasoning or (counter.in_reasoning and bool(parts))
             if parts and isinstance(parts[0], Reasoning):
                 self.reasoning_tokens = self._tokens_since_opening
-            if parts and isinstance(parts[-1], Content):
+            if parts and not isinstance(parts[-1], Reasoning):
                 self._counter = None
                 return
 

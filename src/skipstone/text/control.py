@@ -14,8 +14,9 @@ from typing import Any
 
 from skipstone.text.tokenizer import Tokenizer
 
-# Some checkpoints do not flag their turn markers as special, so the shape <|...|> counts too.
-_MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+# Some checkpoints do not flag their turn markers as special, so the shape <|...|> counts too, as
+# do Gemma 4's <|...> and <...|>.
+_MARKER_SHAPE = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")
 
 
 class ControlTokens:

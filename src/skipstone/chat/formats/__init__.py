@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from skipstone.chat.formats import harmony
 from skipstone.chat.formats.base import CallFormat
 from skipstone.chat.formats.gemma_calls import Gemma4
 from skipstone.chat.formats.json_calls import Glm4, Hermes, Llama3, Mistral, MistralArray
@@ -14,9 +15,12 @@ class ReasoningFormat(NamedTuple):
 
 
 THINK = ReasoningFormat("<think>", "</think>")
+THOUGHT = ReasoningFormat("<|channel>thought", "<channel|>")  # Gemma 4's.
+ANALYSIS = ReasoningFormat(harmony.ANALYSIS, harmony.END)  # gpt-oss's.
 
 REASONING_FORMATS: dict[str, ReasoningFormat | None] = {
-    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "gemma4": THOUGHT,
+    "openai_gptoss": ANALYSIS,
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
     **dict.fromkeys(
@@ -34,4 +38,5 @@ CALL_FORMATS: dict[str, CallFormat] = {
     **dict.fromkeys(("glm47", "glm45"), Glm47()),
     "gemma4": Gemma4(),
     "glm4": Glm4(),
+    "openai": harmony.Harmony(),
 }

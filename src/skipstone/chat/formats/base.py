@@ -49,6 +49,8 @@ class CallFormat(ABC):
     # as JSON. "gemma" is an object with bare keys, and strings bare between two `quote` marks.
     syntax: Literal["json", "tagged", "gemma"] = "json"
     markers: tuple[str, ...] = ()  # All but `opening`. Any marker may be a special token.
+    ends: tuple[str, ...] = ()  # Tokens with which the model stops to wait for its calls' results.
+    ends_reasoning = False  # Whether the model may write `opening` with its reasoning still open.
     signature: str  # Matches a call of the tool `probe`, as this family's templates write it.
 
     @abstractmethod

@@ -29,6 +29,7 @@ class Llama3(CallFormat):
     bare = True
     closing = "}"
     separator = "; "
+    ends = ("<|eom_id|>",)
     signature = r'\{"name": "probe", "parameters"'
 
     def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
@@ -54,7 +55,7 @@ class Mistral(CallFormat):
         if (yield from cursor.accept("[CALL_ID]")):
             yield from read_name(cursor)
         yield from cursor.accept("[ARGS]")
-        yield from _copy_object(cursor, partial(sink.start, name), sink.write)
+        yield from copy_object(cursor, partial(sink.start, name), sink.write)
         sink.finish()
 
     def begin(self, name: str) -> str:
@@ -81,12 +82,13 @@ class Glm4(CallFormat):
     bare = True
     opening_starts_turn = True
     separator = opening
+    ends = ("<|observation|>",)
     signature = r"probe ?\n\{"  # GLM-4-0414's template has the space.
 
     def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:
         lines = {name + end: name for name in tools for end in ("\n", " \n")}
         name = lines[(yield from cursor.expect(*lines))]
-        yield from _copy_object(cursor, partial(sink.start, name), sink.write)
+        yield from copy_object(cursor, partial(sink.start, name), sink.write)
         sink.finish()
 
     def begin(self, name: str) -> str:
@@ -162,7 +164,7 @@ class _CallObject:
         if (yield from cursor.accept('"')):  # As in OpenAI's API, which models have read about.
             yield from _copy_quoted_object(cursor, self._start, emit)
         elif not (yield from cursor.accept("null")):
-            yield from _copy_object(cursor, self._start, emit)
+            yield from copy_object(cursor, self._start, emit)
 
     def _start(self) -> None:
         if self._name is not None and not self._started:
@@ -171,7 +173,8 @@ class _CallObject:
             self._sink.write("".join(self._early))
 
 
-def _copy_object(cursor: Cursor, on_open: Callable[[], None], emit: Emit) -> Reading[None]:
+def copy_object(cursor: Cursor, on_open: Callable[[], None], emit: Emit) -> Reading[None]:
+    """Read a JSON object, and pass on what is between its braces."""
     yield from cursor.expect("{")
     on_open()
     yield from copy_items(cursor, emit, "}")
@@ -185,7 +188,7 @@ def _copy_quoted_object(cursor: Cursor, on_open: Callable[[], None], emit: Emit)
     def read_inner() -> Reading[None]:
         nonlocal is_whole
         try:
-            yield from _copy_object(inner, on_open, emit)
+            yield from copy_object(inner, on_open, emit)
             yield from inner.run(SPACE)
             is_whole = not (yield from inner.peek())
         except MalformedError:

@@ -113,6 +113,7 @@ class Glm47(TaggedFormat):
     closing = "</tool_call>"
     markers = ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     value_closings = ("</arg_value>",)
+    ends = ("<|observation|>",)
     signature = r"<tool_call>probe\s*<arg_key>"
 
     def read(self, cursor: Cursor, tools: Schemas, sink: CallSink) -> Reading[None]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from skipstone.chat.formats.base import CallFormat, Schemas, to_json
+from skipstone.chat.formats.harmony import Harmony
 from skipstone.chat.formats.json_calls import Glm4, MistralArray
 from skipstone.chat.parser import ReplyFormat
 from skipstone.errors import RequestError
@@ -16,6 +17,7 @@ from skipstone.frontend.constraints.arguments import (
     function_arguments,
 )
 from skipstone.frontend.constraints.cache import remembered
+from skipstone.frontend.constraints.harmony import harmony_reply
 from skipstone.frontend.constraints.lark import ANY, LarkWriter, either
 from skipstone.frontend.constraints.tagged import argument_types
 from skipstone.grammar.schema import constraint_error, plain_schema
@@ -55,6 +57,7 @@ def tool_constraint(
     key = [
         *(salt, type(reply_format.call_format).__name__, bool(reply_format.reasoning)),
         *(reply_format.one_call, tool_set._replace(custom=dict(tool_set.custom))),
+        *(reply_format.starts_in_answer, reply_format.has_budget),
         answer and (plain_schema(answer.json), answer.whitespace_pattern),
     ]
     return remembered(model, key, lambda: _Tools(model, reply_format, answer, salt).constraint())
@@ -151,6 +154,9 @@ class _CallGrammar:
 
     def constraint(self, answer: Constraint | None) -> Constraint:
         lark, call_format = self._lark, self._call_format
+        if isinstance(call_format, Harmony):
+            reply = harmony_reply(lark, self._format, self._arguments, answer)
+            return Constraint(grammar=lark.finish(reply))
         if self._format.tool_set.required or answer:
             options = [self._calls()]
             if answer and not self._format.tool_set.required:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from skipstone.chat.formats.gemma_calls import Gemma4
+from skipstone.chat.formats.gemma_calls import Gemma4, is_bare_key
 from skipstone.frontend.constraints.bare import BareStrings, restrictions, search
 from skipstone.frontend.constraints.custom import RecursiveGrammar
 from skipstone.frontend.constraints.lark import LarkWriter, either
@@ -190,7 +190,7 @@ class JsonWriter(ValueWriter):
 
 class GemmaWriter(ValueWriter):
     comma, colon = '","', '":"'
-    _ANY_KEY = r"/[^\s:,{}\[\]<]([^\n:,{}\[\]<]*[^\s:,{}\[\]<])?/"
+    _ANY_KEY = r"/[^\s:,{}\[\]<\x22\x27]([^\n:,{}\[\]<]*[^\s:,{}\[\]<])?/"
 
     def __init__(
         self, lark: LarkWriter, whole: Simplified, call_format: Gemma4, *, any_order: bool
@@ -222,7 +222,7 @@ class GemmaWriter(ValueWriter):
         )
 
     def _key(self, key: str) -> str:
-        if key and key == key.strip() and set(key).isdisjoint(":,{}[]<"):
+        if is_bare_key(key):
             return lark_literal(key)
         return f"{self._quote} {self._lark.terminal(lark_literal(key))} {self._quote}"
 
