@@ -62,7 +62,7 @@ def derive_folder(
         ) from error
     label = re.sub(r"[^A-Za-z0-9.]+", "-", name.rpartition("/")[2])[-60:].strip("-.") or kind
     digest = hashlib.sha256(os.fsencode(f"{kind}\0{name}\0{inputs[0]}")).hexdigest()
-    folder = cache_dir() / "derived" / f"{label}-{digest[:12]}"
+    folder = _root() / f"{label}-{digest[:12]}"
     file = folder / marker_name(kind)
     content = json.dumps(marker._asdict(), sort_keys=True, default=os.fspath).encode()
     if _holds(file, content):
@@ -93,6 +93,9 @@ def derive_folder(
 def read_marker(folder: Path) -> Marker | None:
     """None, unless this is a derived folder."""
     for file in folder.glob(marker_name("*")):
+        # A marker names any file on the machine, so one that came with a download does not count.
+        if folder.resolve().parent != _root().resolve():
+            return None
         with suppress(OSError, ValueError, TypeError, RecursionError):
             marker = Marker(**json.loads(file.read_bytes()))
             return marker._replace(inputs=[Path(path) for path in marker.inputs])
@@ -105,9 +108,13 @@ def display_name(folder: Path) -> str:
 
 
 def derived_folders() -> Iterator[tuple[Path, Marker]]:
-    for folder in sorted((cache_dir() / "derived").glob("[!.]*")):
+    for folder in sorted(_root().glob("[!.]*")):
         if marker := read_marker(folder):
             yield folder, marker
+
+
+def _root() -> Path:
+    return cache_dir() / "derived"
 
 
 def _holds(file: Path, content: bytes) -> bool:
