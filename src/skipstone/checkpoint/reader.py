@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from skipstone.checkpoint.derived import display_name
 from skipstone.checkpoint.files import read_config, read_json
 from skipstone.checkpoint.fingerprint import fingerprint
+from skipstone.checkpoint.gguf.source import GgufSource
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.quantized import QuantizedSource
@@ -20,7 +21,12 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # The checkpoint formats, in the order in which a folder is tested for them.
-SOURCES: tuple[type[TensorSource], ...] = (QuantizedSource, SafetensorsSource, PickleSource)
+SOURCES: tuple[type[TensorSource], ...] = (
+    GgufSource,
+    QuantizedSource,
+    SafetensorsSource,
+    PickleSource,
+)
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

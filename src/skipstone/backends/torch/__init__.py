@@ -8,6 +8,7 @@ from typing import Any
 
 from skipstone.backends.memory import MemoryEstimate
 from skipstone.backends.protocol import Backend
+from skipstone.checkpoint.gguf.config import is_gguf
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.errors import ConfigError, ModelError
@@ -23,6 +24,11 @@ def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
 
 
 def check_config(config: Mapping[str, Any], options: LoadOptions) -> None:
+    if is_gguf(config):
+        raise ModelError(
+            "This model is a GGUF file, and only the native back end runs GGUF. Leave out "
+            "`backend` and `device`, or name the model's safetensors checkpoint."
+        )
     if declared_quantization(config) is not None:  # transformers would download kernels for it.
         raise ModelError(
             "This model is quantized, and only the native back end runs quantized weights. Use "

@@ -1,7 +1,7 @@
 """The config.json of the checkpoint that a GGUF file was converted from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from skipstone.checkpoint.gguf.header import Header, TensorInfo
@@ -217,6 +217,10 @@ _FAMILIES: dict[str, Callable[[_File], Json]] = {
     "qwen35moe": _qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
 }
+
+
+def is_gguf(config: Mapping[str, Any]) -> bool:
+    return config.get(FORMAT_KEY) == FORMAT
 
 
 def make_config(header: Header, name: str, read: ReadVector | None = None) -> Json:
