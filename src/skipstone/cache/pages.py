@@ -57,6 +57,9 @@ class PagedStore:
         """The page table, to read and not to keep: `reserve` and `commit` may replace entries."""
         return self._states[state].pages
 
+    def key(self, state: StateId) -> CacheKey:
+        return self._states[state].key
+
     def create(
         self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
     ) -> tuple[StateId, int]:
@@ -99,8 +102,8 @@ class PagedStore:
         start, end = table.length // self.page_size, len(tokens) // self.page_size
         if not self.disk or start >= end:
             return False
-        slot = self._slot_of(state)
-        table.restore = Restore(table.key, tokens, start, table.pages[:end], slot, end=start)
+        table.restore = Restore(table.key, tokens, start, table.pages[:end], end=start)
+        self._prepare_restore(state, table.restore)
         self.disk.reader.start(table.restore)
         return True
 
@@ -125,9 +128,7 @@ class PagedStore:
             if matched < size:
                 self._tree.add(parent, content, table.pages[index])
             else:  # Another sequence computed the same page; one copy serves both.
-                self._pool.retain(duplicate)
-                self._pool.release(table.pages[index])
-                table.pages[index] = duplicate
+                self._merge(state, index, duplicate)
         if self.disk and table.saved < length // size:
             self._save_pages(self.disk, state)
 
@@ -148,7 +149,7 @@ class PagedStore:
         if table.saved:
             table.saved = min(table.saved, length // self.page_size)
         while (len(table.pages) - 1) * self.page_size >= length:
-            self._pool.release(table.pages.pop())
+            self._release(table.pages.pop())
 
     def free(self, state: StateId) -> None:
         self._end_restore(state)
@@ -190,9 +191,20 @@ class PagedStore:
         self._states[state] = _PageTable(pages, length, key)
         return state
 
-    def _slot_of(self, state: StateId) -> int | None:
-        """Where a restore puts the state's recurrent part, if it has one."""
-        return None
+    def _merge(self, state: StateId, index: int, duplicate: int) -> None:
+        pages = self.pages(state)
+        self._pool.retain(duplicate)
+        self._release(pages[index])
+        pages[index] = duplicate
+
+    def _release(self, page: int) -> None:
+        self._pool.release(page)
+
+    def _prepare_restore(self, state: StateId, restore: Restore) -> None:
+        """For a subclass: say where the snapshots that go with the pages are to be read to."""
+
+    def _on_restored(self, state: StateId, restore: Restore) -> None:
+        """For a subclass: the restore has stopped, and its pages are about to be committed."""
 
     def _before_free(self, state: StateId) -> None:
         """For a subclass: the state has all that it will ever commit, and still holds its pages."""
@@ -200,6 +212,7 @@ class PagedStore:
     def _end_restore(self, state: StateId) -> None:
         if self.disk and (restore := self._states[state].restore):
             self.disk.reader.stop(restore)
+            self._on_restored(state, restore)
             if restore.end > restore.start:
                 self.commit(state, restore.tokens, restore.end * self.page_size)
 

@@ -1,4 +1,4 @@
-"""Reference counts and LRU eviction, for KV pages and for the slots of recurrent states."""
+"""Reference counts and LRU eviction, for KV pages, recurrent states and window pages."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
@@ -54,7 +54,10 @@ class BlockPool:
 
 
 class SlotPool(BlockPool):
-    """A slot holds a sequence's recurrent state, or a snapshot of one at a cached page's end."""
+    """A slot holds a sequence's recurrent state, or a snapshot of one at a cached page's end.
+
+    Window pages are slots too, each the snapshot of the page that it is attached to.
+    """
 
     def __init__(self, count: int) -> None:
         # Is given the page of each snapshot that is removed, while the slot is still intact.

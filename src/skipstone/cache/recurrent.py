@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from skipstone.cache.disk.reader import Restore
 from skipstone.cache.disk.tier import DiskTier
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.pool import SlotPool
@@ -197,8 +198,10 @@ class RecurrentStore(PagedStore):
             ),
         }
 
-    def _slot_of(self, state: StateId) -> int | None:
-        return self._recurrent[state].slot
+    def _prepare_restore(self, state: StateId, restore: Restore) -> None:
+        slot = self._recurrent[state].slot
+        assert slot is not None
+        restore.ring = [slot]
 
     def _before_free(self, state: StateId) -> None:
         rec, slots, table = self._recurrent[state], self._slots, self._states[state]

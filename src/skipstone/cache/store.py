@@ -35,6 +35,19 @@ class DiskStats:
     skipped_files: int = 0  # Not written, for want of room or because the disk failed or lagged.
 
 
+@dataclass(frozen=True)
+class WindowStats:
+    """The sliding layers' own pool. Its pages fall in the same three groups as the others."""
+
+    pages_used: int = 0
+    pages_cached: int = 0
+    pages_free: int = 0
+
+    @property
+    def usage(self) -> float:
+        return self.pages_used / max(1, self.pages_used + self.pages_cached + self.pages_free)
+
+
 @dataclass
 class StoreStats:
     """Every page is in exactly one of the three groups."""
@@ -46,6 +59,7 @@ class StoreStats:
     # The same first two groups for recurrent layers' states, which lie outside the pages.
     state_bytes_used: int = 0
     state_bytes_cached: int = 0
+    windows: WindowStats = WindowStats()  # Empty if every layer is kept in the pages.
     disk: DiskStats | None = None
 
 
@@ -54,7 +68,7 @@ class StateStore(Protocol):
 
     A state has a committed length. A pass writes positions beyond it, which stay tentative until
     `commit`. Attention keeps every position, so it commits by moving a counter. For recurrent
-    layers, see recurrent.py.
+    layers see recurrent.py, and for sliding windows, windows.py.
     """
 
     def create(

@@ -42,13 +42,14 @@ class Name(NamedTuple):
         return Name(hashlib.sha256(self.digest + packed).digest(), self.depth + 1)
 
     def snapshot(self) -> "Name":
-        """Of the recurrent state at this page's end."""
+        """Of the recurrent state at this page's end, or of its window page."""
         return Name(hashlib.sha256(self.digest + b"snapshot").digest(), self.depth, "snapshot")
 
 
 def root_name(model_digest: str, key: CacheKey) -> Name:
     """What precedes a sequence's first page. It has no file."""
-    described = json.dumps([FORMAT_VERSION, model_digest, *key])
+    # The key's later fields count only where they are set, so that a new one keeps stored names.
+    described = json.dumps([FORMAT_VERSION, model_digest, key.salt, *filter(None, key[1:])])
     return Name(hashlib.sha256(described.encode()).digest(), 0)
 
 

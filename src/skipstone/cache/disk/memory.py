@@ -14,7 +14,7 @@ class CacheMemory(Protocol):
     def page(self, page: int) -> Sequence[Bytes]: ...
 
     def snapshot(self, slot: int) -> Sequence[Bytes]:
-        """Empty for a model with no recurrent layers."""
+        """A recurrent state, or a window page. Empty for a model that has neither."""
 
     def on_page_restored(self, page: int) -> None:
         """The page's views have been overwritten, so whatever else it holds is stale."""

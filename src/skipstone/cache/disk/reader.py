@@ -34,11 +34,17 @@ class Restore:
     tokens: Sequence[int]
     start: int  # What the sequence held already.
     pages: Sequence[int]  # Its page table, which is private from `start` on.
-    slot: int | None  # Its private slot, if the model is recurrent.
+    # Private slots for the snapshots of as many pages in a row, which a hit needs at its end: one
+    # recurrent state, or a sliding window's pages. Empty if the model has neither.
+    ring: Sequence[int] = ()
     # The results, which are final after `stop`.
-    end: int
-    snapshot_end: int | None = None  # Where the state now in `slot` stands, if one was read.
+    end: int = 0
+    snapshot_end: int | None = None  # Where the snapshots now in `ring` end, if they were read.
     status: RestoreStatus = "reading"
+
+    def slot_for(self, index: int) -> int:
+        """Where the snapshot of the page with that index is read to."""
+        return self.ring[index % len(self.ring)]
 
 
 class PrefixReader:
@@ -74,14 +80,14 @@ class PrefixReader:
                 self._changed.wait(_WAIT_S)
 
     def stop(self, restore: Restore) -> None:
-        """After this, nothing more is written to the restore's pages or slot."""
+        """After this, nothing more is written to the restore's pages or slots."""
         with self._changed:
             if restore.status == "done":
                 # Prompts that share a prefix often arrive together, and it is read only once.
                 for other in [each for each in self._queue if self._overtakes(restore, each)]:
                     self._end(other, "overtaken")
             self._end(restore, "done")
-        usable = restore.end if restore.slot is None else restore.snapshot_end or restore.start
+        usable = (restore.snapshot_end or restore.start) if restore.ring else restore.end
         self._folder.stats.restored_tokens += (usable - restore.start) * self._page_size
 
     def close(self) -> None:
@@ -139,15 +145,25 @@ class PrefixReader:
                 self._memory.on_page_restored(page)
                 restore.end = name.depth
             found.append(name)
-        if restore.slot is None or not found:
-            return
-        views = self._memory.snapshot(restore.slot)
-        data = np.empty(size_of(views), np.uint8)
-        if last := next((n for n in reversed(found) if self._read(n.snapshot(), data)), None):
+        if restore.ring:
+            self._restore_snapshots(restore, found)
+
+    def _restore_snapshots(self, restore: Restore, pages: Sequence[Name]) -> None:
+        """Read the last run of snapshots that fills the ring, or reaches what memory holds."""
+        data = np.empty(size_of(self._memory.snapshot(0)), np.uint8)
+        end = restore.end
+        for name in reversed(pages):
+            index = name.depth - 1
+            if not self._read(name.snapshot(), data):
+                end = index
+                continue
             with self._changed:
-                if restore.status == "reading":
-                    scatter(data, views)
-                    restore.snapshot_end = last.depth
+                if restore.status != "reading":
+                    return
+                scatter(data, self._memory.snapshot(restore.slot_for(index)))
+                if end - index == len(restore.ring) or index == restore.start:
+                    restore.snapshot_end = end
+                    return
 
     def _read(self, name: Name, data: Bytes) -> bool:
         self._file_opened_at = time.monotonic()

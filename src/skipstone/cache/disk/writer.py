@@ -126,7 +126,7 @@ class PrefixWriter:
             views, item.views = item.views, ()
             if item.stored or not (item in self._queue or item is self._current):
                 return
-            if not 0 < (size := size_of(views)) <= _MAX_COPIED_BYTES:
+            if not views or (size := size_of(views)) > _MAX_COPIED_BYTES:
                 self._abandon(item)
                 return
             # Memory evicts a sequence's last pages first, and they are no use without the rest.
