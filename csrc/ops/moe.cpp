@@ -23,9 +23,17 @@ void for_each_index(Runtime& runtime, int count, int per_task, size_t floats, co
 
 }  // namespace
 
-Moe::Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize)
-    : gate_up_(gate_up), downs_(std::move(downs)), top_k_(top_k), renormalize_(renormalize) {
+Moe::Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize,
+         MoeOptions options)
+    : gate_up_(gate_up),
+      downs_(std::move(downs)),
+      top_k_(top_k),
+      renormalize_(renormalize),
+      options_(std::move(options)) {
   require(top_k > 0 && top_k <= num_experts(), "top_k is out of range");
+  require(options_.logit_scale > 0, "the logits' scale must be positive");
+  if (options_.expert_scales.empty()) options_.expert_scales.assign(num_experts(), 1.0f);
+  require(std::ssize(options_.expert_scales) == num_experts(), "each expert needs a scale");
   require(gate_up.tiles() % num_experts() == 0 && !gate_up.accumulates(),
           "the experts are not stacked");
   for (const Linear* layer : downs_) {
@@ -49,13 +57,16 @@ void Moe::route(const Kernels& kernels, const float* scores, float* scratch,
     }
     if (at < top_k_) out[at].expert = id;
   }
-  float total = kernels.exp_and_sum(scores, num_experts(), score(out[0].expert), kLog2E, scratch);
+  float total = kernels.exp_and_sum(scores, num_experts(), score(out[0].expert),
+                                    options_.logit_scale * kLog2E, scratch);
   std::sort(out, out + top_k_, [](Assignment a, Assignment b) { return a.expert < b.expert; });
   if (renormalize_) {
     total = 0;
     for (int i = 0; i < top_k_; ++i) total += scratch[out[i].expert];
   }
-  for (int i = 0; i < top_k_; ++i) out[i].weight = scratch[out[i].expert] / total;
+  for (int i = 0; i < top_k_; ++i) {
+    out[i].weight = scratch[out[i].expert] / total * options_.expert_scales[out[i].expert];
+  }
 }
 
 std::vector<Moe::Band> Moe::assign_slots(std::span<Assignment> assignments) const {
@@ -149,6 +160,7 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
       for (int i = 0; i < width; ++i) sum[i] += assignment.weight * output[i];
     }
     float* out = y.row(first + r);
+    if (!options_.accumulate) std::fill_n(out, width, 0.0f);
     for (int i = 0; i < width; ++i) out[i] += sum[i];
   });
 }

@@ -1,4 +1,4 @@
-// A mixture of experts: adds to each row the weighted outputs of its router's top-k gated MLPs.
+// A mixture of experts: gives each row the weighted sum of its router's top-k gated MLPs.
 //
 // Order: tied scores go to the lower id, and a row's experts are summed in id order. Each matmul is
 // a `Linear`, so which other rows chose an expert changes no bit.
@@ -13,6 +13,12 @@
 
 namespace skipstone {
 
+struct MoeOptions {
+  float logit_scale = 1;                  // Multiplies the router's logits. It must be positive.
+  std::vector<float> expert_scales = {};  // If any, multiply the weights after the softmax.
+  bool accumulate = true;                 // Adds to the output, rather than overwriting it.
+};
+
 class Moe {
  public:
   // Empty, or one for `gate_up` and then one for each expert's `down`.
@@ -21,13 +27,14 @@ class Moe {
   // `gate_up` stacks all the experts, each in the same number of whole tiles, so that a row is
   // quantized once for all of them. With `renormalize`, the router's softmax covers only the top k.
   // The layers must outlive this object.
-  Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize);
+  Moe(const Linear& gate_up, std::vector<const Linear*> downs, int top_k, bool renormalize,
+      MoeOptions options = {});
 
   int num_experts() const { return static_cast<int>(downs_.size()); }
   const Linear& gate_up() const { return gate_up_; }
   const Linear& down(int expert) const { return *downs_[expert]; }
 
-  // y += MoE(x), routed by the logits in `scores`. `y` may be `x`.
+  // y += MoE(x), or y = MoE(x), routed by the logits in `scores`. `y` may be `x`.
   void apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
              const Observers& observers = {}) const;
 
@@ -51,6 +58,7 @@ class Moe {
   std::vector<const Linear*> downs_;
   int top_k_;
   bool renormalize_;
+  MoeOptions options_;
   size_t down_floats_ = 0;  // The largest `prepared_floats()` of any `down`.
 };
 

@@ -28,11 +28,11 @@ void Program::embed(const Matrix& table, int out, float scale) {
   buffer(out, table.columns);
   vocab_size_ = vocab_size_ ? min_int(vocab_size_, table.rows) : table.rows;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
-    for (int r = 0; r < batch.rows(); ++r) {
+    runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
       float* y = buffers_[out].row(r);
       table.read_row(batch.tokens[r], y);
       for (int i = 0; scale != 1 && i < table.columns; ++i) y[i] *= scale;
-    }
+    });
   });
 }
 
@@ -42,6 +42,22 @@ void Program::embed(const QuantizedEmbedding& table, int out, float scale) {
   ops_.push_back([=, this](Batch& batch, const Taps&) {
     runtime_.parallel_for(batch.rows(), table.scratch_floats(), [&](int r, float* scratch) {
       table.read_row(runtime_.kernels, batch.tokens[r], scale, scratch, buffers_[out].row(r));
+    });
+  });
+}
+
+void Program::embed(const QuantizedRows& table, const float* scales, Dequantizer dequantizer,
+                    int out, float scale) {
+  buffer(out, dequantizer.columns());
+  require(dequantizer.depth() == table.depth, "the gain has the wrong length");
+  vocab_size_ = vocab_size_ ? min_int(vocab_size_, table.rows) : table.rows;
+  const size_t floats = dequantizer.scratch_floats();
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    runtime_.parallel_for(batch.rows(), floats + table.depth / 4, [&](int r, float* scratch) {
+      auto* codes = reinterpret_cast<int8_t*>(scratch + floats);
+      table.read_codes(batch.tokens[r], codes);
+      dequantizer.dequantize(runtime_.kernels, codes, scales[batch.tokens[r]] * scale, scratch,
+                             buffers_[out].row(r));
     });
   });
 }
@@ -67,10 +83,12 @@ void Program::copy(int in, int out, int out_column) {
 }
 
 void Program::rms_norm(std::span<const float> gain, float eps, int groups, int column, int in,
-                       int out, bool accumulate) {
+                       int out, bool accumulate, int shift) {
   const int width = static_cast<int>(gain.size()), depth = round_up(width, kTile);
-  require(width > 0 && eps >= 0 && groups > 0 && column >= 0, "a norm's numbers are out of range");
-  for (int index : {in, out}) buffer(index, column + int64_t{groups} * width);
+  require(width > 0 && eps >= 0 && groups > 0 && column >= 0 && shift >= 0,
+          "a norm's numbers are out of range");
+  buffer(in, column + int64_t{groups} * width);
+  buffer(out, column + int64_t{groups} * width + shift);
   std::vector<float> padded(gain.begin(), gain.end());
   padded.resize(depth);
   ops_.push_back([=, this](Batch& batch, const Taps&) {
@@ -78,7 +96,7 @@ void Program::rms_norm(std::span<const float> gain, float eps, int groups, int c
     runtime_.parallel_for(batch.rows(), depth, [&](int r, float* normed) {
       for (int at = column; at < column + groups * width; at += width) {
         runtime_.kernels.transform_row(transform, buffers_[in].row(r) + at, nullptr, normed);
-        float* y = buffers_[out].row(r) + at;
+        float* y = buffers_[out].row(r) + at + shift;
         if (accumulate)
           std::transform(normed, normed + width, y, y, std::plus{});
         else
@@ -168,6 +186,27 @@ void Program::sigmoid_gate(int in, int column, int out) {
     const Buffer &gates = buffers_[in], &y = buffers_[out];
     runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
       runtime_.kernels.sigmoid_gate(gates.row(r) + column, y.width, y.row(r));
+    });
+  });
+}
+
+void Program::multiply(int in, int column, int out) {
+  require(in != out && column >= 0, "a product's source is invalid");
+  buffer(in, int64_t{column} + buffer(out, 1).width);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const Buffer &x = buffers_[in], &y = buffers_[out];
+    runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
+      std::transform(y.row(r), y.row(r) + y.width, x.row(r) + column, y.row(r), std::multiplies{});
+    });
+  });
+}
+
+void Program::scale(float factor, int out) {
+  buffer(out, 1);
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const Buffer& y = buffers_[out];
+    runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
+      std::transform(y.row(r), y.row(r) + y.width, y.row(r), [=](float x) { return x * factor; });
     });
   });
 }

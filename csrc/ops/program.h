@@ -30,13 +30,16 @@ class Program {
 
   void embed(const Matrix& table, int out, float scale = 1);
   void embed(const QuantizedEmbedding& table, int out, float scale);
+  // From a row-major table, of which only the tokens' own rows are touched.
+  void embed(const QuantizedRows& table, const float* scales, Dequantizer dequantizer, int out,
+             float scale);
   // Fills a buffer from the next of `Batch::inputs`.
   void input(int out);
   void copy(int in, int out, int out_column);
-  // RMS norm of each of `groups` runs of columns from `column` on, into the same columns of `out`.
-  // With `accumulate`, it adds to what they hold.
+  // RMS norm of each of `groups` runs of columns from `column` on, into the columns of `out` that
+  // are `shift` further on. With `accumulate`, it adds to what they hold.
   void rms_norm(std::span<const float> gain, float eps, int groups, int column, int in, int out,
-                bool accumulate = false);
+                bool accumulate = false, int shift = 0);
   // An `observer`, if not null, is given each input row. Adapters know the op by `id`.
   void linear(const Linear& layer, int in, int out, Observer* observer, int id = -1);
   // Adds what adapters have under `id` to the embeddings that the op before has put in `out`.
@@ -46,6 +49,9 @@ class Program {
   void attend(const Attention& attention, int rope, int qkv, int out);
   // Multiplies `out` by the sigmoid of the columns of `in` from `column` on.
   void sigmoid_gate(int in, int column, int out);
+  // Multiplies `out` by those columns themselves.
+  void multiply(int in, int column, int out);
+  void scale(float factor, int out);
   void gated_delta(const GatedDeltaLayer& layer, int in, int out);
   void tap(int id, int buffer);
   // Later ops see only each span's output rows, which are kept in these buffers alone.

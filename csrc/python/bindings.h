@@ -9,7 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "quantize/pack.h"
+#include "quantize/quantized_rows.h"
 #include "runtime/require.h"
 
 namespace skipstone::python {
@@ -52,6 +52,13 @@ inline Matrix matrix_of(const Bytes& bytes, DType type) {
   require(!is_quantized(type) && bytes.shape(1) % size_of(type) == 0, "that is not a float matrix");
   return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
           static_cast<int>(bytes.shape(1) / size_of(type))};
+}
+
+inline QuantizedRows quantized_rows_of(const Bytes& bytes, DType type) {
+  require(is_quantized(type) && bytes.shape(1) % row_bytes(type, kTile) == 0,
+          "those are not rows of quantized codes");
+  return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
+          static_cast<int>(bytes.shape(1) / row_bytes(type, kTile) * kTile)};
 }
 
 // Checks that every strip of a matrix lands inside `packed`, which is [strips, bytes of a strip].

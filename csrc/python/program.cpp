@@ -62,11 +62,25 @@ void embed_packed(Program& program, Bytes packed, DType type, Floats scales, Flo
       scale);
 }
 
+void embed_rows(Program& program, Bytes codes, DType type, Floats scales, Floats gain, int out,
+                float scale) {
+  const QuantizedRows table = quantized_rows_of(codes, type);
+  require(scales.size() == codes.shape(0) && gain.size() > 0, "a vector has the wrong length");
+  program.embed(table, scales.data(), {gain.data(), static_cast<int>(gain.size())}, out, scale);
+}
+
+void init_moe(Moe* self, const Linear& gate_up, std::vector<const Linear*> downs, int top_k,
+              bool renormalize, float logit_scale, std::vector<float> expert_scales,
+              bool accumulate) {
+  new (self) Moe(gate_up, std::move(downs), top_k, renormalize,
+                 {logit_scale, std::move(expert_scales), accumulate});
+}
+
 }  // namespace
 
 void bind_program(nb::module_& m) {
-  nb::class_<Moe>(m, "Moe").def(nb::init<const Linear&, std::vector<const Linear*>, int, bool>(),
-                                nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  nb::class_<Moe>(m, "Moe").def("__init__", &init_moe, nb::keep_alive<1, 2>(),
+                                nb::keep_alive<1, 3>());
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
@@ -82,6 +96,9 @@ void bind_program(nb::module_& m) {
       .def("embed_packed", &embed_packed, array("packed"), "type"_a, array("scales"), array("gain"),
            "out"_a, "scale"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
+      .def("embed_rows", &embed_rows, array("codes"), "type"_a, array("scales"), array("gain"),
+           "out"_a, "scale"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
       .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
            "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
       .def("adapt_embedding", &Program::adapt_embedding)
@@ -92,13 +109,17 @@ void bind_program(nb::module_& m) {
       .def(
           "rms_norm",
           [](Program& self, Floats gain, float eps, int groups, int column, int in, int out,
-             bool accumulate) {
-            self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, accumulate);
+             bool accumulate, int shift) {
+            self.rms_norm({gain.data(), gain.size()}, eps, groups, column, in, out, accumulate,
+                          shift);
           },
-          "gain"_a, "eps"_a, "groups"_a, "column"_a, "source"_a, "out"_a, "accumulate"_a = false)
+          "gain"_a, "eps"_a, "groups"_a, "column"_a, "source"_a, "out"_a, "accumulate"_a = false,
+          "shift"_a = 0)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
       .def("sigmoid_gate", &Program::sigmoid_gate)
+      .def("multiply", &Program::multiply)
+      .def("scale", &Program::scale)
       .def("gated_delta", &Program::gated_delta, nb::keep_alive<1, 2>())
       .def("tap", &Program::tap)
       .def("select_output_rows", &Program::select_output_rows)

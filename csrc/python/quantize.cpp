@@ -7,13 +7,6 @@
 namespace skipstone::python {
 namespace {
 
-QuantizedRows quantized_rows_of(const Bytes& bytes, DType type) {
-  require(is_quantized(type) && bytes.shape(1) % row_bytes(type, kTile) == 0,
-          "those are not rows of quantized codes");
-  return {type, bytes.data(), static_cast<int>(bytes.shape(0)),
-          static_cast<int>(bytes.shape(1) / row_bytes(type, kTile) * kTile)};
-}
-
 float* checked_hessian(const Array<float, 2>& hessian, int width) {
   const size_t depth = round_up(width, kTile);
   require(width > 0 && hessian.shape(0) == depth && hessian.shape(1) == depth,

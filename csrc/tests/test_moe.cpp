@@ -26,20 +26,23 @@ struct RandomMoe {
     }
   }
 
-  std::vector<double> expected(const float* row, const float* scores, bool renormalize) const {
+  std::vector<double> expected(const float* row, const float* scores, bool renormalize,
+                               const MoeOptions& options) const {
     std::vector<int> ids(kExperts);
     std::iota(ids.begin(), ids.end(), 0);
     std::stable_sort(ids.begin(), ids.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+    const auto exp = [&](int id) { return std::exp(scores[id] * options.logit_scale); };
     double total = 0;
-    for (int i = 0; i < (renormalize ? kTopK : kExperts); ++i) total += std::exp(scores[ids[i]]);
+    for (int i = 0; i < (renormalize ? kTopK : kExperts); ++i) total += exp(ids[i]);
     const std::vector<double> x(row, row + kHidden);
-    std::vector<double> y = x;
+    std::vector<double> y = options.accumulate ? x : std::vector<double>(kHidden);
     for (int id : std::span(ids).first(kTopK)) {
       std::vector<double> gated = gate_up.times(x, 2 * id);
       const std::vector<double> up = gate_up.times(x, 2 * id + 1);
       for (int i = 0; i < kInner; ++i) gated[i] *= up[i] / (1 + std::exp(-gated[i]));
       const std::vector<double> out = downs[id].times(gated);
-      for (int i = 0; i < kHidden; ++i) y[i] += std::exp(scores[id]) / total * out[i];
+      const double scale = options.expert_scales.empty() ? 1 : options.expert_scales[id];
+      for (int i = 0; i < kHidden; ++i) y[i] += exp(id) / total * scale * out[i];
     }
     return y;
   }
@@ -72,14 +75,17 @@ KERNEL_TEST(moe_matches_the_equations_and_ties_go_to_the_lower_id) {
   for (const auto& [type, mixed] :
        {std::pair{DType::kF32, false}, {DType::kQ8, false}, {DType::kQ8, true}}) {
     const RandomMoe m(runtime, type, mixed);
-    for (bool renormalize : {false, true}) {
+    const MoeOptions plain, scaled{0.3f, {0.5f, 1.2f, 0.7f, 1.0f, 0.1f, 0.9f, 1.1f}, false};
+    for (const auto& [renormalize, options] :
+         {std::pair{false, plain}, {true, plain}, {true, scaled}}) {
       describe("type %d, mixed %d, renormalize %d", static_cast<int>(type), mixed, renormalize);
-      const Moe moe(m.gate_up.linear(), m.layers, kTopK, renormalize);
+      const Moe moe(m.gate_up.linear(), m.layers, kTopK, renormalize, options);
       const Floats x = random_floats(kRows * kHidden), scores = tied_scores(kRows);
       const Floats y = run_moe(runtime, moe, x, scores, kRows);
       same_on_every_isa(y);
       for (int r = 0; r < kRows; ++r) {
-        const auto expected = m.expected(&x[r * kHidden], &scores[r * kExperts], renormalize);
+        const auto expected =
+            m.expected(&x[r * kHidden], &scores[r * kExperts], renormalize, options);
         for (int i = 0; i < kHidden; ++i) {
           CHECK_NEAR(y[r * kHidden + i], expected[i], type == DType::kQ8 ? 0.05 : 1e-5);
         }

@@ -9,6 +9,7 @@ from skipstone.graph.lower import lower_value
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
 from skipstone.models.blocks import linear
+from tests.models.catalog import GEMMA4_SMALL, SIZES
 from tests.tiny import CONFIG
 
 X = g.Embed(g.Tensor("table", (10, 8)))
@@ -69,6 +70,13 @@ def test_an_mtp_head_needs_neither_the_embedding_nor_the_lm_head_of_its_own():
     assert kinds(plan.feature_ops) == "Input Norm Tap"
     names = {tensor.source.name for tensor in plan.tensors()}
     assert {name for name in names if not name.startswith("mtp.")} == {"model.norm.weight"}
+
+
+def test_a_buffer_is_kept_only_if_it_is_read_before_it_is_next_written():
+    listed = make_plan(build_graph(SIZES | GEMMA4_SMALL | {"model_type": "gemma4_text"})).layer_ops
+    [keep] = (op for op in listed if isinstance(op, ops.KeepOutputRowsOp))
+    widths = [(buffer.role, buffer.width) for buffer in keep.buffers]
+    assert widths == [("qkv", 288), ("residual", 96), ("embedding 2", 5 * 20)]
 
 
 def overwritten():

@@ -135,6 +135,102 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 50,
 }
+GEMMA4 = {
+    "head_dim": 24,
+    "global_head_dim": 40,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 5000.0,
+            "partial_rotary_factor": 0.25,
+        },
+    },
+}
+# As in E2B. Of the two sliding layers with keys of their own, the later one's are shared.
+GEMMA4_SMALL = GEMMA4 | {
+    "layer_types": [*ALTERNATING, "sliding_attention", "full_attention"],
+    "num_hidden_layers": 5,
+    "num_kv_shared_layers": 2,
+    "intermediate_size": 100,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
+}
+GEMMA4_DENSE = GEMMA4 | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+GEMMA4_EXPERTS = GEMMA4_DENSE | {
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 9,
+    "top_k_experts": 4,
+    "moe_intermediate_size": 40,
+}
+GEMMA4_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "patch_size": 2,
+    "position_embedding_size": 4,
+}
+UNIFIED_ENCODERS = {
+    "vision_config": {
+        "patch_size": 2,
+        "mm_embed_dim": 16,
+        "mm_posemb_size": 4,
+        "output_proj_dims": 16,
+    },
+    "audio_config": {"audio_embed_dim": 8},
+}
+GPT_OSS = {
+    "head_dim": 24,
+    "sliding_window": WINDOW,
+    "intermediate_size": 40,
+    "num_local_experts": 9,
+    "swiglu_limit": 1.0,  # About a third of the values pass it.
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "beta_fast": 8.0,
+        "truncate": False,
+    },
+}
+
+
+def _tune_gemma4(model):
+    for name, weight in model.get_decoder().state_dict().items():
+        if name.endswith("q_norm.weight"):
+            weight *= 0.2  # Its scores are not divided by the root of the heads' width.
+        elif ".post_" in name and name.endswith("norm.weight"):
+            weight *= 0.4  # Smaller updates, which the gains below give the other families.
+        elif name.endswith(("layer_scalar", "per_expert_scale")):
+            weight.uniform_(0.5, 1.2)
+        elif name.endswith("router.scale"):
+            weight.uniform_(15, 35)  # As in `sharpen_routers`, after a division by sqrt(96).
+
+
+def _tune_gpt_oss(model):
+    for name, weight in model.named_parameters():
+        if name.endswith("sinks"):
+            weight.uniform_(2, 9)  # Up to the largest scores.
+        elif name.endswith("_proj_bias"):
+            weight.normal_(0, 0.3)
+        elif name.endswith("router.weight"):
+            weight *= 2
+        elif name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight /= 1.14  # YaRN multiplies queries and keys by as much.
+
 
 FAMILIES = {
     "llama": Family("llama"),
@@ -149,6 +245,20 @@ FAMILIES = {
     "phi3": Family("phi3", PHI),
     "gemma3_text": Family("gemma3_text", GEMMA),
     "gemma3": Family("gemma3_text", GEMMA, wrapper=("gemma3", SIGLIP)),
+    "gemma4": Family(
+        "gemma4_text",
+        GEMMA4_SMALL,
+        wrapper=("gemma4", {"vision_config": GEMMA4_VISION}),
+        tune=_tune_gemma4,
+    ),
+    "gemma4_unified": Family(
+        "gemma4_unified_text",
+        GEMMA4_DENSE,
+        wrapper=("gemma4_unified", UNIFIED_ENCODERS),
+        tune=_tune_gemma4,
+    ),
+    "gemma4_moe": Family("gemma4_text", GEMMA4_EXPERTS, tune=_tune_gemma4),
+    "gpt_oss": Family("gpt_oss", GPT_OSS, tune=_tune_gpt_oss),
     "qwen2": Family("qwen2", QWEN_WINDOW),
     "qwen3": Family("qwen3", {"head_dim": 24, "tie_word_embeddings": True, **QWEN_WINDOW}),
     "qwen3_moe": Family("qwen3_moe", EXPERTS, tune=sharpen_routers),

@@ -28,6 +28,8 @@ from tests.test_identical_bits import Subject
 # Past every window and the 256 positions of attention's first block, and ending inside a page.
 TOKENS = random_tokens(300)
 CLOSE = 0.002  # The mean error of a log-probability. What remains is the int16 of the KV cache.
+_WRONG_BY = dict.fromkeys(("rope_theta", "rope_ratio", "final_logit_softcapping"), 2)
+_WRONG_BY |= {"swiglu_limit": 2, "sliding_window": 1.05}
 
 
 @dataclass
@@ -66,6 +68,10 @@ def test_its_hidden_states_match_and_a_prompt_needs_only_its_last_row(case):
         first, second = (Span(new_state(backend, len(TOKENS)), 0, TOKENS, 1) for _ in range(2))
         tapped = backend.forward([first], range(len(case.states)))
         assert np.array_equal(backend.forward([second]).hidden, tapped.hidden)
+        late = len(case.states) - 2  # Without the last: rows may be dropped before this one too.
+        alone = backend.forward([Span(new_state(backend, len(TOKENS)), 0, TOKENS, 1)], [late])
+        assert np.array_equal(alone.taps[late], tapped.taps[late])
+        assert np.array_equal(alone.hidden, tapped.hidden)
     for layer, expected in enumerate(case.states):
         np.testing.assert_allclose(tapped.taps[layer], expected, 0, 0.01 * expected.std())
 
@@ -84,7 +90,7 @@ def mistakes(folder):
     file = folder / "config.json"
     config = json.loads(file.read_text())
     for section in sections(config.get("text_config", config)):
-        for key, factor in {"rope_theta": 2, "rope_ratio": 2, "sliding_window": 1.05}.items():
+        for key, factor in _WRONG_BY.items():
             if right := section.get(key):
                 section[key] = int(right * factor)
                 file.write_text(json.dumps(config))
@@ -95,8 +101,12 @@ def mistakes(folder):
     file = folder / "model.safetensors"
     weights = load_file(file)
     for name, weight in weights.items():
-        if ("norm" in name or "bias" in name) and ".1." in name:
-            save_file(weights | {name: weight[::-1].copy()}, file)
+        if any(part in name for part in ("norm", "bias", "sinks", "_scale", ".scale")):
+            if ".1." in name:
+                save_file(weights | {name: weight[::-1].copy()}, file)
+                yield name
+        elif name.endswith(".0.layer_scalar"):
+            save_file(weights | {name: weight + weight}, file)
             yield name
 
 

@@ -1,14 +1,19 @@
 """Published models' settings, at their full size, mean here what they mean in transformers."""
 
 import copy
+import json
+import math
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from skipstone import ModelError
 from skipstone.checkpoint.multimodal import is_vision_tensor, text_name
+from skipstone.graph import ops
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
+from skipstone.models.blocks import FULL, SLIDING
 from skipstone.models.qwen3_5 import LINEAR
 
 
@@ -27,6 +32,33 @@ YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
     "original_max_position_embeddings": 8192,
+}
+
+
+def gemma4(*numbers, period=6, kind="gemma4", **others):
+    kinds = [SLIDING if (index + 1) % period else FULL for index in range(numbers[2])]
+    ropes = {
+        FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+        SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    }
+    text = sizes(f"{kind}_text", *numbers, layer_types=kinds, rope_parameters=ropes, **others)
+    text |= {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
+    return {"model_type": kind, "tie_word_embeddings": True, "text_config": text}
+
+
+def gpt_oss(layers, experts):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    rope |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+    config = sizes("gpt_oss", 2880, 2880, layers, 64, 8, 201088, 131072, head_dim=64)
+    config |= {"num_local_experts": experts, "num_experts_per_tok": 4, "swiglu_limit": 7.0}
+    return config | {"rope_scaling": rope, "rope_theta": 150000, "sliding_window": 128}
+
+
+GEMMA4_LARGE = {
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
 }
 # fmt: off
 PUBLISHED = {
@@ -69,6 +101,25 @@ PUBLISHED = {
         "model_type": "gemma3",
         "text_config": sizes("gemma3_text", 3840, 15360, 48, 16, 8, **GEMMA),
     },
+    "gemma-4-E2B-it": gemma4(
+        1536, 6144, 35, 8, 1, 262144, 131072,
+        period=5, num_kv_shared_layers=20, use_double_wide_mlp=True,
+    ),
+    "gemma-4-E4B-it": gemma4(2560, 10240, 42, 8, 2, 262144, 131072, num_kv_shared_layers=18),
+    "gemma-4-12B-it": gemma4(
+        3840, 15360, 48, 16, 8, 262144, 262144,
+        kind="gemma4_unified", num_global_key_value_heads=1, **GEMMA4_LARGE,
+    ),
+    "gemma-4-26B-A4B-it": gemma4(
+        2816, 2112, 30, 16, 8, 262144, 262144,
+        num_global_key_value_heads=2, enable_moe_block=True, num_experts=128, top_k_experts=8,
+        moe_intermediate_size=704, **GEMMA4_LARGE,
+    ),
+    "gemma-4-31B-it": gemma4(
+        5376, 21504, 60, 32, 16, 262144, 262144, num_global_key_value_heads=4, **GEMMA4_LARGE
+    ),
+    "gpt-oss-20b": gpt_oss(24, 32),
+    "gpt-oss-120b": gpt_oss(36, 128),
 }
 CHATGLM = {
     "model_type": "chatglm", "hidden_size": 4096, "ffn_hidden_size": 13696, "num_layers": 40,
@@ -77,6 +128,15 @@ CHATGLM = {
     "layernorm_epsilon": 1.5625e-7,
 }
 # fmt: on
+
+
+def by_layer(shapes):
+    """The shapes, but only the total size of each layer's experts, which transformers stacks."""
+    experts = Counter()
+    for name, shape in shapes.items():
+        if ".experts." in name:
+            experts[name.partition(".experts.")[0]] += math.prod(shape)
+    return {name: shape for name, shape in shapes.items() if ".experts." not in name}, experts
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -92,10 +152,10 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
         model = (auto if text is config else transformers.AutoModelForImageTextToText).from_config(
             config
         )
-    shapes = {
-        text_name(n): tuple(w.shape) for n, w in model.named_parameters() if not is_vision_tensor(n)
-    }
-    assert {t.source.name: t.source.shape for t in plan.tensors()} == shapes
+    scalars = ((n, w) for n, w in model.named_buffers() if n.endswith("layer_scalar"))
+    weights = (*model.named_parameters(), *scalars)
+    shapes = {text_name(n): tuple(w.shape) for n, w in weights if not is_vision_tensor(n)}
+    assert by_layer({t.source.name: t.source.shape for t in plan.tensors()}) == by_layer(shapes)
     assert {op.norm.eps for op in plan.linears if op.norm} == {text.rms_norm_eps}
 
     decoder = model.get_decoder()
@@ -109,6 +169,23 @@ def test_tensors_windows_and_frequencies_are_those_of_transformers(name):
         assert frequencies.factor == pytest.approx(getattr(rope, f"{own}attention_scaling"))
         assert attention.window == ((window or 0) if kind == "sliding_attention" else 0)
         assert attention.scale == pytest.approx(layer.self_attn.scaling)
+
+
+@pytest.mark.parametrize("name", ["gemma-4-E2B-it", "gemma-4-12B-it", "gpt-oss-20b"])
+def test_a_config_means_the_same_once_transformers_has_saved_it(name):
+    import transformers
+
+    saved = transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name])).to_json_string()
+    old, new = (make_plan(build_graph(config)) for config in (PUBLISHED[name], json.loads(saved)))
+    assert old.attention_ops == new.attention_ops
+    assert (old.context, list(old.tensors())) == (new.context, list(new.tensors()))
+
+
+def test_e2bs_last_20_layers_store_no_kv_and_run_only_for_rows_with_logits():
+    plan = make_plan(build_graph(PUBLISHED["gemma-4-E2B-it"]))
+    assert [op.layer for op in plan.attention_ops] == [*range(15), *[13, 13, 13, 13, 14] * 4]
+    assert sum(isinstance(op, ops.StoreKVOp) for op in plan.layer_ops) == 15
+    assert plan.output_row_taps == set(range(15, 36))
 
 
 def test_the_original_glm_4_9b_is_its_later_edition():
@@ -137,9 +214,25 @@ def gemma(**changed):
     return {"model_type": "gemma3", "text_config": sizes("gemma3_text", 64, 64, 2) | changed}
 
 
+def e2b(**changed):
+    return PUBLISHED["gemma-4-E2B-it"]["text_config"] | changed
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
+        (e2b(use_bidirectional_attention="all"), "use_bidirectional_attention must be null"),
+        (e2b(hidden_activation="relu"), "hidden_activation must be gelu"),
+        (e2b(num_kv_shared_layers=31), "num_kv_shared_layers must leave out a layer of each"),
+        (e2b(num_kv_shared_layers=40), "num_kv_shared_layers must leave out a layer of each"),
+        (e2b(vocab_size=262_145), "vocab_size_per_layer_input must be at least"),
+        (e2b(global_head_dim=511), "global_head_dim must be even"),
+        (e2b(per_layer_config={"00": {"head_dim": 64}}), "per_layer_config must give all global"),
+        (e2b(per_layer_config={"34": 512}), "per_layer_config.34 must be an object"),
+        (e2b(final_logit_softcapping=0), "final_logit_softcapping must be a positive number"),
+        (e2b(enable_moe_block=True), "num_experts .* is missing"),
+        (gpt_oss(2, 3), "num_experts_per_tok must be at most the 3 experts"),
+        (gpt_oss(2, 4) | {"swiglu_limit": -1}, "swiglu_limit must be a positive number"),
         (gemma(hidden_size="wide"), "text_config.hidden_size must be a positive integer"),
         (gemma(final_logit_softcapping=30.0), "final_logit_softcapping must be null"),
         (gemma(use_bidirectional_attention=True), "use_bidirectional_attention must be false"),

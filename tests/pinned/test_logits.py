@@ -38,6 +38,7 @@ PROMPT, STEPS, DRAFTED = 60, 8, 3
 TOKENS = list(hashlib.shake_256(b"tokens").digest(PROMPT + STEPS + DRAFTED))
 # As in tests/tiny.py: attention is sharp, so that a wrong rotation or window shows in the logits.
 GAINS = {"q_proj": 1.5, "k_proj": 1.5, "o_proj": 0.25, "down_proj": 0.25, "lm_head": 2}
+GAINS |= {"down_proj_bias": 0.1}
 
 
 class Case(NamedTuple):
@@ -54,6 +55,7 @@ CASES = [
     *(Case(name, form) for name in FAMILIES for form in FORMATS),
     *(Case("llama", form, "int8") for form in FORMATS),
     *(Case(name, "q8", "int8") for name in ("mistral", "gemma3_text", "qwen3_moe", "qwen3_5")),
+    *(Case(name, "q8", "int8") for name in ("gemma4", "gemma4_unified", "gpt_oss")),
     *(Case("llama", form, drafter="eagle3") for form in FORMATS),
     *(Case("qwen3_5", form, drafter="mtp") for form in FORMATS),
 ]
@@ -148,6 +150,8 @@ def draw_tensor(name, shape):
         values = (first + second) * (gain * math.sqrt(1.5 / shape[-1]))
     elif name.endswith("A_log"):  # Heads that forget at very different rates.
         values = first / 2 + np.arange(shape[0]) * 6 / shape[0] - 5
+    elif name.endswith("o_proj.bias"):  # A larger one would drown the embedding.
+        values = first / 32
     else:
         values = first / 2 + (0 if name.endswith("bias") else 1)
     return values.astype(np.float32).astype(ml_dtypes.bfloat16)
@@ -191,6 +195,8 @@ def test_the_bits_are_the_recorded_ones(case, pinned, folder_of):
 
 def outline_of(name, scratch):
     """The configuration and shapes of a family's tiny checkpoint, or of one with a draft head."""
+    from skipstone.checkpoint.multimodal import is_vision_tensor
+
     if name == "eagle3":
         from tests.speculate.heads import write_head
 
@@ -202,7 +208,7 @@ def outline_of(name, scratch):
     shapes = {
         key: "x".join(map(str, tensor.shape))
         for key, tensor in load_file(scratch / "model.safetensors").items()
-        if not any(part in key for part in ("vision_tower.", "multi_modal_projector.", "visual."))
+        if not is_vision_tensor(key)
     }
     if name == "mtp":  # Its layer is shaped like the model's one layer of full attention.
         hidden = config["text_config"]["hidden_size"]

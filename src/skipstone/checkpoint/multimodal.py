@@ -6,13 +6,24 @@ from typing import Any
 # Multimodal model_types whose language model can run alone, and that model's default model_type.
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 # transformers has saved the language model under each of these prefixes.
 _PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
-_VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "visual.")
+# Of the encoders of images and of audio.
+_VISION_PREFIXES = (
+    "audio_tower.",
+    "embed_audio.",
+    "embed_vision.",
+    "multi_modal_projector.",
+    "vision_embedder.",
+    "vision_tower.",
+    "visual.",
+)
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:

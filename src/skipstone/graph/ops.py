@@ -1,9 +1,12 @@
 """The ops that a back end compiles: frozen values with named weights and buffers.
 
 An op list is run from first to last on every forward pass, over the rows of the whole batch.
+
+A stored prefix cache is keyed by the ops' fields, less the keyword-only ones that have their
+defaults. So make a new field keyword-only.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
 from skipstone.graph import values as g
@@ -11,7 +14,9 @@ from skipstone.graph import values as g
 # Each projection of a fused linear op starts at a multiple of this many columns of its output.
 COLUMN_ALIGNMENT = 16
 
-Epilogue: TypeAlias = Literal["store", "add", "gated_silu", "gated_gelu"]
+Epilogue: TypeAlias = Literal[
+    "store", "add", "gelu", "softcap", "gated_silu", "gated_gelu", "gated_clamped"
+]
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,17 @@ class HeadNormOp:
 
 
 @dataclass(frozen=True)
+class ValueNormOp:
+    """Normalizes each KV head from `source_column` on, without a weight, into those of `column`."""
+
+    eps: float
+    qkv: Buffer
+    source_column: int
+    column: int
+    heads: g.Heads
+
+
+@dataclass(frozen=True)
 class LinearOp:
     """Projections that read one input, fused with the norm before them and with an epilogue."""
 
@@ -74,6 +90,9 @@ class LinearOp:
     out: Buffer
     unquantized: bool = False  # Its weights stay in floats, whatever the format.
     routing: tuple[int, int] | None = None  # For experts: top_k, and the number of experts.
+    _: KW_ONLY
+    limit: float = 0.0  # For the epilogues softcap and gated_clamped.
+    alpha: float = 0.0  # For gated_clamped.
 
     @property
     def name(self) -> str:
@@ -109,7 +128,7 @@ class LinearOp:
 
 @dataclass(frozen=True)
 class MoeOp:
-    """Adds a mixture of experts to `out`. Its linear ops run only as part of it."""
+    """A mixture of experts. Its linear ops run only as part of it."""
 
     router_logits: Buffer
     gate_up: LinearOp  # Of all the experts, so that each token is quantized only once.
@@ -117,13 +136,17 @@ class MoeOp:
     top_k: int
     renormalize: bool
     out: Buffer
+    _: KW_ONLY
+    epilogue: Literal["store", "add"] = "add"
+    logit_scale: float = 1.0
+    expert_scales: g.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class AttentionOp:
     """Applies RoPE to the queries, which start `qkv`, and attends over the paged KV cache."""
 
-    layer: int  # Counts attention layers only.
+    layer: int  # Counts the layers that store KV. One that shares another's has no `StoreKVOp`.
     heads: g.Heads
     rope: g.RopeFrequencies
     scale: float
@@ -133,6 +156,8 @@ class AttentionOp:
     key_column: int
     value_column: int
     out: Buffer
+    _: KW_ONLY
+    sinks: g.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -148,6 +173,21 @@ class GateOp:
 
     source: Buffer
     column: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class MultiplyOp:
+    """Multiplies `out` by `source` from `column` on."""
+
+    source: Buffer
+    column: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class ScaleOp:
+    factor: float | g.Tensor
     out: Buffer
 
 
@@ -176,6 +216,7 @@ class TapOp:
 
 
 Op: TypeAlias = (
-    EmbeddingOp | InputOp | CopyOp | NormOp | HeadNormOp | LinearOp | MoeOp | StoreKVOp
-    | AttentionOp | GateOp | GatedDeltaOp | KeepOutputRowsOp | TapOp
+    EmbeddingOp | InputOp | CopyOp | NormOp | HeadNormOp | ValueNormOp | LinearOp | MoeOp
+    | StoreKVOp | AttentionOp | GateOp | MultiplyOp | ScaleOp | GatedDeltaOp | KeepOutputRowsOp
+    | TapOp
 )  # fmt: skip

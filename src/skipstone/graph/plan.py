@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from skipstone.graph import ops
 from skipstone.graph.lower import lower_model, lower_value
@@ -30,6 +31,18 @@ class Plan:
         return next(op.table for op in self.layer_ops if isinstance(op, ops.EmbeddingOp))
 
     @property
+    def lookup_tables(self) -> list[Tensor]:
+        """Any other tables in which tokens are looked up, such as per-layer embeddings."""
+        tables = dict.fromkeys(op.table for op in self.layer_ops if isinstance(op, ops.EmbeddingOp))
+        return list(tables)[1:]
+
+    @property
+    def output_row_taps(self) -> frozenset[int]:
+        """The ids of the taps that come after the rows that need no logits are dropped."""
+        later = dropwhile(lambda op: not isinstance(op, ops.KeepOutputRowsOp), self.layer_ops)
+        return frozenset(op.id for op in later if isinstance(op, ops.TapOp))
+
+    @property
     def attention_ops(self) -> list[ops.AttentionOp]:
         return [op for op in self.layer_ops if isinstance(op, ops.AttentionOp)]
 
@@ -56,16 +69,21 @@ class Plan:
     def vectors(self) -> list[Tensor]:
         """The small tensors that belong to no linear op."""
         listed = (*self.feature_ops, *self.layer_ops)
+        factors = (op.factor for op in listed if isinstance(op, ops.ScaleOp))
         return [
             *(op.norm.weight for op in listed if isinstance(op, ops.NormOp)),
             *(op.norm.weight for op in listed if isinstance(op, ops.HeadNormOp)),
             *(tensor for op in self.recurrent_ops for tensor in op.delta.tensors),
+            *(op.sinks for op in self.attention_ops if op.sinks),
+            *(op.expert_scales for op in listed if isinstance(op, ops.MoeOp) and op.expert_scales),
+            *(factor for factor in factors if isinstance(factor, Tensor)),
         ]
 
     def tensors(self) -> Iterator[Tensor]:
         """Everything that the checkpoint must hold."""
         if not self.embedding.from_target:
             yield self.embedding
+        yield from self.lookup_tables
         yield from self.vectors
         for op in self.linears:
             if op.norm:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import dataclass_transform
+from typing import Literal, dataclass_transform
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,20 @@ class Multiply(Value):
     right: Value
 
 
+class Scale(Value):
+    """Times a number, or times a tensor that holds one."""
+
+    x: Value
+    factor: float | Tensor
+
+
+class Columns(Value):
+    """Those of `x` from `start` on, and as many as the value that they multiply has."""
+
+    x: Value
+    start: int
+
+
 class Embed(Value):
     table: Tensor
     scale: float = 1.0
@@ -137,6 +151,13 @@ class RmsNorm(Value):
     eps: float
 
 
+class UnitNorm(Value):
+    """An RMSNorm without a weight, of each head of attention's values."""
+
+    x: Value
+    eps: float
+
+
 class Linear(Value):
     x: Value
     projection: Projection
@@ -156,6 +177,13 @@ class Sigmoid(Value):
     x: Value
 
 
+class Softcap(Value):
+    """limit tanh(x / limit)"""
+
+    x: Value
+    limit: float
+
+
 class Rope(Value):
     """NeoX-style: rotates dimensions i and i + n of each head, by position times frequency i."""
 
@@ -164,7 +192,10 @@ class Rope(Value):
 
 
 class Attention(Value):
-    """Causal softmax attention, in which groups of query heads share a KV head."""
+    """Causal softmax attention, in which groups of query heads share a KV head.
+
+    Layers that are given the very same `k` and `v` share their place in the KV cache.
+    """
 
     q: Value
     k: Value
@@ -173,6 +204,8 @@ class Attention(Value):
     window: int = 0  # The sliding window, which includes the query's position. 0 is no limit.
     first_position: int = 0  # Earlier positions have no keys.
     scale: float | None = None  # Of the scores, if it is not 1 / sqrt(dim).
+    # For each query head, one more score in the softmax, whose value is zero.
+    sinks: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -208,11 +241,19 @@ class GatedDelta(Value):
 
 @dataclass(frozen=True)
 class Expert:
-    """Wdown (SiLU(Wgate x) * Wup x)"""
+    """Wdown (act(Wgate x) * Wup x)"""
 
     gate: Projection
     up: Projection
     down: Projection
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gate sigmoid(alpha gate) (up + 1), once gate is cut to `limit`, and up to ±`limit`."""
+
+    limit: float
+    alpha: float
 
 
 class Moe(Value):
@@ -223,6 +264,8 @@ class Moe(Value):
     experts: Sequence[Expert]
     top_k: int
     renormalize: bool  # The softmax is over the top k alone.
+    activation: Literal["silu", "gelu"] | ClampedSwiglu = "silu"
+    expert_scales: Tensor | None = None  # Multiplies each expert's weight, after the softmax.
 
 
 @dataclass(frozen=True)

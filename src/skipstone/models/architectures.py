@@ -9,7 +9,9 @@ from skipstone.errors import ModelError
 from skipstone.graph.values import Graph
 from skipstone.models.chatglm import chatglm
 from skipstone.models.gemma3 import gemma3
+from skipstone.models.gemma4 import gemma4, gemma4_unified
 from skipstone.models.glm import glm, glm4
+from skipstone.models.gpt_oss import gpt_oss
 from skipstone.models.llama import llama
 from skipstone.models.mistral import ministral3, mistral
 from skipstone.models.phi3 import phi3
@@ -21,8 +23,11 @@ from skipstone.models.qwen3_moe import qwen3_moe
 _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
     "chatglm": chatglm,
     "gemma3_text": gemma3,
+    "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
     "glm": glm,
     "glm4": glm4,
+    "gpt_oss": gpt_oss,
     "llama": llama,
     "ministral": mistral,
     "ministral3": ministral3,

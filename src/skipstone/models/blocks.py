@@ -72,6 +72,7 @@ class GraphBuilder:
         window: int = 0,
         first_position: int = 0,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Value:
         """Wo Attention(RoPE(Wq n), RoPE(Wk n), Wv n). The defaults are Llama's."""
         name, heads, rope = f"{layer}.self_attn", self.heads, rope or self.rope
@@ -83,16 +84,17 @@ class GraphBuilder:
             q = self.norm(q, f"{name}.q_norm", heads.dim)
             k = self.norm(k, f"{name}.k_norm", heads.dim)
         q, k = g.Rope(q, rope), g.Rope(k, rope)
-        attended = g.Attention(q, k, v, heads, window, first_position, scale)
+        attended = g.Attention(q, k, v, heads, window, first_position, scale, sinks)
         out = out or projection(f"{name}.o_proj", heads.queries * heads.dim, self.hidden, biased)
         return Linear(attended, out)
 
-    def mlp(self, n: Value, layer: str) -> Value:
+    def mlp(self, n: Value, layer: str, inner: int | None = None) -> Value:
         """Wdown (act(Wgate n) * Wup n)"""
+        inner = inner or self.inner
         name, biased = f"{layer}.mlp", self.config.flag("mlp_bias", False)
-        gate = linear(n, f"{name}.gate_proj", self.hidden, self.inner, biased)
-        up = linear(n, f"{name}.up_proj", self.hidden, self.inner, biased)
-        return linear(self.act(gate) * up, f"{name}.down_proj", self.inner, self.hidden, biased)
+        gate = linear(n, f"{name}.gate_proj", self.hidden, inner, biased)
+        up = linear(n, f"{name}.up_proj", self.hidden, inner, biased)
+        return linear(self.act(gate) * up, f"{name}.down_proj", inner, self.hidden, biased)
 
     def fused_mlp(self, n: Value, gate_up: str, down: str) -> Value:
         """The same, from a checkpoint that stacks Wgate on Wup."""
@@ -115,12 +117,12 @@ class GraphBuilder:
             raise self.config.error("layer_types", rule)
         return [self.config.size("sliding_window") if kind == SLIDING else 0 for kind in kinds]
 
-    def graph(self, states: Sequence[Value]) -> Graph:
+    def graph(self, states: Sequence[Value], softcap: float | None = None) -> Graph:
         """Ends the model with logits = Whead Norm(x)."""
         tied = self.config.flag("tie_word_embeddings", False)
         head = self.embedding if tied else Tensor("lm_head.weight", self.embedding.shape)
         logits = Linear(self.norm(states[-1], "model.norm"), Projection(head))
-        return Graph(states, logits, self.rope.context)
+        return Graph(states, g.Softcap(logits, softcap) if softcap else logits, self.rope.context)
 
 
 def projection(name: str, inputs: int, outputs: int, biased: bool = False) -> Projection:

@@ -9,7 +9,8 @@ from functools import partial
 from skipstone.checkpoint.config import Config
 from skipstone.graph import values as g
 from skipstone.models.blocks import FULL, GraphBuilder, linear, projection
-from skipstone.models.qwen3_moe import count_experts, moe
+from skipstone.models.experts import count_experts
+from skipstone.models.qwen3_moe import moe
 
 LINEAR = "linear_attention"
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}

@@ -1,10 +1,9 @@
 """Qwen3's mixture of experts: Qwen3, with a router and many small MLPs in place of most MLPs."""
 
 from skipstone.checkpoint.config import Config
-from skipstone.graph.values import Expert, Graph, Moe, Value
-from skipstone.models.blocks import GraphBuilder, linear, projection
-
-_MAX_EXPERTS = 2**17  # In all layers. The graph is built before any tensor is checked.
+from skipstone.graph.values import Graph, Moe, Value
+from skipstone.models.blocks import GraphBuilder, linear
+from skipstone.models.experts import count_experts, read_experts, read_top_k
 
 
 def qwen3_moe(config: Config, max_model_len: int | None) -> Graph:
@@ -28,25 +27,8 @@ def qwen3_moe(config: Config, max_model_len: int | None) -> Graph:
 
 def moe(b: GraphBuilder, n: Value, name: str, count: int) -> Value:
     """The sum over the top-k experts of softmax(Wrouter n)[e] * MLP[e](n)"""
-    inner, top_k = b.config.size("moe_intermediate_size"), b.config.size("num_experts_per_tok", 8)
-    if top_k > count:
-        raise b.config.error("num_experts_per_tok", f"must be at most the {count} experts")
+    top_k = read_top_k(b, "num_experts_per_tok", count, 8)
     b.act(n)  # Refuses any activation but SiLU.
-    experts = [
-        Expert(
-            projection(f"{name}.experts.{index}.gate_proj", b.hidden, inner),
-            projection(f"{name}.experts.{index}.up_proj", b.hidden, inner),
-            projection(f"{name}.experts.{index}.down_proj", inner, b.hidden),
-        )
-        for index in range(count)
-    ]
+    experts = read_experts(b, name, count, b.config.size("moe_intermediate_size"))
     router_logits = linear(n, f"{name}.gate", b.hidden, count)
     return Moe(n, router_logits, experts, top_k, b.config.flag("norm_topk_prob", False))
-
-
-def count_experts(b: GraphBuilder) -> int:
-    key = "num_local_experts" if "num_local_experts" in b.config else "num_experts"
-    count, maximum = b.config.count(key), _MAX_EXPERTS // b.layers
-    if count > maximum:
-        raise b.config.error(key, f"must be at most {maximum}")
-    return count

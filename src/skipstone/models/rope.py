@@ -11,7 +11,7 @@ from skipstone.checkpoint.config import Config
 from skipstone.graph.values import RopeFrequencies
 
 _EXACT = Context(prec=25)
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _PARTIAL_KEY = "partial_rotary_factor"
 _MAX_HEAD_DIM = 4096  # Far above any model's. A mistyped width would otherwise compute for hours.
 
@@ -35,9 +35,10 @@ def read_rope(config: Config, dim: int, max_model_len: int | None) -> RopeFreque
         raise section.error("rope_theta", "must be over 1")
     section = next((one for one in sections if _PARTIAL_KEY in one), config)
     share = section.number(_PARTIAL_KEY, 1)
-    dim = int(dim * share)
-    if share > 1 or dim % 2 or not dim:
+    rotated = int(dim * share)
+    if share > 1 or (rotated % 2 and kind != "proportional") or not rotated:
         raise section.error(_PARTIAL_KEY, "must select an even number of a head's dimensions")
+    dim = dim if kind == "proportional" else rotated
     plain = [float(_EXACT.exp(Decimal(-log_base * i / dim))) for i in range(0, dim, 2)]
     context = config.size("max_position_embeddings", 2048)
     key = "original_max_position_embeddings"
@@ -46,6 +47,10 @@ def read_rope(config: Config, dim: int, max_model_len: int | None) -> RopeFreque
     match kind:
         case "linear":
             return RopeFrequencies(tuple(f / rope.number("factor") for f in plain), 1.0, context)
+        case "proportional":
+            # The pairs and frequencies are those of a whole head, but only the fastest pairs turn.
+            turning = [f / rope.number("factor", 1) for f in plain[: rotated // 2]]
+            return RopeFrequencies((*turning, *[0.0] * (len(plain) - len(turning))), 1.0, context)
         case "llama3":
             return RopeFrequencies(tuple(_llama3(f, rope, trained) for f in plain), 1.0, context)
         case "yarn":

@@ -108,11 +108,15 @@ class PackedFile:
                 return None
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._mapped = mapped, stat.st_mtime_ns
-        _prefer_huge_pages(mapped)
-        arrays = {}
+        tables = {name for table in self._layout.lookup_tables.values() for name in table.specs}
+        arrays, start = {}, 0
         for name, spec in self._layout.specs.items():
             arrays[name] = np.ndarray(spec.shape, spec.numpy_type, mapped, offset)
+            if name in tables:  # On huge pages, each row in use would bring a hundred others.
+                _prefer_huge_pages(mapped, start, offset)
+                start = offset + spec.nbytes
             offset += spec.nbytes
+        _prefer_huge_pages(mapped, start, offset)
         return arrays
 
     def _rebuild(self, pack: Callable[[], Iterable[tuple[str, NDArray[Any]]]]) -> Arrays:
@@ -134,13 +138,14 @@ class PackedFile:
         raise OSError("the file changed as it was written")
 
 
-def _prefer_huge_pages(mapped: mmap.mmap) -> None:
+def _prefer_huge_pages(mapped: mmap.mmap, start: int, end: int) -> None:
     """Weights are read faster from huge pages. Only newer Linux file systems offer them."""
-    if sys.platform == "linux":
+    start += -start % mmap.PAGESIZE
+    if sys.platform == "linux" and start < end:
         # The first is for what is read from disk now, and the second for what is already cached.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
             with suppress(OSError):
-                mapped.madvise(advice)
+                mapped.madvise(advice, start, end - start)
 
 
 def _remove_orphans(cache: Path) -> None:

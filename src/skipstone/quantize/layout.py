@@ -16,6 +16,7 @@ from skipstone.errors import ConfigError
 from skipstone.graph.ops import Buffer, LinearOp
 from skipstone.graph.plan import Plan
 from skipstone.graph.values import Projection
+from skipstone.quantize.lookup_table import LookupTable
 from skipstone.quantize.mixed_precision import choose_quant_types
 from skipstone.storage.safetensors import TensorSpec
 from skipstone.types import Quantization
@@ -75,12 +76,23 @@ class Layout:
             self.specs |= {part_name(op, part): spec for part, spec in self.parts(op).items()}
         for vector in plan.vectors:
             self.specs[vector.name] = TensorSpec("F32", (pad_to_tile(vector.size),))
+        self.lookup_tables = {
+            tensor: LookupTable(tensors, tensor, quantization, row_major)
+            for tensor in plan.lookup_tables
+        }
+        for lookup in self.lookup_tables.values():
+            self.specs |= lookup.specs
         table = plan.embedding
         self.float_embedding = None if self.embedding or table.from_target else table
         if self.float_embedding:  # Last, since only its size may leave the next unaligned.
             row_bytes = table.shape[1] * BITS[tensors.dtype(table)] // 8
             self.specs[table.name] = TensorSpec("U8", (table.shape[0], row_bytes))
         self.nbytes = sum(spec.nbytes for spec in self.specs.values())
+
+    @property
+    def resident_bytes(self) -> int:
+        """What must fit in memory. A lookup table need not, since few of its rows are in use."""
+        return self.nbytes - sum(table.nbytes for table in self.lookup_tables.values())
 
     @property
     def bytes_per_step(self) -> int:
@@ -91,7 +103,7 @@ class Layout:
         for op in self.linears:
             nbytes = self.specs[part_name(op, "packed")].nbytes
             unread += nbytes - op.per_token(nbytes)
-        return self.nbytes - unread
+        return self.resident_bytes - unread
 
     def weight_type(self, op: LinearOp) -> Encoding:
         if op.name in self.quant_types:

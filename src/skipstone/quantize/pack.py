@@ -32,6 +32,7 @@ def pack(
     """Yield the layout's arrays in order. Without `stats`, q8 is rotated but not smoothed.
 
     Row-major matrices come from `quantizer`, or else from the checkpoint, which must have them.
+    A lookup table comes in chunks of rows, each under the name of the whole array.
     """
     tensors, linears = layout.checkpoint.tensors, layout.linears
     tensors.verify()
@@ -51,6 +52,8 @@ def pack(
     for vector in layout.plan.vectors:
         values = read_vector(tensors, vector).astype(np.float32).reshape(-1)
         yield vector.name, np.pad(values, (0, pad_to_tile(vector.size) - vector.size))
+    for lookup in layout.lookup_tables.values():
+        yield from lookup.pack(runtime)
     if table := layout.float_embedding:
         matrix = FloatMatrix(tensors, table)
         matrix.column_sumsq()  # Refuses NaN and infinity.

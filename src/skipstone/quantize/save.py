@@ -12,6 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+import skipstone._core as _core
 from skipstone import __version__
 from skipstone.checkpoint import files, quantized
 from skipstone.errors import ConfigError
@@ -43,7 +44,12 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 
 def write_model(
-    folder: Path, layout: Layout, quantizer: Quantizer, extra: Iterable[Tensor], progress: Progress
+    runtime: _core.Runtime,
+    folder: Path,
+    layout: Layout,
+    quantizer: Quantizer,
+    extra: Iterable[Tensor],
+    progress: Progress,
 ) -> None:
     """Write all that loading needs. The `extra` tensors, such as an MTP head's, stay in floats."""
     source = layout.checkpoint.folder
@@ -57,7 +63,7 @@ def write_model(
             shutil.copyfile(file, copy)
     digest = hashlib.sha256()
     with (folder / quantized.QUANTIZED_WEIGHTS).open("wb") as stream:
-        for data in _encode_weights(layout, quantizer, extra, progress):
+        for data in _encode_weights(runtime, layout, quantizer, extra, progress):
             digest.update(data)
             stream.write(data)
     versions = {quantized.VERSION_KEY: quantized.VERSION, "skipstone_version": __version__}
@@ -72,12 +78,18 @@ def update_manifest(folder: Path, fields: Mapping[str, object]) -> None:
 
 
 def _encode_weights(
-    layout: Layout, quantizer: Quantizer, extra: Iterable[Tensor], progress: Progress
+    runtime: _core.Runtime,
+    layout: Layout,
+    quantizer: Quantizer,
+    extra: Iterable[Tensor],
+    progress: Progress,
 ) -> Iterator[bytes | memoryview]:
     """The pieces of the safetensors file: its header, the quantized matrices, then the floats."""
     tensors = layout.checkpoint.tensors
     linears = [op for op in layout.linears if op.name in layout.quant_types]
     types = {p.weight: layout.quant_types[op.name] for op in linears for p in op.projections}
+    tables = [table for table in layout.lookup_tables.values() if table.quant_type]
+    types |= {table.tensor: table.quant_type for table in tables if table.quant_type}
     floats = (*(tensor for tensor in layout.plan.tensors() if tensor not in types), *extra)
     originals = dict.fromkeys(Tensor(tensor.source.name, tensor.source.shape) for tensor in floats)
     specs: dict[str, TensorSpec] = {}
@@ -90,6 +102,7 @@ def _encode_weights(
         progress("Rounding", done, len(linears))
         for matrix in quantizer(op):
             yield from map(_bytes, (matrix.codes, matrix.scales, matrix.gain))
+    yield from (_bytes(array) for table in tables for _, array in table.pack(runtime))
     yield from (_bytes(tensors.read(tensor)) for tensor in originals)
     progress("Rounding", len(linears), len(linears))
 

@@ -33,11 +33,15 @@ def scratch_file() -> Iterator[IO[bytes]]:
 
 
 def spill_arrays(arrays: Iterable[tuple[str, NDArray[Any]]]) -> Arrays:
-    """The same arrays, mapped from a file that lasts as long as they do."""
-    specs = {}
+    """The same arrays, mapped from a file that lasts as long as they do.
+
+    Arrays that follow one another under one name are the rows of one array.
+    """
+    specs: dict[str, tuple[tuple[int, ...], np.dtype[Any], int]] = {}
     with scratch_file() as file:
         for name, array in arrays:
-            specs[name] = (array.shape, array.dtype, file.tell())
+            (rows, *_), _, at = specs.get(name, ((0,), None, file.tell()))
+            specs[name] = ((rows + len(array), *array.shape[1:]), array.dtype, at)
             file.write(array.data)
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

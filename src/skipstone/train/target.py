@@ -26,8 +26,7 @@ class TargetModel:
         self.eos_token_ids = GenerationDefaults.from_config(
             self.checkpoint.generation_config, self.tokenizer.eos_token_id
         ).eos_token_ids
-        self.graph = build_graph(self.checkpoint.config)
-        self.plan = make_plan(self.graph)
+        self.plan = make_plan(build_graph(self.checkpoint.config))
         self.vocab_size, self.hidden_size = self.plan.embedding.shape
         self.num_layers = self.plan.output.id
 

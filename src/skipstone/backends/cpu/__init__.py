@@ -38,7 +38,8 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
     plan = _plan(checkpoint, options)
     pages = pages_for(options.kv_cache_tokens or options.max_model_len or plan.context)
     kv_bytes = options.kv_cache_bytes or pages * memory.page_bytes(plan) + memory.slot_bytes(plan)
-    return MemoryEstimate(Layout(checkpoint, plan, options.quantization or "q8").nbytes, kv_bytes)
+    layout = Layout(checkpoint, plan, options.quantization or "q8")
+    return MemoryEstimate(layout.resident_bytes, kv_bytes)
 
 
 def load(
@@ -57,7 +58,7 @@ def load(
     size = size_kv_cache(
         options,
         context=plan.context,
-        weight_bytes=layout.nbytes + (draft_layout.nbytes if draft_layout else 0),
+        weight_bytes=layout.resident_bytes + (draft_layout.resident_bytes if draft_layout else 0),
         available_bytes=available_memory_bytes(),
         page_bytes=memory.page_bytes(plan) + (drafter_page_bytes(draft) if draft else 0),
         slot_bytes=memory.slot_bytes(plan),

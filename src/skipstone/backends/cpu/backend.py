@@ -125,7 +125,7 @@ class CpuBackend(Backend):
         self._runtime = runtime
         self._files = MappedFiles(model.arrays)
         self._program = compile_ops(plan.layer_ops, model, runtime, kv, states)
-        self._head = model.head()
+        self._head, self._output_row_taps = model.head(), plan.output_row_taps
         self.sampler = CpuSampler(runtime)
         page_bytes = memory.page_bytes(plan) + (self.drafter.page_bytes if self.drafter else 0)
         self.info = info = BackendInfo(
@@ -139,7 +139,7 @@ class CpuBackend(Backend):
             max_model_len=size.max_model_len,
             num_layers=plan.output.id,
             hidden_size=plan.output.source.width,
-            weight_bytes=layout.nbytes + (drafter.layout.nbytes if drafter else 0),
+            weight_bytes=layout.resident_bytes + (drafter.layout.resident_bytes if drafter else 0),
             kv_bytes_per_token=page_bytes // _core.PAGE_TOKENS,
             # Rolling back more rows than a recurrent state's journal holds would replay that state.
             max_draft_tokens=_core.MAX_PENDING if states else None,
@@ -174,8 +174,8 @@ class CpuBackend(Backend):
 
     def _forward(self, spans: Sequence[Span], taps: Sequence[int]) -> ForwardOutput:
         pages, last = self.state.pages, self.info.num_layers
-        # The last layer runs for output rows only, so to tap it, all rows must be outputs.
-        every_row = last in taps
+        # The last layers run for output rows only, so to tap one, all rows must be outputs.
+        every_row = not self._output_row_taps.isdisjoint(taps)
         batch = [
             (s.tokens, s.start, len(s.tokens) if every_row else s.outputs, pages(s.state))
             for s in spans
@@ -183,9 +183,8 @@ class CpuBackend(Backend):
         ids = list({last, *taps})
         with self._recurrences(spans) as recurrences:
             tapped = dict(zip(ids, self._program.run(batch, ids, (), recurrences), strict=True))
-        return ForwardOutput(
-            tapped[last][output_rows(spans)] if every_row else tapped.pop(last), tapped
-        )
+        hidden = tapped[last] if last in taps else tapped.pop(last)
+        return ForwardOutput(hidden[output_rows(spans)] if every_row else hidden, tapped)
 
     def _replay(self, gap: Span) -> None:
         for at in range(0, len(gap.tokens), _MAX_REPLAY_ROWS):

@@ -81,7 +81,8 @@ def _collect_stats(runtime: _core.Runtime, model: CpuModel, progress: Progress) 
     for op in plan.linears:
         if op.routing not in (None, (1, 1)):
             observers[op.name].power[:] = _EXPERT_PRIOR
-    arrays = dict(pack(runtime, model.layout, progress, "Reading"))
+    packed = pack(runtime, model.layout, progress, "Reading")
+    arrays = spill_arrays(packed) if plan.lookup_tables else dict(packed)
     model = replace(model, arrays=arrays, observers=observers)
     size = KVCacheSize(_Q8_SEQUENCES * pages_for(_Q8_LENGTH), _Q8_LENGTH)
     backend = CpuBackend(runtime, model.target or model, size, False, model.target and model)

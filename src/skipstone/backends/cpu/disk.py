@@ -59,4 +59,7 @@ def _describe(value: object) -> object:
         case GatedDelta():
             return value.heads, value.tensors, value.eps
     assert is_dataclass(value), value
-    return type(value).__name__, *(getattr(value, field.name) for field in fields(value))
+    held = [(field, getattr(value, field.name)) for field in fields(value)]
+    # Keyword-only fields count only where they are set, so that a new one keeps stored pages valid.
+    later = [(field.name, part) for field, part in held if field.kw_only and part != field.default]
+    return type(value).__name__, *(part for field, part in held if not field.kw_only), *later

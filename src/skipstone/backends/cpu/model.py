@@ -41,6 +41,8 @@ class CpuModel:
             inputs=op.source.width,
             norm_eps=op.norm.eps if op.norm else None,
             epilogue=_core.Epilogue[op.epilogue],
+            limit=op.limit,
+            alpha=op.alpha,
         )
 
     def head(self) -> _core.Linear:
@@ -58,3 +60,17 @@ def compile_embedding(program: _core.Program, model: CpuModel, out: int, scale: 
     packed, scales, gain = (model.arrays[part_name(op, part)] for part in parts)
     (rows, columns), dtype = table.shape, _core.DType[layout.weight_type(op)]
     program.embed_packed(packed, dtype, scales[:rows], gain[:columns], out, scale)
+
+
+def compile_lookup(
+    program: _core.Program, model: CpuModel, tensor: Tensor, out: int, scale: float
+) -> None:
+    table = model.layout.lookup_tables[tensor]
+    arrays = [model.arrays[name] for name in table.specs]
+    if table.quant_type:
+        codes, scales, gain = arrays
+        program.embed_rows(codes, _core.DType[table.quant_type], scales, gain, out, scale)
+    else:
+        program.embed(
+            arrays[0], _core.DType[model.layout.checkpoint.tensors.dtype(tensor)], out, scale
+        )

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import assert_never
 
+import numpy as np
+
 import skipstone._core as _core
-from skipstone.backends.cpu.model import CpuModel, compile_embedding
+from skipstone.backends.cpu.model import CpuModel, compile_embedding, compile_lookup
 from skipstone.graph import ops
-from skipstone.graph.values import RopeFrequencies
+from skipstone.graph.values import RopeFrequencies, Tensor
 
 
 def compile_ops(
@@ -27,13 +29,19 @@ def compile_ops(
     def rope(frequencies: RopeFrequencies) -> int:
         return program.add_rope(frequencies.inv_freq, frequencies.factor)
 
+    def numbers(tensor: Tensor | None) -> list[float]:
+        return model.vector(tensor).tolist() if tensor else []
+
     def attention(op: ops.AttentionOp) -> tuple[_core.Attention, int, int]:
         columns, mask = (op.key_column, op.value_column), (op.window, op.first_position)
-        layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask)
+        sinks = numbers(op.sinks)
+        layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask, sinks=sinks)
         return layer, rope(op.rope), buffer(op.qkv)
 
     for op in listed:
         match op:
+            case ops.EmbeddingOp(table, scale, out) if table in model.layout.lookup_tables:
+                compile_lookup(program, model, table, buffer(out), scale)
             case ops.EmbeddingOp(table, scale, out):
                 owner = model.target if model.target and table.from_target else model
                 compile_embedding(program, owner, buffer(out), scale)
@@ -48,12 +56,16 @@ def compile_ops(
             case ops.HeadNormOp(norm, qkv, column, heads):
                 gain = model.vector(norm.weight)
                 program.rms_norm(gain, norm.eps, heads, column, buffer(qkv), buffer(qkv))
+            case ops.ValueNormOp(eps, qkv, start, column, heads):
+                ones, at = np.ones(heads.dim, np.float32), buffer(qkv)
+                program.rms_norm(ones, eps, heads.kv, start, at, at, shift=column - start)
             case ops.LinearOp(source=source, out=out):
                 observer = model.observers.get(op.name)
                 program.linear(model.linear(op), buffer(source), buffer(out), observer)
             case ops.MoeOp(router, gate_up, downs, top_k, renormalize, out):
                 stack, *layers = map(model.linear, linears := (gate_up, *downs))
-                experts = _core.Moe(stack, layers, top_k, renormalize)
+                options = (op.logit_scale, numbers(op.expert_scales), op.epilogue == "add")
+                experts = _core.Moe(stack, layers, top_k, renormalize, *options)
                 seen = [model.observers[p.name] for p in linears if p.name in model.observers]
                 program.moe(experts, buffer(gate_up.source), buffer(router), buffer(out), seen)
             case ops.StoreKVOp():
@@ -62,6 +74,12 @@ def compile_ops(
                 program.attend(*attention(op), buffer(op.out))
             case ops.GateOp(source, column, out):
                 program.sigmoid_gate(buffer(source), column, buffer(out))
+            case ops.MultiplyOp(source, column, out):
+                program.multiply(buffer(source), column, buffer(out))
+            case ops.ScaleOp(factor, out):
+                number = numbers(factor)[0] if isinstance(factor, Tensor) else factor
+                if number != 1:
+                    program.scale(number, buffer(out))
             case ops.GatedDeltaOp(index, delta, source, columns, out):
                 assert states
                 keys, weights = delta.heads.keys, map(model.vector, delta.tensors)

@@ -59,7 +59,8 @@ def quantize_model(
         mtp = plan_drafter(original, original, plan) if has_mtp_head(original) else None
         layout = Layout(original, plan, quantization, row_major=True)
         with gptq_quantizer(runtime, layout, samples, progress) as quantizer:
-            write_model(folder, layout, quantizer, mtp.plan.tensors() if mtp else (), progress)
+            extra = mtp.plan.tensors() if mtp else ()
+            write_model(runtime, folder, layout, quantizer, extra, progress)
 
         # From the folder, so that what is measured is what was written.
         written = Layout(Checkpoint(folder), plan, quantization)

@@ -12,7 +12,6 @@ from skipstone.backends.draft_plan import VERSION, VERSION_KEY, DrafterPlan
 from skipstone.checkpoint.config import Config
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
-from skipstone.graph.values import Linear
 from skipstone.train.eagle3.batch import collate
 from skipstone.train.eagle3.head import ATTENTION, LAYER, MLP, Eagle3Head
 from skipstone.train.examples import ExampleStore
@@ -142,9 +141,7 @@ def _equalizing_gains(samples: Tensor) -> Tensor:
 
 
 def _lm_head_rows(target: TargetModel, token_ids: Tensor) -> Tensor:
-    logits = target.graph.logits
-    assert isinstance(logits, Linear)
-    return _read(target.checkpoint, logits.projection.weight.name)[token_ids]
+    return _read(target.checkpoint, target.plan.head.name)[token_ids]
 
 
 def _center_and_scale(rows: Tensor, counts: Tensor) -> Tensor:
