@@ -19,6 +19,7 @@ from skipstone.checkpoint.split_patterns import SPLIT_RULES
 from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer
 from tests.checkpoint.gguf.writer import (
+    FIRST,
     LLAMA,
     model_metadata,
     tokenizer_metadata,
@@ -208,6 +209,37 @@ def test_ollamas_mistral3_has_its_own_keys(tmp_path):
     )
     unset = {"rope.scaling.type": "", "rope.scaling.factor": 0.0}
     assert config_of(tmp_path, "mistral3", **unset)["rope_parameters"]["rope_type"] == "default"
+
+
+def test_ollamas_gpt_oss_has_its_own_names(tmp_path):
+    settings = {"expert_count": 4, "expert_used_count": 2, "attention.sliding_window": 8}
+    settings |= {"rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 128}
+    shapes = {"attn_sinks": 6, "ffn_norm.weight": 96, "attn_out.weight": (96, 48)}
+    shapes |= {"ffn_down_exps.weight": (4, 96, 40)}
+    tensors = {f"blk.0.{name}": np.ones(shape, "f4") for name, shape in shapes.items()}
+    config = config_of(tmp_path, "gptoss", tensors, **settings)
+    assert (config["head_dim"], config["intermediate_size"]) == (8, 40)
+    assert config["layer_types"] == ["sliding_attention", "full_attention", "sliding_attention"]
+    assert config["rope_parameters"].items() >= {"rope_type": "yarn", "truncate": False}.items()
+
+
+def test_gemma4s_tokenizer_follows_its_merges_under_ollamas_name_too(tmp_path):
+    pieces = ["<pad>", "<bos>", "<eos>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["a", "b", "\u2581", "ab", "\u2581a"]
+    settings = {"attention.key_length_swa": 8, "attention.sliding_window": 8}
+    settings["attention.sliding_window_pattern"] = [True, True, False]
+    own = {
+        "model": "llama",
+        "tokens": pieces,
+        "merges": ["\u2581 a", "a b"],
+        "add_bos_token": False,
+    }
+    metadata = model_metadata("gemma4", LLAMA, **settings)
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    metadata["tokenizer.ggml.token_type"] = [3] * 3 + [6] * 256 + [1] * 5
+    tokenizer = Tokenizer.load(gguf_folder(write_gguf(tmp_path / "m.gguf", metadata, FIRST)))
+    expected = ["<bos>", "ab", "\u2581a", "b", "<0x0A>"]
+    assert [pieces[id_] for id_ in tokenizer.encode("ab ab\n")] == expected
 
 
 def test_pytorch_refuses_it(tmp_path):

@@ -11,6 +11,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.values import Tensor
 from tests.backends.cpu.harness import native_logits, random_tokens
 from tests.checkpoint.gguf.writer import (
+    FIRST,
     LLAMA,
     llama_tensors,
     model_metadata,
@@ -20,12 +21,8 @@ from tests.checkpoint.gguf.writer import (
 )
 from tests.tiny import tiny_weights, write_tiny_model
 
-BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
+BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
 TOKENS = random_tokens(40)
-FIRST = {
-    "token_embd.weight": np.zeros((301, 96), "f2"),
-    "blk.0.attn_norm.weight": np.ones(96, "f4"),
-}
 
 
 def source_of(file):
@@ -39,13 +36,12 @@ def assert_holds(source, tensor, expected, rows=slice(None)):
     assert matrix.dequantize().tobytes() == expected[rows].tobytes()
     assert matrix.codes.max(initial=0) < 2**form.bits
     if 0 < form.multiplier_bits < 8:
-        assert 0 <= matrix.multipliers.min(initial=0)  # noqa: SIM300
-        assert matrix.multipliers.max(initial=0) < 2**form.multiplier_bits
+        assert matrix.multipliers.view("u1").max(initial=0) < 2**form.multiplier_bits
     assert all(part.flags.c_contiguous for part in matrix[1:] if part is not None)
     assert source.converted_type(tensor) is None
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("kind", BLOCK_TYPES.split())
 def test_blocks_equal_the_packages_dequantization(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(unpack, "_CHUNK_WEIGHTS", 256 * 7)  # Chunks end inside rows.
     data, _ = stored = random_blocks(Type[kind], 96, 512)
@@ -151,7 +147,7 @@ def test_ollamas_qwen3_5(tmp_path):
     source = qwen3_5(tmp_path, tensors, **{"attention.head_count_kv": [2, 0, 2]})
 
     def read(name):
-        return source.read(Tensor(f"{name}", (4,))).tolist()
+        return source.read(Tensor(name, (4,))).tolist()
 
     assert read("model.layers.1.linear_attn.dt_bias") == [1, 3, 2, 4]
     assert read("model.layers.1.linear_attn.A_log") == pytest.approx(np.log([1, 3, 2, 4]))

@@ -10,6 +10,11 @@ from tests.tiny import CHAT_TEMPLATE, CONFIG, SPECIAL_TOKENS, tiny_tokenizer, ti
 
 # Rows are whole blocks of 32.
 LLAMA = CONFIG | {"intermediate_size": 160}
+# The least that a file must hold to count as a model.
+FIRST = {
+    "token_embd.weight": np.zeros((301, 96), "f2"),
+    "blk.0.attn_norm.weight": np.ones(96, "f4"),
+}
 
 
 def write_gguf(file, metadata, tensors, **options):

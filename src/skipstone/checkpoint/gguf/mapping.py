@@ -1,14 +1,14 @@
 """Where each tensor of the original checkpoint is in a GGUF file, and how it was changed."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from skipstone.checkpoint.gguf import names, rope
-from skipstone.checkpoint.gguf.config import LINEAR
 from skipstone.checkpoint.gguf.header import TensorInfo, damaged_error
+from skipstone.checkpoint.gguf.sizes import LINEAR
 from skipstone.errors import ModelError
 
 _LAYER = re.compile(r"blk\.(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
     info: TensorInfo
     shape: tuple[int, ...]
     first: int = 0  # How many rows of `info` come before this tensor's.
-    order: Sequence[int] | None = None  # For each row, which of the stored rows it is.
+    order: Callable[[int], int] | None = None  # For each row, which of the stored rows it is.
     column_runs: Sequence[int] | None = None  # The same, for columns in runs of equal width.
     added: float = 0.0  # The converter added this to each value,
     negative_exp: bool = False  # or stored -exp(value).
@@ -43,15 +43,16 @@ class _Mapper:
         self._family: str = config["model_type"]
         self._layers: int = config["num_hidden_layers"]
         self._names = names.LAYERS[self._family]
+        self._outer = names.OUTER | (names.GEMMA4_OUTER if self._family == "gemma4_text" else {})
         kinds = enumerate(config.get("layer_types", ()))
         self._linear = {layer for layer, kind in kinds if kind == LINEAR}
 
     def translate(self, info: TensorInfo) -> Iterator[tuple[str, Stored]]:
         whole, match = Stored(info, info.shape), _LAYER.fullmatch(info.name)
-        if info.name in names.OUTER:
-            yield names.OUTER[info.name], self._undo(names.OUTER[info.name], whole)
+        if name := self._outer.get(info.name):
+            yield name, self._undo(name, whole)
         elif match and int(match[1]) < self._layers:
-            for name, stored in self._layer(match[2], whole, int(match[1]) in self._linear):
+            for name, stored in self._layer(match[2], whole, int(match[1])):
                 yield f"model.layers.{match[1]}.{name}", self._undo(name, stored)
         elif match and int(match[1]) == self._layers and self._linear:
             for name, stored in self._prediction_head(match[2], whole):
@@ -71,22 +72,22 @@ class _Mapper:
         if part in names.PREDICTION_HEAD:
             yield names.PREDICTION_HEAD[part], whole
         elif not part.startswith("nextn."):  # Copies of the model's embedding and head.
-            for name, stored in self._layer(part, whole, linear=False):
+            for name, stored in self._layer(part, whole, self._layers):
                 yield _OLLAMA_HEAD_LAYER + name, stored
 
-    def _layer(self, part: str, whole: Stored, linear: bool) -> Iterator[tuple[str, Stored]]:
+    def _layer(self, part: str, whole: Stored, layer: int) -> Iterator[tuple[str, Stored]]:
         """Takes apart stacked experts and fused projections."""
         module, _, suffix = part.rpartition(".")
         if module == "ffn_gate_inp_shexp":  # A matrix of one row, which is stored as a vector.
             whole = whole._replace(shape=(1, *whole.shape)[-2:])
         experts = [whole]
-        if module.endswith("_exps"):
+        if module.endswith("_exps") and suffix != "scale":
             count, *shape = whole.shape
             if not shape or count != self._config.get("num_experts"):
                 raise self._misshapen(whole.info)
             experts = [Stored(whole.info, (*shape,), at * shape[0]) for at in range(count)]
         rows, *rest = experts[0].shape
-        parts = {f"{key}.{suffix}": n for key, n in self._fused(module, rows, linear).items()}
+        parts = {f"{key}.{suffix}": n for key, n in self._fused(module, rows, layer).items()}
         parts = parts or {part: rows}
         if min(parts.values()) < 1 or sum(parts.values()) != rows:
             raise self._misshapen(whole.info)
@@ -98,11 +99,12 @@ class _Mapper:
                 stored = Stored(whole.info, (width, *rest), expert.first + start)
                 yield self._names[key].format(index), stored
 
-    def _fused(self, module: str, rows: int, linear: bool) -> dict[str, int]:
+    def _fused(self, module: str, rows: int, layer: int) -> dict[str, int]:
         """The rows of each projection, if this is several that the checkpoint keeps apart."""
-        config = self._config
+        config, linear = self._config, layer in self._linear
         if module == "attn_qkv" and not linear and "attn_q.weight" in self._names:
-            kv = config["num_key_value_heads"] * config["head_dim"]
+            heads = config.get("per_layer_config", {}).get(str(layer), config)
+            kv = heads["num_key_value_heads"] * heads["head_dim"]
             return {"attn_q": rows - 2 * kv, "attn_k": kv, "attn_v": kv}
         if module == "ffn_gate_up_exps":
             return {"ffn_gate_exps": rows // 2, "ffn_up_exps": rows // 2}
@@ -114,6 +116,9 @@ class _Mapper:
         return {}
 
     def _undo(self, name: str, stored: Stored) -> Stored:
+        if name == "lm_head.weight":  # Gemma 3's padding rows are cut from the embedding alone.
+            rows, *rest = stored.shape
+            return stored._replace(shape=(min(rows, self._config["vocab_size"]), *rest))
         if name.startswith("linear_attn."):
             return self._undo_linear_attention(name.split(".")[1], stored)
         if self._family in _NORMS_PLUS_ONE and ("norm." in name or "pre_fc_norm" in name):
@@ -122,7 +127,7 @@ class _Mapper:
             rows, dim = stored.shape[0], self._config["head_dim"]
             if rows % dim:
                 raise self._misshapen(stored.info)
-            return stored._replace(order=_halves(rows, dim))
+            return stored._replace(order=partial(_interleaved, dim))
         return stored
 
     def _undo_linear_attention(self, part: str, stored: Stored) -> Stored:
@@ -137,11 +142,12 @@ class _Mapper:
         if part == "out_proj":
             if rest != [values * dim]:
                 raise self._misshapen(stored.info)
-            return stored._replace(column_runs=_grouped(values, keys, values, 1))
+            runs = [_cycled(keys, values, 1, 0, head) for head in range(values)]
+            return stored._replace(column_runs=runs)
         width = dim if part in ("in_proj_qkv", "in_proj_z", "conv1d") else 1
         if rows < values * width:
             raise self._misshapen(stored.info)
-        return stored._replace(order=_grouped(rows, keys, values, width))
+        return stored._replace(order=partial(_cycled, keys, values, width, rows - values * width))
 
     def _misshapen(self, info: TensorInfo) -> ModelError:
         how = f"the shape {list(info.shape)} of {info.name!r:.80} does not fit its settings"
@@ -154,16 +160,16 @@ class _Mapper:
         )
 
 
-@lru_cache(maxsize=8)
-def _halves(rows: int, dim: int) -> Sequence[int]:
+def _interleaved(dim: int, row: int) -> int:
     """The converter interleaves the two halves of each head."""
-    head = [*range(0, dim, 2), *range(1, dim, 2)]
-    return [start + at for start in range(0, rows, dim) for at in head]
+    half, at = divmod(row % dim, dim // 2)
+    return row - row % dim + 2 * at + half
 
 
-@lru_cache(maxsize=8)
-def _grouped(rows: int, keys: int, values: int, width: int) -> Sequence[int]:
-    """The value heads are the last rows, `width` for each."""
-    start = rows - values * width
-    heads = (head for key in range(keys) for head in range(key, values, keys))
-    return [*range(start), *(start + head * width + at for head in heads for at in range(width))]
+def _cycled(keys: int, values: int, width: int, start: int, row: int) -> int:
+    """The value heads begin at the row `start`, and each has `width` rows."""
+    if row < start:
+        return row
+    head, at = divmod(row - start, width)
+    key, member = divmod(head, values // keys)
+    return start + (member * keys + key) * width + at

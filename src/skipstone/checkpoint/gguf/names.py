@@ -11,6 +11,13 @@ def _modules(names: Mapping[str, str], suffixes: str = "weight") -> dict[str, st
 OUTER = _modules(
     {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 )
+GEMMA4_OUTER = _modules(
+    {
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    }
+)
 # Those of a prediction head that are outside its layer, though the file names them as within it.
 PREDICTION_HEAD = _modules(
     {
@@ -33,7 +40,8 @@ _EXPERTS = {f"ffn_{p}_exps": f"mlp.experts.{{}}.{p}_proj" for p in ("gate", "up"
 
 _ATTENTION = _modules(_QKV | _OUT, "weight bias")
 _LLAMA = _ATTENTION | _modules(_MLP, "weight bias") | _modules(_NORMS)
-_QWEN3 = _ATTENTION | _modules(_MLP | _NORMS | _QK_NORMS)
+_QWEN3_ATTENTION = _ATTENTION | _modules(_NORMS | _QK_NORMS)
+_QWEN3 = _QWEN3_ATTENTION | _modules(_MLP)
 _MOE = _modules(_EXPERTS | {"ffn_gate_inp": "mlp.gate"})
 _GLM = _modules(_QKV, "weight bias") | _modules(_OUT | _NORMS | _FUSED_MLP)
 _GEMMA3 = _QWEN3 | _modules(
@@ -42,6 +50,29 @@ _GEMMA3 = _QWEN3 | _modules(
         "ffn_norm": "pre_feedforward_layernorm",
         "post_ffw_norm": "post_feedforward_layernorm",
     }
+)
+_GEMMA4 = (
+    _GEMMA3
+    | _modules({key: name.removeprefix("mlp.") for key, name in _EXPERTS.items()})
+    | _modules(
+        {
+            "ffn_gate_inp": "router.proj",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
+        }
+    )
+    | {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"}
+    | {"layer_output_scale.weight": "layer_scalar"}
+)
+_GPT_OSS = (
+    _ATTENTION
+    | _modules(_FIRST_NORM | {"post_attention_norm": "post_attention_layernorm"})
+    | _modules(_EXPERTS | {"ffn_gate_inp": "mlp.router"}, "weight bias")
+    | {"attn_sinks.weight": "self_attn.sinks"}
 )
 _QWEN3_5 = (
     _ATTENTION
@@ -67,11 +98,13 @@ _SHARED_EXPERT = _modules(
 # By model_type: the tensors of a layer, less `blk.N.` and `model.layers.N.`.
 LAYERS = {
     "gemma3_text": _GEMMA3,
+    "gemma4_text": _GEMMA4,
     "glm": _GLM,
     "glm4": _GLM
     | _modules(
         {"post_attention_norm": "post_self_attn_layernorm", "post_ffw_norm": "post_mlp_layernorm"}
     ),
+    "gpt_oss": _GPT_OSS,
     "llama": _LLAMA,
     "ministral3": _LLAMA,
     "phi3": _modules({"attn_qkv": "self_attn.qkv_proj"} | _OUT | _NORMS | _FUSED_MLP),
@@ -79,5 +112,5 @@ LAYERS = {
     "qwen3": _QWEN3,
     "qwen3_5_moe_text": _QWEN3_5 | _MOE | _SHARED_EXPERT,
     "qwen3_5_text": _QWEN3_5 | _modules(_MLP),
-    "qwen3_moe": _QWEN3 | _MOE,
+    "qwen3_moe": _QWEN3_ATTENTION | _MOE,
 }

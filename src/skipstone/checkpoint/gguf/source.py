@@ -131,7 +131,7 @@ class GgufSource(TensorSource):
         info = stored.info
         wanted = (range(view.shape[0]) if view.rows is None else view.rows)[rows]
         if stored.order is not None:
-            wanted = [stored.order[row] for row in wanted]
+            wanted = [stored.order(row) for row in wanted]
         first, last = min(wanted, default=0), max(wanted, default=-1)
         row_bytes = info.nbytes * math.prod(stored.shape[1:]) // math.prod(info.shape)
         data = np.empty((last + 1 - first, row_bytes), np.uint8)

@@ -23,6 +23,8 @@ _TENSORS = {
     r"\.attn_out\.": ".attn_output.",
     r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale",
 }
+# The rows of its fused experts alternate, unlike llama.cpp's. Under this name they are refused.
+_GPT_OSS_TENSORS = {r"\.ffn_norm\.": ".post_attention_norm.", "_gate_up_": "_alternating_gate_up_"}
 _PRE = "tokenizer.ggml.pre"
 _LLAMA3_EOT_ID = 128_009
 
@@ -33,7 +35,7 @@ def standardize(header: Header) -> Header:
         metadata = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in metadata.items()}
         metadata |= {"general.architecture": "gpt-oss", _PRE: "gpt-4o"}
         metadata.setdefault("gpt-oss.rope.scaling.type", "yarn")
-        renames = _TENSORS | {r"\.ffn_norm\.": ".post_attention_norm."}
+        renames = _TENSORS | _GPT_OSS_TENSORS
     architecture = metadata.get("general.architecture")
     if architecture == "gemma3" and _is_ollamas_gemma3(header):
         _scale_gemma3(metadata)
