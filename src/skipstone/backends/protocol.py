@@ -114,11 +114,22 @@ class BackendInfo:
     num_layers: int
     hidden_size: int
     weight_bytes: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # In all layers.
+    # Sliding layers that free what is behind their window: their part of `kv_bytes_per_token`, and
+    # the most tokens that they keep for a prompt and its reply.
+    window_bytes_per_token: int = 0
+    window_tokens: int = 0
 
     # The longest draft that it can cheaply roll back. None is no limit; 0 rules out speculation.
     max_draft_tokens: int | None = None
     counts_ops: bool = False  # Whether `ops_started` rises during a pass.
+
+    def kv_bytes(self, tokens: int, window_tokens: int | None = None) -> int:
+        """For that many tokens in pages and in window pages; by default, as one sequence."""
+        if window_tokens is None:
+            window_tokens = min(tokens, self.window_tokens)
+        freed_bytes = (tokens - window_tokens) * self.window_bytes_per_token
+        return tokens * self.kv_bytes_per_token - freed_bytes
 
 
 class Backend(ABC):

@@ -5,14 +5,14 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import astuple, fields, replace
 from itertools import zip_longest
 from typing import Any
 
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 
-from skipstone.cache.store import DiskStats
+from skipstone.cache.store import DiskStats, WindowStats
 from skipstone.cluster.replay import ReplayFilter, ReplicaEvent
 from skipstone.cluster.replica import ReplicaStatus
 from skipstone.cluster.request import RoutedRequest
@@ -185,6 +185,8 @@ def _sum_stats(ever: Iterable[EngineStats], live: list[EngineStats]) -> EngineSt
     """Counters sum over every replica that ever reported, and gauges over the live ones."""
     counters, ever = {each.name for each in fields(EngineCounters)}, list(ever)
     total: dict[str, Any] = {"page_size": live[0].page_size, "disk": _sum_disks(ever, live)}
+    windows = zip(*(astuple(stats.windows) for stats in live), strict=True)
+    total["windows"] = WindowStats(*map(sum, windows))
     for name in {each.name for each in fields(EngineStats)} - total.keys():
         values = [getattr(stats, name) for stats in (ever if name in counters else live)]
         is_series = isinstance(values[0], tuple)

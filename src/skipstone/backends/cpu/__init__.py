@@ -11,7 +11,7 @@ from skipstone.backends.cpu.drafter import drafter_page_bytes
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
-from skipstone.backends.memory import MemoryEstimate, pages_for, size_kv_cache
+from skipstone.backends.memory import MemoryEstimate, estimate_kv_bytes, size_kv_cache
 from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
@@ -36,8 +36,12 @@ def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
 
 def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:
     plan = _plan(checkpoint, options)
-    pages = pages_for(options.kv_cache_tokens or options.max_model_len or plan.context)
-    kv_bytes = options.kv_cache_bytes or pages * memory.page_bytes(plan) + memory.slot_bytes(plan)
+    kv_bytes = options.kv_cache_bytes or memory.slot_bytes(plan) + estimate_kv_bytes(
+        options,
+        context=plan.context,
+        page_bytes=memory.page_bytes(plan),
+        window=memory.window_cost(plan),
+    )
     layout = Layout(checkpoint, plan, options.quantization or "q8")
     return MemoryEstimate(layout.resident_bytes, kv_bytes)
 
@@ -62,6 +66,7 @@ def load(
         available_bytes=available_memory_bytes(),
         page_bytes=memory.page_bytes(plan) + (drafter_page_bytes(draft) if draft else 0),
         slot_bytes=memory.slot_bytes(plan),
+        window=memory.window_cost(plan),
     )
     folder = None
     if options.prefix_cache_dir is not None:

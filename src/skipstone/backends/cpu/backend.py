@@ -11,6 +11,7 @@ import skipstone._core as _core
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.disk import CpuCacheMemory, model_digest
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
+from skipstone.backends.cpu.long_spans import forward_in_parts
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.program import compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
@@ -28,10 +29,11 @@ from skipstone.cache.disk.tier import DiskTier
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import RecurrentStore, SlotUpdate
 from skipstone.cache.store import Span
+from skipstone.cache.windows import WindowStore
 from skipstone.errors import ModelError, OutOfMemoryError
 from skipstone.quantize.layout import Arrays
 
-_MAX_REPLAY_ROWS = 128  # In one pass that rebuilds a recurrent state.
+_MAX_REPLAY_ROWS = 128  # In one pass that rebuilds a recurrent state or a window.
 # `FusedDecoder` keeps its buffer of logits, which a larger batch would grow for little gain.
 _MAX_FUSED_ROWS = 32
 # The weights' file is checked for truncation only after a pause this long. No check can protect a
@@ -86,6 +88,7 @@ class CpuBackend(Backend):
     sampler: CpuSampler
     drafter: DraftModel | None = None
     decoder: FusedDecoder | None = None
+    _windows: WindowStore | None = None  # The same as `state`, if that is one.
 
     def __init__(
         self,
@@ -99,8 +102,9 @@ class CpuBackend(Backend):
         layout, plan = model.layout, model.layout.plan
         copiers: list[Callable[[int, int], None]] = []
         paging = (size.pages, _core.PAGE_TOKENS, partial(_copy_page, copiers), prefix_cache)
-        states = None
+        states, window = None, memory.window_cost(plan) if size.window_pages else None
         try:
+            kv = _core.KVCache(size.pages, *memory.kv_shape(plan, bool(window)), size.window_pages)
             if plan.recurrent_ops:
                 states = _core.StateCache(size.slots, *memory.state_shape(plan))
                 self.state = RecurrentStore(
@@ -110,9 +114,16 @@ class CpuBackend(Backend):
                     max_pending=_core.MAX_PENDING,
                     copy_slot=partial(states.copy, runtime),
                 )
+            elif window:
+                self.state = self._windows = WindowStore(
+                    *paging,
+                    window=window.shape.window,
+                    slot_count=size.window_pages,
+                    copy_slot=kv.copy_window_page,
+                    attach=kv.attach,
+                )
             else:
                 self.state = PagedStore(*paging)
-            kv = _core.KVCache(size.pages, *memory.kv_shape(plan))
             if drafter and drafter.draft:
                 kind = DRAFTERS[drafter.draft.kind]
                 self.drafter = kind(runtime, drafter, size.pages, self.state.pages)
@@ -141,6 +152,8 @@ class CpuBackend(Backend):
             hidden_size=plan.output.source.width,
             weight_bytes=layout.resident_bytes + (drafter.layout.resident_bytes if drafter else 0),
             kv_bytes_per_token=page_bytes // _core.PAGE_TOKENS,
+            window_bytes_per_token=window.page_bytes // _core.PAGE_TOKENS if window else 0,
+            window_tokens=window.shape.pages_for_chat * _core.PAGE_TOKENS if window else 0,
             # Rolling back more rows than a recurrent state's journal holds would replay that state.
             max_draft_tokens=_core.MAX_PENDING if states else None,
             counts_ops=True,
@@ -157,7 +170,8 @@ class CpuBackend(Backend):
             sum(2 * attention.out.width for attention in plan.attention_ops),
         )
         if folder:
-            views, digest = CpuCacheMemory(kv, states, self.drafter), model_digest(model, drafter)
+            views = CpuCacheMemory(kv, states, self.drafter)
+            digest = model_digest(model, drafter, windowed=bool(window))
             self.state.keep_on_disk(DiskTier(folder, views, digest, _core.PAGE_TOKENS))
 
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:
@@ -166,6 +180,12 @@ class CpuBackend(Backend):
             for span in spans:
                 if gap := self.state.replay_span(span.state, span.start):
                     self._replay(gap)
+        elif self._windows:
+            max_rows = self._windows.shape.max_span
+            if any(len(span.tokens) > max_rows for span in spans):
+                return forward_in_parts(partial(self.forward, taps=taps), spans, max_rows)
+            for span in spans:
+                self._windows.begin_pass(span, self._replay)
         if self.drafter is None:
             return self._forward(spans, taps)
         result = self._forward(spans, [*taps, *self.drafter.taps])
@@ -200,6 +220,9 @@ class CpuBackend(Backend):
 
     def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
         if self.decoder and len(draws) <= _MAX_FUSED_ROWS:
+            if self._windows:
+                for span in spans:
+                    self._windows.begin_pass(span, self._replay)
             return self.decoder.decode(spans, draws)
         return super().decode(spans, draws)
 
@@ -213,7 +236,7 @@ class CpuBackend(Backend):
         # The core's objects free their threads and memory with the last reference to them.
         for name in ("_program", "_head", "_runtime", "_files", "sampler"):
             vars(self).pop(name, None)
-        self.drafter = self.decoder = None
+        self.drafter = self.decoder = self._windows = None
         self.state = PagedStore(0, _core.PAGE_TOKENS, lambda _source, _target: None)
 
 

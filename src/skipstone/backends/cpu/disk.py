@@ -19,25 +19,29 @@ class CpuCacheMemory:
         self, kv: _core.KVCache, states: _core.StateCache | None, drafter: DraftModel | None
     ) -> None:
         self._pages, self._states, self._drafter = kv.view_pages(), states, drafter
+        self._window_pages = kv.view_window_pages()
 
     def page(self, page: int) -> Sequence[Bytes]:
         return [self._pages[page], *(self._drafter.view_features(page) if self._drafter else ())]
 
     def snapshot(self, slot: int) -> Sequence[Bytes]:
-        states = self._states
-        return [states.view_states(slot), states.view_history(slot)] if states else []
+        if states := self._states:
+            return [states.view_states(slot), states.view_history(slot)]
+        return [self._window_pages[slot]] if self._window_pages.size else []
 
     def on_page_restored(self, page: int) -> None:
         if self._drafter:
             self._drafter.forget_page(page)
 
 
-def model_digest(model: CpuModel, drafter: CpuModel | None) -> str:
+def model_digest(model: CpuModel, drafter: CpuModel | None, windowed: bool = False) -> str:
     """Covers all that decides a page's bytes, but for its tokens. No path or time enters it."""
     plan = model.layout.plan
     parts = [_weights(model), plan.kv_cache_dtype, _core.PAGE_TOKENS, plan.layer_ops]
     if drafter and drafter.draft and drafter.draft.taps:  # A head's features are in the pages.
         parts += [_weights(drafter), drafter.draft.taps, drafter.layout.plan.feature_ops]
+    if windowed:  # The sliding layers are then in the snapshots, and not in the pages.
+        parts.append("window pages")
     return hashlib.sha256(json.dumps(parts, default=_describe).encode()).hexdigest()
 
 

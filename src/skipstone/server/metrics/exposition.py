@@ -24,6 +24,9 @@ _GAUGES = {
     "skipstone:kv_cache_pages_used": "Pages that live requests hold.",
     "skipstone:kv_cache_pages_cached": "Pages that only the prefix cache holds.",
     "skipstone:kv_cache_pages_free": "Pages that nothing holds.",
+    "skipstone:kv_cache_window_pages_used": "Sliding layers' pages that live requests hold.",
+    "skipstone:kv_cache_window_pages_cached": "Those that only the prefix cache holds.",
+    "skipstone:kv_cache_window_pages_free": "Those that nothing holds.",
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts, cached ones included.",
@@ -82,8 +85,9 @@ class Exposition(Collector):
     def _engine_state(self) -> Iterator[Metric]:
         gauges = [GaugeMetricFamily(name, text, labels=_MODEL) for name, text in _GAUGES.items()]
         for model, stats in self._engines.items():
-            pages = (stats.pages_used, stats.pages_cached, stats.pages_free)
-            values = (stats.running, stats.waiting, stats.kv_cache_usage, *pages)
+            values = [stats.running, stats.waiting, stats.kv_cache_usage]
+            for pool in (stats, stats.windows):
+                values += (pool.pages_used, pool.pages_cached, pool.pages_free)
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([model], value)
         yield from gauges
