@@ -1,7 +1,6 @@
 """Files from llama.cpp's own converter score as their originals, and tokenize as llama.cpp does."""
 
 import json
-import re
 import subprocess
 import sys
 import tarfile
@@ -144,6 +143,7 @@ def test_a_converted_model_scores_as_its_original(name, converted):
         assert np.array_equal(model.tensors.read(tensor), theirs.tensors.read(tensor)), tensor.name
 
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
 VOCABULARIES = (
     "llama-spm llama-bpe phi-3 qwen2 qwen35 gemma-4 gpt-2 starcoder deepseek-coder falcon"
 )
@@ -155,7 +155,7 @@ def test_real_vocabularies_give_llama_cpps_tokens(name, llama_cpp):
     file = llama_cpp / f"models/ggml-vocab-{name}.gguf"
     saved = Vocabulary(read_shards([file], name).metadata, name, 2**20).tokenizer()
     tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(saved)))
-    *texts, _ = re.split("\n__ggml_vocab_test__\n?", Path(f"{file}.inp").read_bytes().decode())
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     answers = Path(f"{file}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, answer in zip(texts, answers, strict=True):
