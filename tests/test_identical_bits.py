@@ -115,6 +115,12 @@ SUBJECTS = [
 SUBJECTS.append(pytest.param(("llama", "q4", "auto"), id="llama-q4"))
 SUBJECTS.append(pytest.param(("llama", "q6", "auto"), id="llama-q6", marks=pytest.mark.slow))
 SUBJECTS.append(pytest.param(("llama", "q8", "int8"), id="llama-q8-int8-cache"))
+# Their heads differ in size between layers, or have sinks; and Gemma 4's second table has a type.
+SUBJECTS += [
+    pytest.param((name, form, cache), id=f"{name}-{form}-{cache}-cache", marks=pytest.mark.slow)
+    for name in ("gemma4", "gemma4_moe", "gpt_oss")
+    for form, cache in (("q4", "auto"), ("q6", "int8"))
+]
 
 
 @pytest.fixture(scope="module", params=SUBJECTS)

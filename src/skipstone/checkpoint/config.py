@@ -1,6 +1,6 @@
 """Typed access to config.json, where a bad value is an error that names its key."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from skipstone.errors import ModelError
@@ -17,6 +17,9 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._values if key in self)
 
     def __bool__(self) -> bool:
         return bool(self._values)

@@ -104,19 +104,20 @@ class QuantizedSource(SafetensorsSource):
 
         if not self._quant_type(stored_name(tensor)):
             return super().read(tensor, rows)
-        [(kind, codes, scales, gain)] = self.read_quantized([tensor])
-        return _core.dequantize_rows(
-            codes[rows].copy(), _core.DType[kind], scales[rows].copy(), gain
-        )
+        [(kind, codes, scales, gain)] = self.read_quantized([tensor], rows)
+        return _core.dequantize_rows(codes, _core.DType[kind], scales, gain)
 
-    def read_quantized(self, matrices: Iterable[Tensor]) -> Iterator[QuantizedMatrix]:
+    def read_quantized(
+        self, matrices: Iterable[Tensor], rows: slice = slice(None)
+    ) -> Iterator[QuantizedMatrix]:
         import numpy as np
 
         shared = None
         for tensor in matrices:
             name, kind = stored_name(tensor), self._check_matrix(tensor)
-            parts = stored_tensors(tensor, kind)
-            codes, scales, gain = (self.load(self._entry(part)) for part in parts)
+            *by_row, by_column = map(self._entry, stored_tensors(tensor, kind))
+            codes, scales = (self.load(part.rows(range(tensor.shape[0])[rows])) for part in by_row)
+            gain = self.load(by_column)
             if not (np.isfinite(scales).all() and np.isfinite(gain).all()):
                 raise self._damaged(f"the scales or the gain of {name} are not finite numbers")
             shared = shared or (name, kind, gain.tobytes())

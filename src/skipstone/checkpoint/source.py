@@ -74,7 +74,9 @@ class TensorSource(ABC):
         stored = FLOAT_TYPES.get(self.encoding(tensor), "f32")
         return "f32" if tensor.source.offset else stored
 
-    def read_quantized(self, matrices: Iterable[Tensor]) -> Iterator[QuantizedMatrix]:
+    def read_quantized(
+        self, matrices: Iterable[Tensor], rows: slice = slice(None)
+    ) -> Iterator[QuantizedMatrix]:
         """The codes of quantized matrices that read one input, and so share a type and a gain."""
         raise NotImplementedError("this format holds no quantized matrices")
 

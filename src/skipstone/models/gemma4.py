@@ -26,7 +26,6 @@ _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
-_HEAD_KEYS = ("head_dim", "num_key_value_heads")
 
 
 def gemma4(config: Config, max_model_len: int | None) -> Graph:
@@ -135,11 +134,12 @@ def _global_heads(b: GraphBuilder, windows: list[int]) -> dict[str, int]:
         if b.heads.queries % kv:
             raise config.error("num_global_key_value_heads", "must divide num_attention_heads")
         return {"head_dim": dim, "num_key_value_heads": kv}
-    section, digits = config.section("per_layer_config"), len(str(b.layers - 1))
-    layers = (section.section(f"{i:0{digits}}") or section.section(str(i)) for i in range(b.layers))
-    listed = [{key: own.size(key) for key in _HEAD_KEYS if key in own} for own in layers]
-    sizes = listed[-1]
-    if listed != [{} if window else sizes for window in windows]:
+    section = config.section("per_layer_config")
+    layers = {label.lstrip("0") or "0": section.section(label) for label in section}
+    listed = {label: {key: own.size(key) for key in own} for label, own in layers.items()}
+    sizes = listed.get(str(b.layers - 1), {})
+    expected = {str(index): sizes for index, window in enumerate(windows) if sizes and not window}
+    if listed != expected or not set(sizes) <= {"head_dim", "num_key_value_heads"}:
         rule = "must give all global layers, and no others, one head_dim and num_key_value_heads"
         raise config.error("per_layer_config", rule)
     return sizes

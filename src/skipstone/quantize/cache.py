@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class PackedFile:
         metadata = {"version": str(FORMAT_VERSION), "checkpoint": fingerprint}
         # Aligned so that every SIMD vector lies within one cache line.
         self._header = encode_header(layout.specs, metadata, alignment=64)
+        self._tables = _locate_tables(layout, len(self._header))
         # A Hub download lies in models--owner--name/snapshots/revision.
         name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
         label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
@@ -92,7 +94,9 @@ class PackedFile:
         with suppress(OSError, UnicodeError):
             if noted := re.fullmatch(stamp + r"([0-9a-f]{64})\n", note.read_text()):
                 return noted[1]
+        mapped.madvise(mmap.MADV_NORMAL)  # Without read-ahead, a lookup table would take minutes.
         digest = hashlib.sha256(memoryview(mapped)[len(self._header) :]).hexdigest()
+        _advise(mapped, self._tables)
         with suppress(OSError):  # The cache may be read-only, as in a container's image.
             note.write_text(f"{stamp}{digest}\n")
         return digest
@@ -108,15 +112,11 @@ class PackedFile:
                 return None
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._mapped = mapped, stat.st_mtime_ns
-        tables = {name for table in self._layout.lookup_tables.values() for name in table.specs}
-        arrays, start = {}, 0
+        _advise(mapped, self._tables)
+        arrays = {}
         for name, spec in self._layout.specs.items():
             arrays[name] = np.ndarray(spec.shape, spec.numpy_type, mapped, offset)
-            if name in tables:  # On huge pages, each row in use would bring a hundred others.
-                _prefer_huge_pages(mapped, start, offset)
-                start = offset + spec.nbytes
             offset += spec.nbytes
-        _prefer_huge_pages(mapped, start, offset)
         return arrays
 
     def _rebuild(self, pack: Callable[[], Iterable[tuple[str, NDArray[Any]]]]) -> Arrays:
@@ -131,6 +131,11 @@ class PackedFile:
             with atomic_path(self.path, partial), partial.open("wb") as file:
                 file.write(self._header)
                 file.writelines(array.data for _, array in pack())
+            if self._tables and sys.platform == "linux":
+                # What was just written is cached in pieces of megabytes, which are mapped whole.
+                with self.path.open("rb") as written:
+                    extent = self._tables.start, len(self._tables)
+                    os.posix_fadvise(written.fileno(), *extent, os.POSIX_FADV_DONTNEED)
             source = os.fsencode(self._layout.checkpoint.folder.resolve())
             self.path.with_suffix(".source").write_bytes(source)
             if arrays := self._map():
@@ -138,12 +143,27 @@ class PackedFile:
         raise OSError("the file changed as it was written")
 
 
-def _prefer_huge_pages(mapped: mmap.mmap, start: int, end: int) -> None:
-    """Weights are read faster from huge pages. Only newer Linux file systems offer them."""
-    start += -start % mmap.PAGESIZE
-    if sys.platform == "linux" and start < end:
-        # The first is for what is read from disk now, and the second for what is already cached.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
+def _locate_tables(layout: Layout, offset: int) -> range:
+    """The bytes of the file that hold lookup tables, which lie together."""
+    names = {name for table in layout.lookup_tables.values() for name in table.specs}
+    for name in takewhile(lambda name: name not in names, layout.specs):
+        offset += layout.specs[name].nbytes
+    return range(offset, offset + layout.nbytes - layout.resident_bytes)
+
+
+def _advise(mapped: mmap.mmap, tables: range) -> None:
+    """Weights are read faster from huge pages. Only newer Linux file systems offer them.
+
+    In a lookup table, those and read-ahead would bring in dozens of rows for each one used.
+    """
+    if sys.platform != "linux":
+        return
+    # The first is for what is read from disk now, and the second for what is already cached.
+    dense, sparse = (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE), (mmap.MADV_RANDOM,)
+    bounds = (0, tables.start, tables.stop, len(mapped))
+    for (start, end), advices in zip(pairwise(bounds), (dense, sparse, dense), strict=True):
+        start += -start % mmap.PAGESIZE
+        for advice in advices if start < end else ():
             with suppress(OSError):
                 mapped.madvise(advice, start, end - start)
 

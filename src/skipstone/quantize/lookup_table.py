@@ -50,10 +50,6 @@ class LookupTable:
         if not self.quant_type:
             yield from ((self.tensor.name, self._read_floats(rows).bytes) for rows in chunks)
             return
-        if self._stored_type:
-            [stored] = self._tensors.read_quantized([self.tensor])
-            yield from zip(self.specs, stored[1:], strict=True)
-            return
         (codes_name, scales_name, gain_name), scales = self.specs, []
         for rows in chunks:
             matrix = self._quantize(runtime, self.quant_type, rows)
@@ -69,6 +65,8 @@ class LookupTable:
 
     def _quantize(self, runtime: _core.Runtime, kind: QuantType, rows: slice) -> QuantizedMatrix:
         """The rows are only rotated: there is no input to smooth them against."""
+        if self._stored_type:
+            return next(self._tensors.read_quantized([self.tensor], rows))
         matrix, row_bytes = self._read_floats(rows), next(iter(self.specs.values())).shape[1]
         codes = np.empty((len(matrix.bytes), row_bytes), np.uint8)
         scales = np.empty(len(codes), np.float32)
