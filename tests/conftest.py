@@ -9,7 +9,13 @@ from skipstone.checkpoint.hub import resolve_model
 from tests.models.catalog import FAMILIES, write_family
 from tests.tiny import write_tiny_model
 
-pytest_plugins = ["tests.cli.fixtures", "tests.client.fixtures", "tests.server.fixtures"]
+pytest_plugins = [
+    "tests.checkpoint.mock_hub",
+    "tests.checkpoint.stores",
+    "tests.cli.fixtures",
+    "tests.client.fixtures",
+    "tests.server.fixtures",
+]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -164,6 +164,10 @@ COMMANDS = {
     "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
     "--quantization=q8{q4,q6,q8,none} --measure=True --no-measure=True",
     "quantize": "MODEL OUTPUT --quantization=q4{q4,q6,q8} --text --threads",
+    "pull": f"MODEL --dry-run --force {BACKEND_FLAGS} --max-model-len "
+    "--quantization{q4,q6,q8,none}",
+    "list": "--json",
+    "rm": "MODEL --dry-run",
     "info": "--json --threads",
     "bench": "",
     "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --prompts "

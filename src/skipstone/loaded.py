@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.backends.protocol import Backend
+from skipstone.chat.opening import opening_messages
 from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
@@ -39,10 +40,12 @@ class LoadedModel:
         generation_config: Mapping[str, Any] | None = None,
         limits: SchedulerLimits | None = None,
         drafter: Drafter | None = None,
+        folder: Path | None = None,
     ) -> None:
         self.name = name
+        self.folder = folder
         self.tokenizer = tokenizer
-        self.chat = PromptBuilder(template, tokenizer)
+        self.chat = PromptBuilder(template, tokenizer, opening_messages(generation_config or {}))
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         ).with_stop_tokens(tokenizer.special_tokens)
@@ -133,20 +136,21 @@ class LoadedModel:
 def load_model(
     model: str | Path, *, progress: Progress | None = None, **fields: Any
 ) -> LoadedModel:
-    """Load a model, by Hub name or folder. `fields` are those of `LoadOptions`."""
+    """Load a model, by its name or path. `fields` are those of `LoadOptions`."""
     # Imported here, so that a `LoadedModel` over any other back end needs none of them.
     from skipstone.backends import registry
+    from skipstone.backends.forecast import fetch_model
     from skipstone.checkpoint.reader import Checkpoint
     from skipstone.speculate.loading import check_vocabulary, find_drafter
     from skipstone.speculate.speculator import Speculator
 
     if not isinstance(model, str | Path):
-        raise ConfigError(f"`model` must be a Hub name or a folder, not {model!r}.")
+        raise ConfigError(f"`model` must be a name or a path, not {model!r}.")
     options = LoadOptions(**fields)
     registry.check_options(options)
     speculate = options.speculate
     drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)
-    folder = registry.fetch_model(model, options, progress)
+    folder = fetch_model(model, options, progress)
     checkpoint = Checkpoint(folder)
     choice = registry.choose_backend(checkpoint.config, options)
     # These fail fast, so they come before the weights, which may take minutes to pack.
@@ -168,4 +172,5 @@ def load_model(
             max_rows=options.max_num_batched_tokens or SchedulerLimits.max_rows,
         ),
         drafter=Speculator(backend) if speculates else None,
+        folder=folder,
     )

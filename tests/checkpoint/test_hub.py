@@ -1,99 +1,20 @@
 """Resolving a model's name, with the real Hub client against a small Hub on the loopback."""
 
 import errno
-import hashlib
-import json
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants, file_download, snapshot_download
+from huggingface_hub import constants, file_download, scan_cache_dir, snapshot_download
 
-from skipstone.checkpoint.hub import hub_cache, resolve_model
+from skipstone.checkpoint.hub import fetch, hub_cache, pinned_name, resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
-from tests.tiny import write_tiny_model
+from tests.checkpoint.mock_hub import COMMIT, REPO
 
-REPO, COMMIT = "owner/tiny", "ab" * 20
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        path = urlsplit(self.path).path
-        hub.requests.append(path)
-        parts = path.removeprefix("/api/models").strip("/").split("/")
-        if "/".join(parts[:2]) != REPO:
-            return self.reply(404, error="RepoNotFound")
-        kind, revision, *name = parts[2:] or ["revision", "main"]
-        if revision not in ("main", "v1", COMMIT):
-            return self.reply(404, error="RevisionNotFound")
-        if kind == "revision":
-            return self.reply(200, json.dumps({"id": REPO, "sha": COMMIT}).encode())
-        if kind == "tree":
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": etag(data)}
-                for name, data in hub.files.items()
-            ]
-            return self.reply(200, json.dumps(tree).encode())
-        if hub.gated:
-            return self.reply(403, error="GatedRepo")
-        if name[0] not in hub.files:
-            return self.reply(404, error="EntryNotFound")
-        if self.command == "GET":
-            hub.downloads.append(name[0])
-        return self.reply(200, hub.files[name[0]])
-
-    do_HEAD = do_GET  # noqa: N815
-
-    def reply(self, status, body=b"", error=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{etag(body)}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        if error:
-            self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-def etag(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A Hub with one sharded model among files that nobody needs, and an empty cache."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
-    source = write_tiny_model(tmp_path / "source", shards=2)
-    server.files = {file.name: file.read_bytes() for file in source.iterdir()}
-    server.needed = set(server.files)
-    server.files |= {"pytorch_model.bin": b"a", "consolidated.safetensors": b"b", "README.md": b"c"}
-    server.requests, server.downloads, server.gated = [], [], False
-
-    url = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("HF_ENDPOINT", url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def test_only_the_needed_files_are_downloaded_with_progress_in_bytes(hub):
@@ -101,8 +22,7 @@ def test_only_the_needed_files_are_downloaded_with_progress_in_bytes(hub):
     folder = resolve_model(REPO, lambda stage, done, total: reports.append((done, total)))
     assert Checkpoint(folder).tensors.has("model.norm.weight")
     assert sorted(hub.downloads) == sorted(hub.needed)
-    large = hub.needed - {"config.json", "model.safetensors.index.json"}
-    total = sum(len(hub.files[name]) for name in large)
+    total = sum(len(hub.files[name]) for name in hub.needed)
     assert reports == sorted(reports)
     assert reports[0][0] < total
     assert reports[-1] == (total, total)
@@ -121,10 +41,10 @@ def test_a_cached_model_needs_neither_the_network_nor_the_client(hub, name):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("files_before", range(1, 5))
+@pytest.mark.parametrize("files_before", range(1, 7))
 def test_an_interrupted_download_is_completed_on_the_next_start(hub, files_before):
     def interrupt(*_):
-        if len(hub.downloads) > files_before + 2:  # The config and the index come unreported.
+        if len(hub.downloads) > files_before:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -152,12 +72,13 @@ def test_the_config_is_vetted_before_any_weights_are_downloaded(hub):
 
     with pytest.raises(ModelError, match="no llama here"):
         resolve_model(REPO, check=check)
-    assert hub.downloads == ["config.json"]
+    assert hub.downloads == []
+    assert not hub_cache().exists()
 
 
-def test_a_repository_without_safetensors_downloads_nothing(hub):
-    hub.files = {"README.md": b"", "tiny-Q8_0.gguf": b""}
-    with pytest.raises(ModelError, match="GGUF"):
+def test_a_repository_without_weights_downloads_nothing(hub):
+    hub.files = {"README.md": b"", "mmproj-F16.gguf": b""}
+    with pytest.raises(ModelError, match=r"has no model\.safetensors"):
         resolve_model(REPO)
     assert hub.downloads == []
 
@@ -175,12 +96,6 @@ def test_an_unknown_model_or_revision_is_named(hub):
         resolve_model(f"{REPO}@v9")
 
 
-def test_a_gated_model_says_how_to_get_access(hub):
-    hub.gated = True
-    with pytest.raises(ModelError, match=r"is gated.*HF_TOKEN"):
-        resolve_model(REPO)
-
-
 def test_offline_mode_is_named(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
@@ -196,7 +111,7 @@ def test_a_hub_that_cannot_be_reached_is_reported(hub):
 
 def test_a_disk_that_is_too_small_is_noticed_before_the_weights(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
-    with pytest.raises(ModelError, match=r"needs .* GB.*HF_HOME"):
+    with pytest.raises(ModelError, match=r"needs .* kB.* 100 kB free.*HF_HOME"):
         resolve_model(REPO)
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
@@ -243,16 +158,79 @@ def test_the_cache_is_where_the_client_puts_it(monkeypatch, first):
     assert str(hub_cache()) == expected.strip()
 
 
-@pytest.mark.parametrize("kind", ["chatglm", "llama"])
-def test_only_chatglm_may_have_a_tokenizer_model_instead(hub, kind):
-    hub.files["tokenizer.model"] = hub.files.pop("tokenizer.json")
-    hub.files["config.json"] = json.dumps({"model_type": kind}).encode()
-    hub.files["tokenizer_config.json"] = b'{"tokenizer_class": "ChatGLM4Tokenizer"}'
-    if kind == "llama":
-        with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
-            resolve_model(REPO)
-        return
-    assert (resolve_model(REPO) / "tokenizer.model").is_file()
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["tokenizer.model"],
+        ["tekken.json"],
+        ["vocab.json", "merges.txt"],
+        ["tokenizer.json", "additional_chat_templates/tool_use.jinja"],
+    ],
+)
+def test_each_form_of_tokenizer_and_template_is_downloaded(hub, names):
+    del hub.files["tokenizer.json"]
+    hub.files |= {name: name.encode() for name in (*names, "original/tokenizer.model")}
+    folder = resolve_model(REPO)
+    assert set(hub.downloads) - hub.needed == set(names) - hub.needed
+    assert [(folder / name).read_text() for name in names] == names
     hub.requests.clear()
+    assert (resolve_model(REPO), hub.requests) == (folder, [])
+
+
+def test_a_model_without_a_tokenizer_downloads_nothing(hub):
+    del hub.files["tokenizer.json"]
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+        resolve_model(REPO)
+    assert hub.downloads == []
+
+
+def test_an_index_whose_shards_are_gone_gives_way_to_the_pickles(hub):
+    hub.files = {name: data for name, data in hub.files.items() if "-of-" not in name}
+    hub.files |= {"training_args.bin": b"d", "optimizer.pt": b"e"}
+    folder = resolve_model(REPO)
+    assert set(hub.downloads) - hub.needed == {"pytorch_model.bin"}
+    assert not (folder / "model.safetensors.index.json").exists()
+
+
+def test_an_adapter_is_downloaded_without_what_its_trainer_left(hub):
+    needed = {
+        "adapter_config.json": b"{}",
+        "adapter_model.safetensors": b"a",
+        "tokenizer.json": b"t",
+    }
+    hub.files = needed | {"training_args.bin": b"b", "checkpoint-5/adapter_config.json": b"{ }"}
+    folder = fetch(REPO)
+    assert sorted(hub.downloads) == sorted(needed)
+    hub.requests.clear()
+    assert (fetch(REPO), hub.requests) == (folder, [])
+
+
+def test_a_mirror_that_ignores_ranges_serves_headers_too(hub):
+    hub.ignores_ranges = True
+    assert Checkpoint(resolve_model(REPO)).tensors.has("model.norm.weight")
+
+
+def test_a_failed_update_leaves_the_earlier_commit_in_use(hub):
+    earlier, hub.commit = resolve_model(REPO), "cd" * 20
+    hub.files["generation_config.json"] = b"{}"
+    hub.refuse = lambda step: step == "get" and (503, {})
+    with pytest.raises(ModelError, match="503"):
+        fetch(REPO, update=True)
+    assert resolve_model(REPO) == earlier
+    hub.refuse, hub.downloads = lambda step: None, []
+    later = fetch(REPO, update=True)
+    assert (later.name, resolve_model(REPO)) == (hub.commit, later)
+    assert hub.downloads == ["generation_config.json"]
+
+
+def test_the_client_understands_the_cache_that_is_left(hub):
     resolve_model(REPO)
-    assert hub.requests == []
+    cache = scan_cache_dir(hub_cache())
+    ((revision,),) = (repo.revisions for repo in cache.repos)
+    assert (cache.warnings, revision.refs, revision.commit_hash) == ([], {"main"}, COMMIT)
+
+
+def test_a_pinned_name_has_the_commit_or_the_whole_path(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert pinned_name(f"hf.co/{REPO}@v1") == f"{REPO}@{COMMIT}"
+    assert pinned_name("source") == str(tmp_path / "source")

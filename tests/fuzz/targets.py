@@ -1,4 +1,4 @@
-from tests.fuzz import folders, texts
+from tests.fuzz import folders, stores, texts
 
 TARGETS = {
     target.__name__: target
@@ -17,5 +17,7 @@ TARGETS = {
         folders.hidden_states,
         folders.comparisons,
         folders.training_runs,
+        stores.ollama_manifests,
+        stores.download_records,
     )
 }

@@ -13,7 +13,7 @@ from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from tests.backends.cpu.harness import edit_config, native_logits, random_tokens
-from tests.checkpoint.test_hub import REPO, hub  # noqa: F401 (a fixture)
+from tests.checkpoint.mock_hub import REPO
 
 TOKENS = random_tokens(40)
 
@@ -52,7 +52,7 @@ def test_a_wrapper_may_untie_the_head(folder):
     assert np.array_equal(logits(folder), -before)
 
 
-def test_shards_that_only_read_images_are_downloaded_only_on_request(folder, hub):  # noqa: F811
+def test_shards_that_only_read_images_are_downloaded_only_on_request(folder, hub):
     before, weights = logits(folder), load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
     shards = {n: f"{'text' if 'language' in n else 'images'}.safetensors" for n in weights}

@@ -24,12 +24,13 @@ from skipstone.train.data.exported import read_exported
 from skipstone.train.data.inputs import read_inputs
 from skipstone.train.target import TargetModel
 from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits, random_tokens
-from tests.samples.write import FILES, LONG_PROMPT, PROMPTS
+from tests.samples.write import FILES, LONG_PROMPT, PROMPTS, lay_out_download
 
 TOKENS = random_tokens(40)
 # By the rows of the table in docs/formats.md.
 SAMPLES = {
     "Packed weights": "packed-v1.safetensors",
+    "Download record": "downloads-v1.json",
     "Prefix cache": "prefixes-v1",
     "Quantized model": "quantized-v1",
     "Drafter": "drafter-v1/config.json",
@@ -174,3 +175,11 @@ def test_a_comparison():
     turn, score = read("comparison-v1.json")["entries"]
     assert (speed["workload"], speed["tokens_per_s"]["median"]) == ("decode", turn["tokens_per_s"])
     assert (quality["positions"], quality["clipped_kl"]) == (7, score["clipped_kl"])
+
+
+def test_a_download_record_says_what_rm_may_delete(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    root = lay_out_download(tmp_path / "hub", Path("downloads-v1.json").read_bytes())
+    (root / "blobs/0123").write_text("another program's")
+    assert main(["rm", "owner/tiny"]) == 0
+    assert [path.name for path in root.rglob("*") if not path.is_dir()] == ["0123"]

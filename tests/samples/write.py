@@ -4,19 +4,25 @@ Each stands for the files that users have, so it is never written again. When a 
 rises, add a sample of the new one. The timings in them mean nothing.
 """
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+import threading
 from contextlib import closing
 from pathlib import Path
 
 from skipstone import LLM
+from skipstone.checkpoint.hub.record import RECORD
 from skipstone.cli import main
 from skipstone.datafiles.traffic import TrafficLog
 from skipstone.export.folder import ExportFolder
 from skipstone.frontend.export import Exporter
 from skipstone.loaded import load_model
 from skipstone.server.settings import ServerSettings
+from tests.checkpoint.mock_hub import COMMIT, REPO, Hub, etag
 from tests.server.harness import serving
 from tests.tiny import write_tiny_model
 
@@ -86,6 +92,33 @@ def comparison(path):
     skipstone("bench", "compare", "model", *QUALITY, *options)
 
 
+def downloads(path):
+    with Hub() as hub, tempfile.TemporaryDirectory() as cache:
+        hub.hold(Path("model"))
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        where = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": cache}
+        command = [sys.executable, "-m", "skipstone", "pull", REPO]
+        subprocess.run(command, env=os.environ | where, check=True)
+        shutil.copyfile(Path(cache, "models--owner--tiny", RECORD), path)
+        hub.shutdown()
+
+
+def lay_out_download(cache, record):
+    """The repository's folder that the sample record was written in. Git keeps no files' times."""
+    root = cache / "models--owner--tiny"
+    for folder in ("blobs", "refs", f"snapshots/{COMMIT}"):
+        (root / folder).mkdir(parents=True)
+    for file in (FILES / "model").iterdir():
+        blob = f"blobs/{etag(file.read_bytes())}"
+        shutil.copyfile(file, root / blob)
+        (root / "snapshots" / COMMIT / file.name).symlink_to(f"../../{blob}")
+    for path, time in json.loads(record)["files"].items():
+        os.utime(root / path, (time, time), follow_symlinks=False)
+    (root / "refs/main").write_text(COMMIT)
+    (root / RECORD).write_bytes(record)
+    return root
+
+
 WRITERS = {
     "model": model,
     "text.txt": text,
@@ -97,6 +130,7 @@ WRITERS = {
     "reference-v1": reference,
     "comparison-v1.json": comparison,
     "quantized-v1": quantized,
+    "downloads-v1.json": downloads,
 }
 
 if __name__ == "__main__":

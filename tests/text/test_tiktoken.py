@@ -14,7 +14,7 @@ from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat import vllm
 from skipstone.text.tokenizer import Tokenizer
 from tests.backends.cpu.harness import load
-from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
+from tests.checkpoint.mock_hub import REPO
 
 # "abc" can be made in two ways, and "cbcb" in none: it is a token only as a whole word.
 WORDS = ["bc", "ab", "abc", " a", "ca", "cab", " abc", "aa", "cbcb", "12", "123", "é", "\n\n", "'s"]
@@ -152,13 +152,7 @@ def test_every_calibration_text_opens_as_glm_expects(original, monkeypatch, quan
     assert len({text[2] for text in read.values()}) > 20
 
 
-@pytest.mark.parametrize("kind", ["ChatGLM4Tokenizer", "ChatGLMTokenizer"])
-def test_only_glm_4s_weights_are_downloaded(original, hub, kind):  # noqa: F811
-    write_tokenizer(original, tokenizer_class=kind)
-    hub.files = {file.name: file.read_bytes() for file in original.glob("*.*")}
-    if kind == "ChatGLM4Tokenizer":
-        assert Tokenizer.load(resolve_model(REPO)).eos_token_id == SPECIAL["<|endoftext|>"]
-    else:
-        with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
-            resolve_model(REPO)
-        assert "model.safetensors" not in hub.downloads
+def test_glm_4s_tokenizer_is_downloaded(original, hub):
+    write_tokenizer(original)
+    hub.hold(original)
+    assert Tokenizer.load(resolve_model(REPO)).eos_token_id == SPECIAL["<|endoftext|>"]

@@ -3,14 +3,11 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from skipstone.backends.memory import MemoryEstimate
 from skipstone.backends.protocol import Backend
-from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, ModelError
 from skipstone.load_options import Device, LoadOptions
@@ -128,10 +125,9 @@ def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
     return any(spec.package().seems_runnable(config, options) for spec in usable)
 
 
-def fetch_model(model: str | Path, options: LoadOptions, progress: Progress | None) -> Path:
-    """The model's folder. One that cannot run is refused before its weights are downloaded."""
-    with_vision = BACKENDS[_candidates(options)[0]].loads_vision_weights
-    return resolve_model(model, progress, partial(choose_backend, options=options), with_vision)
+def loads_vision(options: LoadOptions) -> bool:
+    """Whether a multimodal model has to be downloaded with its vision encoder."""
+    return BACKENDS[_candidates(options)[0]].loads_vision_weights
 
 
 def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:

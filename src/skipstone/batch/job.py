@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.chat.settings import ChatSettings
+from skipstone.checkpoint.derived import read_marker
 from skipstone.errors import ModelError
 
 # Raise it when a key of a row or of the journal's header is removed or changes its meaning.
@@ -55,10 +56,11 @@ def hash_model(folder: Path) -> str:
     """A hash of the files' contents, so that a job can resume on another download of the model."""
     total = hashlib.sha256()
     try:
-        for file in sorted(folder.iterdir()):
-            if _MODEL_FILES.fullmatch(file.name) and file.is_file():
-                with file.open("rb") as stream:
-                    total.update(hashlib.file_digest(stream, "sha256").digest())
+        own = [file for file in sorted(folder.iterdir()) if _MODEL_FILES.fullmatch(file.name)]
+        marker = read_marker(folder)  # A derived folder's weights are elsewhere.
+        for file in filter(Path.is_file, [*own, *(marker.inputs if marker else ())]):
+            with file.open("rb") as stream:
+                total.update(hashlib.file_digest(stream, "sha256").digest())
     except OSError as error:
         raise ModelError(f"Cannot read the model in {folder}: {error.strerror}.") from error
     return total.hexdigest()

@@ -1,7 +1,7 @@
 """A conversation as the token ids of a prompt, and the format of the replies to expect."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from skipstone.chat.history import Message
 from skipstone.chat.losses import Losses
 from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages
+from skipstone.chat.opening import with_opening
 from skipstone.chat.parser import ReplyFormat
 from skipstone.chat.renderer import ChatRenderer
 from skipstone.chat.repair import repair_history
@@ -38,8 +39,12 @@ class ChatPrompt(NamedTuple):
 class PromptBuilder:
     """Builds one model's chat prompts. It probes the template on first use, from any thread."""
 
-    def __init__(self, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, template: ChatTemplate | None, tokenizer: Tokenizer, opening: Sequence[Message] = ()
+    ) -> None:
+        """`opening` are the model's own first messages, from `opening_messages`."""
         self.template = template
+        self.opening = opening
         self._tokenizer = tokenizer
         self._settings = ChatSettings()
         self._clock = ConversationClock()
@@ -84,7 +89,7 @@ class PromptBuilder:
         try:
             tool_set = resolve_tools(tools or tools_variable, tool_choice)
             rules = self._rules[bool(tool_set.tools)]
-            turns = normalize_messages(messages, losses)
+            turns = with_opening(normalize_messages(messages, losses), self.opening)
             continued = _text_to_continue(turns[-1]) if continue_final_message else ""
             turns = repair_history(
                 turns,

@@ -113,6 +113,13 @@ def derived_folders() -> Iterator[tuple[Path, Marker]]:
             yield folder, marker
 
 
+def remove_derived(folder: Path) -> None:
+    from filelock import FileLock
+
+    with FileLock(folder.parent / ".lock"):
+        _remove(folder)
+
+
 def _root() -> Path:
     return cache_dir() / "derived"
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from skipstone.checkpoint.kinds import foreign_files_error
 from skipstone.checkpoint.schemes.config import read_scheme
 from skipstone.errors import ModelError
 
@@ -31,6 +32,8 @@ EXTRAS = (
 )
 # In the config.json of a draft head in speculators' format, which has no tokenizer.
 SPECULATOR_KEY = "speculators_model_type"
+# In a derived generation_config.json: the messages that every chat with the model opens with.
+OPENING_MESSAGES_KEY = "skipstone_opening_messages"
 
 DOWNLOAD_AGAIN = "Download the model again."
 
@@ -60,6 +63,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    file = folder / "generation_config.json"
+    return read_json(file) if file.exists() else {}
+
+
 def names_in(folder: Path) -> list[str]:
     """The files of a model's folder, named as the Hub would list them."""
     paths = (*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*"))
@@ -84,11 +92,6 @@ def extra_files(present: Collection[str]) -> list[str]:
     ]
 
 
-def tokenizer_names(config: Mapping[str, Any]) -> list[str]:
-    """The files that a model's tokenizer can be read from, the best first."""
-    return [TOKENIZER, TIKTOKEN] if config.get("model_type") == "chatglm" else [TOKENIZER]
-
-
 def is_tiktoken(tokenizer_config: Mapping[str, Any]) -> bool:
     """Whether tokenizer.model is GLM-4's tiktoken file. ChatGLM2 and 3 use SentencePiece."""
     return tokenizer_config.get("tokenizer_class") == "ChatGLM4Tokenizer"
@@ -101,10 +104,10 @@ def missing_file_error(model: str, wanted: str, present: Collection[str]) -> Mod
         remedy = "Load its tokenizer with transformers and call save_pretrained() to write one."
     elif "adapter_config.json" in present:
         remedy = "It is an adapter: merge it into its base model, and use the result."
+    elif foreign := foreign_files_error(model, present):
+        return foreign
     elif ".safetensors" not in suffixes and ".gguf" in suffixes:
-        remedy = (
-            "Its weights are GGUF: use the original safetensors model that they were made from."
-        )
+        remedy = "Name a language model's GGUF file, not a vision encoder or an importance matrix."
     elif any(name.startswith("pytorch_model_fsdp") for name in present) or ".distcp" in suffixes:
         remedy = (
             "It is FSDP's own checkpoint: join its shards with `accelerate merge-weights`, or if "

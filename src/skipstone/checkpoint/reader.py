@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.checkpoint.derived import display_name
-from skipstone.checkpoint.files import read_config, read_json
+from skipstone.checkpoint.files import read_config, read_generation_config
 from skipstone.checkpoint.fingerprint import fingerprint
 from skipstone.checkpoint.gguf.source import GgufSource
+from skipstone.checkpoint.kinds import check_head, check_kind
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.quantized import QuantizedSource
@@ -48,8 +49,11 @@ class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         self.config = self._stated_config = read_config(self.folder)
+        check_kind(self.name, self.config)
         self.generation_config = self._read_generation_config()
         self.tensors = source_for(self.folder)(self.folder, self.config)
+        if self.tensors.has("model.embed_tokens.weight") and not self.tensors.has("lm_head.weight"):
+            check_head(self.name, self.config, self.folder)
         # As in transformers, a head that differs from the embedding is used whatever config says.
         if self.config.get("tie_word_embeddings") in (True, None) and self.tensors.has_own_head():
             self.config = {**self.config, "tie_word_embeddings": False}
@@ -83,8 +87,7 @@ class Checkpoint:
         return self.tensors.read(Tensor(name, self.tensors.shape(name)))
 
     def _read_generation_config(self) -> dict[str, Any]:
-        file = self.folder / "generation_config.json"
-        settings = read_json(file) if file.exists() else {}
+        settings = read_generation_config(self.folder)
         for config in (self.config, text_config(self.config)):
             for key in _TOKEN_KEYS:
                 if settings.get(key) is None and config.get(key) is not None:

@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NoReturn
 
 from skipstone import __version__
@@ -24,6 +25,9 @@ COMMANDS = {
     "batch": "Answer a file of prompts or requests, and resume if interrupted.",
     "train": "Train a drafter on your own prompts, so that the model answers them faster.",
     "quantize": "Write a smaller copy of a model, which decodes faster.",
+    "pull": "Say whether a model will run and fit here, and download it.",
+    "list": "Show the models on this machine, their sizes, and whether each runs.",
+    "rm": "Delete what Skipstone has downloaded or made for a model.",
     "info": "Show the CPU, the kernels chosen, the threads and the cache.",
     "bench": "Measure speed and quality against other engines, or run another benchmark.",
 }
@@ -43,6 +47,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
+def _module(command: str) -> ModuleType:
+    # Importing a module named `list` would hide the built-in from this one.
+    return import_module(f"{__name__}.{'listing' if command == 'list' else command}")
+
+
 def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
     """A parser that lists every command, and knows the arguments of those in `commands`."""
     parser = _Parser(prog="skipstone", description="Fast, repeatable LLM inference on CPUs.")
@@ -51,7 +60,7 @@ def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.Argument
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         if name in commands:
-            import_module(f"{__name__}.{name}").add_arguments(subparser)
+            _module(name).add_arguments(subparser)
     return parser
 
 
@@ -65,7 +74,7 @@ def _with_hyphens(argv: Sequence[str]) -> list[str]:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] == "bench":
-        argv = ["bench", *import_module(f"{__name__}.bench").with_default(argv[1:])]
+        argv = ["bench", *_module("bench").with_default(argv[1:])]
     return build_parser(argv[:1]).parse_args(_with_hyphens(argv))
 
 
@@ -80,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command is None:
             build_parser(()).print_help()
         else:
-            import_module(f"{__name__}.{args.command}").run(args)
+            _module(args.command).run(args)
         sys.stdout.flush()
     except SkipstoneError as error:
         print_error(str(error))

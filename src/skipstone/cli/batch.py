@@ -29,7 +29,7 @@ _NEUTRAL_OPTIONS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL INPUT OUTPUT [options]"
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    add("model", metavar="MODEL", help=common.MODEL_HELP)
     add("input", type=Path, metavar="INPUT", help="a file of prompts, or of OpenAI batch requests")
     add("output", type=Path, metavar="OUTPUT", help="the JSONL file of replies, in INPUT's order")
     add("--field", metavar="NAME", help="the key or column that holds the prompt")

@@ -6,14 +6,12 @@ import shlex
 from pathlib import Path
 from typing import get_args
 
-from skipstone.cli.options.common import add_threads_argument
+from skipstone.cli.options.common import MODEL_HELP, add_threads_argument
 from skipstone.types import Quantization
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
-    )
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "output",
         nargs="?",

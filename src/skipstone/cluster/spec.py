@@ -1,6 +1,5 @@
 """How many engines run on a cluster, and what each gets of its machine's cores and memory."""
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
-from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.hub import pinned_name
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.machine import default_threads
@@ -94,17 +93,9 @@ def make_spec(
         )
     fixed: dict[str, Any] = {"max_model_len": model.max_model_len}
     if (drafter := options.get("speculate", "auto")) not in ("auto", "off"):
-        fixed["speculate"] = _pin_revision(drafter)
+        fixed["speculate"] = pinned_name(drafter)
     if folder := options.get("prefix_cache_dir"):  # Each worker has its own working folder.
         fixed["prefix_cache_dir"] = str(Path(folder).expanduser().absolute())
     return EngineSpec(
-        source=_pin_revision(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
+        source=pinned_name(name), options={**options, **fixed}, share=share, kv_tokens=kv_tokens
     )
-
-
-def _pin_revision(name: str) -> str:
-    """A name that means the same files on a node with another working folder or an older cache."""
-    folder = resolve_model(name)
-    if folder == Path(os.path.expanduser(name)).absolute():  # noqa: PTH111
-        return str(folder)
-    return f"{name.partition('@')[0]}@{folder.name}"

@@ -67,7 +67,8 @@ class GenerationDefaults:
         except RequestError as error:
             raise ModelError(
                 f"The model's generation settings are invalid: {error} "
-                "Correct generation_config.json, or download the model again."
+                "Correct them in generation_config.json or Ollama's Modelfile, or download the "
+                "model again."
             ) from None
         if config.get("do_sample") is False:
             fields["temperature"] = 0.0

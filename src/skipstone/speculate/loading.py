@@ -1,5 +1,7 @@
 """Finds a drafter's checkpoint by its name, and checks it against the target."""
 
+import os
+import re
 from pathlib import Path
 
 from skipstone.backends.draft_plan import check_drafter_config, wrong_target_error
@@ -13,9 +15,9 @@ from skipstone.types import Progress
 
 def find_drafter(name: str | Path, progress: Progress | None) -> Checkpoint:
     # A mistyped "auto" or "off" should not be looked for on the Hub.
-    if isinstance(name, str) and "/" not in name and not (name and Path(name).is_dir()):
+    if isinstance(name, str) and re.fullmatch(r"[\w-]*", name) and not os.path.lexists(name):
         raise ConfigError(
-            f'`speculate` must be "auto", "off", or a drafter\'s folder or Hub name, not {name!r}.'
+            f'`speculate` must be "auto", "off", or a drafter\'s path or name, not {name!r}.'
         )
     try:
         return Checkpoint(resolve_model(name, progress, check=check_drafter_config))

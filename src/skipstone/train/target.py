@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from skipstone.backends.cpu import CpuBackend, load_backend
+from skipstone.chat.opening import opening_messages
 from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
@@ -22,7 +23,8 @@ class TargetModel:
         folder = resolve_model(name, progress, check=build_graph)
         self.checkpoint = Checkpoint(folder)
         self.tokenizer = Tokenizer.load(folder)
-        self.chat = PromptBuilder(ChatTemplate.load(folder), self.tokenizer)
+        opening = opening_messages(self.checkpoint.generation_config)
+        self.chat = PromptBuilder(ChatTemplate.load(folder), self.tokenizer, opening)
         self.eos_token_ids = GenerationDefaults.from_config(
             self.checkpoint.generation_config, self.tokenizer.eos_token_id
         ).eos_token_ids

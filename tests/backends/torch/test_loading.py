@@ -15,7 +15,7 @@ from skipstone.loaded import load_model
 from skipstone.server.pool.catalog import Catalog
 from tests.backends.cpu.harness import edit_config
 from tests.backends.torch.zoo import logits_of, reference, write_model
-from tests.checkpoint.test_hub import REPO, hub  # noqa: F401 (a fixture)
+from tests.checkpoint.mock_hub import REPO
 from tests.server.harness import COMPLETIONS, serving
 
 # A model's own code: GPT-2 with its logits negated, in two files.
@@ -206,11 +206,11 @@ def test_a_model_s_code_runs_only_with_the_operator_s_word(zoo, gpt2, mark):
     assert mark.exists()
 
 
-def test_a_model_s_code_is_downloaded_only_when_trusted(gpt2, mark, hub):  # noqa: F811
+def test_a_model_s_code_is_downloaded_only_when_trusted(gpt2, mark, hub):
     hub.files = {file.name: file.read_bytes() for file in gpt2.iterdir()}
     with pytest.raises(ModelError, match="--trust-remote-code"):
         load(REPO)
-    assert hub.downloads == ["config.json"]
+    assert hub.downloads == []
     load(REPO, trust_remote_code=True).close()
     assert mark.exists()
 

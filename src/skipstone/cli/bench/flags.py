@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, get_args
 
 from skipstone.cli.options.common import (
     DEFAULT_MODEL,
+    MODEL_HELP,
     add_backend_arguments,
     add_threads_argument,
     positive_float,
@@ -210,7 +211,7 @@ BENCHMARKS: dict[str, Callable[[ArgumentParser], None]] = {
 
 
 def _add_model(parser: ArgumentParser) -> None:
-    meaning = "a name on the Hugging Face Hub, or a folder (default: %(default)s)"
+    meaning = f"{MODEL_HELP} (default: %(default)s)"
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=meaning)
     add_threads_argument(parser)
 

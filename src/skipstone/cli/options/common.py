@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL_HELP = (
+    "a folder, a GGUF file, owner/name or owner/name:Q4_K_M on the Hugging Face Hub, or "
+    "ollama:name:tag"
+)
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE | re.ASCII)
 
@@ -92,7 +96,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, default: str = DEFAULT_
         "model",
         nargs="?",
         metavar="MODEL",
-        help=f"a name on the Hugging Face Hub, or a folder (default: {default})",
+        help=f"{MODEL_HELP} (default: {default})",
     )
     add_engine_arguments(parser)
 

@@ -5,7 +5,6 @@ Each is honoured, or has no bearing on a reply, or is an error.
 
 import argparse
 import logging
-from pathlib import Path
 
 from skipstone.cli.options.common import byte_size, float_or_nan, positive_int
 from skipstone.cli.options.server import json_object
@@ -111,9 +110,11 @@ def _translate_model(args: argparse.Namespace) -> None:
             raise ConfigError(
                 f"--{flag.replace('_', '-')} needs a MODEL. Name it before the flags."
             )
-    if args.revision and not Path(args.model).is_dir():
+    if args.revision:
+        from skipstone.checkpoint.hub.names import at_revision
+
         args.served_model_name = args.served_model_name or [args.model]
-        args.model = f"{args.model}@{args.revision}"
+        args.model = at_revision(args.model, args.revision)
 
 
 def _translate_cache(args: argparse.Namespace) -> None:

@@ -102,7 +102,8 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(
         group,
         "--allowed-models",
-        "Hub names and folders to load on demand (default, with no MODEL: those in the cache)",
+        "models to load on demand; ollama:* is all of Ollama's (default, with no MODEL: those in "
+        "the Hugging Face cache)",
     )
     add(
         "--model-timeout",

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from skipstone.checkpoint.hub.names import at_revision
 from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.compat.vllm._refusals import StrictFields
 from skipstone.errors import ConfigError
@@ -160,9 +161,7 @@ def load(args: EngineArgs) -> LoadedModel:
 
 def model_name(args: EngineArgs) -> str | Path:
     """The model as Skipstone names it. A folder has no revisions, in vLLM either."""
-    if args.revision is None or _real_path(args.model).is_dir():
-        return args.model
-    return f"{args.model}@{args.revision}"
+    return at_revision(args.model, args.revision)
 
 
 def _real_path(name: object) -> Path:

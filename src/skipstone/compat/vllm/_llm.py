@@ -82,7 +82,7 @@ class LLM:
         refuse_options(unsupported)
         chat = self._model.chat
         if chat_template is not None:
-            chat = PromptBuilder(chat.template, self._model.tokenizer)
+            chat = PromptBuilder(chat.template, self._model.tokenizer, chat.opening)
             chat.configure(ChatSettings(template=chat_template))
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence)
         prompts = []

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from skipstone.chat.prompt import PromptBuilder
+from skipstone.checkpoint.hub.describe import Description
 from skipstone.errors import SkipstoneError
 from skipstone.frontend.infill import Infill
 from skipstone.loaded import LoadedModel
@@ -32,7 +33,9 @@ class ShowBody(Body, kw_only=True):
     EXAMPLE: ClassVar[Mapping[str, Any]] = {"verbose": False}
 
 
-def listed(name: str, model: LoadedModel | None, created: int) -> ListedModel:
+def listed(
+    name: str, model: LoadedModel | None, about: Description | None, created: int
+) -> ListedModel:
     # Open WebUI adds the tag to a name that has none, and then looks for it in this list.
     tagged = name if ":" in name else f"{name}:latest"
     return {
@@ -40,15 +43,17 @@ def listed(name: str, model: LoadedModel | None, created: int) -> ListedModel:
         "model": tagged,
         "modified_at": timestamp(created),
         "digest": hashlib.sha256(ascii(name).encode()).hexdigest(),
-        "size": model.info.weight_bytes if model else 0,
-        "details": _details(model),
+        "size": model.info.weight_bytes if model else about.file_bytes if about else 0,
+        "details": _details(model, about),
     }
 
 
-def running(name: str, model: LoadedModel, created: int, expires_s: float) -> RunningModel:
+def running(
+    name: str, model: LoadedModel, about: Description | None, created: int, expires_s: float
+) -> RunningModel:
     size = sum(model.memory())
     return {
-        **listed(name, model, created),
+        **listed(name, model, about, created),
         "size": size,
         "size_vram": 0 if model.info.device == "cpu" else size,
         "expires_at": timestamp(time.time() + min(_NEVER_S, expires_s)),
@@ -58,6 +63,7 @@ def running(name: str, model: LoadedModel, created: int, expires_s: float) -> Ru
 
 def shown(
     model: LoadedModel | None,
+    about: Description | None,
     preview: tuple[Tokenizer, PromptBuilder, int | None] | None,
     created: int,
 ) -> ShowReply:
@@ -67,7 +73,7 @@ def shown(
         "modified_at": timestamp(created),
         "template": "",
         "parameters": f"num_ctx {context_length}" if context_length else "",
-        "details": _details(model),
+        "details": _details(model, about),
         "model_info": {"general.architecture": _ARCHITECTURE},
         "capabilities": ["completion"],
     }
@@ -95,13 +101,21 @@ def _thinks(chat: PromptBuilder) -> bool:
     return prompt.reply_format.reasoning is not None
 
 
-def _details(model: LoadedModel | None) -> ModelDetails:
-    quantization = model.info.quantization if model else "none"
+def _details(model: LoadedModel | None, about: Description | None) -> ModelDetails:
+    """The quantization is that of the model's files, or else the one that it was packed in."""
+    packed = model.info.quantization if model else "none"
+    stored, family = (about.quantization, about.family) if about else (None, "")
     return {
         "parent_model": "",
-        "format": "safetensors",
-        "family": "",
-        "families": [],
-        "parameter_size": "",
-        "quantization_level": "" if quantization == "none" else quantization.upper(),
+        "format": about.format if about else "safetensors",
+        "family": family,
+        "families": [family] if family else [],
+        "parameter_size": _count_text(about.parameters) if about and about.parameters else "",
+        "quantization_level": stored or ("" if packed == "none" else packed.upper()),
     }
+
+
+def _count_text(count: int) -> str:
+    if count >= 10**9:
+        return f"{count / 1e9:.1f}B"
+    return f"{count / 1e6:.2f}M" if count >= 10**6 else f"{count / 1e3:.2f}K"

@@ -1,29 +1,39 @@
 """The models that may be loaded on demand, and how. Methods read the disk, so they block."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from skipstone.backends import registry
+from skipstone.backends.forecast import fetch_model
 from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.chat.opening import opening_messages
 from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
-from skipstone.checkpoint.files import read_config
-from skipstone.checkpoint.hub import cached_models
+from skipstone.checkpoint.files import read_config, read_generation_config
+from skipstone.checkpoint.hub import cached_models, ollama, resolve_model
+from skipstone.checkpoint.hub.describe import Description, describe
+from skipstone.checkpoint.hub.labels import quantization_label
+from skipstone.checkpoint.hub.names import match_name, parse_hub_name
+from skipstone.checkpoint.hub.pending import is_adapter
+from skipstone.checkpoint.hub.resolve import locate
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.errors import SkipstoneError
+from skipstone.errors import ConfigError, SkipstoneError
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
 from skipstone.progress import terminal_progress
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
+ALL_OF_OLLAMA = "ollama:*"
+
 
 @dataclass(frozen=True)
 class CatalogEntry:
     name: str
-    source: str | Path  # As the operator gave it, or a folder that was found in the cache.
+    source: str | Path  # As the operator gave it, or what was found in the cache.
 
 
 class ModelPreview(NamedTuple):
@@ -38,7 +48,7 @@ class ModelPreview(NamedTuple):
 class Catalog:
     """A request's name is only ever compared with these. It never becomes a path or a URL."""
 
-    allowed: Sequence[str]  # Hub names and folders. The first is the default.
+    allowed: Sequence[str]  # Models' names, and perhaps `ALL_OF_OLLAMA`. The first is the default.
     whole_cache: bool = False  # Whether every model in the Hugging Face cache is allowed too.
     loader: Callable[..., LoadedModel]  # `load_model`, with the operator's options.
     options: LoadOptions = field(default_factory=LoadOptions)  # The same, to size models with.
@@ -48,30 +58,47 @@ class Catalog:
 
     @property
     def default(self) -> str:
-        return self.allowed[0]
+        if names := self._allowed():
+            return names[0]
+        raise ConfigError(
+            f"{ALL_OF_OLLAMA} allows no model, as Ollama has none here that Skipstone runs. "
+            "`skipstone list` shows what it has; OLLAMA_MODELS names its store."
+        )
 
     def names(self) -> list[str]:
         """The cache may hold any kind of model, so only those that can run are offered."""
-        by_folder = {folder: name for name, folder in reversed(self._cached().items())}
-        cached = sorted(name for folder, name in by_folder.items() if self._can_run(folder))
-        return list(dict.fromkeys([*self.allowed, *cached]))
+        by_path = {path: name for name, path in reversed(self._cached().items())}
+        cached = sorted(name for path, name in by_path.items() if self._can_run(path))
+        return list(dict.fromkeys([*self._allowed(), *cached]))
 
     def find(self, name: str) -> CatalogEntry | None:
-        for spelling in (name, name.removesuffix("@main")):
-            if spelling in self.allowed:
-                return CatalogEntry(spelling, spelling)
+        if allowed := match_name(name, self._allowed()):
+            return CatalogEntry(allowed, allowed)
         cached = self._cached()
-        if folder := cached.get(name):
+        if spelling := match_name(name, cached):
             # Under its first name, so that a branch and its commit are loaded once.
-            return CatalogEntry(next(name for name in cached if cached[name] == folder), folder)
+            path = cached[spelling]
+            return CatalogEntry(next(name for name in cached if cached[name] == path), path)
+        return None
+
+    def describe(self, name: str) -> Description | None:
+        """Of one of `names`. For a model that has yet to be downloaded, only what its name says."""
+        with suppress(SkipstoneError):
+            if path := locate(name):
+                return describe(path)
+            if (hub := parse_hub_name(name)) and hub.label:
+                return Description({}, "gguf", quantization_label(hub.label), 0)
         return None
 
     def preview(self, entry: CatalogEntry) -> ModelPreview | None:
         """None if the model has yet to be downloaded, or its files cannot be read."""
-        folder = cached_models().get(str(entry.source)) or Path(entry.source).expanduser()
         try:
+            if (path := locate(entry.source)) is None:
+                return None
+            folder = path if path.is_dir() else resolve_model(entry.source)
             config, tokenizer = read_config(folder), Tokenizer.load(folder)
-            chat = PromptBuilder(ChatTemplate.load(folder), tokenizer)
+            opening = opening_messages(read_generation_config(folder))
+            chat = PromptBuilder(ChatTemplate.load(folder), tokenizer, opening)
         except SkipstoneError:
             return None
         trained = (config.get("text_config") or config).get("max_position_embeddings")
@@ -79,7 +106,7 @@ class Catalog:
 
     def fetch(self, entry: CatalogEntry, progress: Progress) -> Path:
         with terminal_progress() as shown:
-            return registry.fetch_model(entry.source, self.options, _both(progress, shown))
+            return fetch_model(entry.source, self.options, _both(progress, shown))
 
     def min_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
@@ -98,12 +125,24 @@ class Catalog:
         with terminal_progress() as shown:
             return self.loader(folder, progress=_both(progress, shown), **overrides)
 
-    def _cached(self) -> dict[str, Path]:
-        return cached_models() if self.whole_cache else {}
+    def _allowed(self) -> list[str]:
+        names: list[str] = []
+        for name in self.allowed:
+            if name == ALL_OF_OLLAMA:
+                names += filter(self._can_run, map(str, ollama.stored_names()))
+            else:
+                names.append(name)
+        return names
 
-    def _can_run(self, folder: Path) -> bool:
+    def _cached(self) -> dict[str, Path]:
+        """An adapter is left out, since it names its base, which may be any path or download."""
+        models = cached_models() if self.whole_cache else {}
+        return {name: path for name, path in models.items() if not is_adapter(path)}
+
+    def _can_run(self, source: str | Path) -> bool:
         try:
-            return registry.seems_runnable(read_config(folder), self.options)
+            path = locate(source)
+            return bool(path and registry.seems_runnable(describe(path).config, self.options))
         except SkipstoneError:
             return False
 

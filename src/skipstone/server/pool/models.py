@@ -9,10 +9,12 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from skipstone.checkpoint.hub.describe import Description, describe
+from skipstone.checkpoint.hub.names import match_name
 from skipstone.errors import EngineError, OutOfMemoryError, SkipstoneError
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes
@@ -89,9 +91,8 @@ class ModelPool:
     async def find(self, name: str | None) -> PooledModel:
         """A request that names no model gets the default."""
         name = name or self.default
-        if name not in self._models:
-            name = name.removesuffix(":latest")  # Ollama's clients add this tag to every name.
-        pooled = self._models.get(name) or self._models.get(name.removesuffix("@main"))
+        name = match_name(name, self._models) or name
+        pooled = self._models.get(name)
         if pooled and (pooled.model or pooled.loading):
             return pooled
         entry = await asyncio.to_thread(self._catalog.find, name) if self._catalog else None
@@ -140,6 +141,17 @@ class ModelPool:
             return ModelPreview(model.tokenizer, model.chat, model.max_model_len)
         assert self._catalog and pooled.entry  # noqa: PT018
         return await asyncio.to_thread(self._catalog.preview, pooled.entry)
+
+    async def describe(self, name: str) -> Description | None:
+        """What the files of a model in `listing` are, if they are here and can be read."""
+        pooled, catalog = self._models.get(name), self._catalog
+        if pooled and pooled.model and (folder := pooled.model.folder):
+            with suppress(SkipstoneError):
+                return await asyncio.to_thread(describe, folder)
+        is_resident = pooled and pooled.entry is None
+        return (
+            await asyncio.to_thread(catalog.describe, name) if catalog and not is_resident else None
+        )
 
     def expiries(self) -> list[tuple[LoadedModel, float]]:
         """Each loaded model, and the seconds until it is unloaded if no request comes."""

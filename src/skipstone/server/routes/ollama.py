@@ -55,7 +55,10 @@ async def ollama_tags(http: Request) -> Response:
     """List the models that a request may name, in Ollama's format."""
     pool = Exchange.of(http.scope).state.models
     listing = await pool.listing()
-    entries = [models.listed(name, model, pool.created) for name, model in listing.items()]
+    entries = [
+        models.listed(name, model, await pool.describe(name), pool.created)
+        for name, model in listing.items()
+    ]
     return JsonResponse(replies.TagsReply(models=entries))
 
 
@@ -63,7 +66,7 @@ async def ollama_ps(http: Request) -> Response:
     """List the models that are loaded, in Ollama's format."""
     pool = Exchange.of(http.scope).state.models
     entries = [
-        models.running(model.name, model, pool.created, expires_s)
+        models.running(model.name, model, await pool.describe(model.name), pool.created, expires_s)
         for model, expires_s in pool.expiries()
     ]
     return JsonResponse(replies.PsReply(models=entries))
@@ -75,7 +78,8 @@ async def ollama_show(http: Request) -> Response:
     pool = Exchange.of(http.scope).state.models
     pooled = await pool.find(body.model or body.name)
     preview = await pool.preview(pooled)
-    reply = await asyncio.to_thread(models.shown, pooled.ready, preview, pool.created)
+    about = await pool.describe(pooled.name)
+    reply = await asyncio.to_thread(models.shown, pooled.ready, about, preview, pool.created)
     return JsonResponse(reply)
 
 

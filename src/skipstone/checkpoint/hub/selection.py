@@ -1,0 +1,138 @@
+"""Which of a repository's files Skipstone needs, and what their headers say of the model."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from skipstone.checkpoint import files
+from skipstone.checkpoint.hub import labels
+from skipstone.checkpoint.hub.names import HubName
+from skipstone.checkpoint.hub.pending import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHT_FILES,
+    PendingModel,
+)
+from skipstone.checkpoint.hub.remote import Repository
+from skipstone.checkpoint.hub.stand_in import AssumedCheckpoint, StandIn, stand_in_for
+from skipstone.checkpoint.kinds import SENTENCE_MODULES, check_kind
+from skipstone.checkpoint.quantized import MANIFEST
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.safetensors import WEIGHTS, shard_names
+from skipstone.errors import ModelError
+
+
+class Selection(NamedTuple):
+    paths: list[str]  # Weights come last, so that having them all proves a download finished.
+    label: str | None = None  # Set for a GGUF model.
+
+
+def select_files(
+    repository: Repository, with_vision: bool, vet: Callable[[PendingModel], object]
+) -> Selection:
+    """Raises if the model cannot be read, or if `vet` does. It leaves nothing in the cache."""
+    present = repository.files
+    forms = [name for name in WEIGHT_FILES if name in present]
+    if repository.name.label or (not forms and labels.gguf_models(present)):
+        return _select_gguf(repository, vet)
+    with stand_in_for(repository) as stand_in:
+        if forms and forms[0] in ADAPTER_WEIGHTS:
+            return _select_adapter(repository, stand_in, forms[0], vet)
+        if not forms:
+            raise files.missing_file_error(repository.name.repo, WEIGHTS, present)
+        _require(repository, files.CONFIG)
+        stand_in.add(files.CONFIG)
+        config = files.read_config(stand_in.folder)
+        check_kind(repository.name.repo, config)
+        tokenizer = files.tokenizer_files(present)
+        if not tokenizer and files.SPECULATOR_KEY not in config:
+            raise files.missing_file_error(repository.name.repo, files.TOKENIZER, present)
+
+        index, shards = _find_shards(repository, stand_in, forms, with_vision)
+        manifest = [MANIFEST] if MANIFEST in present else []
+        if shards[0].endswith(".safetensors"):
+            for name in present.keys() & {MANIFEST, SENTENCE_MODULES}:
+                stand_in.add(name)
+            stand_in.add_headers(shards)
+            checkpoint = Checkpoint(stand_in.folder)
+        else:
+            checkpoint = AssumedCheckpoint(str(repository.name), config, _size(repository, shards))
+        paths = [files.CONFIG, *tokenizer, *files.extra_files(present), *manifest, *index, *shards]
+        vet(_pending(repository, repository.name, paths, checkpoint))
+    return Selection(paths)
+
+
+def _find_shards(
+    repository: Repository, stand_in: StandIn, forms: list[str], with_vision: bool
+) -> tuple[list[str], list[str]]:
+    """The index, if there is one, and the files of weights."""
+    for form in forms:
+        if not form.endswith(".index.json"):
+            return [], [form]
+        shards = shard_names(index := stand_in.add(form), with_vision)
+        if form != forms[-1] and repository.files.keys().isdisjoint(shards):
+            index.unlink()  # It is left over from another form of the weights.
+            continue
+        _require(repository, *shards or [WEIGHTS])
+        break
+    return [form], shards
+
+
+def _select_gguf(repository: Repository, vet: Callable[[PendingModel], object]) -> Selection:
+    from skipstone.checkpoint.gguf.folder import describe_gguf
+
+    asked = repository.name
+    model = labels.choose_gguf(list(repository.files), asked.label, asked.repo)
+    name, paths = HubName(asked.repo, model.label, asked.revision), list(model.files)
+    _require(repository, *paths)
+    size, first_size = _size(repository, paths), _size(repository, paths[:1])
+    with stand_in_for(repository):
+        with repository.open(paths[0]) as stream:
+            first = describe_gguf(stream, str(name), first_size)
+        # The other shards are taken to pack to their own size. The first may hold no tensors.
+        packed_bytes = first.weight_bytes + size - first_size
+        checkpoint = AssumedCheckpoint(str(name), first.config, size)
+        vet(_pending(repository, name, paths, checkpoint, packed_bytes=packed_bytes))
+    return Selection(paths, model.label)
+
+
+def _select_adapter(
+    repository: Repository, stand_in: StandIn, weights: str, vet: Callable[[PendingModel], object]
+) -> Selection:
+    _require(repository, ADAPTER_CONFIG)
+    base = files.read_json(stand_in.add(ADAPTER_CONFIG)).get("base_model_name_or_path")
+    present = repository.files
+    paths = [ADAPTER_CONFIG, *files.tokenizer_files(present), *files.extra_files(present), weights]
+    vet(_pending(repository, repository.name, paths, base=base if isinstance(base, str) else None))
+    return Selection(paths)
+
+
+def _pending(
+    repository: Repository,
+    name: HubName,
+    paths: list[str],
+    checkpoint: Checkpoint | None = None,
+    *,
+    packed_bytes: int | None = None,
+    base: str | None = None,
+) -> PendingModel:
+    return PendingModel(
+        name=str(name),
+        file_bytes=_size(repository, paths),
+        download_bytes=repository.missing_bytes(paths),
+        checkpoint=checkpoint,
+        packed_bytes=packed_bytes,
+        base=base,
+    )
+
+
+def _size(repository: Repository, paths: list[str]) -> int:
+    return sum(repository.files[path].size for path in paths)
+
+
+def _require(repository: Repository, *paths: str) -> None:
+    repo = repository.name.repo
+    for path in paths:
+        if path == files.CONFIG and path not in repository.files:
+            raise files.missing_file_error(repo, path, repository.files)
+        if path not in repository.files:
+            raise ModelError(f"{repo} lacks {path!r}, which it needs. Use another revision.")

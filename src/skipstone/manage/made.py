@@ -1,0 +1,68 @@
+"""What Skipstone has made in its own cache folder, and the model that each thing was made from."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from skipstone.checkpoint.derived import derived_folders, read_marker
+from skipstone.storage.atomic import PARTIAL
+from skipstone.storage.cache_dir import cache_dir
+
+_PACKED = re.compile(rf"[\w.-]*-[0-9a-f]{{12}}-\w+(\.safetensors|{re.escape(PARTIAL)})")
+_PACKED_HEADER = re.compile(rb'"checkpoint": ?"[0-9a-f]{32}"')
+_NOTES = (".source", ".sha256")
+
+
+@dataclass(frozen=True)
+class Made:
+    what: str
+    path: Path
+    nbytes: int
+    model: str  # The name of the model that it was made from, or its own path if that is unknown.
+    origin: Path | None  # That model's folder, or its first file.
+
+    @property
+    def notes(self) -> list[Path]:
+        """The small files that describe packed weights, and go with them."""
+        is_packed = self.path.suffix == ".safetensors" and not self.path.is_dir()
+        return [self.path.with_suffix(suffix) for suffix in _NOTES if is_packed]
+
+
+def made_files() -> list[Made]:
+    return [*_packed(), *_derived()]
+
+
+def _packed() -> Iterator[Made]:
+    for file in sorted(cache_dir().glob("*")):
+        with suppress(OSError):  # Another process may be replacing it.
+            if _is_packed(file):
+                what = "unfinished packed weights" if file.suffix == PARTIAL else "packed weights"
+                yield Made(what, file, file.stat().st_size, *_made_from(file))
+
+
+def _is_packed(file: Path) -> bool:
+    """The cache folder may be one that also holds the user's files."""
+    if not _PACKED.fullmatch(file.name) or file.is_symlink():
+        return False
+    with file.open("rb") as stream:
+        return bool(_PACKED_HEADER.search(stream.read(256)))
+
+
+def _made_from(packed: Path) -> tuple[str, Path | None]:
+    try:
+        folder = Path(os.fsdecode(packed.with_suffix(".source").read_bytes()))
+        marker = read_marker(folder)
+    except (OSError, ValueError):
+        return str(packed), None
+    return (marker.name, next(iter(marker.inputs), None)) if marker else (str(folder), folder)
+
+
+def _derived() -> Iterator[Made]:
+    for folder, marker in derived_folders():
+        with suppress(OSError):
+            nbytes = sum(path.lstat().st_size for path in folder.rglob("*"))
+            origin = next(iter(marker.inputs), None)
+            yield Made("config and tokenizer", folder, nbytes, marker.name, origin)

@@ -1,0 +1,41 @@
+"""Whether a stored model runs, as far as its config and headers show without loading it."""
+
+from typing import Literal, NamedTuple
+
+from skipstone.backends import registry
+from skipstone.backends.draft_plan import check_drafter_config
+from skipstone.checkpoint import files
+from skipstone.checkpoint.hub.describe import describe
+from skipstone.checkpoint.hub.pending import is_adapter
+from skipstone.errors import SkipstoneError
+from skipstone.load_options import LoadOptions
+from skipstone.manage.inventory import StoredModel
+
+
+class Status(NamedTuple):
+    format: str | None = None
+    quantization: str | None = None
+    runs: Literal["native", "torch", "drafter", "adapter"] | None = None
+    problem: str | None = None  # Why it does not run.
+
+
+def status_of(model: StoredModel) -> Status:
+    if model.problem or model.path is None:
+        return Status(problem=model.problem)
+    status = Status()
+    try:
+        if is_adapter(model.path):
+            return Status("peft", runs="adapter")
+        about = describe(model.path)
+        status = Status(about.format, about.quantization)
+        if files.SPECULATOR_KEY in about.config:
+            check_drafter_config(about.config)
+            return status._replace(runs="drafter")
+        native, torch = LoadOptions(backend="native"), LoadOptions(backend="torch")
+        if not registry.seems_runnable(about.config, native):
+            if registry.seems_runnable(about.config, torch):
+                return status._replace(runs="torch")
+            registry.choose_backend(about.config, native)  # It raises, and says why.
+        return status._replace(runs="native")
+    except SkipstoneError as error:
+        return status._replace(problem=str(error))
