@@ -1,4 +1,4 @@
-from tests.fuzz import folders, stores, texts
+from tests.fuzz import folders, gguf_files, stores, texts
 
 TARGETS = {
     target.__name__: target
@@ -17,6 +17,8 @@ TARGETS = {
         folders.hidden_states,
         folders.comparisons,
         folders.training_runs,
+        gguf_files.gguf_bytes,
+        gguf_files.gguf_settings,
         stores.ollama_manifests,
         stores.download_records,
     )

@@ -196,6 +196,19 @@ def test_ollamas_gemma3_is_scaled_as_the_original(tmp_path):
     assert unscaled["full_attention"]["rope_type"] == "default"
 
 
+def test_ollamas_gemma3_gets_a_template(tmp_path):
+    metadata = model_metadata("gemma3", LLAMA, **{"mm.tokens_per_image": 4})
+    file = write_gguf(tmp_path / "m.gguf", metadata | {"tokenizer.chat_template": None}, FIRST)
+    turns = zip(("system", "user", "assistant", "user"), ("S", " a ", "b", "c"), strict=True)
+    text = ChatTemplate.load(gguf_folder(file)).render(
+        [{"role": r, "content": c} for r, c in turns]
+    )
+    assert text == (
+        "<|im_start|><start_of_turn>user\nS\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
+        "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
+    )
+
+
 def test_ollamas_mistral3_has_its_own_keys(tmp_path):
     scaling = {"type": "yarn", "factor": 16.0, "original_context_length": 32, "beta_fast": 24.0}
     settings = {f"rope.scaling.{key}": value for key, value in scaling.items()}

@@ -16,14 +16,14 @@ from skipstone.checkpoint.gguf.header import Header, TensorInfo, read_header, un
 from skipstone.checkpoint.gguf.mapping import map_tensors
 from skipstone.checkpoint.gguf.rope import ReadVector
 from skipstone.checkpoint.gguf.shards import find_shards, open_file, read_shards, shard_count
-from skipstone.checkpoint.gguf.source import TENSOR_LIST
+from skipstone.checkpoint.gguf.source import FILE_TYPE_KEY, TENSOR_LIST
 from skipstone.checkpoint.gguf.unpack import BLOCK_TYPES
 from skipstone.checkpoint.gguf.variants import standardize
 from skipstone.checkpoint.gguf.vocabulary import Vocabulary, check_tokenizer
 from skipstone.errors import ModelError
 
 # Raise it whenever the same file would give another folder.
-VERSION = 1
+VERSION = 2
 
 
 class GgufSummary(NamedTuple):
@@ -85,7 +85,8 @@ def describe_gguf(stream: BinaryIO, name: str, size: int | None = None) -> GgufS
     The config is for checks and estimates: it lacks what only the tensors or other files can say.
     """
     header = standardize(read_header(stream, name, size))
-    return GgufSummary(_check(header, name), header.tensors, shard_count(header), _label(header))
+    config = _check(header, name)
+    return GgufSummary(config, header.tensors, shard_count(header), config[FILE_TYPE_KEY])
 
 
 def _label(header: Header) -> str:
@@ -116,7 +117,7 @@ def _check(header: Header, name: str, read: ReadVector | None = None) -> dict[st
         except NotImplementedError:
             raise unreadable_type_error(name, tensor, kind) from None
     map_tensors(config, header.tensors.values(), name)
-    return config
+    return config | {FILE_TYPE_KEY: _label(header)}
 
 
 def _read_vector(shards: Sequence[Path], info: TensorInfo) -> list[float]:

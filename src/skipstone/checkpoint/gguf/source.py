@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # In the derived folder: the header's list of tensors, so that no later start reads a header.
 TENSOR_LIST = "tensors.json"
+FILE_TYPE_KEY = "gguf_file_type"  # In its config.json: such as "Q4_K_M".
 _DEQUANTIZE_WEIGHTS = 2**22  # At a time, since the `gguf` package makes several copies.
 
 
@@ -43,6 +44,8 @@ class GgufSource(TensorSource):
             for name, (kind, shape, *place) in listed.items()
         )
         self._stored = map_tensors(config, infos, self._name)
+        if any(kind.lower() not in FLOAT_TYPES for kind, *_ in listed.values()):
+            self.quantization_name = config[FILE_TYPE_KEY]
 
     @staticmethod
     def find_files(folder: Path, with_vision: bool = False) -> list[Path]:

@@ -27,6 +27,19 @@ _TENSORS = {
 _GPT_OSS_TENSORS = {r"\.ffn_norm\.": ".post_attention_norm.", "_gate_up_": "_alternating_gate_up_"}
 _PRE = "tokenizer.ggml.pre"
 _LLAMA3_EOT_ID = 128_009
+# Gemma 3 has no system turn, so a system message opens the first of the user's.
+_GEMMA3_TEMPLATE = r"""
+{{- bos_token }}
+{%- set system = messages[:1] | selectattr('role', 'eq', 'system') | list %}
+{%- for message in messages[system | length :] %}
+    {%- if message.role != loop.cycle('user', 'assistant') %}
+        {{- raise_exception('Roles must alternate between user and assistant.') }}
+    {%- endif %}
+    {{- '<start_of_turn>' + loop.cycle('user', 'model') + '\n' }}
+    {{- system[0].content + '\n\n' if system and loop.first else '' }}
+    {{- message.content | trim + '<end_of_turn>\n' }}
+{%- endfor %}
+{{- '<start_of_turn>model\n' if add_generation_prompt else '' }}"""
 
 
 def standardize(header: Header) -> Header:
@@ -38,7 +51,7 @@ def standardize(header: Header) -> Header:
         renames = _TENSORS | _GPT_OSS_TENSORS
     architecture = metadata.get("general.architecture")
     if architecture == "gemma3" and _is_ollamas_gemma3(header):
-        _scale_gemma3(metadata)
+        _complete_gemma3(metadata)
     if architecture == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama":
         metadata["tokenizer.ggml.model"] = "gemma4"
     if metadata.get(_PRE, "") in ("", "default"):
@@ -65,8 +78,9 @@ def _is_ollamas_gemma3(header: Header) -> bool:
     )
 
 
-def _scale_gemma3(metadata: dict[str, Any]) -> None:
-    """Ollama leaves out the RoPE scaling of the sizes with a long context: 4B and up."""
+def _complete_gemma3(metadata: dict[str, Any]) -> None:
+    """Ollama leaves out the Jinja template, and the RoPE scaling of the sizes from 4B up."""
+    metadata.setdefault("tokenizer.chat_template", _GEMMA3_TEMPLATE)
     if metadata.get("gemma3.context_length") == 131_072:
         metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
 
