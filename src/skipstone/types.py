@@ -157,10 +157,22 @@ class ReplyMarkers:
     end_text: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """A LoRA adapter that a model has loaded."""
+
+    digest: str  # Of all in it that decides a result.
+    source: str  # From which another process can load it.
+    # The back end's own form of it, which lives for as long as a request or a name refers to it.
+    # It alone is not plain data.
+    weights: Any = field(default=None, compare=False, repr=False)
+
+
 class CacheKey(NamedTuple):
     """Everything beside the tokens that decides whether sequences may share keys and values."""
 
     salt: str | None = None
+    adapter: str | None = None  # Its digest.
 
 
 DEFAULT_CACHE_KEY = CacheKey()
@@ -172,19 +184,20 @@ class Request:
     prompt: Sequence[int]
     params: SamplingParams
     cache_salt: str | None = None  # Requests with different salts share no cached prefix.
+    adapter: Adapter | None = None
     priority: int = 0  # Lower goes first.
     probe: Probe | None = None
     markers: ReplyMarkers | None = None
     # Token sequences that the reply may not complete, made from `bad_words` by `check_request`.
     banned: Sequence[tuple[int, ...]] = ()
     heal: bool = False  # Token healing: a constraint may extend the last token of a raw prompt.
-    # The compiled constraint (`engine.grammar.Grammar`), set by `LoadedModel.check`. It alone is
+    # The compiled constraint (`engine.grammar.Grammar`), set by `LoadedModel.check`. It is
     # not plain data: an engine in another process compiles its own.
     grammar: Any = None
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.cache_salt)
+        return CacheKey(self.cache_salt, self.adapter.digest if self.adapter else None)
 
 
 @dataclass(frozen=True)

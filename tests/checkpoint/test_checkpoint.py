@@ -116,7 +116,7 @@ def test_a_config_saved_by_a_windows_editor_is_read(tmp_path, encoding):
         ("zero_to_fp32.py", "", "run its zero_to_fp32.py"),
         ("pytorch_model.bin", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model-Q8_0.gguf", "", "GGUF"),
-        ("adapter_config.json", "{}", "merge it"),
+        ("adapter_config.json", "{}", "adapter_model.safetensors"),
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("README.md", "", "has no model.safetensors"),
     ],

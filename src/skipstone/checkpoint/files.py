@@ -103,7 +103,9 @@ def missing_file_error(model: str, wanted: str, present: Collection[str]) -> Mod
     if wanted == TOKENIZER:
         remedy = "Load its tokenizer with transformers and call save_pretrained() to write one."
     elif "adapter_config.json" in present:
-        remedy = "It is an adapter: merge it into its base model, and use the result."
+        remedy = (
+            "It has an adapter's config, so it needs the adapter_model.safetensors that PEFT saves."
+        )
     elif foreign := foreign_files_error(model, present):
         return foreign
     elif ".safetensors" not in suffixes and ".gguf" in suffixes:

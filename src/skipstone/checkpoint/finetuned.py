@@ -20,10 +20,11 @@ def unwrap(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The tensors under the names that they had before the model was wrapped for training."""
     if _has_adapter(tensors):  # Left as it is, so that it cannot run without its adapter.
         return dict(tensors)
-    return {
-        _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name)): stored
-        for name, stored in tensors.items()
-    }
+    return {unwrapped_name(name): stored for name, stored in tensors.items()}
+
+
+def unwrapped_name(name: str) -> str:
+    return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
 
 
 def with_one_model_prefix(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -11,6 +11,7 @@ from skipstone.checkpoint.files import read_config, read_generation_config
 from skipstone.checkpoint.fingerprint import fingerprint
 from skipstone.checkpoint.gguf.source import GgufSource
 from skipstone.checkpoint.kinds import check_head, check_kind
+from skipstone.checkpoint.merged import MergedSource, describe_base, merged_parts
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.quantized import QuantizedSource
@@ -51,7 +52,7 @@ class Checkpoint:
         self.config = self._stated_config = read_config(self.folder)
         check_kind(self.name, self.config)
         self.generation_config = self._read_generation_config()
-        self.tensors = source_for(self.folder)(self.folder, self.config)
+        self.tensors = self._open_tensors()
         if self.tensors.has("model.embed_tokens.weight") and not self.tensors.has("lm_head.weight"):
             check_head(self.name, self.config, self.folder)
         # As in transformers, a head that differs from the embedding is used whatever config says.
@@ -85,6 +86,13 @@ class Checkpoint:
     def tensor(self, name: str) -> "NDArray[Any]":
         """A copy of a whole tensor in its stored float type, or dequantized to float32."""
         return self.tensors.read(Tensor(name, self.tensors.shape(name)))
+
+    def _open_tensors(self) -> TensorSource:
+        if (parts := merged_parts(self.folder)) is None:
+            return source_for(self.folder)(self.folder, self.config)
+        base, adapter = Checkpoint(parts[0]), parts[1]
+        described = describe_base(base.name, base.config, base.tensors)
+        return MergedSource(self.folder, adapter, described, base.tensors)
 
     def _read_generation_config(self) -> dict[str, Any]:
         settings = read_generation_config(self.folder)

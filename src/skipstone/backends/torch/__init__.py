@@ -9,6 +9,8 @@ from typing import Any
 from skipstone.backends.memory import MemoryEstimate
 from skipstone.backends.protocol import Backend
 from skipstone.checkpoint.gguf.config import is_gguf
+from skipstone.checkpoint.merged import MergedSource
+from skipstone.checkpoint.peft.config import MERGE_WITH_PEFT
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.errors import ConfigError, ModelError
@@ -47,6 +49,11 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
 def load(
     checkpoint: Checkpoint, options: LoadOptions, drafter: Checkpoint | None, progress: Progress
 ) -> Backend:
+    if isinstance(checkpoint.tensors, MergedSource):
+        raise ConfigError(
+            f"{checkpoint.name} has a LoRA adapter, which only the native back end applies, and "
+            f"this model would run on PyTorch. {MERGE_WITH_PEFT}"
+        )
     if checkpoint.tensors.quantization:
         raise ConfigError(
             f"{checkpoint.folder} is quantized, and only the native back end runs such a folder. "

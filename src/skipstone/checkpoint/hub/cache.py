@@ -10,8 +10,9 @@ from pathlib import Path
 from skipstone.checkpoint import files
 from skipstone.checkpoint.hub.labels import gguf_models, gguf_paths_in, with_label
 from skipstone.checkpoint.hub.names import MAIN, HubName, parse_hub_name
-from skipstone.checkpoint.hub.pending import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_file
+from skipstone.checkpoint.hub.pending import weight_file
 from skipstone.checkpoint.hub.record import DownloadRecord
+from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.reader import source_for
 from skipstone.errors import ModelError
 

@@ -11,6 +11,7 @@ from skipstone.checkpoint.gguf.config import is_gguf
 from skipstone.checkpoint.gguf.shards import find_shards
 from skipstone.checkpoint.hub.labels import quantization_label
 from skipstone.checkpoint.kinds import check_kind
+from skipstone.checkpoint.merged import merged_parts
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.quantized import MANIFEST, Manifest
 from skipstone.checkpoint.reader import source_for
@@ -36,6 +37,8 @@ def describe(path: Path) -> Description:
         if not path.is_dir():
             stat = path.stat()
             return _describe_gguf(path, stat.st_size, stat.st_mtime_ns)
+        if parts := merged_parts(path):
+            return describe(parts[0])
         marker, config = read_marker(path), read_config(path)
         if marker and is_gguf(config):
             return describe(marker.inputs[0])

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skipstone.checkpoint.files import names_in
+from skipstone.checkpoint.peft.files import ADAPTER_WEIGHTS
 from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.quantized import QUANTIZED_WEIGHTS
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import INDEX, WEIGHTS
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # The first of these that a repository has is used.
 WEIGHT_FILES = (QUANTIZED_WEIGHTS, WEIGHTS, INDEX, *PickleSource.MARKERS, *ADAPTER_WEIGHTS)
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from skipstone.checkpoint import files
+from skipstone.checkpoint.derived import display_name
 from skipstone.checkpoint.finetuned import latest_checkpoint
 from skipstone.checkpoint.gguf.shards import shard_names
 from skipstone.checkpoint.hub import cache, labels, ollama
+from skipstone.checkpoint.hub.adapters import another_base, named_base, split_adapted
 from skipstone.checkpoint.hub.names import (
     HubName,
     LocalName,
@@ -19,7 +21,9 @@ from skipstone.checkpoint.hub.names import (
     parse_name,
     parse_ollama_name,
 )
-from skipstone.checkpoint.hub.pending import PendingModel, weight_file
+from skipstone.checkpoint.hub.pending import PendingModel, is_adapter, weight_file
+from skipstone.checkpoint.merged_folder import merged_folder
+from skipstone.checkpoint.peft.files import ADAPTER_WEIGHTS, AdapterFiles
 from skipstone.errors import ModelError
 from skipstone.types import Progress
 
@@ -40,6 +44,13 @@ def resolve_model(
     sees its configuration, and `vet` its headers and sizes too. Either may raise, before any
     weights are downloaded. A multimodal model's vision encoder is downloaded only `with_vision`.
     """
+
+    def resolve(base: Name) -> Path:
+        return resolve_model(base, progress, check, with_vision, vet=vet)
+
+    if parts := split_adapted(name_or_path):
+        adapter = fetch_adapter(parts[1], progress)  # First, since it is the smaller.
+        return _merge(resolve(parts[0]), adapter)
     name = parse_name(name_or_path)
     if isinstance(name, OllamaName):
         return _ollama_folder(ollama.OllamaModel.find(name))
@@ -51,7 +62,15 @@ def resolve_model(
             vet(pending)
 
     path = fetch(name_or_path, progress, vet_all, with_vision)
+    if path.is_dir() and is_adapter(path):
+        return _merge_with_named_base(AdapterFiles.find(path), resolve)
     if path.is_dir():
+        if any((path / file).is_file() for file in ADAPTER_WEIGHTS):
+            _warn_once(
+                path,
+                f"{path} also holds an adapter, which is left out, since the weights beside it "
+                f"usually include it. To apply it, give the model as {path}+{path}.",
+            )
         return path
     from skipstone.checkpoint.gguf.folder import gguf_folder
 
@@ -85,6 +104,27 @@ def fetch(
     return download_model(repository, progress, vet, with_vision)
 
 
+def fetch_adapter(name_or_path: Name, progress: Progress | None = None) -> AdapterFiles:
+    """The files of an adapter in a folder or on the Hub, without its base."""
+    name = parse_name(name_or_path)
+    if isinstance(name, LocalName):
+        return AdapterFiles.find(name.path)
+
+    def refuse_models(pending: PendingModel) -> None:
+        if pending.checkpoint:
+            raise ModelError(f"{name} is a whole model. Name a repository with only an adapter.")
+
+    return AdapterFiles.find(fetch(name_or_path, progress, refuse_models))
+
+
+def pinned_adapter_name(name_or_path: Name) -> str:
+    """As `pinned_name`, for an adapter without its base."""
+    folder = fetch_adapter(name_or_path).config.parent
+    return str(
+        cache.name_in_cache(folder) if isinstance(parse_name(name_or_path), HubName) else folder
+    )
+
+
 def locate(name_or_path: Name) -> Path | None:
     """As `fetch`, but None for a model that would have to be downloaded."""
     name = parse_name(name_or_path)
@@ -115,11 +155,16 @@ def local_model(name: LocalName) -> Path:
 
 def pinned_name(name_or_path: Name) -> str:
     """A name that means the same files on a node with another working folder or an older cache."""
+    if parts := split_adapted(name_or_path):
+        return f"{pinned_name(parts[0])}+{pinned_adapter_name(parts[1])}"
     name = parse_name(name_or_path)
     if isinstance(name, OllamaName):
         return str(name)
     path = fetch(name_or_path)
-    return str(cache.name_in_cache(path) if isinstance(name, HubName) else path)
+    pinned = str(cache.name_in_cache(path) if isinstance(name, HubName) else path)
+    if path.is_dir() and is_adapter(path):
+        return f"{pinned_name(named_base(AdapterFiles.find(path)))}+{pinned}"
+    return pinned
 
 
 def fetch_code(folder: Path, config: Mapping[str, Any]) -> None:
@@ -134,6 +179,27 @@ def fetch_code(folder: Path, config: Mapping[str, Any]) -> None:
         from skipstone.checkpoint.hub.remote import Repository
 
         download_code(Repository.look_up(name), last=modules)
+
+
+def _merge_with_named_base(adapter: AdapterFiles, resolve: Callable[[Name], Path]) -> Path:
+    name, folder = named_base(adapter), adapter.config.parent
+    try:
+        # Adapters that name each other as bases would never end.
+        if split_adapted(name) or ((path := locate(name)) and path.is_dir() and is_adapter(path)):
+            raise ModelError("That is an adapter too.")
+        base = resolve(name)
+    except ModelError as error:
+        raise ModelError(
+            f"The adapter in {folder} was trained on {str(name)!r:.200}, which cannot be loaded. "
+            f"{error} {another_base(folder)}"
+        ) from error
+    return _merge(base, adapter)
+
+
+def _merge(base: Path, adapter: AdapterFiles) -> Path:
+    parts = (base, adapter.config.parent)
+    names = (cache.name_in_cache(part) or display_name(part.resolve()) for part in parts)
+    return merged_folder(base, adapter, "+".join(map(str, names)))
 
 
 def _gguf_name(path: Path) -> str:

@@ -6,15 +6,11 @@ from typing import NamedTuple
 from skipstone.checkpoint import files
 from skipstone.checkpoint.hub import labels
 from skipstone.checkpoint.hub.names import HubName
-from skipstone.checkpoint.hub.pending import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    WEIGHT_FILES,
-    PendingModel,
-)
+from skipstone.checkpoint.hub.pending import WEIGHT_FILES, PendingModel
 from skipstone.checkpoint.hub.remote import Repository
 from skipstone.checkpoint.hub.stand_in import AssumedCheckpoint, StandIn, stand_in_for
 from skipstone.checkpoint.kinds import SENTENCE_MODULES, check_kind
+from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.quantized import MANIFEST
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import WEIGHTS, shard_names

@@ -1,0 +1,1 @@
+"""Reading LoRA adapters as PEFT saves them."""
