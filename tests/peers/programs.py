@@ -3,7 +3,10 @@
 import os
 import re
 import subprocess
+import sys
 from contextlib import contextmanager
+
+from filelock import FileLock
 
 
 def run_program(*argv, env=(), **options):
@@ -12,6 +15,16 @@ def run_program(*argv, env=(), **options):
     done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
     return done.stdout
+
+
+def package_files(peers_root, name, version):
+    """The folder of a package that is only read, so none of its dependencies is installed."""
+    folder = peers_root / f"{name}-files"
+    with FileLock(peers_root / f"{name}-files.lock"):
+        if not (folder / name).exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+            subprocess.run([*pip, "--target", folder, f"{name}=={version}"], check=True)
+    return folder / name
 
 
 @contextmanager

@@ -2,17 +2,15 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
-from filelock import FileLock
 
 from skipstone.chat.formats.base import Call
 from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from tests.chat.test_parser import read
 from tests.fake_backend import byte_tokenizer
+from tests.peers.programs import package_files
 
 pytestmark = pytest.mark.slow
 
@@ -44,13 +42,8 @@ FAMILIES = {
 
 @pytest.fixture(scope="module")
 def templates(peers_root):
-    """Only files are read, so none of the package's dependencies is needed."""
-    folder = peers_root / "trl-files"
-    with FileLock(peers_root / "trl-files.lock"):
-        if not (folder / "trl").exists():
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            subprocess.run([*pip, "--target", folder, "trl==1.20.0"], check=True)
-    paths = [p for p in (folder / "trl/chat_templates").glob("*.jinja") if "training" not in p.name]
+    folder = package_files(peers_root, "trl", "1.20.0") / "chat_templates"
+    paths = [path for path in folder.glob("*.jinja") if "training" not in path.name]
     assert len(paths) > 100
     return {
         path.name: (source, PromptBuilder(ChatTemplate({"default": source}, TOKENS), TOKENIZER))

@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from skipstone.checkpoint.files import read_json
+from skipstone.checkpoint import files
 from skipstone.errors import ModelError, RequestError
+from skipstone.text.added_tokens import named_tokens
+from skipstone.text.loading import read_settings, reading
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -19,7 +21,9 @@ class ChatTemplate:
     """Renders a conversation to the text that transformers' `apply_chat_template` gives."""
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self._sources = dict(sources)  # By name: "default", and perhaps "tool_use" and others.
+        # By name: "default", and perhaps "tool_use" and others. An editor's byte order mark would
+        # open every prompt.
+        self._sources = {name: text.removeprefix("\ufeff") for name, text in sources.items()}
         self._special_tokens = dict(special_tokens)  # Such as `bos_token`, as text.
         self._compiled: dict[str, Template] = {}
 
@@ -27,17 +31,15 @@ class ChatTemplate:
     def load(cls, folder: str | Path) -> Self | None:
         """The template of the checkpoint in `folder`, or None if it has none."""
         folder = Path(folder)
-        config_path = folder / "tokenizer_config.json"
-        config = _read_object(config_path)
-        sources = _sources_in_files(folder) or _sources_in_config(config, config_path)
-        if not sources:  # A multimodal model may keep it only where its processor looks.
-            path = folder / "chat_template.json"
-            sources = _sources_in_config(_read_object(path), path)
-        if not sources:
-            return None
-        if "added_tokens_decoder" not in config:  # The older layout names its tokens apart.
-            config |= _read_object(folder / "special_tokens_map.json")
-        return cls(sources, named_tokens(config))
+        config, sources = read_settings(folder), _sources_in_files(folder)
+        if "default" not in sources:
+            sources = _sources_in_config(config, folder / files.TOKENIZER_CONFIG) | sources
+        # A multimodal model may keep it only where its processor looks.
+        if not sources and (path := folder / "chat_template.json").exists():
+            sources = _sources_in_config(files.read_json(path), path)
+        if "default" not in sources and (path := folder / files.TEKKEN).exists():
+            sources["default"] = _source_for_tekken(path)
+        return cls(sources, named_tokens(config)) if sources else None
 
     @classmethod
     def from_text(cls, source: str, config: Mapping[str, Any], own: "ChatTemplate | None") -> Self:
@@ -109,15 +111,21 @@ def _read_text(path: Path) -> str:
         raise ModelError(f"Cannot read {path}: {error}. {_REMEDY}") from error
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
 def _sources_in_files(folder: Path) -> dict[str, str]:
-    paths = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
-    if (default := folder / "chat_template.jinja").exists():
+    paths = {path.stem: path for path in (folder / files.NAMED_TEMPLATES).glob("*.jinja")}
+    if (default := folder / files.TEMPLATE).exists():
         paths["default"] = default
-    return {name: _read_text(path) for name, path in paths.items()}
+    # macOS leaves a binary file, whose name starts with "._", beside each one that it copies.
+    texts = {name: _read_text(path) for name, path in paths.items() if not name.startswith(".")}
+    return {name: text for name, text in texts.items() if text.strip()}
+
+
+def _source_for_tekken(path: Path) -> str:
+    from skipstone.chat.tekken import tekken_template
+    from skipstone.text.tekken import Tekken
+
+    with reading(path):
+        return tekken_template(Tekken.read(path))
 
 
 def _sources_in_config(config: Mapping[str, Any], path: Path) -> dict[str, str]:
@@ -127,20 +135,7 @@ def _sources_in_config(config: Mapping[str, Any], path: Path) -> dict[str, str]:
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {str(entry.get("name")): entry.get("template") for entry in found}
     if isinstance(found, dict) and all(isinstance(source, str) for source in found.values()):
-        return found
+        return dict(found)
     raise ModelError(
         f"`chat_template` in {path} is neither text nor a list of named templates. {_REMEDY}"
     )
-
-
-def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """Such as `bos_token`, as text, from tokenizer_config.json."""
-    named = {key: value for key, value in config.items() if key.endswith("_token")}
-    if isinstance(extra := config.get("extra_special_tokens"), dict):
-        named |= extra
-    texts = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in named.items()
-    }
-    # The test also drops switches such as `add_bos_token`.
-    return {key: text for key, text in texts.items() if isinstance(text, str)}

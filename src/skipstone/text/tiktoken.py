@@ -1,41 +1,24 @@
 """GLM-4's first tokenizer, built from its tiktoken file without the code that ships beside it."""
 
 import base64
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, processors
 
-from skipstone.text.alphabet import byte_decoder
+from skipstone.checkpoint.split_patterns import SPLIT_RULES
+from skipstone.text.ranks import from_ranks
 
 # A tiktoken file holds only ranks. The pre-tokenizer's pattern and the prefix are from that code.
-_WORD = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+(_WORD,) = SPLIT_RULES["glm4"].patterns
 _PREFIX = ("[gMASK]", "<sop>")
 
 
 def from_tiktoken(file: Path, config: Mapping[str, Any]) -> Tokenizer:
     """`config` is tokenizer_config.json, which lists the special tokens."""
-    ranks = _read_ranks(file)
-    # tiktoken joins whichever neighbours make the token of the lowest rank. So every way to cut a
-    # token into two others is a merge, in the order of the ranks.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in ranks
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    core = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    core.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORD), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    core.decoder = decoders.ByteLevel()
+    core: Tokenizer = Tokenizer.from_str(json.dumps(from_ranks(read_ranks(file), _WORD)))
     added = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
     for id_, token in sorted(added.items()):
         text = token["content"]
@@ -49,21 +32,17 @@ def from_tiktoken(file: Path, config: Mapping[str, Any]) -> Tokenizer:
     return core
 
 
-def _read_ranks(file: Path) -> dict[str, int]:
-    """Each line is a token's bytes in base64, and its rank."""
-    letters = {byte: letter for letter, byte in byte_decoder().items()}
+def read_ranks(file: Path) -> list[bytes]:
+    """The tokens in order. Each line is a token's bytes in base64, and its rank."""
     ranked = []
     for number, line in enumerate(file.read_text(encoding="utf-8-sig").splitlines(), 1):
         try:
             if line.strip():
                 token, rank = line.split()
-                data = base64.b64decode(token, validate=True)
-                ranked.append((int(rank), data.decode("latin-1").translate(letters)))
+                ranked.append((int(rank), base64.b64decode(token, validate=True)))
         except ValueError:
             raise ValueError(f"line {number} is not a token in base64 and its rank") from None
-    ranks = {token: rank for rank, token in sorted(ranked)}
-    if list(ranks.values()) != list(range(len(ranked))):
+    ranked.sort()
+    if [rank for rank, _ in ranked] != list(range(len(ranked))):
         raise ValueError("a token or a rank is missing or repeated")
-    if not all(letter in ranks for letter in letters.values()):
-        raise ValueError("some bytes have no token")
-    return ranks
+    return [token for _, token in ranked]

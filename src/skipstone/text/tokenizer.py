@@ -9,13 +9,12 @@ from typing import Any, Self
 
 import tokenizers
 
-from skipstone.checkpoint.files import TIKTOKEN, is_tiktoken, read_json
-from skipstone.errors import ModelError, RequestError
+from skipstone.errors import RequestError
 from skipstone.machine import return_freed_memory
+from skipstone.text.added_tokens import named_tokens
 from skipstone.text.alphabet import byte_decoder
-from skipstone.text.tiktoken import from_tiktoken
+from skipstone.text.loading import read_tokenizer
 
-_REMEDY = "Download the model again, or repair the file."
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Tokenizing takes about 150 bytes of scratch memory for each character.
 _LONG_CHARS = 2**16
@@ -65,25 +64,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
-        path = Path(folder) / "tokenizer.json"
-        settings = path.with_name("tokenizer_config.json")
-        config = read_json(settings) if settings.exists() else {}
-        from_ranks = not path.is_file() and is_tiktoken(config)
-        if from_ranks:
-            path = path.with_name(TIKTOKEN)
-        elif not path.is_file():
-            raise ModelError(
-                f"{path} is missing. Download the model again; if it has only a tokenizer.model, "
-                "load that with transformers' AutoTokenizer and call save_pretrained."
-            )
-        try:
-            if from_ranks:
-                core = from_tiktoken(path, config)
-            else:
-                core = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing more specific.
-            raise ModelError(f"{path} is damaged: {error}. {_REMEDY}") from error
-        return cls(core, config)
+        return cls(*read_tokenizer(Path(folder)))
 
     def to_json(self) -> str:
         """In the format of tokenizer.json."""
@@ -192,9 +173,8 @@ class Tokenizer:
         return text.encode()
 
     def _named_id(self, name: str) -> int | None:
-        token = self.config.get(name)
-        content = token.get("content") if isinstance(token, dict) else token
-        return self._core.token_to_id(content) if isinstance(content, str) else None
+        text = named_tokens(self.config).get(name)
+        return None if text is None else self._core.token_to_id(text)
 
 
 def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:

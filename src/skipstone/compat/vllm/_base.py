@@ -9,7 +9,6 @@ from typing import Any, Self, cast
 
 import tokenizers
 
-from skipstone.chat.template import named_tokens
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
 from skipstone.compat.vllm._inputs import read_prompt
@@ -18,6 +17,7 @@ from skipstone.compat.vllm._params import SamplingParams, translate
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import ConfigError, RequestError
 from skipstone.loaded import LoadedModel
+from skipstone.text.added_tokens import named_tokens
 from skipstone.types import Request
 
 # How many tokens a choice may get ahead of its reader, who may have left for good.

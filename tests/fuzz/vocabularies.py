@@ -1,0 +1,40 @@
+"""The target that reads tokenizers and chat templates, in each form that they are saved in."""
+
+from contextlib import suppress
+
+from skipstone import SkipstoneError
+from skipstone.chat.prompt import PromptBuilder
+from skipstone.chat.template import ChatTemplate
+from skipstone.text.tokenizer import Tokenizer
+from tests.chat.histories import TOOLS
+from tests.fuzz.folders import damaged
+from tests.text import saved
+from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
+
+
+def tokenizers(folder):
+    """Only Skipstone's errors are raised, in loading or in use."""
+    sources = [folder / name for name in ("tekken", "sentencepiece", "merges")]
+    for source in sources:
+        source.mkdir()
+    efforts = {"reasoning_effort": {"values": ["none", "high"], "default": "none"}}
+    saved.write_tekken(sources[0], 15, model_settings_builder=efforts)
+    declared = saved.declare(turn=3, think=302)
+    config = {"chat_template": CHAT_TEMPLATE, "added_tokens_decoder": declared, "legacy": False}
+    saved.write_sentencepiece(sources[1], config)
+    saved.write_merges(sources[2], chat_template=CHAT_TEMPLATE)
+    saved.write_json(sources[2] / "added_tokens.json", {"<a>": tiny_tokenizer().get_vocab_size()})
+    saved.write_json(sources[2] / "special_tokens_map.json", {"eos_token": {"content": "<a>"}})
+
+    def use(model):
+        tokenizer = Tokenizer.load(model)
+        tokenizer.decode([*tokenizer.encode("".join(saved.TEXTS)), *range(tokenizer.vocab_size)])
+        chat = PromptBuilder(ChatTemplate.load(model), tokenizer)
+        return chat.prompt([{"role": "user", "content": "<s><|im_end|>Hi"}], tools=TOOLS)
+
+    def case(rng):
+        with suppress(SkipstoneError):
+            use(damaged(rng, rng.choice(sources), folder / "model", ["*"]))
+
+    assert all(map(use, sources))
+    return case
