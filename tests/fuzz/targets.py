@@ -1,4 +1,4 @@
-from tests.fuzz import folders, gguf_files, stores, texts
+from tests.fuzz import folders, gguf_files, stores, texts, vocabularies
 
 TARGETS = {
     target.__name__: target
@@ -19,6 +19,7 @@ TARGETS = {
         folders.training_runs,
         gguf_files.gguf_bytes,
         gguf_files.gguf_settings,
+        vocabularies.tokenizers,
         stores.ollama_manifests,
         stores.download_records,
     )

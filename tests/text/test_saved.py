@@ -173,7 +173,7 @@ def weights(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda folder: write_tekken(folder, 11),
+        lambda folder: write_tekken(folder, 7),
         lambda folder: write_merges(folder, chat_template=CHAT_TEMPLATE),
         lambda folder: write_sentencepiece(folder, {"chat_template": CHAT_TEMPLATE}),
     ],

@@ -4,6 +4,7 @@ import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -107,6 +108,8 @@ def check_request(
     salt = request.cache_salt
     if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
         raise _invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)
+    if tokenizer.vocab_size > vocab_size:
+        _check_embedded(request, tokenizer, vocab_size)
     return replace(
         request,
         prompt=check_token_ids("prompt", request.prompt, vocab_size),
@@ -118,6 +121,21 @@ def check_request(
 
 def all_stop_token_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
     return frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
+
+
+def _check_embedded(request: Request, tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Name a token that the request needs, if only the tokenizer was given it."""
+    needed = [request.prompt]
+    if thinking := request.markers and request.markers.thinking:
+        needed += [*thinking.endings, thinking.forced_opening, thinking.answer_header]
+    for token in chain.from_iterable(needed):
+        if type(token) is int and vocab_size <= token < tokenizer.vocab_size:
+            raise RequestError(
+                f"The prompt needs the token {tokenizer.token_text(token)!r:.80} (id {token}), but "
+                f"the model's embedding has only {vocab_size} rows. Leave that token out, or save "
+                "the model again after `resize_token_embeddings(len(tokenizer))`.",
+                "prompt",
+            )
 
 
 def _check_lengths(params: SamplingParams, prompt_len: int, max_model_len: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 
 import tokenizers
 
+from skipstone.checkpoint.files import TOKENIZER
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
 from skipstone.compat.vllm._inputs import read_prompt
@@ -67,9 +68,11 @@ class EngineBase:
             raise ConfigError(
                 "The tokenizer that vLLM gives is transformers'. Run `pip install transformers`."
             ) from error
-        if "auto_map" in self._model.tokenizer.config:  # Its class is in the model's own code.
+        folder = resolve_model(self._name)
+        # Otherwise transformers would need the model's own code, or another package.
+        if "auto_map" in self._model.tokenizer.config or not (folder / TOKENIZER).exists():
             return _for_transformers(self._model)
-        return AutoTokenizer.from_pretrained(resolve_model(self._name), trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def _default_params(self) -> SamplingParams:
         defaults = asdict(self._model.defaults) if self._use_model_defaults else {}
