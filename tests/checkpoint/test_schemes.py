@@ -53,7 +53,7 @@ SCHEMES = {
     "gptq-desc-act": (partial(gptq, desc_act=True), "GPTQ with desc_act"),
     "gptq-sym-desc-act": (partial(gptq, desc_act=True, sym=True), "GPTQ with desc_act"),
     "gptq-dynamic": (
-        partial(gptq, sym=True, mlp={"bits": 8, "group_size": 48, "sym": False}),
+        partial(gptq, sym=True, mlp={"bits": 8, "group_size": 64, "sym": False}),
         None,
     ),
     **{f"packed-{bits}": (packed(num_bits=bits, group_size=32), None) for bits in range(2, 9)},

@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 from skipstone import ModelError
+from skipstone.backends.registry import choose_backend
+from skipstone.checkpoint.files import read_config
 from skipstone.checkpoint.multimodal import is_vision_tensor, text_name
 from skipstone.graph import ops
 from skipstone.graph.plan import make_plan
+from skipstone.load_options import LoadOptions
 from skipstone.models.architectures import build_graph
 from skipstone.models.blocks import FULL, SLIDING
 from skipstone.models.qwen3_5 import LINEAR
@@ -66,8 +69,15 @@ PUBLISHED = {
         "mistral", 4096, 14336, 32, 32, 8, 32768, 32768,
         rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None,
     ),
+    "Mistral-Nemo-Base-2407": sizes(
+        "mistral", 5120, 14336, 40, 32, 8, 131072, 128000,
+        head_dim=128, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None,
+    ),
     "Devstral-Small-2-24B": {
         "model_type": "mistral3",
+        "quantization_config": {
+            "quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None,
+        },
         "tie_word_embeddings": False,
         "text_config": sizes(
             "ministral3", 5120, 32768, 40, 32, 8, 131072, 393216,
@@ -81,6 +91,12 @@ PUBLISHED = {
     "Qwen3-0.6B": sizes(
         "qwen3", 1024, 3072, 28, 16, 8, 151936, 40960,
         head_dim=128, rope_theta=1000000, rope_scaling=None, tie_word_embeddings=True,
+    ),
+    "Qwen3-30B-A3B-FP8": sizes(
+        "qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 40960,
+        head_dim=128, rope_theta=1e6, num_experts=128, num_experts_per_tok=8,
+        moe_intermediate_size=768, norm_topk_prob=True,
+        quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
     ),
     "Qwen3.5-0.8B": {
         "model_type": "qwen3_5",
@@ -137,6 +153,12 @@ def by_layer(shapes):
         if ".experts." in name:
             experts[name.partition(".experts.")[0]] += math.prod(shape)
     return {name: shape for name, shape in shapes.items() if ".experts." not in name}, experts
+
+
+@pytest.mark.parametrize("name", [n for n in PUBLISHED if "quantization_config" in PUBLISHED[n]])
+def test_a_model_that_is_published_in_fp8_is_accepted(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    assert choose_backend(read_config(tmp_path), LoadOptions()).backend == "native"
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

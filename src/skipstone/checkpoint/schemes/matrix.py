@@ -135,13 +135,16 @@ class CodedMatrix(ABC):
         return matrix._replace(min_scales=scales, min_multipliers=zero_points)
 
     def read_floats(self, rows: range) -> Array:
-        if self.format:
-            return self.read_blocks(rows).dequantize()
-        groups = self._input_groups()
-        weights: Array = self.values()[self.codes(rows)]
-        if self.has_zero_points:
-            weights -= self.zero_points(rows).take(groups, axis=1)
-        weights *= self._finite_scales(rows).astype("float32").take(groups, axis=1)
+        import numpy as np
+
+        with np.errstate(over="ignore", invalid="ignore"):  # Packing refuses what is not finite.
+            if self.format:
+                return self.read_blocks(rows).dequantize()
+            groups = self._input_groups()
+            weights: Array = self.values()[self.codes(rows)]
+            if self.has_zero_points:
+                weights -= self.zero_points(rows).take(groups, axis=1)
+            weights *= self._finite_scales(rows).astype("float32").take(groups, axis=1)
         return weights
 
     def _input_groups(self) -> Array:
