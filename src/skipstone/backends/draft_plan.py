@@ -83,7 +83,7 @@ def plan_drafter(drafter: Checkpoint, target: Checkpoint, target_plan: Plan) -> 
 
 def wrong_target_error(drafter: Checkpoint, reason: str) -> ModelError:
     return ModelError(
-        f"The drafter in {drafter.folder} was made for another model: {reason}. Choose a drafter "
+        f"The drafter in {drafter.name} was made for another model: {reason}. Choose a drafter "
         'for this one, or speculate with "auto".'
     )
 

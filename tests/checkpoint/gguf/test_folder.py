@@ -81,12 +81,13 @@ def test_a_marker_outside_the_cache_names_no_file(tmp_path):
 
 def test_templates_and_sampling_defaults_and_their_overrides(tmp_path):
     metadata = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    metadata["general.sampling.top_p"] = 1.5
     metadata |= {"tokenizer.chat_template": "{{ bos_token }}", "tokenizer.chat_templates": ["a"]}
     metadata |= {"tokenizer.chat_template.tool_use": "{{ 'tools' }}"}
     folder = gguf_folder(file := write_llama(tmp_path / "m.gguf", metadata))
     template, defaults = ChatTemplate.load(folder), Checkpoint(folder).generation_config
     assert (template.render([]), template.render([], tools=[])) == ("<|im_start|>", "tools")
-    assert (defaults["temperature"], defaults["top_k"]) == (0.6, 20)
+    assert (defaults["temperature"], defaults["top_k"], defaults["top_p"]) == (0.6, 20, 1)
 
     folder = gguf_folder(file, name="mine", chat_template="{{ 1 }}", generation={"top_k": 5})
     model = Checkpoint(folder)
@@ -184,8 +185,8 @@ def config_of(tmp_path, architecture, tensors=(), **settings):
     return config
 
 
-def test_ollamas_gemma3_is_scaled_as_the_original(tmp_path):
-    settings = {"context_length": 131_072, "attention.sliding_window": 8, "rope.freq_base": None}
+def test_ollamas_gemma3_is_corrected_as_ollama_corrects_it(tmp_path):
+    settings = {"block_count": 34, "attention.sliding_window": 8, "rope.freq_base": None}
     own = {"rope.local.freq_base": 500.0, "rope.global.freq_base": 9000.0}
     vision = {"v.blk.0.attn_q.weight": np.ones(4, "f4"), "mm.input_projection": np.ones(4, "f4")}
     assert config_of(tmp_path, "gemma3", vision, **settings, **own)["rope_parameters"] == {
@@ -194,6 +195,11 @@ def test_ollamas_gemma3_is_scaled_as_the_original(tmp_path):
     }
     unscaled = config_of(tmp_path, "gemma3", **settings)["rope_parameters"]
     assert unscaled["full_attention"]["rope_type"] == "default"
+    smallest = settings | own | {"block_count": 26, "final_logit_softcapping": 30.0}
+    assert config_of(tmp_path, "gemma3", **smallest)["rope_parameters"]["full_attention"] == {
+        "rope_type": "default",
+        "rope_theta": 9000,
+    }
 
 
 def test_ollamas_gemma3_gets_a_template(tmp_path):

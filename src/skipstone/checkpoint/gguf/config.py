@@ -14,8 +14,7 @@ _GEMMA3_27B_LAYERS = 62
 _MAX_VALUE_HEADS = 1024  # Qwen3.5 has at most 64.
 _STILL = 1e20  # A frequency with at least this divisor is meant to be 0.
 _NOT_MODELS = {
-    "clip": "is a vision projector (mmproj), not a language model",
-    "mmproj": "is a vision projector (mmproj), not a language model",
+    **dict.fromkeys(("clip", "mmproj"), "is a vision projector (mmproj), not a language model"),
     "adapter": "is a LoRA adapter in GGUF, and adapters are read only in PEFT's format",
     "imatrix": "is an importance matrix (imatrix), not a language model",
     "controlvector": "is a control vector, not a language model",
@@ -51,6 +50,8 @@ def _qwen3_5(f: Sizes) -> Json:
     else:
         every = settings.size("full_attention_interval", 4)
         recurrent = [(layer + 1) % every for layer in range(f.layers)]
+    if all(recurrent):
+        raise settings.unsupported("has no layer of full attention")
     keys = settings.size("ssm.group_count")
     values = settings.size("ssm.time_step_rank", maximum=_MAX_VALUE_HEADS)
     if values % keys:
@@ -111,7 +112,6 @@ def _gemma4(f: Sizes) -> Json:
         "attention_k_eq_v": f"{first}k.weight" in f.tensors and f"{first}v.weight" not in f.tensors,
         "num_kv_shared_layers": settings.count("attention.shared_kv_layers", 0),
         "use_double_wide_mlp": len(set(settings.per_layer("feed_forward_length", f.layers))) > 1,
-        "intermediate_size": f.width("feed_forward_length"),
         "hidden_size_per_layer_input": settings.count("embedding_length_per_layer_input", 0),
         "vocab_size_per_layer_input": table.shape[0] if table else config["vocab_size"],
         "rope_parameters": {

@@ -77,7 +77,7 @@ class Sizes:
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": bool(self.find("attn_q.bias") or self.find("attn_qkv.bias")),
         }
-        if not settings.count("expert_count", 0):
+        if settings.get("feed_forward_length") or not settings.get("expert_count"):
             config["intermediate_size"] = self.width("feed_forward_length")
         if rotated != dim:
             config["partial_rotary_factor"] = fraction(rotated, dim)

@@ -27,6 +27,7 @@ _TENSORS = {
 _GPT_OSS_TENSORS = {r"\.ffn_norm\.": ".post_attention_norm.", "_gate_up_": "_alternating_gate_up_"}
 _PRE = "tokenizer.ggml.pre"
 _LLAMA3_EOT_ID = 128_009
+_GEMMA3_1B_LAYERS, _LARGER_GEMMA3_LAYERS = 26, (34, 48, 62)
 # Gemma 3 has no system turn, so a system message opens the first of the user's.
 _GEMMA3_TEMPLATE = r"""
 {{- bos_token }}
@@ -79,10 +80,14 @@ def _is_ollamas_gemma3(header: Header) -> bool:
 
 
 def _complete_gemma3(metadata: dict[str, Any]) -> None:
-    """Ollama leaves out the Jinja template, and the RoPE scaling of the sizes from 4B up."""
+    """Ollama's files lack or misstate some settings, and its engine corrects them by size."""
     metadata.setdefault("tokenizer.chat_template", _GEMMA3_TEMPLATE)
-    if metadata.get("gemma3.context_length") == 131_072:
-        metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
+    metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
+    layers = metadata.get("gemma3.block_count")
+    if layers == _GEMMA3_1B_LAYERS:
+        metadata.pop("gemma3.final_logit_softcapping", None)
+    elif layers in _LARGER_GEMMA3_LAYERS and metadata.get("gemma3.rope.scaling.type") != "yarn":
+        metadata |= {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
 
 
 def _guess_split(metadata: dict[str, Any]) -> str:

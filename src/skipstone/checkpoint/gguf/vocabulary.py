@@ -29,8 +29,14 @@ _FIM_MARKERS = {
     *("\u2581<PRE>", "\u2581<MID>", "\u2581<SUF>"),
 }
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING |= {"penalty_repeat": "repetition_penalty"}
+# Each one's name and range here. In llama.cpp, a value past an end acts about as that end does.
+_SAMPLING = {
+    "temp": ("temperature", 0, 100),
+    "top_k": ("top_k", 0, 2**31 - 1),
+    "top_p": ("top_p", 0, 1),
+    "min_p": ("min_p", 0, 1),
+    "penalty_repeat": ("repetition_penalty", 0.01, 100),
+}
 
 
 def check_tokenizer(metadata: Mapping[str, Any], name: str) -> SplitRule | None:
@@ -103,9 +109,10 @@ class Vocabulary:
     def generation_config(self) -> Json:
         sampling = Metadata(self._metadata, self._settings.name, "general.sampling.")
         config: Json = {"bos_token_id": self._id("bos"), "eos_token_id": self._ends}
-        config |= {name: sampling.finite(key) for key, name in _SAMPLING.items() if key in sampling}
-        if "top_k" in sampling:
-            config["top_k"] = max(0, int(sampling.finite("top_k")))
+        for key, (name, low, high) in _SAMPLING.items():
+            if key in sampling:
+                value = min(max(sampling.finite(key), low), high)
+                config[name] = int(value) if key == "top_k" else value
         return config
 
     def _id(self, kind: str) -> int | None:
