@@ -47,7 +47,7 @@ def test_the_users_store_comes_before_the_services(ollama_store, weights, tmp_pa
     ollama_store.add(model=weights)
     monkeypatch.delenv("OLLAMA_MODELS")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(ollama, "SERVICE_STORES", (str(ollama_store.folder),))
+    monkeypatch.setattr(ollama, "SERVICE_STORE", str(ollama_store.folder))
     assert fetch("ollama:tiny").is_relative_to(ollama_store.folder)
     ollama_store.folder = tmp_path / ".ollama/models"
     ollama_store.add(model=weights)
@@ -66,7 +66,7 @@ def test_parameters_are_the_defaults_and_the_rest_are_named(ollama_store, weight
     assert (found.repetition_penalty, found.stop) == (1.5, ("USER:",))
     assert {1, 2} <= found.eos_token_ids
     assert [line for line in caplog.messages if line.startswith("ollama:")] == [
-        "ollama:tiny:latest uses the chat template in its GGUF file, not Ollama's TEMPLATE.",
+        "ollama:tiny:latest uses its Jinja chat template, not Ollama's TEMPLATE.",
         r"ollama:tiny:latest runs without its parameter 'num_ctx', parameter '\x1b[2J', layer "
         "'projector'.",
     ]

@@ -46,18 +46,20 @@ def run(args: argparse.Namespace) -> None:
 
     options = LoadOptions(**engine_options(args))
     registry.check_options(options)
-    for name in args.models:
+    for index, name in enumerate(args.models):
+        if index:
+            print()
         _pull(name, options, args)
 
 
-def _pull(name: str, options: LoadOptions, args: argparse.Namespace, base: bool = False) -> None:
+def _pull(name: str, options: LoadOptions, args: argparse.Namespace, is_base: bool = False) -> None:
     from skipstone.backends import registry
     from skipstone.checkpoint.hub import fetch, resolve_model
     from skipstone.checkpoint.hub.names import HubName, parse_name
     from skipstone.checkpoint.hub.pending import PendingModel
     from skipstone.checkpoint.reader import Checkpoint
 
-    vet = partial(_vet, options=options, args=args, base=base)
+    vet = partial(_vet, options=options, args=args, is_base=is_base)
     with suppress(_DryRunError), terminal_progress() as progress:
         if isinstance(parse_name(name), HubName):
             path = fetch(name, progress, vet, registry.loads_vision(options), update=True)
@@ -69,7 +71,7 @@ def _pull(name: str, options: LoadOptions, args: argparse.Namespace, base: bool 
 
 
 def _vet(
-    pending: "PendingModel", options: LoadOptions, args: argparse.Namespace, base: bool
+    pending: "PendingModel", options: LoadOptions, args: argparse.Namespace, is_base: bool
 ) -> None:
     from skipstone.backends.draft_plan import check_drafter_config
     from skipstone.backends.forecast import make_forecast, require_room
@@ -78,12 +80,12 @@ def _vet(
 
     name, checkpoint = shlex.quote(pending.name), pending.checkpoint
     rows = {"Model": pending.name, "Download": _download_text(pending)}
+    if pending.base and parse_hub_name(pending.base) and not is_base:
+        _pull(pending.base, options, args, is_base=True)
+        print()
     try:
         if checkpoint is None:
             rows["Runs"] = f"as an adapter of {pending.base or 'a base that it does not name'}"
-            if pending.base and parse_hub_name(pending.base) and not base:
-                _pull(pending.base, options, args, base=True)
-                print()
         elif SPECULATOR_KEY in checkpoint.config:
             check_drafter_config(checkpoint.config)
             rows["Runs"] = f"as a drafter: --speculate {name}"
@@ -93,7 +95,8 @@ def _vet(
             require_room(pending, forecast)
     except SkipstoneError as error:
         if not args.force:
-            raise type(error)(f"{error} Nothing was downloaded; --force overrides.") from error
+            note = " (--force downloads it anyway.)" if pending.download_bytes else ""
+            raise type(error)(f"{error}{note}") from error
         rows["Runs"] = f"no. {error}"
     print_table(list(rows.items()))
     if args.dry_run:

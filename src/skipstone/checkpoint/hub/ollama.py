@@ -16,8 +16,7 @@ from skipstone.checkpoint.files import OPENING_MESSAGES_KEY
 from skipstone.checkpoint.hub.names import OllamaName, parse_ollama_name
 from skipstone.errors import ModelError
 
-# The home folders of the service that Ollama's installer, and Linux distributions, set up.
-SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
+SERVICE_STORE = "/usr/share/ollama/.ollama/models"  # That of the service on Linux.
 
 _LAYER_PREFIX = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
@@ -32,7 +31,7 @@ def stores() -> list[Path]:
     """Where a model is looked for, in order."""
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip(" \"'"):
         return [Path(os.path.expanduser(chosen)).absolute()]  # noqa: PTH111
-    return [Path(os.path.expanduser(s)) for s in ("~/.ollama/models", *SERVICE_STORES)]  # noqa: PTH111
+    return [Path(os.path.expanduser(s)) for s in ("~/.ollama/models", SERVICE_STORE)]  # noqa: PTH111
 
 
 def stored_names() -> dict[OllamaName, Path]:
@@ -125,7 +124,7 @@ class OllamaModel:
                 "--chat-template, or name a GGUF file from the Hub."
             )
         elif self.layers.keys() & {"template", "prompt"}:
-            yield f"{self.name} uses the chat template in its GGUF file, not Ollama's TEMPLATE."
+            yield f"{self.name} uses its Jinja chat template, not Ollama's TEMPLATE."
         unused = [f"parameter {name[:40]!a}" for name in self._params() if name not in _SAMPLING]
         unused += [f"layer {kind[:60]!a}" for kind in self.layers if kind not in _HANDLED_LAYERS]
         if unused:

@@ -21,6 +21,7 @@ from skipstone.graph.values import Tensor
 
 _MAX_JSON_BYTES = 100_000_000  # The safetensors library's limit on a header.
 _PARALLEL_REQUESTS = 8
+_ADVICE_TO_RETRY = re.compile(r"download [a-z ]{2,20} again", re.IGNORECASE)
 
 
 class StandIn:
@@ -59,10 +60,12 @@ def stand_in_for(repository: Repository) -> Iterator[StandIn]:
         yield StandIn(repository, folder)
     except ModelError as error:
         sentences = re.split(r"(?<=\.) (?=[A-Z])", str(error))
-        kept = [each for each in sentences if "download the model again" not in each.lower()]
+        kept = [each for each in sentences if not _ADVICE_TO_RETRY.search(each)]
         if kept != sentences:
             kept.append("It is so on the Hub, so choose another revision or another model.")
         raise ModelError(" ".join(kept).replace(str(folder), repository.name.repo)) from error
+    except BrokenPipeError:  # From printing a verdict.
+        raise
     except OSError as error:
         raise ModelError(
             f"Cannot check {repository.name} before its download: {error.strerror} "
