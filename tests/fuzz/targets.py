@@ -1,4 +1,4 @@
-from tests.fuzz import folders, gguf_files, stores, texts, vocabularies
+from tests.fuzz import folders, gguf_files, stores, texts, vocabularies, weights
 
 TARGETS = {
     target.__name__: target
@@ -13,6 +13,8 @@ TARGETS = {
         folders.packed_weights,
         folders.prefix_caches,
         folders.quantized_models,
+        weights.quantized_safetensors,
+        weights.pickles,
         folders.drafters,
         folders.hidden_states,
         folders.comparisons,

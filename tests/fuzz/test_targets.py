@@ -7,7 +7,7 @@ import pytest
 from tests.fuzz import texts
 from tests.fuzz.targets import TARGETS
 
-SLOW = ("families", "training_runs")
+SLOW = ("families", "quantized_safetensors", "training_runs")
 
 
 @pytest.mark.parametrize(
