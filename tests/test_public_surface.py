@@ -115,7 +115,9 @@ BACKEND_FLAGS = (
 )
 ENGINE_FLAGS = (
     f"{BACKEND_FLAGS} "
-    "MODEL --threads --quantization{q4,q6,q8,none} --max-model-len --kv-cache-bytes "
+    "MODEL --threads "
+    "--quantization{q4,q6,q8,none,awq,awq_marlin,gptq,gptq_marlin,compressed-tensors,gguf,fp8,"
+    "fbgemm_fp8,modelopt,modelopt_fp4,mxfp4} --max-model-len --kv-cache-bytes "
     "--kv-cache-tokens --kv-cache-dtype=auto{auto,int8} "
     "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto "
     "--prefix-cache-dir --prefix-cache-dir-size"

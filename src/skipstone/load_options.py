@@ -19,6 +19,12 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "quantization": (*get_args(Quantization), None),
 }
 
+# What vLLM's `quantization` calls the schemes that Skipstone reads from a checkpoint by itself.
+CHECKPOINT_QUANTIZATIONS = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf"),
+    *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:

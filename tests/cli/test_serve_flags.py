@@ -102,6 +102,10 @@ def test_a_quantization_that_is_typed_wins_over_the_dtype(start, flags, served):
     assert start(f"o/m {flags}").options["quantization"] == served
 
 
+def test_vllm_s_name_for_a_checkpoint_s_scheme_asks_for_nothing(start):
+    assert start("o/m --quantization awq_marlin").options["quantization"] is None
+
+
 def test_a_revision_is_loaded_under_the_plain_name(start):
     seen = start("--model o/m --revision v2")
     assert (seen.loads, seen.served.default) == (["o/m@v2"], "o/m")
@@ -112,7 +116,7 @@ def test_a_revision_is_loaded_under_the_plain_name(start):
     [
         ("o/m --device tpu", "--device"),
         ("o/m --tensor-parallel-size 2", "--tensor-parallel-size"),
-        ("o/m --quantization awq", "--quantization"),
+        ("o/m --quantization bitsandbytes", "--quantization"),
         ("o/m --enable-lora", "--enable-lora"),
         ("o/m --tokenizer o/other", "--tokenizer"),
         ("o/m --model o/other", "--model"),

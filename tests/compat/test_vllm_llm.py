@@ -238,6 +238,7 @@ def test_the_models_settings_apply_only_without_sampling_params(tmp_path):
         ({}, "q8", True),
         ({"dtype": torch.bfloat16, "enable_prefix_caching": False}, "q8", False),
         ({"dtype": "float32"}, "none", True),
+        ({"quantization": "fp8"}, "q8", True),
         ({"dtype": "half", "quantization": "none"}, "none", True),
     ],
 )
@@ -276,7 +277,7 @@ def test_the_other_engine_arguments_reach_the_loader(monkeypatch, arguments, exp
     [
         ("tensor_parallel_size", 2),
         ("enable_lora", True),
-        ("quantization", "awq"),
+        ("quantization", "bitsandbytes"),
         ("dtype", "int8"),
         ("kv_cache_dtype", "fp8"),
         ("tokenizer", "other/model"),

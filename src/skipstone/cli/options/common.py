@@ -6,7 +6,13 @@ import re
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, get_args
 
-from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, BackendName, Device, LoadOptions
+from skipstone.load_options import (
+    CHECKPOINT_QUANTIZATIONS,
+    DEFAULT_PREFIX_CACHE_DIR_SIZE,
+    BackendName,
+    Device,
+    LoadOptions,
+)
 from skipstone.types import KVCacheDtype, Quantization, SamplingParams
 
 if TYPE_CHECKING:
@@ -45,6 +51,13 @@ def token_count(text: str) -> int:
     """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
     scale = {"k": 1000, "K": 1024}.get(text[-1:], 1)
     return scale * positive_int(text if scale == 1 else text[:-1])
+
+
+class _StoreQuantization(argparse.Action):
+    """vLLM's name for a checkpoint's own scheme asks for nothing, since its config names that."""
+
+    def __call__(self, parser: object, args: object, name: object, flag: object = None) -> None:
+        setattr(args, self.dest, None if name in CHECKPOINT_QUANTIZATIONS else name)
 
 
 def _context_length(text: str) -> int | None:
@@ -107,8 +120,10 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add_threads_argument(group)
     group.add_argument(
         "--quantization",
+        action=_StoreQuantization,
         type=lambda name: "q8" if name == "bnb-8bit" else name,  # transformers' name for 8 bits.
-        choices=get_args(Quantization),
+        choices=(*get_args(Quantization), *CHECKPOINT_QUANTIZATIONS),
+        metavar="{" + ",".join(get_args(Quantization)) + "}",
         help="about how many bits a weight takes, or none for the checkpoint's own precision "
         "(default: q8, or a quantized folder's format; none on PyTorch)",
     )

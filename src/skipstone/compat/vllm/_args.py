@@ -12,7 +12,7 @@ from skipstone.checkpoint.hub.names import at_revision
 from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.compat.vllm._refusals import StrictFields
 from skipstone.errors import ConfigError
-from skipstone.load_options import BackendName, Device
+from skipstone.load_options import CHECKPOINT_QUANTIZATIONS, BackendName, Device
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.progress import terminal_progress
 from skipstone.types import Quantization
@@ -23,7 +23,7 @@ _HALF = ("bfloat16", "float16", "half")
 _FULL = ("float32", "float")
 # The values that ask for what Skipstone does. The first is the one to suggest.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
-    "quantization": (None, *get_args(Quantization)),
+    "quantization": (None, *get_args(Quantization), *CHECKPOINT_QUANTIZATIONS),
     "generation_config": ("auto", "vllm"),
     "enable_prefix_caching": (True, False, None),
     "tensor_parallel_size": (1,),
@@ -181,4 +181,5 @@ def _quantization(args: EngineArgs) -> Quantization | None:
             'For the checkpoint\'s own precision, pass quantization="none".',
             dtype,
         )
-    return args.quantization or ("none" if dtype in _FULL else None)
+    asked = None if args.quantization in CHECKPOINT_QUANTIZATIONS else args.quantization
+    return asked or ("none" if dtype in _FULL else None)
