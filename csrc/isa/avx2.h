@@ -86,11 +86,23 @@ SKIPSTONE_INLINE I round_to_int(F a) {
   return {_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)};
 }
 SKIPSTONE_INLINE F to_float(I a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
+SKIPSTONE_INLINE F bits_as_float(I a) {
+  return {_mm256_castsi256_ps(a.lo), _mm256_castsi256_ps(a.hi)};
+}
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
 SKIPSTONE_INLINE I load_int(const void* p) {
   const auto* halves = static_cast<const __m256i*>(p);
   return {keep_in_register(_mm256_loadu_si256(halves)),
           keep_in_register(_mm256_loadu_si256(halves + 1))};
+}
+SKIPSTONE_INLINE __m128i load_8_bytes(const void* p, int index) {
+  return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(static_cast<const char*>(p) + 8 * index));
+}
+SKIPSTONE_INLINE I load_int8(const void* p) {
+  return {_mm256_cvtepi8_epi32(load_8_bytes(p, 0)), _mm256_cvtepi8_epi32(load_8_bytes(p, 1))};
+}
+SKIPSTONE_INLINE I load_uint8(const void* p) {
+  return {_mm256_cvtepu8_epi32(load_8_bytes(p, 0)), _mm256_cvtepu8_epi32(load_8_bytes(p, 1))};
 }
 SKIPSTONE_INLINE void store_int(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), a.lo);
@@ -108,9 +120,11 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), narrow_to_int16(a));
 }
 
-template <int Bits>
-SKIPSTONE_INLINE I shift_right(I a) {
-  return {_mm256_srli_epi32(a.lo, Bits), _mm256_srli_epi32(a.hi, Bits)};
+SKIPSTONE_INLINE I shift_right(I a, int bits) {
+  return {_mm256_srli_epi32(a.lo, bits), _mm256_srli_epi32(a.hi, bits)};
+}
+SKIPSTONE_INLINE I shift_left(I a, int bits) {
+  return {_mm256_slli_epi32(a.lo, bits), _mm256_slli_epi32(a.hi, bits)};
 }
 SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   const __m256i twice =
@@ -132,6 +146,13 @@ SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) {
 }
 SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) {
   return {madd_int8(sum.lo, u8.lo, s8.lo), madd_int8(sum.hi, u8.hi, s8.hi)};
+}
+SKIPSTONE_INLINE I dot_int16(I a, I b) {
+  return {_mm256_madd_epi16(a.lo, b.lo), _mm256_madd_epi16(a.hi, b.hi)};
+}
+SKIPSTONE_INLINE I dot_int8(I u8, I s8) {
+  if constexpr (kHasInt8Dot) return dot_int8(splat_int(0), u8, s8);
+  return {_mm256_maddubs_epi16(u8.lo, s8.lo), _mm256_maddubs_epi16(u8.hi, s8.hi)};
 }
 
 }  // namespace skipstone::SKIPSTONE_ISA

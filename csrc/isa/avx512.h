@@ -52,8 +52,15 @@ SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
 
 SKIPSTONE_INLINE I round_to_int(F a) { return {_mm512_cvtps_epi32(a.v)}; }
 SKIPSTONE_INLINE F to_float(I a) { return {_mm512_cvtepi32_ps(a.v)}; }
+SKIPSTONE_INLINE F bits_as_float(I a) { return {_mm512_castsi512_ps(a.v)}; }
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
 SKIPSTONE_INLINE I load_int(const void* p) { return {keep_in_register(_mm512_loadu_si512(p))}; }
+SKIPSTONE_INLINE I load_int8(const void* p) {
+  return {_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p)))};
+}
+SKIPSTONE_INLINE I load_uint8(const void* p) {
+  return {_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p)))};
+}
 SKIPSTONE_INLINE void store_int(void* p, I a) { _mm512_storeu_si512(p, a.v); }
 SKIPSTONE_INLINE void store_int8(void* p, I a) {
   _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(a.v));
@@ -65,10 +72,8 @@ SKIPSTONE_INLINE void store_int16(void* p, I a) {
 SKIPSTONE_INLINE I operator+(I a, I b) { return {_mm512_add_epi32(a.v, b.v)}; }
 SKIPSTONE_INLINE I operator&(I a, I b) { return {_mm512_and_si512(a.v, b.v)}; }
 SKIPSTONE_INLINE I add_bytes(I a, I b) { return {_mm512_add_epi8(a.v, b.v)}; }
-template <int Bits>
-SKIPSTONE_INLINE I shift_right(I a) {
-  return {_mm512_srli_epi32(a.v, Bits)};
-}
+SKIPSTONE_INLINE I shift_right(I a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
+SKIPSTONE_INLINE I shift_left(I a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   const __m128i once = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(once), indexes.v)};
@@ -82,5 +87,10 @@ SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) {
 }
 SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return {madd_int16(sum.v, a.v, b.v)}; }
 SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return {madd_int8(sum.v, u8.v, s8.v)}; }
+SKIPSTONE_INLINE I dot_int16(I a, I b) { return {_mm512_madd_epi16(a.v, b.v)}; }
+SKIPSTONE_INLINE I dot_int8(I u8, I s8) {
+  if constexpr (kHasInt8Dot) return dot_int8(splat_int(0), u8, s8);
+  return {_mm512_maddubs_epi16(u8.v, s8.v)};
+}
 
 }  // namespace skipstone::SKIPSTONE_ISA

@@ -8,6 +8,7 @@
 // inline function, the linker could give its AVX-512 copy to every caller. So whatever a kernel
 // calls is either in its ISA's namespace or always inlined.
 #define SKIPSTONE_INLINE inline __attribute__((always_inline))
+#define SKIPSTONE_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace skipstone {
 

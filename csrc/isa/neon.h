@@ -121,6 +121,9 @@ SKIPSTONE_INLINE I round_to_int(F x) {
 SKIPSTONE_INLINE F to_float(I x) {
   return by_quarters<F>([](auto p) { return vcvtq_f32_s32(p); }, x);
 }
+SKIPSTONE_INLINE F bits_as_float(I x) {
+  return by_quarters<F>([](auto p) { return vreinterpretq_f32_s32(p); }, x);
+}
 SKIPSTONE_INLINE Splat splat_int(int32_t x) {
   const int32x4_t v = vdupq_n_s32(x);
   return {{v, v, v, v}, __builtin_bit_cast(float, x)};
@@ -130,6 +133,19 @@ SKIPSTONE_INLINE I load_int(const void* p) {
     return vreinterpretq_s32_u8(vld1q_u8(static_cast<const uint8_t*>(p) + 16 * i));
   };
   return {quarter(0), quarter(1), quarter(2), quarter(3)};
+}
+SKIPSTONE_INLINE I widen_int16(int16x8_t low, int16x8_t high) {
+  return {vmovl_s16(vget_low_s16(low)), vmovl_high_s16(low), vmovl_s16(vget_low_s16(high)),
+          vmovl_high_s16(high)};
+}
+SKIPSTONE_INLINE I load_int8(const void* p) {
+  const int8x16_t bytes = vld1q_s8(static_cast<const int8_t*>(p));
+  return widen_int16(vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes));
+}
+SKIPSTONE_INLINE I load_uint8(const void* p) {
+  const uint8x16_t bytes = vld1q_u8(static_cast<const uint8_t*>(p));
+  return widen_int16(vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(bytes))),
+                     vreinterpretq_s16_u16(vmovl_high_u8(bytes)));
 }
 SKIPSTONE_INLINE void store_int(void* p, I x) { __builtin_memcpy(p, &x, sizeof x); }
 SKIPSTONE_INLINE int16x8_t narrow_to_int16(int32x4_t low, int32x4_t high) {
@@ -144,12 +160,14 @@ SKIPSTONE_INLINE void store_int16(void* p, I x) {
   vst1q_s8(static_cast<int8_t*>(p) + 16, vreinterpretq_s8_s16(narrow_to_int16(x.c, x.d)));
 }
 
-template <int Bits>
-SKIPSTONE_INLINE I shift_right(I x) {
-  const auto shift = [](int32x4_t p) {
-    return vreinterpretq_s32_u32(vshrq_n_u32(vreinterpretq_u32_s32(p), Bits));
+SKIPSTONE_INLINE I shift_right(I x, int bits) {
+  const auto shift = [bits](int32x4_t p) {
+    return vreinterpretq_s32_u32(vreinterpretq_u32_s32(p) >> bits);
   };
   return by_quarters<I>(shift, x);
+}
+SKIPSTONE_INLINE I shift_left(I x, int bits) {
+  return by_quarters<I>([bits](int32x4_t p) { return p << bits; }, x);
 }
 SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
   const auto find = [table](int32x4_t p) {
@@ -205,5 +223,7 @@ SKIPSTONE_INLINE I dot_int8(I sum, I x, Splat y) {
   };
   return by_quarters<I>(add, sum, x);
 }
+SKIPSTONE_INLINE I dot_int16(I x, I y) { return dot_int16(splat_int(0), x, y); }
+SKIPSTONE_INLINE I dot_int8(I x, Splat y) { return dot_int8(splat_int(0), x, y); }
 
 }  // namespace skipstone::SKIPSTONE_ISA

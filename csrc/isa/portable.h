@@ -96,6 +96,7 @@ SKIPSTONE_INLINE I round_to_int(F a) {
 SKIPSTONE_INLINE F to_float(I a) {
   return lanewise<F>([&](int i) { return static_cast<float>(a.v[i]); });
 }
+SKIPSTONE_INLINE F bits_as_float(I a) { return std::bit_cast<F>(a); }
 SKIPSTONE_INLINE I splat_int(int32_t x) {
   return lanewise<I>([&](int) { return x; });
 }
@@ -103,6 +104,13 @@ SKIPSTONE_INLINE I load_int(const void* p) {
   I out;
   std::memcpy(out.v, p, sizeof out);
   return out;
+}
+// 16 bytes, one to a lane.
+SKIPSTONE_INLINE I load_int8(const void* p) {
+  return lanewise<I>([&](int i) { return static_cast<const int8_t*>(p)[i]; });
+}
+SKIPSTONE_INLINE I load_uint8(const void* p) {
+  return lanewise<I>([&](int i) { return static_cast<const uint8_t*>(p)[i]; });
 }
 SKIPSTONE_INLINE void store_int(void* p, I a) { std::memcpy(p, a.v, sizeof a); }
 
@@ -128,11 +136,13 @@ SKIPSTONE_INLINE I add_bytes(I a, I b) {  // Each byte wraps by itself.
   for (int i = 0; i < kVectorBytes; ++i) x[i] += y[i];
   return load_int(x);
 }
-// A logical shift.
-template <int Bits>
-SKIPSTONE_INLINE I shift_right(I a) {
+// Logical shifts. They are fast only if `bits` is a constant once loops are unrolled.
+SKIPSTONE_INLINE I shift_right(I a, int bits) {
   return lanewise<I>(
-      [&](int i) { return static_cast<int32_t>(static_cast<uint32_t>(a.v[i]) >> Bits); });
+      [&](int i) { return static_cast<int32_t>(static_cast<uint32_t>(a.v[i]) >> bits); });
+}
+SKIPSTONE_INLINE I shift_left(I a, int bits) {
+  return lanewise<I>([&](int i) { return a.v[i] << bits; });
 }
 // Replaces each byte b, which must be under 16, with table[b].
 SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {
@@ -166,5 +176,8 @@ SKIPSTONE_INLINE I dot_int16(I sum, I a, I b) { return dot<int16_t, int16_t>(sum
 // The same, for a sum that lives in memory.
 SKIPSTONE_INLINE void add_dot_int16(I* total, I a, I b) { *total = dot_int16(*total, a, b); }
 SKIPSTONE_INLINE I dot_int8(I sum, I u8, I s8) { return dot<uint8_t, int8_t>(sum, u8, s8); }
+// The same two from a sum of zero, which saves x86 an addition.
+SKIPSTONE_INLINE I dot_int16(I a, I b) { return dot_int16(splat_int(0), a, b); }
+SKIPSTONE_INLINE I dot_int8(I u8, I s8) { return dot_int8(splat_int(0), u8, s8); }
 
 }  // namespace skipstone::SKIPSTONE_ISA

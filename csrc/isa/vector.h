@@ -50,6 +50,10 @@ SKIPSTONE_INLINE auto splat_word(const void* p) {
   return splat_int(word);
 }
 
+SKIPSTONE_INLINE I splat_byte(uint8_t x) {
+  return splat_int(static_cast<int32_t>(x * 0x01010101u));
+}
+
 // The prefetch distance of a read stream.
 inline constexpr int kPrefetchBytes = 1024;
 

@@ -31,6 +31,16 @@ SKIPSTONE_BY_HALVES(cvtepu16_epi32, simde__m512i, __m256i, __m128i)
 SKIPSTONE_BY_HALVES(cvtph_ps, simde__m512, __m256i, __m128i)
 #undef SKIPSTONE_BY_HALVES
 
+#define SKIPSTONE_WIDEN_BYTES(name)                                               \
+  SKIPSTONE_INLINE simde__m512i wide_##name(__m128i in) {                         \
+    return by_halves<simde__m512i>(in, [](const char* p) {                        \
+      return _mm256_##name(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))); \
+    });                                                                           \
+  }
+SKIPSTONE_WIDEN_BYTES(cvtepi8_epi32)
+SKIPSTONE_WIDEN_BYTES(cvtepu8_epi32)
+#undef SKIPSTONE_WIDEN_BYTES
+
 SKIPSTONE_INLINE simde__m512 wide_shuffle_f32x4(simde__m512 a, simde__m512 b, int order) {
   __m128 in[8], out[4];
   __builtin_memcpy(in, &a, sizeof a);
@@ -43,12 +53,16 @@ SKIPSTONE_INLINE simde__m512 wide_shuffle_f32x4(simde__m512 a, simde__m512 b, in
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_shuffle_f32x4
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtepi32_ps wide_cvtepi32_ps
 #define _mm512_cvtps_epi32 wide_cvtps_epi32
 #define _mm512_cvtepu16_epi32 wide_cvtepu16_epi32
+#define _mm512_cvtepi8_epi32 wide_cvtepi8_epi32
+#define _mm512_cvtepu8_epi32 wide_cvtepu8_epi32
 #define _mm512_cvtph_ps wide_cvtph_ps
 #define _mm512_shuffle_f32x4 wide_shuffle_f32x4
 

@@ -5,6 +5,7 @@
 // lane. A tile is four strips. A band is the rows of activations that pass over a tile together.
 #pragma once
 
+#include "kernels/blocks.h"
 #include "kernels/dtype.h"
 #include "kernels/gated_delta.h"
 #include "kernels/kv_cache.h"
@@ -59,7 +60,7 @@ struct MatmulArgs {
   const float* weight_scales;
   const float* bias;  // Or null.
   int depth;
-  const uint8_t* x;  // Rows of q8 activations, or of `depth` floats.
+  const uint8_t* x;  // Rows of q8 or block activations, or of `depth` floats.
   const float* x_scales;
   Epilogue epilogue;
   float* y;
@@ -69,6 +70,7 @@ struct MatmulArgs {
   // on, `kTile` floats or null. Or null for all.
   const float* const* addends = nullptr;
   int first_addend_row = 0;
+  const blocks::Strip* strips = nullptr;  // In place of `weights`, for the block formats.
 };
 
 // Queries that share one KV head, against one block of its positions.
@@ -91,8 +93,11 @@ struct AttentionArgs {
   /* Quantize a transformed row to q8, and return its scale. */                                    \
   X(float, quantize_activations, (const float* x, int depth, uint8_t* out))                        \
   X(float, quantize_weights, (const float* x, int depth, int8_t* codes))                           \
+  /* The same for the block formats, whose scales go in `out`. */                                  \
+  X(void, quantize_blocks, (const float* x, int depth, uint8_t* out))                              \
   /* One tile of a matmul, for at most `kBandRows` rows. */                                        \
   X(void, matmul_quantized, (const MatmulArgs&, int tile, int first_row, int rows))                \
+  X(void, matmul_blocks, (const MatmulArgs&, int tile, int first_row, int rows))                   \
   X(void, matmul_float, (const MatmulArgs&, int tile, int first_row, int rows))                    \
   X(void, low_rank, (const LowRankArgs&))                                                          \
   /* Quantizes a query to int16, to match keys of that shape, and returns its scale. */            \

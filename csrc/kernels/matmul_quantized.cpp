@@ -19,10 +19,6 @@ struct Operands {
   ptrdiff_t depth, strip_bytes, x_bytes;
 };
 
-SKIPSTONE_INLINE I splat_byte(uint8_t x) {
-  return splat_int(static_cast<int32_t>(x * 0x01010101u));
-}
-
 // Unpacks the `step`th of the 4 vectors of the group at `group`, as `dot_int8` takes it.
 template <DType Type>
 SKIPSTONE_INLINE I load_codes(const uint8_t* group, int step) {
@@ -38,13 +34,13 @@ SKIPSTONE_INLINE I load_codes(const uint8_t* group, int step) {
       }
     } kTable;
     const I pair = stored(step / 2);
-    return lookup_bytes(kTable.of, (step % 2 ? shift_right<4>(pair) : pair) & splat_byte(15));
+    return lookup_bytes(kTable.of, (step % 2 ? shift_right(pair, 4) : pair) & splat_byte(15));
   } else {
     const I offset = splat_byte(static_cast<uint8_t>(kByteOffset - low_bit::kQ6Offset));
     if (step < 3) return add_bytes(stored(step) & splat_byte(63), offset);
     const I top = splat_byte(0xC0);
-    const I low = shift_right<2>(stored(0) & top) + (stored(1) & top);
-    return add_bytes(shift_right<2>(shift_right<2>(low) + (stored(2) & top)), offset);
+    const I low = shift_right(stored(0) & top, 2) + (stored(1) & top);
+    return add_bytes(shift_right(shift_right(low, 2) + (stored(2) & top), 2), offset);
   }
 }
 

@@ -26,6 +26,7 @@ Linear::Linear(const LinearWeights& weights)
 }
 
 size_t Linear::prepared_floats() const {
+  if (w_.blocks) return blocks::activation_bytes(depth_) / 4;
   return is_quantized(w_.type) ? q8::activation_bytes(depth_) / 4 : depth_;
 }
 
@@ -34,22 +35,39 @@ float Linear::prepare(const Kernels& kernels, const float* x, float* scratch,
   const bool quantized = is_quantized(w_.type);
   const RowTransform transform{w_.inputs, depth_, w_.norm_eps, w_.gain,
                                quantized ? rotation_.data() : nullptr};
-  kernels.transform_row(transform, x, scratch + depth_, quantized ? scratch : prepared);
-  if (!quantized) return 1;
-  return kernels.quantize_activations(scratch, depth_, reinterpret_cast<uint8_t*>(prepared));
+  kernels.transform_row(transform, x, scratch + depth_,
+                        quantized || w_.blocks ? scratch : prepared);
+  auto* codes = reinterpret_cast<uint8_t*>(prepared);
+  if (w_.blocks) kernels.quantize_blocks(scratch, depth_, codes);
+  return quantized ? kernels.quantize_activations(scratch, depth_, codes) : 1;
 }
 
 void Linear::multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,
                       int first_row, int rows, float* y, ptrdiff_t y_stride,
                       const float* const* addends) const {
   const auto* x = reinterpret_cast<const uint8_t*>(prepared);
-  const MatmulArgs args{w_.type,     w_.packed, w_.scales, w_.bias,      depth_,  x,        scales,
-                        w_.epilogue, y,         y_stride,  w_.constants, addends, first_row};
-  const auto kernel = is_quantized(w_.type) ? kernels.matmul_quantized : kernels.matmul_float;
+  const MatmulArgs args{w_.type,
+                        w_.packed,
+                        w_.scales,
+                        w_.bias,
+                        depth_,
+                        x,
+                        scales,
+                        w_.epilogue,
+                        y,
+                        y_stride,
+                        w_.constants,
+                        addends,
+                        first_row,
+                        w_.blocks ? w_.blocks->strips() : nullptr};
+  const auto kernel = w_.blocks               ? kernels.matmul_blocks
+                      : is_quantized(w_.type) ? kernels.matmul_quantized
+                                              : kernels.matmul_float;
   kernel(args, tile, first_row, rows);
 }
 
 PrefetchHint Linear::prefetch_hint() const {
+  if (w_.blocks) return {w_.blocks->packed().data(), w_.blocks->packed().size() / tiles(), tiles()};
   return {w_.packed, static_cast<size_t>(kTileStrips * strip_bytes(w_.type, depth_)), tiles()};
 }
 

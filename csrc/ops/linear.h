@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/lora.h"
+#include "quantize/block_rows.h"
 #include "runtime/runtime.h"
 
 namespace skipstone {
@@ -19,6 +20,7 @@ struct LinearWeights {
   float norm_eps;              // Or kNoNorm.
   Epilogue epilogue;
   EpilogueConstants constants = {};
+  const BlockStrips* blocks = nullptr;  // If set, it stands for `type`, `packed` and `scales`.
 };
 
 class Linear {
@@ -39,7 +41,8 @@ class Linear {
   int tiles() const { return w_.channels / kTile; }
   size_t prepared_floats() const;
   size_t scratch_floats() const { return 2 * depth_; }
-  // Normalises, rotates and quantizes one row into `prepared`, and returns its scale.
+  // Normalises, rotates and quantizes one row into `prepared`, and returns its scale, if it has
+  // only one.
   float prepare(const Kernels& kernels, const float* x, float* scratch, float* prepared) const;
   // One tile, for at most `kBandRows` of the prepared rows. `addends` are those of a `SidePath`.
   void multiply(const Kernels& kernels, const float* prepared, const float* scales, int tile,

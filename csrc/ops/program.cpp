@@ -62,6 +62,19 @@ void Program::embed(const QuantizedRows& table, const float* scales, Dequantizer
   });
 }
 
+void Program::embed_blocks(const BlockStrips& table, int rows, int out, float scale) {
+  buffer(out, table.inputs());
+  table.scheme_at({0, 1}, rows);
+  vocab_size_ = vocab_size_ ? min_int(vocab_size_, rows) : rows;
+  ops_.push_back([=, this, &table](Batch& batch, const Taps&) {
+    runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
+      float* y = buffers_[out].row(r);
+      table.read_row(batch.tokens[r], y);
+      for (int i = 0; scale != 1 && i < table.inputs(); ++i) y[i] *= scale;
+    });
+  });
+}
+
 void Program::input(int out) {
   require(!outputs_only_, "an input must come before the output rows are selected");
   const size_t index = input_widths_.size(), width = buffer(out, 1).width;

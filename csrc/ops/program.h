@@ -33,6 +33,8 @@ class Program {
   // From a row-major table, of which only the tokens' own rows are touched.
   void embed(const QuantizedRows& table, const float* scales, Dequantizer dequantizer, int out,
              float scale);
+  // From the first `rows` channels of a matmul's strips, which a tied LM head shares.
+  void embed_blocks(const BlockStrips& table, int rows, int out, float scale);
   // Fills a buffer from the next of `Batch::inputs`.
   void input(int out);
   void copy(int in, int out, int out_column);

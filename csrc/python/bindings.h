@@ -83,6 +83,7 @@ inline NewRows new_rows(size_t rows, size_t width, size_t stride) {
 }
 
 void bind_quantize(nb::module_& m);
+void bind_blocks(nb::module_& m);
 void bind_linear(nb::module_& m);
 void bind_lora(nb::module_& m);
 void bind_caches(nb::module_& m);

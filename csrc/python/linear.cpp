@@ -6,6 +6,16 @@
 namespace skipstone::python {
 namespace {
 
+const float* optional_data(const std::optional<Floats>& vector, size_t length) {
+  return vector ? checked_data(*vector, length) : nullptr;
+}
+
+EpilogueConstants checked_constants(Epilogue epilogue, float limit, float alpha) {
+  require(limit > 0 || (epilogue != Epilogue::kGatedClamped && epilogue != Epilogue::kSoftcap),
+          "that epilogue needs a limit");
+  return {limit, alpha};
+}
+
 void init_linear(Linear* self, Bytes packed, std::optional<Floats> scales,
                  std::optional<Floats> bias, std::optional<Floats> gain, DType type, int inputs,
                  std::optional<float> norm_eps, Epilogue epilogue, float limit, float alpha) {
@@ -14,21 +24,20 @@ void init_linear(Linear* self, Bytes packed, std::optional<Floats> scales,
   require(channels % kTile == 0 && packed.shape(1) == static_cast<size_t>(strip_bytes(type, depth)),
           "the weights are not whole tiles");
   require(scales.has_value() == is_quantized(type), "quantized types, and only they, need scales");
-  require(limit > 0 || (epilogue != Epilogue::kGatedClamped && epilogue != Epilogue::kSoftcap),
-          "that epilogue needs a limit");
-  const auto data = [](const auto& v, size_t length) {
-    return v ? checked_data(*v, length) : nullptr;
-  };
-  new (self) Linear({type,
-                     inputs,
-                     static_cast<int>(channels),
-                     packed.data(),
-                     data(scales, channels),
-                     data(bias, channels),
-                     data(gain, depth),
-                     norm_eps.value_or(kNoNorm),
-                     epilogue,
-                     {limit, alpha}});
+  new (self) Linear({type, inputs, static_cast<int>(channels), packed.data(),
+                     optional_data(scales, channels), optional_data(bias, channels),
+                     optional_data(gain, depth), norm_eps.value_or(kNoNorm), epilogue,
+                     checked_constants(epilogue, limit, alpha)});
+}
+
+void init_block_linear(Linear* self, const BlockStrips& blocks, std::optional<Floats> bias,
+                       std::optional<Floats> gain, std::optional<float> norm_eps, Epilogue epilogue,
+                       float limit, float alpha) {
+  new (self)
+      Linear({DType::kF32, blocks.inputs(), blocks.channels(), nullptr, nullptr,
+              optional_data(bias, blocks.channels()),
+              optional_data(gain, round_up(blocks.inputs(), kTile)), norm_eps.value_or(kNoNorm),
+              epilogue, checked_constants(epilogue, limit, alpha), &blocks});
 }
 
 NewRows apply_linear(const Linear& self, Runtime& runtime, Array<const float, 2> x, size_t width,
@@ -64,6 +73,9 @@ void bind_linear(nb::module_& m) {
            array("gain").none(), "type"_a, "inputs"_a, "norm_eps"_a.none(), "epilogue"_a,
            "limit"_a = 0.0f, "alpha"_a = 0.0f, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+      .def("__init__", &init_block_linear, "blocks"_a, array("bias").none(), array("gain").none(),
+           "norm_eps"_a.none(), "epilogue"_a, "limit"_a = 0.0f, "alpha"_a = 0.0f,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("apply", &apply_linear, "runtime"_a, "x"_a, "width"_a,
            "adapters"_a.none() = nb::tuple());
 }

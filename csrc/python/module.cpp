@@ -69,6 +69,7 @@ NB_MODULE(_core, m) {
           unlocked);
 
   python::bind_quantize(m);
+  python::bind_blocks(m);
   python::bind_lora(m);
   python::bind_linear(m);
   python::bind_caches(m);

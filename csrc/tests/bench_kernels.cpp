@@ -8,11 +8,13 @@
 
 #include "quantize/pack.h"
 #include "runtime/dispatch.h"
+#include "tests/block_schemes.h"
 
 namespace skipstone {
 namespace {
 
 constexpr int kDepth = 960, kHeadDim = 64;
+constexpr int kBlockDepth = 2048;  // SmolLM2-1.7B's, since K-quants need a multiple of 256.
 constexpr size_t kMemoryBytes = 256 << 20;  // Far more than a cache holds.
 
 // Calls a second, in the best of many short trials, since other programs only ever slow one down.
@@ -48,7 +50,6 @@ class Bench {
     read_limit_ = runtime_.measure_read_rate(kMemoryBytes);
   }
 
-  // One row streams its weights from memory; a whole band is bound by arithmetic.
   void matmul(const std::string& name, DType type) {
     const bool quantized = is_quantized(type);
     const int tile_bytes = kTileStrips * strip_bytes(type, kDepth),
@@ -69,17 +70,26 @@ class Bench {
                        .y = y.data(),
                        .y_stride = stride};
     const auto multiply = quantized ? kernels_.matmul_quantized : kernels_.matmul_float;
-    const auto tiles_per_s = [&](int rows) {
-      return 8 * rate_of([&] {
-               for (int i = 0; i < 8; ++i) multiply(p, next_++ % tiles, 0, rows);
-             });
-    };
-    report(name + ", 1 row", tiles_per_s(1) * tile_bytes, "B/s", read_limit_);
-    const double limit = runtime_.measure_mac_rate(quantized ? 1 : 4);
-    for (int rows : {8, 16, kBandRows}) {
-      report(name + ", " + std::to_string(rows) + " rows",
-             tiles_per_s(rows) * rows * kTile * kDepth, "MAC/s", limit);
+    time_matmul(name, multiply, p, tile_bytes, quantized ? 1 : 4);
+  }
+
+  void matmul(const std::string& name, const BlockScheme& scheme) {
+    const int tile_bytes = kTileStrips * block_format(scheme, kBlockDepth).strip_bytes(kBlockDepth);
+    const int tiles = kMemoryBytes / tile_bytes, stride = tiles * kTile + kLanes;
+    const BlockStrips weights({scheme}, std::vector<int>(tiles * kTileStrips), kBlockDepth,
+                              {memory_.data(), kMemoryBytes});
+    const int row_bytes = blocks::activation_bytes(kBlockDepth);
+    const MappedMemory tokens(kBandRows * row_bytes);
+    for (int r = 0; r < kBandRows; ++r) {
+      kernels_.quantize_blocks(&floats_[r * kLanes], kBlockDepth, tokens.data() + r * row_bytes);
     }
+    std::vector<float> y(kBandRows * stride);
+    const MatmulArgs p{.depth = kBlockDepth,
+                       .x = tokens.data(),
+                       .y = y.data(),
+                       .y_stride = stride,
+                       .strips = weights.strips()};
+    time_matmul(name, kernels_.matmul_blocks, p, tile_bytes, 1);
   }
 
   // Three query heads share a KV head. Decode streams the cache; prefill of a page reuses it.
@@ -131,6 +141,8 @@ class Bench {
                 [&](auto row) { kernels_.transform_row(transform, row, out + n, out); });
     over_floats("quantize_activations", kDepth,
                 [&](auto row) { kernels_.quantize_activations(row, kDepth, pages.data()); });
+    over_floats("quantize_blocks", kDepth,
+                [&](auto row) { kernels_.quantize_blocks(row, kDepth, pages.data()); });
     over_floats("quantize_weights", kDepth,
                 [&](auto row) { kernels_.quantize_weights(row, kDepth, pages.data<int8_t>()); });
     over_floats("store_kv", 2 * kHeadDim, [&](auto row) {
@@ -142,6 +154,23 @@ class Bench {
   }
 
  private:
+  // One row streams its weights from memory; a whole band is bound by arithmetic.
+  void time_matmul(const std::string& name, decltype(Kernels::matmul_float) multiply,
+                   const MatmulArgs& p, int tile_bytes, int operand_bytes) {
+    const int tiles = kMemoryBytes / tile_bytes;
+    const auto tiles_per_s = [&](int rows) {
+      return 8 * rate_of([&] {
+               for (int i = 0; i < 8; ++i) multiply(p, next_++ % tiles, 0, rows);
+             });
+    };
+    report(name + ", 1 row", tiles_per_s(1) * tile_bytes, "B/s", read_limit_);
+    const double limit = runtime_.measure_mac_rate(operand_bytes);
+    for (int rows : {8, 16, kBandRows}) {
+      report(name + ", " + std::to_string(rows) + " rows",
+             tiles_per_s(rows) * rows * kTile * p.depth, "MAC/s", limit);
+    }
+  }
+
   const Kernels& kernels_;
   Runtime runtime_;
   MappedMemory memory_{kMemoryBytes};
@@ -163,6 +192,9 @@ int main(int argc, char** argv) {
     bench.matmul("matmul_quantized in q8", DType::kQ8);
     bench.matmul("matmul_quantized in q6", DType::kQ6);
     bench.matmul("matmul_quantized in q4", DType::kQ4);
+    for (const auto& [name, scheme] : test::published_schemes()) {
+      bench.matmul(std::string("matmul_blocks in ") + name, scheme);
+    }
     bench.matmul("matmul_float in bf16", DType::kBF16);
     bench.attention("attend_block", {kHeadDim});
     bench.attention("attend_block in int8", {kHeadDim, 1});

@@ -16,6 +16,8 @@ _MULTIPLY = re.compile(r"\b(sdot|smlal2?|vpdpbusd|vpdpwssd)\b")
 _BRANCH = re.compile(r"(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*?\b([0-9a-f]+) <")
 # These loops store nothing. Operands may lie on the stack, but those are read a word at a time.
 _SPILL = re.compile(r"st\w+\s+(?:q\d|\{v)|ld\w+\s+q\d.*\[(?:sp|x29)\b")
+# The block kernel's loops store their float sums and unpacked codes, but not in their own frame.
+_BLOCK_SPILL = re.compile(r"(?:st|ld)\w+\s+(?:q\d|\{v).*\[(?:sp|x29)\b")
 _EVEX = "62"  # The first byte. Arm's instructions are listed as whole words.
 
 
@@ -49,11 +51,12 @@ def matmul_loops(body: list[Instruction]) -> Iterator[list[str]]:
 def main(objdump: str, *files: str) -> int:
     loops, faults = 0, []
     for file in files:
+        spill = _BLOCK_SPILL if "matmul_blocks" in file else _SPILL
         for name, body in functions(objdump, file):
             faults += (f"{name}: AVX-512 in {one.text}" for one in body if one.code == _EVEX)
             for loop in matmul_loops(body):
                 loops += 1
-                if spills := sum(bool(_SPILL.match(text)) for text in loop):
+                if spills := sum(bool(spill.match(text)) for text in loop):
                     faults.append(f"{name}: {spills} of {len(loop)} instructions spill")
     print(*faults, f"inner loops: {loops} read, {len(faults)} faults", sep="\n")
     return bool(faults or not loops)

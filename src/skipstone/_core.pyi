@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,7 +116,62 @@ class Adapter:
 
 def add_product(w: _Floats, b: _Floats, a: _Bytes, scale: float) -> None: ...
 
+class ScaleType(Enum):
+    f16 = 0
+    bf16 = 1
+    f32 = 2
+    e8m0 = 3
+
+class BlockScheme:
+    def __init__(
+        self,
+        bits: int,
+        group: int,
+        superblock: int,
+        zero: int,
+        table: Sequence[int],
+        scale_type: ScaleType,
+        multiplier_bits: int,
+        has_min: bool,
+        min_multiplier_bits: int,
+    ) -> None: ...
+    def strip_bytes(self, inputs: int, /) -> int: ...
+
+class BlockStrips:
+    def __init__(
+        self,
+        schemes: Sequence[BlockScheme],
+        choices: NDArray[np.int32],
+        inputs: int,
+        packed: _Bytes,
+    ) -> None: ...
+    def pack(
+        self,
+        runtime: Runtime,
+        first: int,
+        step: int,
+        packed: _Bytes,
+        codes: _Bytes,
+        scales: _Bytes,
+        multipliers: _Bytes | None,
+        min_scales: _Bytes | None,
+        min_multipliers: _Bytes | None,
+    ) -> None: ...
+    def read_rows(self, first: int, step: int, rows: int) -> _Floats: ...
+
 class Linear:
+    @overload
+    def __init__(
+        self,
+        blocks: BlockStrips,
+        bias: _Floats | None,
+        gain: _Floats | None,
+        norm_eps: float | None,
+        epilogue: Epilogue,
+        limit: float = 0.0,
+        alpha: float = 0.0,
+    ) -> None: ...
+    @overload
     def __init__(
         self,
         packed: _Bytes,
@@ -218,6 +273,7 @@ class Program:
     def embed_rows(
         self, codes: _Bytes, type: DType, scales: _Floats, gain: _Floats, out: int, scale: float
     ) -> None: ...
+    def embed_blocks(self, table: BlockStrips, rows: int, out: int, scale: float) -> None: ...
     def input(self, out: int, /) -> None: ...
     def copy(self, source: int, out: int, out_column: int, /) -> None: ...
     def rms_norm(

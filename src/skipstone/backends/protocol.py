@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.cache.store import Span, StateId, StateStore
-from skipstone.types import KVCacheDtype, Quantization, TokenLogprob
+from skipstone.types import KVCacheDtype, TokenLogprob
 
 Floats: TypeAlias = NDArray[np.float32]
 # Bit `t % 32` of word `t // 32` is set where token t is allowed.
@@ -106,7 +106,7 @@ class BackendInfo:
     device: str
     isa: str  # The instruction set or library that its kernels use.
     threads: int
-    quantization: Quantization
+    quantization: str  # A `Quantization`, or the name of the checkpoint's own, such as Q4_K_M.
     kv_cache_dtype: KVCacheDtype = "auto"
 
     vocab_size: int  # The width of the logits, which may exceed the tokenizer's size.

@@ -38,6 +38,8 @@ class TensorSource(ABC):
 
     MARKERS: ClassVar[tuple[str, ...]]  # A folder with any of these files is in this format.
     quantization: QuantType | None = None  # Set if the weights can run in this format only.
+    # What its publisher calls its quantization, such as Q4_K_M or AWQ. This is shown to users.
+    quantization_name: str | None = None
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder = folder

@@ -68,9 +68,12 @@ class ActivationLog:
 
 
 def quantize_linear(
-    runtime: _core.Runtime, layout: Layout, log: ActivationLog, op: LinearOp
+    runtime: _core.Runtime, layout: Layout, log: ActivationLog | None, op: LinearOp
 ) -> Iterator[QuantizedMatrix]:
-    """Yield each projection. They share one gain, since they share one input."""
+    """Yield each projection. They share one gain, since they share one input.
+
+    Without a `log`, the weights are only rotated and rounded.
+    """
     tensors, kind, width = layout.checkpoint.tensors, layout.quant_types[op.name], op.source.width
     norm, weight_sumsq = read_norm(tensors, op), np.zeros(width)
     for projection in op.projections:
@@ -78,7 +81,7 @@ def quantize_linear(
             FloatMatrix(tensors, projection.weight, rows).column_sumsq(weight_sumsq)
 
     gptq, gain = None, random_signs(width).astype(np.float32)
-    if op.name in log.observers:  # An untied embedding has no input, and is only rotated.
+    if log and op.name in log.observers:  # An untied embedding has no input, and is only rotated.
         input_sumsq = (log.observers[op.name].power + _PRIOR_ROWS) * norm * norm
         smooth = smoothing_gain if kind == "q8" else gptq_smoothing_gain
         gain = (gain * smooth(input_sumsq, weight_sumsq)).astype(np.float32)

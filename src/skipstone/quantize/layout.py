@@ -4,38 +4,50 @@ A packed matrix is stored in strips of `LANES` output channels, padded to whole 
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from skipstone._core import LANES, TILE
+from skipstone.checkpoint.blocks import BlockFormat
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.checkpoint.source import BITS, QUANT_TYPES, Encoding, QuantType
+from skipstone.checkpoint.source import BITS, QUANT_TYPES, Encoding, QuantType, TensorSource
 from skipstone.errors import ConfigError
 from skipstone.graph.ops import Buffer, LinearOp
 from skipstone.graph.plan import Plan
-from skipstone.graph.values import Projection
+from skipstone.graph.values import Projection, Tensor
+from skipstone.quantize.block_layout import BlockLayout, Placement
 from skipstone.quantize.lookup_table import LookupTable
 from skipstone.quantize.mixed_precision import choose_quant_types
 from skipstone.storage.safetensors import TensorSpec
 from skipstone.types import Quantization
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+# In "blocks", a model's matrices keep the codes that their publisher gave them.
+WeightFormat: TypeAlias = Quantization | Literal["blocks"]
+
+# GGUF's codebook and ternary types. They have under 4 bits, so 6 lose next to nothing more.
+_LOW_BIT_TYPES = ("IQ", "TQ")
 
 
 def pad_to_tile(width: int) -> int:
     return -(-width // TILE) * TILE
 
 
-def choose_format(checkpoint: Checkpoint, asked: Quantization | None) -> Quantization:
+def has_blocks(checkpoint: Checkpoint, plan: Plan) -> bool:
+    return any(_any_blocks(checkpoint.tensors, op) for op in plan.linears)
+
+
+def choose_format(checkpoint: Checkpoint, plan: Plan, asked: Quantization | None) -> WeightFormat:
+    """If a format is asked for, block-quantized weights are dequantized and treated as floats."""
     stored = checkpoint.tensors.quantization
     if stored and asked and asked != stored:
         raise ConfigError(
             f"{checkpoint.folder} is quantized to {stored}, so it cannot run as {asked}. Ask for "
             f"{stored}, or name the model that it was made from."
         )
-    return stored or asked or "q8"
+    return stored or asked or ("blocks" if has_blocks(checkpoint, plan) else "q8")
 
 
 class Layout:
@@ -44,13 +56,15 @@ class Layout:
     A linear op is packed either straight from floats (q8 and none), or from a row-major
     `QuantizedMatrix`: in q4, q6, a quantized checkpoint, and q8 if `row_major` asks for it. In the
     second case the embedding is quantized too, and a tied LM head is stored only once.
+
+    In "blocks", so is every op that has no block-quantized matrix, as q8 or q6 with no calibration.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         plan: Plan,
-        quantization: Quantization,
+        quantization: WeightFormat,
         *,
         row_major: bool = False,
     ) -> None:
@@ -62,13 +76,23 @@ class Layout:
         self.linears = plan.linears
         self.embedding: LinearOp | None = None  # The packed matrix in which tokens are looked up.
         self.quant_types: dict[str, QuantType] = {}  # By name, of the ops that are row-major first.
+        self.blocks: dict[str, BlockLayout] = {}  # By name, of the ops that run on their own codes.
         if quantization != "none" and (stored or row_major or quantization != "q8"):
-            self.embedding = _embedding_as_linear(plan)
-            self.linears += [] if self.embedding is plan.head else [self.embedding]
-            if stored:
+            if not plan.embedding.from_target:
+                self.embedding = _embedding_as_linear(plan)
+                self.linears += [] if self.embedding is plan.head else [self.embedding]
+            if quantization == "blocks":
+                for op in self.linears:
+                    if _any_blocks(tensors, op):
+                        self.blocks[op.name] = _block_layout(tensors, op)
+                    elif not op.unquantized:
+                        low = all(_is_low_bit(tensors, p.weight) for p in op.projections)
+                        self.quant_types[op.name] = "q6" if low else "q8"
+            elif stored:
                 kinds = {op.name: tensors.encoding(op.projections[0].weight) for op in self.linears}
                 self.quant_types = {n: QUANT_TYPES[k] for n, k in kinds.items() if k in QUANT_TYPES}
             else:
+                assert self.embedding
                 self.quant_types = choose_quant_types(plan, self.embedding, quantization)
 
         self.specs: dict[str, TensorSpec] = {}
@@ -77,7 +101,9 @@ class Layout:
         for vector in plan.vectors:
             self.specs[vector.name] = TensorSpec("F32", (pad_to_tile(vector.size),))
         self.lookup_tables = {
-            tensor: LookupTable(tensors, tensor, quantization, row_major)
+            tensor: LookupTable(tensors, tensor, "q8", True)
+            if quantization == "blocks"
+            else LookupTable(tensors, tensor, quantization, row_major)
             for tensor in plan.lookup_tables
         }
         for lookup in self.lookup_tables.values():
@@ -88,6 +114,12 @@ class Layout:
             row_bytes = table.shape[1] * BITS[tensors.dtype(table)] // 8
             self.specs[table.name] = TensorSpec("U8", (table.shape[0], row_bytes))
         self.nbytes = sum(spec.nbytes for spec in self.specs.values())
+
+    @property
+    def label(self) -> str:
+        """The format as users know it: for blocks, by their publisher's name, such as Q4_K_M."""
+        own = self.quantization == "blocks" and self.checkpoint.tensors.quantization_name
+        return own or self.quantization
 
     @property
     def resident_bytes(self) -> int:
@@ -105,7 +137,9 @@ class Layout:
             unread += nbytes - op.per_token(nbytes)
         return self.resident_bytes - unread
 
-    def weight_type(self, op: LinearOp) -> Encoding:
+    def weight_type(self, op: LinearOp) -> Encoding | Literal["blocks"]:
+        if op.name in self.blocks:
+            return "blocks"
         if op.name in self.quant_types:
             return self.quant_types[op.name]
         if self.quantization == "q8" and not op.unquantized and not self.embedding:
@@ -121,12 +155,38 @@ class Layout:
             "scales": (kind in QUANT_TYPES, channels),
             "bias": (any(projection.bias for projection in op.projections), channels),
             "gain": (kind in QUANT_TYPES or op.norm is not None, depth),
-            "table_gain": (op is self.embedding, depth),  # The gain without the norm's weight.
+            # The gain without the norm's weight.
+            "table_gain": (op is self.embedding and kind != "blocks", depth),
         }
+        shape: tuple[int, ...]
+        if kind == "blocks":
+            shape = (self.blocks[op.name].nbytes,)
+        else:
+            shape = (channels // LANES, depth * LANES * BITS[kind] // 8)
         return {
-            "packed": TensorSpec("U8", (channels // LANES, depth * LANES * BITS[kind] // 8)),
+            "packed": TensorSpec("U8", shape),
             **{part: TensorSpec("F32", (n,)) for part, (present, n) in vectors.items() if present},
         }
+
+
+def _any_blocks(tensors: TensorSource, op: LinearOp) -> bool:
+    return not op.unquantized and any(tensors.block_format(p.weight) for p in op.projections)
+
+
+def _is_low_bit(tensors: TensorSource, matrix: Tensor) -> bool:
+    return (tensors.converted_type(matrix) or "").startswith(_LOW_BIT_TYPES)
+
+
+def _block_layout(tensors: TensorSource, op: LinearOp) -> BlockLayout:
+    """A projection with no codes of its own is rounded to blocks of 8 or 6 bits."""
+    width, placements = op.source.width, []
+    for index, weight in enumerate(projection.weight for projection in op.projections):
+        if (form := tensors.block_format(weight)) is None:
+            bits = 6 if _is_low_bit(tensors, weight) else 8
+            group = next(size for size in (32, 16, width) if width % size == 0)
+            form = BlockFormat(bits=bits, group=group, superblock=group, zero=2 ** (bits - 1))
+        placements.append(Placement(form, weight.shape[0], *strips_of(op, index)))
+    return BlockLayout(width, placements)
 
 
 def _embedding_as_linear(plan: Plan) -> LinearOp:

@@ -10,6 +10,7 @@ import skipstone._core as _core
 from skipstone.checkpoint.source import QuantizedMatrix
 from skipstone.graph.ops import LinearOp
 from skipstone.quantize.layout import Arrays, Layout, channels_of, pad_to_tile, part_name, strips_of
+from skipstone.quantize.pack_blocks import pack_blocks
 from skipstone.quantize.smooth import Doubles, random_signs, smoothing_gain
 from skipstone.quantize.tensors import FloatMatrix, read_norm, read_vector
 from skipstone.types import Progress
@@ -39,8 +40,12 @@ def pack(
     for done, op in enumerate(linears):
         progress(stage, done, len(linears))
         parts = {p: np.zeros(s.shape, s.numpy_type) for p, s in layout.parts(op).items()}
-        if op.name in layout.quant_types:
-            weights = (projection.weight for projection in op.projections)
+        weights = [projection.weight for projection in op.projections]
+        if op.name in layout.blocks:
+            pack_blocks(runtime, tensors, weights, layout.blocks[op.name], parts["packed"])
+            if op.norm:
+                parts["gain"][: op.source.width] = read_norm(tensors, op)
+        elif op.name in layout.quant_types:
             matrices = quantizer(op) if quantizer else tensors.read_quantized(weights)
             _pack_quantized(runtime, op, matrices, read_norm(tensors, op), parts)
         else:

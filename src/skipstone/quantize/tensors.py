@@ -1,6 +1,9 @@
 """Reads a checkpoint's tensors for packing, and refuses those that are not finite."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone.checkpoint.source import TensorSource
@@ -25,11 +28,11 @@ class FloatMatrix:
         """Each column's sum of squares, added to `total` if given. Refuses NaN and infinity."""
         total = np.zeros(self._tensor.shape[1]) if total is None else total
         _core.add_power(self.bytes, self.type, total)
-        return _require_finite(total, self._tensor)
+        return require_finite(total, self._tensor)
 
 
 def read_vector(tensors: TensorSource, tensor: Tensor) -> Doubles:
-    return _require_finite(tensors.read(tensor).astype(np.float64), tensor)
+    return require_finite(tensors.read(tensor).astype(np.float64), tensor)
 
 
 def read_norm(tensors: TensorSource, op: LinearOp) -> Doubles:
@@ -37,7 +40,7 @@ def read_norm(tensors: TensorSource, op: LinearOp) -> Doubles:
     return read_vector(tensors, op.norm.weight) if op.norm else np.ones(op.source.width)
 
 
-def _require_finite(values: Doubles, tensor: Tensor) -> Doubles:
+def require_finite(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     if not np.isfinite(values).all():
         raise ModelError(
             f"The tensor {tensor.name} holds NaN or infinity. Download the model again, or export "

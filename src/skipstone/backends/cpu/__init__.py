@@ -1,5 +1,6 @@
 """The native back end: models packed for, and run by, the C++ core."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from skipstone.backends.cpu.calibrate import load_weights
 from skipstone.backends.cpu.drafter import drafter_page_bytes
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
+from skipstone.backends.draft_plan import DrafterPlan, has_mtp_head, plan_drafter
 from skipstone.backends.memory import MemoryEstimate, estimate_kv_bytes, size_kv_cache
 from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.checkpoint.reader import Checkpoint
@@ -19,8 +20,8 @@ from skipstone.graph.plan import Plan, make_plan
 from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
 from skipstone.machine import available_memory_bytes
 from skipstone.models.architectures import build_graph
-from skipstone.quantize.layout import Layout, choose_format
-from skipstone.types import Progress, Quantization
+from skipstone.quantize.layout import Layout, choose_format, has_blocks
+from skipstone.types import Progress
 
 
 def check_config(config: Mapping[str, Any], options: LoadOptions) -> None:
@@ -42,7 +43,7 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
         page_bytes=memory.page_bytes(plan),
         window=memory.window_cost(plan),
     )
-    layout = Layout(checkpoint, plan, options.quantization or "q8")
+    layout = Layout(checkpoint, plan, options.quantization or choose_format(checkpoint, plan, None))
     return MemoryEstimate(layout.resident_bytes, kv_bytes)
 
 
@@ -54,11 +55,9 @@ def load(
         drafter = checkpoint
     plan = _plan(checkpoint, options)
     checkpoint.require_all(plan.tensors())
-    layout = Layout(checkpoint, plan, choose_format(checkpoint, options.quantization))
+    layout = Layout(checkpoint, plan, choose_format(checkpoint, plan, options.quantization))
     draft = plan_drafter(drafter, checkpoint, plan) if drafter else None
-    # A drafter is small, so rejected drafts would cost more than fewer bits could save.
-    draft_format: Quantization = "none" if layout.quantization == "none" else "q8"
-    draft_layout = Layout(draft.checkpoint, draft.plan, draft_format) if draft else None
+    draft_layout = _draft_layout(draft, layout) if draft else None
     size = size_kv_cache(
         options,
         context=plan.context,
@@ -72,6 +71,7 @@ def load(
     if options.prefix_cache_dir is not None:
         limit_bytes = options.prefix_cache_dir_size or DEFAULT_PREFIX_CACHE_DIR_SIZE
         folder = PrefixFolder(Path(options.prefix_cache_dir), limit_bytes)
+    _report_conversion(layout)
     runtime = open_runtime(options.threads)
     model = load_weights(runtime, CpuModel(layout), progress)
     packed_drafter = None
@@ -91,6 +91,33 @@ def load_backend(
     """`load`, with no drafter but the one given. `fields` are those of `LoadOptions`."""
     options = LoadOptions(speculate="off", **fields)
     return load(checkpoint, options, drafter, progress or (lambda *_: None))
+
+
+def _draft_layout(draft: DrafterPlan, target: Layout) -> Layout:
+    if target.quantization == "none":
+        return Layout(draft.checkpoint, draft.plan, "none")
+    # A drafter is small, so rejected drafts would cost more than fewer bits could save.
+    own_codes = has_blocks(draft.checkpoint, draft.plan)
+    return Layout(draft.checkpoint, draft.plan, "blocks" if own_codes else "q8")
+
+
+def _report_conversion(layout: Layout) -> None:
+    """Say so if quantized weights will not run with their own codes."""
+    tensors, kinds = layout.checkpoint.tensors, set()
+    for weight in (projection.weight for op in layout.linears for projection in op.projections):
+        if layout.quantization != "blocks" and tensors.block_format(weight):
+            kinds.add(tensors.quantization_name or "block-quantized")
+        elif kind := tensors.converted_type(weight):
+            kinds.add(kind)
+    if kinds:
+        targets = {"blocks": "6 or 8 bits", "none": "floats"}
+        logging.getLogger("skipstone").info(
+            "The %s weights are converted to %s. The model takes %s MB, and its files %s MB.",
+            " and ".join(sorted(kinds)),
+            targets.get(layout.quantization, layout.quantization),
+            f"{layout.nbytes / 1e6:,.0f}",
+            f"{layout.checkpoint.file_bytes / 1e6:,.0f}",
+        )
 
 
 def _plan(checkpoint: Checkpoint, options: LoadOptions) -> Plan:

@@ -144,7 +144,7 @@ class CpuBackend(Backend):
             device="cpu",
             isa=runtime.isa,
             threads=runtime.threads,
-            quantization=layout.quantization,
+            quantization=layout.label,
             kv_cache_dtype=plan.kv_cache_dtype,
             vocab_size=plan.head.out.width,
             max_model_len=size.max_model_len,

@@ -57,8 +57,11 @@ def _calibrate_and_pack(
         """Calibration has its own plan, so that packed bytes never depend on the load options."""
         return Layout(checkpoint, make_plan(build_graph(checkpoint.config, length)), quantization)
 
+    if quantization == "blocks":
+        quantizer: Quantizer = partial(quantize_linear, runtime, layout, None)
+        yield from pack(runtime, layout, progress, "Packing", quantizer=quantizer)
     # An MTP head only drafts, and calibrating it would double the first start's wait.
-    if layout.prequantized or quantization == "none" or kind == "mtp":
+    elif layout.prequantized or quantization == "none" or kind == "mtp":
         yield from pack(runtime, layout, progress, "Packing")
     elif quantization == "q8":
         subject = model if kind == "eagle3" else CpuModel(with_context(_Q8_LENGTH))

@@ -49,7 +49,7 @@ def _weights(model: CpuModel) -> object:
     """The packed bytes' digest, and the types that say how to read them."""
     layout, table = model.layout, model.layout.float_embedding
     assert model.file
-    types = [layout.weight_type(op) for op in layout.linears]
+    types = [layout.blocks.get(op.name) or layout.weight_type(op) for op in layout.linears]
     return model.file.digest(), types, table and layout.checkpoint.tensors.dtype(table)
 
 

@@ -30,8 +30,16 @@ class CpuModel:
     def vector(self, tensor: Tensor) -> NDArray[Any]:
         return self.arrays[tensor.name][: tensor.size]
 
+    def block_strips(self, op: ops.LinearOp) -> _core.BlockStrips:
+        return self.layout.blocks[op.name].view(self.arrays[part_name(op, "packed")])
+
     def linear(self, op: ops.LinearOp) -> _core.Linear:
         scales, bias, gain = (self.arrays.get(part_name(op, p)) for p in ("scales", "bias", "gain"))
+        norm_eps, epilogue = op.norm.eps if op.norm else None, _core.Epilogue[op.epilogue]
+        if op.name in self.layout.blocks:
+            return _core.Linear(
+                self.block_strips(op), bias, gain, norm_eps, epilogue, op.limit, op.alpha
+            )
         return _core.Linear(
             self.arrays[part_name(op, "packed")],
             scales,
@@ -39,8 +47,8 @@ class CpuModel:
             gain,
             type=_core.DType[self.layout.weight_type(op)],
             inputs=op.source.width,
-            norm_eps=op.norm.eps if op.norm else None,
-            epilogue=_core.Epilogue[op.epilogue],
+            norm_eps=norm_eps,
+            epilogue=epilogue,
             limit=op.limit,
             alpha=op.alpha,
         )
@@ -55,6 +63,9 @@ def compile_embedding(program: _core.Program, model: CpuModel, out: int, scale: 
     if (op := layout.embedding) is None:
         dtype = _core.DType[layout.checkpoint.tensors.dtype(table)]
         program.embed(model.arrays[table.name], dtype, out, scale)
+        return
+    if op.name in layout.blocks:
+        program.embed_blocks(model.block_strips(op), table.shape[0], out, scale)
         return
     parts = ("packed", "scales", "table_gain")
     packed, scales, gain = (model.arrays[part_name(op, part)] for part in parts)
