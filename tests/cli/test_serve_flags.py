@@ -62,7 +62,7 @@ def test_a_vllm_command_line_works(start, caplog):
     assert (settings.api_keys, settings.seed, settings.allowed_origins) == (["k"], 7, ["*"])
     assert (seen.loads, model.name) == (["o/m"], "a_b")
     assert model.tokenizer.decode(model.chat.prompt(user("Hi")).token_ids) == "calm!"
-    assert "Serving q8, not bfloat16" in caplog.text
+    assert "or else q8, not bfloat16" in caplog.text
 
 
 def test_a_transformers_command_line_works(start):

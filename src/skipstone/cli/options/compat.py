@@ -84,7 +84,7 @@ def translate(args: argparse.Namespace) -> None:
     if args.dtype not in (None, "auto") and args.quantization != "none" and not on_torch:
         logger.info(
             "Serving %s, not %s. --quantization none keeps the checkpoint's own precision.",
-            args.quantization or "q8",
+            args.quantization or "a quantized model's own format or else q8",
             args.dtype,
         )
     _translate_cache(args)
@@ -102,8 +102,8 @@ def _translate_model(args: argparse.Namespace) -> None:
         raise ConfigError("MODEL and --model differ. Name one, and any others in --allowed-models.")
     if args.tokenizer not in (None, args.model):
         raise ConfigError(
-            "A model is served with its own tokenizer. Leave --tokenizer out, or copy the other's "
-            "files into the model's folder."
+            "A model is served with its own tokenizer, which a GGUF file holds too. Leave "
+            "--tokenizer out, or copy the other's files into the model's folder."
         )
     for flag in ("revision", "served_model_name"):
         if getattr(args, flag) and args.model is None:

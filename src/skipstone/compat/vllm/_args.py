@@ -35,7 +35,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "enable_log_requests": (False,),
     "skip_tokenizer_init": (False,),
     "tokenizer_mode": ("auto", "hf"),
-    "load_format": ("auto", "safetensors"),
+    "load_format": ("auto", "safetensors", "gguf"),
     "kv_cache_dtype": ("auto", "int8"),
     "task": ("generate", "auto"),
     "runner": ("generate", "auto"),
@@ -133,8 +133,8 @@ def load(args: EngineArgs) -> LoadedModel:
         raise ConfigError(f"`seed` must be an integer or None, not {args.seed!r}.")
     if args.tokenizer is not None and _real_path(args.tokenizer) != _real_path(args.model):
         raise ConfigError(
-            "Skipstone reads the tokenizer from the model's folder, so `tokenizer` must be the "
-            "same as `model`. Leave it out, or copy the tokenizer's files into that folder."
+            "Skipstone reads the tokenizer from the model's folder or GGUF file, so `tokenizer` "
+            "must be the same as `model`. Leave it out, or copy its files into that folder."
         )
     speculate = "auto"
     if args.speculative_config is not None:
@@ -177,8 +177,8 @@ def _quantization(args: EngineArgs) -> Quantization | None:
         )
     if args.quantization is None and dtype in _HALF and args.backend != "torch":
         logger.warning(
-            'dtype="%s" is served in Skipstone\'s default format, q8, with 8-bit weights. '
-            'For the checkpoint\'s own precision, pass quantization="none".',
+            'dtype="%s" is served in Skipstone\'s default format, q8, with 8-bit weights, unless '
+            'the model is quantized already. For its own precision, pass quantization="none".',
             dtype,
         )
     asked = None if args.quantization in CHECKPOINT_QUANTIZATIONS else args.quantization
