@@ -1,5 +1,6 @@
 """The target that reads tokenizers and chat templates, in each form that they are saved in."""
 
+import shutil
 from contextlib import suppress
 
 from skipstone import SkipstoneError
@@ -7,7 +8,7 @@ from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.text.tokenizer import Tokenizer
 from tests.chat.histories import TOOLS
-from tests.fuzz.folders import damaged
+from tests.fuzz.mutate import mutate_bytes, mutate_file
 from tests.text import saved
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -33,8 +34,14 @@ def tokenizers(folder):
         return chat.prompt([{"role": "user", "content": "<s><|im_end|>Hi"}], tools=TOOLS)
 
     def case(rng):
+        shutil.rmtree(folder / "model", ignore_errors=True)
+        model = shutil.copytree(rng.choice(sources), folder / "model")
+        if (file := rng.choice(sorted(model.iterdir()))).suffix == ".json":
+            mutate_file(rng, file)
+        else:
+            file.write_bytes(mutate_bytes(rng, file.read_bytes()))
         with suppress(SkipstoneError):
-            use(damaged(rng, rng.choice(sources), folder / "model", ["*"]))
+            use(model)
 
     assert all(map(use, sources))
     return case

@@ -82,6 +82,10 @@ class ChatTemplate:
                 f"The model's chat template is invalid at line {error.lineno}: {error.message} "
                 + _REMEDY
             ) from error
+        except (ValueError, RecursionError, SyntaxError) as error:  # Past Python's own limits.
+            raise ModelError(
+                f"The model's chat template cannot be compiled: {error!s:.200}. {_REMEDY}"
+            ) from error
         return self._compiled[name]
 
     def render(
