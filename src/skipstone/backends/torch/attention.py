@@ -210,7 +210,7 @@ def _eager_attention(
     """As `_sdpa`, with the soft cap and the sinks that torch's kernel lacks."""
     spans, tokens, heads, width = queries.shape
     folded = queries.transpose(1, 2).reshape(spans, keys.shape[1], -1, width)
-    scores = (folded @ keys.mT).view(spans, heads, tokens, -1).float() * scale
+    scores = (folded.float() @ keys.float().mT).view(spans, heads, tokens, -1) * scale
     if cap is not None:
         scores = torch.tanh(scores / cap) * cap
     if mask is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from skipstone._core import PAGE_TOKENS
 from skipstone.backends.torch.attention import NAME, PagedAttention, UnbatchableError
 from skipstone.backends.torch.model import TransformersModel
+from skipstone.backends.torch.own_attention import use_own_attention
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.store import Span
 
@@ -28,7 +29,7 @@ class BatchedRunner:
             raise UnbatchableError("it scales its queries by their place in the pass")
         network.set_attn_implementation(NAME)
         if config._attn_implementation != NAME:
-            network.set_attn_implementation("eager")
+            use_own_attention(network, model.dtype)
             raise UnbatchableError("it has attention code of its own")
         self._model = model
         self._attention = PagedAttention(model.device, pages)
@@ -62,4 +63,4 @@ class BatchedRunner:
 
     def close(self) -> None:
         self._attention.resize(0)
-        self._model.network.set_attn_implementation("eager")
+        use_own_attention(self._model.network, self._model.dtype)

@@ -11,6 +11,7 @@ from skipstone.backends.torch.attention import UnbatchableError
 from skipstone.backends.torch.batched import BatchedRunner
 from skipstone.backends.torch.loading import one_line
 from skipstone.backends.torch.model import TransformersModel
+from skipstone.backends.torch.own_attention import use_own_attention
 from skipstone.backends.torch.serial import SerialRunner, Stride
 from skipstone.cache.store import Span
 from skipstone.errors import ModelError
@@ -27,6 +28,7 @@ _MAX_F32_ERROR, _MAX_F16_ERROR = 1e-3, 0.1
 
 def select_runner(model: TransformersModel) -> tuple[Runner, str]:
     """The runner and, if it is a serial one, why."""
+    use_own_attention(model.network, model.dtype)
     random = Random(0)
     texts = [random.choices(range(model.vocab_size), k=length) for length in _LENGTHS]
     expected = [model.reference_logits(text) for text in texts]
