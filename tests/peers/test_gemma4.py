@@ -5,9 +5,10 @@ import random
 import pytest
 
 from skipstone.chat.formats.base import Call
+from skipstone.checkpoint.gguf.templates import default_template
 from tests.chat.families import GEMMA_TOKENS, builder, text_of, tokenizer_with
 from tests.chat.test_parser import cut, read
-from tests.peers.test_trl_templates import CALLS, QUESTION, TOOL, history, templates  # noqa: F401
+from tests.peers.test_trl_templates import CALLS, NESTED_TOOL, QUESTION, TOOL, history, templates  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,22 @@ def test_a_tool_loop_goes_on_from_what_the_model_wrote(chats):
         assert second.endswith(openings), name
         shape = chat.prompt([question, calling, *results], **THINKING).reply_format
         assert shape.starts_in_reasoning == second.endswith(openings[1]), name
+
+
+@pytest.mark.parametrize(("name", "per_layer"), [("gemma4_v10.jinja", 0), ("gemma4_v5.jinja", 256)])
+def test_the_template_for_a_file_with_none_writes_as_the_published_ones(chats, name, per_layer):
+    sizes = {"general.architecture": "gemma4", "gemma4.embedding_length_per_layer_input": per_layer}
+    ours = builder(default_template(sizes), TOKENIZER)
+    question, calling, *results = history(CALLS)
+    messages = [
+        *({"role": "system", "content": "Be brief. "}, question),
+        *(calling | {"reasoning": "Hm.", "content": "Looking."}, *results, calling, *results),
+        *({"role": "assistant", "content": "At noon.", "reasoning": "So."}, question),
+    ]
+    for start, end in [(0, 2), (1, 2), (0, 5), (0, 8), (0, 9), (1, 10)]:
+        for fields in ({}, THINKING, {"tools": [TOOL, NESTED_TOOL]}):
+            part = messages[start:end]
+            assert text_of(ours, part, **fields) == text_of(chats[name], part, **fields)
 
 
 def test_replies_are_split_as_transformers_splits_them(chats):

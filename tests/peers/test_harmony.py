@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 
 from skipstone.chat.formats.base import Call
+from skipstone.checkpoint.gguf.templates import default_template
 from skipstone.checkpoint.split_patterns import SPLIT_RULES
 from skipstone.text.ranks import from_ranks
 from skipstone.text.tiktoken import read_ranks
@@ -17,7 +18,7 @@ from skipstone.text.tokenizer import Tokenizer
 from tests.chat.families import builder
 from tests.chat.test_parser import read
 from tests.peers.programs import package_files
-from tests.peers.test_trl_templates import CALLS, QUESTION, TOOL, history, templates  # noqa: F401
+from tests.peers.test_trl_templates import CALLS, NESTED_TOOL, QUESTION, TOOL, history, templates  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +48,13 @@ def said(role, text, channel=None, recipient=None):
     return message
 
 
-def test_a_tool_loop_has_the_library_s_tokens(both):
+@pytest.mark.parametrize("published", [True, False], ids=["published", "for a file with none"])
+def test_a_tool_loop_has_the_library_s_tokens(both, published):
     encoding, chat = both
+    tools = [TOOL]
+    if not published:
+        chat = builder(default_template({"general.architecture": "gpt-oss"}), chat._tokenizer)
+        tools.append(NESTED_TOOL)
     question, calling, result = history(CALLS[:1])
     messages = [
         {"role": "system", "content": "Be brief."},
@@ -60,21 +66,22 @@ def test_a_tool_loop_has_the_library_s_tokens(both):
         result,
     ]
     variables = {"reasoning_effort": "high"}
-    prompt = chat.prompt(messages, tools=[TOOL], chat_template_kwargs=variables)
+    prompt = chat.prompt(messages, tools=tools, chat_template_kwargs=variables)
     text = encoding.decode(prompt.token_ids)
 
     system = harmony.SystemContent.new().with_reasoning_effort(harmony.ReasoningEffort.HIGH)
     system = system.with_conversation_start_date(re.search(r"date: (\S+)", text)[1])
-    tool = harmony.ToolDescription.new(**TOOL["function"])
+    functions = [harmony.ToolDescription.new(**tool["function"]) for tool in tools]
     developer = harmony.DeveloperContent.new().with_instructions("Be brief.")
     arguments = json.dumps(CALLS[0].arguments, ensure_ascii=False)
     author = harmony.Author.new(harmony.Role.TOOL, "functions.get_tide")
-    # The template, unlike the library, writes a result as a JSON string.
-    returned = harmony.Message.from_author_and_content(author, json.dumps(result["content"]))
+    # The published template, unlike the library, writes a result as a JSON string.
+    content = json.dumps(result["content"]) if published else result["content"]
+    returned = harmony.Message.from_author_and_content(author, content)
     conversation = harmony.Conversation.from_messages(
         [
             said("system", system),
-            said("developer", developer.with_function_tools([tool])),
+            said("developer", developer.with_function_tools(functions)),
             said("user", question["content"]),
             said("assistant", "Where?", "final"),
             said("developer", "Use the tool."),

@@ -23,6 +23,22 @@ TOOL = {
     "type": "function",
     "function": {"name": "get_tide", "description": "Tide tables.", "parameters": SCHEMA},
 }
+STOP = {"type": "object", "properties": {"port": PROPERTIES["port"]}, "required": ["port"]}
+ROUTE = {
+    "stops": {"type": "array", "description": "In order.", "items": STOP},
+    "speed": {"type": "string", "enum": ["slow", "fast"], "default": "slow"},
+    "home": STOP,
+    "tags": {"type": "array", "items": {"type": "string"}},
+    "crew": {"type": "integer", "default": 2, "nullable": True},
+}
+NESTED_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "plan",
+        "description": "Plans a trip.\nIt is slow.",
+        "parameters": {"type": "object", "properties": ROUTE, "required": ["stops"]},
+    },
+}
 CALLS = [
     Call("get_tide", {"port": 'St "Ives" é', "code": "12", "days": 2, "deep": True}),
     Call("get_tide", {"port": "Whitby"}),

@@ -25,9 +25,10 @@ class TargetModel:
         self.tokenizer = Tokenizer.load(folder)
         opening = opening_messages(self.checkpoint.generation_config)
         self.chat = PromptBuilder(ChatTemplate.load(folder), self.tokenizer, opening)
-        self.eos_token_ids = GenerationDefaults.from_config(
+        defaults = GenerationDefaults.from_config(
             self.checkpoint.generation_config, self.tokenizer.eos_token_id
-        ).eos_token_ids
+        )
+        self.eos_token_ids = defaults.eos_token_ids | self.chat.ends.ids
         self.plan = make_plan(build_graph(self.checkpoint.config))
         self.vocab_size, self.hidden_size = self.plan.embedding.shape
         self.num_layers = self.plan.output.id

@@ -14,6 +14,8 @@ from gguf import GGMLQuantizationType as Type
 from skipstone import LLM, ModelError
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.gguf.folder import describe_gguf, gguf_folder
+from skipstone.checkpoint.gguf.header import Header
+from skipstone.checkpoint.gguf.variants import standardize
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.split_patterns import SPLIT_RULES
 from skipstone.models.architectures import build_graph
@@ -213,6 +215,26 @@ def test_ollamas_gemma3_gets_a_template(tmp_path):
         "<|im_start|><start_of_turn>user\nS\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
         "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "per_layer", "ending"),
+    [
+        ("gemma4", 8, "<|turn>user\nHi<turn|>\n<|turn>model\n"),
+        ("gemma4", 0, "<|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"),
+        ("gptoss", 0, "<|start|>user<|message|>Hi<|end|><|start|>assistant"),
+    ],
+)
+def test_gemma4_and_gpt_oss_get_a_template_only_if_they_have_none(architecture, per_layer, ending):
+    metadata = {"general.architecture": architecture}
+    metadata["gemma4.embedding_length_per_layer_input"] = per_layer
+
+    def rendered(**own):
+        source = standardize(Header(metadata | own, {})).metadata["tokenizer.chat_template"]
+        return ChatTemplate({"default": source}, {}).render([{"role": "user", "content": "Hi"}])
+
+    assert rendered().endswith(ending)
+    assert rendered(**{"tokenizer.chat_template": "{{ messages[0].content }}"}) == "Hi"
 
 
 def test_ollamas_mistral3_has_its_own_keys(tmp_path):

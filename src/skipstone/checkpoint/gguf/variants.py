@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from skipstone.checkpoint.gguf.header import Header
+from skipstone.checkpoint.gguf.templates import default_template
 
 # Ollama keeps the encoders of pictures and sound in the language model's file.
 _ENCODERS = ("v.", "a.", "mm.", "model.vision_tower.")
@@ -55,6 +56,8 @@ def standardize(header: Header) -> Header:
         _complete_gemma3(metadata)
     if architecture == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama":
         metadata["tokenizer.ggml.model"] = "gemma4"
+    if template := default_template(metadata):
+        metadata.setdefault("tokenizer.chat_template", template)
     if metadata.get(_PRE, "") in ("", "default"):
         metadata[_PRE] = _guess_split(metadata)
     for old, new in _KEYS.items():
