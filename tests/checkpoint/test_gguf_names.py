@@ -1,6 +1,5 @@
 """Every way of naming a GGUF model leads to that file's weights, and fetches no other."""
 
-import json
 import shutil
 
 import pytest
@@ -66,6 +65,11 @@ def test_only_the_named_file_is_downloaded_and_then_needs_no_network(hub, gguf_f
     assert hub.requests == []
 
 
+def test_a_file_with_a_plus_in_its_name_can_be_pinned(hub):
+    hub.files["tiny+-Q4_0.gguf"] = hub.files.pop("tiny-Q4_0.gguf")
+    assert fetch(pinned_name(f"{REPO}:Q4_0")).name == "tiny+-Q4_0.gguf"
+
+
 def test_a_cached_label_is_not_taken_for_the_default(hub, monkeypatch):
     fetch(f"{REPO}:Q4_0")
     go_offline(monkeypatch)
@@ -127,7 +131,7 @@ def test_a_batch_job_runs_on_a_label_and_will_not_resume_on_other_weights(hub, c
     (tmp_path / "in.txt").write_text("Hello\n")
     command = ("batch", f"{REPO}:Q4_0", tmp_path / "in.txt", tmp_path / "out.jsonl")
     assert cli(*command, "--max-tokens", 2, "--threads", 1)[0] == 0
-    assert f"{REPO}:Q4_0" in json.dumps((tmp_path / "out.jsonl").read_text())
+    assert f"{REPO}:Q4_0" in (tmp_path / "out.jsonl").read_text()
     hub.commit, hub.files["tiny-Q4_0.gguf"] = "cd" * 20, hub.files["tiny-Q4_K_M.gguf"]
     fetch(f"{REPO}:Q4_0", update=True)
     status, _, err = cli(*command, "--max-tokens", 2, "--threads", 1)

@@ -194,7 +194,7 @@ def test_an_index_whose_shards_are_gone_gives_way_to_the_pickles(hub):
 
 def test_an_adapter_is_downloaded_without_what_its_trainer_left(hub):
     needed = {
-        "adapter_config.json": b"{}",
+        "adapter_config.json": b'{"peft_type": "LORA", "r": 2, "lora_alpha": 2}',
         "adapter_model.safetensors": b"a",
         "tokenizer.json": b"t",
     }

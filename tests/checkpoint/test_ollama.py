@@ -138,8 +138,12 @@ def test_a_name_that_is_not_there_says_what_is(hub, ollama_store, weights, monke
         ollama_store.add(f"registry.ollama.ai/library/{path}", model=weights)
     with pytest.raises(ModelError, match="name one of ollama:tiny:3b, ollama:a:latest"):
         fetch("ollama:tiny")
-    with pytest.raises(ModelError, match="Ollama has a model of this name: write ollama:tiny:3b"):
+    with pytest.raises(ModelError, match="write ollama:tiny:3b"):
         fetch("tiny:3b")
+    assert hub.requests == []
+    ollama_store.add("hf.co/o/r/Q4_0", model=weights)
+    with pytest.raises(ModelError, match=r"of this name: write ollama:hf\.co/o/r:Q4_0"):
+        fetch("hf.co/o/r:Q4_0")
 
     def forbidden(*_):
         raise PermissionError

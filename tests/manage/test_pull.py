@@ -77,11 +77,7 @@ def test_it_names_the_back_end_or_why_there_is_none(hub, cli):
     assert "yes, on the PyTorch back end" in cli("pull", REPO, "--dry-run")[1]
 
 
-def test_an_adapter_brings_its_base_and_a_head_is_a_drafter(hub, cli, tmp_path):
-    config = json.dumps({"base_model_name_or_path": REPO}).encode()
-    hub.other_repos["o/lora"] = {"adapter_config.json": config, "adapter_model.safetensors": b"a"}
-    assert f"as an adapter of {REPO}" in cli("pull", "o/lora")[1]
-    assert set(hub.downloads) == hub.needed | set(hub.other_repos["o/lora"])
+def test_a_draft_head_is_pulled_as_one(hub, cli, tmp_path):
     head = write_head(tmp_path / "head")
     hub.other_repos["o/head"] = {file.name: file.read_bytes() for file in head.iterdir()}
     assert "as a drafter: --speculate o/head" in cli("pull", "o/head")[1]

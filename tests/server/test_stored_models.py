@@ -67,7 +67,7 @@ def test_allowed_names_are_described_before_they_are_loaded_or_fetched(serve, hu
 
 
 def test_a_client_reaches_only_what_the_operator_allowed(serve, hub, file):
-    adapter = json.dumps({"base_model_name_or_path": str(file)}).encode()
+    adapter = json.dumps({"peft_type": "LORA", "base_model_name_or_path": str(file)}).encode()
     hub.other_repos["o/lora"] = {"adapter_config.json": adapter, "adapter_model.safetensors": b"a"}
     cached, _ = fetch(f"{REPO}:Q4_0"), fetch("o/lora")
     hub.requests.clear()

@@ -152,7 +152,12 @@ def test_every_calibration_text_opens_as_glm_expects(original, monkeypatch, quan
     assert len({text[2] for text in read.values()}) > 20
 
 
-def test_glm_4s_tokenizer_is_downloaded(original, hub):
+def test_only_glm_4s_weights_are_downloaded(original, hub):
+    write_tokenizer(original, tokenizer_class="ChatGLMTokenizer")
+    hub.hold(original)
+    with pytest.raises(ModelError, match="ChatGLM3"):
+        resolve_model(REPO)
+    assert hub.downloads == []
     write_tokenizer(original)
     hub.hold(original)
     assert Tokenizer.load(resolve_model(REPO)).eos_token_id == SPECIAL["<|endoftext|>"]

@@ -11,9 +11,7 @@ from skipstone.checkpoint.hub import hub_cache, resolve_model
 from skipstone.checkpoint.hub.pending import PendingModel
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError, OutOfMemoryError
-from skipstone.graph.plan import make_plan
 from skipstone.load_options import LoadOptions
-from skipstone.models.architectures import build_graph
 from skipstone.progress import size_text
 from skipstone.storage.cache_dir import cache_dir
 from skipstone.types import Progress
@@ -52,10 +50,11 @@ def make_forecast(
     if not estimate.exact:  # Such a back end loads the files as they are, perhaps onto a GPU.
         min_bytes = WORKING_BYTES + checkpoint.file_bytes * (options.device == "cpu")
         return Forecast(choice=choice, min_bytes=min_bytes, full_bytes=None, packed_bytes=0)
-    checkpoint.require_all(make_plan(build_graph(checkpoint.config)).tensors())
     if packed_bytes is None or options.quantization:
-        packed_bytes = estimate.weight_bytes
-    min_bytes = WORKING_BYTES + packed_bytes
+        packed_bytes = estimate.packed_bytes
+    # Lookup tables are packed too, but need not stay in memory.
+    resident_share = estimate.weight_bytes / estimate.packed_bytes
+    min_bytes = WORKING_BYTES + round(packed_bytes * resident_share)
     full_bytes = min_bytes + estimate.kv_bytes
     return Forecast(
         choice=choice, min_bytes=min_bytes, full_bytes=full_bytes, packed_bytes=packed_bytes

@@ -28,6 +28,7 @@ class MemoryEstimate:
     weight_bytes: int
     kv_bytes: int  # The size that the options ask for, or else that of one full-length sequence.
     exact: bool = True  # If not, only loading the model shows what a given context takes.
+    packed_bytes: int = 0  # What its first load writes to the cache folder.
 
 
 @dataclass(frozen=True)

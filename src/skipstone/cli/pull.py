@@ -52,26 +52,38 @@ def run(args: argparse.Namespace) -> None:
         _pull(name, options, args)
 
 
-def _pull(name: str, options: LoadOptions, args: argparse.Namespace, is_base: bool = False) -> None:
+def _pull(
+    name: str, options: LoadOptions, args: argparse.Namespace, with_base: bool = True
+) -> None:
     from skipstone.backends import registry
     from skipstone.checkpoint.hub import fetch, resolve_model
+    from skipstone.checkpoint.hub.adapters import split_adapted
     from skipstone.checkpoint.hub.names import HubName, parse_name
     from skipstone.checkpoint.hub.pending import PendingModel
     from skipstone.checkpoint.reader import Checkpoint
 
-    vet = partial(_vet, options=options, args=args, is_base=is_base)
-    with suppress(_DryRunError), terminal_progress() as progress:
+    vet, with_vision = partial(_vet, options=options, args=args), registry.loads_vision(options)
+    if parts := split_adapted(name):
+        _pull(parts[0], options, args)
+        if isinstance(parse_name(parts[1]), HubName):
+            print()
+            _pull(parts[1], options, args, with_base=False)
+        return
+    with suppress(_DryRunError):
         if isinstance(parse_name(name), HubName):
-            path = fetch(name, progress, vet, registry.loads_vision(options), update=True)
+            with terminal_progress() as progress:
+                vet = partial(vet, with_base=with_base)
+                path = fetch(name, progress, vet, with_vision, update=True)
             print(f"It is in {printable(str(path))}")
-        else:
-            checkpoint = Checkpoint(resolve_model(name, progress))
-            size = checkpoint.file_bytes
-            vet(PendingModel(name=name, file_bytes=size, download_bytes=0, checkpoint=checkpoint))
+            return
+        with terminal_progress() as progress:  # An adapter's base may have to be downloaded.
+            checkpoint = Checkpoint(resolve_model(name, progress, None, with_vision, vet=vet))
+        size = checkpoint.file_bytes
+        vet(PendingModel(name=name, file_bytes=size, download_bytes=0, checkpoint=checkpoint))
 
 
 def _vet(
-    pending: "PendingModel", options: LoadOptions, args: argparse.Namespace, is_base: bool
+    pending: "PendingModel", options: LoadOptions, args: argparse.Namespace, with_base: bool = False
 ) -> None:
     from skipstone.backends.draft_plan import check_drafter_config
     from skipstone.backends.forecast import make_forecast, require_room
@@ -80,8 +92,8 @@ def _vet(
 
     name, checkpoint = shlex.quote(pending.name), pending.checkpoint
     rows = {"Model": pending.name, "Download": _download_text(pending)}
-    if pending.base and parse_hub_name(pending.base) and not is_base:
-        _pull(pending.base, options, args, is_base=True)
+    if pending.base and parse_hub_name(pending.base) and with_base:
+        _pull(pending.base, options, args, with_base=False)
         print()
     try:
         if checkpoint is None:

@@ -1,4 +1,4 @@
-"""Every model that this machine holds: on the Hub's cache, in Ollama's store, or once used."""
+"""Every model that this machine holds: in the Hub's cache, in Ollama's store, or once used."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Literal
 
 from skipstone.checkpoint.gguf.shards import shard_names
 from skipstone.checkpoint.hub import cache, labels, ollama
-from skipstone.checkpoint.hub.names import OLLAMA_PREFIX, HubName
+from skipstone.checkpoint.hub.names import OLLAMA_PREFIX, HubName, parse_ollama_name
 from skipstone.checkpoint.hub.record import DownloadRecord
 from skipstone.errors import ModelError
 from skipstone.manage.made import Made, made_files
@@ -34,7 +34,7 @@ def stored_models() -> list[StoredModel]:
     by_name = {model.name: model for model in models if model.source == "ollama"}
     by_path = {real_path(m.path): m for m in models if m.source == "hub" and m.path}
     for made in made_files():
-        owner = by_name.get(made.model) or (made.origin and _hub_owner(made, by_path))
+        owner = by_name.get(made.model) or (made.origin and by_path.get(made.origin))
         if not owner:
             owner = by_name[made.model] = _known_only_by(made)
             models.append(owner)
@@ -52,13 +52,6 @@ def size_of(file: Path) -> int:
         return file.stat().st_size
     except OSError:
         return 0
-
-
-def _hub_owner(made: Made, by_path: dict[Path, StoredModel]) -> StoredModel | None:
-    """An adapter's derived folder names a file in the adapter's own folder."""
-    assert made.origin
-    is_gguf = made.origin.suffix.lower() == ".gguf"
-    return by_path.get(made.origin) or (None if is_gguf else by_path.get(made.origin.parent))
 
 
 def _on_the_hub() -> Iterator[StoredModel]:
@@ -114,17 +107,16 @@ def _in_ollama() -> Iterator[StoredModel]:
 
 def _known_only_by(made: Made) -> StoredModel:
     """One of the user's own files or folders, or a model that has gone since it was used."""
-    origin, from_ollama = made.origin, made.model.startswith(OLLAMA_PREFIX)
+    origin = made.origin
+    from_ollama = made.model.startswith(OLLAMA_PREFIX) and parse_ollama_name(made.model)
     model = StoredModel(name=made.model, source="ollama" if from_ollama else "local", path=origin)
     if origin is None:
         model.problem = "The model that this was packed from is unknown."
     elif from_ollama or not os.path.exists(origin):  # noqa: PTH110 (it may not be ours to look at)
         model.problem = "Its files are gone."
     else:
-        if os.path.isdir(made.model):  # noqa: PTH112
-            model.path = Path(made.model)
         with suppress(OSError):
-            model.files = _files_of(model.path or origin)
+            model.files = _files_of(origin)
     return model
 
 

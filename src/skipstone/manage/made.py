@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from skipstone.checkpoint.derived import derived_folders, read_marker
+from skipstone.checkpoint.derived import Marker, derived_folders, read_marker
+from skipstone.checkpoint.merged import merged_parts
 from skipstone.storage.atomic import PARTIAL
 from skipstone.storage.cache_dir import cache_dir
 
@@ -57,12 +58,18 @@ def _made_from(packed: Path) -> tuple[str, Path | None]:
         marker = read_marker(folder)
     except (OSError, ValueError):
         return str(packed), None
-    return (marker.name, next(iter(marker.inputs), None)) if marker else (str(folder), folder)
+    return (marker.name, _origin(folder, marker)) if marker else (str(folder), folder)
+
+
+def _origin(derived: Path, marker: Marker) -> Path | None:
+    """What is made of a base and an adapter counts as the adapter's."""
+    if parts := merged_parts(derived):
+        return parts[1].config.parent
+    return next(iter(marker.inputs), None)
 
 
 def _derived() -> Iterator[Made]:
     for folder, marker in derived_folders():
         with suppress(OSError):
             nbytes = sum(path.lstat().st_size for path in folder.rglob("*"))
-            origin = next(iter(marker.inputs), None)
-            yield Made("config and tokenizer", folder, nbytes, marker.name, origin)
+            yield Made("config and tokenizer", folder, nbytes, marker.name, _origin(folder, marker))

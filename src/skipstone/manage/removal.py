@@ -15,6 +15,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from skipstone.checkpoint.derived import remove_derived
 from skipstone.checkpoint.gguf.shards import shard_names
 from skipstone.checkpoint.hub import cache, labels
+from skipstone.checkpoint.hub.adapters import split_adapted
 from skipstone.checkpoint.hub.names import HubName, LocalName, normal_name, parse_name
 from skipstone.checkpoint.hub.record import RECORD, DownloadRecord, repository_lock
 from skipstone.checkpoint.hub.resolve import local_model
@@ -41,6 +42,10 @@ def find_models(name: str, models: Sequence[StoredModel]) -> list[StoredModel]:
     spellings = (normal_name(name), absolute)
     # These may no longer exist, so their names cannot be parsed.
     found = [m for m in models if m.source != "hub" and normal_name(m.name) in spellings]
+    if not found and (parts := split_adapted(name)):
+        raise ModelError(
+            f"Name the base or the adapter alone. Their merged weights go with {parts[1]!r}."
+        )
     match None if found else parse_name(name):
         case LocalName() as local:
             path = real_path(local_model(local))

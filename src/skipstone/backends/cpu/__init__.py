@@ -37,6 +37,7 @@ def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
 
 def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:
     plan = _plan(checkpoint, options)
+    checkpoint.require_all(plan.tensors())
     kv_bytes = options.kv_cache_bytes or memory.slot_bytes(plan) + estimate_kv_bytes(
         options,
         context=plan.context,
@@ -44,7 +45,7 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
         window=memory.window_cost(plan),
     )
     layout = Layout(checkpoint, plan, options.quantization or choose_format(checkpoint, plan, None))
-    return MemoryEstimate(layout.resident_bytes, kv_bytes)
+    return MemoryEstimate(layout.resident_bytes, kv_bytes, packed_bytes=layout.nbytes)
 
 
 def load(

@@ -35,8 +35,7 @@ def describe(path: Path) -> Description:
     """Of a folder or a GGUF file. Raises if it is damaged, or no language model."""
     try:
         if not path.is_dir():
-            stat = path.stat()
-            return _describe_gguf(path, stat.st_size, stat.st_mtime_ns)
+            return _describe_gguf(path)
         if parts := merged_parts(path):
             return describe(parts[0])
         marker, config = read_marker(path), read_config(path)
@@ -54,16 +53,30 @@ def describe(path: Path) -> Description:
     return Description(config, form, method.upper() if method else None, size)
 
 
+def _describe_gguf(path: Path) -> Description:
+    first, *others = find_shards(path)
+    stat = first.stat()
+    found = _read_header(first, stat.st_size, stat.st_mtime_ns)
+    if isinstance(found, str):
+        raise ModelError(found)
+    if not others:
+        return found
+    file_bytes = found.file_bytes + sum(shard.stat().st_size for shard in others)
+    return found._replace(file_bytes=file_bytes, parameters=None)
+
+
 @lru_cache(maxsize=256)  # A server's clients poll its list of models.
-def _describe_gguf(path: Path, size: int, mtime_ns: int) -> Description:
+def _read_header(file: Path, size: int, mtime_ns: int) -> Description | str:
+    """Of this one file, or else why it is refused."""
     from skipstone.checkpoint.gguf.folder import describe_gguf
 
-    first, *others = find_shards(path)
-    sizes = [shard.stat().st_size for shard in (first, *others)]
-    with first.open("rb") as stream:
-        summary = describe_gguf(stream, str(first), sizes[0])
+    try:
+        with file.open("rb") as stream:
+            summary = describe_gguf(stream, str(file), size)
+    except ModelError as error:
+        return str(error)
     # The header has no word for a publisher's own mix, such as UD-Q4_K_XL.
-    named = quantization_label(first.name) or ""
+    named = quantization_label(file.name) or ""
     label = named if named.startswith("UD-") or not summary.file_type else summary.file_type
-    parameters = None if others else sum(math.prod(t.shape) for t in summary.tensors.values())
-    return Description(summary.config, "gguf", label or None, sum(sizes), parameters)
+    parameters = sum(math.prod(tensor.shape) for tensor in summary.tensors.values())
+    return Description(summary.config, "gguf", label or None, size, parameters)

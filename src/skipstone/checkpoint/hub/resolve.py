@@ -15,9 +15,11 @@ from skipstone.checkpoint.gguf.shards import shard_names
 from skipstone.checkpoint.hub import cache, labels, ollama
 from skipstone.checkpoint.hub.adapters import another_base, named_base, split_adapted
 from skipstone.checkpoint.hub.names import (
+    OLLAMA_PREFIX,
     HubName,
     LocalName,
     OllamaName,
+    parse_hub_name,
     parse_name,
     parse_ollama_name,
 )
@@ -91,6 +93,11 @@ def fetch(
         return local_model(name)
     if isinstance(name, OllamaName):
         return ollama.OllamaModel.find(name).weights()
+    if name.label and "/" not in name.repo:  # The few models with no owner are older than GGUF.
+        raise ModelError(
+            f"{name} is no folder, and no Hub name, which is owner/name:LABEL. For a model in "
+            f"Ollama's store, write {OLLAMA_PREFIX}{name}."
+        )
     if not update and (path := cache.find_cached(name, with_vision)):
         return path
     # Importing the Hub's client takes longer than all the rest of a warm start.
@@ -161,7 +168,11 @@ def pinned_name(name_or_path: Name) -> str:
     if isinstance(name, OllamaName):
         return str(name)
     path = fetch(name_or_path)
-    pinned = str(cache.name_in_cache(path) if isinstance(name, HubName) else path)
+    pinned = str(path)
+    if isinstance(name, HubName) and (exact := cache.name_in_cache(path)):
+        # A file's own name may hold a character that a label cannot.
+        parses = parse_hub_name(str(exact)) == exact
+        pinned = str(exact if parses else replace(name, revision=exact.revision))
     if path.is_dir() and is_adapter(path):
         return f"{pinned_name(named_base(AdapterFiles.find(path)))}+{pinned}"
     return pinned
@@ -229,12 +240,9 @@ def _warn_once(folder: Path, warning: str) -> None:
 
 def _what_is_here(name: HubName) -> str:
     """What may have been meant by a name that the Hub cannot give."""
-    as_ollama = parse_ollama_name(str(name))
-    for meant in (as_ollama, parse_ollama_name(f"hf.co/{name}")):
+    for meant in map(parse_ollama_name, (str(name), f"hf.co/{name}")):
         if found := meant and ollama.stored_name(meant):
             return f" Ollama has a model of this name: write {found}."
-    if as_ollama and name.label and "/" not in name.repo:
-        return f" For a model in Ollama's store, write {as_ollama}."
     others = (replace(name, label=label) for label in cache.gguf_labels(name.repo))
     cached = [str(other) for other in others if cache.find_cached(other)]
     return f" The cache has {', '.join(cached)}." if cached else ""

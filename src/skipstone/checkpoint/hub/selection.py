@@ -10,6 +10,7 @@ from skipstone.checkpoint.hub.pending import WEIGHT_FILES, PendingModel
 from skipstone.checkpoint.hub.remote import Repository
 from skipstone.checkpoint.hub.stand_in import AssumedCheckpoint, StandIn, stand_in_for
 from skipstone.checkpoint.kinds import SENTENCE_MODULES, check_kind
+from skipstone.checkpoint.peft.config import AdapterConfig
 from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.quantized import MANIFEST
 from skipstone.checkpoint.reader import Checkpoint
@@ -42,6 +43,13 @@ def select_files(
         tokenizer = files.tokenizer_files(present)
         if not tokenizer and files.SPECULATOR_KEY not in config:
             raise files.missing_file_error(repository.name.repo, files.TOKENIZER, present)
+        if tokenizer == (files.TIKTOKEN,) and config.get("model_type") == "chatglm":
+            _require(repository, files.TOKENIZER_CONFIG)
+            if not files.is_tiktoken(files.read_json(stand_in.add(files.TOKENIZER_CONFIG))):
+                raise ModelError(
+                    f"{repository.name} has the tokenizer of ChatGLM2 or ChatGLM3, whose special "
+                    "tokens are only in the model's own code. Use GLM-4."
+                )
 
         index, shards = _find_shards(repository, stand_in, forms, with_vision)
         manifest = [MANIFEST] if MANIFEST in present else []
@@ -95,10 +103,11 @@ def _select_adapter(
     repository: Repository, stand_in: StandIn, weights: str, vet: Callable[[PendingModel], object]
 ) -> Selection:
     _require(repository, ADAPTER_CONFIG)
-    base = files.read_json(stand_in.add(ADAPTER_CONFIG)).get("base_model_name_or_path")
+    config = AdapterConfig(stand_in.add(ADAPTER_CONFIG))
+    base = f"{config.base}@{config.revision}" if config.base and config.revision else config.base
     present = repository.files
     paths = [ADAPTER_CONFIG, *files.tokenizer_files(present), *files.extra_files(present), weights]
-    vet(_pending(repository, repository.name, paths, base=base if isinstance(base, str) else None))
+    vet(_pending(repository, repository.name, paths, base=base or None))
     return Selection(paths)
 
 
