@@ -101,7 +101,10 @@ def missing_file_error(model: str, wanted: str, present: Collection[str]) -> Mod
     """Explain that a model lacks a file, with the remedy that its other files suggest."""
     suffixes = {PurePosixPath(name).suffix for name in present}
     if wanted == TOKENIZER:
-        remedy = "Load its tokenizer with transformers and call save_pretrained() to write one."
+        remedy = (
+            f"It has no {TEKKEN}, {TIKTOKEN}, or {VOCAB} with {MERGES} either. Add the tokenizer's "
+            "files of the model that it was trained from."
+        )
     elif "adapter_config.json" in present:
         remedy = (
             "It has an adapter's config, so it needs the adapter_model.safetensors that PEFT saves."
