@@ -62,15 +62,17 @@ void Program::embed(const QuantizedRows& table, const float* scales, Dequantizer
   });
 }
 
-void Program::embed_blocks(const BlockStrips& table, int rows, int out, float scale) {
-  buffer(out, table.inputs());
-  table.scheme_at({0, 1}, rows);
-  vocab_size_ = vocab_size_ ? min_int(vocab_size_, rows) : rows;
+void Program::embed_blocks(const BlockStrips& table, int tokens, int out, float scale, int pieces) {
+  require(pieces > 0 && int64_t{tokens} * pieces <= table.channels(), "the table is too short");
+  const int inputs = table.inputs();
+  buffer(out, int64_t{inputs} * pieces);
+  table.scheme_at({0, 1}, tokens * pieces);
+  vocab_size_ = vocab_size_ ? min_int(vocab_size_, tokens) : tokens;
   ops_.push_back([=, this, &table](Batch& batch, const Taps&) {
     runtime_.pool.parallel_for(batch.rows(), [&](int r, int) {
       float* y = buffers_[out].row(r);
-      table.read_row(batch.tokens[r], y);
-      for (int i = 0; scale != 1 && i < table.inputs(); ++i) y[i] *= scale;
+      for (int i = 0; i < pieces; ++i) table.read_row(batch.tokens[r] * pieces + i, y + i * inputs);
+      for (int i = 0; scale != 1 && i < inputs * pieces; ++i) y[i] *= scale;
     });
   });
 }

@@ -34,7 +34,8 @@ class Program {
   void embed(const QuantizedRows& table, const float* scales, Dequantizer dequantizer, int out,
              float scale);
   // From the first `rows` channels of a matmul's strips, which a tied LM head shares.
-  void embed_blocks(const BlockStrips& table, int rows, int out, float scale);
+  // Each token has `pieces` consecutive rows of the table, which its embedding joins.
+  void embed_blocks(const BlockStrips& table, int tokens, int out, float scale, int pieces = 1);
   // Fills a buffer from the next of `Batch::inputs`.
   void input(int out);
   void copy(int in, int out, int out_column);

@@ -99,8 +99,8 @@ void bind_program(nb::module_& m) {
       .def("embed_rows", &embed_rows, array("codes"), "type"_a, array("scales"), array("gain"),
            "out"_a, "scale"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
-      .def("embed_blocks", &Program::embed_blocks, "table"_a, "rows"_a, "out"_a, "scale"_a,
-           nb::keep_alive<1, 2>())
+      .def("embed_blocks", &Program::embed_blocks, "table"_a, "tokens"_a, "out"_a, "scale"_a,
+           "pieces"_a = 1, nb::keep_alive<1, 2>())
       .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
            "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
       .def("adapt_embedding", &Program::adapt_embedding)

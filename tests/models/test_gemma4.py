@@ -1,20 +1,27 @@
 """What Gemma 4 has that the families' own tests do not reach: a huge table, and a soft cap."""
 
 import shutil
+from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from skipstone import ModelError
+from skipstone import ModelError, _core
+from skipstone.backends.cpu.model import CpuModel, compile_lookup
+from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.protocol import SampleRequest, SamplingRule
 from skipstone.cache.store import Span
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
+from skipstone.graph.values import Tensor
 from skipstone.models.architectures import build_graph
 from skipstone.quantize import lookup_table
 from skipstone.quantize.layout import Layout
+from skipstone.quantize.scratch import spill_arrays
 from tests.backends.cpu.harness import load, native_logits, new_state, random_tokens
+from tests.quantize.block_models import OWN_CODES, block_tensors, write_block_model
 from tests.quantize.conftest import quantize
 
 TABLE = "model.language_model.embed_tokens_per_layer.weight"
@@ -29,7 +36,7 @@ def copy(family_model, tmp_path):
 
 @pytest.fixture
 def rows_read(monkeypatch):
-    """Shrinks the chunks to 70 rows, and lists how many rows each read of the table asks for."""
+    """Shrinks the chunks to 64 rows, and lists how many rows each read of the table asks for."""
     counts = []
 
     class Counting(lookup_table.FloatMatrix):
@@ -38,7 +45,7 @@ def rows_read(monkeypatch):
             counts.append(len(self.bytes))
 
     def shrink():
-        monkeypatch.setattr(lookup_table, "_CHUNK_WEIGHTS", 70 * COLUMNS)
+        monkeypatch.setattr(lookup_table, "_CHUNK_WEIGHTS", 64 * COLUMNS)
         monkeypatch.setattr(lookup_table, "FloatMatrix", Counting)
         return counts
 
@@ -52,7 +59,7 @@ def test_the_table_is_packed_in_chunks_that_change_no_bit(
     whole = native_logits(family_model("gemma4"), TOKENS, quantization, threads=1)
     counts = rows_read()
     assert np.array_equal(native_logits(copy, TOKENS, quantization, threads=1), whole)
-    assert set(counts) == {70, ROWS % 70}
+    assert set(counts) == {64, ROWS % 64}
 
 
 @pytest.mark.parametrize(("quantization", "kind"), [("q4", "q6"), ("q6", "q8"), ("q8", "q8")])
@@ -66,6 +73,31 @@ def test_a_quantized_folder_holds_the_table_as_one_matrix(
     original = Checkpoint(copy).tensor(name).astype(np.float32)
     error = (written.tensor(name) - original).std() / original.std()
     assert 0 < error < {"q6": 0.04, "q8": 0.015}[kind]
+
+
+@pytest.mark.parametrize("kind", OWN_CODES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    ("stored", "name", "pieces"),
+    [("blk.0.ffn_down", "layers.0.mlp.down_proj", 2), ("token_embd", "embed_tokens", 1)],
+)
+def test_a_gguf_table_gives_its_own_weights(kind, stored, name, pieces, rows_read, tmp_path):
+    """Any matrix serves as a table. One of these is cut in pieces, and one ends inside a strip."""
+    rows_read()
+    blocks, runtime = block_tensors([kind]), open_runtime(1)
+    expected = gguf.dequantize(*blocks[f"{stored}.weight"])
+    tensors = Checkpoint(write_block_model(tmp_path / "model.gguf", blocks)).tensors
+    tensor = Tensor(f"model.{name}.weight", expected.shape)
+    table = lookup_table.choose_table(tensors, tensor, "blocks")
+    arrays = spill_arrays(table.pack(runtime))
+    assert (table.pieces, arrays[tensor.name].nbytes) == (pieces, table.nbytes)
+
+    program = _core.Program(runtime, _core.KVCache(10, [(1, 16, 0)], 2))
+    model = CpuModel(SimpleNamespace(lookup_tables={tensor: table}), arrays)
+    compile_lookup(program, model, tensor, out := program.add_buffer(expected.shape[1]), 0.5)
+    program.tap(0, out)
+    [rows] = program.run([(range(len(expected)), 0, 0, range(10))], [0])
+    assert np.array_equal(rows, expected / 2)
+    assert lookup_table.choose_table(tensors, tensor, "q8").type == "q8"  # Not 4 bytes a weight.
 
 
 def test_the_table_counts_on_disk_but_not_against_memory(family_model):

@@ -1,6 +1,6 @@
 """Where block-quantized matrices lie in a packed array. csrc/kernels/blocks.h gives the bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 import skipstone._core as _core
 from skipstone._core import LANES, TILE
-from skipstone.checkpoint.blocks import BlockFormat
+from skipstone.checkpoint.blocks import BlockFormat, BlockMatrix
+from skipstone.graph.values import Tensor
+from skipstone.quantize.tensors import require_finite
 
 _ALIGNMENT = 64  # Bytes, so that the next array starts on a cache line.
 
@@ -50,6 +52,25 @@ class BlockLayout(NamedTuple):
             strips = placement.strips
             choices[strips.start : strips.stop : strips.step] = formats.index(placement.format)
         return _core.BlockStrips(list(map(_scheme, formats)), choices, self.inputs, packed)
+
+
+def pack_rows(
+    runtime: _core.Runtime,
+    tensor: Tensor,
+    rows: BlockMatrix,
+    strips: _core.BlockStrips,
+    first: int,
+    step: int,
+    packed: NDArray[Any],
+) -> None:
+    """Put some rows of `tensor` in the `first` of the strips, and then in every `step`th."""
+    for scales in (rows.scales, rows.min_scales):
+        if scales is not None:
+            require_finite(scales, tensor)
+    parts: Iterator[Any] = (
+        p if p is None else np.ascontiguousarray(p).view(np.uint8) for p in rows[1:]
+    )
+    strips.pack(runtime, first, step, packed, *parts)
 
 
 @cache

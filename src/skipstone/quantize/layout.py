@@ -18,7 +18,7 @@ from skipstone.graph.ops import Buffer, LinearOp
 from skipstone.graph.plan import Plan
 from skipstone.graph.values import Projection, Tensor
 from skipstone.quantize.block_layout import BlockLayout, Placement
-from skipstone.quantize.lookup_table import LookupTable
+from skipstone.quantize.lookup_table import choose_table
 from skipstone.quantize.mixed_precision import choose_quant_types
 from skipstone.storage.safetensors import TensorSpec
 from skipstone.types import Quantization
@@ -101,9 +101,7 @@ class Layout:
         for vector in plan.vectors:
             self.specs[vector.name] = TensorSpec("F32", (pad_to_tile(vector.size),))
         self.lookup_tables = {
-            tensor: LookupTable(tensors, tensor, "q8", True)
-            if quantization == "blocks"
-            else LookupTable(tensors, tensor, quantization, row_major)
+            tensor: choose_table(tensors, tensor, quantization, row_major)
             for tensor in plan.lookup_tables
         }
         for lookup in self.lookup_tables.values():

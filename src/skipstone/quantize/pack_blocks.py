@@ -1,6 +1,6 @@
 """Repacks block-quantized matrices for the kernel, without loss, a slice of rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import skipstone._core as _core
 from skipstone.checkpoint.blocks import BlockFormat, BlockMatrix
 from skipstone.checkpoint.source import TensorSource
 from skipstone.graph.values import Tensor
-from skipstone.quantize.block_layout import BlockLayout
+from skipstone.quantize.block_layout import BlockLayout, pack_rows
 from skipstone.quantize.layout import pad_to_tile
 from skipstone.quantize.tensors import require_finite
 
@@ -33,13 +33,9 @@ def pack_blocks(
                 matrix = tensors.read_blocks(tensor, rows)
             else:
                 matrix = _round_to_blocks(require_finite(tensors.read(tensor, rows), tensor), form)
-            for scales in (matrix.scales, matrix.min_scales):
-                if scales is not None:
-                    require_finite(scales, tensor)
-            parts: Iterator[Any] = (
-                p if p is None else np.ascontiguousarray(p).view(np.uint8) for p in matrix[1:]
+            pack_rows(
+                runtime, tensor, matrix, strips, first + start // _core.LANES * step, step, packed
             )
-            strips.pack(runtime, first + start // _core.LANES * step, step, packed, *parts)
 
 
 def _round_to_blocks(weights: NDArray[Any], form: BlockFormat) -> BlockMatrix:

@@ -18,6 +18,7 @@ from skipstone.checkpoint import files, quantized
 from skipstone.errors import ConfigError
 from skipstone.graph.values import Tensor
 from skipstone.quantize.layout import Layout
+from skipstone.quantize.lookup_table import QuantizedTable
 from skipstone.quantize.pack import Quantizer
 from skipstone.storage.atomic import PARTIAL, atomic_path
 from skipstone.storage.safetensors import TensorSpec, encode_header
@@ -88,8 +89,8 @@ def _encode_weights(
     tensors = layout.checkpoint.tensors
     linears = [op for op in layout.linears if op.name in layout.quant_types]
     types = {p.weight: layout.quant_types[op.name] for op in linears for p in op.projections}
-    tables = [table for table in layout.lookup_tables.values() if table.quant_type]
-    types |= {table.tensor: table.quant_type for table in tables if table.quant_type}
+    tables = [table for table in layout.lookup_tables.values() if isinstance(table, QuantizedTable)]
+    types |= {table.tensor: table.type for table in tables}
     floats = (*(tensor for tensor in layout.plan.tensors() if tensor not in types), *extra)
     originals = dict.fromkeys(Tensor(tensor.source.name, tensor.source.shape) for tensor in floats)
     specs: dict[str, TensorSpec] = {}

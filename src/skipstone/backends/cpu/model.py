@@ -12,6 +12,7 @@ from skipstone.graph import ops
 from skipstone.graph.values import Tensor
 from skipstone.quantize.cache import PackedFile
 from skipstone.quantize.layout import Arrays, Layout, part_name
+from skipstone.quantize.lookup_table import BlockTable, FloatTable, QuantizedTable
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,13 @@ def compile_lookup(
     program: _core.Program, model: CpuModel, tensor: Tensor, out: int, scale: float
 ) -> None:
     table = model.layout.lookup_tables[tensor]
-    arrays = [model.arrays[name] for name in table.specs]
-    if table.quant_type:
-        codes, scales, gain = arrays
-        program.embed_rows(codes, _core.DType[table.quant_type], scales, gain, out, scale)
-    else:
-        program.embed(
-            arrays[0], _core.DType[model.layout.checkpoint.tensors.dtype(tensor)], out, scale
-        )
+    first, *others = (model.arrays[name] for name in table.specs)
+    match table:
+        case FloatTable():
+            program.embed(first, _core.DType[table.type], out, scale)
+        case QuantizedTable():
+            scales, gain = others
+            program.embed_rows(first, _core.DType[table.type], scales, gain, out, scale)
+        case BlockTable():
+            strips = table.layout.view(first)
+            program.embed_blocks(strips, tensor.shape[0], out, scale, table.pieces)
