@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from skipstone import ModelError
+from skipstone import LLM, ModelError
 from skipstone.checkpoint.files import read_config
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
@@ -83,6 +83,21 @@ def test_mlx_is_named(tmp_path, keys):
 )
 def test_what_leaves_the_weights_as_they_are_is_accepted(tmp_path, settings):
     assert judge(tmp_path, {"quantization_config": settings})
+
+
+def test_the_native_back_end_s_cause_is_not_hidden_by_pytorch_s(tmp_path):
+    write_tiny_model(tmp_path, quantization_config=AWQ, hidden_act="relu")
+    with pytest.raises(ModelError, match=r"^In the model's config\.json, hidden_act must be silu"):
+        LLM(tmp_path)
+
+
+def test_a_quantized_model_is_not_given_to_transformers_as_a_reference(tmp_path, cli):
+    SCHEMES["fp8-tiles"][0](write_tiny_model(tmp_path, **SIZES))
+    (text := tmp_path / "text.txt").write_text("Hello the apple pie and the user. " * 40)
+    flags = ("--text", text, "--context", 32, "--tokens", 64, "--reference", "transformers")
+    status, _, error = cli("bench", "quality", tmp_path, *flags)
+    assert status == 1
+    assert "--reference native" in error
 
 
 def read_all(folder):

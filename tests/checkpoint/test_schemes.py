@@ -1,6 +1,8 @@
 """Published quantizations give the weights that their own libraries decode."""
 
 import json
+import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,8 +12,16 @@ from safetensors.torch import load_file, save_file
 
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.values import Tensor
-from tests.backends.cpu.harness import mean_kl, native_logits, random_tokens
+from tests.backends.cpu.harness import (
+    edit_config,
+    load,
+    mean_kl,
+    native_logits,
+    random_tokens,
+    reference,
+)
 from tests.checkpoint.quantizers import awq, compressed, fp8, fp8_converters, gptq
+from tests.models.catalog import FAMILIES, write_family
 from tests.tiny import write_tiny_model
 
 SIZES = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 1}
@@ -90,6 +100,7 @@ SCHEMES = {
     "modelopt-rows": (spelled("row", torch.flatten, quant_algo="FP8_PER_CHANNEL_PER_TOKEN"), "FP8"),
     "modelopt-undeclared": (spelled(None, torch.squeeze), "FP8"),
 }
+QUICK = ("awq", "gptq-3-v1", "gptq-ragged", "gptq-desc-act", "int8", "nvfp4", "fp8-tiles")
 
 
 @pytest.fixture
@@ -118,6 +129,17 @@ def check_matrix(source, name, expected, converted=None, tolerance=0):
             assert all(part is None or part.flags.c_contiguous for part in blocks[1:])
 
 
+def check_scores(quantized, original, weights, most_kl):
+    """Against the original checkpoint, once the decoded weights have replaced its own."""
+    file, tokens = original / "model.safetensors", random_tokens(40)
+    save_file(
+        load_file(file) | {name: torch.from_numpy(w.copy()) for name, w in weights.items()}, file
+    )
+    expected = native_logits(original, tokens, threads=1)
+    assert mean_kl(expected, native_logits(quantized, tokens, None, threads=1)) < most_kl
+    assert mean_kl(expected, native_logits(quantized, tokens, "none", threads=1)) < 1e-4
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_weights_are_those_that_the_library_decodes(folder, scheme):
     write, converted = SCHEMES[scheme]
@@ -133,16 +155,22 @@ def test_the_weights_are_those_that_the_library_decodes(folder, scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["awq", "gptq-3-v1", "gptq-ragged", "gptq-desc-act", "int8", "nvfp4", "fp8-tiles"]
+    "scheme",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SCHEMES],
 )
 def test_a_quantized_model_scores_as_its_decoded_weights_do(folder, tmp_path, scheme):
     decoded = write_tiny_model(tmp_path / "decoded", **SIZES)
-    weights = {name: torch.from_numpy(w) for name, w in SCHEMES[scheme][0](folder).items()}
-    save_file(load_file(decoded / "model.safetensors") | weights, decoded / "model.safetensors")
-    tokens = random_tokens(40)
-    expected = native_logits(decoded, tokens, threads=1)
-    assert mean_kl(expected, native_logits(folder, tokens, None, threads=1)) < 2e-3
-    assert mean_kl(expected, native_logits(folder, tokens, "none", threads=1)) < 1e-4
+    check_scores(folder, decoded, SCHEMES[scheme][0](folder), 2e-3)
+
+
+@pytest.mark.parametrize("family", ["phi3", "glm4", "qwen3_5_moe"])
+def test_split_reordered_and_routed_matrices_run_on_their_codes(family_model, tmp_path, family):
+    folder = shutil.copytree(family_model(family), tmp_path / "model")
+    weights = packed(num_bits=4, strategy="channel", symmetric=False)(folder)
+    decoded = shutil.copytree(family_model(family), tmp_path / "decoded")
+    check_scores(folder, decoded, weights, FAMILIES[family].q8_kl)
+    with load(folder, None, threads=1) as backend:
+        assert backend.info.quantization == "compressed-tensors"
 
 
 def test_symmetric_codes_need_no_zero_points(folder):
@@ -174,6 +202,31 @@ def test_gpt_oss_s_experts_are_those_that_transformers_decodes(tmp_path):
             check_matrix(
                 source, f"model.layers.0.mlp.experts.{expert}.{kind}_proj.weight", weight.T
             )
+
+
+def test_gpt_oss_in_mxfp4_scores_as_in_transformers(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    family = FAMILIES["gpt_oss"]
+    write_family(replace(family, settings=family.settings | {"intermediate_size": 64}), tmp_path)
+    random = partial(torch.randint, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    file, tokens = tmp_path / "model.safetensors", random_tokens(40)
+    floats = {name: weight.clone() for name, weight in load_file(file).items()}
+    quantized = dict(floats)
+    for name in [name for name in floats if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = quantized.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        parts = random(256, (*groups, 16)), random(119, 123, groups)
+        quantized[f"{name}_blocks"], quantized[f"{name}_scales"] = parts
+        floats[name] = convert_moe_packed_tensors(*parts)
+    save_file(floats, file, {"format": "pt"})
+    expected = reference(tmp_path, tokens)[0]
+    save_file(quantized, file)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert mean_kl(expected, native_logits(tmp_path, tokens, threads=1)) < 1e-4
+    assert mean_kl(expected, native_logits(tmp_path, tokens, None, threads=1)) < family.q8_kl
+    with load(tmp_path, None, threads=1) as backend:
+        assert backend.info.quantization == "MXFP4"
 
 
 @pytest.mark.parametrize("block", [[16, 32], None])

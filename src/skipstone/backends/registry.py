@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 from skipstone.backends.memory import MemoryEstimate
 from skipstone.backends.protocol import Backend
+from skipstone.checkpoint.gguf.config import is_gguf
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.errors import ConfigError, ModelError
 from skipstone.load_options import Device, LoadOptions
 from skipstone.types import Progress
@@ -55,6 +57,7 @@ class BackendSpec:
     options: tuple[str, ...] = ()  # Which of `OPTIONAL` it has.
     requires: tuple[str, ...] = ()  # Python packages. The extra with its name installs them.
     loads_vision_weights: bool = False  # Whether it needs a multimodal checkpoint whole.
+    runs_quantized: bool = False  # Whether it reads GGUF and quantized safetensors.
 
 
 def _cpu() -> BackendPackage:
@@ -71,7 +74,9 @@ def _torch() -> BackendPackage:
 
 # By the value of `--backend`. "auto" takes the first that runs the model on the device.
 BACKENDS = {
-    "native": BackendSpec(title="native", package=_cpu, devices=("cpu",), options=(*OPTIONAL,)),
+    "native": BackendSpec(
+        title="native", package=_cpu, devices=("cpu",), options=(*OPTIONAL,), runs_quantized=True
+    ),
     "torch": BackendSpec(
         title="PyTorch",
         package=_torch,
@@ -97,10 +102,14 @@ def check_options(options: LoadOptions) -> None:
 def choose_backend(config: Mapping[str, Any], options: LoadOptions) -> BackendChoice:
     """The first back end that can run the model, or an error that says why none can."""
     names, reason, refusal = _candidates(options), "", None
+    quantized = is_gguf(config) or declared_quantization(config) is not None
     if options.backend == "auto" and names[0] != next(iter(BACKENDS)):
         reason = f"Only {BACKENDS[names[0]].title} runs on {options.device}."
     for name in names:
         spec = BACKENDS[name]
+        if refusal and quantized and not spec.runs_quantized:  # Its own would hide the cause.
+            refusal = ModelError(f"{refusal} The {spec.title} back end runs no quantized weights.")
+            continue
         if not all(map(find_spec, spec.requires)):
             install = f"run this in Skipstone's folder: pip install '.[{name}]'"
             if refusal:

@@ -47,6 +47,7 @@ class SafetensorsSource(TensorSource):
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         super().__init__(folder, config)
         self._scheme = read_scheme(config)
+        self.quantization_name = self._scheme.title
         self._matrices: dict[str, CodedMatrix | None] = {}
         # By the names in the files.
         self.stored = {name: entry for f in self.files for name, entry in self._read_header(f)}

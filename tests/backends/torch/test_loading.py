@@ -179,8 +179,10 @@ def test_pickles_and_wrapped_names_are_read_for_transformers(gpt2, monkeypatch, 
 @pytest.mark.parametrize("method", ["fp8", "mxfp4", "awq"])
 def test_quantized_weights_never_reach_transformers(gpt2, method):
     edit_config(gpt2, quantization_config={"quant_method": method})
-    with pytest.raises(ModelError, match="only the native back end runs quantized weights"):
+    with pytest.raises(ModelError, match=r"'gpt2' is not supported.* runs no quantized weights"):
         load(gpt2)
+    with pytest.raises(ModelError, match="only the native back end runs quantized weights"):
+        load(gpt2, backend="torch")
 
 
 def test_a_config_cannot_point_at_a_pickle(gpt2):

@@ -18,6 +18,7 @@ from skipstone.bench.harness.tables import Drawing, format_mb, new_table
 from skipstone.bench.quality import scoring
 from skipstone.bench.quality.scoring import EvalText, Predict
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer
@@ -115,6 +116,11 @@ def _open_reference(
     if args.reference == "native":
         with closing(_float32_spec(args).load_backend(checkpoint, progress)) as backend:
             yield partial(scoring.backend_logits, backend)
+    elif declared_quantization(checkpoint.config) is not None:
+        raise BenchError(  # transformers would download kernels for it.
+            "This model is quantized, so transformers cannot be its float32 reference. Pass "
+            "--reference native, or name its original checkpoint."
+        )
     elif find_spec("torch") and find_spec("transformers"):
         from skipstone.bench.quality.reference import open_transformers
 

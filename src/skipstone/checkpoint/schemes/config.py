@@ -49,6 +49,13 @@ class Scheme:
     reordered: bool = False  # A group's inputs are scattered over the row, as g_idx says.
     zero_points_minus_one: bool = False  # Version 1 of the format.
 
+    @property
+    def title(self) -> str:
+        """What users call a model whose codes run as they are. Of ModelOpt's, only NVFP4's do."""
+        if self.method is None or self.method == "modelopt":
+            return "NVFP4"
+        return self.method if self.method == "compressed-tensors" else self.method.upper()
+
 
 def declared_quantization(config: Mapping[str, Any]) -> Config | None:
     """The section that says that the weights are quantized, if there is one."""
