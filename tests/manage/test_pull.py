@@ -8,11 +8,15 @@ import pytest
 from skipstone import machine
 from skipstone.backends.forecast import make_forecast
 from skipstone.checkpoint.hub import fetch, hub_cache
+from skipstone.checkpoint.hub.stand_in import AssumedCheckpoint
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.load_options import LoadOptions
 from skipstone.loaded import load_model
 from skipstone.progress import size_text
 from tests.checkpoint.mock_hub import REPO
+from tests.models.catalog import FAMILIES
 from tests.speculate.heads import write_head
+from tests.tiny import write_tiny_model
 
 GGUF = f"{REPO}-GGUF"
 
@@ -30,19 +34,45 @@ def test_it_gives_the_verdict_the_sizes_and_progress(hub, cli):
     assert hub.downloads == []
 
 
-@pytest.mark.parametrize(("name", "error"), [(REPO, 0), (f"{GGUF}:Q8_0", 0.5)])
-def test_the_forecast_is_what_the_loaded_model_takes(name, error):
+def forecast_of(checkpoint, packed_bytes=None):
+    return make_forecast(checkpoint, LoadOptions(), packed_bytes)
+
+
+def forecast_and_fetch(name):
     forecasts = []
+    fetch(name, vet=lambda it: forecasts.append(forecast_of(it.checkpoint, it.packed_bytes)))
+    return forecasts[0]
 
-    def vet(pending):
-        forecasts.append(make_forecast(pending.checkpoint, LoadOptions(), pending.packed_bytes))
 
-    fetch(name, vet=vet)
-    model = load_model(name, threads=1)
+def test_the_forecast_is_what_the_loaded_model_takes():
+    forecast, model = forecast_and_fetch(REPO), load_model(REPO, threads=1)
     model.close()
-    (forecast,), info = forecasts, model.info
-    assert forecast.packed_bytes == pytest.approx(info.weight_bytes, rel=error)
+    info = model.info
+    assert forecast.packed_bytes == info.weight_bytes
     assert forecast.full_bytes - forecast.min_bytes == info.kv_bytes_per_token * info.max_model_len
+
+
+def test_a_gguf_model_is_forecast_at_the_size_of_all_its_shards(gguf_files):
+    size = sum(shard.stat().st_size for shard in (gguf_files / "Q8_0").iterdir())
+    assert forecast_and_fetch(f"{GGUF}:Q8_0").packed_bytes == pytest.approx(size, rel=0.1)
+
+
+@pytest.mark.slow
+def test_headers_give_the_same_forecast_as_the_files_for_every_family_and_scheme(
+    hub, family_model, tmp_path
+):
+    from tests.checkpoint.test_schemes import SCHEMES
+
+    folders = [family_model(name) for name in FAMILIES]
+    for name, (quantize, *_) in SCHEMES.items():
+        folders.append(write_tiny_model(tmp_path / name, hidden_size=192, intermediate_size=192))
+        quantize(folders[-1])
+    for number, folder in enumerate(folders):
+        hub.hold(folder)
+        hub.other_repos[f"o/m{number}"], local = hub.files, Checkpoint(folder)
+        assert forecast_and_fetch(f"o/m{number}") == forecast_of(local), folder
+        assumed = forecast_of(AssumedCheckpoint("a pickle", local.config, 1))
+        assert assumed.choice.backend == "native"
 
 
 def test_a_dry_run_writes_nothing(hub, cli):
