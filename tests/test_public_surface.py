@@ -73,7 +73,7 @@ MEMBERS = {
         "chat": "(self, messages, params=None, **options)",
         "achat": "async (self, messages, params=None, **options)",
         "stream_chat": "(self, messages, params=None, **options)",
-        "hidden_states": "(self, prompt, layers=None)",
+        "hidden_states": "(self, prompt, layers=None, *, adapter=None)",
         "tokenize": "(self, text, *, add_special_tokens=True)",
         "detokenize": "(self, token_ids, *, skip_special_tokens=False)",
         "max_model_len": "property",
@@ -150,15 +150,20 @@ IDLE_SWITCHES = (
     "enable-prompt-tokens-details enable-tokenizer-info-endpoint engine-use-ray "
     "worker-use-ray"
 )
+LORA_FLAGS = (
+    "--lora-modules --enable-lora --no-enable-lora --max-lora-rank --max-loras --max-cpu-loras "
+    "--lora-dtype --lora-extra-vocab-size --fully-sharded-loras --no-fully-sharded-loras"
+)
 COMMANDS = {
     "": "--version",
-    "serve": f"{ENGINE_FLAGS} {SERVER_FLAGS} {PEER_FLAGS} "
+    "serve": f"{ENGINE_FLAGS} {SERVER_FLAGS} {PEER_FLAGS} {LORA_FLAGS} --allowed-lora-dirs "
     + " ".join(f"--{name} --no-{name}" for name in IDLE_SWITCHES.split()),
     "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
     "--reasoning=auto{on,off,auto} --thinking-token-budget",
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat "
     "--json-schema --regex --choice --grammar",
-    "batch": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} INPUT OUTPUT --field --raw --extra-body --ray "
+    "batch": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} {LORA_FLAGS} INPUT OUTPUT --field --raw "
+    "--extra-body --ray "
     "--max-tokens --json-schema --regex --choice --grammar --hidden-states-dir "
     "--hidden-states-layers --chat-template --default-chat-template-kwargs --chat-template-kwargs "
     "--reasoning=auto{on,off,auto} --tool-call-parser --reasoning-parser",
@@ -178,6 +183,8 @@ COMMANDS = {
     "bench agent": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-command --rounds=1 "
     "--speculate --temperature=1.0 --turns=20",
     "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=5",
+    "bench lora": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --adapters=4 --rank=16 "
+    "--rounds=5",
     "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=3",
     "bench soak": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --seconds=1800 "
     "--speculate=auto --seed",
@@ -313,6 +320,8 @@ def test_the_routes():
         "/v1/chat/completions": {"POST"},
         "/v1/chat/completions/render": {"POST"},
         "/v1/completions": {"POST"},
+        "/v1/load_lora_adapter": {"POST"},
+        "/v1/unload_lora_adapter": {"POST"},
         "/v1/messages": {"POST"},
         "/v1/messages/count_tokens": {"POST"},
         "/v1/models": {"GET", "HEAD"},

@@ -30,6 +30,7 @@ class Linear {
   int inputs() const { return w_.inputs; }
   // How many floats of each row of `y` it writes: a multiple of 32.
   int outputs() const { return is_gated(w_.epilogue) ? w_.channels / 2 : w_.channels; }
+  float norm_eps() const { return w_.norm_eps; }
   bool accumulates() const { return w_.epilogue == Epilogue::kAdd; }
 
   PrefetchHint prefetch_hint() const;

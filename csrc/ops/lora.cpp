@@ -13,7 +13,7 @@ int strips_per_task(int rows) { return rows < SidePath::kShrinkRows ? 1 : 4; }
 
 }  // namespace
 
-void Adapter::add(int id, LoraLayer layer) {
+void Adapter::add(int id, LoraLayer layer, int part) {
   require(layer.type == DType::kF32 || layer.type == DType::kF16, "an adapter is f32 or f16");
   require(layer.table ? layer.a.empty() : layer.rank == std::ssize(layer.a) * kLanes,
           "A does not have the layer's rank");
@@ -24,19 +24,20 @@ void Adapter::add(int id, LoraLayer layer) {
     require(strip.column >= 0 && strip.depth >= 0 && strip.depth <= layer.rank - strip.column,
             "a strip of B reads past the rank");
   }
-  require(layers_.insert({id, std::move(layer)}).second, "the adapter has that layer already");
+  require(layers_.insert({{id, part}, std::move(layer)}).second,
+          "the adapter has that layer already");
 }
 
-const LoraLayer* Adapter::find(int id) const {
-  const auto found = layers_.find(id);
+const LoraLayer* Adapter::find(int id, int part) const {
+  const auto found = layers_.find({id, part});
   return found == layers_.end() ? nullptr : &found->second;
 }
 
-SidePath::SidePath(std::span<const Adapter* const> adapters, int id) {
+SidePath::SidePath(std::span<const Adapter* const> adapters, int id, int part) {
   Group* group = nullptr;
   for (int row = 0; row < std::ssize(adapters); ++row) {
     if (row == 0 || adapters[row] != adapters[row - 1]) {
-      const LoraLayer* layer = adapters[row] ? adapters[row]->find(id) : nullptr;
+      const LoraLayer* layer = adapters[row] ? adapters[row]->find(id, part) : nullptr;
       auto found = std::ranges::find(groups_, layer, &Group::layer);
       if (layer && found == groups_.end()) found = groups_.insert(found, {layer, {}, {}});
       group = layer ? &*found : nullptr;
@@ -67,7 +68,7 @@ void SidePath::check(int inputs, int channels, bool is_embedding) const {
 }
 
 void SidePath::shrink(const Kernels& kernels, int index, const float* x, ptrdiff_t x_stride,
-                      float norm_eps, float* scratch) {
+                      float norm_eps, float* scratch, const int* x_rows) {
   const Task& task = tasks_[index];
   Group& group = groups_[task.group];
   const LoraLayer& layer = *group.layer;
@@ -75,8 +76,9 @@ void SidePath::shrink(const Kernels& kernels, int index, const float* x, ptrdiff
   const int depth = round_up(layer.inputs, kTile), stride = depth + kLanes;
   const RowTransform norm{layer.inputs, depth, norm_eps, nullptr, nullptr};
   for (int r = 0; r < task.rows; ++r) {
-    const float* row = x + group.rows[task.first + r] * x_stride;
-    kernels.transform_row(norm, row, nullptr, scratch + r * stride);
+    const int row = group.rows[task.first + r];
+    kernels.transform_row(norm, x + (x_rows ? x_rows[row] : row) * x_stride, nullptr,
+                          scratch + r * stride);
   }
   float* shrunk = &group.shrunk[static_cast<size_t>(task.first) * layer.rank + task.strip * kLanes];
   kernels.low_rank({layer.type, &layer.a[task.strip], task.strips, scratch, stride, task.rows,

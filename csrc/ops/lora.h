@@ -32,12 +32,13 @@ class Adapter {
   // The id of a layer that is applied outside a program: the LM head.
   static constexpr int kHead = -2;
 
-  // `id` names an op of the program that the adapter is for.
-  void add(int id, LoraLayer layer);
-  const LoraLayer* find(int id) const;
+  // `id` names an op of the program that the adapter is for. A mixture of experts has several
+  // parts: expert e's gate and up are part 2 e, and its down is the next.
+  void add(int id, LoraLayer layer, int part = 0);
+  const LoraLayer* find(int id, int part) const;
 
  private:
-  std::map<int, LoraLayer> layers_;
+  std::map<std::pair<int, int>, LoraLayer> layers_;
 };
 
 // One layer's side path in one pass. Rows with the same adapter are grouped, wherever they are in
@@ -48,7 +49,7 @@ class SidePath {
   static constexpr int kShrinkRows = 20;
 
   // For the op `id`, with an adapter or null for each row.
-  SidePath(std::span<const Adapter* const> adapters, int id);
+  SidePath(std::span<const Adapter* const> adapters, int id, int part = 0);
 
   bool empty() const { return groups_.empty(); }
   // Throws unless every adapter's layer has this shape.
@@ -58,8 +59,9 @@ class SidePath {
   static size_t scratch_floats(int inputs) {
     return size_t{kShrinkRows} * (round_up(inputs, kTile) + kLanes);
   }
+  // With `x_rows`, row r of the pass is row `x_rows[r]` of `x`.
   void shrink(const Kernels& kernels, int task, const float* x, ptrdiff_t x_stride, float norm_eps,
-              float* scratch);
+              float* scratch, const int* x_rows = nullptr);
 
   // What the adapters add to one tile, for a band of rows.
   struct Addends {

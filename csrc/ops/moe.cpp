@@ -86,8 +86,39 @@ std::vector<Moe::Band> Moe::assign_slots(std::span<Assignment> assignments) cons
   return bands;
 }
 
+std::vector<SidePath> Moe::start_side_paths(Runtime& runtime, const Buffer& x, int first,
+                                            std::span<const Assignment> assignments,
+                                            std::span<const Band> bands,
+                                            const Adapters& adapters) const {
+  if (adapters.of_row.empty()) return {};
+  std::vector<int> rows(assignments.size());  // By slot, as the next.
+  std::vector<const Adapter*> of_slot(assignments.size());
+  for (int i = 0; i < std::ssize(assignments); ++i) {
+    rows[assignments[i].slot] = first + i / top_k_;
+    of_slot[assignments[i].slot] = adapters.of_row[first + i / top_k_];
+  }
+  std::vector<SidePath> sides;
+  for (const Band b : bands) {
+    const auto own = std::span(of_slot).subspan(b.first, b.rows);
+    sides.emplace_back(own, adapters.id, 2 * b.expert)
+        .check(gate_up_.inputs(), gate_up_.tiles() / num_experts() * kTile);
+    sides.emplace_back(own, adapters.id, 2 * b.expert + 1)
+        .check(down(0).inputs(), down(0).tiles() * kTile);
+  }
+  if (std::ranges::all_of(sides, &SidePath::empty)) return {};
+  runtime.parallel_for(std::ssize(bands), SidePath::scratch_floats(gate_up_.inputs()),
+                       [&](int index, float* scratch) {
+                         SidePath& side = sides[2 * index];
+                         for (int task = 0; task < side.shrink_tasks(); ++task) {
+                           side.shrink(runtime.kernels, task, x.row(0), x.stride,
+                                       gate_up_.norm_eps(), scratch, &rows[bands[index].first]);
+                         }
+                       });
+  return sides;
+}
+
 void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
-                      const Buffer& y, const Observers& observers) const {
+                      const Buffer& y, const Observers& observers, const Adapters& adapters) const {
   const Kernels& kernels = runtime.kernels;
   const int slots = rows * top_k_;
   std::vector<Assignment> assignments(slots);
@@ -96,6 +127,7 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
                    route(kernels, scores.row(first + r), scratch, &assignments[r * top_k_]);
                  });
   const std::vector<Band> bands = assign_slots(assignments);
+  std::vector<SidePath> sides = start_side_paths(runtime, x, first, assignments, bands, adapters);
 
   // The workspace holds four matrices with a row for each slot, and the scales of the one that was
   // quantized last. One vector of padding in a row avoids cache set conflicts.
@@ -121,23 +153,30 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
           scales[chosen[i].slot] = scales[chosen->slot];
         }
       });
-  const auto for_each_tile = [&](int tiles, const auto& body) {
-    runtime.pool.parallel_for(std::ssize(bands) * tiles,
-                              [&](int task, int) { body(bands[task / tiles], task % tiles); });
+  const auto for_each_tile = [&](int tiles, bool is_down, const auto& body) {
+    runtime.pool.parallel_for(std::ssize(bands) * tiles, [&](int task, int) {
+      const int index = task / tiles, tile = task % tiles;
+      if (sides.empty()) return body(bands[index], tile, nullptr);
+      SidePath::Addends addends;
+      sides[2 * index + is_down].expand(kernels, tile, 0, bands[index].rows, addends);
+      body(bands[index], tile, addends.of_row);
+    });
   };
   const int tiles = gate_up_.tiles() / num_experts();
-  for_each_tile(tiles, [&](Band b, int tile) {
+  for_each_tile(tiles, false, [&](Band b, int tile, const float* const* addends) {
     gate_up_.multiply(kernels, inputs, scales, b.expert * tiles + tile, b.first, b.rows,
-                      gated - b.expert * inner, gated_floats);
+                      gated - b.expert * inner, gated_floats, addends);
   });
 
   for (int i = 0; !observers.empty() && i < slots; ++i) {
     if (i % top_k_ == 0) observers[0]->observe(x.row(first + i / top_k_));
     observers[1 + assignments[i].expert]->observe(gated + assignments[i].slot * gated_floats);
   }
+  const size_t down_scratch = std::max(
+      down(0).scratch_floats(), sides.empty() ? 0 : SidePath::scratch_floats(down(0).inputs()));
   // Each `down` has its own smoothing. Its prepared rows are adjacent, from its band's start.
-  for_each_index(runtime, std::ssize(bands), slots > kSlotsPerTask ? 1 : slots,
-                 down(0).scratch_floats(), [&](int index, float* scratch) {
+  for_each_index(runtime, std::ssize(bands), slots > kSlotsPerTask ? 1 : slots, down_scratch,
+                 [&](int index, float* scratch) {
                    const Band b = bands[index];
                    const Linear& layer = down(b.expert);
                    float* prepared = hidden + b.first * down_floats_;
@@ -146,10 +185,16 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
                          layer.prepare(kernels, gated + slot * gated_floats, scratch, prepared);
                      prepared += layer.prepared_floats();
                    }
+                   if (sides.empty()) return;
+                   SidePath& side = sides[2 * index + 1];
+                   for (int task = 0; task < side.shrink_tasks(); ++task) {
+                     side.shrink(kernels, task, gated + b.first * gated_floats, gated_floats,
+                                 layer.norm_eps(), scratch);
+                   }
                  });
-  for_each_tile(down(0).tiles(), [&](Band b, int tile) {
+  for_each_tile(down(0).tiles(), true, [&](Band b, int tile, const float* const* addends) {
     down(b.expert).multiply(kernels, hidden + b.first * down_floats_, scales + b.first, tile, 0,
-                            b.rows, outputs + b.first * output_floats, output_floats);
+                            b.rows, outputs + b.first * output_floats, output_floats, addends);
   });
 
   const int width = y.width;
@@ -166,11 +211,11 @@ void Moe::apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, i
 }
 
 void Moe::apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
-                const Observers& observers) const {
+                const Observers& observers, const Adapters& adapters) const {
   const int chunks = ceil_div(rows, kMaxChunkRows);
   for (int chunk = 0, first = 0; chunk < chunks; ++chunk) {
     const int height = (rows - first) / (chunks - chunk);
-    apply_chunk(runtime, x, scores, first, height, y, observers);
+    apply_chunk(runtime, x, scores, first, height, y, observers, adapters);
     first += height;
   }
 }

@@ -34,9 +34,15 @@ class Moe {
   const Linear& gate_up() const { return gate_up_; }
   const Linear& down(int expert) const { return *downs_[expert]; }
 
+  // Each row's LoRA adapter, if any row has one, and the id by which adapters know this op.
+  struct Adapters {
+    std::span<const Adapter* const> of_row;
+    int id;
+  };
+
   // y += MoE(x), or y = MoE(x), routed by the logits in `scores`. `y` may be `x`.
   void apply(Runtime& runtime, const Buffer& x, const Buffer& scores, int rows, const Buffer& y,
-             const Observers& observers = {}) const;
+             const Observers& observers = {}, const Adapters& adapters = {}) const;
 
  private:
   // One of a row's experts. `slot` is its index once all assignments are sorted by expert and row.
@@ -51,8 +57,14 @@ class Moe {
 
   void route(const Kernels& kernels, const float* scores, float* scratch, Assignment* out) const;
   std::vector<Band> assign_slots(std::span<Assignment> assignments) const;
+  // For each band, the side paths of its gate and up, already shrunk, and then of its down. Empty
+  // if no adapter changes these experts.
+  std::vector<SidePath> start_side_paths(Runtime& runtime, const Buffer& x, int first,
+                                         std::span<const Assignment> assignments,
+                                         std::span<const Band> bands,
+                                         const Adapters& adapters) const;
   void apply_chunk(Runtime& runtime, const Buffer& x, const Buffer& scores, int first, int rows,
-                   const Buffer& y, const Observers& observers) const;
+                   const Buffer& y, const Observers& observers, const Adapters& adapters) const;
 
   const Linear& gate_up_;
   std::vector<const Linear*> downs_;

@@ -147,7 +147,7 @@ void Program::adapt_embedding(int id, int table_rows, int out) {
   });
 }
 
-void Program::moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers) {
+void Program::moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers, int id) {
   buffer(in, layer.gate_up().inputs());
   buffer(scores, layer.num_experts());
   require(buffer(out, 1).width <= layer.down(0).outputs(), "a buffer is too wide for its experts");
@@ -158,7 +158,8 @@ void Program::moe(const Moe& layer, int in, int scores, int out, Moe::Observers 
     require(observers[i] && observers[i]->width == width, "an observer has the wrong width");
   }
   ops_.push_back([=, this, &layer](Batch& batch, const Taps&) {
-    layer.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], observers);
+    layer.apply(runtime_, buffers_[in], buffers_[scores], batch.rows(), buffers_[out], observers,
+                {batch.adapters, id});
   });
 }
 

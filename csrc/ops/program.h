@@ -47,7 +47,7 @@ class Program {
   void linear(const Linear& layer, int in, int out, Observer* observer, int id = -1);
   // Adds what adapters have under `id` to the embeddings that the op before has put in `out`.
   void adapt_embedding(int id, int table_rows, int out);
-  void moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers);
+  void moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers, int id = -1);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
   // Multiplies `out` by the sigmoid of the columns of `in` from `column` on.

@@ -34,7 +34,7 @@ void place_b(LoraLayer& layer, const std::vector<Expand>& parts, int channels) {
   }
 }
 
-void add_linear(Adapter& self, int id, DType type, int inputs, int channels,
+void add_linear(Adapter& self, int id, int part, DType type, int inputs, int channels,
                 const std::vector<Shrink>& a, const std::vector<Expand>& b) {
   LoraLayer layer{type, inputs, {}, {}};
   for (const auto& [strips, scale] : a) {
@@ -44,7 +44,7 @@ void add_linear(Adapter& self, int id, DType type, int inputs, int channels,
   }
   layer.rank = static_cast<int>(layer.a.size()) * kLanes;
   place_b(layer, b, channels);
-  self.add(id, std::move(layer));
+  self.add(id, std::move(layer), part);
 }
 
 void add_embedding(Adapter& self, int id, DType type, int channels, Array<const float, 2> table,
@@ -87,8 +87,8 @@ void bind_lora(nb::module_& m) {
   nb::class_<Adapter>(m, "Adapter")
       .def(nb::init<>())
       .def_ro_static("HEAD", &Adapter::kHead)
-      .def("add_linear", &add_linear, "id"_a, "type"_a, "inputs"_a, "channels"_a, array("a"),
-           array("b"), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
+      .def("add_linear", &add_linear, "id"_a, "part"_a, "type"_a, "inputs"_a, "channels"_a,
+           array("a"), array("b"), nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>())
       .def("add_embedding", &add_embedding, "id"_a, "type"_a, "channels"_a, array("table"),
            array("b"), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>());
   m.def("add_product", &add_product, array("w"), "b"_a, "a"_a, "scale"_a);

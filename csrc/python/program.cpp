@@ -105,7 +105,7 @@ void bind_program(nb::module_& m) {
            "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
       .def("adapt_embedding", &Program::adapt_embedding)
       .def("moe", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+           "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("input", &Program::input)
       .def("copy", &Program::copy)
       .def(

@@ -104,6 +104,7 @@ class Adapter:
     def add_linear(
         self,
         id: int,
+        part: int,
         type: DType,
         inputs: int,
         channels: int,
@@ -294,7 +295,13 @@ class Program:
     ) -> None: ...
     def adapt_embedding(self, id: int, table_rows: int, out: int, /) -> None: ...
     def moe(
-        self, experts: Moe, source: int, scores: int, out: int, observers: Sequence[Observer]
+        self,
+        experts: Moe,
+        source: int,
+        scores: int,
+        out: int,
+        observers: Sequence[Observer],
+        id: int = -1,
     ) -> None: ...
     def store_kv(self, attention: Attention, rope: int, qkv: int, /) -> None: ...
     def attend(self, attention: Attention, rope: int, qkv: int, out: int, /) -> None: ...

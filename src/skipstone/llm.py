@@ -10,7 +10,9 @@ from typing import Any, Self, TypeAlias, overload
 
 import numpy as np
 
+from skipstone.adapted import AdapterCache, load_adapter
 from skipstone.backends.protocol import Floats
+from skipstone.checkpoint.hub import fetch_adapter
 from skipstone.engine.events import ProbeRows
 from skipstone.engine.host.stream import Stream, bind_callback_loop
 from skipstone.engine.params import check_token_ids
@@ -23,6 +25,7 @@ from skipstone.load_options import BackendName, Device
 from skipstone.loaded import load_model
 from skipstone.progress import terminal_progress
 from skipstone.types import (
+    Adapter,
     Completion,
     KVCacheDtype,
     Progress,
@@ -57,8 +60,9 @@ class LLM:
     """A model, loaded and ready. Calls from any threads and tasks are batched together.
 
     Methods that generate take a `SamplingParams`, its fields as keywords, or both; the keywords
-    win. They also take `cache_salt` and `priority`. Chats also take `tools`, `tool_choice`,
-    `parallel_tool_calls`, `thinking_token_budget` and `chat_template_kwargs`.
+    win. They also take `cache_salt`, `priority`, and `adapter`: a LoRA adapter's folder or Hub
+    name. Chats also take `tools`, `tool_choice`, `parallel_tool_calls`, `thinking_token_budget`
+    and `chat_template_kwargs`.
     """
 
     def __init__(
@@ -110,6 +114,7 @@ class LLM:
                 speculate=speculate,
                 progress=report or None,
             )
+        self._adapters = AdapterCache()
 
     @property
     def max_model_len(self) -> int:
@@ -195,20 +200,30 @@ class LLM:
 
     @overload
     def hidden_states(  # type: ignore[overload-overlap]  # A string is a list of strings too.
-        self, prompt: Prompt, layers: Sequence[int] | None = None
+        self,
+        prompt: Prompt,
+        layers: Sequence[int] | None = None,
+        *,
+        adapter: str | Path | None = None,
     ) -> Floats: ...
     @overload
     def hidden_states(
-        self, prompt: Sequence[Prompt], layers: Sequence[int] | None = None
+        self,
+        prompt: Sequence[Prompt],
+        layers: Sequence[int] | None = None,
+        *,
+        adapter: str | Path | None = None,
     ) -> list[Floats]: ...
-    def hidden_states(self, prompt: Any, layers: Sequence[int] | None = None) -> Any:
+    def hidden_states(
+        self, prompt: Any, layers: Sequence[int] | None = None, *, adapter: str | Path | None = None
+    ) -> Any:
         """A prompt's residual stream, as float32 [tokens, layers, hidden]; or a list of prompts'.
 
         Id i is the input of layer i, and N the last layer's output before the final norm. The
         default is EAGLE-3's: 2, N // 2, N - 3 and N.
         """
         chosen = choose_layers(layers, self._model.info.num_layers)
-        batch = self._prompts(prompt, None, {"max_tokens": 0})
+        batch = self._prompts(prompt, None, {"max_tokens": 0, "adapter": adapter})
         probed: list[list[ProbeRows]] = [[] for _ in batch.generations]
         with contextlib.ExitStack() as stack:
             streams = [
@@ -225,6 +240,7 @@ class LLM:
     def close(self) -> None:
         """Fail the requests in flight, stop the threads and release the memory."""
         self._model.close()
+        self._adapters = AdapterCache()
 
     def __enter__(self) -> Self:
         return self
@@ -233,7 +249,7 @@ class LLM:
         self.close()
 
     def _prompts(self, prompt: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
-        options, many = _options(params, keywords), _holds(prompt, (str, *_LISTS))
+        options, many = self._options(params, keywords), _holds(prompt, (str, *_LISTS))
         prompts = prompt if many else [prompt]
         return self._prepare(
             [CompletionRequest(prompts=[p], options=options) for p in prompts], many
@@ -251,11 +267,29 @@ class LLM:
             } | fields
             variables = {k: v for k, v in variables.items() if k not in _TEMPLATE_FIELDS}
         fields["chat_template_kwargs"] = variables
-        options, many = _options(params, keywords), _holds(messages, _LISTS)
+        options, many = self._options(params, keywords), _holds(messages, _LISTS)
         chats = messages if many else [messages]
         return self._prepare(
             [ChatRequest(messages=m, options=options, **fields) for m in chats], many
         )
+
+    def _options(self, params: Any, keywords: dict[str, Any]) -> GenerationOptions:
+        adapter = keywords.pop("adapter", None)
+        options = _options(params, keywords)
+        return (
+            options
+            if adapter is None
+            else dataclasses.replace(options, adapter=self._adapter(adapter))
+        )
+
+    def _adapter(self, source: object) -> Adapter:
+        """It is read at its first use, and again whenever its files have changed."""
+        if not isinstance(source, str | Path):
+            raise RequestError(
+                f"`adapter` must be a folder or a Hub name, not {source!r:.80}.", "adapter"
+            )
+        files = fetch_adapter(source)
+        return self._adapters.get(files, files.stamp(), lambda: load_adapter(self._model, source))
 
     def _prepare(self, requests: Sequence[ChatRequest | CompletionRequest], many: bool) -> _Batch:
         """Check every request before any starts, so that a bad one wastes no work."""

@@ -50,6 +50,7 @@ class LoadedModel:
             generation_config or {}, tokenizer.eos_token_id
         ).with_stop_tokens(tokenizer.special_tokens)
         self.info = backend.info
+        self.adapters = backend.adapters
         self.max_model_len = backend.info.max_model_len
         self.vocab_size = backend.info.vocab_size
         engine = Engine(

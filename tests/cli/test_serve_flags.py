@@ -117,7 +117,7 @@ def test_a_revision_is_loaded_under_the_plain_name(start):
         ("o/m --device tpu", "--device"),
         ("o/m --tensor-parallel-size 2", "--tensor-parallel-size"),
         ("o/m --quantization bitsandbytes", "--quantization"),
-        ("o/m --enable-lora", "--enable-lora"),
+        ("o/m --enable-sleep-mode", "--enable-sleep-mode"),
         ("o/m --tokenizer o/other", "--tokenizer"),
         ("o/m --model o/other", "--model"),
         ("--served-model-name x o/m", "MODEL"),

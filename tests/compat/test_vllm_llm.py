@@ -276,7 +276,7 @@ def test_the_other_engine_arguments_reach_the_loader(monkeypatch, arguments, exp
     ("name", "value"),
     [
         ("tensor_parallel_size", 2),
-        ("enable_lora", True),
+        ("max_lora_rank", 0),
         ("quantization", "bitsandbytes"),
         ("dtype", "int8"),
         ("kv_cache_dtype", "fp8"),

@@ -19,19 +19,23 @@ FIELDS = {
     "max_model_len=None max_num_seqs=None max_num_batched_tokens=None "
     "kv_cache_memory_bytes=None enable_prefix_caching=None "
     "speculative_config=None generation_config=auto seed=0 "
-    "backend=auto device=auto trust_remote_code=False tensor_parallel_size=1 "
+    "backend=auto device=auto trust_remote_code=False enable_lora=False "
+    "max_lora_rank=None max_loras=1 max_cpu_loras=None tensor_parallel_size=1 "
     "pipeline_parallel_size=1 data_parallel_size=1 "
-    "distributed_executor_backend=None enable_lora=False "
+    "distributed_executor_backend=None "
     "enable_chunked_prefill=None enable_log_requests=False "
     "skip_tokenizer_init=False "
     "tokenizer_mode=auto load_format=auto kv_cache_dtype=auto "
     "task=auto runner=auto cpu_offload_gb=0 "
     "gpu_memory_utilization=0.9 swap_space=4 "
-    "enforce_eager=False worker_use_ray=False engine_use_ray=False "
+    "enforce_eager=False fully_sharded_loras=False lora_dtype=auto lora_extra_vocab_size=256 "
+    "worker_use_ray=False engine_use_ray=False "
     "disable_log_requests=False disable_log_stats=False",
     "Logprob": "logprob rank=None decoded_token=None",
+    "LoRARequest": "lora_name lora_int_id lora_path= base_model_name=None load_inplace=False "
+    "lora_local_path=None is_3d_lora_weight=False",
     "RequestOutput": "request_id prompt prompt_token_ids prompt_logprobs outputs "
-    "finished num_cached_tokens=None metrics=None",
+    "finished num_cached_tokens=None metrics=None lora_request=None",
     "SamplingParams": "n=1 presence_penalty=0.0 frequency_penalty=0.0 "
     "repetition_penalty=1.0 temperature=1.0 top_p=1.0 top_k=0 min_p=0.0 "
     "seed=None stop=None stop_token_ids=None ignore_eos=False "
@@ -54,20 +58,25 @@ FIELDS["GuidedDecodingParams"] = FIELDS["StructuredOutputsParams"]
 MEMBERS = {
     "LLM": {
         "__init__": "(self, model, **engine_args)",
-        "beam_search": "(self, prompts, params, *, use_tqdm=False, **unsupported)",
-        "chat": "(self, messages, sampling_params=None, use_tqdm=True, *, "
+        "beam_search": "(self, prompts, params, lora_request=None, *, use_tqdm=False, "
+        "**unsupported)",
+        "chat": "(self, messages, sampling_params=None, use_tqdm=True, lora_request=None, *, "
         "chat_template=None, chat_template_content_format='auto', "
         "add_generation_prompt=True, continue_final_message=False, "
         "tools=None, chat_template_kwargs=None, **unsupported)",
         "generate": "(self, prompts=None, sampling_params=None, prompt_token_ids=None, "
-        "*, use_tqdm=True, priority=None, **unsupported)",
+        "*, use_tqdm=True, lora_request=None, priority=None, **unsupported)",
         "get_default_sampling_params": "(self)",
         "get_tokenizer": "(self)",
     },
     "LLMEngine": {
         "__init__": "(self, engine_args)",
+        "add_lora": "(self, lora_request)",
+        "list_loras": "(self)",
+        "remove_lora": "(self, lora_id)",
         "abort_request": "(self, request_id)",
-        "add_request": "(self, request_id, prompt=None, params=None, *, priority=0, "
+        "add_request": "(self, request_id, prompt=None, params=None, *, lora_request=None, "
+        "priority=0, "
         "inputs=None, sampling_params=None, **unsupported)",
         "from_engine_args": "(engine_args)",
         "get_model_config": "(self)",
@@ -82,10 +91,13 @@ MEMBERS = {
     "AsyncLLMEngine": {
         "__init__": "(self, engine_args)",
         "abort": "async (self, request_id)",
+        "add_lora": "async (self, lora_request)",
+        "list_loras": "async (self)",
+        "remove_lora": "async (self, lora_id)",
         "check_health": "async (self)",
         "from_engine_args": "(engine_args)",
         "generate": "(self, prompt=None, sampling_params=None, request_id='', *, "
-        "priority=0, inputs=None, **unsupported)",
+        "lora_request=None, priority=0, inputs=None, **unsupported)",
         "get_model_config": "async (self)",
         "get_tokenizer": "async (self)",
         "model_config": "property",
@@ -95,7 +107,7 @@ MEMBERS = {
 }
 MEMBERS["AsyncLLM"] = MEMBERS["AsyncLLMEngine"]
 
-OTHERS = {"LoRARequest", "RequestOutputKind", "TextPrompt", "TokensPrompt", "install_alias"}
+OTHERS = {"RequestOutputKind", "TextPrompt", "TokensPrompt", "install_alias"}
 OTHERS |= {"FlexibleArgumentParser", "random_uuid"}
 
 

@@ -54,13 +54,23 @@ class Driver:
         self.calls = []  # Step callbacks that are due, as (request id, context).
 
     def add(
-        self, prompt, *, cache_salt=None, priority=0, probe=None, markers=None, heal=False, **fields
+        self,
+        prompt,
+        *,
+        cache_salt=None,
+        adapter=None,
+        priority=0,
+        probe=None,
+        markers=None,
+        heal=False,
+        **fields,
     ):
         request = Request(
             id=str(len(self.prompts)),
             prompt=list(prompt),
             params=SamplingParams(**fields),
             cache_salt=cache_salt,
+            adapter=adapter,
             priority=priority,
             probe=probe,
             markers=markers,

@@ -36,7 +36,8 @@ def test_every_route_is_described_and_its_example_works(serve_fake):
             assert operation["summary"], path
             if body := operation.get("requestBody"):
                 example = body["content"]["application/json"]["example"]
-                assert server.http.post(path, json=example).status_code == 200, path
+                status = 403 if "lora" in path else 200  # The operator must allow those.
+                assert server.http.post(path, json=example).status_code == status, path
 
 
 def sealed(schema):

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.cache.store import Span, StateId, StateStore
 from skipstone.types import KVCacheDtype, TokenLogprob
+
+if TYPE_CHECKING:
+    from skipstone.checkpoint.peft.files import AdapterFiles
 
 Floats: TypeAlias = NDArray[np.float32]
 # Bit `t % 32` of word `t // 32` is set where token t is allowed.
@@ -98,6 +101,17 @@ class DraftNetwork(Protocol):
         """A token for each draw, sampled with the target's noise, and its raw log-probability."""
 
 
+class AdapterWeights(Protocol):
+    @property
+    def digest(self) -> str:
+        """A pass applies the adapter to each span whose state has this in its `CacheKey`."""
+
+
+class AdapterLoader(Protocol):
+    def load(self, files: "AdapterFiles", max_rank: int | None = None) -> AdapterWeights:
+        """Any thread may call it. The adapter is unloaded when nothing refers to the result."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
     """A back end's facts and abilities, fixed once its model is loaded."""
@@ -135,13 +149,14 @@ class BackendInfo:
 class Backend(ABC):
     """A loaded model. One thread at a time may call it.
 
-    `decode` and `ops_started` have defaults, for a back end that can do no better.
+    `logits`, `decode` and `ops_started` have defaults, for a back end that can do no better.
     """
 
     info: BackendInfo
     state: StateStore
     sampler: Sampler
     drafter: DraftNetwork | None = None
+    adapters: AdapterLoader | None = None  # Set if it can run LoRA adapters beside its weights.
 
     @abstractmethod
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:
@@ -151,9 +166,14 @@ class Backend(ABC):
     def head(self, hidden: Floats) -> Floats:
         """The raw logits, [rows, vocab_size], of rows of `ForwardOutput.hidden`."""
 
+    def logits(self, hidden: Floats, states: Sequence[StateId]) -> Floats:
+        """`head`, with what the adapter of each row's state adds to it."""
+        return self.head(hidden)
+
     def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
-        """`forward`, `head` and `sample` in one call, for spans whose rows are all outputs."""
-        return self.sampler.sample(self.head(self.forward(spans).hidden), draws)
+        """`forward`, `logits` and `sample` in one call, for spans whose rows are all outputs."""
+        states = [span.state for span in spans for _ in span.tokens]
+        return self.sampler.sample(self.logits(self.forward(spans).hidden, states), draws)
 
     def ops_started(self) -> int:
         """A count that shows the watchdog that a long pass is advancing. Any thread may ask."""

@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from skipstone.adapted import AdaptedModel
 from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
 from skipstone.batch.rows import CHAT, COMPLETIONS, RESPONSES, Row
 from skipstone.batch.states import HiddenStatesFolder
@@ -25,6 +26,7 @@ from skipstone.protocols.openai.errors import error_details
 from skipstone.protocols.openai.fields import CONSTRAINT_FIELDS
 from skipstone.protocols.openai.responses.body import ResponsesBody
 from skipstone.protocols.wire import Json
+from skipstone.types import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ _BODIES: dict[str, type[GenerationBody]] = {
     COMPLETIONS: CompletionBody,
     RESPONSES: ResponsesBody,
 }
-_IGNORED = ("model", "stream", "stream_options")
+_IGNORED = ("stream", "stream_options")
 _EXPORT = "kv_transfer_params"
 _ENGINE_FAILED, _DISK_FULL = 503, 507
 # After a failure the engine runs a canary request, in a step that a retry may share. So only a
@@ -45,10 +47,15 @@ _MAX_ATTEMPTS = 3
 class Answerer:
     """A row's line depends on the job and the row alone: not on when or where it is answered."""
 
-    def __init__(self, model: LoadedModel, job: BatchJob) -> None:
+    def __init__(
+        self, model: LoadedModel, job: BatchJob, adapters: Mapping[str, Adapter] | None = None
+    ) -> None:
         model.name = job.model_name
         model.chat.configure(job.chat)
         self._model, self._job = model, job
+        self._adapted = {
+            name: AdaptedModel(model, name, each) for name, each in (adapters or {}).items()
+        }
         self._states = HiddenStatesFolder(job) if job.hidden_states_dir else None
         self._exporter = self._states.exporter() if self._states else None
         self._large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
@@ -115,7 +122,19 @@ class Answerer:
             {"max_tokens": NO_TOKEN_LIMIT} if row.url == COMPLETIONS and row.is_plain else {}
         )
         body = unlimited | defaults | own
+        if not self._adapted:
+            body.pop("model", None)
         return {name: value for name, value in body.items() if name not in _IGNORED}
+
+    def _model_named(self, name: str | None) -> LoadedModel:
+        """With adapters, an unknown name is an error, since it may be a misspelling of one."""
+        if name in self._adapted:
+            return self._adapted[name]
+        if name in (None, "", self._model.name):
+            return self._model
+        known = ", ".join(map(repr, [self._model.name, *self._adapted][:10]))
+        message = f"The model {name!r:.200} is not in this job. Name one of {known}."
+        raise ApiError(404, message, param="model", code="model_not_found")
 
     async def _answer_turn(
         self, row: Row, body: Json, turn: int, *, is_last: bool
@@ -145,7 +164,7 @@ class Answerer:
 
         def parse() -> tuple[GenerationBody, Generation]:
             body = parse_body(data, _BODIES[url])
-            return body, body.prepare(self._model)
+            return body, body.prepare(self._model_named(body.model))
 
         thread = self._large_body_thread if len(data) >= LARGE_BODY_BYTES else None
         try:

@@ -47,6 +47,7 @@ class MergedSource(TensorSource):
         self.folder, self.files = folder, [*files, *source.files]
         self.adapter = adapter = PeftAdapter(files, base)
         self._base, self._tied = source, base.tied
+        self.quantization_name = source.quantization_name
         self._summed = {*adapter.token_rows, *adapter.updates, *adapter.added_biases}
         self._changed = {*self._summed, *adapter.replaced}
         self._column_factors: dict[str, NDArray[Any]] = {}
@@ -117,9 +118,10 @@ class MergedSource(TensorSource):
         name, original = tensor.source.name, self._in_base(tensor)
         if name in self.adapter.replaced:
             return None
-        if name in self._changed and self._base.block_format(original):
-            return "blocks with an adapter"
-        return self._base.converted_type(original)
+        converted = self._base.converted_type(original)
+        if name in self._changed and (converted or self._base.block_format(original)):
+            return "adapted"
+        return converted
 
     def verify(self) -> None:
         self._base.verify()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.cli import generate
-from skipstone.cli.options import cluster, common, export, server
+from skipstone.cli.options import cluster, common, export, lora, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError, RequestError
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from skipstone.batch.job import BatchJob
     from skipstone.batch.rows import InputFile, Row
     from skipstone.loaded import LoadedModel
+    from skipstone.types import Adapter
 
 # The load options that change no answer. Any other is part of a job.
 _NEUTRAL_OPTIONS = (
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_folder_arguments(parser.add_argument_group("hidden-state export"))
     server.add_chat_arguments(parser)
     common.add_engine_arguments(parser)
+    lora.add_arguments(parser, serving=False)
     cluster.add_ray_argument(parser.add_argument_group("Ray"))
 
 
@@ -63,8 +65,10 @@ def run(args: argparse.Namespace) -> None:
     output = Path(args.output).resolve()  # Writing through a link leaves it a link.
     check_output_path(output)
     source, settings = InputFile(args.input, args.field), _settings(args)
+    lora.check_arguments(args)
     with closing(common.load_model_from(args)) as model:
-        job = _job(args, source, model, settings)
+        adapters = {each.name: each.adapter for each in lora.load_modules(args, model)}
+        job = _job(args, source, model, adapters, settings)
         with open_journal(output, job, source.count) as journal, ExitStack() as stack:
             if journal.done:
                 print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
@@ -77,7 +81,8 @@ def run(args: argparse.Namespace) -> None:
                     progress("Answering", journal.done, source.count)
 
                 if journal.done < source.count:
-                    _answer(args, model, job, source.windows(journal.is_done, raw=job.raw), on_line)
+                    windows = source.windows(journal.is_done, raw=job.raw)
+                    _answer(args, model, adapters, job, windows, on_line)
             journal.finish()
     summary = f"Wrote {source.count:,} rows to {args.output}."
     if journal.failed:
@@ -104,7 +109,11 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _job(
-    args: argparse.Namespace, source: "InputFile", model: "LoadedModel", settings: dict[str, Any]
+    args: argparse.Namespace,
+    source: "InputFile",
+    model: "LoadedModel",
+    adapters: dict[str, "Adapter"],
+    settings: dict[str, Any],
 ) -> "BatchJob":
     from skipstone.batch.job import BatchJob, hash_model
     from skipstone.checkpoint.hub import resolve_model
@@ -120,6 +129,8 @@ def _job(
         quantization=info.quantization,
         max_model_len=model.max_model_len,
     )
+    if adapters:  # A job without any keeps the id that it has always had.
+        engine["adapters"] = {name: adapters[name].digest for name in sorted(adapters)}
     return BatchJob(
         input_sha256=source.sha256,
         model_name=model.name,
@@ -133,6 +144,7 @@ def _job(
 def _answer(
     args: argparse.Namespace,
     model: "LoadedModel",
+    adapters: dict[str, "Adapter"],
     job: "BatchJob",
     windows: Iterable[list["Row"]],
     on_line: Callable[[bytes], None],
@@ -144,11 +156,11 @@ def _answer(
         with ray_session(args.ray, args.model, model, common.engine_options(args)) as spec:
             from skipstone.cluster.data import answer_on_ray
 
-            answer_on_ray(spec, job, windows, on_line)
+            answer_on_ray(spec, job, windows, on_line, adapters)
         return
     import asyncio
 
     from skipstone.batch.answers import Answerer
 
-    answerer = Answerer(model, job)
+    answerer = Answerer(model, job, adapters)
     asyncio.run(answerer.answer_all((row for window in windows for row in window), on_line))

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import cluster, common, compat, export, server
+from skipstone.cli.options import cluster, common, compat, export, lora, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
     common.add_model_arguments(parser, default="load models on demand")
     server.add_server_arguments(parser)
+    lora.add_arguments(parser, serving=True)
     cluster.add_replica_arguments(parser)
     export.add_export_arguments(parser)
     compat.add_arguments(parser)
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
     export.translate(args)
     compat.translate(args)
+    lora.check_arguments(args)
     if on_ray := bool(args.replicas or args.ray):
         cluster.check_ray_arguments(args)
     # Start-up makes many objects and little garbage, so collecting as usual only slows it.
@@ -54,7 +56,11 @@ def run(args: argparse.Namespace) -> None:
     with listener.claim(args.host, args.port) as sock, ExitStack() as stack:
         public = not listener.is_loopback(sock.getsockname()[0])
         settings = server.server_settings(args, public=public)
-        settings = replace(settings, exporter=export.exporter_from(args))
+        settings = replace(
+            settings,
+            exporter=export.exporter_from(args),
+            adapter_folders=lora.adapter_folders(args),
+        )
         if public and not settings.api_keys:
             logger.warning(
                 "Anybody who can reach this machine can use this server. Set --api-key, or leave "
@@ -72,6 +78,8 @@ def run(args: argparse.Namespace) -> None:
 
             if settings.exporter and pool.resident:
                 settings.exporter.spec(pool.resident)  # Refuses layers that the model lacks.
+            if pool.resident:
+                _add_adapters(args, pool, pool.resident)
             replicas = ""
             if on_ray and pool.resident:
                 replicas = stack.enter_context(_replicas(args, pool.resident, sock))
@@ -130,6 +138,12 @@ def _open_models(args: argparse.Namespace) -> "ModelPool":
     return ModelPool(resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout)
 
 
+def _add_adapters(args: argparse.Namespace, pool: "ModelPool", base: "LoadedModel") -> None:
+    """In a function of its own, so that only the pool refers to them, and they can be unloaded."""
+    for adapted, module in zip(lora.load_modules(args, base), args.lora_modules, strict=True):
+        pool.add_adapter(adapted, module.path)
+
+
 def _loader(args: argparse.Namespace) -> Loader:
     from skipstone.loaded import load_model
 
@@ -183,6 +197,8 @@ def _banner(pool: "ModelPool", url: str, needs_key: bool, replicas: str) -> str:
             f"Quantization {info.quantization}, {info.isa} kernels, "
             f"threads {info.threads}, context {model.max_model_len:,} tokens."
         )
+    if pool.adapters:
+        about += f" Adapters: {printable(', '.join(pool.adapters))}."
     if replicas:
         about = f"Replicas {replicas}. {about}"
     key = ' -H "Authorization: Bearer $SKIPSTONE_API_KEY"' if needs_key else ""

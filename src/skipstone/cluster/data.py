@@ -4,18 +4,21 @@ import asyncio
 import logging
 import pickle
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import ray.data
 from ray.exceptions import RayError
 
+from skipstone.adapted import restore_adapter
 from skipstone.batch.answers import Answerer
 from skipstone.batch.job import BatchJob
 from skipstone.batch.rows import Row
 from skipstone.cluster.spec import EngineSpec
 from skipstone.errors import EngineError, SkipstoneError
+from skipstone.types import Adapter
 
 # Neighbours in the sorted input go to one worker, and come back together.
 _CHUNK_ROWS = 64
@@ -25,10 +28,12 @@ _MAX_RETRIES = 3  # A row that kills its worker must not do so for ever.
 
 
 class _Worker:
-    def __init__(self, spec: EngineSpec, job: BatchJob) -> None:
+    def __init__(self, spec: EngineSpec, job: BatchJob, adapters: Mapping[str, Adapter]) -> None:
         self._answerer: Answerer | SkipstoneError
         try:
-            self._answerer = Answerer(spec.load(), job)
+            model = spec.load()
+            own = {name: restore_adapter(model, each) for name, each in adapters.items()}
+            self._answerer = Answerer(model, job, own)
         except SkipstoneError as error:  # Raised here, it would reach the user as Ray's traceback.
             self._answerer = error
         self._loop = asyncio.new_event_loop()
@@ -49,14 +54,19 @@ class _Worker:
 
 
 def answer_on_ray(
-    spec: EngineSpec, job: BatchJob, windows: Iterable[list[Row]], on_line: Callable[[bytes], None]
+    spec: EngineSpec,
+    job: BatchJob,
+    windows: Iterable[list[Row]],
+    on_line: Callable[[bytes], None],
+    adapters: Mapping[str, Adapter] | None = None,
 ) -> None:
+    plain = {name: replace(each, weights=None) for name, each in (adapters or {}).items()}
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     for rows in windows:
         try:
-            for batch in _answers(spec, job, rows):
+            for batch in _answers(spec, job, plain, rows):
                 for lines, problem in zip(batch["lines"], batch["problem"], strict=True):
                     for line in lines.splitlines(keepends=True):
                         on_line(line)
@@ -69,7 +79,9 @@ def answer_on_ray(
             ) from error
 
 
-def _answers(spec: EngineSpec, job: BatchJob, rows: list[Row]) -> Iterable[Any]:
+def _answers(
+    spec: EngineSpec, job: BatchJob, adapters: Mapping[str, Adapter], rows: list[Row]
+) -> Iterable[Any]:
     workers = min(spec.share.engines, len(rows))
     size = min(_CHUNK_ROWS, len(rows) // workers)
     chunks = [{"rows": pickle.dumps(rows[at : at + size])} for at in range(0, len(rows), size)]
@@ -83,7 +95,7 @@ def _answers(spec: EngineSpec, job: BatchJob, rows: list[Row]) -> Iterable[Any]:
     )
     answered = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map_batches(
         _Worker,
-        fn_constructor_args=(spec, job),
+        fn_constructor_args=(spec, job, adapters),
         batch_size=None,
         compute=pool,
         num_cpus=spec.share.cpus,

@@ -3,9 +3,11 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from uuid import uuid4
 
+from skipstone.adapted import AdapterCache, restore_adapter
 from skipstone.cluster.replay import ReplicaEvent
 from skipstone.cluster.request import RoutedRequest
 from skipstone.cluster.spec import EngineSpec
@@ -16,6 +18,7 @@ from skipstone.errors import EngineError, SkipstoneError
 # long for each open stream. A stream's first and last events never wait.
 _WAIT_PER_STREAM_S = 0.03
 _MAX_WAIT_S = 0.25
+_KEPT_ADAPTERS = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class ReplicaStatus:
 class Replica:
     def __init__(self, spec: EngineSpec) -> None:
         self._model = spec.load()
+        self._adapters = AdapterCache(_KEPT_ADAPTERS)
         self._id = uuid4().hex
         self._streams = 0
 
@@ -73,6 +77,12 @@ class Replica:
             request = routed.request
             if request.params.constraint:
                 request = await asyncio.to_thread(routed.restore, self._model)
+            if wanted := request.adapter:
+                load = partial(restore_adapter, self._model, wanted)
+                own = await asyncio.to_thread(
+                    self._adapters.get, wanted.source, wanted.digest, load
+                )
+                request = replace(request, adapter=own)
             with self._model.submit(request, probed, checked=True) as stream:
                 async for delta in stream:
                     while probed:

@@ -11,18 +11,20 @@ from skipstone.types import Request
 class RoutedRequest:
     """A request as plain data. Its seed is fixed, so any replica gives the same reply."""
 
-    request: Request  # Checked, and without its compiled constraint.
+    request: Request  # Checked, and without its compiled constraint or its adapter's weights.
     healed: bytes  # The end of the prompt that token healing moved into the constraint.
     ended: bool = False  # The server sets it, and the router reads it to count each replica's load.
 
     @classmethod
     def from_request(cls, request: Request) -> Self:
+        adapter = replace(request.adapter, weights=None) if request.adapter else None
         return cls(
-            replace(request, grammar=None), request.grammar.healed if request.grammar else b""
+            replace(request, grammar=None, adapter=adapter),
+            request.grammar.healed if request.grammar else b"",
         )
 
     def restore(self, model: LoadedModel) -> Request:
-        """The original request. This compiles its constraint, so keep it off an event loop."""
+        """The request with its constraint compiled, so keep this off an event loop."""
         request = self.request
         if request.params.constraint is None:
             return request

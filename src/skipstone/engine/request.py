@@ -39,6 +39,7 @@ class RequestState:
         self.id, self.prompt, self.prompt_len = request.id, request.prompt, len(request.prompt)
         self.params = params = request.params
         self.priority, self.arrival, self.cache_key = request.priority, arrival, request.cache_key
+        self.adapter = request.adapter  # Keeps it loaded, even if it is replaced meanwhile.
         self.probe, self.grammar = request.probe, request.grammar
         self.markers = request.markers or ReplyMarkers()
         self.tokenizer, self.continuations = continuations.tokenizer, continuations

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
 from skipstone.backends.protocol import Backend, Floats, ForwardOutput, SampleRequest
-from skipstone.cache.store import Span
+from skipstone.cache.store import Span, StateId
 from skipstone.engine.decoding.base import ChoiceState, Sample, SpanOutput
 from skipstone.engine.events import ProbeRows
 from skipstone.types import TokenLogprob
@@ -68,6 +68,7 @@ class ModelRunner:
 
         outputs = []
         logit_rows: list[int] = []  # Of `result.hidden`. A draw's row is an index into this list.
+        states: list[StateId] = []  # One for each of those.
         draws: list[SampleRequest] = []
         owners: list[SpanOutput] = []  # One for each draw.
         first_token = hidden_end = 0
@@ -84,12 +85,14 @@ class ModelRunner:
             if num_rows:
                 rows, own = choice.decoding.request_rows(choice, num_rows, len(logit_rows))
                 logit_rows += [first + row for row in rows]
+                states += [span.state] * len(rows)
                 draws += own
                 owners += [output] * len(own)
 
         if logit_rows:
             every_row = len(logit_rows) == hidden_end
-            logits = self._backend.head(result.hidden if every_row else result.hidden[logit_rows])
+            hidden = result.hidden if every_row else result.hidden[logit_rows]
+            logits = self._backend.logits(hidden, states)
             for output in outputs:
                 output.logits = logits
             if draws:
@@ -143,7 +146,8 @@ class ModelRunner:
         first_scored = span.start + len(span.tokens) - span.outputs + 1
         scores: list[TokenLogprob] = []
         for start in range(0, len(hidden), MAX_SCORED_ROWS):
-            logits = self._backend.head(hidden[start : start + MAX_SCORED_ROWS])
+            part = hidden[start : start + MAX_SCORED_ROWS]
+            logits = self._backend.logits(part, [span.state] * len(part))
             rows, position = len(logits), first_scored + start
             tokens = choice.tokens[position : position + rows]
             scores += self._backend.sampler.score(logits, list(range(rows)), tokens, [top] * rows)
@@ -164,5 +168,7 @@ class ModelRunner:
         }
         logits = None
         if probe.logits and last_row is not None:
-            logits = self._backend.head(result.hidden[last_row : last_row + 1])[0].copy()
+            logits = self._backend.logits(result.hidden[last_row : last_row + 1], [span.state])[
+                0
+            ].copy()
         output.probed = ProbeRows(hidden, logits)

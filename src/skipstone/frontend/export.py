@@ -144,6 +144,7 @@ class Export:
             prompt=token_ids,
             params=SamplingParams(max_tokens=0),
             cache_salt=self._request.cache_salt,
+            adapter=self._request.adapter,
             priority=self._request.priority,
             probe=Probe(layers=self._spec.layers),
         )

@@ -178,6 +178,7 @@ def _check(
         prompt=_truncate(model, options, token_ids),
         params=params,
         cache_salt=options.cache_salt,
+        adapter=options.adapter,
         priority=options.priority,
         markers=markers,
         heal=heal,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from skipstone.types import SamplingParams
+from skipstone.types import Adapter, SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,7 @@ class GenerationOptions:
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit.
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
+    adapter: Adapter | None = None
     priority: int = 0
     export: ExportOptions | None = None
     # The protocol's own name for a field, for error messages: {"messages[2]": "input[3]"}.

@@ -11,6 +11,7 @@ from skipstone.server.routes import (
     anthropic,
     docs,
     health,
+    lora,
     models,
     ollama,
     openai,
@@ -21,7 +22,7 @@ from skipstone.server.routes import (
 from skipstone.server.settings import ServerSettings
 from skipstone.server.state import ServerState
 
-_GROUPS = (openai, responses, anthropic, ollama, models, tokenize, health, docs, playground)
+_GROUPS = (openai, responses, anthropic, ollama, models, lora, tokenize, health, docs, playground)
 ROUTES = [route for group in _GROUPS for route in group.ROUTES]
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from skipstone.datafiles.traffic import TrafficLog
     from skipstone.frontend.export import Exporter
+    from skipstone.server.pool.adapter_folders import AdapterFolders
 
 MAX_BODY_BYTES = 8 * 2**20  # About two million tokens of English.
 MAX_HEADER_BYTES = 64 * 2**10
@@ -28,3 +29,5 @@ class ServerSettings:
     seed: int | None = None  # Starts the series of seeds for requests that have none.
     traffic_log: "TrafficLog | None" = None
     exporter: "Exporter | None" = None  # Saves the hidden states of requests.
+    # Where requests may load LoRA adapters from. With None, they may neither load nor unload.
+    adapter_folders: "AdapterFolders | None" = None

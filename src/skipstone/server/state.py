@@ -49,6 +49,7 @@ class ServerState:
         self.responses = ResponseStore(settings.max_stored_bytes)
         # One thread for all large bodies bounds their memory, and leaves the usual pool free.
         self.large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
+        self.adapter_lock = asyncio.Lock()
         self._trim_scheduled = False
 
     def trim_heap_soon(self) -> None:

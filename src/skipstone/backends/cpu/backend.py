@@ -12,6 +12,7 @@ from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.disk import CpuCacheMemory, model_digest
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
 from skipstone.backends.cpu.long_spans import forward_in_parts
+from skipstone.backends.cpu.lora import CpuAdapters, RowAdapters
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.program import compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
@@ -28,7 +29,7 @@ from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.cache.disk.tier import DiskTier
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import RecurrentStore, SlotUpdate
-from skipstone.cache.store import Span
+from skipstone.cache.store import Span, StateId
 from skipstone.cache.windows import WindowStore
 from skipstone.errors import ModelError, OutOfMemoryError
 from skipstone.quantize.layout import Arrays
@@ -72,13 +73,15 @@ class FusedDecoder:
         self._core, self._pages, self._files = core, pages, files
         self._ended_at = 0.0
 
-    def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
+    def decode(
+        self, spans: Sequence[Span], draws: Sequence[SampleRequest], adapters: RowAdapters = ()
+    ) -> list[int]:
         if perf_counter() - self._ended_at > _MIN_CHECK_GAP_S:
             self._files.check()
         batch = []
         for span in spans:
             batch.append((span.tokens, span.start, self._pages(span.state)))
-        tokens = self._core.run(batch, draws)
+        tokens = self._core.run(batch, draws, adapters)
         self._ended_at = perf_counter()
         return tokens
 
@@ -86,6 +89,7 @@ class FusedDecoder:
 class CpuBackend(Backend):
     state: PagedStore
     sampler: CpuSampler
+    adapters: CpuAdapters
     drafter: DraftModel | None = None
     decoder: FusedDecoder | None = None
     _windows: WindowStore | None = None  # The same as `state`, if that is one.
@@ -138,6 +142,7 @@ class CpuBackend(Backend):
         self._program = compile_ops(plan.layer_ops, model, runtime, kv, states)
         self._head, self._output_row_taps = model.head(), plan.output_row_taps
         self.sampler = CpuSampler(runtime)
+        self.adapters = CpuAdapters(layout)
         page_bytes = memory.page_bytes(plan) + (self.drafter.page_bytes if self.drafter else 0)
         self.info = info = BackendInfo(
             name="native",
@@ -202,9 +207,18 @@ class CpuBackend(Backend):
         ]
         ids = list({last, *taps})
         with self._recurrences(spans) as recurrences:
-            tapped = dict(zip(ids, self._program.run(batch, ids, (), recurrences), strict=True))
+            results = self._program.run(batch, ids, (), recurrences, self._row_adapters(spans))
+        tapped = dict(zip(ids, results, strict=True))
         hidden = tapped[last] if last in taps else tapped.pop(last)
         return ForwardOutput(hidden[output_rows(spans)] if every_row else hidden, tapped)
+
+    def _row_adapters(self, spans: Sequence[Span]) -> RowAdapters:
+        """A state's key chooses both its cached pages and its adapter, so the two always agree."""
+        if not self.adapters.in_use:
+            return ()
+        return self.adapters.of_rows(
+            (self.state.key(s.state).adapter, len(s.tokens)) for s in spans
+        )
 
     def _replay(self, gap: Span) -> None:
         for at in range(0, len(gap.tokens), _MAX_REPLAY_ROWS):
@@ -218,11 +232,19 @@ class CpuBackend(Backend):
     def head(self, hidden: Floats) -> Floats:
         return self._head.apply(self._runtime, hidden, self.info.vocab_size)
 
+    def logits(self, hidden: Floats, states: Sequence[StateId]) -> Floats:
+        runs = ((self.state.key(state).adapter, 1) for state in states)
+        if self.adapters.in_use and (adapters := self.adapters.of_rows(runs)):
+            return self._head.apply(self._runtime, hidden, self.info.vocab_size, adapters)
+        return self.head(hidden)
+
     def decode(self, spans: Sequence[Span], draws: Sequence[SampleRequest]) -> list[int]:
         if self.decoder and len(draws) <= _MAX_FUSED_ROWS:
             if self._windows:
                 for span in spans:
                     self._windows.begin_pass(span, self._replay)
+            if self.adapters.in_use:
+                return self.decoder.decode(spans, draws, self._row_adapters(spans))
             return self.decoder.decode(spans, draws)
         return super().decode(spans, draws)
 

@@ -38,13 +38,15 @@ def compile_ops(
         layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask, sinks=sinks)
         return layer, rope(op.rope), buffer(op.qkv)
 
-    for op in listed:
+    for op_id, op in enumerate(listed):  # An adapter knows an op by its place in the list.
         match op:
             case ops.EmbeddingOp(table, scale, out) if table in model.layout.lookup_tables:
                 compile_lookup(program, model, table, buffer(out), scale)
+                program.adapt_embedding(op_id, table.shape[0], buffer(out))
             case ops.EmbeddingOp(table, scale, out):
                 owner = model.target if model.target and table.from_target else model
                 compile_embedding(program, owner, buffer(out), scale)
+                program.adapt_embedding(op_id, table.shape[0], buffer(out))
             case ops.InputOp(out):
                 program.input(buffer(out))
             case ops.CopyOp(source, out, column):
@@ -61,13 +63,15 @@ def compile_ops(
                 program.rms_norm(ones, eps, heads.kv, start, at, at, shift=column - start)
             case ops.LinearOp(source=source, out=out):
                 observer = model.observers.get(op.name)
-                program.linear(model.linear(op), buffer(source), buffer(out), observer)
+                program.linear(model.linear(op), buffer(source), buffer(out), observer, op_id)
             case ops.MoeOp(router, gate_up, downs, top_k, renormalize, out):
                 stack, *layers = map(model.linear, linears := (gate_up, *downs))
                 options = (op.logit_scale, numbers(op.expert_scales), op.epilogue == "add")
                 experts = _core.Moe(stack, layers, top_k, renormalize, *options)
                 seen = [model.observers[p.name] for p in linears if p.name in model.observers]
-                program.moe(experts, buffer(gate_up.source), buffer(router), buffer(out), seen)
+                program.moe(
+                    experts, buffer(gate_up.source), buffer(router), buffer(out), seen, op_id
+                )
             case ops.StoreKVOp():
                 program.store_kv(*attention(op.attention))
             case ops.AttentionOp():

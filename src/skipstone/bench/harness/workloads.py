@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from http import HTTPStatus
+from itertools import cycle
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from skipstone.bench.harness.model import RandomPrompts
@@ -14,7 +15,7 @@ from skipstone.bench.harness.servers import ServerAddress
 from skipstone.bench.harness.streams import TimedReply, stream_completions
 from skipstone.engine.host.stream import Stream
 from skipstone.loaded import LoadedModel
-from skipstone.types import Request, SamplingParams
+from skipstone.types import Adapter, Request, SamplingParams
 
 METHOD = (
     "Requests are streamed, greedy and with ignore_eos; a server gets them at /v1/completions, and "
@@ -68,8 +69,13 @@ def http_runner(address: ServerAddress, prompts: RandomPrompts) -> BatchRunner:
     return partial(run, as_text=False)
 
 
-def in_process_runner(model: LoadedModel, prompts: RandomPrompts) -> BatchRunner:
-    """Warm a model up. It gets the same requests as a server, and an event loop reads them."""
+def in_process_runner(
+    model: LoadedModel, prompts: RandomPrompts, adapters: Sequence[Adapter | None] = (None,)
+) -> BatchRunner:
+    """Warm a model up. It gets the same requests as a server, and an event loop reads them.
+
+    The streams of a batch take the `adapters` in turn.
+    """
 
     async def read(stream: Stream) -> Arrivals:
         with stream:
@@ -78,7 +84,10 @@ def in_process_runner(model: LoadedModel, prompts: RandomPrompts) -> BatchRunner
     async def run(shape: BatchShape) -> Rates:
         params = SamplingParams(max_tokens=shape.new_tokens, temperature=0, **prompts.sampling)
         batch = [prompts.token_ids(shape.prompt_tokens) for _ in range(shape.streams)]
-        requests = [Request(id="bench", prompt=prompt, params=params) for prompt in batch]
+        requests = [
+            Request(id="bench", prompt=prompt, params=params, adapter=adapter)
+            for prompt, adapter in zip(batch, cycle(adapters))
+        ]
         sent_at = time.perf_counter()
         streams = await asyncio.gather(*[read(model.submit(request)) for request in requests])
         return batch_rates("The engine", shape, sent_at, streams)

@@ -98,6 +98,14 @@ def _overhead(parser: ArgumentParser) -> None:
     _add_count(parser, "--rounds", 5, "trials of each at each workload")
 
 
+def _lora(parser: ArgumentParser) -> None:
+    """Measure decoding with several LoRA adapters in a batch beside decoding with none."""
+    _add_engine(parser)
+    _add_count(parser, "--adapters", 4, "how many random adapters the streams take in turn")
+    _add_count(parser, "--rank", 16, "their rank")
+    _add_count(parser, "--rounds", 5, "trials of each at each workload")
+
+
 def _speculation(parser: ArgumentParser) -> None:
     """Measure decoding with and without speculation."""
     _add_engine(parser)
@@ -201,6 +209,7 @@ BENCHMARKS: dict[str, Callable[[ArgumentParser], None]] = {
     "quality": _quality,
     "resources": _resources,
     "overhead": _overhead,
+    "lora": _lora,
     "speculation": _speculation,
     "agent": _agent,
     "pacing": _pacing,

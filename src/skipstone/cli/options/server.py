@@ -34,7 +34,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _names(text: str) -> list[str]:
+def name_list(text: str) -> list[str]:
     """Joined by commas, or a JSON list as vLLM takes them."""
     try:
         names = json.loads(text) if text.lstrip().startswith('["') else text.split(",")
@@ -55,7 +55,7 @@ def _timeout_s(text: str) -> float:
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     def add_list(group: "argparse._ArgumentGroup", flag: str, meaning: str) -> None:
-        group.add_argument(flag, type=_names, action="extend", metavar="A,B", help=meaning)
+        group.add_argument(flag, type=name_list, action="extend", metavar="A,B", help=meaning)
 
     group = parser.add_argument_group("server")
     add = group.add_argument

@@ -7,8 +7,9 @@ Import it in place of `vllm`, or run an unedited script with
 from skipstone.compat.vllm._alias import install_alias
 from skipstone.compat.vllm._args import AsyncEngineArgs, EngineArgs
 from skipstone.compat.vllm._engines import AsyncLLM, AsyncLLMEngine, LLMEngine
-from skipstone.compat.vllm._inputs import LoRARequest, TextPrompt, TokensPrompt
+from skipstone.compat.vllm._inputs import TextPrompt, TokensPrompt
 from skipstone.compat.vllm._llm import LLM
+from skipstone.compat.vllm._lora import LoRARequest
 from skipstone.compat.vllm._outputs import (
     BeamSearchOutput,
     BeamSearchSequence,

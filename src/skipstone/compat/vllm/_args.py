@@ -30,7 +30,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": (None,),
-    "enable_lora": (False, None),
+    "enable_lora": (False, True, None),
     "enable_chunked_prefill": (True, None),
     "enable_log_requests": (False,),
     "skip_tokenizer_init": (False,),
@@ -70,13 +70,17 @@ class EngineArgs(StrictFields):
     backend: BackendName = "auto"  # Skipstone's own.
     device: Device = "auto"
     trust_remote_code: bool = False
+    enable_lora: bool | None = False
+    max_lora_rank: int | None = None  # By default, any.
+    # Any number of adapters share a batch. These can only raise how many stay in memory.
+    max_loras: int = 1
+    max_cpu_loras: int | None = None
 
     # Only the values in `_SUPPORTED_VALUES` can be honoured.
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     distributed_executor_backend: str | None = None
-    enable_lora: bool | None = False
     enable_chunked_prefill: bool | None = None
     enable_log_requests: bool = False
     skip_tokenizer_init: bool = False
@@ -91,6 +95,9 @@ class EngineArgs(StrictFields):
     gpu_memory_utilization: float = 0.9
     swap_space: float = 4
     enforce_eager: bool = False
+    fully_sharded_loras: bool = False
+    lora_dtype: Any = "auto"
+    lora_extra_vocab_size: int = 256
     worker_use_ray: bool = False
     engine_use_ray: bool = False
     disable_log_requests: bool = False
@@ -129,6 +136,9 @@ def load(args: EngineArgs) -> LoadedModel:
         if (value := getattr(args, name)) not in choices:
             offered = " or ".join(map(repr, choices))
             raise ConfigError(f"Skipstone cannot honour `{name}={value!r}`. Use {offered}.")
+    for name in ("max_lora_rank", "max_loras", "max_cpu_loras"):
+        if (size := getattr(args, name)) is not None and (type(size) is not int or size < 1):
+            raise ConfigError(f"`{name}` must be a positive integer, not {size!r}.")
     if args.seed is not None and type(args.seed) is not int:
         raise ConfigError(f"`seed` must be an integer or None, not {args.seed!r}.")
     if args.tokenizer is not None and _real_path(args.tokenizer) != _real_path(args.model):

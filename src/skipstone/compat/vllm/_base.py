@@ -13,6 +13,7 @@ from skipstone.checkpoint.files import TOKENIZER
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
 from skipstone.compat.vllm._inputs import read_prompt
+from skipstone.compat.vllm._lora import LoRARequest, LoRAs
 from skipstone.compat.vllm._outputs import OutputCollector
 from skipstone.compat.vllm._params import SamplingParams, translate
 from skipstone.engine.host.stream import Stream
@@ -37,6 +38,11 @@ class EngineBase:
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._model = load(engine_args)
+        try:
+            self._loras = LoRAs(self._model, engine_args)
+        except ConfigError:
+            self._model.close()
+            raise
         self._config = ModelConfig(str(engine_args.model), self._model.max_model_len)
         self._name = model_name(engine_args)
         self._use_model_defaults = engine_args.generation_config == "auto"
@@ -84,7 +90,14 @@ class EngineBase:
         return self._seeds.getrandbits(64)
 
     def _prepare(
-        self, request_id: str, prompt: Any, params: SamplingParams, *, priority: int, seed: int
+        self,
+        request_id: str,
+        prompt: Any,
+        params: SamplingParams,
+        *,
+        priority: int,
+        seed: int,
+        lora_request: LoRARequest | None,
     ) -> OutputCollector:
         """Translate and check a request. `seed` is for one that has none of its own."""
         if not isinstance(request_id, str):
@@ -96,9 +109,12 @@ class EngineBase:
             prompt=self._truncate(token_ids, params.truncate_prompt_tokens),
             params=replace(ours, seed=seed) if ours.seed is None else ours,
             cache_salt=cache_salt,
+            adapter=None if lora_request is None else self._loras.get(lora_request),
             priority=priority,
         )
-        return OutputCollector(request_id, text, self._model.check(request), params, tokenizer)
+        collector = OutputCollector(request_id, text, self._model.check(request), params, tokenizer)
+        collector.total.lora_request = lora_request
+        return collector
 
     def _submit(self, request: Request, notify: Callable[[], None] | None = None) -> Stream:
         return self._model.submit(request, backlog=_TOKENS_AHEAD * request.params.n, notify=notify)

@@ -11,6 +11,7 @@ from typing import Any
 from skipstone.compat.vllm._args import EngineArgs
 from skipstone.compat.vllm._base import EngineBase, ModelConfig
 from skipstone.compat.vllm._inputs import PromptType
+from skipstone.compat.vllm._lora import LoRARequest
 from skipstone.compat.vllm._outputs import OutputCollector, RequestOutput
 from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams
 from skipstone.compat.vllm._refusals import one_of, refuse_options
@@ -41,6 +42,7 @@ class LLMEngine(EngineBase):
         prompt: PromptType | None = None,
         params: SamplingParams | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         inputs: PromptType | None = None,
         sampling_params: SamplingParams | None = None,
@@ -54,6 +56,7 @@ class LLMEngine(EngineBase):
             one_of("params", params, "sampling_params", sampling_params),
             priority=priority,
             seed=self._next_seed(),
+            lora_request=lora_request,
         )
         stream = self._submit(collector.request, partial(self._arrivals.put, serial))
         self._requests[serial] = _SteppedRequest(stream, collector)
@@ -87,6 +90,15 @@ class LLMEngine(EngineBase):
 
     def get_model_config(self) -> ModelConfig:
         return self.model_config
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return bool(self._loras.get(lora_request))
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._loras.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._loras.ids()
 
     def _wait(self) -> None:
         while self._requests and not (self._ready and self._arrivals.empty()):
@@ -139,6 +151,7 @@ class AsyncLLMEngine(EngineBase):
         sampling_params: SamplingParams | None = None,
         request_id: str = "",
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         inputs: PromptType | None = None,
         **unsupported: Any,
@@ -155,6 +168,7 @@ class AsyncLLMEngine(EngineBase):
                 self._default_params() if sampling_params is None else sampling_params,
                 priority=priority,
                 seed=self._next_seed(),
+                lora_request=lora_request,
             )
             with self._submit(collector.request) as stream:
                 streamed.stream = stream
@@ -179,6 +193,15 @@ class AsyncLLMEngine(EngineBase):
                 streamed.aborted = True
                 if streamed.stream:
                     streamed.stream.close()
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return bool(await asyncio.to_thread(self._loras.get, lora_request))
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self._loras.remove(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return self._loras.ids()
 
     async def check_health(self) -> None:
         if not self._model.alive:

@@ -22,13 +22,6 @@ class TokensPrompt(TypedDict):
 PromptType: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
 
 
-class LoRARequest:
-    """Programs import it whether or not they use it. A request that carries one is refused."""
-
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
-
-
 def read_prompt(given: Any, tokenizer: Tokenizer) -> tuple[str | None, Sequence[int], str | None]:
     """A prompt's text, its token ids (not yet checked) and its cache salt."""
     if isinstance(given, str):

@@ -12,6 +12,7 @@ from skipstone.chat.settings import ChatSettings
 from skipstone.compat.vllm._args import EngineArgs
 from skipstone.compat.vllm._engines import LLMEngine
 from skipstone.compat.vllm._inputs import PromptType
+from skipstone.compat.vllm._lora import LoRARequest
 from skipstone.compat.vllm._outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -27,6 +28,7 @@ from skipstone.progress import terminal_progress
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -50,6 +52,7 @@ class LLM:
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
@@ -60,13 +63,14 @@ class LLM:
             batch = [{"prompt": t, "prompt_token_ids": r} for t, r in zip(texts, rows, strict=True)]
         else:
             batch = _as_list(prompts)
-        return self._run(batch, sampling_params, priority, use_tqdm)
+        return self._run(batch, sampling_params, priority, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         *,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -95,12 +99,13 @@ class LLM:
                 chat_template_kwargs=chat_template_kwargs,
             ).token_ids
             prompts.append({"prompt": self._model.tokenizer.decode(ids), "prompt_token_ids": ids})
-        return self._run(prompts, sampling_params, None, use_tqdm)
+        return self._run(prompts, sampling_params, None, lora_request, use_tqdm)
 
     def beam_search(
         self,
         prompts: Sequence[PromptType],
         params: BeamSearchParams,
+        lora_request: Adapters = None,
         *,
         use_tqdm: bool = False,
         **unsupported: Any,
@@ -120,7 +125,7 @@ class LLM:
             temperature=params.temperature,
             length_penalty=params.length_penalty,
         )
-        outputs = self._run(_as_list(prompts), search, None, use_tqdm)
+        outputs = self._run(_as_list(prompts), search, None, lora_request, use_tqdm)
         return [BeamSearchOutput([self._beam(out, b) for b in out.outputs]) for out in outputs]
 
     def _beam(self, output: RequestOutput, beam: CompletionOutput) -> BeamSearchSequence:
@@ -137,9 +142,14 @@ class LLM:
         )
 
     def _run(
-        self, prompts: Sequence[Any], params: Params, priority: object, use_tqdm: object
+        self,
+        prompts: Sequence[Any],
+        params: Params,
+        priority: object,
+        adapters: Adapters,
+        use_tqdm: object,
     ) -> list[RequestOutput]:
-        batch = self._prepare_all(prompts, params, priority)
+        batch = self._prepare_all(prompts, params, priority, adapters)
         with contextlib.ExitStack() as stack:  # An error or an interrupt cancels the rest.
             progress = stack.enter_context(terminal_progress())
             streams = [stack.enter_context(self._model.submit(c.request)) for c in batch]
@@ -153,13 +163,14 @@ class LLM:
         return [collector.total for collector in batch]
 
     def _prepare_all(
-        self, prompts: Sequence[Any], params: Params, priority: object
+        self, prompts: Sequence[Any], params: Params, priority: object, adapters: Adapters
     ) -> list[OutputCollector]:
         """Check every request before any starts, so that a bad one wastes no work."""
         engine = self.llm_engine
         params = engine._default_params() if params is None else params
         each_params = _broadcast("sampling_params", params, len(prompts))
         priorities = _broadcast("priority", 0 if priority is None else priority, len(prompts))
+        lora_requests = list(_broadcast("lora_request", adapters, len(prompts)))
         batch = []
         for index, prompt in enumerate(prompts):
             try:
@@ -169,6 +180,7 @@ class LLM:
                     each_params[index],
                     priority=priorities[index],
                     seed=engine._next_seed(),
+                    lora_request=lora_requests[index],
                 )
             except RequestError as error:
                 place = f"In item {index}: " if len(prompts) > 1 else ""

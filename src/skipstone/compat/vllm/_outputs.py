@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from skipstone.compat.vllm._lora import LoRARequest
 from skipstone.compat.vllm._params import RequestOutputKind, SamplingParams
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Delta, Request, TokenLogprob
@@ -42,6 +43,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int | None = None  # Known once the request has finished.
     metrics: None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass

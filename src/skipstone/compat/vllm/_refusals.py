@@ -30,7 +30,7 @@ def one_of(name: str, value: Any, old_name: str, old_value: Any) -> Any:
 
 
 def refuse_options(options: Mapping[str, Any]) -> None:
-    """Programs often pass `lora_request=None` and its like, which ask for nothing."""
+    """Programs often pass `trace_headers=None` and its like, which ask for nothing."""
     for name, value in options.items():
         if value is not None and not (isinstance(value, list | dict) and not value):
             raise RequestError(f"Skipstone does not support `{name}`. Leave it out.", name)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from skipstone.checkpoint.hub.describe import Description, describe
 from skipstone.checkpoint.hub.names import match_name
-from skipstone.errors import EngineError, OutOfMemoryError, SkipstoneError
+from skipstone.errors import EngineError, OutOfMemoryError, RequestError, SkipstoneError
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes
 from skipstone.protocols.errors import ApiError
@@ -25,6 +25,8 @@ from skipstone.types import Progress
 logger = logging.getLogger(__name__)
 
 ANY_NAME = "*"
+MAX_ADAPTERS = 4096
+_MAX_ADAPTER_NAME_CHARS = 256
 _LOW_MEMORY_BYTES = 200_000_000  # With less than this available, idle models are unloaded early.
 _MEMORY_CHECK_S = 5.0  # How often that is checked, while a model is idle.
 
@@ -41,6 +43,7 @@ class PooledModel:
     holders: int = 0
     used_at: float = 0.0
     unload_when_idle: bool = False
+    adapter_path: str | None = None  # For an adapter of the resident model, as it was given.
 
     @property
     def ready(self) -> LoadedModel | None:
@@ -68,6 +71,8 @@ class ModelPool:
         self._catalog = catalog
         self._idle_timeout_s = idle_timeout_s
         self._models: dict[str, PooledModel] = {}  # By every name that has been found.
+        # The resident model's LoRA adapters. A request keeps the one that it found until it ends.
+        self.adapters: dict[str, PooledModel] = {}
         self._answers_any_name = resident is not None and ANY_NAME in aliases
         if resident:
             pooled = PooledModel(resident.name, None, resident)
@@ -85,12 +90,32 @@ class ModelPool:
         """The names to offer, with the default first, and the models that are loaded."""
         resident = [name for name, pooled in self._models.items() if pooled.entry is None]
         others = await asyncio.to_thread(self._catalog.names) if self._catalog else []
-        ready = {name: pooled.ready for name, pooled in self._models.items()}
-        return {name: ready.get(name) for name in (*resident, *others)}
+        ready = {name: pooled.ready for name, pooled in (self._models | self.adapters).items()}
+        return {name: ready.get(name) for name in (*resident, *self.adapters, *others)}
+
+    def check_adapter_name(self, name: str, *, may_replace: bool = False) -> None:
+        problem = None
+        if not name or len(name) > _MAX_ADAPTER_NAME_CHARS or not name.isprintable():
+            problem = f"is not 1 to {_MAX_ADAPTER_NAME_CHARS} printable characters. Choose another"
+        elif name in (*self._models, ANY_NAME, *(self._catalog.allowed if self._catalog else ())):
+            problem = "is a model's. Choose another"
+        elif name in self.adapters and not may_replace:
+            problem = "has already been loaded. To replace that adapter, set `load_inplace`"
+        elif name not in self.adapters and len(self.adapters) >= MAX_ADAPTERS:
+            problem = f"is one more than the {MAX_ADAPTERS:,} allowed. Unload an adapter"
+        if problem:
+            raise RequestError(f"The adapter's name {name[:200]!r} {problem}.", "lora_name")
+
+    def add_adapter(self, adapted: LoadedModel, path: str) -> None:
+        """It takes the place of any adapter with its name."""
+        self.check_adapter_name(adapted.name, may_replace=True)
+        self.adapters[adapted.name] = PooledModel(adapted.name, None, adapted, adapter_path=path)
 
     async def find(self, name: str | None) -> PooledModel:
         """A request that names no model gets the default."""
         name = name or self.default
+        if adapter := self.adapters.get(name) or self.adapters.get(name.removesuffix(":latest")):
+            return adapter
         name = match_name(name, self._models) or name
         pooled = self._models.get(name)
         if pooled and (pooled.model or pooled.loading):
@@ -144,7 +169,7 @@ class ModelPool:
 
     async def describe(self, name: str) -> Description | None:
         """What the files of a model in `listing` are, if they are here and can be read."""
-        pooled, catalog = self._models.get(name), self._catalog
+        pooled, catalog = self.adapters.get(name) or self._models.get(name), self._catalog
         if pooled and pooled.model and (folder := pooled.model.folder):
             with suppress(SkipstoneError):
                 return await asyncio.to_thread(describe, folder)

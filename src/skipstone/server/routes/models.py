@@ -37,6 +37,8 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    root: str  # An adapter's path, or a model's own name.
+    parent: str | None  # An adapter's base.
     max_model_len: int | None
     status: dict[Literal["value"], Literal["loaded", "unloaded"]]
     # What Anthropic's clients read.
@@ -83,11 +85,14 @@ async def reset(http: Request) -> Response:
 
 
 def _card(models: ModelPool, name: str, model: LoadedModel | None) -> ModelCard:
+    adapter = models.adapters.get(model.name) if model else None
     return {
         "id": name,
         "object": "model",
         "created": models.created,
         "owned_by": "skipstone",
+        "root": (adapter and adapter.adapter_path) or (model.name if model else name),
+        "parent": models.default if adapter else None,
         "max_model_len": model.max_model_len if model else None,
         "status": {"value": "loaded" if model else "unloaded"},
         "type": "model",
