@@ -51,6 +51,14 @@ def test_an_adapter_that_cannot_be_honoured_downloads_nothing(hub, cli, adapter)
     assert (status, "IA3" in err, "o/lora" in err, hub.downloads) == (1, True, True, [])
 
 
+def test_an_adapter_whose_base_is_not_on_the_hub_can_be_forced(hub, cli, adapter):
+    config = CONFIG | {"base_model_name_or_path": "runs/base"}
+    hub.other_repos["o/lora"]["adapter_config.json"] = json.dumps(config).encode()
+    status, _, err = cli("pull", "o/lora")
+    assert (status, "runs/base" in err, err.count("--force"), hub.downloads) == (1, True, 1, [])
+    assert (cli("pull", "o/lora", "--force")[0], len(hub.downloads)) == (0, 2)
+
+
 def test_an_adapter_of_the_users_own_is_listed_with_its_base_and_kept(cli, listed, adapter):
     answer(adapter)
     before = contents(adapter)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from skipstone.backends.forecast import Forecast
     from skipstone.checkpoint.hub.pending import PendingModel
 
+_FORCE_NOTE = " (--force downloads it anyway.)"
+
 
 class _DryRunError(SkipstoneError):
     """Ends a dry run at the point where the download would start."""
@@ -92,10 +94,10 @@ def _vet(
 
     name, checkpoint = shlex.quote(pending.name), pending.checkpoint
     rows = {"Model": pending.name, "Download": _download_text(pending)}
-    if pending.base and parse_hub_name(pending.base) and with_base:
-        _pull(pending.base, options, args, with_base=False)
-        print()
     try:
+        if pending.base and parse_hub_name(pending.base) and with_base:
+            _pull(pending.base, options, args, with_base=False)
+            print()
         if checkpoint is None:
             rows["Runs"] = f"as an adapter of {pending.base or 'a base that it does not name'}"
         elif SPECULATOR_KEY in checkpoint.config:
@@ -107,8 +109,8 @@ def _vet(
             require_room(pending, forecast)
     except SkipstoneError as error:
         if not args.force:
-            note = " (--force downloads it anyway.)" if pending.download_bytes else ""
-            raise type(error)(f"{error}{note}") from error
+            note = _FORCE_NOTE if pending.download_bytes else ""
+            raise type(error)(str(error).removesuffix(_FORCE_NOTE) + note) from error
         rows["Runs"] = f"no. {error}"
     print_table(list(rows.items()))
     if args.dry_run:
