@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -139,6 +140,22 @@ def test_a_file_that_is_cut_or_was_never_fetched_is_named(tmp_path, write, name,
     damage(tmp_path / name)
     with pytest.raises(ModelError, match=f"{name} is .*({cause})"):
         Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("lines", [0, 20])
+def test_merges_that_end_early_are_refused(tmp_path, lines):
+    file = write_merges(tmp_path) / "merges.txt"
+    file.write_text("\n".join(file.read_text().split("\n")[:lines]))
+    with pytest.raises(ModelError, match=r"merges\.txt is damaged: it is cut short"):
+        Tokenizer.load(tmp_path)
+
+
+def test_smollm2_s_vocabulary_and_merges_alone_give_its_tokens(smol_135m, tmp_path):
+    whole = Tokenizer.load(smol_135m)
+    whole._core.model.save(str(tmp_path))
+    shutil.copy(smol_135m / "tokenizer_config.json", tmp_path)
+    text = f"<|im_start|>user\n{Path(__file__).read_text()}<|im_end|>".replace("  ", " ")
+    assert Tokenizer.load(tmp_path).encode(text) == whole.encode(text)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from skipstone.text.sentencepiece import CONVERT, from_sentencepiece
 from skipstone.text.tiktoken import from_tiktoken
 
 _REMEDY = "Download the model again, or repair the file."
+_MAX_UNMERGED_TOKENS = 8  # A vocabulary may have a few that were put in by hand.
 _LFS_POINTER = b"version https://git-lfs"
 # A vocabulary and its merges do not say how text is split into words. The tokenizer's class does.
 _RULES_BY_CLASS = {
@@ -103,6 +104,8 @@ def _from_merges(file: Path, kind: str) -> Json:
             f"{files.TOKENIZER_CONFIG} is none of {', '.join(_RULES_BY_CLASS)}. {CONVERT}"
         )
     ids = files.read_json(file)
+    if not all(type(id_) is int for id_ in ids.values()):
+        raise ValueError("an id is not an integer")
     tokens = sorted(ids, key=ids.__getitem__)
     if not tokens or [ids[token] for token in tokens] != list(range(len(tokens))):
         raise ValueError("an id is missing or repeated")
@@ -115,8 +118,10 @@ def _from_merges(file: Path, kind: str) -> Json:
             if not (left in ids and right in ids and left + right in ids):
                 raise ValueError(f"line {number} does not join two tokens of {file.name}")
             merges.append((left, right))
-        # Each token but a byte or a marker comes from a merge, so a cut file would lose many.
-        if len(merges) < (len(tokens) - 256) * 0.9 - 1024:
-            raise ValueError(f"it has only {len(merges):,} merges for {len(tokens):,} tokens")
+        # Each token but a byte or a marker comes from a merge, so a cut file shows.
+        unmade = ids.keys() - {left + right for left, right in merges}
+        lost = sum(len(token) > 1 and token[0] not in "<[" for token in unmade)
+        if lost > _MAX_UNMERGED_TOKENS:
+            raise ValueError(f"it is cut short, and has no merge for {lost:,} tokens")
     saved = byte_level_tokenizer(tokens, [], merges, SPLIT_RULES[_RULES_BY_CLASS[kind]])
     return saved | {"normalizer": {"type": "NFC"} if kind.startswith("Qwen") else None}
