@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/exact_math.h"
 
@@ -46,6 +47,22 @@ void add_sink(const Kernels& kernels, float sink, int dim, float* totals) {
   kernels.merge_partials(partial, 1, dim, totals);
 }
 
+// What a KV head's keys in a block are stored relative to; see `Attention::key_bias`.
+void key_centre(const Attention& attention, const Rope& rope, int head, int head_dim, int block,
+                float* out) {
+  read_head(attention.key_bias.data(), head, head_dim, out);
+  rope.apply_mean(block, out);
+}
+
+// In double, since it may be 10^5 where the scores that it is added to differ by 1.
+double dot(const float* a, const float* b, int dim) {
+  double sums[kLanes] = {};
+  for (int i = 0; i < dim; i += kLanes) {
+    for (int j = 0; j < kLanes; ++j) sums[j] += double{a[i + j]} * b[i + j];
+  }
+  return std::accumulate(sums, sums + kLanes, 0.0);
+}
+
 // One query tile and KV head, over all its blocks or, if split, just one. A split task leaves its
 // partial results at `partials_offset` in the workspace, to be merged.
 struct Task {
@@ -61,6 +78,7 @@ void Rope::prepare(const Batch& batch) {
   cos_sin_.resize(batch.rows() * 2 * n);
   float* cos_sin = cos_sin_.data();
   for (const Span& span : batch.spans) {
+    add_block_means(ceil_div(span.start + span.length, kv::kBlockTokens));
     for (int position = span.start; position < span.start + span.length; ++position) {
       for (size_t i = 0; i < n; ++i) {
         // The angle is rounded to a float first, as it was when the model was trained.
@@ -73,9 +91,32 @@ void Rope::prepare(const Batch& batch) {
   }
 }
 
-void Rope::apply(int row, float* head) const {
+void Rope::add_block_means(int blocks) {
   const size_t n = frequencies_.size();
-  const float *cos = cos_sin_.data() + row * 2 * n, *sin = cos + n;
+  for (size_t at = block_means_.size(); at < blocks * 2 * n; at += 2 * n) {
+    const double middle = (at / (2 * n) + 0.5) * kv::kBlockTokens - 0.5;
+    block_means_.resize(at + 2 * n);
+    for (size_t i = 0; i < n; ++i) {
+      // The mean of points spaced evenly on an arc lies towards its middle, at this radius.
+      const double half = frequencies_[i] / 2.0, step = exact::sincos(half).sin;
+      const double radius =
+          step ? exact::sincos(half * kv::kBlockTokens).sin / (kv::kBlockTokens * step) : 1;
+      const auto [sin, cos] = exact::sincos(middle * frequencies_[i]);
+      block_means_[at + i] = static_cast<float>(cos * radius) * factor_;
+      block_means_[at + n + i] = static_cast<float>(sin * radius) * factor_;
+    }
+  }
+}
+
+void Rope::apply(int row, float* head) const { rotate(cos_sin_.data() + row * width(), head); }
+
+void Rope::apply_mean(int block, float* head) const {
+  rotate(block_means_.data() + block * width(), head);
+}
+
+void Rope::rotate(const float* cos_sin, float* head) const {
+  const size_t n = frequencies_.size();
+  const float *cos = cos_sin, *sin = cos + n;
   for (size_t i = 0; i < n; ++i) {
     const float a = head[i], b = head[n + i];
     head[i] = a * cos[i] - b * sin[i];
@@ -89,15 +130,18 @@ void Attention::store_kv(Runtime& runtime, const Batch& batch, const Rope& rope,
   const int heads = cache.layers[layer].heads, head_dim = cache.layers[layer].head_dim;
   const kv::Shape shape = cache.shape(layer);
   const int tasks = static_cast<int>(tiles.size()) * heads;
-  runtime.parallel_for(tasks, 2 * shape.dim, [&](int task, float* key) {
+  runtime.parallel_for(tasks, 3 * shape.dim, [&](int task, float* key) {
     const QueryTile& tile = tiles[task / heads];
     const int head = task % heads, slot = tile.position % kv::kPageTokens;
-    float* value = key + shape.dim;
+    float *value = key + shape.dim, *centre = value + shape.dim;
+    const bool centred = !key_bias.empty();
+    if (centred) key_centre(*this, rope, head, head_dim, tile.position / kv::kBlockTokens, centre);
     uint8_t* out = cache.head_page(tile.span->pages[tile.position / kv::kPageTokens], layer, head);
     for (int i = 0; i < tile.length; ++i) {
       read_head(qkv.row(tile.row + i) + key_column, head, head_dim, key);
       read_head(qkv.row(tile.row + i) + value_column, head, head_dim, value);
       rope.apply(tile.row + i, key);
+      if (centred) std::transform(key, key + head_dim, centre, key, std::minus{});
       runtime.kernels.store_kv(key, value, shape, slot + i, out);
     }
   });
@@ -152,18 +196,22 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
   };
 
   const int max_rows = kv::kPageTokens * group;
-  const size_t scratch_floats = max_rows * (2 * stride + dim / 2 + 3) + dim;
+  // Centred keys need each query in floats, after its codes are made.
+  const int head_stride = key_bias.empty() ? 0 : dim;
+  const size_t scratch_floats = max_rows * (2 * stride + dim / 2 + 3 + head_stride) + dim;
   runtime.parallel_for(std::ssize(tasks), scratch_floats, [&](int index, float* scratch) {
     const Task& task = tasks[index];
     const QueryTile& tile = *task.tile;
     const int rows = tile.length * group;
-    float *head = scratch, *totals = head + dim, *partials = totals + rows * stride;
+    float *centre = scratch + rows * head_stride, *totals = centre + dim,
+          *partials = totals + rows * stride;
     float* scales = partials + rows * stride;
     int *starts = reinterpret_cast<int*>(scales + rows), *lengths = starts + rows;
     auto* queries = reinterpret_cast<int16_t*>(lengths + rows);
     if (task.partials_offset >= 0) totals = workspace + task.partials_offset;
 
     for (int r = 0; r < rows; ++r) {
+      float* head = scratch + r * head_stride;
       read_head(qkv.row(tile.row + r / group), task.head * group + r % group, head_dim, head);
       rope.apply(tile.row + r / group, head);
       scales[r] = kernels.quantize_query(head, shape, queries + r * dim) * (scale * kLog2E);
@@ -180,8 +228,15 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
         std::fill_n(lengths + i * group, group, min_int(position + 1 - base, kv::kBlockTokens));
       }
       const bool is_first = block == task.first_block;
-      kernels.attend_block({shape, rows, queries, scales, lengths, head_pages,
-                            is_first ? totals : partials, starts});
+      float* result = is_first ? totals : partials;
+      kernels.attend_block({shape, rows, queries, scales, lengths, head_pages, result, starts});
+      if (!key_bias.empty()) {  // Adding to all of a block's scores changes only the largest.
+        key_centre(*this, rope, task.head, head_dim, block, centre);
+        for (int r = 0; r < rows; ++r) {
+          const double shift = dot(scratch + r * dim, centre, dim) * (scale * kLog2E);
+          result[r * stride + dim] = static_cast<float>(result[r * stride + dim] + shift);
+        }
+      }
       if (!is_first) kernels.merge_partials(partials, rows, dim, totals);
     }
     if (task.partials_offset < 0) write_out(task, totals);

@@ -20,11 +20,17 @@ class Rope {
   // Computes each row's angles, once for all layers.
   void prepare(const Batch& batch);
   void apply(int row, float* head) const;
+  // The mean of what `apply` would give over the positions of a block that the batch reaches.
+  void apply_mean(int block, float* head) const;
 
  private:
+  void rotate(const float* cos_sin, float* head) const;
+  void add_block_means(int blocks);
+
   std::vector<float> frequencies_;
   float factor_;
-  std::vector<float> cos_sin_;  // For each row, the cosines and then the sines.
+  std::vector<float> cos_sin_;      // For each row, the cosines and then the sines.
+  std::vector<float> block_means_;  // The same for each block.
 };
 
 struct Attention {
@@ -37,6 +43,10 @@ struct Attention {
   int first_position = 0;  // Earlier positions are visible only to themselves.
   // Attention sinks: for each query head, a logit that joins its softmax and has no value. Or none.
   std::vector<float> sinks = {};
+  // [KV heads][head_dim], or empty. A huge bias would set a coarse scale for the rest of each key.
+  // So keys are stored less their centre, which is this bias's mean under RoPE over their block,
+  // and each block's scores get back the query's product with that centre.
+  std::vector<float> key_bias = {};
 
   int first_visible(int position) const {
     return std::max(window ? position + 1 - window : 0, std::min(first_position, position));

@@ -172,6 +172,8 @@ void Program::check(const Attention& a, int rope, int qkv) const {
   require(a.window >= 0 && a.first_position >= 0, "a window or a first position is negative");
   require(!layer.window || (a.window && a.window <= layer.window), "the window is not kept");
   require(a.sinks.empty() || std::ssize(a.sinks) == a.query_heads, "each head needs a sink");
+  require(a.key_bias.empty() || std::ssize(a.key_bias) == layer.heads * layer.head_dim,
+          "a key bias has the wrong length");
   buffer(qkv, a.query_heads * layer.head_dim);
 }
 

@@ -102,9 +102,9 @@ void bind_caches(nb::module_& m) {
       .def("attach", &KVCache::attach);
 
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, int, float, int, int, int, int, std::vector<float>>(), "layer"_a,
-           "query_heads"_a, "scale"_a, "key_column"_a, "value_column"_a, "window"_a = 0,
-           "first_position"_a = 0, "sinks"_a = nb::tuple());
+      .def(nb::init<int, int, float, int, int, int, int, std::vector<float>, std::vector<float>>(),
+           "layer"_a, "query_heads"_a, "scale"_a, "key_column"_a, "value_column"_a, "window"_a = 0,
+           "first_position"_a = 0, "sinks"_a = nb::tuple(), "key_bias"_a = nb::tuple());
 }
 
 }  // namespace skipstone::python

@@ -232,6 +232,7 @@ class Attention:
         window: int = 0,
         first_position: int = 0,
         sinks: Sequence[float] = (),
+        key_bias: Sequence[float] = (),
     ) -> None: ...
 
 class StateCache:

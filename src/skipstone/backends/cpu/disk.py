@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass
 
 import skipstone._core as _core
 from skipstone.backends.cpu.drafter import DraftModel
+from skipstone.backends.cpu.key_bias import centred_key_biases
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.cache.disk.format import Bytes
 from skipstone.graph.values import GatedDelta, RmsNorm, Tensor
@@ -42,6 +43,8 @@ def model_digest(model: CpuModel, drafter: CpuModel | None, windowed: bool = Fal
         parts += [_weights(drafter), drafter.draft.taps, drafter.layout.plan.feature_ops]
     if windowed:  # The sliding layers are then in the snapshots, and not in the pages.
         parts.append("window pages")
+    if centred := centred_key_biases(model):
+        parts.append({"centred keys": list(centred)})
     return hashlib.sha256(json.dumps(parts, default=_describe).encode()).hexdigest()
 
 

@@ -7,6 +7,7 @@ from typing import assert_never
 import numpy as np
 
 import skipstone._core as _core
+from skipstone.backends.cpu.key_bias import centred_key_biases
 from skipstone.backends.cpu.model import CpuModel, compile_embedding, compile_lookup
 from skipstone.graph import ops
 from skipstone.graph.values import RopeFrequencies, Tensor
@@ -19,7 +20,7 @@ def compile_ops(
     kv: _core.KVCache,
     states: _core.StateCache | None = None,
 ) -> _core.Program:
-    program = _core.Program(runtime, kv)
+    program, key_biases = _core.Program(runtime, kv), centred_key_biases(model)
 
     @cache
     def buffer(spec: ops.Buffer) -> int:
@@ -34,8 +35,8 @@ def compile_ops(
 
     def attention(op: ops.AttentionOp) -> tuple[_core.Attention, int, int]:
         columns, mask = (op.key_column, op.value_column), (op.window, op.first_position)
-        sinks = numbers(op.sinks)
-        layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask, sinks=sinks)
+        vectors = numbers(op.sinks), key_biases.get(op.layer, [])
+        layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask, *vectors)
         return layer, rope(op.rope), buffer(op.qkv)
 
     for op_id, op in enumerate(listed):  # An adapter knows an op by its place in the list.
