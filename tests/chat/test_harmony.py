@@ -7,7 +7,8 @@ import pytest
 
 from skipstone.chat import clock
 from skipstone.chat.formats import ANALYSIS, CALL_FORMATS
-from skipstone.chat.parser import Content, Reasoning, ReplyFormat, ReplyParser
+from skipstone.chat.parser import ReplyFormat, ReplyParser
+from skipstone.chat.reply_parts import Content, Reasoning
 from skipstone.chat.settings import ChatSettings
 from tests.chat.families import HARMONY, HARMONY_TOKENS, builder, text_of, tokenizer_with
 from tests.chat.histories import TOOLS as OFFERED

@@ -9,15 +9,8 @@ import pytest
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS, THINK
 from skipstone.chat.formats.base import Call
 from skipstone.chat.formats.harmony import ANALYSIS, FINAL
-from skipstone.chat.parser import (
-    Arguments,
-    CallName,
-    Content,
-    Interruption,
-    Reasoning,
-    ReplyFormat,
-    ReplyParser,
-)
+from skipstone.chat.parser import ReplyFormat, ReplyParser
+from skipstone.chat.reply_parts import Arguments, CallName, Content, Interruption, Reasoning
 
 TOOLS = {
     "get_time": {},

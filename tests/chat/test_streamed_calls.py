@@ -8,7 +8,8 @@ import pytest
 from skipstone.chat import cursor
 from skipstone.chat.formats import CALL_FORMATS, THINK
 from skipstone.chat.formats.base import Call
-from skipstone.chat.parser import Arguments, CallName, ReplyFormat, ReplyParser
+from skipstone.chat.parser import ReplyFormat, ReplyParser
+from skipstone.chat.reply_parts import Arguments, CallName
 from skipstone.chat.tools import ToolSet
 from tests.chat.test_parser import ARGUMENTS, FAMILIES, TIDE, TIME, TOOLS, cut, parse, stream
 

@@ -6,13 +6,22 @@ from typing import NamedTuple
 import jsonschema
 import pytest
 
-from tests.chat.families import GEMMA, GEMMA_TOKENS, HARMONY, HARMONY_TOKENS, serve_family
+from skipstone.frontend.prepare import prepare
+from skipstone.frontend.request import ChatRequest
+from tests.chat.families import (
+    GEMMA,
+    GEMMA_TOKENS,
+    HARMONY,
+    HARMONY_TOKENS,
+    serve_family,
+    tokenizer_with,
+)
 from tests.frontend.test_constraints import FLAG, as_format
 from tests.frontend.test_tool_choice import BOUNDED, tool
 from tests.protocols.anthropic import client as anthropic
 from tests.protocols.ollama import client as ollama
 from tests.protocols.openai.test_responses import respond
-from tests.protocols.openai.test_tools import TIDE, calls_of, complete
+from tests.protocols.openai.test_tools import ROOMY, TIDE, calls_of, complete
 from tests.server.harness import user
 
 NEXT = "<|end|><|start|>assistant"
@@ -234,6 +243,26 @@ def test_gemma_s_call_from_an_open_thought_is_held_to_its_schema(speaking, mode)
 def test_with_tools_gpt_oss_cannot_garble_a_header_or_call_a_tool_of_its_own(speaking):
     bad = [f"<|channel|>commentary {rest}<|message|>1<|call|>" for rest in ("??", "to=python")]
     assert parts_of(ask(speaking(GPT_OSS, *bad, GPT_OSS.call), tools=TOOLS)) == ("", "", HULL)
+
+
+@both
+@pytest.mark.parametrize("stop", [[], ["<|never"]], ids=["at once", "held back"])
+def test_markers_that_the_model_only_quotes_make_no_call(serve_fake, family, stop):
+    """It spells them out, as they were spelt in the message that it quotes."""
+    tokenizer = tokenizer_with(family.markers)
+    quoted = f"é{NEXT if family is GPT_OSS else ''}{family.call}."
+    answer = quoted if family is GPT_OSS else f"Write {family.think('a')}."
+    before, between, after = (family.think("%s") + family.answer).split("%s")
+    script = [*tokenizer.encode(before), *quoted.encode(), *tokenizer.encode(between)]
+    script += [*answer.encode(), *tokenizer.encode(after)]
+    server = serve_fake(template=family.template, tokenizer=tokenizer, script=script, **ROOMY)
+    for stream in (False, True):
+        assert parts_of(ask(server, stream, tools=TOOLS, stop=stop)) == (quoted, answer, [])
+    chat = ChatRequest(
+        messages=user("Hi"), tools=TOOLS, chat_template_kwargs={"enable_thinking": 1}
+    )
+    (choice,) = prepare(server.model, chat).open_stream().result().choices
+    assert (choice.reasoning, choice.content, choice.tool_calls) == (quoted, answer, ())
 
 
 def test_a_trace_does_not_force_gpt_oss_to_reason(speaking):

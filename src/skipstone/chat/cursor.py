@@ -37,6 +37,7 @@ class Cursor:
         self.ended = False
         self.truncated = False  # Whether a token limit ended the text, and not the model.
         self.in_call = False  # If so, to need text past a token limit raises TruncatedError.
+        self.spelt_ends: set[int] = set()  # Of markers that were written with ordinary tokens.
 
     def feed(self, text: str) -> None:
         if self._at:
@@ -48,6 +49,10 @@ class Cursor:
     def position(self) -> int:
         """How many characters have been read."""
         return self._past_length + self._at
+
+    @property
+    def after_spelt_marker(self) -> bool:
+        return self.position in self.spelt_ends
 
     def rewind(self, position: int) -> None:
         pieces = [self._text]

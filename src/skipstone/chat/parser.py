@@ -1,46 +1,19 @@
 """Splits a reply into reasoning, content and tool calls, as it arrives."""
 
-import json
+from collections.abc import Iterable
 from types import MappingProxyType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from skipstone.chat.cursor import SPACE, Cursor, Emit, MalformedError, Reading, TruncatedError
 from skipstone.chat.formats import ANALYSIS, THOUGHT, ReasoningFormat, harmony
-from skipstone.chat.formats.base import Call, CallFormat, Schemas
+from skipstone.chat.formats.base import CallFormat, Schemas
+from skipstone.chat.formats.gemma_calls import Gemma4
+from skipstone.chat.reply_parts import CallParts, Content, Part, Reasoning
 from skipstone.chat.tools import NO_TOOLS, ToolSet
 
 _BLANKS = " \t\r\n"
 # Gemma 4 may open its thought channel again within an answer, or write either marker by itself.
 _THOUGHT_MARKERS = (THOUGHT.opening.removesuffix("thought"), THOUGHT.closing)
-
-
-class Reasoning(NamedTuple):
-    text: str
-
-
-class Content(NamedTuple):
-    text: str
-
-
-class CallName(NamedTuple):
-    """Starts a tool call. `Arguments` follow, then the whole `Call` or an `Interruption`."""
-
-    name: str
-
-
-class Arguments(NamedTuple):
-    """A piece of JSON. The last brace comes with the `Call`, so an unfinished call never parses."""
-
-    text: str
-
-
-class Interruption(NamedTuple):
-    """Ends a call that is cut short or malformed."""
-
-    name: str
-
-
-Part: TypeAlias = Reasoning | Content | CallName | Arguments | Call | Interruption
 
 
 class ReplyFormat(NamedTuple):
@@ -62,6 +35,13 @@ class ReplyFormat(NamedTuple):
         calls = isinstance(self.call_format, harmony.Harmony)
         return self.in_messages or calls or self.reasoning == ANALYSIS
 
+    @property
+    def quotable_markers(self) -> tuple[str, ...]:
+        """Those that the parser takes for text, if it is told that the model spelt them out."""
+        if self.is_harmony:
+            return harmony.MARKERS
+        return (*_THOUGHT_MARKERS, Gemma4.opening) if self.reasoning == THOUGHT else ()
+
 
 class ReplyParser:
     """Reads one reply. No part is ever retracted.
@@ -75,7 +55,7 @@ class ReplyParser:
         self._format = reply_format
         self._cursor = Cursor()
         self._parts: list[Part] = []
-        self._calls = _CallParts(self._parts, self._cursor, one_call=reply_format.one_call)
+        self._calls = CallParts(self._parts, self._cursor, one_call=reply_format.one_call)
         self._reader = self._read()
         self._plain = not (
             reply_format.reasoning or reply_format.call_format or reply_format.is_harmony
@@ -84,11 +64,15 @@ class ReplyParser:
         self._has_content = self._has_reasoning = False
         self.in_reasoning = reply_format.starts_in_reasoning
 
-    def push(self, text: str, finish_reason: str | None = None) -> list[Part]:
+    def push(
+        self, text: str, finish_reason: str | None = None, spelt_ends: Iterable[int] = ()
+    ) -> list[Part]:
+        """`spelt_ends` are from `SpeltMarkers`."""
         if self._plain:
             return [Content(text)] if text else []
         cursor = self._cursor
         cursor.feed(text)
+        cursor.spelt_ends.update(spelt_ends)
         cursor.ended, cursor.truncated = finish_reason is not None, finish_reason == "length"
         next(self._reader, None)
         self._calls.flush()
@@ -124,6 +108,9 @@ class ReplyParser:
         calls = (call_format.opening,) if call_format and call_format.ends_reasoning else ()
         emit = _new_paragraph(self._add_reasoning, self._has_reasoning)
         gap, found = yield from self._text_before((closing, *calls), emit)
+        while found in calls and cursor.after_spelt_marker:
+            emit(gap + found)
+            gap, found = yield from self._text_before((closing, *calls), emit)
         if not found and (rest := cursor.rest()):
             emit(gap + rest)
         elif found in calls:
@@ -144,10 +131,12 @@ class ReplyParser:
                 return
             if call_format and found == call_format.opening:
                 at_edge = yield from self._read_calls(call_format, marker=gap + found)
-                continue
-            self._add_content(gap if self._has_content else "")
-            if found != THOUGHT.closing and (yield from cursor.accept("thought")):
-                yield from self._reasoning(THOUGHT.closing)
+            elif cursor.after_spelt_marker:
+                self._add_content(gap + found)
+            else:
+                self._add_content(gap if self._has_content else "")
+                if found != THOUGHT.closing and (yield from cursor.accept("thought")):
+                    yield from self._reasoning(THOUGHT.closing)
 
     def _messages(self) -> Reading[None]:
         """Read a reply in harmony."""
@@ -254,52 +243,3 @@ def _new_paragraph(emit: Emit, follows_text: bool) -> Emit:
     """Passes text on, after a blank line if it follows other text."""
     gaps = ["\n\n"] if follows_text else []
     return lambda text: emit(gaps.pop() + text if gaps and text else text)
-
-
-class _CallParts:
-    """The `CallSink` that adds a reply's calls to its parts."""
-
-    def __init__(self, parts: list[Part], cursor: Cursor, *, one_call: bool) -> None:
-        self._parts = parts
-        self._cursor = cursor
-        self._one_call = one_call
-        self._name: str | None = None  # Of the call that is open.
-        self._pieces: list[str] = []  # Of its arguments.
-        self._flushed = 0  # How many of those are among the parts.
-        self.count = 0  # Of the calls that have started, even if they are dropped.
-        self.end = 0  # The cursor's position after the last whole call.
-
-    def start(self, name: str) -> None:
-        self.count += 1
-        self._name, self._pieces, self._flushed = name, ["{"], 0
-        self._add(CallName(name))
-
-    def write(self, text: str) -> None:
-        if text:
-            self._pieces.append(text)
-
-    def finish(self) -> None:
-        assert self._name is not None
-        self.write("}")
-        self.flush()
-        self._add(Call(self._name, json.loads("".join(self._pieces))))
-        self._name, self.end = None, self._cursor.position
-
-    def interrupt(self) -> bool:
-        """End the open call, and return whether there was one."""
-        if self._name is None:
-            return False
-        self.flush()
-        self._add(Interruption(self._name))
-        self._name = None
-        return True
-
-    def flush(self) -> None:
-        """Add what has been written since the last time, as one part."""
-        if self._flushed < len(self._pieces):
-            self._add(Arguments("".join(self._pieces[self._flushed :])))
-            self._flushed = len(self._pieces)
-
-    def _add(self, part: Part) -> None:
-        if self.count == 1 or not self._one_call:
-            self._parts.append(part)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from skipstone.chat.parser import Content as Content
-from skipstone.chat.parser import Reasoning as Reasoning
+from skipstone.chat.reply_parts import Content as Content
+from skipstone.chat.reply_parts import Reasoning as Reasoning
 from skipstone.frontend.summary import Summary
 from skipstone.types import Delta, ToolCall
 

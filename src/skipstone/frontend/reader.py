@@ -3,15 +3,9 @@
 from dataclasses import replace
 
 from skipstone.chat.formats.base import Call
-from skipstone.chat.parser import (
-    Arguments,
-    CallName,
-    Content,
-    Interruption,
-    Reasoning,
-    ReplyFormat,
-    ReplyParser,
-)
+from skipstone.chat.parser import ReplyFormat, ReplyParser
+from skipstone.chat.reply_parts import Arguments, CallName, Content, Interruption, Reasoning
+from skipstone.chat.spelling import SpeltMarkers
 from skipstone.frontend.events import (
     CallArguments,
     CallFinished,
@@ -29,6 +23,8 @@ class ChoiceReader:
         self._tokenizer = tokenizer
         self._call_format = reply_format.call_format
         self._parser = ReplyParser(reply_format)
+        quotable = reply_format.quotable_markers
+        self._spelt = SpeltMarkers(tokenizer, quotable) if quotable else None
         self._call_number, self._call_id = -1, ""  # Of the latest call to start.
         self._has_whole_call = False
         # A second parser reads a token at a time, so that the count of reasoning tokens does not
@@ -41,7 +37,8 @@ class ChoiceReader:
         if self._counter:
             self._count_reasoning(self._counter, delta)
         events: list[Event] = []
-        for part in self._parser.push(delta.text, delta.finish_reason):
+        spelt_ends = self._spelt.find(delta.token_ids, delta.text) if self._spelt else ()
+        for part in self._parser.push(delta.text, delta.finish_reason, spelt_ends):
             events.append(part if isinstance(part, (Content, Reasoning)) else self._on_call(part))
         if reason := delta.finish_reason:
             called = reason == "stop" and self._has_whole_call
@@ -50,7 +47,13 @@ class ChoiceReader:
 
     def parse(self, choice: Choice) -> Choice:
         """A finished choice, with its text split into content, reasoning and whole calls."""
-        whole = Delta(index=0, text=choice.text, token_ids=(), finish_reason=choice.finish_reason)
+        whole = Delta(
+            index=0,
+            text=choice.text,
+            token_ids=choice.token_ids,
+            finish_reason=choice.finish_reason,
+        )
+        self._counter = None  # A choice has no count of its reasoning.
         events = self.read(whole)
         return replace(
             choice,

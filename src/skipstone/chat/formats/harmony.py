@@ -92,11 +92,9 @@ def read_body(cursor: Cursor, channel: Channel, emit: Emit) -> Reading[None]:
     """
     markers = (END,) if channel == "final" else (END, START, CHANNEL)
     while marker := (yield from cursor.stream_until(markers, emit)):
-        if marker == END:
-            if channel != "final" or (yield from cursor.matches(cursor.close(START))):
-                return
-        elif (yield from cursor.matches(cursor.close("assistant", *_CHANNELS))):
-            cursor.rewind(cursor.position - len(marker))
+        if not cursor.after_spelt_marker and (yield from _ends_body(cursor, channel, marker)):
+            if marker != END:  # It is part of the next header.
+                cursor.rewind(cursor.position - len(marker))
             return
         emit(marker)
     partial_marker = cursor.rest()
@@ -108,6 +106,12 @@ def skip_gap(cursor: Cursor) -> Reading[bool]:
     """Read the whitespace between two messages, and return whether another comes."""
     yield from cursor.run(SPACE)
     return bool((yield from cursor.peek()))
+
+
+def _ends_body(cursor: Cursor, channel: Channel, marker: str) -> Reading[bool]:
+    if marker != END:
+        return (yield from cursor.matches(cursor.close("assistant", *_CHANNELS)))
+    return channel != "final" or (yield from cursor.matches(cursor.close(START)))
 
 
 def _parse_header(text: str, tools: Schemas) -> Header:
