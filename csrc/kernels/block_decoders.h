@@ -59,8 +59,8 @@ struct StepScales {
 };
 
 // From the chunk at `data`. The offsets are written only if the format has them.
-SKIPSTONE_INLINE void unpack_scales(const blocks::Format& f, const blocks::ChunkLayout& at,
-                                    const uint8_t* data, int steps, StepScales& out) {
+inline void unpack_scales(const blocks::Format& f, const blocks::ChunkLayout& at,
+                          const uint8_t* data, int steps, StepScales& out) {
   const int log2_step = f.step == blocks::kBlock ? 5 : 4;
   const int to_superblock = f.log2_superblock - log2_step, to_group = f.log2_group - log2_step;
   const bool one_to_a_step = to_superblock == 0 && !f.has_multipliers && !f.has_min;
@@ -101,6 +101,51 @@ SKIPSTONE_INLINE void unpack_scales(const blocks::Format& f, const blocks::Chunk
   const auto shifted = [&](int step) { return load(out.scales + step * kLanes) * shift; };
   if (!f.has_min) return fill(out.offsets, shifted);
   fill(out.offsets, [&](int s) { return load(out.offsets + s * kLanes) + shifted(s); });
+}
+
+// The same for a whole chunk of a common format, with every loop unrolled and no branch, which
+// matters when there are few rows. Each scale is in f16 or e8m0, and each group is one step.
+template <int Steps, bool Multipliers, bool Min, bool E8M0 = false>
+void unpack_common_scales(const blocks::Format& f, const blocks::ChunkLayout&, const uint8_t* data,
+                          int, StepScales& out) {
+  constexpr int kScaleBytes = 2 * kLanes;
+  const uint8_t* multipliers = data + (Min ? 2 : 1) * kScaleBytes;
+  const F first = load_f16(data), second = load_f16(data + kScaleBytes);
+  const F shift = splat(static_cast<float>(f.zero - f.center()));
+  const auto unpack = [&](bool shifts) SKIPSTONE_INLINE_LAMBDA {
+    SKIPSTONE_UNROLL for (int at = 0; at < Steps * kLanes; at += kLanes) {
+      const F scale = Multipliers ? first * to_float(load_int8(multipliers + at))
+                      : E8M0      ? load_e8m0(data + at)
+                                  : load_f16(data + 2 * at);
+      store(out.scales + at, scale);
+      if constexpr (Min) {
+        const F min = second * to_float(load_uint8(multipliers + Steps * kLanes + at));
+        store(out.offsets + at, shifts ? min + scale * shift : min);
+      } else if (shifts) {
+        store(out.offsets + at, scale * shift);
+      }
+    }
+  };
+  f.zero == f.center() ? unpack(false) : unpack(true);
+}
+
+using UnpackScales = decltype(&unpack_scales);
+
+inline UnpackScales choose_scale_decoder(const blocks::Format& f) {
+  using enum blocks::ScaleType;
+  if (1 << f.log2_superblock == blocks::kBlock && f.step == blocks::kBlock && !f.has_multipliers &&
+      !f.has_min) {
+    if (f.scale_type == kF16) return unpack_common_scales<8, false, false>;
+    if (f.scale_type == kE8M0) return unpack_common_scales<8, false, false, true>;
+  }
+  if (1 << f.log2_superblock == blocks::kChunk && 1 << f.log2_group == f.step &&
+      f.scale_type == kF16 && f.has_multipliers) {
+    if (!f.has_min && f.step == 16) return unpack_common_scales<16, true, false>;
+    if (!f.has_min) return unpack_common_scales<8, true, false>;
+    const bool own_bytes = f.has_min_multipliers && !f.multipliers_share_bytes;
+    if (own_bytes && f.step == 32) return unpack_common_scales<8, true, true>;
+  }
+  return unpack_scales;
 }
 
 }  // namespace skipstone::SKIPSTONE_ISA
