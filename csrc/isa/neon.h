@@ -147,7 +147,12 @@ SKIPSTONE_INLINE I load_uint8(const void* p) {
   return widen_int16(vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(bytes))),
                      vreinterpretq_s16_u16(vmovl_high_u8(bytes)));
 }
-SKIPSTONE_INLINE void store_int(void* p, I x) { __builtin_memcpy(p, &x, sizeof x); }
+SKIPSTONE_INLINE void store_int(void* p, I x) {
+  const auto quarter = [p](int i, int32x4_t words) {
+    vst1q_u8(static_cast<uint8_t*>(p) + 16 * i, vreinterpretq_u8_s32(words));
+  };
+  quarter(0, x.a), quarter(1, x.b), quarter(2, x.c), quarter(3, x.d);
+}
 SKIPSTONE_INLINE int16x8_t narrow_to_int16(int32x4_t low, int32x4_t high) {
   return vqmovn_high_s32(vqmovn_s32(low), high);
 }
