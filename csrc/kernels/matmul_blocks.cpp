@@ -63,6 +63,8 @@ SKIPSTONE_INLINE void add_products(Chunk& chunk, const uint8_t* x, float* out, L
     SKIPSTONE_UNROLL for (int r = 0; r < Rows; ++r) body(r);
   };
 
+  // If these are inside a loop that is not unrolled, GCC 12 gives their memory to a temporary.
+  I sums[Rows], totals[Rows];
   for (int block = 0, blocks = chunk.blocks; block < blocks; ++block, x += sizeof(Activations)) {
     SKIPSTONE_UNROLL for (int i = 0; i < Prefetches; ++i, ahead += prefetch_step) {
       SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c) {
@@ -71,10 +73,8 @@ SKIPSTONE_INLINE void add_products(Chunk& chunk, const uint8_t* x, float* out, L
     }
     SKIPSTONE_UNROLL for (int step = 0; step < kSteps; ++step) {
       const int field = kSteps == 1 ? 0 : 1 + step;
-      I totals[Rows];
       SKIPSTONE_UNROLL for (int digit = 0; digit < kDigits<R>; ++digit) {
         const bool from_zero = R == Range::kSmall || digit || (R == Range::kWide && !kByteOffset);
-        I sums[Rows];
         SKIPSTONE_UNROLL for (int v = 0; v < kVectors; ++v) {
           const int j = step * kVectors + v;
           const I codes = load_codes(block, digit, j);
