@@ -29,6 +29,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.models.catalog import FAMILIES, write_family
+from tests.quantize.block_models import MIXED, OWN_CODES, write_block_model
 from tests.tiny import write_tokenizer
 
 FILE = Path(__file__).with_name("logits.json")
@@ -39,6 +40,8 @@ TOKENS = list(hashlib.shake_256(b"tokens").digest(PROMPT + STEPS + DRAFTED))
 # As in tests/tiny.py: attention is sharp, so that a wrong rotation or window shows in the logits.
 GAINS = {"q_proj": 1.5, "k_proj": 1.5, "o_proj": 0.25, "down_proj": 0.25, "lm_head": 2}
 GAINS |= {"down_proj_bias": 0.1}
+# GGUF files: one with every type that runs on its own codes, and one with types that do not.
+BLOCK_MODELS = {"gguf": OWN_CODES, "gguf_mixed": MIXED}
 
 
 class Case(NamedTuple):
@@ -58,11 +61,12 @@ CASES = [
     *(Case(name, "q8", "int8") for name in ("gemma4", "gemma4_unified", "gpt_oss")),
     *(Case("llama", form, drafter="eagle3") for form in FORMATS),
     *(Case("qwen3_5", form, drafter="mtp") for form in FORMATS),
+    *(Case(name, "blocks") for name in BLOCK_MODELS),
 ]
 
 
 def is_quick(case):
-    return case.quantization == "q8" or case == Case("llama", case.quantization)
+    return case.quantization in ("q8", "blocks") or case == Case("llama", case.quantization)
 
 
 def open_engine(case, folder_of):
@@ -76,7 +80,7 @@ def open_engine(case, folder_of):
     head = Checkpoint(folder_of("eagle3")) if case.drafter == "eagle3" else None
     backend = load_backend(
         model,
-        quantization=case.quantization,
+        quantization=None if case.quantization == "blocks" else case.quantization,
         kv_cache_dtype=case.kv_cache_dtype,
         drafter=model if case.drafter == "mtp" else head,
         threads=1,
@@ -169,6 +173,12 @@ def write_checkpoint(outline, folder):
     return folder
 
 
+def write_model(name, outlines, root):
+    if name in BLOCK_MODELS:
+        return write_block_model(root / f"{name}.gguf", kinds=BLOCK_MODELS[name])
+    return write_checkpoint(outlines[name], root / name)
+
+
 @pytest.fixture(scope="module")
 def pinned():
     return json.loads(FILE.read_text())
@@ -178,7 +188,7 @@ def pinned():
 def folder_of(pinned, tmp_path_factory):
     root = tmp_path_factory.mktemp("pinned")
     outlines = pinned["checkpoints"]
-    return cache(lambda name: write_checkpoint(outlines[name], root / name))
+    return cache(lambda name: write_model(name, outlines, root))
 
 
 def test_every_case_is_recorded_and_none_is_dropped(pinned):
@@ -226,9 +236,9 @@ def record(root):
 
     @cache
     def folder_of(name):
-        if name not in pinned["checkpoints"]:
+        if name not in (*pinned["checkpoints"], *BLOCK_MODELS):
             pinned["checkpoints"][name] = outline_of(name, root / f"{name}-outline")
-        return write_checkpoint(pinned["checkpoints"][name], root / name)
+        return write_model(name, pinned["checkpoints"], root)
 
     for case in CASES:
         if str(case) not in pinned["digests"]:

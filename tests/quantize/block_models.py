@@ -32,6 +32,7 @@ _SCALES = {
     Type.IQ3_S: (0, 150),
 }
 OWN_CODES = [*list(_SCALES)[:-1], Type.MXFP4]
+MIXED = [Type.F16, Type.Q4_K, Type.IQ3_S, Type.Q6_K, Type.IQ3_S]
 # Every op is a superblock or two wide, and K, V and the LM head end inside a tile.
 CONFIG = LLAMA | {
     "hidden_size": 256,
