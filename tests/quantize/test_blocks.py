@@ -25,6 +25,7 @@ from skipstone.quantize.layout import Layout
 from tests.backends.cpu.harness import load, mean_kl, native_logits, new_state, random_tokens
 from tests.checkpoint.gguf.writer import random_blocks
 from tests.quantize.block_models import CONFIG, OWN_CODES, block_tensors, write_block_model
+from tests.quantize.conftest import quantize
 from tests.speculate.heads import draft_logits, write_head
 
 TOKENS = random_tokens(100)
@@ -185,3 +186,10 @@ def test_a_drafter_beside_blocks_drafts_much_as_beside_floats(tmp_path, kind):
     assert kind == "head" or nbytes < 1.1 * (
         Checkpoint(folder).file_bytes + Checkpoint(drafter).file_bytes
     )
+
+
+def test_quantize_refuses_to_round_a_model_again(tmp_path, capsys):
+    write_block_model(tmp_path / "model.gguf")
+    assert quantize(tmp_path / "model.gguf", tmp_path / "out") != 0
+    assert "quantized already" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

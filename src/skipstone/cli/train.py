@@ -100,7 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantization",
         choices=get_args(Quantization),
         default=TrainOptions.quantization,
-        help="as the model will be served (default: q8)",
+        help="as the model will be served (default: q8, or a quantized model's own format)",
     )
     rest.add_argument(
         "--measure",
@@ -161,7 +161,7 @@ def _summary(report: dict[str, Any], options: TrainOptions) -> list[str]:
     lines += [f"Report      {files}", ""]
 
     serve = ["skipstone", "serve", options.model]
-    serve += [] if options.quantization == "q8" else ["--quantization", options.quantization]
+    serve += ["--quantization", options.quantization] if options.quantization else []
     command = "  " + shlex.join([*serve, "--speculate", str(options.out.absolute())])
     if speed["helps"] if speed else last["length"] >= _MIN_ACCEPTANCE_LENGTH:
         return [*lines, "Serve it with:", command]

@@ -22,7 +22,7 @@ class TrainOptions:
     disk_budget: int = 10 * 10**9
     max_tokens: int = 384
     temperature: float = 0.0
-    quantization: Quantization = "q8"
+    quantization: Quantization | None = None
     threads: int | None = None
     device: str | None = None
     measure: bool = True

@@ -18,7 +18,9 @@ from skipstone.types import Progress, Quantization
 class TargetModel:
     """The target's config, tokenizer and template. No weights are read until `load`."""
 
-    def __init__(self, name: str | Path, quantization: Quantization, progress: Progress) -> None:
+    def __init__(
+        self, name: str | Path, quantization: Quantization | None, progress: Progress
+    ) -> None:
         self.name, self.quantization, self._progress = str(name), quantization, progress
         folder = resolve_model(name, progress, check=build_graph)
         self.checkpoint = Checkpoint(folder)

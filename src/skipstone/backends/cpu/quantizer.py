@@ -21,7 +21,7 @@ from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
 from skipstone.quantize.calibration_data import MAX_LENGTH, SEQUENCES, Samples, choose_samples
-from skipstone.quantize.layout import Layout
+from skipstone.quantize.layout import Layout, has_blocks
 from skipstone.quantize.save import new_folder, update_manifest, write_model
 from skipstone.quantize.smooth import Doubles
 from skipstone.types import Progress
@@ -55,6 +55,11 @@ def quantize_model(
             raise ModelError(f"{model} is quantized already. Name the model that it was made from.")
         plan = make_plan(build_graph(original.config, MAX_LENGTH))
         original.require_all(plan.tensors())
+        if has_blocks(original, plan):
+            raise ModelError(
+                f"{model} is quantized already, and a second rounding would add to its errors. "
+                "Serve it as it is, or name the model that it was made from."
+            )
         samples = choose_samples(original, plan, texts)
         mtp = plan_drafter(original, original, plan) if has_mtp_head(original) else None
         layout = Layout(original, plan, quantization, row_major=True)

@@ -68,7 +68,7 @@ class NativeEngine(EngineUnderTest):
         self, name: str, spec: BenchSpec, prompts: RandomPrompts, *, over_http: bool
     ) -> None:
         self.label = EngineLabel(SKIPSTONE, name, "over HTTP" if over_http else "")
-        self.low_bit = spec.quantization not in ("q8", "none")
+        self.low_bit = spec.quantization in ("q4", "q6")
         self.prompts = prompts
         self._spec = spec
         self._over_http = over_http

@@ -17,8 +17,10 @@ from skipstone.bench.harness.servers import LOOPBACK, PORT_MARK, ServerProcess, 
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.quantized import Manifest
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import make_plan
 from skipstone.loaded import LoadedModel, load_model
 from skipstone.models.architectures import build_graph
+from skipstone.quantize.layout import Layout, has_blocks
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import KVCacheDtype, Progress, Quantization
 
@@ -30,7 +32,7 @@ class BenchSpec:
     """A model, and the options that Skipstone runs it with."""
 
     model: str
-    quantization: Quantization = "q8"
+    quantization: Quantization | None = None  # As for `serve`.
     threads: int | None = None
     kv_cache_dtype: KVCacheDtype = "auto"
 
@@ -41,7 +43,8 @@ class BenchSpec:
     def serve_command(self, *options: object) -> list[str]:
         """Speculation is off, unless `options` turns it on."""
         command = [*_SKIPSTONE, "serve", "--host", LOOPBACK, "--port", PORT_MARK]
-        command += ["--quantization", self.quantization, "--kv-cache-dtype", self.kv_cache_dtype]
+        command += ["--quantization", self.quantization] if self.quantization else []
+        command += ["--kv-cache-dtype", self.kv_cache_dtype]
         if self.threads is not None:
             command += ["--threads", str(self.threads)]
         if "--speculate" not in options:
@@ -72,15 +75,20 @@ class BenchSpec:
     def describe(self, info: BackendInfo) -> dict[str, Any]:
         """The keys of a report that say what ran."""
         kernels = {"isa": info.isa, "threads": info.threads}
-        return {"model": self.model, "quantization": self.quantization, **kernels}
+        return {"model": self.model, "quantization": info.quantization, **kernels}
 
 
 def specs_by_format(
     args: Namespace, default: Sequence[Quantization], progress: Progress
 ) -> dict[str, BenchSpec]:
-    """What --quantization, --quantized and --kv-cache-dtype ask for, by the name to report."""
+    """What --quantization, --quantized and --kv-cache-dtype ask for, by the name to report.
+
+    For a model that runs on its publisher's codes, those take the place of `default`.
+    """
     formats: Sequence[Quantization] = args.quantization or default
     specs = {str(name): BenchSpec(args.model, name, args.threads) for name in formats}
+    if not args.quantization and (own := _own_format(args.model, progress)):
+        specs = {own: BenchSpec(args.model, None, args.threads)}
     for folder in args.quantized:
         if (name := Path(folder).resolve().name) in specs:
             raise BenchError(f"Two formats would be called {name}. Rename {folder}.")
@@ -91,6 +99,12 @@ def specs_by_format(
         for name, spec in specs.items()
         for dtype in args.kv_cache_dtype
     }
+
+
+def _own_format(model: str, progress: Progress) -> str | None:
+    checkpoint = find_model(model, progress)
+    plan = make_plan(build_graph(checkpoint.config))
+    return Layout(checkpoint, plan, "blocks").label if has_blocks(checkpoint, plan) else None
 
 
 def find_model(name: str, progress: Progress) -> Checkpoint:

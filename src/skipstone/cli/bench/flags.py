@@ -228,10 +228,8 @@ def _add_model(parser: ArgumentParser) -> None:
 def _add_engine(parser: ArgumentParser) -> None:
     """The flags that `BenchSpec.from_args` reads."""
     _add_model(parser)
-    meaning = "the weights' format (default: q8)"
-    parser.add_argument(
-        "--quantization", choices=get_args(Quantization), default="q8", help=meaning
-    )
+    meaning = "the weights' format (default: q8, or a quantized model's own)"
+    parser.add_argument("--quantization", choices=get_args(Quantization), help=meaning)
 
 
 def _add_formats(parser: ArgumentParser, default: str) -> None:

@@ -125,7 +125,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(*get_args(Quantization), *CHECKPOINT_QUANTIZATIONS),
         metavar="{" + ",".join(get_args(Quantization)) + "}",
         help="about how many bits a weight takes, or none for the checkpoint's own precision "
-        "(default: q8, or a quantized folder's format; none on PyTorch)",
+        "(default: q8, or a quantized model's own format; none on PyTorch)",
     )
     group.add_argument(
         "--max-model-len",
