@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from skipstone import ModelError
-from skipstone.checkpoint.finetuned import latest_checkpoint
+from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.stored import StoredTensor
 from tests.backends.cpu.harness import (
@@ -161,7 +161,7 @@ def test_a_run_s_folder_stands_for_its_last_whole_checkpoint(tmp_path, caplog):
     (run / "checkpoint-1100/model.safetensors").unlink()  # The run was killed as it saved.
     shutil.copy(run / "checkpoint-900/config.json", run)
     (run / "training_args.bin").touch()
-    assert latest_checkpoint(run) == run / "checkpoint-1000"
+    assert resolve_model(run) == run / "checkpoint-1000"
     assert "checkpoint-1000" in caplog.text
     write_tiny_model(run)
-    assert latest_checkpoint(run) == run
+    assert resolve_model(run) == run

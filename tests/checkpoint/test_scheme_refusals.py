@@ -12,6 +12,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
 from tests.backends.cpu.harness import edit_config
+from tests.checkpoint.mock_hub import REPO
 from tests.checkpoint.test_schemes import SCHEMES, SIZES
 from tests.tiny import write_tiny_model
 
@@ -98,6 +99,25 @@ def test_a_quantized_model_is_not_given_to_transformers_as_a_reference(tmp_path,
     status, _, error = cli("bench", "quality", tmp_path, *flags)
     assert status == 1
     assert "--reference native" in error
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gptq-desc-act", "packed-asymmetric", "nvfp4"])
+def test_weights_are_downloaded_only_if_they_can_run(tmp_path, monkeypatch, hub, scheme):
+    def publish():
+        hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    SCHEMES[scheme][0](folder := write_tiny_model(tmp_path / "model", **SIZES))
+    config = (folder / "config.json").read_text()
+    edit_config(folder, quantization_config={"quant_method": "exl2"})
+    publish()
+    with pytest.raises(ModelError, match="quantized with 'exl2'"):
+        LLM(REPO, progress=False)
+    assert "model.safetensors" not in hub.downloads
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "another"))
+    (folder / "config.json").write_text(config)
+    publish()
+    with LLM(REPO, threads=1, progress=False) as llm:
+        assert llm.generate([5, 6], max_tokens=1).choices[0].token_ids
 
 
 def read_all(folder):

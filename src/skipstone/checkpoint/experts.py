@@ -28,10 +28,12 @@ def unstack_experts(
         projections, last = _PROJECTIONS[kind], "bias" if suffix == "_bias" else f"weight{suffix}"
         transposed = is_gpt_oss and not suffix
         count, outputs = stack.shape[0], stack.shape[-1 if transposed else 1]
-        weights = tensors.get(f"{owner}.{kind}")
-        if "_scale" in suffix and not _whole_tiles(weights, outputs, len(projections)):
+        is_scales = "_scale" in suffix
+        if is_scales and not _whole_tiles(
+            tensors.get(f"{owner}.{kind}"), outputs, len(projections)
+        ):
             continue
-        shared = outputs == 1 and "_scale" in suffix  # One scale for both gate and up.
+        shared = is_scales and outputs == 1  # One scale for both gate and up.
         if (outputs % len(projections) and not shared) or count > _MAX_EXPERTS:
             continue
         each = outputs // len(projections)

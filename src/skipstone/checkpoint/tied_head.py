@@ -29,8 +29,10 @@ def is_copy(
     rows = range(head.shape[0])
 
     def same(part: range) -> bool:
-        first, second = (load(stored.rows(part)).astype("f4") for stored in (head, embedding))
-        return bool((first == second).all())
+        first, second = (load(stored.rows(part)) for stored in (head, embedding))
+        if head.dtype == embedding.dtype and first.tobytes() == second.tobytes():
+            return True  # Far quicker than converting them.
+        return bool((first.astype("f4") == second.astype("f4")).all())
 
     if not same(rows[:_FIRST_ROWS]):
         return False

@@ -17,6 +17,7 @@ from skipstone.bench.harness.servers import split_command
 from skipstone.bench.harness.tables import Drawing, format_mb, new_table
 from skipstone.bench.quality import scoring
 from skipstone.bench.quality.scoring import EvalText, Predict
+from skipstone.checkpoint.gguf.config import is_gguf
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.graph.plan import make_plan
@@ -116,10 +117,10 @@ def _open_reference(
     if args.reference == "native":
         with closing(_float32_spec(args).load_backend(checkpoint, progress)) as backend:
             yield partial(scoring.backend_logits, backend)
-    elif declared_quantization(checkpoint.config) is not None:
-        raise BenchError(  # transformers would download kernels for it.
-            "This model is quantized, so transformers cannot be its float32 reference. Pass "
-            "--reference native, or name its original checkpoint."
+    elif is_gguf(checkpoint.config) or declared_quantization(checkpoint.config) is not None:
+        raise BenchError(  # transformers would download kernels for quantized weights.
+            "transformers cannot be the float32 reference of a GGUF or quantized model. Pass "
+            "--reference native, or name the original checkpoint."
         )
     elif find_spec("torch") and find_spec("transformers"):
         from skipstone.bench.quality.reference import open_transformers
