@@ -1,8 +1,9 @@
 """A position's logits depend only on the weights and the tokens before it.
 
 Each test changes something that must not matter, and compares tokens and log-probabilities with
-`==` against a run of one request at a time on one thread, without a cache. Requests that ask
-for no log-probabilities are decoded by another path, whose tokens are held to the same reference.
+`==` against a run of one request at a time on one thread, which has no prefix cache and keeps
+every position. Requests that ask for no log-probabilities are decoded by another path, whose tokens
+are held to the same reference.
 """
 
 import contextlib
@@ -13,8 +14,10 @@ from dataclasses import replace
 import pytest
 
 from skipstone import _core
-from skipstone.backends.cpu import load_backend
+from skipstone.backends.cpu import load_backend, memory
+from skipstone.cache import windows
 from skipstone.cache.recurrent import RecurrentStore
+from skipstone.cache.window_shape import WindowShape
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.text.tokenizer import Tokenizer
 from tests.cache.disk.fakes import DiskDriver
@@ -22,6 +25,12 @@ from tests.engine.driver import Driver, answer
 from tests.models.catalog import FAMILIES
 
 SEEDS = range(3)
+
+
+class TightWindow(WindowShape):
+    """Holds so little that even these short sequences free what is behind their windows."""
+
+    rollback_pages, span_pages, min_tail_pages = 0, 1, 2
 
 
 def traffic(seed):
@@ -61,15 +70,20 @@ class Subject:
         self.expected = functools.cache(self._alone)
 
     def _alone(self, seed):
-        with self.engine(threads=1, prefix_cache=False) as driver:
+        with self.engine(threads=1, prefix_cache=False, window_pages=False) as driver:
             return [answer(driver.run(prompt, **options)) for prompt, options in traffic(seed)]
 
     @contextlib.contextmanager
-    def engine(self, isa=None, max_rows=512, drafter=None, network=None, **options):
+    def engine(
+        self, isa=None, max_rows=512, drafter=None, network=None, window_pages=True, **options
+    ):
         options = {"max_model_len": 256, "kv_cache_tokens": 8192, "drafter": network, **options}
         with pytest.MonkeyPatch.context() as patch:
             if isa:
                 patch.setenv("SKIPSTONE_ISA", isa)
+            if window_pages:
+                patch.setattr(memory, "WindowShape", TightWindow)
+                patch.setattr(windows, "WindowShape", TightWindow)
             backend = load_backend(self.checkpoint, **self.formats, **options)
         with contextlib.closing(backend):
             assert isa in (None, backend.info.isa)

@@ -146,6 +146,36 @@ KERNEL_TEST(sinks_join_the_softmax) {
   }
 }
 
+KERNEL_TEST(centring_keeps_int8_keys_with_a_huge_bias_accurate) {
+  Floats qkv = random_floats(kLength * kWidth);
+  Attention attention = with_window(300);
+  attention.sinks = {0, 1, 2, 3};
+  // One dimension that RoPE turns slowly, and two that it leaves.
+  Floats bias(kHeads * kDim);
+  for (int head = 0; head < kHeads; ++head) {
+    bias[head * kDim + 3] = 10, bias[head * kDim + 9] = 200, bias[head * kDim + 12] = -90 * head;
+  }
+  for (int position = 0; position < kLength; ++position) {
+    for (size_t i = 0; i < bias.size(); ++i) qkv[position * kWidth + kKeys + i] += bias[i];
+  }
+  const Floats exact = attend(kernels, attention, qkv, kLength, 1, 2);
+  const Floats plain = attend(kernels, attention, qkv, kLength, 1, 1);
+  attention.key_bias.assign(bias.begin(), bias.end());
+  const Floats centred = attend(kernels, attention, qkv, kLength, 1, 1);
+  same_on_every_isa(centred);
+  for (int position : {0, 1, 20, 255, 256, 270, 511, 512, 555}) {
+    check_row(attention, qkv, centred, position, 6e-2);
+  }
+  double errors[2] = {};
+  for (size_t i = 0; i < exact.size(); ++i) {
+    errors[0] += std::abs(centred[i] - exact[i]);
+    errors[1] += std::abs(plain[i] - exact[i]);
+  }
+  CHECK(10 * errors[0] < errors[1]);
+  CHECK(attend(kernels, attention, qkv, 1, 1, 1) == centred);
+  CHECK(attend(kernels, attention, qkv, 45, 3, 1) == centred);
+}
+
 KERNEL_TEST(a_layer_may_read_another_layers_keys_and_values) {
   const Floats qkv = random_floats(kLength * kWidth);
   Runtime runtime(kernels, 1);

@@ -11,6 +11,7 @@ from skipstone.cluster.spec import Node, divide_resources, make_spec
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import load_model
 from skipstone.types import Request, SamplingParams
+from tests.backends.cpu.test_sliding_windows import FULL, SLIDING, write_model
 
 GB = 10**9
 
@@ -52,6 +53,17 @@ def test_the_caches_of_neighbours_fit_together(tiny_model, monkeypatch):
         kv_bytes = stats.pages_free * stats.page_size * replica.info.kv_bytes_per_token
         assert 20e6 < kv_bytes < 25e6  # Half of what 250 MB leaves beside 200 MB of working room.
         assert (replica.info.threads, replica.max_model_len) == (1, model.max_model_len)
+
+
+def test_an_engine_has_the_longer_context_that_sliding_windows_allow(tmp_path):
+    """With every position kept, this context would take 76 MB, and each engine has 50 to spare."""
+    folder = write_model(tmp_path, [SLIDING, SLIDING, FULL], context=175_000)
+    with closing(load_model(folder, threads=1)) as model:
+        spec = make_spec(str(folder), model, {}, divide_resources([Node("a", 8, GB)], 4, None))
+    with closing(spec.load()) as replica:
+        stats = replica.stats()
+        assert replica.max_model_len == 175_000
+        assert replica.info.kv_bytes(32 * stats.pages_free, 32 * stats.windows.pages_free) < 50e6
 
 
 def routed(prompt, salt=None):

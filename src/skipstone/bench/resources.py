@@ -175,8 +175,8 @@ def draw(report: Report) -> Drawing:
 
 
 def _memory_budget(model: PackedModel, *sequence_tokens: int) -> float:
-    pages = sum(math.ceil(tokens / model.page_size) for tokens in sequence_tokens)
-    kv_bytes = pages * model.page_size * model.info.kv_bytes_per_token
+    rounded = (math.ceil(tokens / model.page_size) * model.page_size for tokens in sequence_tokens)
+    kv_bytes = sum(map(model.info.kv_bytes, rounded))
     return 1.15 * model.info.weight_bytes + kv_bytes + 250e6
 
 

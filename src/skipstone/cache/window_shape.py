@@ -3,13 +3,9 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from typing import ClassVar
 
-# A sequence holds this many pages behind its window, so that a short rollback recomputes nothing.
-_ROLLBACK_PAGES = 2
-# The longest span of one pass. A longer one runs in parts.
-_SPAN_PAGES = 8
-# A later prompt hits if it diverges this near to a prompt's end, or within half a window of it.
-_MIN_TAIL_PAGES = 16
+_TAIL_SHARE = 1 / 20  # Of a prompt, if that is more than `tail_pages`.
 # One window in every 8 stays cached, but no more often than once in so many pages.
 _WINDOWS_PER_INTERVAL, _MIN_INTERVAL_PAGES = 8, 32
 
@@ -19,6 +15,11 @@ class WindowShape:
     window: int  # The positions that a query sees, its own included.
     page_size: int
 
+    # A sequence holds this many pages behind its window, so a short rollback recomputes nothing.
+    rollback_pages: ClassVar[int] = 2
+    span_pages: ClassVar[int] = 8  # The longest span of one pass. A longer one runs in parts.
+    min_tail_pages: ClassVar[int] = 12
+
     @cached_property
     def pages_behind(self) -> int:
         """How many pages before its own a position may see."""
@@ -26,20 +27,21 @@ class WindowShape:
 
     @cached_property
     def held_behind(self) -> int:
-        return self.pages_behind + _ROLLBACK_PAGES
+        return self.pages_behind + self.rollback_pages
 
     @cached_property
     def max_span(self) -> int:
-        return _SPAN_PAGES * self.page_size
+        return self.span_pages * self.page_size
 
     @cached_property
     def quota(self) -> int:
         """The window pages that are enough to run one sequence of any length."""
-        return self.held_behind + _SPAN_PAGES + 1
+        return self.held_behind + self.span_pages + 1
 
     @cached_property
     def tail_pages(self) -> int:
-        return max(_MIN_TAIL_PAGES, self.pages_behind // 2)
+        """A later prompt hits if it diverges this near to a prompt's end."""
+        return max(self.min_tail_pages, self.pages_behind // 4)
 
     @cached_property
     def pages_for_chat(self) -> int:
@@ -76,8 +78,9 @@ class KeptWindows:
         """Of the prompt's tokens, `matched` are in cached pages, and `hit` also have a window."""
         size, behind = shape.page_size, shape.pages_behind
         drops = Keep.BRANCH if diverges else Keep.TURN
-        end = length // size + 1
-        tail = range(max(hit // size, end - 1 - shape.tail_pages) - behind, end)
+        last = length // size
+        tail_start = last - max(shape.tail_pages, int(last * _TAIL_SHARE))
+        tail = range(max(hit // size, tail_start) - behind, last + 1)
         ranges = [(tail, Keep.SHARED if 2 * hit < length else drops)]
         if hit < matched:
             ranges.insert(0, (range(matched // size - behind, matched // size + 1), Keep.SHARED))

@@ -123,7 +123,9 @@ class WindowStore(PagedStore):
             self._replay(span.state, span.start, run)
             self._cover(span)
         window.tokens[span.start :] = span.tokens
-        window.has_run = True
+        if not window.has_run:
+            window.has_run = True
+            self._drop_earlier_turns(span.state)
 
     def restore(self, state: StateId, tokens: Sequence[int]) -> bool:
         table, window, slots = self._states[state], self._windows[state], self._slots
@@ -270,15 +272,17 @@ class WindowStore(PagedStore):
             slots.retain(held[index])
         super()._merge(state, index, duplicate)
 
-    def _before_free(self, state: StateId) -> None:
-        table, window, slots = self._states[state], self._windows[state], self._slots
-        if not window.has_run:
-            return
-        first = self._first_held(window, table.length)
-        for index, page in enumerate(table.pages[:first]):  # Earlier turns' windows.
+    def _drop_earlier_turns(self, state: StateId) -> None:
+        """The state continues its prefix, whose windows it now supersedes."""
+        window, slots = self._windows[state], self._slots
+        for index, page in enumerate(self.pages(state)[: min(window.held, default=0)]):
             if page in slots.snapshots:
                 slots.leave(window, index, slots.snapshots[page])
-        self._save_windows(state, range(first, table.saved))
+
+    def _before_free(self, state: StateId) -> None:
+        table, window = self._states[state], self._windows[state]
+        if window.has_run:
+            self._save_windows(state, range(self._first_held(window, table.length), table.saved))
 
     def _ring(self, start: int, end: int) -> range:
         """The pages whose slots a restore from page `start` to page `end` reads a window into."""

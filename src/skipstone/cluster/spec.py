@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
+from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES, pages_for
 from skipstone.checkpoint.hub import pinned_name
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import LoadedModel, load_model
@@ -79,13 +79,17 @@ def make_spec(
     """Size the engines from `model`, which was loaded here with `name` and `options`."""
     stats = model.stats()
     kv_tokens = (stats.pages_used + stats.pages_cached + stats.pages_free) * stats.page_size
-    token_bytes = max(1, model.info.kv_bytes_per_token)
-    spare_bytes = share.memory_bytes - model.info.weight_bytes - WORKING_BYTES
+    info, token_bytes = model.info, max(1, model.info.kv_bytes_per_token)
+    spare_bytes = share.memory_bytes - info.weight_bytes - WORKING_BYTES
     if not (options.get("kv_cache_bytes") or options.get("kv_cache_tokens")):
         usual = min(spare_bytes // 2, DEFAULT_KV_BYTES) // token_bytes
         kv_tokens = max(usual, model.max_model_len)
-        options = {**options, "kv_cache_tokens": kv_tokens}
-    if kv_tokens * token_bytes > spare_bytes:
+        size = {"kv_cache_tokens": kv_tokens}
+        if info.window_tokens:  # Tokens would leave its window pages to the machine's whole memory.
+            whole_pages = pages_for(model.max_model_len) * stats.page_size
+            size = {"kv_cache_bytes": max(usual * token_bytes, info.kv_bytes(whole_pages))}
+        options = {**options, **size}
+    if max(info.kv_bytes(kv_tokens), options.get("kv_cache_bytes") or 0) > spare_bytes:
         raise OutOfMemoryError(
             f"Each engine has {share.memory_bytes / 1e6:,.0f} MB of its machine, which leaves room "
             f"for {max(0, spare_bytes // token_bytes):,} tokens of KV cache and not for "

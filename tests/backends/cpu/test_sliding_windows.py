@@ -260,5 +260,5 @@ def test_gemma_3s_shape_takes_a_third_of_the_memory_and_its_next_turn_hits(
         # Each of the two pools may end in a huge page that is resident as a whole.
         assert counted <= resident <= 0.35 * 8000 * info.kv_bytes_per_token + 2 * 2**21
         assert counted <= 0.35 * 8000 * info.kv_bytes_per_token
-        for turn in ([*prompt, *reply, 1, 2], [*prompt[:-3], 1, 2], [*prompt[:7500], 1, 2]):
+        for turn in ([*prompt, *reply, 1, 2], [*prompt[:-3], 1, 2], [*prompt[:7600], 1, 2]):
             assert driver.run(turn, max_tokens=1).usage.cached_tokens > len(turn) - 35
