@@ -78,9 +78,11 @@ class LoadedModel:
     def memory(self) -> tuple[int, int]:
         """Bytes held by the weights and running requests, and by the prefix cache alone."""
         stats = self.stats()
-        page_bytes = stats.page_size * self.info.kv_bytes_per_token
-        active = self.info.weight_bytes + stats.pages_used * page_bytes
-        cached = stats.pages_cached * page_bytes
+        size, windows, kv_bytes = stats.page_size, stats.windows, self.info.kv_bytes
+        active = self.info.weight_bytes + kv_bytes(
+            size * stats.pages_used, size * windows.pages_used
+        )
+        cached = kv_bytes(size * stats.pages_cached, size * windows.pages_cached)
         return active + stats.state_bytes_used, cached + stats.state_bytes_cached
 
     def check(self, request: Request) -> Request:

@@ -17,11 +17,14 @@ from skipstone.cache.store import Span
 from skipstone.cache.window_shape import WindowShape
 from skipstone.cache.windows import WindowStore
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.loaded import load_model
+from skipstone.server.metrics.exposition import Exposition
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import Probe, Steps
+from skipstone.types import Probe, Request, SamplingParams, Steps
 from tests.backends.cpu.harness import random_tokens
 from tests.cache.disk.fakes import DiskDriver
 from tests.engine.driver import answer
+from tests.server.harness import wait_until
 from tests.speculate.heads import write_head
 from tests.speculate.timed import Timed
 from tests.tiny import write_tiny_model
@@ -64,6 +67,7 @@ def traffic(seed):
 class Subject:
     def __init__(self, folder):
         self.folder, self.tokenizer = folder, Tokenizer.load(folder)
+        self.layer_types = Checkpoint(folder).config["layer_types"]
         self.expected = functools.cache(lambda seed: self.alone(traffic(seed)))
 
     def alone(self, requests):
@@ -226,6 +230,21 @@ def test_a_model_in_which_every_layer_slides_has_pages_of_no_bytes(tmp_path):
             result, info = driver.run(request[0], **request[1]), driver.backend.info
         assert ([answer(result)], result.usage.cached_tokens) == (subject.alone([request]), cached)
         assert info.kv_bytes(10**6) == info.kv_bytes(10**5) > 0
+
+
+def test_a_loaded_model_counts_both_kinds_of_page(subject):
+    with closing(load_model(subject.folder, quantization="none", threads=1)) as model:
+        request = Request(id="", prompt=random_tokens(961), params=SamplingParams(max_tokens=1))
+        model.submit(request).result()
+        wait_until(lambda: not model.stats().pages_used)
+        stats, (active, cached) = model.stats(), model.memory()
+    sliding, layer_bytes = subject.layer_types.count(SLIDING), 2 * 32 * (4 * 16 + 8)
+    # The window before the prompt's last 384 tokens, and those.
+    assert (stats.pages_cached, stats.windows.pages_cached) == (30, 3 + 12)
+    assert cached == layer_bytes * (30 * (3 - sliding) + 15 * sliding)
+    assert active == model.info.weight_bytes
+    metrics = Exposition({}, {"m": stats}).text().decode()
+    assert 'skipstone:kv_cache_window_pages_cached{model_name="m"} 15.0' in metrics
 
 
 def resident_bytes(array):

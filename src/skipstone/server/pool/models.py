@@ -283,7 +283,8 @@ class ModelPool:
 def _committed_bytes(model: LoadedModel) -> int:
     """Memory that the system reports as free but the model needs: mapped or not yet touched."""
     stats, info = model.stats(), model.info
-    untouched = stats.pages_free * stats.page_size * info.kv_bytes_per_token
+    size = stats.page_size
+    untouched = info.kv_bytes(size * stats.pages_free, size * stats.windows.pages_free)
     return info.weight_bytes + untouched
 
 
