@@ -1,4 +1,4 @@
-from tests.fuzz import folders, gguf_files, stores, texts, vocabularies, weights
+from tests.fuzz import adapters, folders, gguf_files, stores, texts, vocabularies, weights
 
 TARGETS = {
     target.__name__: target
@@ -15,6 +15,7 @@ TARGETS = {
         folders.quantized_models,
         weights.quantized_safetensors,
         weights.pickles,
+        adapters.adapters,
         folders.drafters,
         folders.hidden_states,
         folders.comparisons,

@@ -152,16 +152,15 @@ def test_an_adapter_that_peft_trained_on_smollm2(smol_135m, tmp_path):
         done = llm.generate(tokens, max_tokens=0, prompt_logprobs=0, **options)
         return np.array([entry.logprob for entry in done.prompt_logprobs[1:]])
 
-    for quantization, tolerance in (("none", 0.002), ("q8", 0.05)):
+    for quantization, tolerance in (("none", 0.0005), ("q8", 0.03)):
         options = {"quantization": quantization, "max_model_len": 64, "progress": False}
         with LLM(smol_135m, **options) as llm:
             assert scores(llm).mean() < expected.mean() - 2
             beside = np.abs(scores(llm, adapter=tmp_path) - expected)
             reply = llm.generate(
-                "The secret word is", adapter=tmp_path, max_tokens=3, temperature=0
+                "The secret word is", adapter=tmp_path, max_tokens=5, temperature=0
             )
             assert reply.text.startswith(" marmalade")
         with LLM(tmp_path, **options) as llm:
             merged = np.abs(scores(llm) - expected)
-        print(quantization, beside.mean(), beside.max(), merged.mean(), merged.max())
         assert max(beside.mean(), merged.mean()) < tolerance

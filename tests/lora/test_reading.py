@@ -98,12 +98,13 @@ def test_a_tensor_that_has_no_place(tiny_model, tmp_path, changes, message):
     refused(tiny_model, write_adapter(tmp_path, tensors=tensors), message)
 
 
-def test_weights_that_diverged(tiny_model, tmp_path):
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])
+def test_weights_that_diverged(tiny_model, tmp_path, value):
     tensors = adapter_tensors()
-    tensors[f"{Q}.lora_B.weight"][5, 1] = np.inf
+    tensors[f"{Q}.lora_B.weight"][5, 1] = value
     write_adapter(tmp_path, tensors=tensors, base=tiny_model)
     for use in (lambda: LLM(tmp_path, **SMALL), lambda: logits_beside(tiny_model, tmp_path)):
-        with pytest.raises(ModelError, match="NaN or infinity, so its training has diverged"):
+        with pytest.raises(ModelError, match="so its training has diverged"):
             use()
 
 

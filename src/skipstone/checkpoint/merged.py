@@ -175,7 +175,7 @@ class MergedSource(TensorSource):
 
 def _sum_of_squares(matrix: "NDArray[Any]", axis: int) -> Any:
     """In an order that is the same on every machine."""
-    return (matrix * matrix).sum(axis, dtype="float64")
+    return (matrix.astype("float64") ** 2).sum(axis)
 
 
 def _to_length(lengths: "NDArray[Any]", squares: Any) -> "NDArray[Any]":

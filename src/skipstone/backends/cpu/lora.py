@@ -92,13 +92,17 @@ def _check(adapter: PeftAdapter, layout: Layout, max_rank: int | None) -> None:
         if not _is_copy(adapter, layout, name):
             cause = "bias" if name.endswith(".bias") else "a changed vocabulary, or another base"
             raise _needs_merging(adapter, f"has its own {name} ({cause})")
-    needed = 2 * sum(u.rank * sum(adapter.shape(name) or ()) for name, u in updates.items())
-    needed *= 2 if layout.quantization == "none" else 1
-    if needed > (available := available_memory_bytes()):
+    if (needed := _packed_bytes(adapter, layout)) > (available := available_memory_bytes()):
         raise OutOfMemoryError(
             f"The adapter in {folder} needs {needed / 1e6:,.0f} MB, and {available / 1e6:,.0f} MB "
             "are available. Unload another."
         )
+
+
+def _packed_bytes(adapter: PeftAdapter, layout: Layout) -> int:
+    """Without padding."""
+    weights = sum(u.rank * sum(adapter.shape(name) or ()) for name, u in adapter.updates.items())
+    return weights * (4 if layout.quantization == "none" else 2)
 
 
 def _is_copy(adapter: PeftAdapter, layout: Layout, name: str) -> bool:
@@ -126,6 +130,25 @@ def _needs_merging(adapter: PeftAdapter, reason: str) -> ModelError:
     )
 
 
+class _Arena:
+    """Keeps arrays next to each other, in the order in which a pass reads them.
+
+    So prefetching runs on from one into the next, and NumPy asks for huge pages for them.
+    """
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._free = np.empty(0, np.uint8)
+
+    def keep(self, array: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if array.size > self._free.size:
+            block = np.empty(max(self._block_bytes, array.size) + 64, np.uint8)
+            self._free = block[-block.ctypes.data % 64 :]  # From the start of a cache line.
+        kept, self._free = self._free[: array.size].reshape(array.shape), self._free[array.size :]
+        kept[:] = array
+        return kept
+
+
 class _Packer:
     """Lays an adapter's matrices out as the base's are: fused, permuted and in strips."""
 
@@ -136,6 +159,7 @@ class _Packer:
         self._core = _core.Adapter()
         self._digest = hashlib.sha256(f"{_VERSION} {self._type.name}".encode())
         self._placed: set[str] = set()
+        self._arena = _Arena(_packed_bytes(adapter, layout))
 
     def pack(self) -> PackedAdapter:
         plan = self._layout.plan
@@ -168,7 +192,7 @@ class _Packer:
         columns = {
             name: int(end) - u.rank for (name, u), end in zip(updates.items(), ends, strict=True)
         }
-        expands = []
+        shrink, expands = self._strips(a * norm, 1.0, index, part), []
         for at, (name, projection) in enumerate(zip(names, op.projections, strict=True)):
             if update := updates.get(name):
                 rows = projection.weight.source.rows
@@ -176,7 +200,6 @@ class _Packer:
                 place = (columns[name], *strips_of(op, at))
                 expands.append((*self._strips(b, update.scale, index, part, place), *place))
         channels = pad_to_tile(int(channels_of(op, len(names) - 1)[-1]) + 1)
-        shrink = self._strips(a * norm, 1.0, index, part)
         self._core.add_linear(index, part, self._type, op.source.width, channels, [shrink], expands)
 
     def _add_embedding(self, index: int, op: ops.EmbeddingOp) -> None:
@@ -201,7 +224,7 @@ class _Packer:
             exponent = max(math.frexp(np.abs(matrix).max())[1] - 15, -100)
             matrix = np.ldexp(matrix, -exponent).astype(np.float16)
             scale = math.ldexp(scale, exponent)
-        strips = to_strips(matrix)
+        strips = self._arena.keep(to_strips(matrix))
         self._digest.update(repr((place, strips.shape, scale)).encode())
         self._digest.update(strips.data)
         return strips, scale

@@ -16,6 +16,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # The best first.
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_MAX_WEIGHT = 1e9  # Sums of products of smaller ones stay finite in float32.
 
 
 class AdapterFiles(NamedTuple):
@@ -78,15 +79,15 @@ class AdapterTensors(SafetensorsSource):
         return [folder]  # The constructor has passed the file itself.
 
     def floats(self, tensor: StoredTensor) -> "NDArray[Any]":
-        """In float32. Refuses NaN and infinity."""
+        """In float32. Refuses NaN, infinity and what is nearly that."""
         import numpy as np
 
         with np.errstate(all="ignore"):
             values = self.load(tensor).astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
+        if not np.abs(values).max() < _MAX_WEIGHT:
             raise ModelError(
-                f"{tensor.file} holds NaN or infinity, so its training has diverged. Use an "
-                "earlier checkpoint."
+                f"{tensor.file} holds NaN, infinity or huge numbers, so its training has diverged. "
+                "Use an earlier checkpoint."
             )
         return values
 
