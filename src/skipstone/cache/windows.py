@@ -59,9 +59,8 @@ class WindowStore(PagedStore):
         pages, kept = self.pages(state), KeptWindows()
         hit = self._last_window(pages, matched)
         if self._prefix_cache:
-            diverges = bool(
-                matched % self.page_size or (pages and pages[-1] in self._tree.children)
-            )
+            goes_on = bool(pages) and pages[-1] in self._tree.children
+            diverges = goes_on or matched % self.page_size > 0
             kept = KeptWindows.for_prompt(self.shape, len(tokens), matched, hit, diverges)
         super().truncate(state, hit)
         self._windows[state] = _WindowState(kept, tokens=list(tokens[:hit]))
@@ -75,6 +74,8 @@ class WindowStore(PagedStore):
         budget, covered = slots.budget(window)
         if budget >= quota:
             return room
+        # With too few for a claim, it must hold a slot for every page. Those that it shares with
+        # other sequences cost nothing.
         if not self._has_window(state):
             return table.length
         first, full = self._first_held(window, table.length), table.length // self.page_size
@@ -92,7 +93,7 @@ class WindowStore(PagedStore):
         first = self._first_held(window, table.length)
         wanted = range(first, max(len(table.pages), -(-length // self.page_size)))
         window.ready = len(wanted) <= self.shape.quota and self._has_window(state)
-        if window.ready or window not in slots.claims:
+        if window.ready or window not in slots.claims:  # With a claim, its passes choose.
             slots.hold(window, table.pages, range(first, len(table.pages)))
         if table.length % self.page_size:
             self._unshare(state, table.length // self.page_size)
@@ -112,14 +113,10 @@ class WindowStore(PagedStore):
         """
         window = self._windows[span.state]
         if span.start > len(window.tokens):
-            raise ValueError(
-                f"a state of {len(window.tokens)} positions cannot skip to {span.start}"
-            )
+            raise ValueError(f"a state of {len(window.tokens)} cannot go on from {span.start}")
         if not window.ready:
             if window not in self._slots.claims or len(span.tokens) > self.shape.max_span:
-                raise ValueError(
-                    "a pass needs room to be reserved, and a span that is not too long"
-                )
+                raise ValueError("a pass needs room to be reserved, and a span within the limit")
             self._replay(span.state, span.start, run)
             self._cover(span)
         window.tokens[span.start :] = span.tokens
