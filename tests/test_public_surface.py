@@ -126,6 +126,7 @@ SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --s
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"
 QUALITY_FLAGS = (
     "--quantization --quantized --kv-cache-dtype=auto --text --tokens=1024 --context=512 "
+    "--reference-model "
     "--reference=native{native,transformers} --reference-dir"
 )
 LOG_LEVELS = "info{debug,info,warning,error,critical}"
@@ -169,7 +170,7 @@ COMMANDS = {
     "--reasoning=auto{on,off,auto} --tool-call-parser --reasoning-parser",
     "train": "MODEL --out --prompts --field --regenerate --states --layers --max-tokens=384 "
     "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
-    "--quantization=q8{q4,q6,q8,none} --measure=True --no-measure=True",
+    "--quantization{q4,q6,q8,none} --measure=True --no-measure=True",
     "quantize": "MODEL OUTPUT --quantization=q4{q4,q6,q8} --text --threads",
     "pull": f"MODEL --dry-run --force {BACKEND_FLAGS} --max-model-len "
     "--quantization{q4,q6,q8,none}",
@@ -177,16 +178,16 @@ COMMANDS = {
     "rm": "MODEL --dry-run",
     "info": "--json --threads",
     "bench": "",
-    "bench speculation": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --prompts "
+    "bench speculation": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --prompts "
     "--schemas --groups --streams=1,4,16 --per-row=4 --max-tokens=128 --temperature --keep-history "
     "--speculate --peer-command",
-    "bench agent": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-command --rounds=1 "
+    "bench agent": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --peer-command --rounds=1 "
     "--speculate --temperature=1.0 --turns=20",
-    "bench overhead": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=5",
-    "bench lora": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --adapters=4 --rank=16 "
+    "bench overhead": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --rounds=5",
+    "bench lora": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --adapters=4 --rank=16 "
     "--rounds=5",
-    "bench pacing": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --rounds=3",
-    "bench soak": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --seconds=1800 "
+    "bench pacing": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --rounds=3",
+    "bench soak": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --seconds=1800 "
     "--speculate=auto --seed",
     "bench serve": "URL --prompts --field --concurrency --rate --seed --requests --model --api-key "
     "--max-tokens=128 --raw --extra-body --timeout=600 --json --output --plot",
@@ -195,9 +196,9 @@ COMMANDS = {
     "--llama-cpp --ik-llama-cpp --openvino --flash-attention=on,off --peer-url --peer-command "
     f"--output --again --measure=True --no-measure=True --plot {BACKEND_FLAGS}",
     "bench quality": f"{BENCH_FLAGS} {QUALITY_FLAGS} --peer-command",
-    "bench schemas": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --peer-url --peer-command "
+    "bench schemas": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --peer-url --peer-command "
     "--schemas --only --stride=1 --max-tokens=512 --checks=coverage,replies,tools,speed",
-    "bench resources": f"{BENCH_FLAGS} --quantization=q8{{q4,q6,q8,none}} --idle-seconds=60 "
+    "bench resources": f"{BENCH_FLAGS} --quantization{{q4,q6,q8,none}} --idle-seconds=60 "
     "--checks=start,memory,idle,health,logprobs,growth --requests=2000",
 }
 

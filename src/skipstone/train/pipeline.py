@@ -52,7 +52,7 @@ def train(options: TrainOptions, progress: Progress) -> Report:
         total_s = 60 * options.minutes
         left_s = (1 - _MEASURING_SHARE) * total_s - run.info.data_s
         trainer.train(max(left_s, _MIN_TRAINING_SHARE * total_s), options.epochs, progress)
-        return write_report(run, trainer, options, progress)
+        return write_report(run, trainer, target, options, progress)
 
 
 def _initial_drafter(

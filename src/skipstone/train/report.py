@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from skipstone.bench.harness.model import BenchSpec
+from skipstone.bench.harness.model import BenchSpec, stored_format
 from skipstone.bench.harness.results import Report, new_report
 from skipstone.bench.speculation import SpeculationSettings, measure_groups
 from skipstone.bench.speculation.tasks import PromptTask
@@ -18,6 +18,7 @@ from skipstone.train.eagle3.trainer import Evaluation, Trainer
 from skipstone.train.files import write_atomic
 from skipstone.train.folder import RunFolder
 from skipstone.train.options import TrainOptions
+from skipstone.train.target import TargetModel
 from skipstone.types import Progress
 
 _METHOD = (
@@ -33,15 +34,17 @@ _MIN_SPEEDUP = 1.05  # Less than this is within the noise of so short a timing.
 
 
 def write_report(
-    run: RunFolder, trainer: Trainer, options: TrainOptions, progress: Progress
+    run: RunFolder, trainer: Trainer, target: TargetModel, options: TrainOptions, progress: Progress
 ) -> Report:
     state, file = trainer.state, run.path / "report.json"
     plot = run.path / "acceptance.svg"
+    timing = {name: getattr(options, name) for name in _TIMING_OPTIONS}
+    timing["quantization"] = options.quantization or stored_format(target.checkpoint) or "q8"
     report = new_report(
         "train",
         _METHOD,
         model=options.model,
-        **{name: getattr(options, name) for name in _TIMING_OPTIONS},
+        **timing,
         data={
             "examples": len(run.train.rows),
             "held_out_examples": len(run.held_out.rows),

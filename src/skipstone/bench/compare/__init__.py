@@ -16,7 +16,7 @@ from skipstone.bench.compare.engines import native_engines, peer_server, torch_e
 from skipstone.bench.compare.results import ComparisonFile
 from skipstone.bench.compare.tables import draw as draw
 from skipstone.bench.compare.trials import Comparison
-from skipstone.bench.harness.model import RandomPrompts
+from skipstone.bench.harness.model import RandomPrompts, stored_format
 from skipstone.bench.harness.results import BenchError, Report, check_plot, new_report, safe_label
 from skipstone.bench.harness.workloads import METHOD as WORKLOADS_METHOD
 from skipstone.checkpoint.hub import resolve_model
@@ -60,22 +60,25 @@ def measure(args: Namespace, progress: Progress) -> Report:
     chosen = {name: getattr(args, name) for name in ("backend", "device", "trust_remote_code")}
     options = LoadOptions(**chosen, threads=args.threads)
     folder = resolve_model(args.model, progress, partial(choose_backend, options=options))
-    config, prompts = Checkpoint(folder).config, RandomPrompts(Tokenizer.load(folder))
+    checkpoint, prompts = Checkpoint(folder), RandomPrompts(Tokenizer.load(folder))
+    config, own_format = checkpoint.config, None
     if choose_backend(config, options).backend == "torch":
         # Where config.json does not say, the server refuses a workload that is too long.
         context = config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
         engines = [torch_engine(args, prompts)]
     else:
         context = make_plan(build_graph(config)).context
+        own_format = stored_format(checkpoint)
         engines = list(native_engines(args, prompts, progress))
     rounds = _rounds_by_workload(args, context)
     engines += [*peer_server(args, prompts), *peers.peer_engines(args, fresh["threads"])]
     if args.text and "quality" in rounds:
         for file in args.text:  # An unreadable file should fail now, not after an hour of timing.
             read_text(file, 1024)
+        quality.find_reference(args, progress)
     args.output = args.output or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
     results = ComparisonFile.resume(args.output, fresh)
-    Comparison(args, engines, results, progress).run(rounds)
+    Comparison(args, engines, results, progress, own_format is not None).run(rounds)
     return results.report
 
 

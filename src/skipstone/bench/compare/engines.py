@@ -1,5 +1,6 @@
 """The engines under test: their interface, Skipstone in this process, and any server."""
 
+import re
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +8,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
-from skipstone.bench.harness.model import BenchSpec, RandomPrompts, find_model, specs_by_format
+from skipstone.bench.harness.model import (
+    BenchSpec,
+    RandomPrompts,
+    find_model,
+    specs_by_format,
+    stored_format,
+)
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import ServerAddress, run_server, split_server_command
 from skipstone.bench.harness.workloads import BatchRunner, http_runner, in_process_runner
@@ -65,10 +72,10 @@ class NativeEngine(EngineUnderTest):
     """Skipstone's whole engine in this process. Beside a peer's server, it is timed as one too."""
 
     def __init__(
-        self, name: str, spec: BenchSpec, prompts: RandomPrompts, *, over_http: bool
+        self, name: str, spec: BenchSpec, prompts: RandomPrompts, *, over_http: bool, low_bit: bool
     ) -> None:
         self.label = EngineLabel(SKIPSTONE, name, "over HTTP" if over_http else "")
-        self.low_bit = spec.quantization in ("q4", "q6")
+        self.low_bit = low_bit
         self.prompts = prompts
         self._spec = spec
         self._over_http = over_http
@@ -95,7 +102,9 @@ def native_engines(
     every = [name for name in get_args(Quantization) if name != "none"]
     default: list[Quantization] = ["q8"] if over_http or args.quantized else every
     for name, spec in specs_by_format(args, default, progress).items():
-        yield NativeEngine(name, spec, prompts, over_http=over_http)
+        kind = spec.quantization or stored_format(find_model(spec.model, progress))
+        low_bit = kind != "none" and not re.search(r"(?<!\d)8", str(kind))  # As in q8 or Q8_0.
+        yield NativeEngine(name, spec, prompts, over_http=over_http, low_bit=low_bit)
 
 
 def torch_engine(args: Namespace, prompts: RandomPrompts) -> EngineUnderTest:

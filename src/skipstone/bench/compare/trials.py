@@ -33,6 +33,7 @@ class Comparison:
     engines: Sequence[EngineUnderTest]
     results: ComparisonFile
     progress: Progress
+    is_quantized: bool = False  # Then engines of few bits run every workload too.
 
     def __post_init__(self) -> None:
         self._run_id = secrets.token_hex(4)
@@ -116,7 +117,8 @@ class Comparison:
                     self.results.add([score | entry for score in scores], stale)
 
     def _engines_for(self, workload: str) -> list[EngineUnderTest]:
-        return [e for e in self.engines if not e.low_bit or workload in _LOW_BIT_WORKLOADS]
+        for_all = self.is_quantized or workload in _LOW_BIT_WORKLOADS
+        return [engine for engine in self.engines if for_all or not engine.low_bit]
 
     def _start(self, engine: EngineUnderTest) -> None:
         if engine not in self._runners:

@@ -1,5 +1,6 @@
 """The model under test: how Skipstone loads and serves it, and synthetic prompts for it."""
 
+import os
 import random
 import re
 import sys
@@ -15,7 +16,6 @@ from skipstone.backends.protocol import BackendInfo
 from skipstone.bench.harness.results import BenchError
 from skipstone.bench.harness.servers import LOOPBACK, PORT_MARK, ServerProcess, run_server
 from skipstone.checkpoint.hub import resolve_model
-from skipstone.checkpoint.quantized import Manifest
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.graph.plan import make_plan
 from skipstone.loaded import LoadedModel, load_model
@@ -83,17 +83,21 @@ def specs_by_format(
 ) -> dict[str, BenchSpec]:
     """What --quantization, --quantized and --kv-cache-dtype ask for, by the name to report.
 
-    For a model that runs on its publisher's codes, those take the place of `default`.
+    `default` is for a float model. One that is quantized already runs as it is.
     """
     formats: Sequence[Quantization] = args.quantization or default
     specs = {str(name): BenchSpec(args.model, name, args.threads) for name in formats}
-    if not args.quantization and (own := _own_format(args.model, progress)):
+    if not args.quantization and (own := stored_format(find_model(args.model, progress))):
         specs = {own: BenchSpec(args.model, None, args.threads)}
-    for folder in args.quantized:
-        if (name := Path(folder).resolve().name) in specs:
-            raise BenchError(f"Two formats would be called {name}. Rename {folder}.")
-        specs[name] = BenchSpec(folder, Manifest(Path(folder)).quantization, args.threads)
-        find_model(folder, progress)  # A bad folder should fail now, not in mid-run.
+    for model in args.quantized:
+        # A link keeps its own name, since those of the Hub's cache lead to files named by a hash.
+        if (name := Path(os.path.abspath(model)).name) in specs:  # noqa: PTH100
+            raise BenchError(f"Two formats would be called {name}. Rename {model}.")
+        if not stored_format(find_model(model, progress)):
+            raise BenchError(
+                f"{model} is not quantized. Name it as the model, with --quantization."
+            )
+        specs[name] = BenchSpec(model, None, args.threads)
     return {
         name if dtype == "auto" else f"{name} ({dtype} cache)": replace(spec, kv_cache_dtype=dtype)
         for name, spec in specs.items()
@@ -101,14 +105,19 @@ def specs_by_format(
     }
 
 
-def _own_format(model: str, progress: Progress) -> str | None:
-    checkpoint = find_model(model, progress)
-    plan = make_plan(build_graph(checkpoint.config))
-    return Layout(checkpoint, plan, "blocks").label if has_blocks(checkpoint, plan) else None
-
-
 def find_model(name: str, progress: Progress) -> Checkpoint:
     return Checkpoint(resolve_model(name, progress, check=build_graph))
+
+
+def stored_format(checkpoint: Checkpoint) -> str | None:
+    """Such as "q4" or "Q4_K_M", or None for a float model."""
+    tensors, plan = checkpoint.tensors, make_plan(build_graph(checkpoint.config))
+    if tensors.quantization:
+        return tensors.quantization
+    if has_blocks(checkpoint, plan):
+        return Layout(checkpoint, plan, "blocks").label
+    weights = (projection.weight for op in plan.linears for projection in op.projections)
+    return next(filter(None, map(tensors.converted_type, weights)), None)
 
 
 class RandomPrompts:

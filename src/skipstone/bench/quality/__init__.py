@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from skipstone import machine
-from skipstone.bench.harness.model import BenchSpec, find_model, specs_by_format
+from skipstone.bench.harness.model import BenchSpec, find_model, specs_by_format, stored_format
 from skipstone.bench.harness.results import BenchError, Report, new_report
 from skipstone.bench.harness.rounds import group_by, track
 from skipstone.bench.harness.servers import split_command
@@ -53,6 +53,7 @@ def measure(args: Namespace, progress: Progress) -> Report:
             name = (scoring.gguf_file(argv) or Path(argv[0])).name
             results += scoring.score_peer(name, argv, texts, progress)
     settings = {"model": args.model, "reference": args.reference, "context": args.context}
+    settings["reference_model"] = _float32_spec(args).model
     return new_report("quality", METHOD, **settings, peers=args.peer_command, results=results)
 
 
@@ -78,7 +79,7 @@ def draw(report: Report) -> Drawing:
 @contextmanager
 def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Iterator[list[EvalText]]:
     """The texts of --text, each with its reference, computed unless --reference-dir has it."""
-    checkpoint = find_model(args.model, progress)
+    checkpoint = find_reference(args, progress)
     # Refuse what the engine would, before transformers spends minutes on it.
     checkpoint.require_all(make_plan(build_graph(checkpoint.config)).tensors())
     longest = min(args.tokens, checkpoint.config.get("max_position_embeddings", args.tokens))
@@ -106,8 +107,27 @@ def open_texts(args: Namespace, progress: Progress, *, for_peers: bool) -> Itera
         yield texts
 
 
+def find_reference(args: Namespace, progress: Progress) -> Checkpoint:
+    """A quantized model is the reference only if it is named as that, as gpt-oss must be."""
+    name = _float32_spec(args).model
+    checkpoint = find_model(name, progress)
+    own = stored_format(checkpoint)
+    if own and (checkpoint.tensors.quantization or not args.reference_model):
+        raise BenchError(
+            f"{name} is quantized to {own}, so it cannot be the reference. Give --reference-model "
+            "the float model that it was made from."
+        )
+    # transformers reads no GGUF here, and would download kernels for a quantized checkpoint.
+    config = checkpoint.config
+    if args.reference != "native" and (
+        is_gguf(config) or declared_quantization(config) is not None
+    ):
+        raise BenchError(f"{name} is GGUF or quantized, so it needs --reference native.")
+    return checkpoint
+
+
 def _float32_spec(args: Namespace) -> BenchSpec:
-    return BenchSpec(args.model, "none", args.threads)
+    return BenchSpec(args.reference_model or args.model, "none", args.threads)
 
 
 @contextmanager

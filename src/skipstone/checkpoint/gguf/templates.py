@@ -1,7 +1,21 @@
-"""Chat templates for Gemma 4's and gpt-oss's files that have none, as Ollama's may not."""
+"""Chat templates for Gemma's and gpt-oss's files that have none, as Ollama's may not."""
 
 from collections.abc import Mapping
 from typing import Any
+
+# Gemma 3 has no system turn, so a system message opens the first of the user's.
+GEMMA3 = r"""
+{{- bos_token }}
+{%- set system = messages[:1] | selectattr('role', 'eq', 'system') | list %}
+{%- for message in messages[system | length :] %}
+    {%- if message.role != loop.cycle('user', 'assistant') %}
+        {{- raise_exception('Roles must alternate between user and assistant.') }}
+    {%- endif %}
+    {{- '<start_of_turn>' + loop.cycle('user', 'model') + '\n' }}
+    {{- system[0].content + '\n\n' if system and loop.first else '' }}
+    {{- message.content | trim + '<end_of_turn>\n' }}
+{%- endfor %}
+{{- '<start_of_turn>model\n' if add_generation_prompt else '' }}"""
 
 _GEMMA4 = r"""
 {%- macro value(item) %}

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from skipstone.checkpoint.gguf.header import Header
-from skipstone.checkpoint.gguf.templates import default_template
+from skipstone.checkpoint.gguf.templates import GEMMA3, default_template
 
 # Ollama keeps the encoders of pictures and sound in the language model's file.
 _ENCODERS = ("v.", "a.", "mm.", "model.vision_tower.")
@@ -29,19 +29,6 @@ _GPT_OSS_TENSORS = {r"\.ffn_norm\.": ".post_attention_norm.", "_gate_up_": "_alt
 _PRE = "tokenizer.ggml.pre"
 _LLAMA3_EOT_ID = 128_009
 _GEMMA3_1B_LAYERS, _LARGER_GEMMA3_LAYERS = 26, (34, 48, 62)
-# Gemma 3 has no system turn, so a system message opens the first of the user's.
-_GEMMA3_TEMPLATE = r"""
-{{- bos_token }}
-{%- set system = messages[:1] | selectattr('role', 'eq', 'system') | list %}
-{%- for message in messages[system | length :] %}
-    {%- if message.role != loop.cycle('user', 'assistant') %}
-        {{- raise_exception('Roles must alternate between user and assistant.') }}
-    {%- endif %}
-    {{- '<start_of_turn>' + loop.cycle('user', 'model') + '\n' }}
-    {{- system[0].content + '\n\n' if system and loop.first else '' }}
-    {{- message.content | trim + '<end_of_turn>\n' }}
-{%- endfor %}
-{{- '<start_of_turn>model\n' if add_generation_prompt else '' }}"""
 
 
 def standardize(header: Header) -> Header:
@@ -84,7 +71,7 @@ def _is_ollamas_gemma3(header: Header) -> bool:
 
 def _complete_gemma3(metadata: dict[str, Any]) -> None:
     """Ollama's files lack or misstate some settings, and its engine corrects them by size."""
-    metadata.setdefault("tokenizer.chat_template", _GEMMA3_TEMPLATE)
+    metadata.setdefault("tokenizer.chat_template", GEMMA3)
     metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
     layers = metadata.get("gemma3.block_count")
     if layers == _GEMMA3_1B_LAYERS:

@@ -236,7 +236,7 @@ def _add_formats(parser: ArgumentParser, default: str) -> None:
     """The flags that `specs_by_format` reads. `default` is only described here."""
     _add_names(parser, "--quantization", get_args(Quantization), "Skipstone's formats", default)
     parser.set_defaults(quantization=None)
-    _add_repeated(parser, "--quantized", "FOLDER", "what `skipstone quantize` made of MODEL")
+    _add_repeated(parser, "--quantized", "MODEL", "a quantized copy of MODEL: a folder or GGUF")
     _add_names(parser, "--kv-cache-dtype", get_args(KVCacheDtype), "each format's caches", "auto")
 
 
@@ -253,6 +253,8 @@ def _add_texts(parser: ArgumentParser, *, required: bool) -> None:
         default="native",
         help="what runs the float32 model: --quantization none, or torch (default: native)",
     )
+    original = "the float model, if MODEL is quantized, as a GGUF file is (default: MODEL)"
+    group.add_argument("--reference-model", metavar="MODEL", help=original)
     keep = "keep the reference's logits here, and use those that an earlier run kept"
     _add_path(group, "--reference-dir", keep, "FOLDER")
 
