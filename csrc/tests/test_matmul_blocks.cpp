@@ -25,6 +25,7 @@ std::vector<NamedScheme> all_schemes() {
     schemes.push_back({"groups of 16", {bits, 16, 48, 1, {}, kBF16, 8, bits % 2 == 0, 0}});
     schemes.push_back({"zero points", {bits, 96, 96, 0, {}, kF32, 0, true, bits}});
   }
+  schemes.push_back({"no offset", {4, 32, 32, 0, {}, kF16, 0, false, 0}});
   schemes.push_back({"a cut superblock", {4, 32, 128, 0, {}, kF16, 6, true, 6}});
   schemes.push_back({"the widest narrow table", {4, 32, 32, 0, widest_narrow, kF16, 0, false, 0}});
   return schemes;

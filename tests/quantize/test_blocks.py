@@ -115,7 +115,7 @@ def test_tokens_are_looked_up_in_the_codes_and_a_tied_head_is_stored_once(tmp_pa
 def test_blocks_mix_with_floats_and_with_converted_types(tmp_path, caplog, other, first):
     kinds = [Type.Q4_K, other][:: 1 - 2 * first]
     folder = write_block_model(tmp_path / "model.gguf", kinds=kinds)
-    with caplog.at_level(logging.INFO, "skipstone"), load(folder, None, threads=1):
+    with caplog.at_level(logging.WARNING, "skipstone"), load(folder, None, threads=1):
         layout = packed_model(folder).layout
     low = other == Type.IQ3_S
     assert set(layout.quant_types.values()) == {"q6" if low else "q8"}

@@ -72,7 +72,7 @@ def load(
     if options.prefix_cache_dir is not None:
         limit_bytes = options.prefix_cache_dir_size or DEFAULT_PREFIX_CACHE_DIR_SIZE
         folder = PrefixFolder(Path(options.prefix_cache_dir), limit_bytes)
-    _report_conversion(layout)
+    _report_conversion(layout, logging.INFO if options.quantization else logging.WARNING)
     runtime = open_runtime(options.threads)
     model = load_weights(runtime, CpuModel(layout), progress)
     packed_drafter = None
@@ -102,7 +102,7 @@ def _draft_layout(draft: DrafterPlan, target: Layout) -> Layout:
     return Layout(draft.checkpoint, draft.plan, "blocks" if own_codes else "q8")
 
 
-def _report_conversion(layout: Layout) -> None:
+def _report_conversion(layout: Layout, level: int) -> None:
     """Say so if quantized weights will not run with their own codes."""
     tensors, kinds = layout.checkpoint.tensors, set()
     for weight in (projection.weight for op in layout.linears for projection in op.projections):
@@ -112,7 +112,8 @@ def _report_conversion(layout: Layout) -> None:
             kinds.add(kind)
     if kinds:
         targets = {"blocks": "6 or 8 bits", "none": "floats"}
-        logging.getLogger("skipstone").info(
+        logging.getLogger("skipstone").log(
+            level,
             "The %s weights are converted to %s. The model takes %s MB, and its files %s MB.",
             " and ".join(sorted(kinds)),
             targets.get(layout.quantization, layout.quantization),
