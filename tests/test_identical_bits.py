@@ -23,6 +23,7 @@ from skipstone.text.tokenizer import Tokenizer
 from tests.cache.disk.fakes import DiskDriver
 from tests.engine.driver import Driver, answer
 from tests.models.catalog import FAMILIES
+from tests.quantize.block_models import MIXED, OWN_CODES, write_block_model
 
 SEEDS = range(3)
 
@@ -135,11 +136,18 @@ SUBJECTS += [
     for name in ("gemma4", "gemma4_moe", "gpt_oss")
     for form, cache in (("q4", "auto"), ("q6", "int8"))
 ]
+# A GGUF file on its own codes, with every type; and one that also has floats and a converted type.
+BLOCK_MODELS = {"gguf": OWN_CODES, "gguf_mixed": MIXED}
+SUBJECTS.append(pytest.param(("gguf", None), id="gguf"))
+SUBJECTS.append(pytest.param(("gguf_mixed", None), id="gguf-mixed", marks=pytest.mark.slow))
 
 
 @pytest.fixture(scope="module", params=SUBJECTS)
-def subject(request, family_model):
+def subject(request, family_model, tmp_path_factory):
     name, *formats = request.param
+    if name in BLOCK_MODELS:
+        file = tmp_path_factory.mktemp(name) / "model.gguf"
+        return Subject(write_block_model(file, kinds=BLOCK_MODELS[name]), *formats)
     return Subject(family_model(name), *formats)
 
 
