@@ -9,7 +9,7 @@ import pytest
 from skipstone import LLM
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.errors import ModelError
-from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits
+from tests.backends.cpu.harness import log_softmax, mean_kl, native_logits, random_tokens
 from tests.lora.adapters import TOKENS, error, logits_beside, write_with_peft
 from tests.models.catalog import FAMILIES, reference_model
 from tests.tiny import write_tiny_model
@@ -80,7 +80,11 @@ def check(base, adapter, plain, expected, refusal=None, tokens=TOKENS):
         assert error(expected, logits_beside(base, adapter, tokens)) < CLOSE
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["untied", "tied"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(False, marks=pytest.mark.slow), True],
+    ids=["untied", "tied"],
+)
 def base(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     return write_tiny_model(folder, tie_word_embeddings=request.param, attention_bias=True)
@@ -99,7 +103,7 @@ def test_a_vocabulary_that_grew(base, tmp_path, config):
     check(base, tmp_path, *logits, "(vocabulary|trainable_token)", tokens)
 
 
-QUICK = ("phi3", "glm", "gemma3", "qwen3_5", "qwen3_moe")
+QUICK = ("glm", "qwen3_moe")
 
 
 @pytest.mark.parametrize(
@@ -114,10 +118,28 @@ def test_each_family(family_model, tmp_path, name):
     """They have fused and permuted projections, other prefixes, and a vision tower."""
     base = family_model(name)
     load = partial(reference_model, FAMILIES[name], base)
-    check(base, tmp_path, *write_with_peft(load, tmp_path))
+    tokens = random_tokens(140)  # Past the length at which LongRoPE changes its frequencies.
+    check(base, tmp_path, *write_with_peft(load, tmp_path, tokens), tokens=tokens)
 
 
-@pytest.mark.parametrize("quantization", ["q8", "q4"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma4_moe", "gpt_oss"])
+def test_stacked_experts(family_model, tmp_path, name):
+    base, stacks = family_model(name), ["experts.gate_up_proj", "experts.down_proj"]
+    load = partial(reference_model, FAMILIES[name], base)
+    config = {"target_modules": [], "target_parameters": stacks, "rank_pattern": {stacks[1]: 3}}
+    check(base, tmp_path, *write_with_peft(load, tmp_path, **config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_scaled_embeddings_and_a_capped_head(family_model, tmp_path, name):
+    load = partial(reference_model, FAMILIES[name], base := family_model(name))
+    targets = ["embed_tokens", "embed_tokens_per_layer", "lm_head"]
+    check(base, tmp_path, *write_with_peft(load, tmp_path, target_modules=targets))
+
+
+@pytest.mark.parametrize("quantization", ["q8", pytest.param("q4", marks=pytest.mark.slow)])
 def test_beside_quantized_weights_it_adds_no_error(tiny_model, tmp_path, quantization):
     plain, expected = write_with_peft(partial(load_llama, tiny_model), tmp_path)
     own = mean_kl(plain, native_logits(tiny_model, TOKENS, quantization, threads=1))

@@ -167,6 +167,7 @@ def test_loading_is_off_by_default(serve_fake, root):
         assert "--allowed-lora-dirs" in server.refusal(route, body, 403)["message"]
 
 
+@pytest.mark.slow
 def test_vllms_command_line(tiny_model, root, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "True")
     second = json.dumps({"name": "two", "path": str(root / "two"), "base_model_name": "any"})

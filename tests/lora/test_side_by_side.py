@@ -38,7 +38,9 @@ class AdaptedSubject(Subject):
         plan = make_plan(build_graph(self.checkpoint.config))
         # They differ in rank and in the layers that they adapt.
         self.folders = [
-            write_adapter(scratch / str(rank), rank=rank, tensors=random_tensors(plan, rank, step))
+            write_adapter(
+                scratch / str(rank), 0, rank, random_tensors(plan, rank, step), lora_alpha=16
+            )
             for rank, step in ((16, 1), (3, 2), (20, 3))
         ]
         self.alone = []
@@ -82,10 +84,14 @@ def random_tensors(plan, rank, step):
     scope="module",
     params=[
         ("llama", "q8"),
-        ("qwen3_5_moe", "q8"),
         *(
             pytest.param(each, marks=pytest.mark.slow)
-            for each in (("llama", "none"), ("llama", "q4"), ("gemma3", "q8"), ("qwen3_moe", "q8"))
+            for each in (
+                ("llama", "none"),
+                ("llama", "q4"),
+                ("gemma3", "q8"),
+                ("qwen3_5_moe", "q8"),
+            )
         ),
     ],
     ids="-".join,

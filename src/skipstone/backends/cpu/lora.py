@@ -224,6 +224,7 @@ class _Packer:
             exponent = max(math.frexp(np.abs(matrix).max())[1] - 15, -100)
             matrix = np.ldexp(matrix, -exponent).astype(np.float16)
             scale = math.ldexp(scale, exponent)
+        scale = float(np.float32(scale))  # The core converts no argument, so it would not round it.
         strips = self._arena.keep(to_strips(matrix))
         self._digest.update(repr((place, strips.shape, scale)).encode())
         self._digest.update(strips.data)
