@@ -88,15 +88,16 @@ def configured(**changes):
     return change
 
 
-def without_head(tied, *extra_files):
+def without_head(name, *extra_files, tied=False):
     def change(folder):
-        configured(architectures=["LlamaModel"], tie_word_embeddings=tied)(folder)
+        configured(architectures=[name], tie_word_embeddings=tied)(folder)
         weights = load_file(folder / "model.safetensors")
         del weights["lm_head.weight"]
-        bare = {name.removeprefix("model."): values for name, values in weights.items()}
-        save_file(bare, folder / "model.safetensors")
-        for name in extra_files:
-            (folder / name).write_text('[{"type": "sentence_transformers.models.Pooling"}]')
+        if name == "LlamaModel":
+            weights = {key.removeprefix("model."): values for key, values in weights.items()}
+        save_file(weights, folder / "model.safetensors")
+        for file in extra_files:
+            (folder / file).write_text('[{"type": "sentence_transformers.models.Pooling"}]')
 
     return change
 
@@ -113,17 +114,20 @@ def holding_only(*names):
     return change
 
 
+DECODERS = {
+    "is a classifier": ["LlamaForSequenceClassification"],
+    "is a token classifier": ["LlamaForTokenClassification"],
+    "is a bare backbone ('LlamaModel')": ["LlamaModel"],
+    "is an embedding model": ["LlamaForCausalLM", "modules.json"],
+}
 KINDS = {
+    **{cause: without_head(*saved_as) for cause, saved_as in DECODERS.items()},
     "is an encoder ('BertModel')": configured(architectures=["BertModel"], model_type="bert"),
     "is an encoder ('xlm-roberta')": configured(architectures=None, model_type="xlm-roberta"),
     "masked words": configured(architectures=["ModernBertForMaskedLM"], model_type="modernbert"),
-    "is a classifier": configured(architectures=["LlamaForSequenceClassification"]),
-    "token classifier": configured(architectures=["LlamaForTokenClassification"]),
     "encoder-decoder": configured(architectures=["T5Model"], is_encoder_decoder=True),
     "speech model": configured(architectures=["WhisperModel"], model_type="whisper"),
     "image model": configured(architectures=["CLIPModel"], model_type="clip"),
-    "saved without its LM head ('LlamaModel')": without_head(False),
-    "is an embedding model": without_head(True, "modules.json"),
     "diffusion pipeline": holding_only("model_index.json", "unet/model.safetensors"),
     "ONNX's format": holding_only("config.json", "tokenizer.json", "model.onnx"),
 }
@@ -142,10 +146,27 @@ def test_a_model_of_another_kind_is_named_on_the_hub_and_in_a_folder(hub, tmp_pa
     assert (hub.downloads, hub_cache().exists()) == ([], False)
 
 
-@pytest.mark.parametrize("classes", [["LlamaModel"], None, "LlamaForCausalLM"])
-def test_a_whole_model_is_not_judged_by_an_odd_label(tmp_path, classes):
+@pytest.mark.parametrize("cause", DECODERS)
+def test_a_decoder_for_another_task_runs_with_a_warning_if_its_head_is_tied(
+    hub, tmp_path, caplog, cause
+):
+    folder = write_tiny_model(tmp_path / "kind", dtype="f32")
+    without_head(*DECODERS[cause], tied=True)(folder)
+    hub.hold(folder)
+    with LLM(str(folder), threads=1, progress=False) as llm:
+        assert llm.generate("Hi", max_tokens=1).usage.completion_tokens == 1
+    assert [cause in message for message in caplog.messages] == [True]
+    resolve_model(REPO)
+    assert "model.safetensors" in hub.downloads
+
+
+@pytest.mark.parametrize(
+    "classes", [["LlamaModel"], ["LlamaForSequenceClassification"], None, "LlamaForCausalLM"]
+)
+def test_a_whole_model_is_not_judged_by_an_odd_label(tmp_path, caplog, classes):
     with LLM(write_tiny_model(tmp_path, architectures=classes), threads=1, progress=False) as llm:
         assert llm.generate("Hi", max_tokens=1).usage.completion_tokens == 1
+    assert caplog.messages == []
 
 
 def test_headers_show_a_missing_misshapen_or_cut_tensor(hub, tmp_path):

@@ -154,7 +154,11 @@ def load_backend(
     spec = BACKENDS[choice.backend]
     if choice.reason:
         _log.warning("Using the %s back end. %s", spec.title, choice.reason)
-    return spec.package().load(checkpoint, options, drafter, progress or (lambda *_: None))
+    backend = spec.package().load(checkpoint, options, drafter, progress or (lambda *_: None))
+    if checkpoint.purpose:
+        message = "%s is %s. Its embedding serves as its LM head, so its text may make no sense."
+        _log.warning(message, checkpoint.name, checkpoint.purpose)
+    return backend
 
 
 def _candidates(options: LoadOptions) -> list[str]:

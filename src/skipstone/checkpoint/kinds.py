@@ -1,4 +1,4 @@
-"""Models of kinds that do not generate text, and the errors that say what each is."""
+"""Models that were made for a task other than generating text, and what to tell their users."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -10,14 +10,17 @@ from skipstone.errors import ModelError
 
 SENTENCE_MODULES = "modules.json"  # sentence-transformers' list of a model's stages.
 
-# By the end of the name of a class in config.json's `architectures`.
-_HEADS = {
+# By the end of the name of a class in config.json's `architectures`. A decoder may have one of the
+# first kind and still run, so only its tensors can decide.
+_TEXT_HEADS = {
     "ForSequenceClassification": "a classifier, a reranker or a reward model",
     "ForTokenClassification": "a token classifier",
     "ForMultipleChoice": "a classifier",
     "ForQuestionAnswering": "a model that marks answers in a text",
     "RewardModel": "a reward model",
     "ForMaskedLM": "an encoder that fills in masked words",
+}
+_OTHER_HEADS = {
     "ForImageClassification": "an image classifier",
     "ForObjectDetection": "an object detector",
     "ForSemanticSegmentation": "an image segmenter",
@@ -49,11 +52,11 @@ _REMEDY = (
 
 
 def check_kind(model: str, config: Mapping[str, Any]) -> None:
-    """Refuse a model whose config.json shows that it was made for another task."""
+    """Refuse a model whose config.json shows that it is no decoder of text."""
     classes, kind = _classes(config), config.get("model_type")
-    if config.get("is_decoder") or any(map(_GENERATIVE.search, classes)):
+    if config.get("is_decoder") or _GENERATIVE.search(f"{classes} {config.get('auto_map')}"):
         return
-    found = [what for name in classes for end, what in _HEADS.items() if name.endswith(end)]
+    found = _heads(classes, _OTHER_HEADS)
     found += [what for types, what in _MODEL_TYPES.items() if re.fullmatch(types, str(kind)[:80])]
     if "_diffusers_version" in config:
         found.append("a part of a diffusion model")
@@ -61,21 +64,30 @@ def check_kind(model: str, config: Mapping[str, Any]) -> None:
         found.append("an encoder-decoder model")
     if found:
         name = next(iter(classes), kind or config.get("_class_name"))
-        raise ModelError(f"{model} is {found[0]} ({name!a:.80}). {_REMEDY}")
+        what = [*_heads(classes, _TEXT_HEADS), *found][0]
+        raise ModelError(f"{model} is {what} ({name!a:.80}). {_REMEDY}")
 
 
-def check_head(model: str, config: Mapping[str, Any], folder: Path) -> None:
-    """For a decoder that stores no LM head. That is fine if its embedding was trained as one."""
+def other_purpose(config: Mapping[str, Any], folder: Path) -> str | None:
+    """What a decoder's files say that it is, unless that is a model that generates text."""
     with suppress(OSError):
         if b"Pooling" in (folder / SENTENCE_MODULES).read_bytes():
-            raise ModelError(f"{model} is an embedding model, saved without an LM head. {_REMEDY}")
+            return "an embedding model"
     classes = _classes(config)
-    bare = classes and all(n.endswith("Model") and not _GENERATIVE.search(n) for n in classes)
-    if bare and config.get("tie_word_embeddings") is False:
-        raise ModelError(
-            f"{model} was saved without its LM head ({classes[0]!a:.80}), as embedding models are, "
-            "so it cannot generate text. Choose another, or save it from AutoModelForCausalLM."
-        )
+    if not classes or any(map(_GENERATIVE.search, classes)):
+        return None
+    found = _heads(classes, _TEXT_HEADS)
+    # GLM-4's own code gives this name to the whole model.
+    if all(name.endswith("Model") and name != "ChatGLMModel" for name in classes):
+        found.append("a bare backbone")
+    return f"{found[0]} ({classes[0]!a:.80})" if found else None
+
+
+def no_head_error(model: str, purpose: str) -> ModelError:
+    return ModelError(
+        f"{model} is {purpose}, saved without an LM head, so it cannot generate text. Choose "
+        "another model, or save this one from AutoModelForCausalLM."
+    )
 
 
 def foreign_files_error(model: str, present: Collection[str]) -> ModelError | None:
@@ -96,3 +108,7 @@ def foreign_files_error(model: str, present: Collection[str]) -> ModelError | No
 def _classes(config: Mapping[str, Any]) -> list[str]:
     classes = config.get("architectures")
     return [name for name in classes if isinstance(name, str)] if isinstance(classes, list) else []
+
+
+def _heads(classes: list[str], heads: Mapping[str, str]) -> list[str]:
+    return [what for name in classes for end, what in heads.items() if name.endswith(end)]

@@ -10,7 +10,7 @@ from skipstone.checkpoint.derived import display_name
 from skipstone.checkpoint.files import read_config, read_generation_config
 from skipstone.checkpoint.fingerprint import fingerprint
 from skipstone.checkpoint.gguf.source import GgufSource
-from skipstone.checkpoint.kinds import check_head, check_kind
+from skipstone.checkpoint.kinds import check_kind, no_head_error, other_purpose
 from skipstone.checkpoint.merged import MergedSource, describe_base, merged_parts
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.pickles import PickleSource
@@ -53,10 +53,13 @@ class Checkpoint:
         check_kind(self.name, self.config)
         self.generation_config = self._read_generation_config()
         self.tensors = self._open_tensors()
-        if self.tensors.has("model.embed_tokens.weight") and not self.tensors.has("lm_head.weight"):
-            check_head(self.name, self.config, self.folder)
+        has, tied = self.tensors.has, self.config.get("tie_word_embeddings")
+        # Such as "an embedding model". It still runs if its embedding can serve as its LM head.
+        self.purpose = None if has("lm_head.weight") else other_purpose(self.config, self.folder)
+        if self.purpose and tied is False and has("model.embed_tokens.weight"):
+            raise no_head_error(self.name, self.purpose)
         # As in transformers, a head that differs from the embedding is used whatever config says.
-        if self.config.get("tie_word_embeddings") in (True, None) and self.tensors.has_own_head():
+        if tied in (True, None) and self.tensors.has_own_head():
             self.config = {**self.config, "tie_word_embeddings": False}
 
     @cached_property

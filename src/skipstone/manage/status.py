@@ -7,6 +7,8 @@ from skipstone.backends.draft_plan import check_drafter_config
 from skipstone.checkpoint import files
 from skipstone.checkpoint.hub.describe import describe
 from skipstone.checkpoint.hub.pending import is_adapter
+from skipstone.checkpoint.kinds import other_purpose
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
 from skipstone.manage.inventory import StoredModel
@@ -31,6 +33,8 @@ def status_of(model: StoredModel) -> Status:
         if files.SPECULATOR_KEY in about.config:
             check_drafter_config(about.config)
             return status._replace(runs="drafter")
+        if other_purpose(about.config, model.path):
+            Checkpoint(model.path)  # It raises if there is no LM head.
         native, torch = LoadOptions(backend="native"), LoadOptions(backend="torch")
         if not registry.seems_runnable(about.config, native):
             if registry.seems_runnable(about.config, torch):
