@@ -1,15 +1,20 @@
 """Resolving a model's name, with the real Hub client against a small Hub on the loopback."""
 
 import errno
+import os
+import random
 import shutil
 import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download, scan_cache_dir, snapshot_download
 
 from skipstone.checkpoint.hub import fetch, hub_cache, pinned_name, resolve_model
+from skipstone.checkpoint.hub.names import HubName
+from skipstone.checkpoint.hub.remote import Repository
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
 from tests.checkpoint.mock_hub import COMMIT, REPO
@@ -205,9 +210,45 @@ def test_an_adapter_is_downloaded_without_what_its_trainer_left(hub):
     assert (fetch(REPO), hub.requests) == (folder, [])
 
 
-def test_a_mirror_that_ignores_ranges_serves_headers_too(hub):
+@pytest.mark.parametrize("status", [None, 403, 416, 501])
+def test_a_mirror_that_ignores_or_refuses_ranges_serves_headers_too(hub, status):
     hub.ignores_ranges = True
+    hub.refuse = lambda step: status and step == "range" and (status, {})
     assert Checkpoint(resolve_model(REPO)).tensors.has("model.norm.weight")
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_a_long_header_takes_one_answer_from_a_mirror_that_ignores_ranges(hub, ignores_ranges):
+    hub.files["long"], hub.ignores_ranges = random.Random(0).randbytes(2**20 + 5), ignores_ranges
+    repository = Repository.look_up(HubName(REPO))
+    hub.requests.clear()
+    with repository.open("long") as stream:
+        assert b"".join(iter(lambda: stream.read(100_000), b"")) == hub.files["long"]
+    assert (len(hub.requests) == 1) == ignores_ranges
+
+
+def test_a_download_needs_no_temporary_folder(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert Checkpoint(resolve_model(REPO)).tensors.has("model.norm.weight")
+    assert not list(hub_cache().glob("skipstone-*"))
+
+
+def test_a_temporary_folder_that_has_no_sparse_files_stops_no_download(hub, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "truncate", fail)
+    seen = []
+    resolve_model(REPO, vet=lambda pending: seen.append(pending.checkpoint.config["model_type"]))
+    assert (seen, set(hub.downloads)) == (["llama"], hub.needed)
+
+
+def test_a_model_in_the_cache_needs_no_file_that_earlier_releases_did_not_fetch(hub):
+    later = ["added_tokens.json", "tekken.json", "additional_chat_templates/tool_use.jinja"]
+    hub.files |= dict.fromkeys(later, b"{}")
+    folder = snapshot_download(REPO, cache_dir=hub_cache(), ignore_patterns=later)
+    hub.requests.clear()
+    assert (str(resolve_model(REPO)), hub.requests) == (folder, [])
 
 
 def test_a_failed_update_leaves_the_earlier_commit_in_use(hub):

@@ -15,7 +15,7 @@ from tests.tiny import write_tiny_model
 
 TOKEN = "hf_" + "k" * 34
 # The client wraps an answer differently at each of these.
-STEPS = ("info", "tree", "range", "head", "get")
+STEPS = (["info"], ["tree"], ["range", "get"], ["head"], ["get"])
 NOT_LISTED = "Access to model owner/tiny is restricted and you are not in the authorized list."
 FINE_GRAINED = "Please enable access to public gated repositories in your token settings."
 ANSWERS = {
@@ -49,7 +49,7 @@ def test_the_hubs_own_reason_and_the_remedy_are_given_at_every_step(hub, answer)
     status, headers, reason, expected = ANSWERS[answer]
     for refused in STEPS:
         reply = (status, headers | {"X-Error-Message": reason})
-        hub.refuse = lambda step, refused=refused, reply=reply: step == refused and reply
+        hub.refuse = lambda step, refused=refused, reply=reply: step in refused and reply
         with pytest.raises(ModelError, match=expected) as caught:
             resolve_model(REPO)
         assert reason.rstrip(".") in str(caught.value), refused
@@ -58,7 +58,7 @@ def test_the_hubs_own_reason_and_the_remedy_are_given_at_every_step(hub, answer)
 
 
 def test_a_stranger_is_told_to_log_in(hub):
-    hub.refuse = lambda step: step == "range" and (401, {"X-Error-Code": "GatedRepo"})
+    hub.refuse = lambda step: step in ("range", "get") and (401, {"X-Error-Code": "GatedRepo"})
     assert "then log in with `hf auth login` or set HF_TOKEN" in refusal(REPO)
     hub.refuse = lambda step: (401, {"X-Error-Message": "Invalid username or password."})
     assert "Check the spelling; if the model is private, log in" in refusal(REPO)

@@ -129,4 +129,6 @@ def _is_complete(folder: Path, with_vision: bool) -> bool:
         needed = [*files.tokenizer_files(listed), *files.extra_files(listed)]
     except (ModelError, KeyError, TypeError):
         needed = []
+    if files.TOKENIZER in present:  # Earlier releases ran such a model without its other extras.
+        needed = [name for name in needed if name in files.EXTRAS and name != files.ADDED_TOKENS]
     return bool(files.tokenizer_files(present)) and set(needed) <= set(present)

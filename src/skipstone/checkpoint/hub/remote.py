@@ -1,6 +1,8 @@
 """One commit of a repository on the Hub: what it holds, and parts of its files."""
 
 import io
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -19,6 +21,7 @@ from skipstone.checkpoint.hub.names import MAIN, HubName
 
 _TIMEOUT_S = 60
 _RETRIES = 2
+_PARTIAL_CONTENT = 206
 _SMALLEST_READ = 2**16  # It holds most safetensors headers, so that they take one request.
 
 
@@ -67,38 +70,61 @@ class Repository:
 
 
 class _RangeReader(io.RawIOBase):
+    """Reads from the start of a file, with one request for each read.
+
+    A mirror or a proxy may ignore or refuse ranges. One answer then serves every read, and is
+    dropped unfinished when the stream closes.
+    """
+
     def __init__(self, repository: Repository, path: str) -> None:
         self._name, self._size = repository.name, repository.files[path].size
         self._url = hf_hub_url(repository.name.repo, path, revision=repository.commit)
         self._position = 0
+        self._answer = ExitStack()  # Closes the answer that `_chunks` come from.
+        self._chunks: Iterator[bytes] = iter(())
+        self._unread = b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._position + len(buffer), self._size)
-        if start >= stop:
+        count = min(len(buffer), self._size - self._position)
+        if count <= 0:
             return 0
-        headers = build_hf_headers()
-        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with (
-            translate_errors(self._name),
+        with translate_errors(self._name):
+            data = self._unread or next(self._chunks, b"") or self._request(count)
+        data, self._unread = data[:count], data[count:]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._answer.close()
+        super().close()
+
+    def _request(self, count: int) -> bytes:
+        """The first chunk of an answer that holds the next `count` bytes."""
+        status = None
+        with suppress(Exception):  # Any cause but the range shows again, below.
+            status = self._get({"Range": f"bytes={self._position}-{self._position + count - 1}"})
+        skip = 0 if (status or self._get({})) == _PARTIAL_CONTENT else self._position
+        for chunk in self._chunks:
+            if len(chunk) > skip:
+                return chunk[skip:]
+            skip -= len(chunk)
+        raise ConnectionError("a file ended before the size that the Hub lists for it")
+
+    def _get(self, headers: dict[str, str]) -> int:
+        self._answer.close()
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"} | headers
+        response = self._answer.enter_context(
             http_stream_backoff(
                 "GET", self._url, headers=headers, max_retries=_RETRIES, timeout=_TIMEOUT_S
-            ) as response,
-        ):
-            hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else start  # A mirror may ignore the range.
-            data = bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > skip + stop - start:
-                    break
-            if len(data) < skip + stop - start:
-                raise ConnectionError("a file ended before the size that the Hub lists for it")
-        buffer[: stop - start] = data[skip : skip + stop - start]
-        self._position = stop
-        return stop - start
+            )
+        )
+        hf_raise_for_status(response)
+        self._chunks = response.iter_bytes()
+        return response.status_code
 
 
 def _stays_inside(path: str) -> bool:

@@ -15,6 +15,7 @@ from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.quantized import MANIFEST
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import WEIGHTS, shard_names
+from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.errors import ModelError
 
 
@@ -53,15 +54,17 @@ def select_files(
 
         index, shards = _find_shards(repository, stand_in, forms, with_vision)
         manifest = [MANIFEST] if MANIFEST in present else []
-        if shards[0].endswith(".safetensors"):
+        size, packed_bytes = _size(repository, shards), None
+        if shards[0].endswith(".safetensors") and stand_in.add_headers(shards):
             for name in present.keys() & {MANIFEST, SENTENCE_MODULES}:
                 stand_in.add(name)
-            stand_in.add_headers(shards)
             checkpoint = Checkpoint(stand_in.folder)
         else:
-            checkpoint = AssumedCheckpoint(str(repository.name), config, _size(repository, shards))
+            checkpoint = AssumedCheckpoint(str(repository.name), config, size)
+            if manifest or declared_quantization(config) is not None:
+                packed_bytes = size
         paths = [files.CONFIG, *tokenizer, *files.extra_files(present), *manifest, *index, *shards]
-        vet(_pending(repository, repository.name, paths, checkpoint))
+        vet(_pending(repository, repository.name, paths, checkpoint, packed_bytes=packed_bytes))
     return Selection(paths)
 
 

@@ -4,6 +4,7 @@ It has the model's JSON files. Each safetensors file has its real header and its
 sparse, so it takes no room and its tensors read as zeros.
 """
 
+import os
 import re
 import shutil
 import tempfile
@@ -13,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from skipstone.checkpoint.hub.cache import hub_cache
+from skipstone.checkpoint.hub.failures import translate_errors
 from skipstone.checkpoint.hub.remote import Repository
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.source import Encoding, TensorSource
@@ -36,9 +39,16 @@ class StandIn:
             (self.folder / name).write_bytes(stream.read())
         return self.folder / name
 
-    def add_headers(self, names: Sequence[str]) -> None:
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            list(pool.map(self._add_header, names))
+    def add_headers(self, names: Sequence[str]) -> bool:
+        """False if they do not fit, as on a disk that has no sparse files."""
+        try:
+            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+                list(pool.map(self._add_header, names))
+        except OSError:
+            for name in names:
+                (self.folder / name).unlink(missing_ok=True)
+            return False
+        return True
 
     def _add_header(self, name: str) -> None:
         size, file = self._repository.files[name].size, self.folder / name
@@ -47,15 +57,15 @@ class StandIn:
             if (length := int.from_bytes(header, "little")) <= min(size, _MAX_JSON_BYTES):
                 header += stream.read(length)
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("wb") as sparse:
-            sparse.write(header)
-            sparse.truncate(size)
+        file.write_bytes(header)
+        os.truncate(file, size)
 
 
 @contextmanager
 def stand_in_for(repository: Repository) -> Iterator[StandIn]:
     """An error from inside is reworded to speak of the repository, as nothing has been fetched."""
-    folder = Path(tempfile.mkdtemp(prefix="skipstone-")).resolve()
+    with translate_errors(repository.name):
+        folder = _scratch_folder()
     try:
         yield StandIn(repository, folder)
     except ModelError as error:
@@ -75,12 +85,21 @@ def stand_in_for(repository: Repository) -> Iterator[StandIn]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _scratch_folder() -> Path:
+    try:
+        folder = tempfile.mkdtemp(prefix="skipstone-")
+    except OSError:  # In a read-only container, only the volume for downloads can be written.
+        hub_cache().mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="skipstone-", dir=hub_cache())
+    return Path(folder).resolve()
+
+
 class AssumedCheckpoint(Checkpoint):
-    """For formats that have no stand-in. It is assumed to hold what its config implies, in bf16."""
+    """For a model that has no stand-in. It is assumed to hold what its config implies, in bf16."""
 
     def __init__(self, name: str, config: dict[str, Any], file_bytes: int) -> None:
         self.folder, self.name, self._file_bytes = Path(name), name, file_bytes
-        self.config, self.generation_config = config, {}
+        self.config, self.generation_config, self.purpose = config, {}, None
         self.tensors = _AssumedTensors(self.folder, config)
 
     @property
