@@ -14,6 +14,7 @@ from tests.batch.jobs import rows_of, text_of, write_lines
 from tests.lora.adapters import write_adapter
 from tests.lora.test_serving import GREEDY, SMALL, expected
 from tests.server.harness import user
+from tests.speculate.heads import write_head
 
 
 @pytest.fixture
@@ -29,6 +30,15 @@ def test_llm_reads_an_adapter_again_once_it_has_changed(tiny_model, folders):
         assert llm.stream("Hello", adapter=folders[0], **GREEDY).result().text == two
         with pytest.raises(RequestError, match="`adapter` must be a folder"):
             llm.generate("Hello", adapter=1)
+
+
+def test_a_drafter_needs_no_adapter_and_changes_no_reply(tiny_model, folders, tmp_path):
+    options = {"max_tokens": 24, "logprobs": 1, "temperature": 0, "adapter": folders[0]}
+    replies = []
+    for speculate in ("off", tiny_model, write_head(tmp_path / "head")):
+        with LLM(tiny_model, speculate=speculate, progress=False, **SMALL) as llm:
+            replies.append(llm.generate("Hello", **options).choices)
+    assert replies[0] == replies[1] == replies[2]
 
 
 def test_the_cache_keeps_the_adapters_that_were_used_last():
