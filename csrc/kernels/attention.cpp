@@ -5,8 +5,7 @@
 //
 // Memory: the first register tile of rows reads the block from memory. While it reads keys it
 // prefetches the next block's keys, and likewise the values.
-#include "isa/vector.h"
-#include "kernels/kernels.h"
+#include "kernels/epilogue.h"
 
 namespace skipstone::SKIPSTONE_ISA {
 namespace {
@@ -161,7 +160,7 @@ __attribute__((noinline)) void sum_values(const AttentionArgs& args, int row,
   }
 }
 
-template <typename Code>
+template <typename Code, bool Capped>
 void attend(const AttentionArgs& args) {
   alignas(64) float scores[kTileRows][kv::kBlockTokens], value_scales[kv::kBlockTokens];
   alignas(64) int16_t weights[kTileRows][kv::kBlockTokens];
@@ -177,14 +176,21 @@ void attend(const AttentionArgs& args) {
     }
     const int padded = round_up(args.lengths[row + Rows - 1], kLanes);
     _Pragma("GCC unroll 1") for (int r = 0; r < Rows; ++r) {
+      float query_scale = args.query_scales[row + r];
+      if constexpr (Capped) {
+        for (int i = 0; i < padded; i += kLanes) {
+          store(scores[r] + i, softcap(load(scores[r] + i) * splat(query_scale), args.softcap));
+        }
+        query_scale = 1;
+      }
       for (int i = 0; args.starts && i < args.starts[row + r]; ++i) {
         scores[r][i] = -kInfinity;
         value_scales[i] = 0;  // exp2 never reaches 0, and a stale scale may be huge or NaN.
       }
       float* stats =
           args.partials + (row + r) * kv::partial_floats(args.shape.dim) + args.shape.dim;
-      scales[r] = softmax(scores[r], args.lengths[row + r], padded, args.query_scales[row + r],
-                          value_scales, weights[r], stats);
+      scales[r] = softmax(scores[r], args.lengths[row + r], padded, query_scale, value_scales,
+                          weights[r], stats);
     }
     if (tile == 0)
       sum_values<Code, Rows, true>(args, row, weights[0], scales);
@@ -196,7 +202,9 @@ void attend(const AttentionArgs& args) {
 }  // namespace
 
 void attend_block(const AttentionArgs& args) {
-  (args.shape.code_bytes == 1 ? attend<int8_t> : attend<int16_t>)(args);
+  const bool narrow = args.shape.code_bytes == 1;
+  if (args.softcap) return (narrow ? attend<int8_t, true> : attend<int16_t, true>)(args);
+  (narrow ? attend<int8_t, false> : attend<int16_t, false>)(args);
 }
 
 void merge_partials(const float* partials, int rows, int dim, float* totals) {

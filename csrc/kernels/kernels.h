@@ -84,6 +84,7 @@ struct AttentionArgs {
   const uint8_t* const* head_pages;
   float* partials;              // [rows][kv::partial_floats(dim)]
   const int* starts = nullptr;  // Each row's first position, below its length; ascending. Or null.
+  float softcap = 0;  // Unless it is 0, a score s, in base 2, becomes softcap tanh(s / softcap).
 };
 
 // clang-format off

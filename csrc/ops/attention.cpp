@@ -229,7 +229,8 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
       }
       const bool is_first = block == task.first_block;
       float* result = is_first ? totals : partials;
-      kernels.attend_block({shape, rows, queries, scales, lengths, head_pages, result, starts});
+      kernels.attend_block(
+          {shape, rows, queries, scales, lengths, head_pages, result, starts, softcap * kLog2E});
       if (!key_bias.empty()) {  // Adding to all of a block's scores changes only the largest.
         key_centre(*this, rope, task.head, head_dim, block, centre);
         for (int r = 0; r < rows; ++r) {

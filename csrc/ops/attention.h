@@ -47,6 +47,8 @@ struct Attention {
   // So keys are stored less their centre, which is this bias's mean under RoPE over their block,
   // and each block's scores get back the query's product with that centre.
   std::vector<float> key_bias = {};
+  // Unless it is 0, a scaled score s becomes softcap tanh(s / softcap). It rules out `key_bias`.
+  float softcap = 0;
 
   int first_visible(int position) const {
     return std::max(window ? position + 1 - window : 0, std::min(first_position, position));

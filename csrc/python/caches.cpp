@@ -102,9 +102,11 @@ void bind_caches(nb::module_& m) {
       .def("attach", &KVCache::attach);
 
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, int, float, int, int, int, int, std::vector<float>, std::vector<float>>(),
+      .def(nb::init<int, int, float, int, int, int, int, std::vector<float>, std::vector<float>,
+                    float>(),
            "layer"_a, "query_heads"_a, "scale"_a, "key_column"_a, "value_column"_a, "window"_a = 0,
-           "first_position"_a = 0, "sinks"_a = nb::tuple(), "key_bias"_a = nb::tuple());
+           "first_position"_a = 0, "sinks"_a = nb::tuple(), "key_bias"_a = nb::tuple(),
+           "softcap"_a = 0.0f);
 }
 
 }  // namespace skipstone::python

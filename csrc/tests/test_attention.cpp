@@ -34,6 +34,8 @@ class Sequence {
     }
   }
 
+  float softcap = 0;
+
   // Each query's output, over its first `seen` positions. All must end in the same block.
   Floats attend(const std::vector<Floats>& queries, const std::vector<int>& seen) const {
     const int rows = queries.size(), partial = kv::partial_floats(dim_);
@@ -57,7 +59,8 @@ class Sequence {
                              .query_scales = scales.data(),
                              .lengths = lengths.data(),
                              .head_pages = head_pages.data(),
-                             .partials = start ? later.data() : totals.data()});
+                             .partials = start ? later.data() : totals.data(),
+                             .softcap = softcap * kLog2E});
       if (start) kernels_.merge_partials(later.data(), rows, dim_, totals.data());
     }
     for (int r = 0; r < rows; ++r) {
@@ -77,7 +80,8 @@ class Sequence {
       std::vector<double> weights, expected(dim_);
       double score_error = 0, total = 0, size = 0;
       for (int t = 0; t < seen[r]; ++t) {
-        weights.push_back(dot(q, keys_[t]) / std::sqrt(dim_));
+        const double score = dot(q, keys_[t]) / std::sqrt(dim_);
+        weights.push_back(softcap ? softcap * std::tanh(score / softcap) : score);
         score_error =
             std::max(score_error, std::sqrt(dot(q, q) * dot(keys_[t], keys_[t])) / kv::kFullScale);
       }
@@ -139,6 +143,18 @@ KERNEL_TEST(attention_matches_softmax_in_double) {
       const Sequence sequence{kernels, random_heads(length, dim), random_heads(length, dim)};
       const auto queries = random_heads(rows, dim, 2);
       sequence.check_attention(queries, ragged_lengths(rows, length));
+    }
+  }
+}
+
+KERNEL_TEST(attention_caps_its_scores_before_the_softmax) {
+  for (int length : {1, 17, 300}) {
+    for (float softcap : {1.5f, 50.0f}) {
+      describe("length %d, cap %g", length, softcap);
+      Sequence sequence{kernels, random_heads(length, 48), random_heads(length, 48)};
+      sequence.softcap = softcap;
+      const auto queries = random_heads(7, 48, softcap);
+      sequence.check_attention(queries, ragged_lengths(7, length));
     }
   }
 }

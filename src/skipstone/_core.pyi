@@ -233,6 +233,7 @@ class Attention:
         first_position: int = 0,
         sinks: Sequence[float] = (),
         key_bias: Sequence[float] = (),
+        softcap: float = 0.0,
     ) -> None: ...
 
 class StateCache:

@@ -56,6 +56,13 @@ PHI = {
         "long_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5],
     },
 }
+GEMMA2 = {
+    "head_dim": 24,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": WINDOW,
+    "attn_logit_softcapping": 4.0,
+    "final_logit_softcapping": 3.0,
+}
 GEMMA = {
     "head_dim": 40,
     "query_pre_attn_scalar": 28,
@@ -243,6 +250,7 @@ FAMILIES = {
     "glm4": Family("glm4", GLM),
     "chatglm": Family("glm", GLM, republish=republish_as_chatglm),
     "phi3": Family("phi3", PHI),
+    "gemma2": Family("gemma2", GEMMA2),
     "gemma3_text": Family("gemma3_text", GEMMA),
     "gemma3": Family("gemma3_text", GEMMA, wrapper=("gemma3", SIGLIP)),
     "gemma4": Family(
@@ -302,7 +310,9 @@ def write_family(family, folder):
 def reference_model(family, folder):
     import torch
 
-    return _auto_class(family).from_pretrained(_own_folder(family, folder), dtype=torch.float32)
+    # Only this implementation of attention has a soft cap.
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return _auto_class(family).from_pretrained(_own_folder(family, folder), **options)
 
 
 def _own_folder(family, folder):

@@ -29,7 +29,7 @@ from tests.test_identical_bits import Subject
 TOKENS = random_tokens(300)
 CLOSE = 0.002  # The mean error of a log-probability. What remains is the int16 of the KV cache.
 _WRONG_BY = dict.fromkeys(("rope_theta", "rope_ratio", "final_logit_softcapping"), 2)
-_WRONG_BY |= {"swiglu_limit": 2, "sliding_window": 1.05}
+_WRONG_BY |= {"attn_logit_softcapping": 2, "swiglu_limit": 2, "sliding_window": 1.05}
 
 
 @dataclass

@@ -113,6 +113,9 @@ PUBLISHED = {
     "Phi-3-mini-4k-instruct": sizes("phi3", 3072, 8192, 32, 32, 32, 32064, sliding_window=2047),
     "phi-4": sizes("phi3", 5120, 17920, 40, 40, 10, 100352, 16384, rope_theta=250000.0),
     "GLM-4-9B-0414": sizes("glm4", 4096, 13696, 40, 32, 2, 151552, 32768, rms_norm_eps=1e-5),
+    "gemma-2-27b-it": sizes(
+        "gemma2", 4608, 36864, 46, 32, 16, 256000, 8192, head_dim=128, query_pre_attn_scalar=144,
+    ),
     "gemma-3-12b-it": {
         "model_type": "gemma3",
         "text_config": sizes("gemma3_text", 3840, 15360, 48, 16, 8, **GEMMA),

@@ -50,6 +50,7 @@ CASES = FAMILIES | {
     "mistral": changed("mistral", sliding_window=None),
     "qwen2": changed("qwen2", use_sliding_window=False, rope_scaling=YARN | TRAINED),
     "qwen3": changed("qwen3", use_sliding_window=False),
+    "gemma2": changed("gemma2", tie_word_embeddings=True),
     "gemma3": changed("gemma3", **GEMMA3),
     "gemma3_text": changed("gemma3_text", **GEMMA3),
     "glm": changed("glm", head_dim=16, rope_theta=10_000.0, rms_norm_eps=1e-5),

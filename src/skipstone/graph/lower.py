@@ -159,6 +159,7 @@ class _Lowering:
             value_column=qkv.column(len(parts)) if apart else columns.get(v, 0),
             out=Buffer("attention", heads.queries * heads.dim),
             sinks=value.sinks,
+            softcap=value.softcap,
         )
         if q_norm:
             self._emit(ops.HeadNormOp(q_norm, qkv.out, 0, heads.queries))

@@ -158,6 +158,7 @@ class AttentionOp:
     out: Buffer
     _: KW_ONLY
     sinks: g.Tensor | None = None
+    softcap: float = 0.0
 
 
 @dataclass(frozen=True)

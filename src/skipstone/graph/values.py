@@ -206,6 +206,7 @@ class Attention(Value):
     scale: float | None = None  # Of the scores, if it is not 1 / sqrt(dim).
     # For each query head, one more score in the softmax, whose value is zero.
     sinks: Tensor | None = None
+    softcap: float = 0.0  # Unless it is 0, the limit of a `Softcap` on the scaled scores.
 
 
 @dataclass(frozen=True)

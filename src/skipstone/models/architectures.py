@@ -8,6 +8,7 @@ from skipstone.checkpoint.multimodal import is_multimodal, text_config
 from skipstone.errors import ModelError
 from skipstone.graph.values import Graph
 from skipstone.models.chatglm import chatglm
+from skipstone.models.gemma2 import gemma2
 from skipstone.models.gemma3 import gemma3
 from skipstone.models.gemma4 import gemma4, gemma4_unified
 from skipstone.models.glm import glm, glm4
@@ -22,6 +23,7 @@ from skipstone.models.qwen3_moe import qwen3_moe
 
 _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
     "chatglm": chatglm,
+    "gemma2": gemma2,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
     "gemma4_unified_text": gemma4_unified,

@@ -9,6 +9,7 @@ from skipstone.graph.values import Graph, Heads, Linear, Projection, RopeFrequen
 from skipstone.models.rope import read_rope
 
 _MAX_LAYERS = 4096  # The graph is built before any tensor can show a count to be wrong.
+_GELU = "gelu_pytorch_tanh"
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -73,6 +74,7 @@ class GraphBuilder:
         first_position: int = 0,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        softcap: float = 0.0,
     ) -> Value:
         """Wo Attention(RoPE(Wq n), RoPE(Wk n), Wv n). The defaults are Llama's."""
         name, heads, rope = f"{layer}.self_attn", self.heads, rope or self.rope
@@ -84,7 +86,7 @@ class GraphBuilder:
             q = self.norm(q, f"{name}.q_norm", heads.dim)
             k = self.norm(k, f"{name}.k_norm", heads.dim)
         q, k = g.Rope(q, rope), g.Rope(k, rope)
-        attended = g.Attention(q, k, v, heads, window, first_position, scale, sinks)
+        attended = g.Attention(q, k, v, heads, window, first_position, scale, sinks, softcap)
         out = out or projection(f"{name}.o_proj", heads.queries * heads.dim, self.hidden, biased)
         return Linear(attended, out)
 
@@ -104,6 +106,8 @@ class GraphBuilder:
 
     def act(self, x: Value) -> Value:
         if self._gelu:
+            if self.config.text("hidden_activation", _GELU) != _GELU:
+                raise self.config.error("hidden_activation", f"must be {_GELU}")
             return g.Gelu(x)
         if self.config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise self.config.error("hidden_act", "must be silu")
@@ -117,7 +121,11 @@ class GraphBuilder:
             raise self.config.error("layer_types", rule)
         return [self.config.size("sliding_window") if kind == SLIDING else 0 for kind in kinds]
 
-    def graph(self, states: Sequence[Value], softcap: float | None = None) -> Graph:
+    def softcap(self, key: str) -> float:
+        """The limit that the config gives, or 0 for none."""
+        return self.config.number(key) if key in self.config else 0.0
+
+    def graph(self, states: Sequence[Value], softcap: float = 0.0) -> Graph:
         """Ends the model with logits = Whead Norm(x)."""
         tied = self.config.flag("tie_word_embeddings", False)
         head = self.embedding if tied else Tensor("lm_head.weight", self.embedding.shape)

@@ -53,5 +53,3 @@ def _check(config: Config) -> None:
             raise config.error(key, "must be null, as it is in Gemma 3")
     if config.flag("use_bidirectional_attention", False):
         raise config.error("use_bidirectional_attention", "must be false for a model that writes")
-    if config.text("hidden_activation", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
-        raise config.error("hidden_activation", "must be gelu_pytorch_tanh")

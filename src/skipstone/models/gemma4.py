@@ -30,7 +30,8 @@ _ROPES = {
 
 def gemma4(config: Config, max_model_len: int | None) -> Graph:
     config = config.with_defaults(**_DEFAULTS)
-    _check(config)
+    if config.text("use_bidirectional_attention", "vision") != "vision":
+        raise config.error("use_bidirectional_attention", "must be null or vision")
     b = _builder(config, SLIDING, max_model_len)
     # The last layer is global, whatever the config says.
     windows = [*b.windows([(i + 1) % 6 > 0 for i in range(b.layers)])[:-1], 0]
@@ -62,8 +63,7 @@ def gemma4(config: Config, max_model_len: int | None) -> Graph:
             update = linear(gated, f"{layer}.per_layer_projection", width, b.hidden)
             x = x + b.norm(update, f"{layer}.post_per_layer_input_norm")
         states.append(x := g.Scale(x, Tensor(f"{layer}.layer_scalar", (1,))))
-    key = "final_logit_softcapping"
-    return b.graph(states, config.number(key) if key in config else None)
+    return b.graph(states, b.softcap("final_logit_softcapping"))
 
 
 def gemma4_unified(config: Config, max_model_len: int | None) -> Graph:
@@ -151,10 +151,3 @@ def _builder(config: Config, kind: str, max_model_len: int | None) -> GraphBuild
         rope = rope.replaced(partial_rotary_factor=None)  # As in transformers.
     own = config.replaced(rope_parameters=rope, rope_scaling=None, partial_rotary_factor=None)
     return GraphBuilder(own, max_model_len, gelu=True)
-
-
-def _check(config: Config) -> None:
-    if config.text("use_bidirectional_attention", "vision") != "vision":
-        raise config.error("use_bidirectional_attention", "must be null or vision")
-    if config.text("hidden_activation", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
-        raise config.error("hidden_activation", "must be gelu_pytorch_tanh")

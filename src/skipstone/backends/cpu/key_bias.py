@@ -29,6 +29,8 @@ def centred_key_biases(model: CpuModel) -> dict[int, list[float]]:
         if (bias := model.arrays.get(part_name(linear, "bias"))) is None:
             continue
         op, heads = store.attention, store.attention.heads
+        if op.softcap:  # It needs whole scores.
+            continue
         queries = bias[: heads.queries * heads.dim].reshape(heads.kv, -1, heads.dim)
         keys = bias[op.key_column :][: heads.kv * heads.dim].reshape(heads.kv, 1, heads.dim)
         # Rounded to integers, so that every machine sums them alike and makes the same choice.

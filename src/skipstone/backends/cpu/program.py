@@ -36,7 +36,9 @@ def compile_ops(
     def attention(op: ops.AttentionOp) -> tuple[_core.Attention, int, int]:
         columns, mask = (op.key_column, op.value_column), (op.window, op.first_position)
         vectors = numbers(op.sinks), key_biases.get(op.layer, [])
-        layer = _core.Attention(op.layer, op.heads.queries, op.scale, *columns, *mask, *vectors)
+        layer = _core.Attention(
+            op.layer, op.heads.queries, op.scale, *columns, *mask, *vectors, softcap=op.softcap
+        )
         return layer, rope(op.rope), buffer(op.qkv)
 
     for op_id, op in enumerate(listed):  # An adapter knows an op by its place in the list.

@@ -10,7 +10,7 @@ from skipstone.checkpoint.gguf.sizes import FULL, LINEAR, SLIDING, Json, Sizes, 
 from skipstone.errors import ModelError
 
 FORMAT_KEY, FORMAT = "weights_format", "gguf"
-_GEMMA3_27B_LAYERS = 62
+_GEMMA2_27B_LAYERS, _GEMMA3_27B_LAYERS = 46, 62
 _MAX_VALUE_HEADS = 1024  # Qwen3.5 has at most 64.
 _STILL = 1e20  # A frequency with at least this divisor is meant to be 0.
 _NOT_MODELS = {
@@ -85,6 +85,16 @@ def _phi3(f: Sizes) -> Json:
     return f.common("phi3", share=1) | {"sliding_window": f.window()}
 
 
+def _gemma2(f: Sizes) -> Json:
+    # No file holds the scale of the queries. It differs only in the largest model.
+    scalar = f.hidden // f.heads if f.layers == _GEMMA2_27B_LAYERS else f.head_dim
+    config = f.common("gemma2") | {"query_pre_attn_scalar": scalar}
+    caps = ("attn_logit_softcapping", "final_logit_softcapping")
+    # What early files leave out has the published models' values, which are the defaults.
+    config |= {key: f.settings.number(key) for key in caps if key in f.settings}
+    return config | (f.windows(2) if f.window() else {})
+
+
 def _gemma3(f: Sizes) -> Json:
     if f.settings.get("final_logit_softcapping"):
         raise f.settings.unsupported("is a Gemma 3 that caps its logits")
@@ -155,6 +165,7 @@ def _gpt_oss(f: Sizes) -> Json:
 # By the file's general.architecture.
 _FAMILIES: dict[str, Callable[[Sizes], Json]] = {
     "chatglm": lambda f: _glm(f, "glm"),
+    "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "glm4": lambda f: _glm(f, "glm4"),

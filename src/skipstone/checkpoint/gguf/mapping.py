@@ -14,7 +14,7 @@ from skipstone.errors import ModelError
 _LAYER = re.compile(r"blk\.(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
 _OLLAMA_HEAD_LAYER = "mtp.layers.0."
 _INTERLEAVED_ROPE = ("llama", "ministral3")
-_NORMS_PLUS_ONE = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
+_NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 class Stored(NamedTuple):

@@ -44,13 +44,18 @@ _QWEN3_ATTENTION = _ATTENTION | _modules(_NORMS | _QK_NORMS)
 _QWEN3 = _QWEN3_ATTENTION | _modules(_MLP)
 _MOE = _modules(_EXPERTS | {"ffn_gate_inp": "mlp.gate"})
 _GLM = _modules(_QKV, "weight bias") | _modules(_OUT | _NORMS | _FUSED_MLP)
-_GEMMA3 = _QWEN3 | _modules(
-    {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    }
+_GEMMA2 = (
+    _ATTENTION
+    | _modules(_MLP | _FIRST_NORM)
+    | _modules(
+        {
+            "post_attention_norm": "post_attention_layernorm",
+            "ffn_norm": "pre_feedforward_layernorm",
+            "post_ffw_norm": "post_feedforward_layernorm",
+        }
+    )
 )
+_GEMMA3 = _GEMMA2 | _modules(_QK_NORMS)
 _GEMMA4 = (
     _GEMMA3
     | _modules({key: name.removeprefix("mlp.") for key, name in _EXPERTS.items()})
@@ -97,6 +102,7 @@ _SHARED_EXPERT = _modules(
 
 # By model_type: the tensors of a layer, less `blk.N.` and `model.layers.N.`.
 LAYERS = {
+    "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA3,
     "gemma4_text": _GEMMA4,
     "glm": _GLM,
