@@ -46,6 +46,7 @@ def test_a_gguf_file_drafts_for_another(file, tmp_path):
     assert generate(file, str(drafter)).choices == generate(file, "off").choices
 
 
+@pytest.mark.slow
 def test_a_drafter_is_trained_on_its_own_codes(file, tmp_path):
     from tests.train.runs import run, write_prompts
 
