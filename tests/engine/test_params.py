@@ -167,8 +167,12 @@ def test_a_models_stop_strings_end_free_text_unless_the_request_has_its_own():
     assert check(config=config, stop="x").params.stop == ("x",)
     assert check(config=config, ignore_eos=True).params.stop == ()
     assert check(config=config, constraint=Constraint(regex="###")).params.stop == ()
-    with pytest.raises(ModelError, match="stop_strings"):
-        check(config={"stop_strings": [5]})
+
+
+@pytest.mark.parametrize("bad", [5, "", None, pytest.param("x" * 100_000, id="long")])
+def test_a_stop_string_that_cannot_be_used_does_not_stop_the_model(caplog, bad):
+    assert check(config={"stop_strings": [bad, "###"]}).params.stop == ("###",)
+    assert "Ignoring 1 of the model's stop_strings" in caplog.text
 
 
 def test_a_stop_string_that_is_a_special_token_becomes_an_end_token():

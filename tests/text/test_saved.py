@@ -1,6 +1,7 @@
 """Tokenizers as fine-tuners save them, against transformers and SentencePiece."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -75,10 +76,16 @@ def test_a_declared_token_keeps_its_id_past_a_gap_or_in_a_spare_token_s_place(tm
 
 
 @pytest.mark.parametrize("listed", [[1], {"x": {"content": "a"}}, {"1": "a"}, declare(far=10**8)])
-def test_a_wrong_list_of_added_tokens_is_named(tmp_path, listed):
+def test_a_wrong_list_of_added_tokens_is_named_and_tokenizer_json_needs_none(
+    tmp_path, caplog, listed
+):
+    cause = r"does not pair each added token|the id 100000000"
+    write_merges(tmp_path, "GPT2Tokenizer", added_tokens_decoder=listed)
+    with pytest.raises(ModelError, match=cause):
+        Tokenizer.load(tmp_path)
     write_tokenizer(tmp_path)
-    with pytest.raises(ModelError, match=r"does not pair each added token|the id 100000000"):
-        Tokenizer.load(edit_config(tmp_path, added_tokens_decoder=listed))
+    assert Tokenizer.load(edit_config(tmp_path, added_tokens_decoder=listed)).vocab_size == SIZE
+    assert re.search(cause, caplog.text)
 
 
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer"])

@@ -1,5 +1,6 @@
 """Validates a request and fills in its defaults, so that the step loop can trust it."""
 
+import logging
 import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Set
@@ -61,9 +62,6 @@ class GenerationDefaults:
             }
             if config.get("top_k") is not None:
                 fields["top_k"] = _integer("top_k", config["top_k"], -1)
-            if stops := config.get("stop_strings"):
-                stops = [stops] if isinstance(stops, str) else stops
-                fields["stop"] = _strings("stop_strings", stops, MAX_STOPS, MAX_STOP_CHARS)
             ids = frozenset(_integer("eos_token_id", id_) for id_ in ends if id_ is not None)
         except RequestError as error:
             raise ModelError(
@@ -73,7 +71,7 @@ class GenerationDefaults:
             ) from None
         if config.get("do_sample") is False:
             fields["temperature"] = 0.0
-        return cls(**fields, eos_token_ids=ids)
+        return cls(**fields, stop=_usable_stops(config.get("stop_strings")), eos_token_ids=ids)
 
     def with_stop_tokens(self, special_tokens: Mapping[int, str]) -> Self:
         """A stop string that is a special token ends the reply as one, since it adds no text."""
@@ -121,6 +119,16 @@ def check_request(
 
 def all_stop_token_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
     return frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
+
+
+def _usable_stops(listed: object) -> tuple[str, ...]:
+    """Those of a model's `stop_strings` that a request could have. It still runs without others."""
+    stops = listed if isinstance(listed, list) else [listed] * bool(listed)
+    usable = [stop for stop in stops if isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARS]
+    if left_out := len(stops) - len(usable := usable[:MAX_STOPS]):
+        message = "Ignoring %d of the model's stop_strings. Up to %d apply, of 1 to %d characters."
+        logging.getLogger("skipstone").warning(message, left_out, MAX_STOPS, MAX_STOP_CHARS)
+    return tuple(usable)
 
 
 def _check_embedded(request: Request, tokenizer: Tokenizer, vocab_size: int) -> None:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,7 +49,13 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
             saved, named = _convert(file, config)
             core = Tokenizer.from_str(json.dumps(saved))
             config |= {name: text for name, text in named.items() if not config.get(name)}
-        return with_declared_tokens(core, config, folder), config
+        try:
+            return with_declared_tokens(core, config, folder), config
+        except ModelError as error:
+            if file.name != files.TOKENIZER:  # The other forms have no added tokens of their own.
+                raise
+            logging.getLogger("skipstone").warning("Using only the tokens of %s. %s", file, error)
+            return core, config
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
