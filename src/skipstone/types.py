@@ -155,6 +155,11 @@ class ReplyMarkers:
     # for which the tokenizer has no token.
     end_ids: frozenset[int] = frozenset()
     end_text: str = ""
+    # Tokens that close only a part of the reply, and so never end it, even if a config says so.
+    inner_ids: frozenset[int] = frozenset()
+
+    def all_end_ids(self, eos_token_ids: frozenset[int]) -> frozenset[int]:
+        return (eos_token_ids | self.end_ids) - self.inner_ids
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,11 @@
 """A chat stops at its template's end of turn, although no config names it."""
 
 import json
+from functools import partial
 
 import pytest
 
-from tests.chat.families import builder, serve_family, tokenizer_with
+from tests.chat.families import HARMONY, HARMONY_TOKENS, builder, serve_family, tokenizer_with
 from tests.frontend.test_constraints import as_format, having
 from tests.server.harness import user
 from tests.tiny import CHAT_TEMPLATE
@@ -54,3 +55,12 @@ def test_which_token_ends_a_turn(turn, ending, expected):
     tokenizer = tokenizer_with(["<|end|>", "<|user|>", "<|assistant|>", "</think>", "\n"])
     ends = builder(f"{{% for m in messages %}}{turn}{{% endfor %}}{ending}", tokenizer).ends
     assert ({tokenizer.added_tokens[id_] for id_ in ends.ids}, ends.text) == (expected, "")
+
+
+def test_the_end_of_gpt_oss_s_reasoning_ends_no_chat_although_a_config_lists_it(serve_fake):
+    config = {"eos_token_id": tokenizer_with(HARMONY_TOKENS).encode("<|end|><|return|>")}
+    server = serve_family(partial(serve_fake, generation_config=config), HARMONY, HARMONY_TOKENS)
+    answer = "<|start|>assistant<|channel|>final<|message|>12<|return|>"
+    server.replies = [f"<|channel|>analysis<|message|>Hm.<|end|>{answer}"]
+    assert server.ask(messages=user("Hi")).text == "12"
+    assert server.ask("Hi", max_tokens=99).text == "analysisHm."

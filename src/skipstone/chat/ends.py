@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from skipstone.chat.formats import ANALYSIS, CALL_FORMATS, REASONING_FORMATS
-from skipstone.chat.formats.harmony import Harmony
+from skipstone.chat.formats.harmony import END, Harmony
 from skipstone.chat.history import Message
 from skipstone.chat.renderer import ChatRenderer
 from skipstone.chat.rules import PROBE_QUESTION
@@ -21,6 +21,7 @@ _MARKER = re.compile(r"<\|[^<>|\s]+\|>")
 class TurnEnds(NamedTuple):
     ids: frozenset[int] = frozenset()
     text: str = ""  # A marker for which the tokenizer has no token, so the model spells it out.
+    inner_ids: frozenset[int] = frozenset()  # As in `ReplyMarkers`.
 
 
 def turn_ends(renderer: ChatRenderer, tokenizer: Tokenizer) -> TurnEnds:
@@ -29,13 +30,15 @@ def turn_ends(renderer: ChatRenderer, tokenizer: Tokenizer) -> TurnEnds:
     except ModelError:  # A damaged template for tools need not stop the chats that have none.
         call_format = CALL_FORMATS["hermes"]
     ids = {text: id_ for id_, text in tokenizer.added_tokens.items() if text.strip()}
-    end = "" if isinstance(call_format, Harmony) else _end_of_turn(renderer, ids)
+    is_harmony = isinstance(call_format, Harmony)
+    end = "" if is_harmony else _end_of_turn(renderer, ids)
     # Phi's turns do end with the token that closes harmony's analysis.
     reasoning = (each for each in REASONING_FORMATS.values() if each and each != ANALYSIS)
     if end in {call_format.opening, *call_format.markers}.union(*reasoning):
         end = ""
     found = frozenset(ids[each] for each in (end, *call_format.ends) if each in ids)
-    return TurnEnds(found, "" if end in ids else end)
+    inner = frozenset([ids[END]] if is_harmony and END in ids else ())
+    return TurnEnds(found, "" if end in ids else end, inner)
 
 
 def _end_of_turn(renderer: ChatRenderer, tokens: Collection[str]) -> str:

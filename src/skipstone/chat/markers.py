@@ -38,7 +38,13 @@ def reply_markers(
         thinking = None
     else:
         thinking = _thinking(reply_format, budget, tokenizer)
-    return ReplyMarkers(shown_ids=shown, thinking=thinking, end_ids=ends.ids, end_text=ends.text)
+    return ReplyMarkers(
+        shown_ids=shown,
+        thinking=thinking,
+        end_ids=ends.ids,
+        end_text=ends.text,
+        inner_ids=ends.inner_ids,
+    )
 
 
 def _thinking(

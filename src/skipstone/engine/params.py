@@ -12,7 +12,7 @@ from typing import Any, Self
 from skipstone.engine.masks import encode_bad_words
 from skipstone.errors import ModelError, RequestError
 from skipstone.text.tokenizer import PromptTooLongError, Tokenizer
-from skipstone.types import Constraint, Request, SamplingParams, Steps
+from skipstone.types import Constraint, ReplyMarkers, Request, SamplingParams, Steps
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -101,7 +101,7 @@ def check_request(
     params = SamplingParams(**lengths, **sampling | search, **output)
     runs = encode_bad_words(params.bad_words, tokenizer)
     banned = tuple(run for run in runs if max(run) < vocab_size)
-    ends = defaults.eos_token_ids.union(request.markers.end_ids if request.markers else ())
+    ends = (request.markers or ReplyMarkers()).all_end_ids(defaults.eos_token_ids)
     _check_a_token_is_left(params, banned, ends, vocab_size)
     salt = request.cache_salt
     if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):

@@ -44,7 +44,7 @@ class RequestState:
         self.markers = request.markers or ReplyMarkers()
         self.tokenizer, self.continuations = continuations.tokenizer, continuations
         self.vocab_size = vocab_size
-        eos_token_ids |= self.markers.end_ids
+        eos_token_ids = self.markers.all_end_ids(eos_token_ids)
         self.eos_token_ids = frozenset(token for token in eos_token_ids if token < vocab_size)
         self.stop_token_ids = all_stop_token_ids(params, eos_token_ids)  # With the end tokens.
         self.bad_words = BadWords(request.banned) if request.banned else None

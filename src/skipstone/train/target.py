@@ -30,7 +30,8 @@ class TargetModel:
         defaults = GenerationDefaults.from_config(
             self.checkpoint.generation_config, self.tokenizer.eos_token_id
         )
-        self.eos_token_ids = defaults.eos_token_ids | self.chat.ends.ids
+        ends = self.chat.ends
+        self.eos_token_ids = (defaults.eos_token_ids | ends.ids) - ends.inner_ids
         self.plan = make_plan(build_graph(self.checkpoint.config))
         self.vocab_size, self.hidden_size = self.plan.embedding.shape
         self.num_layers = self.plan.output.id
