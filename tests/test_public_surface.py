@@ -142,6 +142,8 @@ PEER_FLAGS = (
     f"--uvicorn-log-level={LOG_LEVELS} --default-seed --cb-max-batch-tokens --chat-template-kwargs "
     "--model --revision --tokenizer --tensor-parallel-size{1} -tp{1} "
     "--pipeline-parallel-size{1} -pp{1} --dtype{auto,bfloat16,float16,half,float32,float} "
+    "--tokenizer-mode{auto,hf,mistral} --config-format{auto,hf,mistral} "
+    "--load-format{auto,safetensors,gguf,mistral} "
     "--kv-cache-memory-bytes --cb-num-blocks --cb-block-size --cb-max-memory-percent "
     "--speculative-config --attn-implementation --block-size --gpu-memory-utilization --swap-space"
 )

@@ -129,6 +129,7 @@ KINDS = {
     "speech model": configured(architectures=["WhisperModel"], model_type="whisper"),
     "image model": configured(architectures=["CLIPModel"], model_type="clip"),
     "diffusion pipeline": holding_only("model_index.json", "unet/model.safetensors"),
+    "Mistral's or Meta's own layout": holding_only("params.json", "consolidated.safetensors"),
     "ONNX's format": holding_only("config.json", "tokenizer.json", "model.onnx"),
 }
 

@@ -53,6 +53,7 @@ def test_a_vllm_command_line_works(start, caplog):
         "o/m --dtype bfloat16 --max_model_len=8K --served-model-name a_b c --api-key k -tp 1 "
         "--max-num-seqs 4 --max_num_batched_tokens 2k --no-enable-prefix-caching --seed 7 "
         "--gpu-memory-utilization 0.9 --enforce-eager --trust_remote_code --tokenizer o/m "
+        "--tokenizer_mode mistral --config_format mistral --load_format mistral "
         "--enable-auto-tool-choice --tool-call-parser hermes --allowed-origins '[\"*\"]' "
         "--chat-template '{{ mood }}!' --default-chat-template-kwargs '{\"mood\": \"calm\"}'"
     )
@@ -119,6 +120,7 @@ def test_a_revision_is_loaded_under_the_plain_name(start):
         ("o/m --quantization bitsandbytes", "--quantization"),
         ("o/m --enable-sleep-mode", "--enable-sleep-mode"),
         ("o/m --tokenizer o/other", "--tokenizer"),
+        ("o/m --load-format dummy", "--load-format"),
         ("o/m --model o/other", "--model"),
         ("--served-model-name x o/m", "MODEL"),
         ("o/m --api-key ''", "API key"),

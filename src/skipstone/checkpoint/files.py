@@ -109,6 +109,11 @@ def missing_file_error(model: str, wanted: str, present: Collection[str]) -> Mod
         remedy = (
             "It has an adapter's config, so it needs the adapter_model.safetensors that PEFT saves."
         )
+    elif "params.json" in present:
+        remedy = (
+            "It is only in Mistral's or Meta's own layout (params.json). Name a copy in the "
+            "Hugging Face layout, or a GGUF file of it."
+        )
     elif foreign := foreign_files_error(model, present):
         return foreign
     elif ".safetensors" not in suffixes and ".gguf" in suffixes:

@@ -8,6 +8,7 @@ import logging
 
 from skipstone.cli.options.common import byte_size, float_or_nan, positive_int
 from skipstone.cli.options.server import json_object
+from skipstone.compat.file_formats import FILE_FORMATS
 from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.errors import ConfigError
 
@@ -51,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add("--revision", help="the same as MODEL@REVISION")
     add("--tokenizer", metavar="MODEL", help="only the model's own")
+    for name, choices in FILE_FORMATS.items():
+        add(f"--{name.replace('_', '-')}", choices=choices, help="the model's files decide")
     add("--dtype", choices=_DTYPES, help="float32 is --quantization none; others change nothing")
     add("--tensor-parallel-size", "-tp", choices=("1",), help="one engine uses every thread")
     add("--pipeline-parallel-size", "-pp", choices=("1",), help="likewise")

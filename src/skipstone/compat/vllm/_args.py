@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from skipstone.checkpoint.hub.names import at_revision
+from skipstone.compat.file_formats import FILE_FORMATS
 from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.compat.vllm._refusals import StrictFields
 from skipstone.errors import ConfigError
@@ -34,8 +35,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "enable_chunked_prefill": (True, None),
     "enable_log_requests": (False,),
     "skip_tokenizer_init": (False,),
-    "tokenizer_mode": ("auto", "hf"),
-    "load_format": ("auto", "safetensors", "gguf"),
+    **FILE_FORMATS,
     "kv_cache_dtype": ("auto", "int8"),
     "task": ("generate", "auto"),
     "runner": ("generate", "auto"),
@@ -85,6 +85,7 @@ class EngineArgs(StrictFields):
     enable_log_requests: bool = False
     skip_tokenizer_init: bool = False
     tokenizer_mode: str = "auto"
+    config_format: str = "auto"
     load_format: str = "auto"
     kv_cache_dtype: str = "auto"
     task: str = "auto"
