@@ -152,6 +152,25 @@ def test_own_files_and_ollamas_lose_only_what_was_made_from_them(
     assert cli("rm", "ollama:tiny")[1].startswith("There is nothing to remove")
 
 
+def test_two_names_of_one_blob_are_packed_once_and_the_last_takes_the_weights(
+    cli, listed, gguf_files, ollama_store, tmp_path
+):
+    for tag, layers in {"a": {}, "b": {"system": "Be brief."}}.items():
+        path = f"registry.ollama.ai/library/tiny/{tag}"
+        ollama_store.add(path, model=gguf_files / "tiny-Q4_0.gguf", **layers)
+        assert answer(f"ollama:tiny:{tag}")
+    [packed] = tmp_path.glob("packed/*.safetensors")
+    assert [entry["packed_bytes"] > packed.stat().st_size for entry in listed().values()] == [
+        True,
+        True,
+    ]
+    assert cli("rm", "--dry-run", "ollama:tiny:a", "ollama:tiny:b")[1].count("packed weights") == 1
+    assert "shared with ollama:tiny:b" in cli("rm", "ollama:tiny:a")[1]
+    assert packed.exists()
+    assert "packed weights" in cli("rm", "ollama:tiny:b")[1]
+    assert files_in(tmp_path / "packed") == set()
+
+
 def test_what_outlived_its_model_can_be_removed_by_its_listed_name(
     cli, listed, gguf_files, ollama_store, tiny_model, tmp_path
 ):

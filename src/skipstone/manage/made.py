@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skipstone.checkpoint.derived import Marker, derived_folders, read_marker
@@ -24,6 +24,7 @@ class Made:
     nbytes: int
     model: str  # The name of the model that it was made from, or its own path if that is unknown.
     origin: Path | None  # That model's folder, or its first file.
+    users: frozenset[str] = frozenset()  # For a GGUF file's packed weights: every name in use.
 
     @property
     def notes(self) -> list[Path]:
@@ -33,7 +34,15 @@ class Made:
 
 
 def made_files() -> list[Made]:
-    return [*_packed(), *_derived()]
+    """Packed weights that several models share come once for each."""
+    derived, made = list(_derived()), []
+    for packed in _packed():
+        # Those of a GGUF file name only that. Each of its names has a derived folder.
+        names = [each.model for each in derived if str(each.origin) == packed.model]
+        is_file = packed.origin and not os.path.isdir(packed.origin)  # noqa: PTH112
+        users = frozenset(names if is_file else ())
+        made += [replace(packed, model=name, users=users) for name in sorted(users)] or [packed]
+    return made + derived
 
 
 def _packed() -> Iterator[Made]:

@@ -101,10 +101,15 @@ def remove(names: Sequence[str], *, dry_run: bool = False) -> Removal:
 
 def plan_removal(models: Sequence[StoredModel]) -> Removal:
     removal = Removal()
-    for model in models:
-        for made in model.made:
+    all_made = [made for model in models for made in model.made]
+    names = {made.model for made in all_made}
+    for made in {made.path: made for made in all_made}.values():
+        if others := sorted(made.users - names):
+            removal.left.append(Item(f"shared with {', '.join(others)}", made.path, made.nbytes))
+        else:
             removal.removed.append(Item(made.what, made.path, made.nbytes))
             removal.unlink += [made.path, *made.notes]
+    for model in models:
         if model.source != "hub" and model.files:
             why = "Ollama's, which `ollama rm` removes" if model.source == "ollama" else "your own"
             removal.left.append(Item(why, model.path or model.files[0], model.file_bytes))

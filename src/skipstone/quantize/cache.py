@@ -23,6 +23,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from skipstone.checkpoint.gguf.source import GgufSource
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.quantize.layout import Arrays, Layout
 from skipstone.storage.atomic import PARTIAL, atomic_path
@@ -39,16 +41,16 @@ _ORPHAN_GRACE_S = 7 * 24 * 3600
 
 
 class PackedFile:
-    """One model folder's packed weights in one format. A changed checkpoint replaces them."""
+    """One model's packed weights in one format. A changed checkpoint replaces them."""
 
     def __init__(self, layout: Layout, calibrated_on: Layout | None = None) -> None:
         """An EAGLE head's bytes also depend on the target that it is `calibrated_on`."""
         self._layout = layout
         self._mapped: tuple[mmap.mmap, int] | None = None  # With the file's modification time.
-        folder, fingerprint = layout.checkpoint.folder.resolve(), layout.checkpoint.fingerprint
-        key = os.fsencode(folder)
+        origin, fingerprint = _origin(layout.checkpoint), layout.checkpoint.fingerprint
+        key = os.fsencode(origin)
         if target := calibrated_on:
-            key += os.fsencode(f"\0{target.checkpoint.folder.resolve()}\0{target.quantization}")
+            key += os.fsencode(f"\0{_origin(target.checkpoint)}\0{target.quantization}")
             key += target.plan.kv_cache_dtype.encode()
             # With LongRoPE, the target's frequencies depend on max_model_len.
             state = (fingerprint, target.checkpoint.fingerprint, target.plan.attention_ops[0].rope)
@@ -58,7 +60,7 @@ class PackedFile:
         self._header = encode_header(layout.specs, metadata, alignment=64)
         self._tables = _locate_tables(layout, len(self._header))
         # A Hub download lies in models--owner--name/snapshots/revision.
-        name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+        name = origin.parent.parent.name if origin.parent.name == "snapshots" else origin.name
         label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
         label += "-mtp" if layout.plan.head.from_target else ""  # It shares the model's folder.
         digest = hashlib.sha256(key).hexdigest()[:_HASH_DIGITS]
@@ -136,11 +138,17 @@ class PackedFile:
                 with self.path.open("rb") as written:
                     extent = self._tables.start, len(self._tables)
                     os.posix_fadvise(written.fileno(), *extent, os.POSIX_FADV_DONTNEED)
-            source = os.fsencode(self._layout.checkpoint.folder.resolve())
+            source = os.fsencode(_origin(self._layout.checkpoint))
             self.path.with_suffix(".source").write_bytes(source)
             if arrays := self._map():
                 return arrays
         raise OSError("the file changed as it was written")
+
+
+def _origin(checkpoint: Checkpoint) -> Path:
+    """The model's folder, or its GGUF file, which several of Ollama's names may share."""
+    tensors = checkpoint.tensors
+    return tensors.files[0] if isinstance(tensors, GgufSource) else checkpoint.folder.resolve()
 
 
 def _locate_tables(layout: Layout, offset: int) -> range:
@@ -169,7 +177,7 @@ def _advise(mapped: mmap.mmap, tables: range) -> None:
 
 
 def _remove_orphans(cache: Path) -> None:
-    """Remove packed files that have long been unread, and whose model's folder is gone."""
+    """Remove packed files that have long been unread, and whose model is gone."""
     # The folder may be one that also holds the user's files.
     for note in cache.glob(f"*-{'[0-9a-f]' * _HASH_DIGITS}-*.source"):
         packed = note.with_suffix(".safetensors")
