@@ -25,7 +25,7 @@ FIELDS = {
     "distributed_executor_backend=None "
     "enable_chunked_prefill=None enable_log_requests=False "
     "skip_tokenizer_init=False "
-    "tokenizer_mode=auto load_format=auto kv_cache_dtype=auto "
+    "tokenizer_mode=auto config_format=auto load_format=auto kv_cache_dtype=auto "
     "task=auto runner=auto cpu_offload_gb=0 "
     "gpu_memory_utilization=0.9 swap_space=4 "
     "enforce_eager=False fully_sharded_loras=False lora_dtype=auto lora_extra_vocab_size=256 "

@@ -20,7 +20,9 @@ def with_specials(*texts):
     return Tokenizer(core, {"eos_token": "<|end|>"})
 
 
-def fake_model(*, template=TEMPLATE, limits=None, tokenizer=None, **options):
+def fake_model(
+    *, template=TEMPLATE, limits=None, tokenizer=None, generation_config=None, **options
+):
     tokenizer = tokenizer or byte_tokenizer()
     options.setdefault("vocab_size", tokenizer.vocab_size)
     backend = FakeBackend(**options)
@@ -29,6 +31,7 @@ def fake_model(*, template=TEMPLATE, limits=None, tokenizer=None, **options):
         backend,
         tokenizer,
         template=template and ChatTemplate({"default": template}, {}),
+        generation_config=generation_config,
         limits=limits,
     )
     return model, backend

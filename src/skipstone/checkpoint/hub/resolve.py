@@ -214,7 +214,7 @@ def _merge(base: Path, adapter: AdapterFiles) -> Path:
 
 
 def _gguf_name(path: Path) -> str:
-    """One name for a file however it was reached, since each name has its own packed weights."""
+    """One name for a file however it was reached, since each name has its own derived folder."""
     path = path.parent.resolve() / path.name
     first = path.with_name(shard_names(path.name)[0])
     if (name := cache.name_in_cache(first)) and name.label:
