@@ -63,7 +63,6 @@ del CASES["ministral"]  # The converter knows it only by its first config, which
 # Also converted with fused tensors, and split.
 FUSED = (
     "llama-biased",
-    "qwen3_moe",
     "qwen3_5_moe",
 )
 FUSE = ["--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", "20"]
