@@ -12,6 +12,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from skipstone.cache.store import WindowStats
 from skipstone.engine.events import EngineStats
 from skipstone.server.metrics.totals import BUCKETS_S, ModelMetrics
 
@@ -24,9 +25,12 @@ _GAUGES = {
     "skipstone:kv_cache_pages_used": "Pages that live requests hold.",
     "skipstone:kv_cache_pages_cached": "Pages that only the prefix cache holds.",
     "skipstone:kv_cache_pages_free": "Pages that nothing holds.",
-    "skipstone:kv_cache_window_pages_used": "Sliding layers' pages that live requests hold.",
-    "skipstone:kv_cache_window_pages_cached": "Those that only the prefix cache holds.",
-    "skipstone:kv_cache_window_pages_free": "Those that nothing holds.",
+}
+# By their fields in `WindowStats`. They are left out unless a model has window pages.
+_WINDOW_GAUGES = {
+    "pages_used": "Sliding layers' pages that live requests hold.",
+    "pages_cached": "Sliding layers' pages that only the prefix cache holds.",
+    "pages_free": "Sliding layers' pages that nothing holds.",
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts, cached ones included.",
@@ -77,6 +81,7 @@ class Exposition(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._engine_state()
+        yield from self._windows()
         yield from self._engine_counters()
         yield from self._disk()
         yield from self._counters()
@@ -85,12 +90,21 @@ class Exposition(Collector):
     def _engine_state(self) -> Iterator[Metric]:
         gauges = [GaugeMetricFamily(name, text, labels=_MODEL) for name, text in _GAUGES.items()]
         for model, stats in self._engines.items():
-            values = [stats.running, stats.waiting, stats.kv_cache_usage]
-            for pool in (stats, stats.windows):
-                values += (pool.pages_used, pool.pages_cached, pool.pages_free)
+            pages = (stats.pages_used, stats.pages_cached, stats.pages_free)
+            values = (stats.running, stats.waiting, stats.kv_cache_usage, *pages)
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([model], value)
         yield from gauges
+
+    def _windows(self) -> Iterator[Metric]:
+        pools = {
+            model: s.windows for model, s in self._engines.items() if s.windows != WindowStats()
+        }
+        for field, text in _WINDOW_GAUGES.items() if pools else ():
+            gauge = GaugeMetricFamily(f"skipstone:kv_cache_window_{field}", text, labels=_MODEL)
+            for model, pool in pools.items():
+                gauge.add_metric([model], getattr(pool, field))
+            yield gauge
 
     def _engine_counters(self) -> Iterator[Metric]:
         for name, (field, text) in _ENGINE_COUNTERS.items():
