@@ -21,7 +21,7 @@ from skipstone.quantize import lookup_table
 from skipstone.quantize.layout import Layout
 from skipstone.quantize.scratch import spill_arrays
 from tests.backends.cpu.harness import load, native_logits, new_state, random_tokens
-from tests.quantize.block_models import OWN_CODES, block_tensors, write_block_model
+from tests.quantize.block_models import block_tensors, write_block_model
 from tests.quantize.conftest import quantize
 
 TABLE = "model.language_model.embed_tokens_per_layer.weight"
@@ -62,6 +62,7 @@ def test_the_table_is_packed_in_chunks_that_change_no_bit(
     assert set(counts) == {64, ROWS % 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "kind"), [("q4", "q6"), ("q6", "q8"), ("q8", "q8")])
 def test_a_quantized_folder_holds_the_table_as_one_matrix(
     copy, rows_read, tmp_path, quantization, kind
@@ -75,7 +76,7 @@ def test_a_quantized_folder_holds_the_table_as_one_matrix(
     assert 0 < error < {"q6": 0.04, "q8": 0.015}[kind]
 
 
-@pytest.mark.parametrize("kind", OWN_CODES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS"])
 @pytest.mark.parametrize(
     ("stored", "name", "pieces"),
     [("blk.0.ffn_down", "layers.0.mlp.down_proj", 2), ("token_embd", "embed_tokens", 1)],
@@ -83,7 +84,7 @@ def test_a_quantized_folder_holds_the_table_as_one_matrix(
 def test_a_gguf_table_gives_its_own_weights(kind, stored, name, pieces, rows_read, tmp_path):
     """Any matrix serves as a table. One of these is cut in pieces, and one ends inside a strip."""
     rows_read()
-    blocks, runtime = block_tensors([kind]), open_runtime(1)
+    blocks, runtime = block_tensors([gguf.GGMLQuantizationType[kind]]), open_runtime(1)
     expected = gguf.dequantize(*blocks[f"{stored}.weight"])
     tensors = Checkpoint(write_block_model(tmp_path / "model.gguf", blocks)).tensors
     tensor = Tensor(f"model.{name}.weight", expected.shape)
