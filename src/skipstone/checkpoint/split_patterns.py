@@ -18,8 +18,8 @@ def _gpt4(digits: str, letter: str = r"\p{L}") -> str:
 
 
 def _by_case(digits: str, suffix: str = "") -> str:
-    """Words also end where the case changes. As in llama.cpp, only ASCII letters have a case."""
-    upper, lower = (rf"[\p{{L}}\p{{M}}&&[^{other}]]" for other in ("a-z", "A-Z"))
+    """Words also end where the case changes. Letters without a case count as both."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 

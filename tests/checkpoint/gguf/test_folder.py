@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from gguf import GGMLQuantizationType as Type
 
 from skipstone import LLM, ModelError
@@ -127,6 +128,14 @@ def test_each_rule_keeps_the_text_and_adds_a_bos_if_usual(pre, tmp_path):
     tokenizer = Tokenizer.load(folder_of(tmp_path, pre=pre))
     assert tokenizer.decode(tokenizer.encode(TEXT, add_special_tokens=False)) == TEXT
     assert tokenizer.prefix_ids == [1] * SPLIT_RULES[pre].add_bos
+
+
+@pytest.mark.parametrize("pre", ["tekken", "gpt-4o"])
+def test_letters_outside_ascii_have_a_case(pre):
+    [pattern] = SPLIT_RULES[pre].patterns
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    words = [word for word, _ in split.pre_tokenize_str("ÉCOLE DÉJÀ приветМир")]
+    assert words == ["ÉCOLE", " DÉJÀ", " привет", "Мир"]
 
 
 @pytest.mark.parametrize("prefix", [True, False])
