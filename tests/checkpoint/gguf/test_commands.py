@@ -10,6 +10,7 @@ from safetensors import safe_open
 from skipstone import LLM
 from skipstone.bench import machine
 from skipstone.cli import main
+from skipstone.compat import vllm
 from tests.batch.jobs import write_lines
 from tests.checkpoint.gguf.writer import LLAMA, write_llama
 from tests.tiny import write_tiny_model
@@ -44,6 +45,15 @@ def generate(model, speculate):
 def test_a_gguf_file_drafts_for_another(file, tmp_path):
     drafter = write_llama(tmp_path / "drafter.gguf", kind=Type.Q8_0)
     assert generate(file, str(drafter)).choices == generate(file, "off").choices
+
+
+def test_the_originals_tokenizer_may_be_named_beside_it_as_in_vllm(file, caplog):
+    llm = vllm.LLM(str(file), tokenizer="owner/original")
+    params = vllm.SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+    [reply] = llm.generate(PROMPT, params)
+    llm.llm_engine.shutdown()
+    assert reply.outputs[0].text == generate(file, "off").choices[0].text
+    assert "holds its own tokenizer" in caplog.text
 
 
 @pytest.mark.slow

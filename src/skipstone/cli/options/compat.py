@@ -10,6 +10,7 @@ from skipstone.cli.options.common import byte_size, float_or_nan, positive_int
 from skipstone.cli.options.server import json_object
 from skipstone.compat.file_formats import FILE_FORMATS
 from skipstone.compat.speculative_config import from_speculative_config
+from skipstone.compat.tokenizer import check_tokenizer
 from skipstone.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("as in vLLM and transformers", note).add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add("--revision", help="the same as MODEL@REVISION")
-    add("--tokenizer", metavar="MODEL", help="only the model's own")
+    add("--tokenizer", metavar="MODEL", help="only the model's own; not read for a GGUF file")
     for name, choices in FILE_FORMATS.items():
         add(f"--{name.replace('_', '-')}", choices=choices, help="the model's files decide")
     add("--dtype", choices=_DTYPES, help="float32 is --quantization none; others change nothing")
@@ -103,11 +104,7 @@ def _translate_model(args: argparse.Namespace) -> None:
         args.model = args.model_flag
     elif args.model_flag not in (None, args.model):
         raise ConfigError("MODEL and --model differ. Name one, and any others in --allowed-models.")
-    if args.tokenizer not in (None, args.model):
-        raise ConfigError(
-            "A model is served with its own tokenizer, which a GGUF file holds too. Leave "
-            "--tokenizer out, or copy the other's files into the model's folder."
-        )
+    check_tokenizer(args.tokenizer, args.model, "--tokenizer")
     for flag in ("revision", "served_model_name"):
         if getattr(args, flag) and args.model is None:
             raise ConfigError(

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import os
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -11,6 +10,7 @@ from typing import Any, Self, get_args
 from skipstone.checkpoint.hub.names import at_revision
 from skipstone.compat.file_formats import FILE_FORMATS
 from skipstone.compat.speculative_config import from_speculative_config
+from skipstone.compat.tokenizer import check_tokenizer
 from skipstone.compat.vllm._refusals import StrictFields
 from skipstone.errors import ConfigError
 from skipstone.load_options import CHECKPOINT_QUANTIZATIONS, BackendName, Device
@@ -142,11 +142,7 @@ def load(args: EngineArgs) -> LoadedModel:
             raise ConfigError(f"`{name}` must be a positive integer, not {size!r}.")
     if args.seed is not None and type(args.seed) is not int:
         raise ConfigError(f"`seed` must be an integer or None, not {args.seed!r}.")
-    if args.tokenizer is not None and _real_path(args.tokenizer) != _real_path(args.model):
-        raise ConfigError(
-            "Skipstone reads the tokenizer from the model's folder or GGUF file, so `tokenizer` "
-            "must be the same as `model`. Leave it out, or copy its files into that folder."
-        )
+    check_tokenizer(args.tokenizer, args.model, "`tokenizer`")
     speculate = "auto"
     if args.speculative_config is not None:
         speculate = from_speculative_config(args.speculative_config, "`speculative_config`")
@@ -173,10 +169,6 @@ def load(args: EngineArgs) -> LoadedModel:
 def model_name(args: EngineArgs) -> str | Path:
     """The model as Skipstone names it. A folder has no revisions, in vLLM either."""
     return at_revision(args.model, args.revision)
-
-
-def _real_path(name: object) -> Path:
-    return Path(os.path.realpath(str(name)))
 
 
 def _quantization(args: EngineArgs) -> Quantization | None:
