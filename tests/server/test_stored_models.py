@@ -82,6 +82,12 @@ def test_a_client_reaches_only_what_the_operator_allowed(serve, hub, file):
     assert hub.requests == []
 
 
+def test_a_model_that_is_allowed_by_name_and_by_the_wildcard_is_one_model(file):
+    both = catalog("ollama:tiny", "ollama:*")
+    assert both.names() == ["ollama:tiny"]
+    assert {both.find(name).name for name in ("tiny", "ollama:tiny:latest")} == {"ollama:tiny"}
+
+
 def test_allowing_an_empty_store_is_an_error(ollama_store):
     with pytest.raises(ConfigError, match="Ollama has none"):
         _ = catalog("ollama:*").default

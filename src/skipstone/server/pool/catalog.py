@@ -129,7 +129,10 @@ class Catalog:
         names: list[str] = []
         for name in self.allowed:
             if name == ALL_OF_OLLAMA:
-                names += filter(self._can_run, map(str, ollama.stored_names()))
+                # One that is also allowed by name keeps that spelling, and is loaded once.
+                stored = map(str, ollama.stored_names())
+                others = (each for each in stored if not match_name(each, self.allowed))
+                names += filter(self._can_run, others)
             else:
                 names.append(name)
         return names
