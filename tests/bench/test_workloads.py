@@ -26,12 +26,12 @@ from tests.bench.mock_peer import MockPeer
 MOCK_PEER = str(Path(__file__).with_name("mock_peer.py"))
 LIMITS = MachineLimits(2, "avx2", 1000.0, {"int8": 400.0, "int16": 100.0})
 BACKEND = SimpleNamespace(
-    info=SimpleNamespace(kv_bytes_per_token=10, quantization="q8"),
+    info=SimpleNamespace(kv_bytes=lambda tokens, _: 10 * tokens, quantization="q8"),
     cost=SimpleNamespace(
         weight_bytes_per_step=900,
         layer_macs_per_token=30,
         head_macs_per_token=10,
-        attention_macs_per_pair=1,
+        attention_layers=[(0, 1)],
     ),
 )
 
@@ -135,6 +135,15 @@ def test_the_tighter_bound_sets_the_limit():
     # 99 rows of the layers and one of the head take 7.45 s; 4,950 causal pairs take 49.5 s.
     bound = roofline(BACKEND, LIMITS, BatchShape(1, 99, 1), "prefill")
     assert bound == Roofline(99, 0.9, pytest.approx(56.95))
+
+
+def test_a_sliding_layer_attends_only_to_its_window():
+    cost = SimpleNamespace(**vars(BACKEND.cost) | {"attention_layers": [(0, 1), (2, 1)]})
+    bound = roofline(
+        SimpleNamespace(info=BACKEND.info, cost=cost), LIMITS, BatchShape(1, 99, 1), "prefill"
+    )
+    # The second layer adds one pair for the first token, and two for each of the other 98.
+    assert bound.compute_s == pytest.approx(56.95 + 1.97)
 
 
 def test_a_started_server_and_its_children_end_with_the_block():

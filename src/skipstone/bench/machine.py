@@ -69,15 +69,22 @@ def roofline(
     """For the prefill of one prompt, or for a decode step at the batch's mean context."""
     cost, info = backend.cost, backend.info
     if phase == "prefill":  # Needs one row of logits, and at best one read of the weights.
-        tokens, logit_rows, kv_tokens_read = shape.prompt_tokens, 1, 0.0
-        attention_pairs = tokens * (tokens + 1) / 2
+        tokens, logit_rows, kv_bytes = shape.prompt_tokens, 1, 0
+        contexts = list(range(1, tokens + 1))
     else:  # Reads the weights once, and every stream's KV cache.
         tokens = logit_rows = shape.streams
-        attention_pairs = kv_tokens_read = tokens * (shape.prompt_tokens + shape.new_tokens / 2)
-    read_bytes = cost.weight_bytes_per_step + kv_tokens_read * info.kv_bytes_per_token
+        contexts = [shape.prompt_tokens + shape.new_tokens // 2] * tokens
+        window = max(window for window, _ in cost.attention_layers)
+        kv_bytes = tokens * info.kv_bytes(contexts[0], min(contexts[0], window))
+    read_bytes = cost.weight_bytes_per_step + kv_bytes
     matmul_macs = tokens * cost.layer_macs_per_token + logit_rows * cost.head_macs_per_token
     matmul_s = matmul_macs / limits.macs_per_s["float32" if info.quantization == "none" else "int8"]
-    attention_s = attention_pairs * cost.attention_macs_per_pair / limits.macs_per_s["int16"]
+    attention_macs = sum(
+        macs * min(context, window or context)
+        for window, macs in cost.attention_layers
+        for context in contexts
+    )
+    attention_s = attention_macs / limits.macs_per_s["int16"]
     return Roofline(tokens, read_bytes / limits.read_bytes_per_s, matmul_s + attention_s)
 
 

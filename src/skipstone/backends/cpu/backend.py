@@ -49,7 +49,8 @@ class RooflineCost:
     weight_bytes_per_step: int
     layer_macs_per_token: int
     head_macs_per_token: int
-    attention_macs_per_pair: int  # For one token attending to one position, in all layers.
+    # For each attention layer: its window, or 0, and its multiply-adds for each position seen.
+    attention_layers: list[tuple[int, int]]
 
 
 class MappedFiles:
@@ -172,7 +173,7 @@ class CpuBackend(Backend):
             layout.bytes_per_step,
             plan.multiply_adds - plan.head.multiply_adds,
             plan.head.multiply_adds,
-            sum(2 * attention.out.width for attention in plan.attention_ops),
+            [(op.window, 2 * op.out.width) for op in plan.attention_ops],
         )
         if folder:
             views = CpuCacheMemory(kv, states, self.drafter)
