@@ -131,6 +131,19 @@ def test_stacked_experts(family_model, tmp_path, name):
     check(base, tmp_path, *write_with_peft(load, tmp_path, **config))
 
 
+ROUTERS = {"qwen3_moe": "mlp.gate", "gemma4_moe": "router.proj", "gpt_oss": "mlp.router"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROUTERS)
+@pytest.mark.parametrize("modules", [[], ["v_proj"]], ids=["alone", "with-modules"])
+def test_a_router_that_is_adapted_as_a_parameter(family_model, tmp_path, name, modules):
+    base, router = family_model(name), f"{ROUTERS[name]}.weight"
+    load = partial(reference_model, FAMILIES[name], base)
+    config = {"target_parameters": [router], "alpha_pattern": {router: 32}}
+    check(base, tmp_path, *write_with_peft(load, tmp_path, target_modules=modules, **config))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "gemma4"])
 def test_scaled_embeddings_and_a_capped_head(family_model, tmp_path, name):

@@ -198,8 +198,8 @@ class PeftAdapter:
         self.updates[name] = LowRank(rank, scale, a, b, read.get("magnitude_vector"), is_embedding)
 
     def _parameter(self, module: str, parts: Mapping[str, StoredTensor]) -> str | None:
-        """The parameter that the weights are for, if `module` is a router or a stack of experts."""
-        if module.endswith(".mlp.gate") and self.config.targets_parameters:
+        """The parameter that the weights are for, or None if they are for the module itself."""
+        if self.config.targets_weight(module):
             return f"{module}.weight"
         owner = module.removesuffix(".base_layer")
         if not (owner.endswith(".experts") and {"A", "B"} <= parts.keys()):

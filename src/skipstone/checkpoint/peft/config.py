@@ -67,9 +67,13 @@ class AdapterConfig:
         self.dora: bool = self._get("use_dora", bool, False)
         self.ensures_tying: bool = self._get("ensure_weight_tying", bool, False)
         self.modules_to_save = self._items("modules_to_save", str)
-        self.targets_parameters = bool(self._items("target_parameters", str))
+        self._parameters = self._items("target_parameters", str)
         version = re.match(r"(\d{1,9})\.(\d{1,9})", self._get("peft_version", str, ""))
         self.peft_version = tuple(map(int, version.groups())) if version else (0, 0)
+
+    def targets_weight(self, module: str) -> bool:
+        """Whether `target_parameters` names the module's weight, as it must for most routers."""
+        return _lists(self._parameters, f"{module}.weight")
 
     def settings(self, modules: Sequence[str]) -> list[ModuleSettings]:
         """For each module, by the name that it had in PEFT."""
