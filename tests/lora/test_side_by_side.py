@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from skipstone import _core
+from skipstone.backends.memory import WORKING_BYTES
 from skipstone.cache.disk.format import root_name
+from skipstone.errors import OutOfMemoryError
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
 from skipstone.types import CacheKey, Constraint, Probe
@@ -200,3 +202,18 @@ def test_the_digest_follows_the_contents_and_memory_the_references(tiny_model, t
         driver.result(request)
         gc.collect()
         assert not alive()
+
+
+def test_adapters_leave_room_for_the_weights_and_a_full_cache(tiny_model, tmp_path, monkeypatch):
+    subject, options = Subject(tiny_model, "q8"), {"threads": 1, "kv_cache_tokens": 2048}
+    one, two = (write_adapter(tmp_path / str(seed), seed) for seed in range(2))
+    with subject.engine(**options) as driver:
+        info, nbytes = driver.backend.info, load_into(driver.backend, one).weights.nbytes
+    available = WORKING_BYTES + info.weight_bytes + info.kv_bytes(2048) + 2 * nbytes - 1
+    monkeypatch.setattr("skipstone.backends.cpu.available_memory_bytes", lambda: available)
+    with subject.engine(**options) as driver:
+        first = load_into(driver.backend, one)
+        with pytest.raises(OutOfMemoryError, match="Unload another"):
+            load_into(driver.backend, two)
+        del first
+        assert load_into(driver.backend, two)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.backend import CpuBackend as CpuBackend
 from skipstone.backends.cpu.calibrate import load_weights
@@ -12,7 +13,12 @@ from skipstone.backends.cpu.drafter import drafter_page_bytes
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.draft_plan import DrafterPlan, has_mtp_head, plan_drafter
-from skipstone.backends.memory import MemoryEstimate, estimate_kv_bytes, size_kv_cache
+from skipstone.backends.memory import (
+    WORKING_BYTES,
+    MemoryEstimate,
+    estimate_kv_bytes,
+    size_kv_cache,
+)
 from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError
@@ -59,11 +65,12 @@ def load(
     layout = Layout(checkpoint, plan, choose_format(checkpoint, plan, options.quantization))
     draft = plan_drafter(drafter, checkpoint, plan) if drafter else None
     draft_layout = _draft_layout(draft, layout) if draft else None
+    available_bytes = available_memory_bytes()
     size = size_kv_cache(
         options,
         context=plan.context,
         weight_bytes=layout.resident_bytes + (draft_layout.resident_bytes if draft_layout else 0),
-        available_bytes=available_memory_bytes(),
+        available_bytes=available_bytes,
         page_bytes=memory.page_bytes(plan) + (drafter_page_bytes(draft) if draft else 0),
         slot_bytes=memory.slot_bytes(plan),
         window=memory.window_cost(plan),
@@ -79,7 +86,11 @@ def load(
     if draft_layout:
         unloaded = CpuModel(draft_layout, draft=draft, target=model)
         packed_drafter = load_weights(runtime, unloaded, progress)
-    return CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder)
+    backend = CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder)
+    kv_bytes = backend.info.kv_bytes(size.pages * PAGE_TOKENS, size.window_pages * PAGE_TOKENS)
+    held_bytes = backend.info.weight_bytes + kv_bytes + size.slots * memory.slot_bytes(plan)
+    backend.adapters.limit_bytes = available_bytes - held_bytes - WORKING_BYTES
+    return backend
 
 
 def load_backend(

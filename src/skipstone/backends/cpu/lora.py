@@ -36,6 +36,7 @@ _ROUNDED, _QUANTIZED = 2**-7, 0.5
 class PackedAdapter:
     digest: str
     core: _core.Adapter
+    nbytes: int
 
 
 class CpuAdapters:
@@ -45,6 +46,8 @@ class CpuAdapters:
         self._layout = layout
         self._by_digest: WeakValueDictionary[str, PackedAdapter] = WeakValueDictionary()
         self._lock = threading.Lock()
+        # What the weights and a full KV cache leave. The system counts much of those as available.
+        self.limit_bytes: float = math.inf
         self.in_use = False  # Whether any has ever been loaded. Until then, passes do not look.
 
     def load(self, files: AdapterFiles, max_rank: int | None = None) -> PackedAdapter:
@@ -55,6 +58,7 @@ class CpuAdapters:
         shapes = {t.source.name: t.source.shape for t in self._layout.plan.tensors()}
         adapter = PeftAdapter(files, base._replace(shape=lambda n: shapes.get(n) or base.shape(n)))
         _check(adapter, self._layout, max_rank)
+        self._check_memory(adapter)
         packed = _Packer(adapter, self._layout).pack()
         if files.stamp() != stamp:
             raise ModelError(
@@ -70,6 +74,16 @@ class CpuAdapters:
         for digest, count in runs:
             rows += [self._by_digest[digest].core if digest else None] * count
         return rows if any(rows) else []
+
+    def _check_memory(self, adapter: PeftAdapter) -> None:
+        with self._lock:
+            held = sum(each.nbytes for each in self._by_digest.values())
+        left = max(0, min(self.limit_bytes - held, available_memory_bytes()))
+        if (needed := _packed_bytes(adapter, self._layout)) > left:
+            raise OutOfMemoryError(
+                f"The adapter in {adapter.files.config.parent} needs {needed / 1e6:,.0f} MB, and "
+                f"{left / 1e6:,.0f} MB are left. Unload another, or choose a smaller KV cache."
+            )
 
 
 def _check(adapter: PeftAdapter, layout: Layout, max_rank: int | None) -> None:
@@ -92,11 +106,6 @@ def _check(adapter: PeftAdapter, layout: Layout, max_rank: int | None) -> None:
         if not _is_copy(adapter, layout, name):
             cause = "bias" if name.endswith(".bias") else "a changed vocabulary, or another base"
             raise _needs_merging(adapter, f"has its own {name} ({cause})")
-    if (needed := _packed_bytes(adapter, layout)) > (available := available_memory_bytes()):
-        raise OutOfMemoryError(
-            f"The adapter in {folder} needs {needed / 1e6:,.0f} MB, and {available / 1e6:,.0f} MB "
-            "are available. Unload another."
-        )
 
 
 def _packed_bytes(adapter: PeftAdapter, layout: Layout) -> int:
@@ -159,7 +168,8 @@ class _Packer:
         self._core = _core.Adapter()
         self._digest = hashlib.sha256(f"{_VERSION} {self._type.name}".encode())
         self._placed: set[str] = set()
-        self._arena = _Arena(_packed_bytes(adapter, layout))
+        self._nbytes = _packed_bytes(adapter, layout)
+        self._arena = _Arena(self._nbytes)
 
     def pack(self) -> PackedAdapter:
         plan = self._layout.plan
@@ -178,7 +188,7 @@ class _Packer:
         used = {tensor.source.name for tensor in plan.tensors()}
         for name in sorted((self._adapter.updates.keys() & used) - self._placed):
             raise _needs_merging(self._adapter, f"adapts {name}, which is not a linear layer")
-        return PackedAdapter(self._digest.hexdigest(), self._core)
+        return PackedAdapter(self._digest.hexdigest(), self._core, self._nbytes)
 
     def _add_linear(self, index: int, part: int, op: ops.LinearOp) -> None:
         names = [projection.weight.source.name for projection in op.projections]
