@@ -17,6 +17,7 @@ from skipstone.server.settings import ServerSettings
 from tests.cli.test_serve import launched
 from tests.lora.adapters import write_adapter
 from tests.server.harness import CHAT, COMPLETIONS, error_of, user
+from tests.server.test_stored_models import catalog
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 SMALL = {"threads": 1, "kv_cache_tokens": 1024}
@@ -82,6 +83,8 @@ def test_every_protocol_picks_the_adapter_by_model(server, tiny_model, root):
     assert len(server.http.get("/api/tags").json()["models"]) == 3
     assert server.http.post("/api/show", json={"model": "one"}).status_code == 200
     assert 'model_name="one"' in server.http.get("/metrics").text
+    server.http.post(UNLOAD, json={"lora_name": "one"})
+    assert 'model_name="one"' not in server.http.get("/metrics").text
 
 
 def test_exported_states_are_the_adapters(server, tiny_model, root):
@@ -153,11 +156,27 @@ def test_no_path_leads_outside_and_no_reply_tells_what_is_there(server, root, mo
 
 
 def test_names_and_ranks_are_checked(server, root):
-    for name in ("", "base", "*", "a\nb", "x" * 300):
+    for name in ("", "base", "base:latest", "base@main", "*", "a\nb", "x" * 300):
         assert error_of(load(server, name, "one"), 400)["param"] == "lora_name"
     write_adapter(root / "wide", rank=9)
     assert "--max-lora-rank" in error_of(load(server, "wide", "wide"), 400)["message"]
     server.refusal(UNLOAD, {"lora_name": "base"}, 404)
+
+
+@pytest.mark.parametrize("form", ["{adapter}", "{base}+{adapter}"])
+def test_an_adapter_as_a_model_is_described_before_it_is_loaded(tiny_model, tmp_path, form):
+    name = form.format(base=tiny_model, adapter=write_adapter(tmp_path / "own", base=tiny_model))
+    (tmp_path / "own" / "chat_template.jinja").write_text(template := "{{ messages[0].content }}!")
+    models = catalog(name)
+    assert models.describe(name).family == "llama"
+    assert models.preview(models.find(name)).chat.template.source == template
+
+
+def test_describing_an_adapter_does_not_download_its_base(tmp_path, monkeypatch):
+    monkeypatch.setattr("skipstone.server.pool.catalog.resolve_model", pytest.fail)
+    models = catalog(name := str(write_adapter(tmp_path / "own", base="owner/absent")))
+    assert models.describe(name) is None
+    assert models.preview(models.find(name)) is None
 
 
 def test_loading_is_off_by_default(serve_fake, root):

@@ -14,11 +14,13 @@ from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.files import read_config, read_generation_config
 from skipstone.checkpoint.hub import cached_models, ollama, resolve_model
+from skipstone.checkpoint.hub.adapters import named_base, split_adapted
 from skipstone.checkpoint.hub.describe import Description, describe
 from skipstone.checkpoint.hub.labels import quantization_label
 from skipstone.checkpoint.hub.names import match_name, parse_hub_name
 from skipstone.checkpoint.hub.pending import is_adapter
 from skipstone.checkpoint.hub.resolve import locate
+from skipstone.checkpoint.peft.files import AdapterFiles
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ConfigError, SkipstoneError
 from skipstone.load_options import LoadOptions
@@ -84,7 +86,7 @@ class Catalog:
     def describe(self, name: str) -> Description | None:
         """Of one of `names`. For a model that has yet to be downloaded, only what its name says."""
         with suppress(SkipstoneError):
-            if path := locate(name):
+            if path := _locate_base(name):
                 return describe(path)
             if (hub := parse_hub_name(name)) and hub.label:
                 return Description({}, "gguf", quantization_label(hub.label), 0)
@@ -93,9 +95,9 @@ class Catalog:
     def preview(self, entry: CatalogEntry) -> ModelPreview | None:
         """None if the model has yet to be downloaded, or its files cannot be read."""
         try:
-            if (path := locate(entry.source)) is None:
+            if _locate_base(entry.source) is None:
                 return None
-            folder = path if path.is_dir() else resolve_model(entry.source)
+            folder = resolve_model(entry.source)
             config, tokenizer = read_config(folder), Tokenizer.load(folder)
             opening = opening_messages(read_generation_config(folder))
             chat = PromptBuilder(ChatTemplate.load(folder), tokenizer, opening)
@@ -148,6 +150,15 @@ class Catalog:
             return bool(path and registry.seems_runnable(describe(path).config, self.options))
         except SkipstoneError:
             return False
+
+
+def _locate_base(source: str | Path) -> Path | None:
+    """A model's files, or an adapter's base's. None if either would have to be downloaded."""
+    if parts := split_adapted(source):
+        return locate(parts[1]) and _locate_base(parts[0])
+    if (path := locate(source)) and path.is_dir() and is_adapter(path):
+        return locate(named_base(AdapterFiles.find(path)))
+    return path
 
 
 def _both(first: Progress, second: Progress) -> Progress:

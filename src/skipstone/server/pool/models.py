@@ -95,9 +95,10 @@ class ModelPool:
 
     def check_adapter_name(self, name: str, *, may_replace: bool = False) -> None:
         problem = None
+        models = (*self._models, ANY_NAME, *(self._catalog.allowed if self._catalog else ()))
         if not name or len(name) > _MAX_ADAPTER_NAME_CHARS or not name.isprintable():
             problem = f"is not 1 to {_MAX_ADAPTER_NAME_CHARS} printable characters. Choose another"
-        elif name in (*self._models, ANY_NAME, *(self._catalog.allowed if self._catalog else ())):
+        elif match_name(name, models):  # In any spelling, since `find` tries the adapters first.
             problem = "is a model's. Choose another"
         elif name in self.adapters and not may_replace:
             problem = "has already been loaded. To replace that adapter, set `load_inplace`"

@@ -84,6 +84,7 @@ async def unload_lora_adapter(http: Request) -> Response:
                 f"There is no adapter {name[:200]!r}. /v1/models lists those that are loaded.",
                 param="lora_name",
             )
+    state.metrics.pop(name, None)  # A trainer may load each of its steps under a new name.
     logger.info("Unloaded the adapter %a.", name)
     return _success(name, "removed")
 
