@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -101,8 +102,9 @@ class AdapterCache:
 
     def __init__(self, size: int = KEPT_ADAPTERS) -> None:
         self._size = size
-        self._kept: dict[Hashable, tuple[object, Adapter]] = {}
-        self._lock = threading.Lock()
+        self._kept: OrderedDict[Hashable, tuple[object, Adapter]] = OrderedDict()
+        self._lock = threading.Lock()  # Never held during a load, which may be a download.
+        self._load_lock = threading.Lock()
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(list(self._kept))
@@ -111,16 +113,26 @@ class AdapterCache:
         self, key: Hashable, version: object, load: Callable[[], Adapter], again: bool = False
     ) -> Adapter:
         """Calls `load` if asked to load `again`, or if this version of the adapter is not kept."""
-        with self._lock:
-            kept = self._kept.get(key)
-            if again or kept is None or kept[0] != version:
-                kept = version, load()
-            self._kept.pop(key, None)
-            self._kept[key] = kept
-            if len(self._kept) > self._size:
-                del self._kept[next(iter(self._kept))]
-            return kept[1]
+        if not again and (adapter := self._find(key, version)):
+            return adapter
+        with self._load_lock:
+            if not again and (adapter := self._find(key, version)):  # Another thread's load.
+                return adapter
+            adapter = load()
+            with self._lock:
+                self._kept[key] = version, adapter
+                self._kept.move_to_end(key)
+                if len(self._kept) > self._size:
+                    self._kept.popitem(last=False)
+            return adapter
 
     def remove(self, key: Hashable) -> bool:
         with self._lock:
             return self._kept.pop(key, None) is not None
+
+    def _find(self, key: Hashable, version: object) -> Adapter | None:
+        with self._lock:
+            if (kept := self._kept.get(key)) is None or kept[0] != version:
+                return None
+            self._kept.move_to_end(key)
+            return kept[1]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_a_drafter_needs_no_adapter_and_changes_no_reply(tiny_model, folders, tm
 def test_the_cache_keeps_the_adapters_that_were_used_last():
     cache, loads = AdapterCache(2), []
     for key, version in ("a1", "b1", "a1", "c1", "a1", "b1", "b2"):
-        cache.get(key, version, lambda: loads.append(key + version))  # noqa: B023
+        cache.get(key, version, lambda: loads.append(key + version) or key)  # noqa: B023
     assert loads == ["a1", "b1", "c1", "b1", "b2"]
 
 
@@ -132,3 +133,17 @@ def test_the_benchmark(cli, tiny_model, capsys):
     assert (row["name"], row["ratio"]["median"]) == ("streams-16", adapted / base)
     print_tables(report)
     assert "4 of rank 16" in capsys.readouterr().out
+
+
+def test_a_slow_load_holds_up_no_adapter_that_is_kept():
+    cache = AdapterCache()
+    cache.get("kept", 0, lambda: "first")
+
+    def load_slowly():
+        assert others.submit(cache.get, "kept", 0, pytest.fail).result(timeout=10) == "first"
+        assert others.submit(cache.remove, "kept").result(timeout=10)
+        return "second"
+
+    with ThreadPoolExecutor(1) as others:
+        assert cache.get("new", 0, load_slowly) == "second"
+    assert list(cache) == ["new"]
