@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias, overload
 
-import numpy as np
-
 from skipstone.adapted import AdapterCache, load_adapter
 from skipstone.backends.protocol import Floats
 from skipstone.checkpoint.hub import fetch_adapter
@@ -19,8 +17,9 @@ from skipstone.engine.params import check_token_ids
 from skipstone.errors import ConfigError, RequestError
 from skipstone.export.states import choose_layers, concat_states, with_probe
 from skipstone.frontend.generation import Generation
+from skipstone.frontend.keywords import chat_requests, completion_requests
 from skipstone.frontend.prepare import prepare
-from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
+from skipstone.frontend.request import ChatRequest, CompletionRequest
 from skipstone.load_options import BackendName, Device
 from skipstone.loaded import load_model
 from skipstone.progress import terminal_progress
@@ -37,17 +36,6 @@ logger = logging.getLogger("skipstone")
 
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-
-_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_TEMPLATE_FIELDS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
-_CHAT_FIELDS = {
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "thinking_token_budget",
-    "chat_template_kwargs",
-}
-_LISTS = (list, tuple, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,38 +237,10 @@ class LLM:
         self.close()
 
     def _prompts(self, prompt: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
-        options, many = self._options(params, keywords), _holds(prompt, (str, *_LISTS))
-        prompts = prompt if many else [prompt]
-        return self._prepare(
-            [CompletionRequest(prompts=[p], options=options) for p in prompts], many
-        )
+        return self._prepare(*completion_requests(prompt, params, keywords, self._adapter))
 
     def _chats(self, messages: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
-        given = {name: keywords.pop(name, None) for name in _CHAT_FIELDS}
-        fields = {name: value for name, value in given.items() if value is not None}
-        # transformers' `apply_chat_template` takes these among the template's variables.
-        if isinstance(variables := fields.pop("chat_template_kwargs", None) or {}, Mapping):
-            # Tools that are given only there are shown to the model, and not enforced.
-            fields["constrain_tool_calls"] = "tools" in fields or "tool_choice" in fields
-            fields = {
-                name: variables[name] for name in _TEMPLATE_FIELDS & variables.keys()
-            } | fields
-            variables = {k: v for k, v in variables.items() if k not in _TEMPLATE_FIELDS}
-        fields["chat_template_kwargs"] = variables
-        options, many = self._options(params, keywords), _holds(messages, _LISTS)
-        chats = messages if many else [messages]
-        return self._prepare(
-            [ChatRequest(messages=m, options=options, **fields) for m in chats], many
-        )
-
-    def _options(self, params: Any, keywords: dict[str, Any]) -> GenerationOptions:
-        adapter = keywords.pop("adapter", None)
-        options = _options(params, keywords)
-        return (
-            options
-            if adapter is None
-            else dataclasses.replace(options, adapter=self._adapter(adapter))
-        )
+        return self._prepare(*chat_requests(messages, params, keywords, self._adapter))
 
     def _adapter(self, source: object) -> Adapter:
         """It is read at its first use, and again whenever its files have changed."""
@@ -329,17 +289,3 @@ class LLM:
         if batch.many:
             raise RequestError("A stream has one prompt. Open several: they run together.", param)
         return batch.generations[0].open_stream()
-
-
-def _options(params: Any, keywords: dict[str, Any]) -> GenerationOptions:
-    scheduling = {key: keywords.pop(key) for key in ("cache_salt", "priority") if key in keywords}
-    for name in keywords.keys() - _FIELDS:
-        raise RequestError(f"There is no option `{name}`. Use: {', '.join(_FIELDS)}.", name)
-    if not isinstance(params := SamplingParams() if params is None else params, SamplingParams):
-        raise RequestError(f"`params` must be a SamplingParams, not {params!r:.80}.", "params")
-    return GenerationOptions(params=dataclasses.replace(params, **keywords), **scheduling)
-
-
-def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
-    """Whether `value` is a list whose first item is of one of these kinds."""
-    return isinstance(value, _LISTS) and len(value) > 0 and isinstance(value[0], kinds)
