@@ -37,6 +37,7 @@ def test_a_longer_context_fits_in_the_same_memory():
 
 def test_a_cache_sized_in_tokens_holds_them_in_short_sequences_too_where_memory_allows():
     assert size(kv_cache_tokens=8192).window_pages == 256
+    assert size(kv_cache_tokens=2 * CONTEXT, spare_bytes=40 * GB).window_pages == 2 * CONTEXT // 32
     assert SHAPE.quota <= size(kv_cache_tokens=CONTEXT, spare_bytes=3 * GB).window_pages < 100
     with pytest.raises(OutOfMemoryError, match="131,072 tokens takes 2,870 MB"):
         size(kv_cache_tokens=CONTEXT, spare_bytes=2 * GB)

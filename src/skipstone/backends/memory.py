@@ -54,9 +54,8 @@ class _Prices:
         self._longest, self._whole_bytes = longest, page_bytes
         self._window_bytes = self._quota = self._for_chat = 0
         self._ratio = 1.0
-        if (
-            window and longest > window.shape.quota
-        ):  # A shorter sequence would free next to nothing.
+        # A shorter sequence would free next to nothing.
+        if window and longest > window.shape.quota:
             self._window_bytes, self._quota = window.page_bytes, window.shape.quota
             self._for_chat = min(longest, window.shape.pages_for_chat)
             self._ratio = min(_MAX_PAGES_PER_WINDOW_PAGE, longest / self._quota)
@@ -138,6 +137,9 @@ def size_kv_cache(
     usual_bytes, limit_bytes = min(spare_bytes // 2, DEFAULT_KV_BYTES), spare_bytes
     if options.kv_cache_tokens:
         pages = pages_for(options.kv_cache_tokens)
+        if pages * page_bytes <= spare_bytes:
+            # Enough for a window page with each page, so short sequences can hold them all too.
+            usual_bytes = pages * page_bytes * _MAX_PAGES_PER_WINDOW_PAGE
     elif options.kv_cache_bytes:
         usual_bytes = limit_bytes = max(0, options.kv_cache_bytes - state_bytes)
         fit = prices.most_pages if max_model_len else prices.longest_pages

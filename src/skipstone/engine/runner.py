@@ -168,7 +168,6 @@ class ModelRunner:
         }
         logits = None
         if probe.logits and last_row is not None:
-            logits = self._backend.logits(result.hidden[last_row : last_row + 1], [span.state])[
-                0
-            ].copy()
+            last = result.hidden[last_row : last_row + 1]
+            logits = self._backend.logits(last, [span.state])[0].copy()
         output.probed = ProbeRows(hidden, logits)
