@@ -98,6 +98,9 @@ def test_a_quantized_model_is_not_given_to_transformers_as_a_reference(tmp_path,
     flags = ("--text", text, "--context", 32, "--tokens", 64, "--reference", "transformers")
     status, _, error = cli("bench", "quality", tmp_path, *flags)
     assert status == 1
+    assert "Give --reference-model the float model" in error
+    status, _, error = cli("bench", "quality", tmp_path, *flags, "--reference-model", tmp_path)
+    assert status == 1
     assert "--reference native" in error
 
 

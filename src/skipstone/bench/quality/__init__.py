@@ -137,11 +137,6 @@ def _open_reference(
     if args.reference == "native":
         with closing(_float32_spec(args).load_backend(checkpoint, progress)) as backend:
             yield partial(scoring.backend_logits, backend)
-    elif is_gguf(checkpoint.config) or declared_quantization(checkpoint.config) is not None:
-        raise BenchError(  # transformers would download kernels for quantized weights.
-            "transformers cannot be the float32 reference of a GGUF or quantized model. Pass "
-            "--reference native, or name the original checkpoint."
-        )
     elif find_spec("torch") and find_spec("transformers"):
         from skipstone.bench.quality.reference import open_transformers
 
