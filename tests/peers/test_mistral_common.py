@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def many_texts():
         "'ll",
     ]
     runs = ["".join(rng.choices(pieces, k=rng.randrange(30))) for _ in range(2000)]
-    return [text for text in (*TEXTS, *"\n".join(pages).split("\n\n"), *runs) if "[" not in text]
+    texts = (*TEXTS, *"\n".join(pages).split("\n\n"), *runs)
+    # `encode` reads a special token's spelling as that token, and these libraries read it as text.
+    return [text for text in texts if not re.search(r"\[|</?s>|<unk>", text)]
 
 
 def chats(version):
