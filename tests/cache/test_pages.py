@@ -44,6 +44,19 @@ class Pool:
         return length
 
 
+def fork_truncate_or_free(store, live, state, action, rng):
+    """Does the action, and keeps each state's tokens and salt in `live` up to date."""
+    tokens, salt = live[state]
+    if action == "fork":
+        live[store.fork(state)] = (tokens, salt)
+    elif action == "truncate":
+        live[state] = (tokens[: rng.randint(0, len(tokens))], salt)
+        store.truncate(state, len(live[state][0]))
+    else:
+        store.free(state)
+        del live[state]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_use_keeps_accounts_and_contents(seed):
     rng = random.Random(seed)
@@ -67,14 +80,8 @@ def test_random_use_keeps_accounts_and_contents(seed):
                     store.commit(state, grown, len(live[state][0]))
                 else:
                     assert store.stats() == before
-            elif action == "fork":
-                live[store.fork(state)] = (tokens, salt)
-            elif action == "truncate":
-                live[state] = (tokens[: rng.randint(0, len(tokens))], salt)
-                store.truncate(state, len(live[state][0]))
             else:
-                store.free(state)
-                del live[state]
+                fork_truncate_or_free(store, live, state, action, rng)
         store.check()
         assert all(pool.holds(state, *held) for state, held in live.items())
     for state in live:

@@ -5,7 +5,7 @@ import pytest
 from skipstone.cache.recurrent import RecurrentStore
 from skipstone.cache.store import Span
 from skipstone.types import CacheKey
-from tests.cache.test_pages import SIZE, Pool
+from tests.cache.test_pages import SIZE, Pool, fork_truncate_or_free
 
 PENDING = 3
 
@@ -97,14 +97,8 @@ def test_random_use_keeps_accounts_and_states(seed):
                 else:
                     live[state] = (grown[: rng.randint(len(tokens), len(grown))], salt)
                     store.commit(state, grown, len(live[state][0]))
-            elif action == "fork":
-                live[store.fork(state)] = (tokens, salt)
-            elif action == "truncate":
-                live[state] = (tokens[: rng.randint(0, len(tokens))], salt)
-                store.truncate(state, len(live[state][0]))
             else:
-                store.free(state)
-                del live[state]
+                fork_truncate_or_free(store, live, state, action, rng)
         store.check()
         assert all(machine.holds(state, *held) for state, held in live.items())
     for state in live:

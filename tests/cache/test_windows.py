@@ -6,7 +6,7 @@ from skipstone.cache.store import Span
 from skipstone.cache.window_shape import WindowShape
 from skipstone.cache.windows import WindowStore
 from skipstone.types import CacheKey
-from tests.cache.test_pages import SIZE, Pool
+from tests.cache.test_pages import SIZE, Pool, fork_truncate_or_free
 
 WINDOW = 8 * SIZE
 SHAPE = WindowShape(WINDOW, SIZE)
@@ -126,14 +126,8 @@ def test_random_use_keeps_accounts_and_windows(seed):
                 else:
                     live[state] = (grown[: rng.choice([end, rng.randint(len(tokens), end)])], salt)
                     store.commit(state, grown, len(live[state][0]))
-            elif action == "fork":
-                live[store.fork(state)] = (tokens, salt)
-            elif action == "truncate":
-                live[state] = (tokens[: rng.randint(0, len(tokens))], salt)
-                store.truncate(state, len(live[state][0]))
             else:
-                store.free(state)
-                del live[state]
+                fork_truncate_or_free(store, live, state, action, rng)
         store.check()
         assert all(machine.holds(state, *held) for state, held in live.items())
     for state in live:
