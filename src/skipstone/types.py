@@ -173,6 +173,28 @@ class Adapter:
     weights: Any = field(default=None, compare=False, repr=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageTile:
+    """What a vision tower encodes at once: an image, or a part of one, at the model's own size."""
+
+    digest: bytes  # SHA-256 of the whole image's pixels and size, and of this tile's place in it.
+    width: int
+    height: int
+    pixels: bytes = field(compare=False, repr=False)  # RGB, row by row.
+    grid: tuple[int, int]  # The rows and columns of tokens that it becomes.
+
+    @property
+    def num_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+class PromptImage(NamedTuple):
+    """A tile, and where its run of placeholder tokens starts in a prompt."""
+
+    start: int
+    tile: ImageTile
+
+
 class CacheKey(NamedTuple):
     """Everything beside the tokens that decides whether sequences may share keys and values."""
 
@@ -190,6 +212,7 @@ class Request:
     params: SamplingParams
     cache_salt: str | None = None  # Requests with different salts share no cached prefix.
     adapter: Adapter | None = None
+    images: Sequence[PromptImage] = ()  # In the order of the prompt.
     priority: int = 0  # Lower goes first.
     probe: Probe | None = None
     markers: ReplyMarkers | None = None

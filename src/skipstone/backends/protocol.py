@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.cache.store import Span, StateId, StateStore
-from skipstone.types import KVCacheDtype, TokenLogprob
+from skipstone.types import ImageTile, KVCacheDtype, TokenLogprob
 
 if TYPE_CHECKING:
     from skipstone.checkpoint.peft.files import AdapterFiles
@@ -99,6 +99,18 @@ class DraftNetwork(Protocol):
 
     def sample(self, hidden: Floats, draws: Sequence[SampleRequest]) -> list[tuple[int, float]]:
         """A token for each draw, sampled with the target's noise, and its raw log-probability."""
+
+
+class VisionTower(Protocol):
+    """One thread at a time may call it."""
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    def encode(self, tile: ImageTile) -> Floats:
+        """[tile.num_tokens, hidden]: the first layer's input at the tile's placeholder tokens."""
+
+    def close(self) -> None: ...
 
 
 class AdapterWeights(Protocol):
