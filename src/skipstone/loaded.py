@@ -13,6 +13,7 @@ from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
 from skipstone.engine.drafting import Drafter
 from skipstone.engine.events import EngineStats, ProbeRows
+from skipstone.engine.host.cores import SharedCores
 from skipstone.engine.host.handle import EngineHandle, Listener
 from skipstone.engine.host.stream import Stream, StreamDispatcher
 from skipstone.engine.host.thread import EngineThread
@@ -41,6 +42,7 @@ class LoadedModel:
         limits: SchedulerLimits | None = None,
         drafter: Drafter | None = None,
         folder: Path | None = None,
+        cores: SharedCores | None = None,
     ) -> None:
         self.name = name
         self.folder = folder
@@ -59,7 +61,9 @@ class LoadedModel:
         # A one-token request at top priority, run after a failed pass to test the engine.
         one_token = SamplingParams(max_tokens=min(1, self.max_model_len - 1), seed=0)
         canary = self.check(Request(id="", prompt=[0], params=one_token, priority=-(2**63)))
-        self._dispatcher = StreamDispatcher(partial(EngineThread, engine, canary=canary))
+        cores = cores if backend.info.device == "cpu" else None
+        start = partial(EngineThread, engine, canary=canary, cores=cores)
+        self._dispatcher = StreamDispatcher(start)
         self.handle = self._dispatcher.handle
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
@@ -137,9 +141,16 @@ class LoadedModel:
 
 
 def load_model(
-    model: str | Path, *, progress: Progress | None = None, **fields: Any
+    model: str | Path,
+    *,
+    progress: Progress | None = None,
+    cores: SharedCores | None = None,
+    **fields: Any,
 ) -> LoadedModel:
-    """Load a model, by its name or path. `fields` are those of `LoadOptions`."""
+    """Load a model, by its name or path. `fields` are those of `LoadOptions`.
+
+    Models that are given the same `cores` take turns on them.
+    """
     # Imported here, so that a `LoadedModel` over any other back end needs none of them.
     from skipstone.backends import registry
     from skipstone.backends.forecast import fetch_model
@@ -176,4 +187,5 @@ def load_model(
         ),
         drafter=Speculator(backend) if speculates else None,
         folder=folder,
+        cores=cores,
     )

@@ -114,9 +114,12 @@ class Engine:
             waiting=len(self._scheduler.waiting),
         )
 
-    def plan(self) -> Batch:
-        """The first half of a step, which is quick. Pass its result straight to `run`."""
-        if not (batch := self._scheduler.plan()) and not self.idle:
+    def plan(self, short: bool = False) -> Batch:
+        """The first half of a step, which is quick. Pass its result straight to `run`.
+
+        Ask for a `short` step while another model waits for the cores.
+        """
+        if not (batch := self._scheduler.plan(short)) and not self.idle:
             self.backend.state.wait_for_restore()
         return batch
 

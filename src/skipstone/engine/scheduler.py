@@ -120,8 +120,11 @@ class Scheduler(Generic[S]):
             self.waiting.remove(seq)
         self._blocked = False
 
-    def plan(self) -> list[tuple[S, Span]]:
-        """The next pass, with its pages reserved. Empty only if idle, or waiting for restores."""
+    def plan(self, short: bool = False) -> list[tuple[S, Span]]:
+        """The next pass, with its pages reserved. Empty only if idle, or waiting for restores.
+
+        A `short` pass keeps to the step's time even if no sequence is decoding.
+        """
         self._reserve_or_preempt()
         if self.waiting:
             self._admit()
@@ -137,7 +140,7 @@ class Scheduler(Generic[S]):
             elif not seq.restoring or self._finish_restore(seq):
                 prefills.append(seq)
         if prefills:
-            chunks = self._size_chunks(prefills, PassSize.of([span for _, span in plan]))
+            chunks = self._size_chunks(prefills, PassSize.of([span for _, span in plan]), short)
             plan += [(seq, self._span(seq, rows)) for seq, rows in chunks.items()]
         return plan
 
@@ -173,11 +176,11 @@ class Scheduler(Generic[S]):
     def _has_runnable(self) -> bool:
         return any(seq.num_uncomputed and not seq.suspended for seq in self.running)
 
-    def _size_chunks(self, prefills: list[S], size: PassSize) -> dict[S, int]:
+    def _size_chunks(self, prefills: list[S], size: PassSize, short: bool) -> dict[S, int]:
         """The rows that each prefill gets in a pass whose decodes come to `size`."""
         cost, rows_left = self.cost, self.limits.max_rows
         limit_s = math.inf  # If no sequence is waiting for its next token, only rows are limited.
-        if size.rows:
+        if size.rows or short:
             cost.update()
             rows_left = min(rows_left, cost.max_trusted_rows())
             # Where decodes alone use up the step, prefill still gets half of the machine.

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from skipstone.engine.core import Engine
 from skipstone.engine.events import EngineStats, Event, Failure
 from skipstone.engine.host import watchdog
+from skipstone.engine.host.cores import SharedCores, Turn
 from skipstone.engine.host.handle import Listener
 from skipstone.errors import EngineError
 from skipstone.types import Request
@@ -20,6 +21,8 @@ from skipstone.types import Request
 logger = logging.getLogger(__name__)
 
 _CANARY_ID = "canary"  # No request has this id, since they are all numbered.
+# Other models wait this long for a step. A large model's decode step fits; a long prefill may not.
+_PATIENCE_S = 1.0
 
 
 class EngineThread:
@@ -29,8 +32,15 @@ class EngineThread:
     failed. If it fails too, the engine itself is broken, and shuts down.
     """
 
-    def __init__(self, engine: Engine, listener: Listener, canary: Request | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        listener: Listener,
+        canary: Request | None = None,
+        cores: SharedCores | None = None,
+    ) -> None:
         self._engine = engine
+        self._turn = Turn(cores or SharedCores(), _PATIENCE_S)
         self._canary = canary and replace(canary, id=_CANARY_ID)
         self._iterations = 0  # Of the step loop and of the inbox.
         self._idle = False
@@ -120,7 +130,8 @@ class EngineThread:
         engine = self._engine
         try:
             while self._read_inbox():
-                plan = engine.plan()
+                self._take_turn()
+                plan = engine.plan(short=self._turn.contended)
                 if self._stats.waiting:  # Some may have started, and their first pass may be long.
                     self._stats = engine.stats()
                 events = engine.run(plan)
@@ -133,14 +144,22 @@ class EngineThread:
             self._ended = f"The engine has died ({error!r}). Restart it."
             logger.exception("The engine has died.")
         finally:
+            self._turn.release()
             self._fail_all()
             engine.close()
+
+    def _take_turn(self) -> None:
+        self._idle = True  # Waiting for another model is no hang.
+        self._turn.take()
+        self._idle = False
 
     def _read_inbox(self) -> bool:
         """Apply what has arrived, sleeping while there is no work. False once closed."""
         engine = self._engine
         while self._ended is None and (engine.idle or not self._inbox.empty()):
             self._idle = True
+            if engine.idle and self._inbox.empty():
+                self._turn.release()
             item = self._inbox.get()
             self._idle, self._iterations = False, self._iterations + 1
             match item:
