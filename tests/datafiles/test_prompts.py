@@ -170,3 +170,17 @@ def test_a_table_saved_by_columns_is_not_taken_for_one_conversation(read):
 def test_merged_data_sets_read_the_same_as_a_table(read):
     rows = [{"messages": None, "prompt": text} for text in TEXTS]
     assert read("a.csv", table(rows=rows)) == read("a.jsonl", jsonl(rows))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("block_bytes", [4, 5, 7, 64])
+def test_lines_do_not_depend_on_where_the_blocks_end(tmp_path, monkeypatch, encoding, block_bytes):
+    monkeypatch.setattr("skipstone.datafiles.text._BLOCK_BYTES", block_bytes)
+    file, lines = tmp_path / "a.txt", ["Grüße", "", "🦊" * 9, "a", "", "", "last"]
+    for end in ("\n", "\r\n", "\r", "\r\r\n"):
+        file.write_bytes(end.join(lines).encode(encoding))
+        assert read_text(file).split("\n") == lines
+    for damage, problem in ((b"\xe9 ", "not Unicode"), (b"\0", "zero bytes")):
+        file.write_bytes("\r\n".join(lines).encode() + damage + b"\nmore")
+        with pytest.raises(DataFileError, match=f"line 7: .*{problem}"):
+            read_text(file)

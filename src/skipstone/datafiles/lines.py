@@ -2,13 +2,13 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from skipstone.datafiles.records import Record
+from skipstone.datafiles.records import Record, stream_records
 from skipstone.datafiles.text import NOT_UNICODE, open_data_file
 
 _SAMPLED_LINES = 20
@@ -20,6 +20,13 @@ class BadRecord:
     """Takes the place of a record that cannot be read, so that the caller may go on."""
 
     problem: str
+
+
+def read_any_format(file: Path, columns: Collection[str]) -> Iterator[Record]:
+    """The records of a file of any format. A broken line of JSON Lines is a `BadRecord`."""
+    if is_json_lines(file):
+        return read_json_lines(file)
+    return stream_records(file, columns, lambda _: False)
 
 
 def is_json_lines(file: Path) -> bool:

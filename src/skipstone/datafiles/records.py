@@ -5,17 +5,19 @@ import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from skipstone.datafiles.text import DataFileError, read_text
+from skipstone.datafiles.text import DataFileError, read_lines
 
 Record: TypeAlias = tuple[int, Any]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _HEADER_LINES = 20  # How far down a header may stand, under a title or notes.
+# A cell may be a whole book, but a quote that is never closed must not take in a huge file.
+_MAX_CELL_CHARS = 2**26
 _SPACE = re.compile(r"(?:\s|(?://|#).*)*+")  # With the comments that people add between records.
 _FENCED = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _DECODER = json.JSONDecoder()
@@ -29,24 +31,42 @@ def normalize_name(name: str) -> str:
 def read_records(
     file: Path, columns: Collection[str], is_record: Callable[[list[Any]], bool]
 ) -> list[Record]:
-    """Read a whole file. A table's rows become dicts, and plain text's lines strings.
+    """All of `stream_records`."""
+    return list(stream_records(file, columns, is_record))
+
+
+def stream_records(
+    file: Path, columns: Collection[str], is_record: Callable[[list[Any]], bool]
+) -> Iterator[Record]:
+    """A table's rows become dicts, and plain text's lines strings. Only JSON is read whole.
 
     A table's header has one of `columns`. `is_record` tells a JSON array that is one record from
     one that lists records.
     """
-    text, suffix = read_text(file), file.suffix.lower()
-    if fenced := _FENCED.fullmatch(text):  # Pasted from a chat or a README.
-        text = fenced[1] + fenced[2]
+    suffix = file.suffix.lower()
+    head, lines = _peek(read_lines(file))
+    if head.startswith("```"):  # Pasted from a chat or a README.
+        text = "".join(lines)
+        if fenced := _FENCED.fullmatch(text):
+            text = fenced[1] + fenced[2]
+        head, lines = _peek(io.StringIO(text, newline="\n"))
+    if not head:
+        return iter(())
     if suffix in _DELIMITERS:
-        return list(_read_table(file, text, _DELIMITERS[suffix], columns))
+        return _read_table(file, lines, _DELIMITERS[suffix], columns)
     # Pipes have no suffix, and editors add `.txt`; but a line of prose may open with a bracket.
-    if suffix in _JSON_SUFFIXES or re.match(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[{"\[])', text):
-        return list(_JsonReader(file, text, is_record).records(columns))
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
-    lines = [(number, line) for number, line in lines if line]
-    if lines and any(_is_header(lines[0][1].split(mark), columns, 2) for mark in ",;\t|"):
-        return list(_read_table(file, text, ",;\t|", columns))
-    return lines
+    if suffix in _JSON_SUFFIXES or re.match(r'\{\s*"[^"\n]*"\s*:|\[\s*[{"\[]', head):
+        return _JsonReader(file, "".join(lines), is_record).records(columns)
+    first = head.partition("\n")[0].strip()
+    if any(_is_header(first.split(mark), columns, 2) for mark in ",;\t|"):
+        return _read_table(file, lines, ",;\t|", columns)
+    return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip()))
+
+
+def _peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """The first few lines that are not blank, and all of the lines again."""
+    ahead, lines = tee(lines)
+    return "".join(islice(filter(str.strip, ahead), 3)).lstrip(), lines
 
 
 class _JsonReader:
@@ -113,14 +133,13 @@ def _records_key(value: dict[str, Any], columns: Collection[str]) -> str | None:
 
 
 def _read_table(
-    file: Path, text: str, delimiters: str, columns: Collection[str]
+    file: Path, lines: Iterator[str], delimiters: str, columns: Collection[str]
 ) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A prompt may be a whole book.
-    lines = io.StringIO(text, newline="\n").readlines()
-    if not text.strip():
-        return
-    start, delimiter = _find_header(file, lines, delimiters, columns)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARS))
+    top = list(islice(lines, _HEADER_LINES))
+    start, delimiter = _find_header(file, top, delimiters, columns)
+    rows = chain(top[start:], lines)
+    reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     while True:
         line = start + reader.line_num + 1
@@ -152,12 +171,12 @@ def _read_table(
 def _find_header(
     file: Path, lines: list[str], delimiters: str, columns: Collection[str]
 ) -> tuple[int, str]:
-    for index, line in enumerate(islice(lines, _HEADER_LINES)):
+    for index, line in enumerate(lines):
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if _is_header(cells, columns, 1):
                 return index, delimiter
-    first = next(index for index, line in enumerate(lines) if line.strip())
+    first = next((index for index, line in enumerate(lines) if line.strip()), 0)
     raise DataFileError.at(
         file,
         first + 1,

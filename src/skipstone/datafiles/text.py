@@ -11,6 +11,7 @@ from skipstone.errors import SkipstoneError
 
 NOT_UNICODE = "this is not Unicode text. Save it as UTF-8."
 _ZERO_BYTES = "plain text has no zero bytes. Save it as UTF-8."
+_BLOCK_BYTES = 2**16
 _BINARY = {b"PK\x03\x04": "a spreadsheet or a zip file", b"PAR1": "Parquet", b"\x1f\x8b": "gzipped"}
 
 
@@ -33,26 +34,56 @@ def open_data_file(file: Path) -> Iterator[BufferedReader]:
 
 def read_text(file: Path, max_bytes: int | None = None) -> str:
     """The file's text, or that of its first `max_bytes`, with every line end as a newline."""
+    return "".join(read_lines(file, max_bytes))
+
+
+def read_lines(file: Path, max_bytes: int | None = None) -> Iterator[str]:
+    """The lines of `read_text`, each with its newline. Only a block of the file is in memory."""
+    number, unfinished = 1, list[str]()
+    try:
+        for block in _decode_blocks(file, max_bytes):
+            if (zero := block.find("\0")) >= 0:
+                raise DataFileError.at(file, number + block.count("\n", 0, zero), _ZERO_BYTES)
+            *ends, rest = block.split("\n")
+            for end in ends:
+                # Concatenated files keep their BOMs.
+                yield "".join([*unfinished, end, "\n"]).removeprefix("\ufeff")
+                number, unfinished = number + 1, []
+            unfinished.append(rest)
+    except UnicodeDecodeError as error:
+        # Legacy encodings cannot be told apart, and a wrong guess would change the text.
+        before = _unify_newlines(error.object[: error.start].decode(error.encoding, "replace"))
+        raise DataFileError.at(file, number + before.count("\n"), NOT_UNICODE) from error
+    if last := "".join(unfinished).removeprefix("\ufeff"):
+        yield last
+
+
+def _decode_blocks(file: Path, max_bytes: int | None) -> Iterator[str]:
     with open_data_file(file) as stream:
-        data = stream.read(max_bytes)
+        data = stream.read(max_bytes or _BLOCK_BYTES)
+        decoder, held = codecs.getincrementaldecoder(_encoding_of(file, data))(), ""
+        while data:
+            text = held + decoder.decode(data)
+            if len(data) == max_bytes:  # The cut may fall inside a character.
+                yield _unify_newlines(text)
+                return
+            # A line end of several characters may go on in the next block.
+            cut = max(len(text.rstrip("\r")), len(text) - 2)
+            yield _unify_newlines(text[:cut])
+            data, held = stream.read(_BLOCK_BYTES), text[cut:]
+        yield _unify_newlines(held + decoder.decode(b"", final=True))
+
+
+def _encoding_of(file: Path, start: bytes) -> str:
     for magic, kind in _BINARY.items():
-        if data.startswith(magic):
+        if start.startswith(magic):
             raise DataFileError(f"{file} is {kind}, not text. Export or unpack it first.")
-    encoding = json.detect_encoding(data)
+    encoding = json.detect_encoding(start)
     # A byte order is named only when there is no BOM and a zero byte suggests one. That is safe
     # for JSON, but would turn UTF-8 prose with a stray zero into Chinese characters.
     if encoding.endswith(("-le", "-be")):
         raise DataFileError.at(file, 1, _ZERO_BYTES)
-    whole = max_bytes is None or len(data) < max_bytes  # A cut may fall inside a character.
-    try:
-        text = _unify_newlines(codecs.getincrementaldecoder(encoding)().decode(data, final=whole))
-    except UnicodeDecodeError as error:
-        # Legacy encodings cannot be told apart, and a wrong guess would change the text.
-        before = _unify_newlines(error.object[: error.start].decode(encoding, "replace"))
-        raise DataFileError.at(file, before.count("\n") + 1, NOT_UNICODE) from error
-    if (zero := text.find("\0")) >= 0:
-        raise DataFileError.at(file, text.count("\n", 0, zero) + 1, _ZERO_BYTES)
-    return text.replace("\n\ufeff", "\n")  # Concatenated files keep their BOMs.
+    return encoding
 
 
 def _unify_newlines(text: str) -> str:
