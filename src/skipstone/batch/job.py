@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from skipstone.chat.settings import ChatSettings
 from skipstone.checkpoint.derived import read_marker
@@ -20,16 +20,39 @@ _MODEL_FILES = re.compile(
     r".*\.(safetensors|gguf|bin)|chat_template\..*|(generation_|tokenizer_)?config\.json"
     r"|tokenizer\.(json|model)"
 )
+# sentence-transformers saves each module in a numbered folder, such as 1_Pooling.
+_POOLING_FILES = (
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("vocab.*", "merges.txt", "*.bpe.model", "[0-9]*_*/*"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchJob:
+class Job:
     """Threads, cache sizes and speculation are not here, since they change no answer."""
+
+    VERSION: ClassVar[dict[str, int]]  # The key and the number of the job's stored format.
 
     input_sha256: str
     model_name: str
     model_sha256: str
     engine: dict[str, Any]  # Such as the back end, the weights' format and the context's length.
+
+    @cached_property
+    def header(self) -> dict[str, Any]:
+        """As it reads back from JSON."""
+        fields: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return self.VERSION | fields
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.header).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchJob(Job):
+    VERSION: ClassVar = {VERSION_KEY: FORMAT_VERSION}
+
     field: str | None
     raw: bool
     seed: int
@@ -38,27 +61,22 @@ class BatchJob:
     hidden_states_dir: str | None
     hidden_states_layers: list[int] | None
 
-    @cached_property
-    def header(self) -> dict[str, Any]:
-        """As it reads back from JSON."""
-        fields: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        return {VERSION_KEY: FORMAT_VERSION, **fields}
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.header).encode()).hexdigest()[:16]
-
     def row_id(self, number: int) -> str:
         return f"batch_req_{self.digest}_{number}"
 
 
-def hash_model(folder: Path) -> str:
-    """A hash of the files' contents, so that a job can resume on another download of the model."""
+def hash_model(folder: Path, *, pooling: bool = False) -> str:
+    """A hash of the files' contents, so that a job can resume on another download of the model.
+
+    With `pooling`, it also covers the files that only embedders and rerankers are read from.
+    """
     total = hashlib.sha256()
     try:
-        own = [file for file in sorted(folder.iterdir()) if _MODEL_FILES.fullmatch(file.name)]
+        files = [file for file in sorted(folder.iterdir()) if _MODEL_FILES.fullmatch(file.name)]
+        if pooling:
+            files += [file for pattern in _POOLING_FILES for file in sorted(folder.glob(pattern))]
         marker = read_marker(folder)  # A derived folder's weights are elsewhere.
-        for file in filter(Path.is_file, [*own, *(marker.inputs if marker else ())]):
+        for file in filter(Path.is_file, [*files, *(marker.inputs if marker else ())]):
             with file.open("rb") as stream:
                 total.update(hashlib.file_digest(stream, "sha256").digest())
     except OSError as error:

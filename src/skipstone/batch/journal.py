@@ -4,37 +4,32 @@ OUTPUT appears only when it is whole. Every row's id names its job, so the files
 or program are recognised, and left as they are.
 """
 
-import fcntl
 import json
 import os
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
-from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
-from skipstone.errors import SkipstoneError
+from skipstone.batch.files import (
+    JournalError,
+    check_header,
+    check_start,
+    check_writable,
+    foreign_file_error,
+    locked_partial,
+    partial_of,
+    write_errors,
+)
+from skipstone.batch.job import VERSION_KEY, BatchJob
 from skipstone.storage.atomic import atomic_path
 
 _MISSING = -1
 _ROW_START = b'{"id":"batch_req_'
 _HEADER_START = b'{"%b":' % VERSION_KEY.encode()
-# How a refusal names the header's keys.
-_MEANINGS = {
-    "input_sha256": "another input",
-    "model_name": "another model",
-    "model_sha256": "other model files",
-    "engine": "other engine flags or another context length",
-    "defaults": "other sampling flags, constraint or --extra-body",
-    "chat": "other chat flags",
-}
-
-
-class JournalError(SkipstoneError):
-    """A job's files cannot be used or written."""
 
 
 class _OutputRow(msgspec.Struct):
@@ -43,22 +38,11 @@ class _OutputRow(msgspec.Struct):
     error: dict[str, Any] | None
 
 
-def partial_of(output: Path) -> Path:
-    return output.with_name(f"{output.name}.partial")
-
-
 def check_output_path(output: Path) -> None:
     """The checks that need no job, and so can run before a model is downloaded."""
-    with _write_errors(output):
-        if output.exists() and not output.is_file():
-            raise JournalError(f"{output} is not a file. Name a new file for the output.")
-        if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
-            raise JournalError(f"Cannot write in {output.parent}. Make it, or name another OUTPUT.")
-        for file, start in ((output, _ROW_START), (partial_of(output), _HEADER_START)):
-            if os.path.lexists(file):
-                with file.open("rb") as stream:
-                    if not start.startswith(stream.read(len(start))):
-                        raise _foreign_file_error(file, "is not from a batch job")
+    check_writable(output)
+    for file, start in ((output, _ROW_START), (partial_of(output), _HEADER_START)):
+        check_start(file, start, "is not from a batch job")
 
 
 class Journal:
@@ -79,7 +63,7 @@ class Journal:
         parsed = self._parse(line)
         assert parsed is not None
         if not self.is_done(parsed[0]):
-            with _write_errors(self._output):
+            with write_errors(self._output):
                 self._file.write(line)
                 self._file.flush()
             self._index(*parsed, len(line))
@@ -89,7 +73,7 @@ class Journal:
         if self.done < len(self._offsets):
             raise JournalError("Some rows got no answer. Run the same command again to go on.")
         temporary = self._output.with_name(f".{self._job.digest}-{self._output.name[-100:]}")
-        with _write_errors(self._output):
+        with write_errors(self._output):
             with atomic_path(self._output, temporary), temporary.open("wb") as stream:
                 for offset in self._offsets:
                     self._file.seek(offset)
@@ -102,7 +86,7 @@ class Journal:
         file, header = self._file, json.dumps(self._job.header).encode() + b"\n"
         file.seek(0)
         if (first := file.readline()).endswith(b"\n"):
-            self._check_header(first)
+            check_header(partial_of(self._output), first, self._job.header)
             self._end = len(first)
             while (parsed := self._parse(line := file.readline())) and not self.is_done(parsed[0]):
                 self._index(*parsed, len(line))
@@ -129,26 +113,7 @@ class Journal:
                     yield line
                 elif line.endswith(b"\n") or not opening.startswith(line[: len(opening)]):
                     why = "has rows of another input, model or settings, or has been edited"
-                    raise _foreign_file_error(self._output, why)
-
-    def _check_header(self, line: bytes) -> None:
-        file, ours = partial_of(self._output), self._job.header
-        try:
-            theirs = dict(json.loads(line))
-        except (ValueError, TypeError, RecursionError):
-            raise _foreign_file_error(file, "is damaged") from None
-        if theirs.get(VERSION_KEY) != FORMAT_VERSION:
-            raise _foreign_file_error(file, "is from another version of Skipstone")
-        # The order of a schema's keys is the order of a reply's, so it counts.
-        for key in (key for key in ours if json.dumps(theirs.get(key)) != json.dumps(ours[key])):
-            meaning = _MEANINGS.get(key, f"another --{key.replace('_', '-')}")
-            was = "" if key.endswith("sha256") else f" ({json.dumps(theirs.get(key)):.200})"
-            raise JournalError(
-                f"{file} was started with {meaning}{was}. Run the job as it was, or delete that "
-                "file to start again."
-            )
-        if json.dumps(theirs) != json.dumps(ours):  # Its rows have other ids, and would be dropped.
-            raise _foreign_file_error(file, "is from another version of Skipstone")
+                    raise foreign_file_error(self._output, why)
 
     def _parse(self, line: bytes) -> tuple[int, _OutputRow] | None:
         """A whole row of this job, and its number."""
@@ -174,44 +139,14 @@ class Journal:
 @contextmanager
 def open_journal(output: Path, job: BatchJob, count: int) -> Iterator[Journal]:
     check_output_path(output)
-    partial = partial_of(output)
-    with ExitStack() as stack:
-        with _write_errors(output):
-            file = partial.open("a+b")
-        stack.callback(_close, file, output)
-        with _write_errors(output):
-            try:  # The lock dies with its process.
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JournalError(f"Another job is writing {output}. Wait for it.") from None
-            is_new = not os.fstat(file.fileno()).st_size
-            journal = Journal(output, file, job, count)
-            if is_new:  # A job that answers nothing must not stand in the way of a corrected one.
-                stack.callback(_remove_if_unused, partial, journal)
-            journal.recover()
-        yield journal
-
-
-def _remove_if_unused(partial: Path, journal: Journal) -> None:
-    if not journal.done:
-        partial.unlink(missing_ok=True)
-
-
-def _close(file: BinaryIO, output: Path) -> None:
-    with _write_errors(output):  # After a failed write, closing tries it again.
-        file.close()
-
-
-@contextmanager
-def _write_errors(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise JournalError(
-            f"Cannot write {output}: {error.strerror}. Mend that, and run the same command again "
-            "to go on."
-        ) from error
-
-
-def _foreign_file_error(file: Path, why: str) -> JournalError:
-    return JournalError(f"{file} exists, and {why}. Name another OUTPUT, or delete that file.")
+    with locked_partial(output) as file:
+        is_new = not os.fstat(file.fileno()).st_size
+        journal = Journal(output, file, job, count)
+        try:
+            with write_errors(output):
+                journal.recover()
+            yield journal
+        finally:
+            # A job that answers nothing must not stand in the way of a corrected one.
+            if is_new and not journal.done:
+                partial_of(output).unlink(missing_ok=True)

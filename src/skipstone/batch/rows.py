@@ -1,12 +1,12 @@
 """A job's input as rows, a window at a time, ordered so that neighbours share prefixes."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from skipstone.batch.files import HashedFile
 from skipstone.datafiles.json_limits import MAX_DEPTH
 from skipstone.datafiles.lines import BadRecord
 from skipstone.datafiles.prompts import Prompt, each_record, parse_prompt
@@ -45,15 +45,8 @@ class InputFile:
     """An input file that has been counted and hashed, and must not change while the job runs."""
 
     def __init__(self, file: Path, prompt_field: str | None = None) -> None:
-        if file.exists() and not file.is_file():
-            raise DataFileError(f"{file} is not a file. A job reads its input twice, so save it.")
-        self._file, self._field = file, prompt_field
-        try:
-            self._stamp = self._current_stamp()
-            with file.open("rb") as stream:
-                self.sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
-        except OSError as error:
-            raise DataFileError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+        self._file, self._field = HashedFile(file), prompt_field
+        self.sha256 = self._file.sha256
         self.count, usable, first = 0, False, None
         for row in self._rows(raw=False):
             self.count += 1
@@ -80,16 +73,11 @@ class InputFile:
             yield rows
 
     def _sorted(self, window: list[tuple[str, Row]]) -> list[Row]:
-        if not self._file.exists() or self._current_stamp() != self._stamp:
-            raise DataFileError(f"{self._file} changed while the job ran. Restore it to go on.")
+        self._file.check_unchanged()
         return [row for _, row in sorted(window, key=lambda pair: pair[0])]
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = self._file.stat()
-        return status.st_size, status.st_mtime_ns
-
     def _rows(self, *, raw: bool) -> Iterator[Row]:
-        for number, (line, record) in enumerate(each_record(self._file, self._field)):
+        for number, (line, record) in enumerate(each_record(self._file.path, self._field)):
             fields = record if isinstance(record, dict) else {}
             fields = {normalize_name(name): value for name, value in fields.items()}
             content: dict[str, Any]
