@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "runtime/exact_math.h"
+#include "runtime/require.h"
 
 namespace skipstone {
 namespace {
@@ -13,7 +14,12 @@ struct QueryTile {
   const Span* span;
   int row, position, length;
   int first_block, end_block;
+  int last_page;  // That any of its rows sees.
 };
+
+int last_visible(const Batch& batch, int row, int position) {
+  return position + (batch.lookahead.empty() ? 0 : batch.lookahead[row]);
+}
 
 std::vector<QueryTile> split_into_tiles(const Batch& batch, const Attention& attention) {
   const auto first_block = [&](int at) { return attention.first_visible(at) / kv::kBlockTokens; };
@@ -22,9 +28,14 @@ std::vector<QueryTile> split_into_tiles(const Batch& batch, const Attention& att
   for (const Span& span : batch.spans) {
     for (int position = span.start, end = position + span.length; position < end;) {
       int length = min_int(end, round_up(position + 1, kv::kPageTokens)) - position;
-      while (first_block(position + length - 1) != first_block(position)) --length;
-      tiles.push_back(
-          {&span, row, position, length, first_block(position), position / kv::kBlockTokens + 1});
+      const auto last = [&](int i) { return last_visible(batch, row + i, position + i); };
+      const int last_block = last(0) / kv::kBlockTokens;
+      while (first_block(position + length - 1) != first_block(position) ||
+             last(length - 1) / kv::kBlockTokens != last_block) {
+        --length;
+      }
+      tiles.push_back({&span, row, position, length, first_block(position), last_block + 1,
+                       last(length - 1) / kv::kPageTokens});
       row += length;
       position += length;
     }
@@ -73,16 +84,25 @@ struct Task {
 
 }  // namespace
 
+Rope::Rope(std::vector<float> frequencies, float factor, std::vector<int> axes)
+    : frequencies_(std::move(frequencies)), factor_(factor), axes_(std::move(axes)) {
+  require(axes_.empty() || axes_.size() == frequencies_.size(), "each frequency needs an axis");
+  for (int axis : axes_) require(axis >= 0 && axis < kRopeAxes, "there is no such axis");
+}
+
 void Rope::prepare(const Batch& batch) {
   const size_t n = frequencies_.size();
   cos_sin_.resize(batch.rows() * 2 * n);
   float* cos_sin = cos_sin_.data();
+  const bool by_axis = !axes_.empty() && !batch.rope_positions.empty();
+  int row = 0;
   for (const Span& span : batch.spans) {
     add_block_means(ceil_div(span.start + span.length, kv::kBlockTokens));
-    for (int position = span.start; position < span.start + span.length; ++position) {
+    for (int position = span.start; position < span.start + span.length; ++position, ++row) {
       for (size_t i = 0; i < n; ++i) {
+        const int steps = by_axis ? batch.rope_positions[row][axes_[i]] : position;
         // The angle is rounded to a float first, as it was when the model was trained.
-        const auto [sin, cos] = exact::sincos(static_cast<float>(position) * frequencies_[i]);
+        const auto [sin, cos] = exact::sincos(static_cast<float>(steps) * frequencies_[i]);
         cos_sin[i] = static_cast<float>(cos) * factor_;
         cos_sin[n + i] = static_cast<float>(sin) * factor_;
       }
@@ -179,9 +199,8 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
   // A page that no row of the tile sees is masked, so the nearest one that is seen stands in.
   const auto gather_pages = [&](const Task& task, int block, const uint8_t** head_pages) {
     const int first_page = first_visible(task.tile->position) / kv::kPageTokens;
-    const int last_page = task.tile->position / kv::kPageTokens;
     for (int i = 0; i < kv::kBlockPages; ++i) {
-      const int index = std::clamp(block * kv::kBlockPages + i, first_page, last_page);
+      const int index = std::clamp(block * kv::kBlockPages + i, first_page, task.tile->last_page);
       head_pages[i] = cache.head_page(task.tile->span->pages[index], layer, task.head);
     }
   };
@@ -225,7 +244,8 @@ void Attention::attend(Runtime& runtime, const Batch& batch, const Rope& rope, c
       for (int i = 0; i < tile.length; ++i) {
         const int position = tile.position + i, base = block * kv::kBlockTokens;
         std::fill_n(starts + i * group, group, std::max(first_visible(position) - base, 0));
-        std::fill_n(lengths + i * group, group, min_int(position + 1 - base, kv::kBlockTokens));
+        const int end = last_visible(batch, tile.row + i, position) + 1;
+        std::fill_n(lengths + i * group, group, min_int(end - base, kv::kBlockTokens));
       }
       const bool is_first = block == task.first_block;
       float* result = is_first ? totals : partials;

@@ -1,4 +1,4 @@
-// Causal attention with rotary positions, over the paged KV cache.
+// Attention with rotary positions, over the paged KV cache. It is causal, but for `lookahead`.
 #pragma once
 
 #include <algorithm>
@@ -13,8 +13,8 @@ namespace skipstone {
 // RoPE: rotates dimension i of a head with dimension i + n, for n frequencies, and leaves the rest.
 class Rope {
  public:
-  Rope(std::vector<float> frequencies, float factor)
-      : frequencies_(std::move(frequencies)), factor_(factor) {}
+  // With `axes`, it is M-RoPE: each frequency turns with that axis of `Batch::rope_positions`.
+  Rope(std::vector<float> frequencies, float factor, std::vector<int> axes = {});
 
   int width() const { return 2 * static_cast<int>(frequencies_.size()); }
   // Computes each row's angles, once for all layers.
@@ -29,6 +29,7 @@ class Rope {
 
   std::vector<float> frequencies_;
   float factor_;
+  std::vector<int> axes_;
   std::vector<float> cos_sin_;      // For each row, the cosines and then the sines.
   std::vector<float> block_means_;  // The same for each block.
 };

@@ -1,6 +1,7 @@
 // The batch of one forward pass, with a row for each token, and the activations between ops.
 #pragma once
 
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -27,12 +28,26 @@ struct Span {
   StateUpdate state_update = {};
 };
 
+// Consecutive rows of one span that hold an image, or a part of one.
+struct ImageRows {
+  int first_row, rows;
+  const float* embeddings;  // Dense [rows][width], in place of their tokens'.
+  bool bidirectional;       // Each of these rows sees all of them.
+};
+
+inline constexpr int kRopeAxes = 3;  // M-RoPE's: time, and an image's row and column.
+
 struct Batch {
   std::vector<int> tokens;  // One for each row.
   std::vector<Span> spans;
   std::vector<const float*> inputs = {};  // Dense [rows][width] matrices.
   // Each row's LoRA adapter, or null. Empty if no row has one.
   std::vector<const Adapter*> adapters = {};
+  std::vector<ImageRows> images = {};  // In the order of their rows.
+  // For M-RoPE. Empty if each row has its own position on every axis.
+  std::vector<std::array<int, kRopeAxes>> rope_positions = {};
+  // How many later positions each row sees; made from `images`. Empty if every row is causal.
+  std::vector<int> lookahead = {};
 
   int rows() const { return static_cast<int>(tokens.size()); }
   void add_span(const std::vector<int>& ids, int start, int outputs, std::vector<int> pages) {

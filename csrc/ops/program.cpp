@@ -147,6 +147,18 @@ void Program::adapt_embedding(int id, int table_rows, int out) {
   });
 }
 
+void Program::embed_images(int out) {
+  require(!outputs_only_ && !image_width_, "images are embedded once, while all rows are there");
+  const size_t width = image_width_ = buffer(out, 1).width;
+  ops_.push_back([=, this](Batch& batch, const Taps&) {
+    for (const ImageRows& image : batch.images) {
+      for (int r = 0; r < image.rows; ++r) {
+        std::copy_n(image.embeddings + r * width, width, buffers_[out].row(image.first_row + r));
+      }
+    }
+  });
+}
+
 void Program::moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers, int id) {
   buffer(in, layer.gate_up().inputs());
   buffer(scores, layer.num_experts());
@@ -257,6 +269,12 @@ void Program::select_output_rows(const std::vector<int>& kept) {
   for (int index : kept) buffer(index, 1);
   outputs_only_ = true;
   ops_.push_back([=, this](Batch& batch, const Taps&) {
+    const auto for_each_row_list = [&](auto change) {
+      change(batch.tokens);
+      if (!batch.adapters.empty()) change(batch.adapters);
+      if (!batch.rope_positions.empty()) change(batch.rope_positions);
+      if (!batch.lookahead.empty()) change(batch.lookahead);
+    };
     int from = 0, to = 0;
     for (Span& span : batch.spans) {
       const int dropped = span.length - span.outputs;
@@ -265,16 +283,14 @@ void Program::select_output_rows(const std::vector<int>& kept) {
       from += dropped;
       for (int i = 0; i < span.outputs; ++i, ++from, ++to) {
         if (from == to) continue;
-        batch.tokens[to] = batch.tokens[from];
-        if (!batch.adapters.empty()) batch.adapters[to] = batch.adapters[from];
+        for_each_row_list([&](auto& list) { list[to] = list[from]; });
         for (int index : kept) {
           std::copy_n(buffers_[index].row(from), buffers_[index].width, buffers_[index].row(to));
         }
       }
     }
     if (from == to) return;
-    batch.tokens.resize(to);
-    if (!batch.adapters.empty()) batch.adapters.resize(to);
+    for_each_row_list([&](auto& list) { list.resize(to); });
     for (Rope& rope : ropes_) rope.prepare(batch);
   });
 }
@@ -300,11 +316,31 @@ void Program::check(const Batch& batch) const {
   require(rows == batch.rows(), "the spans do not add up to the tokens");
   require(batch.adapters.empty() || std::ssize(batch.adapters) == rows,
           "the adapters are not one for each row");
+  require(batch.rope_positions.empty() || std::ssize(batch.rope_positions) == rows,
+          "the positions are not one for each row");
+  check_images(batch);
+}
+
+void Program::check_images(const Batch& batch) const {
+  auto span = batch.spans.begin();
+  int64_t span_end = 0, image_end = 0;
+  for (const ImageRows& image : batch.images) {
+    require(image_width_ > 0, "the program takes no images");
+    require(image.first_row >= image_end && image.rows > 0, "an image's rows are out of order");
+    while (span_end <= image.first_row && span != batch.spans.end()) span_end += span++->length;
+    image_end = int64_t{image.first_row} + image.rows;
+    require(image_end <= span_end, "an image runs past its span");
+  }
 }
 
 void Program::run(Batch batch, const Taps& taps) {
   const Runtime::Guard guard(runtime_);
   for (Buffer& b : buffers_) b.memory.reserve<float>(static_cast<size_t>(batch.rows()) * b.stride);
+  for (const ImageRows& image : batch.images) {
+    if (!image.bidirectional) continue;
+    batch.lookahead.resize(batch.rows());
+    for (int r = 0; r < image.rows; ++r) batch.lookahead[image.first_row + r] = image.rows - 1 - r;
+  }
   for (Rope& rope : ropes_) rope.prepare(batch);
   for (const auto& op : ops_) op(batch, taps);
 }

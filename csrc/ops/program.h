@@ -47,6 +47,8 @@ class Program {
   void linear(const Linear& layer, int in, int out, Observer* observer, int id = -1);
   // Adds what adapters have under `id` to the embeddings that the op before has put in `out`.
   void adapt_embedding(int id, int table_rows, int out);
+  // Overwrites the embeddings in `out` with those of `Batch::images`.
+  void embed_images(int out);
   void moe(const Moe& layer, int in, int scores, int out, Moe::Observers observers, int id = -1);
   void store_kv(const Attention& attention, int rope, int qkv);
   void attend(const Attention& attention, int rope, int qkv, int out);
@@ -61,6 +63,7 @@ class Program {
   void select_output_rows(const std::vector<int>& buffers);
 
   const std::vector<int>& input_widths() const { return input_widths_; }
+  int image_width() const { return image_width_; }
   int tap_width(int id) const;
   // A tap after `select_output_rows` gets the output rows, and one before it gets all rows.
   bool taps_all_rows(int id) const { return taps_.at(id).all_rows; }
@@ -75,6 +78,7 @@ class Program {
 
   const Buffer& buffer(int index, int64_t min_width) const;
   void check(const Attention& attention, int rope, int qkv) const;
+  void check_images(const Batch& batch) const;
 
   Runtime& runtime_;
   KVCache& cache_;
@@ -86,7 +90,8 @@ class Program {
   std::vector<PrefetchHint> prefetch_hints_{
       PrefetchHint{}};  // One for each linear op, and then an empty one.
   std::vector<int> input_widths_;
-  int vocab_size_ = 0;  // 0 if no op reads the tokens.
+  int vocab_size_ = 0;   // 0 if no op reads the tokens.
+  int image_width_ = 0;  // 0 if no op reads the images.
   bool outputs_only_ = false;
 };
 

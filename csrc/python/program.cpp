@@ -12,13 +12,34 @@ namespace {
 using SpanTuple = std::tuple<std::vector<int>, int, int, std::vector<int>>;
 // (slot, from, to, snapshots)
 using StateUpdateTuple = std::tuple<int, int, int, std::vector<std::pair<int, int>>>;
+// (first row, embeddings, bidirectional)
+using ImageTuple = std::tuple<int, Array<const float, 2>, bool>;
+
+void add_images(const Program& program, const std::vector<ImageTuple>& images,
+                const std::optional<Array<const int, 2>>& rope_positions, Batch& batch) {
+  for (const auto& [first_row, embeddings, bidirectional] : images) {
+    require(embeddings.shape(1) == static_cast<size_t>(program.image_width()),
+            "an image's embeddings have the wrong width");
+    const int rows = static_cast<int>(embeddings.shape(0));
+    batch.images.push_back({first_row, rows, embeddings.data(), bidirectional});
+  }
+  if (!rope_positions) return;
+  require(rope_positions->shape(1) == kRopeAxes, "a position needs three axes");
+  for (size_t r = 0; r < rope_positions->shape(0); ++r) {
+    const int* axes = rope_positions->data() + r * kRopeAxes;
+    batch.rope_positions.push_back({axes[0], axes[1], axes[2]});
+  }
+}
 
 std::vector<NewRows> run(Program& program, std::vector<SpanTuple> spans,
                          const std::vector<int>& tap_ids,
                          const std::vector<Array<const float, 2>>& inputs,
                          const std::vector<StateUpdateTuple>& state_updates,
-                         std::vector<const Adapter*> adapters) {
+                         std::vector<const Adapter*> adapters,
+                         const std::vector<ImageTuple>& images,
+                         const std::optional<Array<const int, 2>>& rope_positions) {
   Batch batch;
+  add_images(program, images, rope_positions, batch);
   batch.adapters = std::move(adapters);
   size_t output_rows = 0;
   for (auto& [tokens, start, outputs, pages] : spans) {
@@ -85,8 +106,12 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Runtime&, KVCache&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("add_buffer", &Program::add_buffer)
-      .def("add_rope", [](Program& self, std::vector<float> frequencies,
-                          float factor) { return self.add_rope({std::move(frequencies), factor}); })
+      .def(
+          "add_rope",
+          [](Program& self, std::vector<float> frequencies, float factor, std::vector<int> axes) {
+            return self.add_rope({std::move(frequencies), factor, std::move(axes)});
+          },
+          "frequencies"_a, "factor"_a, "axes"_a = nb::tuple())
       .def(
           "embed",
           [](Program& self, Bytes table, DType type, int out, float scale) {
@@ -104,6 +129,7 @@ void bind_program(nb::module_& m) {
       .def("linear", &Program::linear, "layer"_a, "source"_a, "out"_a, "observer"_a.none(),
            "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
       .def("adapt_embedding", &Program::adapt_embedding)
+      .def("embed_images", &Program::embed_images)
       .def("moe", &Program::moe, "experts"_a, "source"_a, "scores"_a, "out"_a, "observers"_a,
            "id"_a = -1, nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
       .def("input", &Program::input)
@@ -126,7 +152,8 @@ void bind_program(nb::module_& m) {
       .def("tap", &Program::tap)
       .def("select_output_rows", &Program::select_output_rows)
       .def("run", &run, "spans"_a, "taps"_a, "inputs"_a = nb::tuple(),
-           "state_updates"_a = nb::tuple(), "adapters"_a.none() = nb::tuple());
+           "state_updates"_a = nb::tuple(), "adapters"_a.none() = nb::tuple(),
+           "images"_a = nb::tuple(), "rope_positions"_a = nb::none());
 }
 
 }  // namespace skipstone::python

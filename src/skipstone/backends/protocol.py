@@ -1,5 +1,6 @@
 """What the engine asks of a back end: run a forward pass, project to logits, sample and score."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,10 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from skipstone.cache.image_rows import ImageRowsCache
+from skipstone.cache.images import MIN_IMAGE_KEY, ImageRun
 from skipstone.cache.store import Span, StateId, StateStore
-from skipstone.types import ImageTile, KVCacheDtype, TokenLogprob
+from skipstone.types import ImageTile, KVCacheDtype, PromptImage, TokenLogprob
 
 if TYPE_CHECKING:
     from skipstone.checkpoint.peft.files import AdapterFiles
@@ -101,16 +104,59 @@ class DraftNetwork(Protocol):
         """A token for each draw, sampled with the target's noise, and its raw log-probability."""
 
 
+class TileEncoding(Protocol):
+    """A tile on its way through a vision tower. Dropping it cancels the work."""
+
+    def advance(self, seconds: float) -> Floats | None:
+        """Work for about that long, and give the result if it is then complete.
+
+        It is [tile.num_tokens, hidden]: the first layer's input at the tile's placeholder tokens.
+        """
+
+
 class VisionTower(Protocol):
     """One thread at a time may call it."""
 
     @property
     def weight_bytes(self) -> int: ...
 
-    def encode(self, tile: ImageTile) -> Floats:
-        """[tile.num_tokens, hidden]: the first layer's input at the tile's placeholder tokens."""
+    @property
+    def identity(self) -> str:
+        """Covers all that decides its output, but for the tile. No path or time enters it."""
+
+    def start(self, tile: ImageTile) -> TileEncoding:
+        """Passes of the decoder may run between the calls that advance it."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Vision:
+    """A back end's tower, and the rows that it has made. The engine encodes what a pass needs."""
+
+    tower: VisionTower
+    cache: ImageRowsCache
+    bidirectional: bool = False  # Whether a tile's tokens see each other in the decoder.
+    # Enters each image's key. With a prefix cache on disk, it must tell this tower from any other.
+    identity: str = ""
+
+    def runs(self, images: Sequence[PromptImage]) -> list[ImageRun]:
+        runs = []
+        for start, tile in images:
+            described = (self.identity, tile.digest.hex(), tile.width, tile.height, *tile.grid)
+            digest = hashlib.sha256(" ".join(map(str, described)).encode()).digest()
+            key = MIN_IMAGE_KEY + int.from_bytes(digest)
+            runs.append(ImageRun(start, start + tile.num_tokens, key, tile, self.bidirectional))
+        return runs
+
+    def rows(self, salt: str | None, run: ImageRun) -> Floats:
+        """For a pass. Only a replay can need rows that have been evicted, and waits for them."""
+        if (salt, run.key) not in self.cache:
+            encoding = self.tower.start(run.tile)
+            while (rows := encoding.advance(seconds=1.0)) is None:
+                continue
+            self.cache.add((salt, run.key), rows)
+        return self.cache.get((salt, run.key))
 
 
 class AdapterWeights(Protocol):
@@ -169,6 +215,7 @@ class Backend(ABC):
     sampler: Sampler
     drafter: DraftNetwork | None = None
     adapters: AdapterLoader | None = None  # Set if it can run LoRA adapters beside its weights.
+    vision: Vision | None = None  # Set if its passes put a tower's rows at their states' images.
 
     @abstractmethod
     def forward(self, spans: Sequence[Span], taps: Sequence[int] = ()) -> ForwardOutput:

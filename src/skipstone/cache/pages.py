@@ -7,6 +7,7 @@ from itertools import count
 
 from skipstone.cache.disk.reader import Restore
 from skipstone.cache.disk.tier import DiskTier
+from skipstone.cache.images import ImageRun, keyed_tokens
 from skipstone.cache.pool import BlockPool
 from skipstone.cache.prefix_tree import PrefixTree
 from skipstone.cache.store import RestoreStatus, StateId, StoreStats
@@ -18,6 +19,7 @@ class _PageTable:
     pages: list[int]
     length: int  # Committed positions.
     key: CacheKey
+    images: Sequence[ImageRun]
     # For the prefix cache on disk.
     saved: int = 0  # How many of its pages the writer has been given.
     used_at_ns: int = 0  # The time that their files get; 0 until the first is saved.
@@ -60,19 +62,25 @@ class PagedStore:
     def key(self, state: StateId) -> CacheKey:
         return self._states[state].key
 
+    def images(self, state: StateId) -> Sequence[ImageRun]:
+        return self._states[state].images
+
     def create(
-        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+        self,
+        tokens: Sequence[int] = (),
+        key: CacheKey = DEFAULT_CACHE_KEY,
+        images: Sequence[ImageRun] = (),
     ) -> tuple[StateId, int]:
         pages: list[int] = []
         length = 0
         while length % self.page_size == 0:  # A partial match is the last one.
-            wanted = tuple(tokens[length : length + self.page_size])
+            wanted = keyed_tokens(tokens, images, length, length + self.page_size)
             matched, page = self._tree.match(pages[-1] if pages else key, wanted)
             if not matched:
                 break
             pages.append(page)
             length += matched
-        return self._new_state(pages, length, key), length
+        return self._new_state(pages, length, key, images), length
 
     def room(self, state: StateId) -> int:
         table = self._states[state]
@@ -102,7 +110,8 @@ class PagedStore:
         start, end = table.length // self.page_size, len(tokens) // self.page_size
         if not self.disk or start >= end:
             return False
-        table.restore = Restore(table.key, tokens, start, table.pages[:end], end=start)
+        keyed = keyed_tokens(tokens, table.images, 0, len(tokens))
+        table.restore = Restore(table.key, keyed, start, table.pages[:end], end=start)
         self._prepare_restore(state, table.restore)
         self.disk.reader.start(table.restore)
         return True
@@ -123,7 +132,7 @@ class PagedStore:
         table.length = length
         for index in filled:
             parent = table.pages[index - 1] if index else table.key
-            content = tuple(tokens[index * size : (index + 1) * size])
+            content = keyed_tokens(tokens, table.images, index * size, (index + 1) * size)
             matched, duplicate = self._tree.match(parent, content)
             if matched < size:
                 self._tree.add(parent, content, table.pages[index])
@@ -135,7 +144,7 @@ class PagedStore:
     def fork(self, state: StateId) -> StateId:
         table = self._states[state]
         self.truncate(state, table.length)
-        child = self._new_state(table.pages.copy(), table.length, table.key)
+        child = self._new_state(table.pages.copy(), table.length, table.key, table.images)
         self._states[child].saved, self._states[child].used_at_ns = table.saved, table.used_at_ns
         return child
 
@@ -184,11 +193,13 @@ class PagedStore:
             ),
         }
 
-    def _new_state(self, pages: list[int], length: int, key: CacheKey) -> StateId:
+    def _new_state(
+        self, pages: list[int], length: int, key: CacheKey, images: Sequence[ImageRun]
+    ) -> StateId:
         for page in pages:
             self._pool.retain(page)
         state = StateId(next(self._ids))
-        self._states[state] = _PageTable(pages, length, key)
+        self._states[state] = _PageTable(pages, length, key, images)
         return state
 
     def _merge(self, state: StateId, index: int, duplicate: int) -> None:

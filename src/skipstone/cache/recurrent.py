@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from skipstone.cache.disk.reader import Restore
 from skipstone.cache.disk.tier import DiskTier
+from skipstone.cache.images import ImageRun
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.pool import SlotPool
 from skipstone.cache.store import Span, StateId, StoreStats
@@ -78,9 +79,12 @@ class RecurrentStore(PagedStore):
         self._slots.on_remove = disk.writer.release_snapshot
 
     def create(
-        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+        self,
+        tokens: Sequence[int] = (),
+        key: CacheKey = DEFAULT_CACHE_KEY,
+        images: Sequence[ImageRun] = (),
     ) -> tuple[StateId, int]:
-        state, matched = super().create(tokens, key)
+        state, matched = super().create(tokens, key, images)
         length, slot = self._last_snapshot(state, matched)
         super().truncate(state, length)
         if slot is not None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NewType, Protocol, TypeAlias
 
+from skipstone.cache.images import ImageRun
 from skipstone.types import DEFAULT_CACHE_KEY, CacheKey
 
 StateId = NewType("StateId", int)
@@ -72,11 +73,15 @@ class StateStore(Protocol):
     """
 
     def create(
-        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+        self,
+        tokens: Sequence[int] = (),
+        key: CacheKey = DEFAULT_CACHE_KEY,
+        images: Sequence[ImageRun] = (),
     ) -> tuple[StateId, int]:
         """A new state that holds the longest cached prefix of `tokens`, and that prefix's length.
 
-        Only states with the same key share prefixes.
+        Only states with the same key share prefixes. `images` are all of the prompt's. The state
+        and its forks keep them, and a pass finds them there.
         """
 
     def room(self, state: StateId) -> int:

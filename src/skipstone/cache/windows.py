@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from skipstone.cache.disk.reader import Restore
 from skipstone.cache.disk.tier import DiskTier
+from skipstone.cache.images import ImageRun, stop_at_or_after, stop_at_or_before
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.store import Span, StateId, StoreStats, WindowStats
 from skipstone.cache.window_pool import Window, WindowPool
@@ -53,9 +54,12 @@ class WindowStore(PagedStore):
         self._slots.on_remove = disk.writer.release_snapshot
 
     def create(
-        self, tokens: Sequence[int] = (), key: CacheKey = DEFAULT_CACHE_KEY
+        self,
+        tokens: Sequence[int] = (),
+        key: CacheKey = DEFAULT_CACHE_KEY,
+        images: Sequence[ImageRun] = (),
     ) -> tuple[StateId, int]:
-        state, matched = super().create(tokens, key)
+        state, matched = super().create(tokens, key, images)
         pages, kept = self.pages(state), KeptWindows()
         hit = self._last_window(pages, matched)
         if self._prefix_cache:
@@ -117,7 +121,7 @@ class WindowStore(PagedStore):
         if not window.ready:
             if window not in self._slots.claims or len(span.tokens) > self.shape.max_span:
                 raise ValueError("a pass needs room to be reserved, and a span within the limit")
-            self._replay(span.state, span.start, run)
+            self._replay(span, run)
             self._cover(span)
         window.tokens[span.start :] = span.tokens
         if not window.has_run:
@@ -227,10 +231,16 @@ class WindowStore(PagedStore):
         self._slots.hold(window, pages, wanted)
         return self._slots.fill(window, pages, wanted)
 
-    def _replay(self, state: StateId, end: int, run: Callable[[Span], object]) -> None:
-        window, step = self._windows[state], self.shape.max_span
-        for start in range(self._last_window(self.pages(state), end), end, step):
-            span = Span(state, start, window.tokens[start : min(start + step, end)], 0)
+    def _replay(self, following: Span, run: Callable[[Span], object]) -> None:
+        state, end = following.state, following.start
+        if (start := self._last_window(self.pages(state), end)) == end:
+            return
+        window, images = self._windows[state], self.images(state)
+        # If the span starts inside an image, the rows before it may have to see the rest of that.
+        tokens, end = [*window.tokens[:end], *following.tokens], stop_at_or_after(images, end)
+        while start < end:
+            stop = stop_at_or_before(images, start, min(start + self.shape.max_span, end))
+            span, start = Span(state, start, tokens[start:stop], 0), stop
             new = self._cover(span)
             try:
                 run(span)

@@ -6,7 +6,7 @@ from itertools import dropwhile
 
 from skipstone.graph import ops
 from skipstone.graph.lower import lower_model, lower_value
-from skipstone.graph.values import Graph, Tensor
+from skipstone.graph.values import Graph, ImageAttention, Tensor
 from skipstone.types import KVCacheDtype
 
 
@@ -19,6 +19,7 @@ class Plan:
     context: int
     feature_ops: tuple[ops.Op, ...]  # For a draft head: computes `Graph.target_features`, as tap 0.
     kv_cache_dtype: KVCacheDtype
+    images: ImageAttention
 
     @property
     def output(self) -> ops.TapOp:
@@ -94,4 +95,4 @@ class Plan:
 
 def make_plan(graph: Graph, kv_cache_dtype: KVCacheDtype = "auto") -> Plan:
     feature_ops = lower_value(graph.target_features) if graph.target_features else ()
-    return Plan(*lower_model(graph), graph.context, feature_ops, kv_cache_dtype)
+    return Plan(*lower_model(graph), graph.context, feature_ops, kv_cache_dtype, graph.images)

@@ -270,6 +270,15 @@ class Moe(Value):
 
 
 @dataclass(frozen=True)
+class ImageAttention:
+    """How a decoder's attention treats the tokens of an image. By default, as it treats text."""
+
+    bidirectional: bool = False  # They all see each other, as far as a sliding window allows.
+    # M-RoPE: the axis that each frequency turns with. 0 is time, 1 the image's row, 2 its column.
+    rope_axes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Graph:
     # The residual stream as it enters each layer, and then as it leaves the last.
     hidden_states: Sequence[Value]
@@ -278,3 +287,4 @@ class Graph:
     # A draft head's feature vector, computed from the target's hidden states as the target runs.
     target_features: Value | None = None
     mtp_head: "Graph | None" = None  # A draft head that the model's own checkpoint may hold.
+    images: ImageAttention = ImageAttention()

@@ -1,9 +1,10 @@
 """Gemma 3: most layers see a short window, with a RoPE of their own, and every update is normed."""
 
 import math
+from dataclasses import replace
 
 from skipstone.checkpoint.config import Config
-from skipstone.graph.values import Graph
+from skipstone.graph.values import Graph, ImageAttention
 from skipstone.models.blocks import FULL, SLIDING, GraphBuilder
 from skipstone.models.rope import read_rope
 
@@ -38,7 +39,7 @@ def gemma3(config: Config, max_model_len: int | None) -> Graph:
         update = b.mlp(b.norm(x, f"{layer}.pre_feedforward_layernorm"), layer)
         x = x + b.norm(update, f"{layer}.post_feedforward_layernorm")
         states.append(x)
-    return b.graph(states)
+    return replace(b.graph(states), images=ImageAttention(bidirectional=True))
 
 
 def _with_rope(config: Config, kind: str, base: float) -> Config:

@@ -11,6 +11,7 @@ from skipstone.graph import values as g
 from skipstone.models.blocks import FULL, GraphBuilder, linear, projection
 from skipstone.models.experts import count_experts
 from skipstone.models.qwen3_moe import moe
+from skipstone.models.rope import interleaved_axes
 
 LINEAR = "linear_attention"
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}
@@ -25,7 +26,8 @@ def qwen3_5(config: Config, max_model_len: int | None) -> g.Graph:
     states = [x := b.embed()]
     for index, kind in enumerate(_layer_kinds(b)):
         states.append(x := _layer(b, x, f"model.layers.{index}", kind))
-    model = b.graph(states)
+    images = g.ImageAttention(rope_axes=interleaved_axes(config, b.rope))
+    model = replace(b.graph(states), images=images)
     return replace(model, mtp_head=_mtp_head(b, model))
 
 
@@ -45,7 +47,7 @@ def _mtp_head(b: GraphBuilder, model: g.Graph) -> g.Graph:
     assert isinstance(model.logits, g.Linear)
     logits = g.Linear(n, g.Projection(replace(model.logits.projection.weight, from_target=True)))
     features = b.norm(g.HiddenInput(b.hidden), "model.norm")
-    return g.Graph([n], logits, model.context, target_features=features)
+    return g.Graph([n], logits, model.context, target_features=features, images=model.images)
 
 
 def _layer(b: GraphBuilder, x: g.Value, layer: str, kind: str, first_position: int = 0) -> g.Value:

@@ -20,8 +20,7 @@ def read_rope(config: Config, dim: int, max_model_len: int | None) -> RopeFreque
     """For heads that are `dim` wide. Only LongRoPE depends on `max_model_len`."""
     if dim > _MAX_HEAD_DIM:
         raise config.error("head_dim", f"must be at most {_MAX_HEAD_DIM}")
-    # Older files keep the base at the top level, and the rest under rope_scaling.
-    rope = config.section("rope_scaling") or config.section("rope_parameters")
+    rope = _rope_section(config)
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = rope.text(kind_key, "default")
     if kind in ("su", "yarn") and "long_factor" in rope:  # Its names in early Phi-3 files.
@@ -65,6 +64,21 @@ def read_rope(config: Config, dim: int, max_model_len: int | None) -> RopeFreque
             return RopeFrequencies(tuple(scaled), rope.number("attention_factor", factor), context)
     # Dynamic scaling only starts past `context`, and it too depends on what follows.
     return RopeFrequencies(tuple(plain), 1.0, context)
+
+
+def interleaved_axes(config: Config, frequencies: RopeFrequencies) -> tuple[int, ...]:
+    """M-RoPE's three axes take the frequencies in turn, until each has its share of them."""
+    rope = _rope_section(config)
+    shares = rope.items("mrope_section", int) or [11, 11, 10]
+    if len(shares) < 3:
+        raise rope.error("mrope_section", "must give a number for each of the three axes")
+    pairs = range(len(frequencies.inv_freq))
+    return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in pairs)
+
+
+def _rope_section(config: Config) -> Config:
+    # Older files keep the base at the top level, and the rest under rope_scaling.
+    return config.section("rope_scaling") or config.section("rope_parameters")
 
 
 def _llama3(frequency: float, rope: Config, trained: int) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from mmap import mmap
 from time import perf_counter
@@ -11,6 +11,7 @@ import skipstone._core as _core
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.disk import CpuCacheMemory, model_digest
 from skipstone.backends.cpu.drafter import DRAFTERS, DraftModel, PageTable
+from skipstone.backends.cpu.images import image_parts, rope_positions
 from skipstone.backends.cpu.long_spans import forward_in_parts
 from skipstone.backends.cpu.lora import CpuAdapters, RowAdapters
 from skipstone.backends.cpu.model import CpuModel
@@ -23,10 +24,14 @@ from skipstone.backends.protocol import (
     Floats,
     ForwardOutput,
     SampleRequest,
+    Vision,
+    VisionTower,
     output_rows,
 )
 from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.cache.disk.tier import DiskTier
+from skipstone.cache.image_rows import IMAGE_CACHE_BYTES, ImageRowsCache
+from skipstone.cache.images import stop_at_or_after
 from skipstone.cache.pages import PagedStore
 from skipstone.cache.recurrent import RecurrentStore, SlotUpdate
 from skipstone.cache.store import Span, StateId
@@ -103,6 +108,7 @@ class CpuBackend(Backend):
         prefix_cache: bool,
         drafter: CpuModel | None = None,
         folder: PrefixFolder | None = None,
+        tower: VisionTower | None = None,
     ) -> None:
         layout, plan = model.layout, model.layout.plan
         copiers: list[Callable[[int, int], None]] = []
@@ -131,7 +137,7 @@ class CpuBackend(Backend):
                 self.state = PagedStore(*paging)
             if drafter and drafter.draft:
                 kind = DRAFTERS[drafter.draft.kind]
-                self.drafter = kind(runtime, drafter, size.pages, self.state.pages)
+                self.drafter = kind(runtime, drafter, self.state)
         except MemoryError as error:
             raise OutOfMemoryError(
                 f"The system refused to set aside a KV cache of {size.pages * _core.PAGE_TOKENS:,} "
@@ -145,6 +151,14 @@ class CpuBackend(Backend):
         self.sampler = CpuSampler(runtime)
         self.adapters = CpuAdapters(layout)
         page_bytes = memory.page_bytes(plan) + (self.drafter.page_bytes if self.drafter else 0)
+        weight_bytes = layout.resident_bytes + (drafter.layout.resident_bytes if drafter else 0)
+        self._has_rope_axes = bool(tower and plan.images.rope_axes)
+        if tower:
+            weight_bytes += tower.weight_bytes
+            cache = ImageRowsCache(IMAGE_CACHE_BYTES if prefix_cache else 0)
+            # The tower is not in the model's digest, so pages of text are found with or without it.
+            identity = f"{tower.identity} {astuple(plan.images)}" if folder else ""
+            self.vision = Vision(tower, cache, plan.images.bidirectional, identity)
         self.info = info = BackendInfo(
             name="native",
             device="cpu",
@@ -156,7 +170,7 @@ class CpuBackend(Backend):
             max_model_len=size.max_model_len,
             num_layers=plan.output.id,
             hidden_size=plan.output.source.width,
-            weight_bytes=layout.resident_bytes + (drafter.layout.resident_bytes if drafter else 0),
+            weight_bytes=weight_bytes,
             kv_bytes_per_token=page_bytes // _core.PAGE_TOKENS,
             window_bytes_per_token=window.page_bytes // _core.PAGE_TOKENS if window else 0,
             window_tokens=window.shape.pages_for_chat * _core.PAGE_TOKENS if window else 0,
@@ -164,7 +178,7 @@ class CpuBackend(Backend):
             max_draft_tokens=_core.MAX_PENDING if states else None,
             counts_ops=True,
         )
-        if not (drafter or states):  # These need Python's work in each pass.
+        if not (drafter or states or self._has_rope_axes):  # These need Python's work in each pass.
             core = _core.DecodeStep(
                 runtime, self._program, info.num_layers, self._head, info.vocab_size
             )
@@ -189,7 +203,8 @@ class CpuBackend(Backend):
         elif self._windows:
             max_rows = self._windows.shape.max_span
             if any(len(span.tokens) > max_rows for span in spans):
-                return forward_in_parts(partial(self.forward, taps=taps), spans, max_rows)
+                forward = partial(self.forward, taps=taps)
+                return forward_in_parts(forward, spans, max_rows, self.state.images)
             for span in spans:
                 self._windows.begin_pass(span, self._replay)
         if self.drafter is None:
@@ -207,8 +222,11 @@ class CpuBackend(Backend):
             for s in spans
         ]
         ids = list({last, *taps})
+        images = image_parts(self.vision, self.state, spans) if self.vision else ()
+        positions = rope_positions(self.state, spans) if self._has_rope_axes else None
         with self._recurrences(spans) as recurrences:
-            results = self._program.run(batch, ids, (), recurrences, self._row_adapters(spans))
+            adapters = self._row_adapters(spans)
+            results = self._program.run(batch, ids, (), recurrences, adapters, images, positions)
         tapped = dict(zip(ids, results, strict=True))
         hidden = tapped[last] if last in taps else tapped.pop(last)
         return ForwardOutput(hidden[output_rows(spans)] if every_row else hidden, tapped)
@@ -222,9 +240,12 @@ class CpuBackend(Backend):
         )
 
     def _replay(self, gap: Span) -> None:
-        for at in range(0, len(gap.tokens), _MAX_REPLAY_ROWS):
-            tokens = gap.tokens[at : at + _MAX_REPLAY_ROWS]
-            self._forward([Span(gap.state, gap.start + at, tokens, 0)], ())
+        start, end = gap.start, gap.start + len(gap.tokens)
+        while start < end:
+            stop = stop_at_or_after(self.state.images(gap.state), start + _MAX_REPLAY_ROWS)
+            tokens = gap.tokens[start - gap.start : stop - gap.start]
+            self._forward([Span(gap.state, start, tokens, 0)], ())
+            start = stop
 
     def _recurrences(self, spans: Sequence[Span]) -> AbstractContextManager[Sequence[SlotUpdate]]:
         store = self.state
@@ -256,10 +277,12 @@ class CpuBackend(Backend):
     def close(self) -> None:
         if self.state.disk:
             self.state.disk.close()
+        if self.vision:
+            self.vision.tower.close()
         # The core's objects free their threads and memory with the last reference to them.
         for name in ("_program", "_head", "_runtime", "_files", "sampler"):
             vars(self).pop(name, None)
-        self.drafter = self.decoder = self._windows = None
+        self.drafter = self.decoder = self._windows = self.vision = None
         self.state = PagedStore(0, _core.PAGE_TOKENS, lambda _source, _target: None)
 
 

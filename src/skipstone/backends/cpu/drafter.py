@@ -2,7 +2,8 @@
 
 A drafter's KV cache for a position depends only on the tokens up to there, so it is shared, copied
 and dropped with the target's page. It is filled only when a draft needs it, so a drafter that is
-not worth running costs next to nothing.
+not worth running costs next to nothing. Where the target has an image, a drafter reads the
+placeholder tokens, and a head also the target's hidden states.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +17,13 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone._core import PAGE_TOKENS
 from skipstone.backends.cpu import memory
+from skipstone.backends.cpu.images import rope_positions
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.program import compile_ops
 from skipstone.backends.cpu.sampler import CpuSampler
 from skipstone.backends.draft_plan import DrafterPlan
 from skipstone.backends.protocol import Floats, SampleRequest
+from skipstone.cache.pages import PagedStore
 from skipstone.cache.store import Span, StateId
 
 PageTable: TypeAlias = Callable[[StateId], list[int]]  # Gives a sequence's pages.
@@ -37,16 +40,14 @@ class DraftModel:
 
     first_position = 0
 
-    def __init__(
-        self, runtime: _core.Runtime, model: CpuModel, page_count: int, pages: PageTable
-    ) -> None:
-        draft = model.draft
+    def __init__(self, runtime: _core.Runtime, model: CpuModel, store: PagedStore) -> None:
+        draft, page_count = model.draft, store.page_count
         assert draft
         plan, target_vocab_size = draft.plan, draft.target.head.out.width
         self.taps, self.page_bytes = draft.taps, drafter_page_bytes(draft)
         self.relative_cost = plan.multiply_adds / draft.target.multiply_adds
-        self._runtime, self._pages, self._sampler = runtime, pages, CpuSampler(runtime)
-        self._draft, self._model = draft, model
+        self._runtime, self._pages, self._sampler = runtime, store.pages, CpuSampler(runtime)
+        self._draft, self._model, self._store = draft, model, store
         self._kv = _core.KVCache(page_count, *memory.kv_shape(plan))
         self._program = compile_ops(plan.layer_ops, model, runtime, self._kv)
         self._head = model.head()
@@ -119,7 +120,9 @@ class DraftModel:
             ([min(token, last) for token in s.tokens], s.start, s.outputs, self._pages(s.state))
             for s in spans
         ]
-        return self._program.run(batch, self._output, inputs)[0]
+        axes = self._draft.plan.images.rope_axes
+        positions = rope_positions(self._store, spans) if axes else None
+        return self._program.run(batch, self._output, inputs, rope_positions=positions)[0]
 
     def _slots(self, spans: Sequence[Span], back: int = 0) -> list[int]:
         """For each row, the KV cache slot of the position that is `back` before it."""
@@ -136,13 +139,11 @@ class EagleHead(DraftModel):
 
     first_position = 1
 
-    def __init__(
-        self, runtime: _core.Runtime, model: CpuModel, page_count: int, pages: PageTable
-    ) -> None:
-        super().__init__(runtime, model, page_count, pages)
+    def __init__(self, runtime: _core.Runtime, model: CpuModel, store: PagedStore) -> None:
+        super().__init__(runtime, model, store)
         plan = model.layout.plan
         self._feature_program = compile_ops(plan.feature_ops, model, runtime, self._kv)
-        self._features = np.zeros((page_count * PAGE_TOKENS, plan.head.source.width), np.float32)
+        self._features = np.zeros((self._valid.size, plan.head.source.width), np.float32)
 
     def copy_page(self, source: int, target: int) -> None:
         super().copy_page(source, target)

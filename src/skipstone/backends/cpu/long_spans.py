@@ -5,19 +5,22 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from skipstone.backends.protocol import Floats, ForwardOutput
-from skipstone.cache.store import Span
+from skipstone.cache.images import ImageRun, stop_at_or_before
+from skipstone.cache.store import Span, StateId
 
 
 def forward_in_parts(
-    forward: Callable[[Sequence[Span]], ForwardOutput], spans: Sequence[Span], max_rows: int
+    forward: Callable[[Sequence[Span]], ForwardOutput],
+    spans: Sequence[Span],
+    max_rows: int,
+    images: Callable[[StateId], Sequence[ImageRun]],
 ) -> ForwardOutput:
-    """What `forward(spans)` would give. Each pass takes the next `max_rows` of every span."""
+    """What `forward(spans)` would give. Each pass takes up to `max_rows` more of every span."""
     hidden: list[list[Floats]] = [[] for _ in spans]
     taps: list[list[dict[int, Floats]]] = [[] for _ in spans]
-    for offset in range(0, max(len(span.tokens) for span in spans), max_rows):
-        parts = {
-            i: _part(s, offset, max_rows) for i, s in enumerate(spans) if offset < len(s.tokens)
-        }
+    split = [_split(span, max_rows, images(span.state)) for span in spans]
+    for turn in range(max(map(len, split))):
+        parts = {i: own[turn] for i, own in enumerate(split) if turn < len(own)}
         result = forward(list(parts.values()))
         row = output = 0
         for i, part in parts.items():
@@ -32,8 +35,12 @@ def forward_in_parts(
     )
 
 
-def _part(span: Span, offset: int, max_rows: int) -> Span:
-    tokens = span.tokens[offset : offset + max_rows]
-    later_rows = len(span.tokens) - offset - len(tokens)
-    outputs = min(len(tokens), max(0, span.outputs - later_rows))
-    return Span(span.state, span.start + offset, tokens, outputs)
+def _split(span: Span, max_rows: int, images: Sequence[ImageRun]) -> list[Span]:
+    parts, start, end = [], span.start, span.start + len(span.tokens)
+    while start < end:
+        stop = stop_at_or_before(images, start, min(start + max_rows, end))
+        tokens = span.tokens[start - span.start : stop - span.start]
+        outputs = min(len(tokens), max(0, span.outputs - (end - stop)))
+        parts.append(Span(span.state, start, tokens, outputs))
+        start = stop
+    return parts

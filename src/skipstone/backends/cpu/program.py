@@ -21,6 +21,7 @@ def compile_ops(
     states: _core.StateCache | None = None,
 ) -> _core.Program:
     program, key_biases = _core.Program(runtime, kv), centred_key_biases(model)
+    axes = model.layout.plan.images.rope_axes
 
     @cache
     def buffer(spec: ops.Buffer) -> int:
@@ -28,7 +29,7 @@ def compile_ops(
 
     @cache
     def rope(frequencies: RopeFrequencies) -> int:
-        return program.add_rope(frequencies.inv_freq, frequencies.factor)
+        return program.add_rope(frequencies.inv_freq, frequencies.factor, axes)
 
     def numbers(tensor: Tensor | None) -> list[float]:
         return model.vector(tensor).tolist() if tensor else []
@@ -50,6 +51,8 @@ def compile_ops(
                 owner = model.target if model.target and table.from_target else model
                 compile_embedding(program, owner, buffer(out), scale)
                 program.adapt_embedding(op_id, table.shape[0], buffer(out))
+                if op_id == 0:
+                    program.embed_images(buffer(out))
             case ops.InputOp(out):
                 program.input(buffer(out))
             case ops.CopyOp(source, out, column):

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from skipstone.cache.images import MIN_IMAGE_KEY
 from skipstone.types import CacheKey
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -38,12 +39,19 @@ class Name(NamedTuple):
         return f"{self.digest.hex()}-{self.depth}.{self.kind}"
 
     def next_page(self, tokens: Sequence[int]) -> "Name":
-        packed = struct.pack(f"<{len(tokens)}I", *tokens)
+        packed = b"".join(map(_pack_token, tokens))
         return Name(hashlib.sha256(self.digest + packed).digest(), self.depth + 1)
 
     def snapshot(self) -> "Name":
         """Of the recurrent state at this page's end, or of its window page."""
         return Name(hashlib.sha256(self.digest + b"snapshot").digest(), self.depth, "snapshot")
+
+
+def _pack_token(token: int) -> bytes:
+    """An image's key is its digest, after four bytes that no token id has."""
+    if token < MIN_IMAGE_KEY:
+        return token.to_bytes(4, "little")
+    return b"\xff" * 4 + (token - MIN_IMAGE_KEY).to_bytes(32)
 
 
 def root_name(model_digest: str, key: CacheKey) -> Name:
