@@ -8,6 +8,7 @@ import pytest
 from skipstone.checkpoint.hub import resolve_model
 from tests.models.catalog import FAMILIES, write_family
 from tests.tiny import write_tiny_model
+from tests.tiny_vision import write_vision_model
 
 pytest_plugins = [
     "tests.checkpoint.mock_hub",
@@ -50,6 +51,12 @@ def tiny_model(tmp_path_factory):
 def family_model(tmp_path_factory):
     """Gives the folder of a family's tiny model, by its name in FAMILIES. Tests share it too."""
     return cache(lambda name: write_family(FAMILIES[name], tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The same for a model that reads images, by its name in VISION_FAMILIES."""
+    return cache(lambda name: write_vision_model(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

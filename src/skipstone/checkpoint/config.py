@@ -11,9 +11,12 @@ _Item = TypeVar("_Item", int, str, dict[str, Any])
 class Config:
     """A null value counts as absent. A key with no default is required."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], path: str = "", file: str = "config.json"
+    ) -> None:
         self._values = values
         self._path = path
+        self._file = file
 
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
@@ -26,11 +29,11 @@ class Config:
 
     def with_defaults(self, **defaults: object) -> "Config":
         """Fills in keys that are left out. A null value stays null, as it does in transformers."""
-        return Config({**defaults, **self._values}, self._path)
+        return Config({**defaults, **self._values}, self._path, self._file)
 
     def replaced(self, **values: object) -> "Config":
         """A copy with these values. One that is a `Config` keeps its own path for errors."""
-        return Config({**self._values, **values}, self._path)
+        return Config({**self._values, **values}, self._path, self._file)
 
     def size(self, key: str, default: int | None = None, maximum: int = 2**31) -> int:
         value = self._get(key, default)
@@ -65,6 +68,14 @@ class Config:
             raise self.error(key, f"must be a list of {count} positive numbers")
         return [float(value) for value in values]
 
+    def reals(self, key: str, count: int, default: list[float]) -> list[float]:
+        """Numbers of any sign. One number stands for `count` of it."""
+        values = self._get(key, default)
+        values = values if isinstance(values, list) else [values] * count
+        if len(values) != count or not all(map(_is_real, values)):
+            raise self.error(key, f"must be a number, or a list of {count}")
+        return [float(value) for value in values]
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if value not in (True, False):
@@ -90,7 +101,7 @@ class Config:
             return value
         if not isinstance(value, dict):
             raise self.error(key, "must be an object")
-        return Config(value, f"{self._path}{key}.")
+        return Config(value, f"{self._path}{key}.", self._file)
 
     def sections(self) -> list["Config"]:
         """Every value, each of which must be an object."""
@@ -98,12 +109,13 @@ class Config:
 
     def listed_sections(self, key: str) -> list["Config"]:
         """A list of objects, which is empty if it is absent."""
-        return [Config(value, f"{self._path}{key}[].") for value in self.items(key, dict)]
+        path = f"{self._path}{key}[]."
+        return [Config(value, path, self._file) for value in self.items(key, dict)]
 
     def error(self, key: str, rule: str) -> ModelError:
         found = f"is {self._values[key]!r:.80}" if key in self else "is missing"
         return ModelError(
-            f"In the model's config.json, {self._path}{key} {rule}, but {found}. Correct it, or "
+            f"In the model's {self._file}, {self._path}{key} {rule}, but {found}. Correct it, or "
             "choose another model."
         )
 
@@ -111,5 +123,9 @@ class Config:
         return self._values[key] if key in self else default
 
 
+def _is_real(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e38
+
+
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e38
+    return _is_real(value) and value > 0

@@ -8,19 +8,27 @@ _TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 # transformers has saved the language model under each of these prefixes.
-_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.": "",
+    "model.text_model.": "model.",
+}
 # Of the encoders of images and of audio.
 _VISION_PREFIXES = (
     "audio_tower.",
+    "connector.",
     "embed_audio.",
     "embed_vision.",
     "multi_modal_projector.",
     "vision_embedder.",
+    "vision_model.",
     "vision_tower.",
     "visual.",
 )

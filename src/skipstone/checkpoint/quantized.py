@@ -75,7 +75,7 @@ class QuantizedSource(SafetensorsSource):
 
     MARKERS = (QUANTIZED_WEIGHTS, MANIFEST)
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], with_vision: bool = False) -> None:
         manifest = Manifest(folder)  # First, since a newer version may store its weights otherwise.
         self.quantization, self._sha256 = manifest.quantization, manifest.sha256
         super().__init__(folder, config)

@@ -28,6 +28,7 @@ from skipstone.checkpoint.schemes.matrix import CodedMatrix, Layer
 from skipstone.checkpoint.source import FLOAT_TYPES, Encoding, FloatType, TensorSource
 from skipstone.checkpoint.stored import DamagedFileError, StoredTensor
 from skipstone.checkpoint.tied_head import is_copy
+from skipstone.checkpoint.vision_names import vision_entry
 from skipstone.errors import ModelError
 from skipstone.graph.values import Tensor
 
@@ -44,8 +45,8 @@ _READ_AS["F64"] = "f32"
 class SafetensorsSource(TensorSource):
     MARKERS = (WEIGHTS, INDEX)
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        super().__init__(folder, config)
+    def __init__(self, folder: Path, config: dict[str, Any], with_vision: bool = False) -> None:
+        self.folder, self.files = folder, self.find_files(folder, with_vision)
         self._scheme = read_scheme(config)
         self.quantization_name = self._scheme.title
         self._matrices: dict[str, CodedMatrix | None] = {}
@@ -56,7 +57,8 @@ class SafetensorsSource(TensorSource):
         # Not only for multimodal configs: a text model that was saved alone keeps the prefixes.
         entries = {text_name(name): entry for name, entry in entries.items()}
         is_draft_head = SPECULATOR_KEY in config  # Its names have no `model.` by design.
-        self._entries = entries if is_draft_head else finetuned.with_one_model_prefix(entries)
+        entries = entries if is_draft_head else finetuned.with_one_model_prefix(entries)
+        self._entries = dict(map(vision_entry, entries, entries.values()))
         tied = config.get("tie_word_embeddings")
         # safetensors keeps one name of a shared tensor, and a trainer may have chosen the head's.
         if tied is not False and not is_draft_head and not self.has(_EMBEDDING):

@@ -26,8 +26,11 @@ class ImageProcessor(Protocol):
     def placeholder_id(self) -> int:
         """The token whose rows the tower's output replaces."""
 
-    def num_tokens(self, width: int, height: int) -> int:
+    def num_tokens(self, width: int, height: int, low: bool = False) -> int:
         """The placeholders of an upright image of that size, so known before it is decoded."""
 
-    def process(self, image: "Image") -> ProcessedImage:
-        """`image` is upright and RGB."""
+    def text(self, width: int, height: int, low: bool = False) -> str:
+        """The text that `process` will give for it."""
+
+    def process(self, image: "Image", low: bool = False) -> ProcessedImage:
+        """`image` is upright and RGB. `low` asks for little detail, at little cost."""
