@@ -5,8 +5,8 @@ import json
 import pytest
 
 from skipstone.bench import pacing
+from skipstone.bench.harness.gaps import gaps_during
 from skipstone.bench.harness.results import BenchError
-from skipstone.bench.pacing import gaps_during
 from skipstone.cli import main
 from skipstone.cli.bench import print_tables
 from tests.tiny import write_tiny_model

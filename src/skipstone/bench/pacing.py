@@ -1,18 +1,15 @@
 """How smoothly a reply streams during another request's long prefill, and what that costs."""
 
 import statistics
-import time
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice, pairwise
 from typing import NamedTuple
 
-import httpx
-
+from skipstone.bench.harness.gaps import gaps_beside
 from skipstone.bench.harness.model import BenchSpec, PackedModel, RandomPrompts
 from skipstone.bench.harness.results import BenchError, Report, new_report
-from skipstone.bench.harness.rounds import interleave, ratio_spread, run_in_background, spread
+from skipstone.bench.harness.rounds import interleave, ratio_spread, spread
 from skipstone.bench.harness.servers import ServerAddress
 from skipstone.bench.harness.tables import Drawing, format_spread, new_table, verdict
 from skipstone.bench.harness.workloads import BatchShape, send_batch
@@ -83,36 +80,8 @@ def _prefill(address: ServerAddress, prompts: RandomPrompts, tokens: int) -> Pre
 def _prefill_beside_stream(
     address: ServerAddress, prompts: RandomPrompts, tokens: int
 ) -> PrefillTrial:
-    """Read a reply from one chunk before the prefill starts until one after it ends."""
-    # The server stops this reply at the end of the context.
-    body = {"prompt": prompts.token_ids(16), "max_tokens": 2**30, "stream": True}
-    body |= {"temperature": 0, **prompts.sampling}
-    url = f"http://{address.host}:{address.port}{address.api}/completions"
-    try:
-        with httpx.stream("POST", url, json=body, timeout=600, trust_env=False) as response:
-            lines = response.raise_for_status().iter_lines()
-            chunks = (line for line in lines if line.startswith("data: {"))
-            arrivals = [time.perf_counter() for _ in islice(chunks, 1)]
-            prefill = run_in_background(partial(_prefill, address, prompts, tokens))
-            for _ in chunks:
-                done = prefill.done()  # Read first, so that the last arrival is after its end.
-                arrivals.append(time.perf_counter())
-                if done:
-                    break
-    except httpx.HTTPError as error:
-        raise address.unreachable(error) from error
-    start, stop, _gaps = prefill.result()
-    return PrefillTrial(start, stop, gaps_during(arrivals, start, stop))
-
-
-def gaps_during(arrivals: Sequence[float], start: float, stop: float) -> list[float]:
-    """The times between neighbouring arrivals, for those that overlap the interval at all."""
-    if not arrivals or arrivals[0] > start or arrivals[-1] < stop:
-        raise BenchError(
-            "The other reply did not last for the whole of the prompt. Use a model with a longer "
-            "context."
-        )
-    return [late - early for early, late in pairwise(arrivals) if late > start and early < stop]
+    trial, gaps = gaps_beside(address, prompts, partial(_prefill, address, prompts, tokens))
+    return trial._replace(gaps_s=gaps)
 
 
 def draw(report: Report) -> Drawing:
