@@ -9,6 +9,9 @@ from skipstone.types import KVCacheDtype, Quantization
 
 BackendName: TypeAlias = Literal["auto", "native", "torch"]
 Device: TypeAlias = Literal["cpu", "cuda", "mps", "auto"]
+Task: TypeAlias = Literal["embed", "score"]  # Of a pooling model.
+ModelTask: TypeAlias = Literal["generate", Task]
+TaskOption: TypeAlias = Literal["auto", ModelTask]
 
 DEFAULT_PREFIX_CACHE_DIR_SIZE = 20 * 10**9
 
@@ -17,6 +20,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "device": get_args(Device),
     "kv_cache_dtype": get_args(KVCacheDtype),
     "quantization": (*get_args(Quantization), None),
+    "task": get_args(TaskOption),
 }
 
 # What vLLM's `quantization` calls the schemes that Skipstone reads from a checkpoint by itself.
@@ -33,6 +37,7 @@ class LoadOptions:
     Each value is checked here. `backends.registry` checks that a back end can honour them together.
     """
 
+    task: TaskOption = "auto"  # "auto" is what the model's files say.
     backend: BackendName = "auto"
     device: Device = "cpu"  # "auto" is a GPU, if there is one and the back end can use it.
     trust_remote_code: bool = False

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -160,7 +161,12 @@ def load_model(
 
     if not isinstance(model, str | Path):
         raise ConfigError(f"`model` must be a name or a path, not {model!r}.")
-    options = LoadOptions(**fields)
+    if (options := LoadOptions(**fields)).task not in ("auto", "generate"):
+        raise ConfigError(
+            f'A model that is loaded with the `task` "{options.task}" generates no text. Leave '
+            "`task` (--task) out."
+        )
+    options = replace(options, task="generate")
     registry.check_options(options)
     speculate = options.speculate
     drafter = None if speculate in ("auto", "off") else find_drafter(speculate, progress)

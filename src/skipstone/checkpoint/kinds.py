@@ -27,8 +27,9 @@ _OTHER_HEADS = {
     "ForAudioClassification": "an audio classifier",
     "ForCTC": "a speech recognizer",
 }
+_ENCODER_TYPES = r".*bert.*|electra|mpnet|longformer|big_bird"
 _MODEL_TYPES = {
-    r".*bert.*|electra|mpnet|longformer|big_bird": "an encoder",
+    _ENCODER_TYPES: "an encoder",
     r"whisper|wav2vec2.*": "a speech model",
     r"(clip|siglip|dinov|vit|swin|resnet|convnext).*": "an image model",
 }
@@ -46,15 +47,52 @@ _OTHER_FORMATS = {
     ".pte": "ExecuTorch",
 }
 _REMEDY = (
-    "Skipstone runs causal language models, which generate text. Choose one, such as "
+    "Skipstone runs causal language models, text embedders and rerankers. Choose one, such as "
     "HuggingFaceTB/SmolLM2-360M-Instruct."
+)
+_POOLING_REMEDY = (
+    "To embed or to rerank with it, use `skipstone serve`, `skipstone embed`, `LLM.embed` or "
+    "`LLM.score`."
+)
+# Heads that give something for each token or choice, and so no vector or score for a text.
+_UNPOOLED_HEADS = (
+    *("ForTokenClassification", "ForMultipleChoice", "ForQuestionAnswering", "RewardModel"),
 )
 
 
-def check_kind(model: str, config: Mapping[str, Any]) -> None:
-    """Refuse a model whose config.json shows that it is no decoder of text."""
+def has_head(config: Mapping[str, Any], *endings: str) -> bool:
+    """Whether the class that saved the model has a name with one of these endings."""
+    return any(name.endswith(endings) for name in _classes(config))
+
+
+def has_unpooled_head(config: Mapping[str, Any]) -> bool:
+    return has_head(config, *_UNPOOLED_HEADS)
+
+
+def label_count(config: Mapping[str, Any]) -> int:
+    """A classifier's outputs, as transformers counts them."""
+    labels, stated = config.get("id2label"), config.get("num_labels")
+    return len(labels) if isinstance(labels, dict) else stated if type(stated) is int else 2
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    kind = str(config.get("model_type"))[:80]
+    return not _generates(config) and bool(re.fullmatch(_ENCODER_TYPES, kind))
+
+
+def is_bidirectional(config: Mapping[str, Any]) -> bool:
+    """Whether a decoder's config lets each token of a text see those after it."""
+    both_ways = config.get("use_bidirectional_attention") in (True, "all")
+    return both_ways or config.get("is_causal") is False
+
+
+def check_kind(model: str, config: Mapping[str, Any], *, pooling: bool = False) -> None:
+    """Refuse a model whose config.json shows that it is no decoder of text.
+
+    With `pooling`, an encoder of text is allowed too.
+    """
     classes, kind = _classes(config), config.get("model_type")
-    if config.get("is_decoder") or _GENERATIVE.search(f"{classes} {config.get('auto_map')}"):
+    if _generates(config) or (pooling and is_encoder(config)):
         return
     found = _heads(classes, _OTHER_HEADS)
     found += [what for types, what in _MODEL_TYPES.items() if re.fullmatch(types, str(kind)[:80])]
@@ -65,7 +103,9 @@ def check_kind(model: str, config: Mapping[str, Any]) -> None:
     if found:
         name = next(iter(classes), kind or config.get("_class_name"))
         what = [*_heads(classes, _TEXT_HEADS), *found][0]
-        raise ModelError(f"{model} is {what} ({name!a:.80}). {_REMEDY}")
+        pools = is_encoder(config) and not has_unpooled_head(config)
+        remedy = f"It generates no text. {_POOLING_REMEDY}" if pools else _REMEDY
+        raise ModelError(f"{model} is {what} ({name!a:.80}). {remedy}")
 
 
 def other_purpose(config: Mapping[str, Any], folder: Path) -> str | None:
@@ -83,10 +123,11 @@ def other_purpose(config: Mapping[str, Any], folder: Path) -> str | None:
     return f"{found[0]} ({classes[0]!a:.80})" if found else None
 
 
-def no_head_error(model: str, purpose: str) -> ModelError:
+def no_head_error(model: str, config: Mapping[str, Any], purpose: str) -> ModelError:
+    other_use = "" if has_unpooled_head(config) else f" {_POOLING_REMEDY}"
     return ModelError(
         f"{model} is {purpose}, saved without an LM head, so it cannot generate text. Choose "
-        "another model, or save this one from AutoModelForCausalLM."
+        f"another model, or save this one from AutoModelForCausalLM.{other_use}"
     )
 
 
@@ -103,6 +144,11 @@ def foreign_files_error(model: str, present: Collection[str]) -> ModelError | No
             "Name the model that it was converted from, or a GGUF file of that."
         )
     return None
+
+
+def _generates(config: Mapping[str, Any]) -> bool:
+    named = f"{_classes(config)} {config.get('auto_map')}"
+    return bool(config.get("is_decoder") or _GENERATIVE.search(named))
 
 
 def _classes(config: Mapping[str, Any]) -> list[str]:

@@ -10,12 +10,13 @@ from skipstone.checkpoint.derived import display_name
 from skipstone.checkpoint.files import read_config, read_generation_config
 from skipstone.checkpoint.fingerprint import fingerprint
 from skipstone.checkpoint.gguf.source import GgufSource
-from skipstone.checkpoint.kinds import check_kind, no_head_error, other_purpose
+from skipstone.checkpoint.kinds import check_kind, is_encoder, no_head_error, other_purpose
 from skipstone.checkpoint.merged import MergedSource, describe_base, merged_parts
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.pickles import PickleSource
 from skipstone.checkpoint.quantized import QuantizedSource
 from skipstone.checkpoint.safetensors import SafetensorsSource
+from skipstone.checkpoint.sentence.modules import transformer_folder
 from skipstone.checkpoint.source import TensorSource
 from skipstone.graph.values import Tensor
 
@@ -44,20 +45,27 @@ def source_for(folder: Path) -> type[TensorSource]:
 class Checkpoint:
     """Opening one checks that every weight file is present and complete.
 
-    It reads no weights, except to tell whether a stored LM head is the embedding.
+    It reads no weights, except to tell whether a stored LM head is the embedding. A model that
+    cannot generate text is refused, unless it is opened for `pooling`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: str | os.PathLike[str], *, pooling: bool = False) -> None:
+        self.root = Path(folder)  # Where any sentence-transformers files are.
+        self.folder = transformer_folder(self.root)
         self.config = self._stated_config = read_config(self.folder)
-        check_kind(self.name, self.config)
+        check_kind(self.name, self.config, pooling=pooling)
         self.generation_config = self._read_generation_config()
         self.tensors = self._open_tensors()
         has, tied = self.tensors.has, self.config.get("tie_word_embeddings")
         # Such as "an embedding model". It still runs if its embedding can serve as its LM head.
-        self.purpose = None if has("lm_head.weight") else other_purpose(self.config, self.folder)
-        if self.purpose and tied is False and has("model.embed_tokens.weight"):
-            raise no_head_error(self.name, self.purpose)
+        self.purpose = None if has("lm_head.weight") else other_purpose(self.config, self.root)
+        self.lacks_head = bool(self.purpose and not tied and has("model.embed_tokens.weight"))
+        # With no word on tying, the architecture's default decides.
+        self._refuses_head = self.lacks_head and tied is False
+        if not pooling:
+            self.require_generation()
+        elif self.lacks_head:  # A decoder's graph ends in a head, which calibration samples from.
+            self.config = {**self.config, "tie_word_embeddings": True}
         # As in transformers, a head that differs from the embedding is used whatever config says.
         if tied in (True, None) and self.tensors.has_own_head():
             self.config = {**self.config, "tie_word_embeddings": False}
@@ -65,7 +73,7 @@ class Checkpoint:
     @cached_property
     def name(self) -> str:
         """For messages: the folder, or what a derived folder was made from."""
-        return display_name(self.folder)
+        return display_name(self.root)
 
     @property
     def file_bytes(self) -> int:
@@ -80,6 +88,17 @@ class Checkpoint:
     def content_fingerprint(self) -> str:
         """Unchanged by copying or downloading again, but may miss an edit to a few tensors."""
         return fingerprint(self._stated_config, self.tensors.files, with_mtimes=False)
+
+    @property
+    def can_generate(self) -> bool:
+        """As far as its kind and its LM head show."""
+        return not (is_encoder(self.config) or self._refuses_head)
+
+    def require_generation(self) -> None:
+        """Raise as opening it without `pooling` would."""
+        check_kind(self.name, self.config)
+        if self._refuses_head:
+            raise no_head_error(self.name, self.config, str(self.purpose))
 
     def require_all(self, tensors: Iterable[Tensor]) -> None:
         """Raise unless each tensor is present, with its shape and a type that can be read."""

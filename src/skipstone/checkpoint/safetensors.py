@@ -218,7 +218,7 @@ def shard_names(index: Path, with_vision: bool = False) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} lists no tensors under weight_map. {DOWNLOAD_AGAIN}")
     for name in weight_map.values():
-        if not _stays_inside(name):
+        if not stays_inside(name):
             raise ModelError(
                 f"{index} lists the shard {name!r}, which is not a file inside the model's "
                 f"folder. {DOWNLOAD_AGAIN}"
@@ -239,7 +239,7 @@ def _locate(tensor: Tensor, rows: slice) -> tuple[range, list[int] | None]:
     return extent, [row - extent.start for row in wanted]
 
 
-def _stays_inside(name: object) -> bool:
+def stays_inside(name: object) -> bool:
     # Judged by name, since the files of a cached download are links that lead out of the folder.
     if not isinstance(name, str) or not name or any(char in name for char in "\\:\0"):
         return False

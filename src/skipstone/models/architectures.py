@@ -43,6 +43,11 @@ _ARCHITECTURES: dict[str, Callable[[Config, int | None], Graph]] = {
 }
 
 
+def is_decoder(config: Mapping[str, Any]) -> bool:
+    kind = text_config(config).get("model_type")
+    return isinstance(kind, str) and kind in _ARCHITECTURES
+
+
 def build_graph(config: Mapping[str, Any], max_model_len: int | None = None) -> Graph:
     """The graph of a model, or of a multimodal one's language model, from its config.json alone."""
     settings = Config(text_config(config), "text_config." if is_multimodal(config) else "")

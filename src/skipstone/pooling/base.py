@@ -17,6 +17,7 @@ class TokenizedText:
     token_ids: Sequence[int]
     token_types: Sequence[int] | None = None  # None is all 0.
     pool_from: int = 0  # The tokens before this are a prompt that pooling leaves out.
+    shared_tokens: int = 0  # Other texts may start with these too: a prompt, or a query.
 
 
 @dataclass(frozen=True, kw_only=True)

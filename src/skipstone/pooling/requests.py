@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Task: TypeAlias = Literal["embed", "score"]
+from skipstone.load_options import Task as Task
+
 Text: TypeAlias = str | Sequence[int]
 
 

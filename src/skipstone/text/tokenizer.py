@@ -172,9 +172,14 @@ class Tokenizer:
         text: str = decode([piece]) if first else decode(["a", piece]).removeprefix("a")
         return text.encode()
 
+    def token_id(self, token: str) -> int | None:
+        """Of a token as the vocabulary spells it."""
+        found: int | None = self._core.token_to_id(token)
+        return found
+
     def _named_id(self, name: str) -> int | None:
         text = named_tokens(self.config).get(name)
-        return None if text is None else self._core.token_to_id(text)
+        return None if text is None else self.token_id(text)
 
 
 def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:

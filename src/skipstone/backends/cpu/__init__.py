@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from skipstone._core import PAGE_TOKENS
+from skipstone._core import PAGE_TOKENS, Runtime
 from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.backend import CpuBackend as CpuBackend
 from skipstone.backends.cpu.calibrate import load_weights
@@ -55,7 +55,11 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
 
 
 def load(
-    checkpoint: Checkpoint, options: LoadOptions, drafter: Checkpoint | None, progress: Progress
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    drafter: Checkpoint | None,
+    progress: Progress,
+    runtime: Runtime | None = None,
 ) -> CpuBackend:
     """Everything that can be refused is checked before any weight is packed."""
     if options.speculate == "auto" and has_mtp_head(checkpoint):
@@ -80,7 +84,7 @@ def load(
         limit_bytes = options.prefix_cache_dir_size or DEFAULT_PREFIX_CACHE_DIR_SIZE
         folder = PrefixFolder(Path(options.prefix_cache_dir), limit_bytes)
     _report_conversion(layout, logging.INFO if options.quantization else logging.WARNING)
-    runtime = open_runtime(options.threads)
+    runtime = runtime or open_runtime(options.threads)
     model = load_weights(runtime, CpuModel(layout), progress)
     packed_drafter = None
     if draft_layout:

@@ -12,6 +12,7 @@ from skipstone.load_options import (
     BackendName,
     Device,
     LoadOptions,
+    TaskOption,
 )
 from skipstone.types import KVCacheDtype, Quantization, SamplingParams
 
@@ -80,6 +81,15 @@ def add_threads_argument(parser: "argparse._ActionsContainer") -> None:
         type=positive_int,
         metavar="N",
         help="threads that run the model (default: the cores that this process may use)",
+    )
+
+
+def add_task_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--task",
+        choices=get_args(TaskOption),
+        default="auto",
+        help="what the model is for, if its files do not say (default: auto)",
     )
 
 

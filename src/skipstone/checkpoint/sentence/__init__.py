@@ -1,0 +1,1 @@
+"""sentence-transformers' files, which say how a model's hidden states become a vector or score."""
