@@ -24,9 +24,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skipstone.checkpoint.gguf.source import GgufSource
-from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.source import TensorSource
 from skipstone.errors import ConfigError, OutOfMemoryError
-from skipstone.quantize.layout import Arrays, Layout
+from skipstone.quantize.layout import Arrays, Layout, WeightLayout
 from skipstone.storage.atomic import PARTIAL, atomic_path
 from skipstone.storage.cache_dir import cache_dir
 from skipstone.storage.safetensors import encode_header
@@ -43,17 +43,17 @@ _ORPHAN_GRACE_S = 7 * 24 * 3600
 class PackedFile:
     """One model's packed weights in one format. A changed checkpoint replaces them."""
 
-    def __init__(self, layout: Layout, calibrated_on: Layout | None = None) -> None:
+    def __init__(self, layout: WeightLayout, calibrated_on: Layout | None = None) -> None:
         """An EAGLE head's bytes also depend on the target that it is `calibrated_on`."""
         self._layout = layout
         self._mapped: tuple[mmap.mmap, int] | None = None  # With the file's modification time.
-        origin, fingerprint = _origin(layout.checkpoint), layout.checkpoint.fingerprint
+        origin, fingerprint = _origin(layout.tensors), layout.fingerprint
         key = os.fsencode(origin)
         if target := calibrated_on:
-            key += os.fsencode(f"\0{_origin(target.checkpoint)}\0{target.quantization}")
+            key += os.fsencode(f"\0{_origin(target.tensors)}\0{target.quantization}")
             key += target.plan.kv_cache_dtype.encode()
             # With LongRoPE, the target's frequencies depend on max_model_len.
-            state = (fingerprint, target.checkpoint.fingerprint, target.plan.attention_ops[0].rope)
+            state = (fingerprint, target.fingerprint, target.plan.attention_ops[0].rope)
             fingerprint = hashlib.sha256(repr(state).encode()).hexdigest()[: len(fingerprint)]
         metadata = {"version": str(FORMAT_VERSION), "checkpoint": fingerprint}
         # Aligned so that every SIMD vector lies within one cache line.
@@ -62,7 +62,7 @@ class PackedFile:
         # A Hub download lies in models--owner--name/snapshots/revision.
         name = origin.parent.parent.name if origin.parent.name == "snapshots" else origin.name
         label = re.sub(r"[^A-Za-z0-9.]+", "-", name.removeprefix("models--"))[-80:].strip("-.")
-        label += "-mtp" if layout.plan.head.from_target else ""  # It shares the model's folder.
+        label += f"-{layout.part}" if layout.part else ""
         digest = hashlib.sha256(key).hexdigest()[:_HASH_DIGITS]
         self.path = cache_dir() / f"{label}-{digest}-{layout.quantization}.safetensors"
 
@@ -138,22 +138,21 @@ class PackedFile:
                 with self.path.open("rb") as written:
                     extent = self._tables.start, len(self._tables)
                     os.posix_fadvise(written.fileno(), *extent, os.POSIX_FADV_DONTNEED)
-            source = os.fsencode(_origin(self._layout.checkpoint))
+            source = os.fsencode(_origin(self._layout.tensors))
             self.path.with_suffix(".source").write_bytes(source)
             if arrays := self._map():
                 return arrays
         raise OSError("the file changed as it was written")
 
 
-def _origin(checkpoint: Checkpoint) -> Path:
+def _origin(tensors: TensorSource) -> Path:
     """The model's folder, or its GGUF file, which several of Ollama's names may share."""
-    tensors = checkpoint.tensors
-    return tensors.files[0] if isinstance(tensors, GgufSource) else checkpoint.folder.resolve()
+    return tensors.files[0] if isinstance(tensors, GgufSource) else tensors.folder.resolve()
 
 
-def _locate_tables(layout: Layout, offset: int) -> range:
-    """The bytes of the file that hold lookup tables, which lie together."""
-    names = {name for table in layout.lookup_tables.values() for name in table.specs}
+def _locate_tables(layout: WeightLayout, offset: int) -> range:
+    """The bytes of the file that hold sparse lookup tables."""
+    names = {name for table in layout.sparse_tables for name in table.specs}
     for name in takewhile(lambda name: name not in names, layout.specs):
         offset += layout.specs[name].nbytes
     return range(offset, offset + layout.nbytes - layout.resident_bytes)

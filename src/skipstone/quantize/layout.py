@@ -3,7 +3,9 @@
 A packed matrix is stored in strips of `LANES` output channels, padded to whole tiles.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,7 +20,7 @@ from skipstone.graph.ops import Buffer, LinearOp
 from skipstone.graph.plan import Plan
 from skipstone.graph.values import Projection, Tensor
 from skipstone.quantize.block_layout import BlockLayout, Placement
-from skipstone.quantize.lookup_table import choose_table
+from skipstone.quantize.lookup_table import LookupTable, choose_table
 from skipstone.quantize.mixed_precision import choose_quant_types
 from skipstone.storage.safetensors import TensorSpec
 from skipstone.types import Quantization
@@ -50,90 +52,57 @@ def choose_format(checkpoint: Checkpoint, plan: Plan, asked: Quantization | None
     return stored or asked or ("blocks" if has_blocks(checkpoint, plan) else "q8")
 
 
-class Layout:
-    """Which arrays hold a plan's weights in one format. A quantized checkpoint keeps its own.
-
-    A linear op is packed either straight from floats (q8 and none), or from a row-major
-    `QuantizedMatrix`: in q4, q6, a quantized checkpoint, and q8 if `row_major` asks for it. In the
-    second case the embedding is quantized too, and a tied LM head is stored only once.
-
-    In "blocks", so is every op that has no block-quantized matrix, as q8 or q6 with no calibration.
-    """
+class WeightLayout(ABC):
+    """The arrays of one packed file, a decoder's or an encoder's."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        plan: Plan,
+        tensors: TensorSource,
         quantization: WeightFormat,
-        *,
-        row_major: bool = False,
+        linears: list[LinearOp],
+        vectors: list[Tensor],
     ) -> None:
-        self.checkpoint, self.plan, tensors = checkpoint, plan, checkpoint.tensors
-        # A quantized checkpoint keeps its MTP head in floats.
-        stored = None if plan.head.from_target else tensors.quantization
-        self.prequantized = stored is not None
-        self.quantization = quantization = stored or quantization
-        self.linears = plan.linears
+        self.tensors, self.quantization = tensors, quantization
+        self.linears, self.vectors = linears, vectors
+        self.part = ""  # Tells the file from any other that is packed from the same folder.
         self.embedding: LinearOp | None = None  # The packed matrix in which tokens are looked up.
+        self.float_embedding: Tensor | None = None
         self.quant_types: dict[str, QuantType] = {}  # By name, of the ops that are row-major first.
         self.blocks: dict[str, BlockLayout] = {}  # By name, of the ops that run on their own codes.
-        if quantization != "none" and (stored or row_major or quantization != "q8"):
-            if not plan.embedding.from_target:
-                self.embedding = _embedding_as_linear(plan)
-                self.linears += [] if self.embedding is plan.head else [self.embedding]
-            if quantization == "blocks":
-                for op in self.linears:
-                    if _any_blocks(tensors, op):
-                        self.blocks[op.name] = _block_layout(tensors, op)
-                    elif not op.unquantized:
-                        low = all(_is_low_bit(tensors, p.weight) for p in op.projections)
-                        self.quant_types[op.name] = "q6" if low else "q8"
-            elif stored:
-                kinds = {op.name: tensors.encoding(op.projections[0].weight) for op in self.linears}
-                self.quant_types = {n: QUANT_TYPES[k] for n, k in kinds.items() if k in QUANT_TYPES}
-            else:
-                assert self.embedding
-                self.quant_types = choose_quant_types(plan, self.embedding, quantization)
-
-        self.specs: dict[str, TensorSpec] = {}
-        for op in self.linears:
-            self.specs |= {part_name(op, part): spec for part, spec in self.parts(op).items()}
-        for vector in plan.vectors:
-            self.specs[vector.name] = TensorSpec("F32", (pad_to_tile(vector.size),))
-        self.lookup_tables = {
-            tensor: choose_table(tensors, tensor, quantization, row_major)
-            for tensor in plan.lookup_tables
-        }
-        for lookup in self.lookup_tables.values():
-            self.specs |= lookup.specs
-        table = plan.embedding
-        self.float_embedding = None if self.embedding or table.from_target else table
-        if self.float_embedding:  # Last, since only its size may leave the next unaligned.
-            row_bytes = table.shape[1] * BITS[tensors.dtype(table)] // 8
-            self.specs[table.name] = TensorSpec("U8", (table.shape[0], row_bytes))
-        self.nbytes = sum(spec.nbytes for spec in self.specs.values())
+        self.lookup_tables: dict[Tensor, LookupTable] = {}
 
     @property
-    def label(self) -> str:
-        """The format as users know it: for blocks, by their publisher's name, such as Q4_K_M."""
-        own = self.quantization == "blocks" and self.checkpoint.tensors.quantization_name
-        return own or self.quantization
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the arrays' contents would."""
+
+    @cached_property
+    def specs(self) -> dict[str, TensorSpec]:
+        specs: dict[str, TensorSpec] = {}
+        for op in self.linears:
+            specs |= {part_name(op, part): spec for part, spec in self.parts(op).items()}
+        for vector in self.vectors:
+            specs[vector.name] = TensorSpec("F32", (pad_to_tile(vector.size),))
+        for lookup in self.lookup_tables.values():
+            specs |= lookup.specs
+        if table := self.float_embedding:  # Last, since only its size may leave the next unaligned.
+            row_bytes = table.shape[1] * BITS[self.tensors.dtype(table)] // 8
+            specs[table.name] = TensorSpec("U8", (table.shape[0], row_bytes))
+        return specs
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+    @property
+    def sparse_tables(self) -> list[LookupTable]:
+        """The lookup tables of which only the rows in use are read from disk. They lie together."""
+        return list(self.lookup_tables.values())
 
     @property
     def resident_bytes(self) -> int:
-        """What must fit in memory. A lookup table need not, since few of its rows are in use."""
-        return self.nbytes - sum(table.nbytes for table in self.lookup_tables.values())
-
-    @property
-    def bytes_per_step(self) -> int:
-        """What decoding one token reads: no embedding, and only the experts it is routed to."""
-        unread = self.specs[self.float_embedding.name].nbytes if self.float_embedding else 0
-        if self.embedding and self.embedding is not self.plan.head:
-            unread += sum(spec.nbytes for spec in self.parts(self.embedding).values())
-        for op in self.linears:
-            nbytes = self.specs[part_name(op, "packed")].nbytes
-            unread += nbytes - op.per_token(nbytes)
-        return self.resident_bytes - unread
+        """What must fit in memory."""
+        return self.nbytes - sum(table.nbytes for table in self.sparse_tables)
 
     def weight_type(self, op: LinearOp) -> Encoding | Literal["blocks"]:
         if op.name in self.blocks:
@@ -142,7 +111,7 @@ class Layout:
             return self.quant_types[op.name]
         if self.quantization == "q8" and not op.unquantized and not self.embedding:
             return "q8"
-        dtypes = {self.checkpoint.tensors.dtype(p.weight) for p in op.projections}
+        dtypes = {self.tensors.dtype(p.weight) for p in op.projections}
         return dtypes.pop() if len(dtypes) == 1 else "f32"
 
     def parts(self, op: LinearOp) -> dict[str, TensorSpec]:
@@ -165,6 +134,78 @@ class Layout:
             "packed": TensorSpec("U8", shape),
             **{part: TensorSpec("F32", (n,)) for part, (present, n) in vectors.items() if present},
         }
+
+
+class Layout(WeightLayout):
+    """Which arrays hold a decoder's weights in one format. A quantized checkpoint keeps its own.
+
+    A linear op is packed either straight from floats (q8 and none), or from a row-major
+    `QuantizedMatrix`: in q4, q6, a quantized checkpoint, and q8 if `row_major` asks for it. In the
+    second case the embedding is quantized too, and a tied LM head is stored only once.
+
+    In "blocks", so is every op that has no block-quantized matrix, as q8 or q6 with no calibration.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        quantization: WeightFormat,
+        *,
+        row_major: bool = False,
+    ) -> None:
+        self.checkpoint, self.plan, tensors = checkpoint, plan, checkpoint.tensors
+        # A quantized checkpoint keeps its MTP head in floats.
+        stored = None if plan.head.from_target else tensors.quantization
+        self.prequantized = stored is not None
+        quantization = stored or quantization
+        super().__init__(tensors, quantization, plan.linears, plan.vectors)
+        self.part = "mtp" if plan.head.from_target else ""
+        if quantization != "none" and (stored or row_major or quantization != "q8"):
+            if not plan.embedding.from_target:
+                self.embedding = _embedding_as_linear(plan)
+                self.linears += [] if self.embedding is plan.head else [self.embedding]
+            if quantization == "blocks":
+                for op in self.linears:
+                    if _any_blocks(tensors, op):
+                        self.blocks[op.name] = _block_layout(tensors, op)
+                    elif not op.unquantized:
+                        low = all(_is_low_bit(tensors, p.weight) for p in op.projections)
+                        self.quant_types[op.name] = "q6" if low else "q8"
+            elif stored:
+                kinds = {op.name: tensors.encoding(op.projections[0].weight) for op in self.linears}
+                self.quant_types = {n: QUANT_TYPES[k] for n, k in kinds.items() if k in QUANT_TYPES}
+            else:
+                assert self.embedding
+                self.quant_types = choose_quant_types(plan, self.embedding, quantization)
+
+        self.lookup_tables = {
+            tensor: choose_table(tensors, tensor, quantization, row_major)
+            for tensor in plan.lookup_tables
+        }
+        if not (self.embedding or plan.embedding.from_target):
+            self.float_embedding = plan.embedding
+
+    @property
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint
+
+    @property
+    def label(self) -> str:
+        """The format as users know it: for blocks, by their publisher's name, such as Q4_K_M."""
+        own = self.quantization == "blocks" and self.checkpoint.tensors.quantization_name
+        return own or self.quantization
+
+    @property
+    def bytes_per_step(self) -> int:
+        """What decoding one token reads: no embedding, and only the experts it is routed to."""
+        unread = self.specs[self.float_embedding.name].nbytes if self.float_embedding else 0
+        if self.embedding and self.embedding is not self.plan.head:
+            unread += sum(spec.nbytes for spec in self.parts(self.embedding).values())
+        for op in self.linears:
+            nbytes = self.specs[part_name(op, "packed")].nbytes
+            unread += nbytes - op.per_token(nbytes)
+        return self.resident_bytes - unread
 
 
 def _any_blocks(tensors: TensorSource, op: LinearOp) -> bool:

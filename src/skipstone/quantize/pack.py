@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone.checkpoint.source import QuantizedMatrix
 from skipstone.graph.ops import LinearOp
-from skipstone.quantize.layout import Arrays, Layout, channels_of, pad_to_tile, part_name, strips_of
+from skipstone.quantize.layout import (
+    Arrays,
+    WeightLayout,
+    channels_of,
+    pad_to_tile,
+    part_name,
+    strips_of,
+)
 from skipstone.quantize.pack_blocks import pack_blocks
 from skipstone.quantize.smooth import Doubles, random_signs, smoothing_gain
 from skipstone.quantize.tensors import FloatMatrix, read_norm, read_vector
@@ -23,7 +30,7 @@ Quantizer: TypeAlias = Callable[[LinearOp], Iterable[QuantizedMatrix]]
 
 def pack(
     runtime: _core.Runtime,
-    layout: Layout,
+    layout: WeightLayout,
     progress: Progress,
     stage: str,
     *,
@@ -35,7 +42,7 @@ def pack(
     Row-major matrices come from `quantizer`, or else from the checkpoint, which must have them.
     A lookup table comes in chunks of rows, each under the name of the whole array.
     """
-    tensors, linears = layout.checkpoint.tensors, layout.linears
+    tensors, linears = layout.tensors, layout.linears
     tensors.verify()
     for done, op in enumerate(linears):
         progress(stage, done, len(linears))
@@ -54,7 +61,7 @@ def pack(
             if projection.bias:
                 parts["bias"][channels_of(op, index)] = read_vector(tensors, projection.bias)
         yield from ((part_name(op, part), array) for part, array in parts.items())
-    for vector in layout.plan.vectors:
+    for vector in layout.vectors:
         values = read_vector(tensors, vector).astype(np.float32).reshape(-1)
         yield vector.name, np.pad(values, (0, pad_to_tile(vector.size) - vector.size))
     for lookup in layout.lookup_tables.values():
@@ -85,10 +92,14 @@ def _pack_quantized(
 
 
 def _pack_floats(
-    runtime: _core.Runtime, layout: Layout, op: LinearOp, input_sumsq: Doubles | None, parts: Arrays
+    runtime: _core.Runtime,
+    layout: WeightLayout,
+    op: LinearOp,
+    input_sumsq: Doubles | None,
+    parts: Arrays,
 ) -> None:
     """Keeps the floats, or rounds them to q8."""
-    tensors, kind, width = layout.checkpoint.tensors, layout.weight_type(op), op.source.width
+    tensors, kind, width = layout.tensors, layout.weight_type(op), op.source.width
     matrices = [FloatMatrix(tensors, p.weight, widen=kind == "f32") for p in op.projections]
     weight_sumsq = sum((matrix.column_sumsq() for matrix in matrices), np.zeros(width))
     norm, packed = read_norm(tensors, op), parts["packed"]

@@ -11,7 +11,7 @@ from skipstone.backends.draft_plan import DrafterPlan
 from skipstone.graph import ops
 from skipstone.graph.values import Tensor
 from skipstone.quantize.cache import PackedFile
-from skipstone.quantize.layout import Arrays, Layout, part_name
+from skipstone.quantize.layout import Arrays, Layout, WeightLayout, part_name
 from skipstone.quantize.lookup_table import BlockTable, FloatTable, QuantizedTable
 
 
@@ -35,28 +35,32 @@ class CpuModel:
         return self.layout.blocks[op.name].view(self.arrays[part_name(op, "packed")])
 
     def linear(self, op: ops.LinearOp) -> _core.Linear:
-        scales, bias, gain = (self.arrays.get(part_name(op, p)) for p in ("scales", "bias", "gain"))
-        norm_eps, epilogue = op.norm.eps if op.norm else None, _core.Epilogue[op.epilogue]
-        if op.name in self.layout.blocks:
-            return _core.Linear(
-                self.block_strips(op), bias, gain, norm_eps, epilogue, op.limit, op.alpha
-            )
-        return _core.Linear(
-            self.arrays[part_name(op, "packed")],
-            scales,
-            bias,
-            gain,
-            type=_core.DType[self.layout.weight_type(op)],
-            inputs=op.source.width,
-            norm_eps=norm_eps,
-            epilogue=epilogue,
-            limit=op.limit,
-            alpha=op.alpha,
-        )
+        return compile_linear(self.layout, self.arrays, op)
 
     def head(self) -> _core.Linear:
         op = self.layout.plan.head
         return self.target.head() if self.target and op.from_target else self.linear(op)
+
+
+def compile_linear(layout: WeightLayout, arrays: Arrays, op: ops.LinearOp) -> _core.Linear:
+    packed = arrays[part_name(op, "packed")]
+    scales, bias, gain = (arrays.get(part_name(op, part)) for part in ("scales", "bias", "gain"))
+    norm_eps, epilogue = op.norm.eps if op.norm else None, _core.Epilogue[op.epilogue]
+    if op.name in layout.blocks:
+        strips = layout.blocks[op.name].view(packed)
+        return _core.Linear(strips, bias, gain, norm_eps, epilogue, op.limit, op.alpha)
+    return _core.Linear(
+        packed,
+        scales,
+        bias,
+        gain,
+        type=_core.DType[layout.weight_type(op)],
+        inputs=op.source.width,
+        norm_eps=norm_eps,
+        epilogue=epilogue,
+        limit=op.limit,
+        alpha=op.alpha,
+    )
 
 
 def compile_embedding(program: _core.Program, model: CpuModel, out: int, scale: float) -> None:
