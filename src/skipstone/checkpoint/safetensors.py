@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from skipstone.checkpoint import finetuned
 from skipstone.checkpoint.blocks import BlockFormat, BlockMatrix
+from skipstone.checkpoint.encoder_names import with_encoder_names
 from skipstone.checkpoint.experts import unstack_experts
 from skipstone.checkpoint.files import (
     CONFIG,
@@ -52,7 +53,7 @@ class SafetensorsSource(TensorSource):
         self._matrices: dict[str, CodedMatrix | None] = {}
         # By the names in the files.
         self.stored = {name: entry for f in self.files for name, entry in self._read_header(f)}
-        entries = finetuned.unwrap(self.stored)
+        entries = with_encoder_names(finetuned.unwrap(self.stored), config.get("model_type"))
         entries |= dict(unstack_experts(entries, config.get("model_type")))
         # Not only for multimodal configs: a text model that was saved alone keeps the prefixes.
         entries = {text_name(name): entry for name, entry in entries.items()}

@@ -15,8 +15,9 @@ from skipstone.graph import values as g
 COLUMN_ALIGNMENT = 16
 
 Epilogue: TypeAlias = Literal[
-    "store", "add", "gelu", "softcap", "gated_silu", "gated_gelu", "gated_clamped"
-]
+    "store", "add", "gelu", "exact_gelu", "tanh", "relu", "softcap",
+    "gated_silu", "gated_gelu", "gated_exact_gelu", "gated_clamped",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)

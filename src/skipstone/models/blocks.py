@@ -115,10 +115,7 @@ class GraphBuilder:
 
     def windows(self, slides: Sequence[bool]) -> list[int]:
         """Each layer's sliding window, or 0. `slides` is the default for `layer_types`."""
-        kinds = self.config.items("layer_types", str) or [SLIDING if s else FULL for s in slides]
-        if len(kinds) != self.layers or not {FULL, SLIDING}.issuperset(kinds):
-            rule = f"must list {FULL} or {SLIDING} for each of the {self.layers} layers"
-            raise self.config.error("layer_types", rule)
+        kinds = read_layer_types(self.config, slides)
         return [self.config.size("sliding_window") if kind == SLIDING else 0 for kind in kinds]
 
     def softcap(self, key: str) -> float:
@@ -140,6 +137,15 @@ def projection(name: str, inputs: int, outputs: int, biased: bool = False) -> Pr
 
 def linear(x: Value, name: str, inputs: int, outputs: int, biased: bool = False) -> Value:
     return Linear(x, projection(name, inputs, outputs, biased))
+
+
+def read_layer_types(config: Config, slides: Sequence[bool]) -> list[str]:
+    """FULL or SLIDING for each layer. `slides` is the default."""
+    kinds = config.items("layer_types", str) or [SLIDING if s else FULL for s in slides]
+    if len(kinds) != len(slides) or not {FULL, SLIDING}.issuperset(kinds):
+        rule = f"must list {FULL} or {SLIDING} for each of the {len(slides)} layers"
+        raise config.error("layer_types", rule)
+    return kinds
 
 
 def _read_heads(config: Config) -> Heads:

@@ -1,0 +1,1 @@
+"""The architectures of text encoders, each written as its equations."""
