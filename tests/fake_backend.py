@@ -1,9 +1,10 @@
 """A back end without weights, on the real page store.
 
 Each row's logits derive from everything that the sequence's pages hold before it, so a wrong,
-stale or missing page gives a wrong token.
+stale or missing page gives a wrong token. At an image they derive from its pixels.
 """
 
+import hashlib
 import threading
 import zlib
 from collections import Counter
@@ -12,14 +13,16 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models
 
-from skipstone.backends.protocol import Backend, BackendInfo, ForwardOutput
+from skipstone.backends.protocol import Backend, BackendInfo, ForwardOutput, Vision
+from skipstone.cache.image_rows import ImageRowsCache
 from skipstone.cache.pages import PagedStore
 from skipstone.engine.masks import is_allowed
 from skipstone.text.tokenizer import Tokenizer
-from skipstone.types import TokenLogprob
+from skipstone.types import ImageTile, TokenLogprob
 
 END = 256
 LAYERS = 2
+IMAGE = 0xFE  # The placeholder token. No UTF-8 text has this byte.
 
 
 def byte_tokenizer():
@@ -79,6 +82,47 @@ class FakeSampler:
         return scores
 
 
+def fake_tile(name, rows=2, columns=3):
+    """Its pixels are made from its name."""
+    pixels = hashlib.sha256(repr(name).encode()).digest()[:3]
+    return ImageTile(digest=pixels, width=1, height=1, pixels=pixels, grid=(rows, columns))
+
+
+class FakeTower:
+    """A tile takes `slices` calls of `advance`."""
+
+    weight_bytes, identity = 0, "fake"
+
+    def __init__(self, slices=1):
+        self.slices = slices
+        self.started = []  # Tiles.
+        self.budgets = []  # The seconds that each slice was given.
+        self.poison = None  # A tile that fails.
+        self.on_slice = lambda: None
+
+    def start(self, tile):
+        self.started.append(tile)
+        return FakeEncoding(self, tile)
+
+    def close(self):
+        pass
+
+
+class FakeEncoding:
+    def __init__(self, tower, tile):
+        self._tower, self._tile, self._slices_left = tower, tile, tower.slices
+
+    def advance(self, seconds):
+        self._tower.budgets.append(seconds)
+        self._tower.on_slice()
+        if self._tile == self._tower.poison:
+            raise RuntimeError("poisoned")
+        self._slices_left -= 1
+        if self._slices_left:
+            return None
+        return _as_floats([zlib.crc32(self._tile.pixels, n) for n in range(self._tile.num_tokens)])
+
+
 class FakeBackend(Backend):
     """`script` is the token ids that every reply starts with, or `f(history) -> id | None`.
 
@@ -93,6 +137,8 @@ class FakeBackend(Backend):
         page_size=32,
         script=None,
         prefix_cache=True,
+        bidirectional=False,
+        image_cache_bytes=2**20,
     ):
         page_count = -(-(kv_tokens or 16 * max_model_len) // page_size)
         self.info = BackendInfo(
@@ -110,6 +156,8 @@ class FakeBackend(Backend):
         )
         self.state = PagedStore(page_count, page_size, self._copy_page, prefix_cache)
         self.sampler = FakeSampler(script)
+        self.tower = FakeTower()
+        self.vision = Vision(self.tower, ImageRowsCache(image_cache_bytes), bidirectional)
         self.passes = []  # The spans of each pass, logged before the gate.
         self.head_rows = []
         self.fail_next = None  # An exception for the next pass to raise.
@@ -172,12 +220,22 @@ class FakeBackend(Backend):
         pages, size = self.state.pages(span.state), self.state.page_size
         digest = zlib.crc32(self._kv[pages].reshape(-1)[: span.start].tobytes())
         values = []
-        for position, token in enumerate(span.tokens, span.start):
+        for position, token in enumerate(self._inputs(span), span.start):
             value = zlib.crc32(f"{digest} {token}".encode())
             self._kv[pages[position // size], position % size] = value
             digest = zlib.crc32(np.uint32(value).tobytes(), digest)
             values.append(value)
         return values
+
+    def _inputs(self, span):
+        """The span's tokens, with the rows of its images, which the engine must have encoded."""
+        inputs, stop = list(span.tokens), span.start + len(span.tokens)
+        for run in self.state.images(span.state):
+            assert not (run.bidirectional and run.start < stop < run.stop), "an image was split"
+            for position in range(max(run.start, span.start), min(run.stop, stop)):
+                rows = self.vision.cache.get((self.state.key(span.state).salt, run.key))
+                inputs[position - span.start] = rows[position - run.start].tolist()
+        return inputs
 
     def _copy_page(self, source, target):
         self._kv[target] = self._kv[source]

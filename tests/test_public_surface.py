@@ -120,7 +120,7 @@ ENGINE_FLAGS = (
     "fbgemm_fp8,modelopt,modelopt_fp4,mxfp4} --max-model-len --kv-cache-bytes "
     "--kv-cache-tokens --kv-cache-dtype=auto{auto,int8} "
     "--enable-prefix-caching=True --no-enable-prefix-caching=True --speculate=auto "
-    "--prefix-cache-dir --prefix-cache-dir-size"
+    "--prefix-cache-dir --prefix-cache-dir-size --language-model-only --no-language-model-only"
 )
 SAMPLING_FLAGS = "--temperature --top-k --top-p --min-p --repetition-penalty --seed --stop"
 BENCH_FLAGS = "MODEL=HuggingFaceTB/SmolLM2-360M-Instruct --json --threads"

@@ -53,6 +53,7 @@ class LoadOptions:
     prefix_cache_dir: str | Path | None = None
     prefix_cache_dir_size: int | None = None  # In bytes.
     speculate: str | Path = "auto"
+    language_model_only: bool = False  # Leave out a vision tower, and so refuse images.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -62,10 +63,9 @@ class LoadOptions:
         for name in (field.name for field in fields(self) if field.type == int | None):
             if (size := getattr(self, name)) is not None and (type(size) is not int or size < 1):
                 raise ConfigError(f"`{name}` must be a positive integer or left out, not {size!r}.")
-        if type(self.trust_remote_code) is not bool:  # The string "false" is true.
-            raise ConfigError(
-                f"`trust_remote_code` must be True or False, not {self.trust_remote_code!r}."
-            )
+        for name in ("trust_remote_code", "language_model_only"):
+            if type(value := getattr(self, name)) is not bool:  # The string "false" is true.
+                raise ConfigError(f"`{name}` must be True or False, not {value!r}.")
         if not isinstance(self.speculate, str | Path):
             raise ConfigError(
                 f'`speculate` must be "auto", "off" or a drafter, not {self.speculate!r}.'

@@ -20,13 +20,20 @@ from skipstone.engine.host.stream import Stream, StreamDispatcher
 from skipstone.engine.host.thread import EngineThread
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import SchedulerLimits
-from skipstone.errors import ConfigError
+from skipstone.errors import ConfigError, RequestError
+from skipstone.images.processor import ImageProcessor
 from skipstone.load_options import LoadOptions
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Request, SamplingParams
 
 if TYPE_CHECKING:
+    from skipstone.backends.registry import BackendSpec
     from skipstone.grammar.compiler import GrammarCompiler
+
+_NO_TOWER = (
+    "The model has no vision tower that Skipstone runs. Send it text alone, or use SmolVLM, "
+    "Gemma 3 or Qwen3.5, from safetensors files that include the tower."
+)
 
 
 class LoadedModel:
@@ -44,10 +51,14 @@ class LoadedModel:
         drafter: Drafter | None = None,
         folder: Path | None = None,
         cores: SharedCores | None = None,
+        image_processor: ImageProcessor | None = None,
+        no_images_reason: str = _NO_TOWER,
     ) -> None:
         self.name = name
         self.folder = folder
         self.tokenizer = tokenizer
+        self.image_processor = image_processor
+        self.no_images_reason = no_images_reason  # For a client, if there is no processor.
         self.chat = PromptBuilder(template, tokenizer, opening_messages(generation_config or {}))
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
@@ -95,8 +106,16 @@ class LoadedModel:
 
         This compiles a constraint the first time, so keep it off an event loop.
         """
-        sizes = {"vocab_size": self.vocab_size, "max_model_len": self.max_model_len}
-        request = check_request(request, self.defaults, self.tokenizer, **sizes)
+        if (processor := self.image_processor) is None and request.images:
+            raise RequestError(self.no_images_reason, "images")
+        request = check_request(
+            request,
+            self.defaults,
+            self.tokenizer,
+            vocab_size=self.vocab_size,
+            max_model_len=self.max_model_len,
+            image_token_id=processor.placeholder_id if processor else None,
+        )
         if request.params.constraint and request.grammar is None:
             return self.compiler.prepare(request)
         return request
@@ -156,6 +175,7 @@ def load_model(
     from skipstone.backends import registry
     from skipstone.backends.forecast import fetch_model
     from skipstone.checkpoint.reader import Checkpoint
+    from skipstone.images.processors import load_processor
     from skipstone.speculate.loading import check_vocabulary, find_drafter
     from skipstone.speculate.speculator import Speculator
 
@@ -177,6 +197,8 @@ def load_model(
     tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)  # Only to check it.
+    no_images_reason = _why_no_images(options, registry.BACKENDS[choice.backend])
+    processor = None if no_images_reason else load_processor(folder)
     if drafter:
         check_vocabulary(drafter, tokenizer)
     backend = registry.load_backend(choice, checkpoint, options, drafter, progress)
@@ -194,4 +216,21 @@ def load_model(
         drafter=Speculator(backend) if speculates else None,
         folder=folder,
         cores=cores,
+        image_processor=processor if backend.vision else None,
+        no_images_reason=no_images_reason or _NO_TOWER,
     )
+
+
+def _why_no_images(options: LoadOptions, backend: "BackendSpec") -> str:
+    """The reason to refuse images whatever the checkpoint holds, if there is one."""
+    if options.language_model_only:
+        return (
+            "Images are turned off for this model. Send it text alone, or load it without "
+            "`language_model_only` (--language-model-only)."
+        )
+    if not backend.reads_images:
+        return (
+            f"The model runs on the {backend.title} back end, which reads no images. Send it text "
+            "alone, or use SmolVLM, Gemma 3 or Qwen3.5 on the native one."
+        )
+    return ""

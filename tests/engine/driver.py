@@ -11,7 +11,7 @@ from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.grammar.compiler import GrammarCompiler
 from skipstone.types import Request, SamplingParams, StepContext
-from tests.fake_backend import END, FakeBackend, byte_tokenizer
+from tests.fake_backend import END, IMAGE, FakeBackend, byte_tokenizer
 
 BYTES = byte_tokenizer()
 # A budget that never binds keeps the clock out of the plans.
@@ -37,6 +37,8 @@ class Guesser:
 
 
 class Driver:
+    image_token_id = IMAGE
+
     def __init__(self, backend=None, tokenizer=BYTES, eos=(END,), drafter=None, **limits):
         self.backend = backend or FakeBackend()
         self.tokenizer = tokenizer
@@ -63,6 +65,7 @@ class Driver:
         probe=None,
         markers=None,
         heal=False,
+        images=(),
         **fields,
     ):
         request = Request(
@@ -75,10 +78,12 @@ class Driver:
             probe=probe,
             markers=markers,
             heal=heal,
+            images=images,
         )
         sizes = {
             "vocab_size": self.backend.info.vocab_size,
             "max_model_len": self.backend.info.max_model_len,
+            "image_token_id": self.image_token_id,
         }
         request = check_request(request, self.defaults, self.tokenizer, **sizes)
         if request.params.constraint:
@@ -94,7 +99,7 @@ class Driver:
     def step(self, count=1):
         for _ in range(count):
             plan = self.engine.plan()
-            assert plan or self.engine.idle, "the engine would spin"
+            assert plan or self.engine.idle or self.engine.encoding, "the engine would spin"
             self._sort(self.engine.run(plan))
 
     def answer_calls(self):

@@ -58,6 +58,7 @@ class BackendSpec:
     requires: tuple[str, ...] = ()  # Python packages. The extra with its name installs them.
     loads_vision_weights: bool = False  # Whether it needs a multimodal checkpoint whole.
     runs_quantized: bool = False  # Whether it reads GGUF and quantized safetensors.
+    reads_images: bool = False  # Whether it runs vision towers.
 
 
 def _cpu() -> BackendPackage:
@@ -75,7 +76,12 @@ def _torch() -> BackendPackage:
 # By the value of `--backend`. "auto" takes the first that runs the model on the device.
 BACKENDS = {
     "native": BackendSpec(
-        title="native", package=_cpu, devices=("cpu",), options=(*OPTIONAL,), runs_quantized=True
+        title="native",
+        package=_cpu,
+        devices=("cpu",),
+        options=(*OPTIONAL,),
+        runs_quantized=True,
+        reads_images=True,
     ),
     "torch": BackendSpec(
         title="PyTorch",

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # The load options that change no answer. Any other is part of a job.
 _NEUTRAL_OPTIONS = (
     *("threads", "kv_cache_bytes", "kv_cache_tokens", "prefix_cache", "speculate"),
-    *("trust_remote_code", "prefix_cache_dir", "prefix_cache_dir_size"),
+    *("trust_remote_code", "prefix_cache_dir", "prefix_cache_dir_size", "language_model_only"),
 )
 
 

@@ -69,7 +69,9 @@ class PrefixAffinity(Generic[Key]):
 
 def _block_hashes(request: Request) -> list[int]:
     """A hash for each block and all that precedes it. A collision costs only a cache miss."""
-    prompt, hashes = request.prompt, [hash(request.cache_key)]
+    prompt, hashes = list(request.prompt), [hash(request.cache_key)]
+    for start, tile in request.images:  # As in the prefix cache.
+        prompt[start] = hash(tile)
     for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *prompt[end - BLOCK_TOKENS : end])))
     return hashes[1:]

@@ -13,6 +13,7 @@ from skipstone.engine.decoding import make_decoding
 from skipstone.engine.decoding.base import ChoiceState, Decoding, EngineContext, SpanOutput
 from skipstone.engine.drafting import Drafter, append_drafts, run_drafter
 from skipstone.engine.events import EngineCounters, EngineStats, Event, Failure
+from skipstone.engine.images import ImageEncoder
 from skipstone.engine.request import RequestState
 from skipstone.engine.runner import Batch, ModelRunner
 from skipstone.engine.scheduler import Scheduler, SchedulerLimits
@@ -41,10 +42,13 @@ class Engine:
         self._drafter = drafter
         self._runner = ModelRunner(backend)
         self._cost = CostModel()
-        self._scheduler = Scheduler[ChoiceState](
-            backend.state, limits or SchedulerLimits(), self._cost
-        )
+        limits = limits or SchedulerLimits()
+        self._scheduler = Scheduler[ChoiceState](backend.state, limits, self._cost)
         self._counters = EngineCounters()
+        self._images: ImageEncoder | None = None
+        if backend.vision:
+            self._images = ImageEncoder(backend.vision, limits, self._counters)
+            self._scheduler.is_encoded = self._images.is_ready
         on_retire = drafter.retire if drafter else None
         self._context = EngineContext(backend, self._scheduler, self._counters, [], on_retire)
         self._decodings: dict[str, Decoding[Any]] = {}  # One for each request in flight.
@@ -60,10 +64,18 @@ class Engine:
         """Whether a step would find nothing to do. Paused and suspended choices do not count."""
         return self._scheduler.idle
 
+    @property
+    def encoding(self) -> bool:
+        """Whether a tile of an image is being encoded, which `run` does when given no spans."""
+        return self._images is not None and self._images.request is not None
+
     def add(self, request: Request, submitted_at: float | None = None) -> None:
         """Queue a request that `check_request` returned. The time is `time.perf_counter`'s."""
         if request.id in self._decodings:
             raise ValueError(f"the request id {request.id!r} is in use")
+        vision = self.backend.vision
+        if request.images and not vision:
+            raise RequestError("The engine's model has no vision tower. Send it no images.")
         state = RequestState(
             request,
             arrival=next(self._arrivals),
@@ -71,6 +83,7 @@ class Engine:
             continuations=self._continuations,
             vocab_size=self.backend.info.vocab_size,
             eos_token_ids=self._eos_token_ids,
+            images=vision.runs(request.images) if vision else (),
         )
         decoding = self._decodings[request.id] = make_decoding(state, self._context)
         self._scheduler.add(decoding.choices[0])
@@ -78,6 +91,7 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         if decoding := self._decodings.pop(request_id, None):
             decoding.cancel()
+            self._update_images()
 
     def pause(self, request_id: str, paused: bool) -> None:
         """Take a streaming request off the schedule, or put it back. No token changes."""
@@ -102,6 +116,8 @@ class Engine:
         return events
 
     def close(self) -> None:
+        if self._images:
+            self._images.update(())  # Its work in progress refers to the tower.
         self._runner.close()
         self.backend.close()
 
@@ -119,8 +135,12 @@ class Engine:
 
         Ask for a `short` step while another model waits for the cores.
         """
+        if self._images and self._images.is_due:
+            return []
         if not (batch := self._scheduler.plan(short)) and not self.idle:
-            self.backend.state.wait_for_restore()
+            self._update_images()
+            if not self.encoding:
+                self.backend.state.wait_for_restore()
         return batch
 
     def run(self, batch: Batch) -> list[Event]:
@@ -130,8 +150,18 @@ class Engine:
             if self._drafter:
                 run_drafter(self._drafter, batch, self._cost)
             self._run_pass(append_drafts(batch, self.backend.state))
+        elif self._images and (request := self._images.request):
+            try:
+                self._images.run_slice()
+            except Exception as error:
+                self._fail(request, error)
+        self._update_images()
         events, self._context.events = self._context.events, []
         return events
+
+    def _update_images(self) -> None:
+        if self._images:
+            self._images.update(self._scheduler.running)
 
     def _run_pass(self, batch: Batch) -> None:
         started = time.perf_counter()
@@ -158,6 +188,8 @@ class Engine:
         self._cost.observe(spans, now - started)
         if self._drafter:
             self._drafter.observe(spans, now - started)
+        if self._images:
+            self._images.observe_pass(now - started)
 
     def _commit(self, output: SpanOutput, started: float, now: float) -> None:
         choice, span = output.choice, output.span
@@ -171,6 +203,8 @@ class Engine:
             request.first_token_at = now
             choice.outputs_from, choice.needs_prompt_logits = None, False
             self._counters.prompt_tokens += request.prompt_len
+            reused = len(request.images) - request.counters.encoded_tiles
+            self._counters.image_tiles_reused += max(0, reused)
             decoding.commit_prefill(choice, output, now)
         else:
             decoding.commit(choice, output, now)
@@ -180,7 +214,8 @@ class Engine:
     def _record_prefill(self, output: SpanOutput, stop: int, started: float) -> None:
         choice, request = output.choice, output.choice.request
         if request.started_at is None:
-            request.started_at, request.counters.cached = started, output.span.start
+            request.started_at = request.encoding_at or started
+            request.counters.cached = output.span.start
             self._counters.prefix_cache_queries += request.prompt_len
             self._counters.prefix_cache_hits += output.span.start
         request.prompt_logprobs += output.prompt_logprobs

@@ -48,6 +48,9 @@ class EngineCounters:
     generation_tokens: int = 0
     prefix_cache_queries: int = 0  # In tokens, as is the next. A request counts once.
     prefix_cache_hits: int = 0
+    image_tiles_encoded: int = 0
+    # Of completed prefills: those that the prefix cache or an earlier encoding supplied.
+    image_tiles_reused: int = 0
     drafts: int = 0
     draft_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()  # How many drafts had their nth token accepted.

@@ -3,7 +3,7 @@
 import logging
 import reprlib
 import secrets
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import chain
 from numbers import Integral, Real
@@ -12,7 +12,15 @@ from typing import Any, Self
 from skipstone.engine.masks import encode_bad_words
 from skipstone.errors import ModelError, RequestError
 from skipstone.text.tokenizer import PromptTooLongError, Tokenizer
-from skipstone.types import Constraint, ReplyMarkers, Request, SamplingParams, Steps
+from skipstone.types import (
+    Constraint,
+    ImageTile,
+    PromptImage,
+    ReplyMarkers,
+    Request,
+    SamplingParams,
+    Steps,
+)
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -87,6 +95,7 @@ def check_request(
     *,
     vocab_size: int,
     max_model_len: int,
+    image_token_id: int | None = None,
 ) -> Request:
     """A copy with plain, valid values and no default left open; or a RequestError."""
     params = request.params
@@ -108,9 +117,14 @@ def check_request(
         raise _invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)
     if tokenizer.vocab_size > vocab_size:
         _check_embedded(request, tokenizer, vocab_size)
+    prompt = check_token_ids("prompt", request.prompt, vocab_size)
+    images = _check_images(request.images, prompt, image_token_id)
+    ends_in_image = images and images[-1].start + images[-1].tile.num_tokens == len(prompt)
     return replace(
         request,
-        prompt=check_token_ids("prompt", request.prompt, vocab_size),
+        prompt=prompt,
+        images=images,
+        heal=request.heal and not ends_in_image,
         params=params,
         banned=banned,
         priority=_integer("priority", request.priority),
@@ -144,6 +158,33 @@ def _check_embedded(request: Request, tokenizer: Tokenizer, vocab_size: int) -> 
                 "the model again after `resize_token_embeddings(len(tokenizer))`.",
                 "prompt",
             )
+
+
+def _check_images(
+    images: Sequence[PromptImage], prompt: Sequence[int], image_token_id: int | None
+) -> tuple[PromptImage, ...]:
+    end = 0
+    for image in _collection("images", images):
+        if not (isinstance(image, PromptImage) and isinstance(image.tile, ImageTile)):
+            raise _invalid("images", "a list of PromptImage", image)
+        if image_token_id is None:
+            raise RequestError("The model reads no images. Send it text alone.", "images")
+        start, tile = _integer("images", image.start, 0), image.tile
+        if (
+            min(tile.width, *tile.grid) < 1
+            or not 0 < len(tile.pixels) == 3 * tile.width * tile.height
+        ):
+            raise RequestError("An image's tile is empty, or is not RGB of its size.", "images")
+        run = prompt[start : start + tile.num_tokens]
+        if start < end or run.count(image_token_id) != tile.num_tokens:
+            raise RequestError(
+                f"An image needs {tile.num_tokens} placeholder tokens (id {image_token_id}) of its "
+                f"own from position {start}, and the prompt does not have them. Keep images in the "
+                "prompt's order, and do not cut a prompt inside one.",
+                "images",
+            )
+        end = start + tile.num_tokens
+    return tuple(images)
 
 
 def _check_lengths(params: SamplingParams, prompt_len: int, max_model_len: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A request in flight: the settings that its choices share, and what it has cost so far."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from skipstone.cache.images import ImageRun
 from skipstone.engine.continuation import ContinuationTokenizer
 from skipstone.engine.masks import BadWords, token_mask
 from skipstone.engine.params import all_stop_token_ids
@@ -19,6 +21,7 @@ class UsageCounters:
     forced: int = 0
     drafted: int = 0
     accepted: int = 0
+    encoded_tiles: int = 0
     mask_times_ms: list[float] = field(default_factory=list)
     mask_overheads_ms: list[float] = field(default_factory=list)
 
@@ -35,8 +38,10 @@ class RequestState:
         continuations: ContinuationTokenizer,
         vocab_size: int,
         eos_token_ids: frozenset[int],
+        images: Sequence[ImageRun] = (),
     ) -> None:
         self.id, self.prompt, self.prompt_len = request.id, request.prompt, len(request.prompt)
+        self.images = images
         self.params = params = request.params
         self.priority, self.arrival, self.cache_key = request.priority, arrival, request.cache_key
         self.adapter = request.adapter  # Keeps it loaded, even if it is replaced meanwhile.
@@ -61,6 +66,7 @@ class RequestState:
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.prompt_trace: list[TokenTrace] = []  # Made once, for all the choices.
         self.submitted_at = submitted_at
+        self.encoding_at: float | None = None  # When the vision tower began to work for it.
         self.started_at: float | None = None
         self.first_token_at: float | None = None  # None until the prefill is complete.
         self.first_mask_at: float | None = None

@@ -7,11 +7,12 @@ tokens that a grammar forces, or the recomputation after a preemption.
 
 import math
 from bisect import bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from skipstone.cache.images import ImageRun, stop_at_or_after
 from skipstone.cache.store import Span, StateId, StateStore
 from skipstone.engine.cost import CostModel, PassSize, attended_pairs
 from skipstone.errors import ConfigError, EngineError
@@ -39,6 +40,7 @@ class SequenceState:
     order: tuple[int, int, int]  # Priority, arrival, choice. Lower runs first, is preempted last.
     tokens: list[int]  # The known tokens.
     cache_key: CacheKey = DEFAULT_CACHE_KEY
+    images: Sequence[ImageRun] = ()
     state: StateId | None = None  # None while it waits.
     num_computed: int = 0  # Positions that `state` holds.
     has_run: bool = False  # Whether `state` has been through a pass.
@@ -75,6 +77,8 @@ class Scheduler(Generic[S]):
     store: StateStore
     limits: SchedulerLimits
     cost: CostModel
+    # Asked of a sequence with images, which gets no rows until those just ahead of it are encoded.
+    is_encoded: Callable[[S], bool] = lambda _seq: True
     running: list[S] = field(default_factory=list)  # Both sorted by `order`.
     waiting: list[S] = field(default_factory=list)
     preemptions: int = 0
@@ -121,7 +125,7 @@ class Scheduler(Generic[S]):
         self._blocked = False
 
     def plan(self, short: bool = False) -> list[tuple[S, Span]]:
-        """The next pass, with its pages reserved. Empty only if idle, or waiting for restores.
+        """The next pass, with its pages reserved. Empty if idle, or waiting for disk or images.
 
         A `short` pass keeps to the step's time even if no sequence is decoding.
         """
@@ -135,9 +139,9 @@ class Scheduler(Generic[S]):
                 continue
             # A decode runs whatever it costs. Holding one back would save next to nothing, since
             # the pass reads the weights anyway.
-            if rows <= seq.max_decode_rows:
+            if rows <= seq.max_decode_rows and (not seq.images or self.is_encoded(seq)):
                 plan.append((seq, self._span(seq, rows)))
-            elif not seq.restoring or self._finish_restore(seq):
+            elif (not seq.restoring or self._finish_restore(seq)) and self._images_ready(seq):
                 prefills.append(seq)
         if prefills:
             chunks = self._size_chunks(prefills, PassSize.of([span for _, span in plan]), short)
@@ -176,6 +180,9 @@ class Scheduler(Generic[S]):
     def _has_runnable(self) -> bool:
         return any(seq.num_uncomputed and not seq.suspended for seq in self.running)
 
+    def _images_ready(self, seq: S) -> bool:
+        return not seq.images or self.is_encoded(seq)
+
     def _size_chunks(self, prefills: list[S], size: PassSize, short: bool) -> dict[S, int]:
         """The rows that each prefill gets in a pass whose decodes come to `size`."""
         cost, rows_left = self.cost, self.limits.max_rows
@@ -206,11 +213,16 @@ class Scheduler(Generic[S]):
                 return
             if not seq.has_run and not granted:
                 self._refresh_prefix(seq)
+                if not self._images_ready(seq):
+                    return
             most = min(seq.num_uncomputed - granted, rows_left)
             affordable = bisect_right(range(1, most + 1), (limit_s - spent_s) * share, key=added_s)
             if rows := min(most, max(min_rows, min(affordable, int(rows_left * share)))):
+                # An image that cannot be split runs whole, even if that exceeds both limits.
+                start = seq.num_computed + granted
+                rows = stop_at_or_after(seq.images, start + rows) - start
                 chunks[seq] = granted + rows
-                rows_left, size = rows_left - rows, size_with(rows)
+                rows_left, size = max(0, rows_left - rows), size_with(rows)
 
         # Half goes to the oldest, so that it always advances, and the rest to the shortest, so
         # that a short prompt does not wait for a long one.
@@ -236,7 +248,9 @@ class Scheduler(Generic[S]):
     def _allocate(self, seq: S, spare_tokens: int) -> bool:
         """Give a sequence its cached prefix and pages for the rest, if `spare_tokens` more fit."""
         known = len(seq.tokens)
-        seq.state, seq.num_computed = self.store.create(seq.reusable_tokens, seq.cache_key)
+        seq.state, seq.num_computed = self.store.create(
+            seq.reusable_tokens, seq.cache_key, seq.images
+        )
         if self.store.room(seq.state) >= known + spare_tokens:
             return self.store.reserve(seq.state, known)
         self._free(seq)

@@ -186,6 +186,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         help="speculative decoding, which changes only speed: by lookup and the model's own "
         "prediction head, not at all, or with a draft model or an EAGLE-3 head (default: auto)",
     )
+    group.add_argument(
+        "--language-model-only",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="leave out the model's vision tower, and refuse images (default: off)",
+    )
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:

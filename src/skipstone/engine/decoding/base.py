@@ -25,7 +25,7 @@ class ChoiceState(SequenceState):
     def __init__(self, decoding: "Decoding[Any]", index: int) -> None:
         request, params = decoding.request, decoding.request.params
         order = (request.priority, request.arrival, index)
-        super().__init__(order=order, tokens=[], cache_key=request.cache_key)
+        super().__init__(order=order, tokens=[], cache_key=request.cache_key, images=request.images)
         self.decoding, self.request, self.index = decoding, request, index
         self.num_generated = 0  # Tokens that have been made into deltas.
         self.held_deltas: list[Delta] = []  # This and the next are for ranked requests only.
