@@ -13,10 +13,15 @@ import skipstone.client
 from skipstone.cli import build_parser
 from skipstone.protocols.anthropic.messages import CountTokensBody, MessagesBody
 from skipstone.protocols.ollama.bodies import GenerateBody, OllamaChatBody
+from skipstone.protocols.ollama.embed import LegacyEmbedBody, OllamaEmbedBody
 from skipstone.protocols.ollama.models import ShowBody
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
 from skipstone.protocols.openai.responses.body import ResponsesBody
+from skipstone.protocols.pooling.embeddings import EmbeddingsBody
+from skipstone.protocols.pooling.rerank import RerankBody
+from skipstone.protocols.pooling.score import ScoreBody
+from skipstone.protocols.pooling.tei import EitherRerankBody, TeiEmbedBody
 from skipstone.server.app import ROUTES
 from skipstone.server.routes.models import LoadBody
 from skipstone.server.routes.tokenize import DetokenizeBody, TokenizeBody
@@ -219,6 +224,11 @@ CONVERSATION_FIELDS = (
 )
 MESSAGES_FIELDS = "model stream messages system tools tool_choice thinking output_config"
 OLLAMA_FIELDS = "model stream options format think logprobs top_logprobs keep_alive cache_salt"
+POOLING_FIELDS = "model truncate_prompt_tokens truncation_side"
+RERANK_FIELDS = (
+    f"{POOLING_FIELDS} instruction use_activation query documents top_n return_documents "
+    "max_tokens_per_doc"
+)
 BODIES = {
     CompletionBody: f"{SHARED_FIELDS} prompt suffix echo add_special_tokens",
     TokenizeBody: "model prompt messages add_special_tokens return_token_strs tools "
@@ -237,6 +247,14 @@ BODIES = {
     OllamaChatBody: f"{OLLAMA_FIELDS} messages tools",
     GenerateBody: f"{OLLAMA_FIELDS} prompt system raw suffix template images context",
     ShowBody: "model name",
+    OllamaEmbedBody: "model options keep_alive input truncate dimensions",
+    LegacyEmbedBody: "model options keep_alive prompt",
+    EmbeddingsBody: f"{POOLING_FIELDS} input encoding_format embed_dtype endianness dimensions "
+    "normalize add_special_tokens prompt_name prompt",
+    ScoreBody: f"{POOLING_FIELDS} instruction use_activation queries documents",
+    RerankBody: RERANK_FIELDS,
+    EitherRerankBody: f"{RERANK_FIELDS} raw_scores return_text truncate truncation_direction",
+    TeiEmbedBody: "model inputs normalize dimensions prompt_name truncate truncation_direction",
 }
 
 
@@ -306,6 +324,8 @@ def test_the_routes():
     assert methods == {
         "/": {"GET", "HEAD"},
         "/api/chat": {"POST"},
+        "/api/embed": {"POST"},
+        "/api/embeddings": {"POST"},
         "/api/generate": {"POST"},
         "/api/ps": {"GET", "HEAD"},
         "/api/show": {"POST"},
@@ -313,6 +333,14 @@ def test_the_routes():
         "/api/version": {"GET", "HEAD"},
         "/detokenize": {"POST"},
         "/docs": {"GET", "HEAD"},
+        "/embed": {"POST"},
+        "/embeddings": {"POST"},
+        "/rerank": {"POST"},
+        "/score": {"POST"},
+        "/v1/embeddings": {"POST"},
+        "/v1/rerank": {"POST"},
+        "/v1/score": {"POST"},
+        "/v2/rerank": {"POST"},
         "/openapi.json": {"GET", "HEAD"},
         "/tokenize": {"POST"},
         "/tokenizer_info": {"GET", "HEAD"},

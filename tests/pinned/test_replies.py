@@ -271,7 +271,7 @@ OTHERS = {
     "health": Ask("/health"),
 }
 REFUSED = {
-    "route": Ask("/v1/embeddings", {}),
+    "route": Ask("/v1/moderations", {}),
     "method": Ask(CHAT),
     "host": Ask("/health", headers={"host": "other.example"}),
     "origin": Ask("/health", headers={"origin": "https://other.example"}),

@@ -2,8 +2,10 @@ import tokenizers
 
 from skipstone.chat.template import ChatTemplate
 from skipstone.loaded import LoadedModel
+from skipstone.pooling.worker import LoadedPooler
 from skipstone.text.tokenizer import Tokenizer
 from tests.fake_backend import END, FakeBackend, byte_tokenizer
+from tests.fake_pooler import FakePooler
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}|{% endfor %}{{ mood }}"
 
@@ -35,3 +37,8 @@ def fake_model(
         limits=limits,
     )
     return model, backend
+
+
+def fake_pooler(name, task="embed", **options):
+    pooler = FakePooler(task, **options)
+    return LoadedPooler(name, pooler), pooler

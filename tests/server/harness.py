@@ -148,9 +148,11 @@ class _PromptlyStoppingServer(HttpServer):
 
 
 @contextmanager
-def serving(model, settings=None, **serving_options):
+def serving(model, settings=None, others=(), **serving_options):
     settings = settings or ServerSettings()
     served = ModelPool(model, **serving_options)
+    for other in others:
+        served.add_resident(other)
     with closing(served), listener.claim("127.0.0.1", 0) as sock:
         listener.listen(sock)
         http_server = _PromptlyStoppingServer(create_app(served, settings), settings)

@@ -61,7 +61,7 @@ def test_an_unknown_path_fails_in_the_format_of_the_routes_beside_it(serve_fake)
     formats = {
         ("error",): ["/api", "/api/pull", "/api/blobs/sha256:0", "/api/chat/a/b/c/d/e/f"],
         ("type", "error"): ["/v1/messages/batches", "/v1/messages/batches/a/results"],
-        ("error", "detail"): ["/apis", "/v1", "/v1/embeddings", "/v1/messages2", "/a/api/chat"],
+        ("error", "detail"): ["/apis", "/v1", "/v1/moderations", "/v1/messages2", "/a/api/chat"],
     }
     for keys, paths in formats.items():
         for path in paths:

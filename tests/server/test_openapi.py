@@ -9,7 +9,7 @@ from skipstone.server.docs.page import render
 from tests.frontend.test_tool_choice import SET, tool
 from tests.protocols.openai.test_accounting import FORM
 from tests.protocols.openai.test_tools import THINKER, TOOLS, TWO_CALLS
-from tests.server.fakes import says
+from tests.server.fakes import fake_model, fake_pooler, says
 from tests.server.harness import CHAT, COMPLETIONS, user
 
 
@@ -27,8 +27,8 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_every_route_is_described_and_its_example_works(serve_fake):
-    server = serve_fake(max_model_len=2048, script=[256])
+def test_every_route_is_described_and_its_example_works(serve):
+    server = serve(fake_model(max_model_len=2048, script=[256])[0], others=[fake_pooler("e")[0]])
     paths = server.http.get("/openapi.json").json()["paths"]
     assert paths.keys() == {route.path_format for route in ROUTES}
     for path, methods in paths.items():

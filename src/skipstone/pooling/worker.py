@@ -12,7 +12,7 @@ import numpy as np
 
 from skipstone.backends.protocol import Floats
 from skipstone.engine.host.cores import SharedCores, Turn
-from skipstone.errors import EngineError, SkipstoneError
+from skipstone.errors import EngineError, ModelError, SkipstoneError
 from skipstone.pooling.base import Pooler, PoolingJob
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest
 from skipstone.pooling.scheduler import PoolingScheduler, QueuedTexts
@@ -187,8 +187,11 @@ class LoadedPooler:
             answer = job.job.finish(job.rows)
         except Exception as error:
             self._fail(job, error)
-        else:
+            return
+        if np.isfinite(answer).all():
             job.end(answer)
+        else:  # Stored in an index, such a vector would spoil every search.
+            job.end(ModelError("The model gave NaN or infinity. Its weights may be damaged."))
 
     def _fail(self, job: _QueuedJob, error: Exception) -> None:
         if not isinstance(error, SkipstoneError):

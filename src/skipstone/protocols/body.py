@@ -77,7 +77,7 @@ def parse_body(raw: bytes, kind: type[BodyT]) -> BodyT:
         body = msgspec.convert(fields, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         with rename_fields(spellings):
-            raise _explain(error) from None
+            raise _explain(error, spellings) from None
     body.spellings.update(spellings)
     if halves:
         body.warnings.append("Half of a surrogate pair in the request was replaced by U+FFFD.")
@@ -120,12 +120,14 @@ def _log_once(name: str) -> None:
     logger.warning("Ignoring the unknown request field %a.", name)
 
 
-def _explain(error: msgspec.ValidationError) -> RequestError:
+def _explain(error: msgspec.ValidationError, spellings: Mapping[str, str]) -> RequestError:
     if isinstance(error.__cause__, RequestError):  # From a body's `__post_init__`.
         return error.__cause__
     # The library names the field only in its text: "Expected `str`, got `int` - at `$.stop[0]`".
     if found := re.fullmatch(r"(.+) - at (?:`key` in )?`\$\.((\w+).*)`", str(error)):
         reason, path, name = found.groups()
+        if path.startswith(f"{name}["):  # `rename_fields` leaves the name of a list's item alone.
+            path = spellings.get(name, name) + path.removeprefix(name)
         return RequestError(f"`{path}` is invalid. {reason[:200]}.", name)
     if found := re.search(r"missing required field `(\w+)`", str(error)):
         return RequestError(f"The request has no `{found[1]}`, which is required.", found[1])

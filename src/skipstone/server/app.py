@@ -16,13 +16,17 @@ from skipstone.server.routes import (
     ollama,
     openai,
     playground,
+    pooling,
     responses,
     tokenize,
 )
 from skipstone.server.settings import ServerSettings
 from skipstone.server.state import ServerState
 
-_GROUPS = (openai, responses, anthropic, ollama, models, lora, tokenize, health, docs, playground)
+_GROUPS = (
+    *(openai, responses, anthropic, ollama, pooling),
+    *(models, lora, tokenize, health, docs, playground),
+)
 ROUTES = [route for group in _GROUPS for route in group.ROUTES]
 
 

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from skipstone.machine import return_freed_memory
 from skipstone.protocols.errors import ApiError
 from skipstone.protocols.openai.responses.store import ResponseStore
+from skipstone.protocols.pooling.base import MAX_TEXTS
 from skipstone.server.metrics.totals import Metrics, ModelMetrics
 from skipstone.server.pool.models import ModelPool
 from skipstone.server.settings import ServerSettings
 
 _MAX_BODIES = 32  # Open requests may together hold this many bodies of the largest size.
+_MAX_QUEUED_TEXTS = 8 * MAX_TEXTS
 _TRIM_DELAY_S = 5.0
 
 
@@ -44,6 +46,7 @@ class ServerState:
         self.settings = settings
         self.metrics = Metrics(ModelMetrics)
         self.sequences = Quota(settings.max_queue, "sequences")
+        self.texts = Quota(_MAX_QUEUED_TEXTS, "texts to embed or score")
         self.body_bytes = Quota(_MAX_BODIES * settings.max_body_bytes, "bytes of requests")
         self.seeds = None if settings.seed is None else random.Random(settings.seed)
         self.responses = ResponseStore(settings.max_stored_bytes)

@@ -14,6 +14,7 @@ from skipstone.loaded import LoadedModel
 from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import doc, unsupported
 from skipstone.protocols.ollama.history import MESSAGE_FIELDS, as_messages, with_images
+from skipstone.protocols.ollama.keep_alive import KeepAlive, is_zero
 from skipstone.protocols.ollama.options import FIELD_NAMES, Options
 from skipstone.protocols.ollama.renderer import (
     LineRenderer,
@@ -26,7 +27,6 @@ from skipstone.protocols.unread import unread_field_warnings
 from skipstone.protocols.wire import Json
 from skipstone.types import Constraint
 
-_ZERO_DURATION = re.compile(r"(?:0[0.]*+(?:[nuµm]?s|m|h)?)+")  # As Go writes one: "0", "0m0s".
 _BARE_PROMPT = re.compile(r"\{\{-? *\.Prompt *-?\}\}")  # The Go template that adds nothing.
 
 
@@ -41,9 +41,7 @@ class OllamaBody(GenerationBody, kw_only=True):
     think: Annotated[bool | str | None, doc("Whether to think, or with how much effort.")] = None
     logprobs: Annotated[bool, doc("Give each token's log-probability.")] = False
     top_logprobs: Annotated[int, doc("How many alternatives to list beside each.")] = 0
-    keep_alive: Annotated[
-        float | str | None, doc("0 unloads a model that was loaded on demand.")
-    ] = None
+    keep_alive: KeepAlive = None
     cache_salt: Annotated[str | None, doc("Different salts share no cached prefix.")] = None
 
     # They allow a cut to a prompt that overflows the context, and demand none.
@@ -61,9 +59,7 @@ class OllamaBody(GenerationBody, kw_only=True):
 
     @property
     def unloads(self) -> bool:
-        if isinstance(self.keep_alive, str):
-            return bool(_ZERO_DURATION.fullmatch(self.keep_alive[:64]))
-        return self.keep_alive == 0
+        return is_zero(self.keep_alive)
 
     def empty_reply(self, model: str) -> Json:
         reason = "unload" if self.unloads else "load"

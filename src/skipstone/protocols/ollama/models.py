@@ -9,10 +9,18 @@ from skipstone.chat.prompt import PromptBuilder
 from skipstone.checkpoint.hub.describe import Description
 from skipstone.errors import SkipstoneError
 from skipstone.frontend.infill import Infill
-from skipstone.loaded import LoadedModel
+from skipstone.load_options import ModelTask
+from skipstone.pooling.worker import LoadedPooler
 from skipstone.protocols.body import Body, ModelName, doc
 from skipstone.protocols.ollama.renderer import timestamp
-from skipstone.protocols.ollama.replies import ListedModel, ModelDetails, RunningModel, ShowReply
+from skipstone.protocols.ollama.replies import (
+    Capability,
+    ListedModel,
+    ModelDetails,
+    RunningModel,
+    ShowReply,
+)
+from skipstone.protocols.pooling.tasks import ServedModel, task_of
 from skipstone.text.tokenizer import Tokenizer
 
 # Clients compare this with the oldest Ollama that has the features that they use.
@@ -23,6 +31,8 @@ _NEVER_S = 100 * 365 * 86_400  # A model that stays loaded still needs an `expir
 _ARCHITECTURE = "model"
 # Continue asks for a fill-in only if the template names this variable of Ollama's own templates.
 _INFILL_HINT = "{# .Suffix #}"
+# Ollama has no word for a reranker, since it cannot run one.
+_POOLING: dict[ModelTask | None, Capability] = {"embed": "embedding", "score": "rerank"}
 
 
 class ShowBody(Body, kw_only=True):
@@ -34,11 +44,15 @@ class ShowBody(Body, kw_only=True):
 
 
 def listed(
-    name: str, model: LoadedModel | None, about: Description | None, created: int
+    name: str,
+    model: ServedModel | None,
+    about: Description | None,
+    created: int,
+    task: ModelTask | None,
 ) -> ListedModel:
     # Open WebUI adds the tag to a name that has none, and then looks for it in this list.
     tagged = name if ":" in name else f"{name}:latest"
-    return {
+    entry: ListedModel = {
         "name": tagged,
         "model": tagged,
         "modified_at": timestamp(created),
@@ -46,26 +60,33 @@ def listed(
         "size": model.info.weight_bytes if model else about.file_bytes if about else 0,
         "details": _details(model, about),
     }
+    if task in _POOLING:
+        entry["capabilities"] = [_POOLING[task]]
+    return entry
 
 
 def running(
-    name: str, model: LoadedModel, about: Description | None, created: int, expires_s: float
+    name: str, model: ServedModel, about: Description | None, created: int, expires_s: float
 ) -> RunningModel:
-    size = sum(model.memory())
+    if isinstance(model, LoadedPooler):
+        size, on_cpu = model.info.weight_bytes, True
+    else:
+        size, on_cpu = sum(model.memory()), model.info.device == "cpu"
     return {
-        **listed(name, model, about, created),
+        **listed(name, model, about, created, task_of(model)),
         "size": size,
-        "size_vram": 0 if model.info.device == "cpu" else size,
+        "size_vram": 0 if on_cpu else size,
         "expires_at": timestamp(time.time() + min(_NEVER_S, expires_s)),
         "context_length": model.max_model_len,
     }
 
 
 def shown(
-    model: LoadedModel | None,
+    model: ServedModel | None,
     about: Description | None,
-    preview: tuple[Tokenizer, PromptBuilder, int | None] | None,
+    preview: tuple[Tokenizer, PromptBuilder | None, int | None] | None,
     created: int,
+    task: ModelTask | None,
 ) -> ShowReply:
     """`preview` is None until a model is downloaded. Probing it is slow, so use a thread."""
     context_length = preview[2] if preview else None
@@ -75,19 +96,20 @@ def shown(
         "parameters": f"num_ctx {context_length}" if context_length else "",
         "details": _details(model, about),
         "model_info": {"general.architecture": _ARCHITECTURE},
-        "capabilities": ["completion"],
+        "capabilities": [_POOLING.get(task, "completion")],
     }
     if context_length:
         reply["model_info"][f"{_ARCHITECTURE}.context_length"] = context_length
-    if preview is None:
+    if isinstance(model, LoadedPooler) and task == "embed":
+        reply["model_info"][f"{_ARCHITECTURE}.embedding_length"] = model.info.width
+    if preview is None or (chat := preview[1]) is None:
         return reply
-    tokenizer, chat, _ = preview
     if chat.template:
         reply["template"] = chat.template.source or ""
         reply["capabilities"].append("tools")  # The frontend adds them to any template.
         if _thinks(chat):
             reply["capabilities"].append("thinking")
-    if Infill.of(tokenizer, "", add_special_tokens=False):
+    if Infill.of(preview[0], "", add_special_tokens=False):
         reply["template"] += _INFILL_HINT
         reply["capabilities"].append("insert")
     return reply
@@ -101,7 +123,7 @@ def _thinks(chat: PromptBuilder) -> bool:
     return prompt.reply_format.reasoning is not None
 
 
-def _details(model: LoadedModel | None, about: Description | None) -> ModelDetails:
+def _details(model: ServedModel | None, about: Description | None) -> ModelDetails:
     """The quantization is that of the model's files, or else the one that it was packed in."""
     packed = model.info.quantization if model else "none"
     stored, family = (about.quantization, about.family) if about else (None, "")

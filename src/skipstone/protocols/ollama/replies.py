@@ -1,8 +1,10 @@
 """The JSON of the replies, from which the OpenAPI document takes its schemas."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from skipstone.protocols.openai.replies import ChatLogprob
+
+Capability: TypeAlias = Literal["completion", "tools", "thinking", "insert", "embedding", "rerank"]
 
 
 class _Statistics(TypedDict, total=False):
@@ -63,6 +65,7 @@ class ListedModel(TypedDict):
     digest: str
     size: int
     details: ModelDetails
+    capabilities: NotRequired[list[Capability]]  # Of a model that does not generate.
 
 
 class RunningModel(ListedModel):
@@ -85,7 +88,7 @@ class ShowReply(TypedDict):
     parameters: str
     details: ModelDetails
     model_info: dict[str, str | int]
-    capabilities: list[Literal["completion", "tools", "thinking", "insert"]]
+    capabilities: list[Capability]
 
 
 class VersionReply(TypedDict):

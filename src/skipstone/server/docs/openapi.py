@@ -16,8 +16,8 @@ _ABOUT = (
     "In a request, null means unset, and an unknown field is skipped with a warning. Every "
     "response has an `x-request-id`, which is the request's own if it sent one. A failure is "
     "OpenAI's `error` object, with its message again as `detail`; Anthropic's and Ollama's routes "
-    "fail in their own formats. If the server has an API key, every route but `/health` and `/` "
-    "needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
+    "and `/embed` fail in their own formats. If the server has an API key, every route but "
+    "`/health` and `/` needs it, as `Authorization: Bearer KEY` or as `x-api-key`."
 )
 _TEXT = {"type": "string"}
 _KEYS = {
@@ -45,7 +45,7 @@ def describe(routes: Sequence[Endpoint]) -> Json:
     }
 
 
-def _operation(route: Endpoint, schemas: Mapping[type, Json]) -> Json:
+def _operation(route: Endpoint, schemas: Mapping[object, Json]) -> Json:
     summary, _, details = (inspect.getdoc(route.endpoint) or "").partition("\n\n")
     is_json = route.media_type == "application/json"
     schema = schemas[route.reply] if is_json else _TEXT

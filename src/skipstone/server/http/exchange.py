@@ -5,15 +5,20 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from skipstone.load_options import ModelTask
 from skipstone.loaded import LoadedModel
+from skipstone.pooling.requests import Task
+from skipstone.pooling.worker import LoadedPooler
 from skipstone.protocols.body import LARGE_BODY_BYTES
 from skipstone.protocols.errors import ErrorFormat
+from skipstone.protocols.pooling.tasks import ServedModel, able_tasks, task_of
+from skipstone.server.pool.choice import choose, refusal
 from skipstone.server.state import Quota, ServerState
 
 T = TypeVar("T")
@@ -67,15 +72,24 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 
 async def hold_model(http: Request, name: str | None) -> LoadedModel:
+    return cast(LoadedModel, await hold_any(http, name, "generate"))
+
+
+async def hold_pooler(http: Request, name: str | None, task: Task) -> LoadedPooler:
+    return cast(LoadedPooler, await hold_any(http, name, task))
+
+
+async def hold_any(http: Request, name: str | None, task: ModelTask | None = None) -> ServedModel:
     """The model of that name, loaded if need be. It stays loaded until the response has ended."""
     exchange = Exchange.of(http.scope)
     models = exchange.state.models
-    pooled = await models.find(name)
+    pooled = await choose(models, name, task)
     exchange.log_fields["model"] = pooled.name
     exchange.cleanup.enter_context(models.hold(pooled))
-    if model := pooled.ready:
-        return model
-    return await while_connected(models.load(pooled), http.receive)
+    model = pooled.ready or await while_connected(models.load(pooled), http.receive)
+    if task and task_of(model) not in able_tasks(task):  # It has only now been downloaded.
+        raise await refusal(models, pooled.name, task_of(model), task)
+    return model
 
 
 async def run_in_thread(http: Request, work: Callable[[], T]) -> T:

@@ -19,8 +19,9 @@ class Endpoint(Route):
         path: str,
         handler: Callable[[Request], Awaitable[Response]],
         body: type[Body] | None = None,
-        reply: type = dict,
+        reply: object = dict,  # Its type.
         *,
+        name: str | None = None,  # Unique. By default, the handler's.
         method: str | None = None,  # By default POST if there is a body, and otherwise GET.
         streams: str | None = None,  # The media type of its stream, if it has one.
         query: Sequence[str] = (),
@@ -28,7 +29,7 @@ class Endpoint(Route):
         error_format: ErrorFormat = error_body,  # Also for the guards; see `ErrorFormats`.
     ) -> None:
         self.method = method or ("POST" if body else "GET")
-        super().__init__(path, handler, methods=[self.method])
+        super().__init__(path, handler, methods=[self.method], name=name)
         self.body = body
         self.reply = reply
         self.streams = streams

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from skipstone.cache.store import WindowStats
 from skipstone.engine.events import EngineStats
+from skipstone.pooling.worker import PoolingStats
 from skipstone.server.metrics.totals import BUCKETS_S, ModelMetrics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -57,6 +58,12 @@ _DISK_COUNTERS = {
     "damaged_files": "Files that could not be read back, and counted as misses.",
     "skipped_files": "Files not written, for want of room or because the disk failed or lagged.",
 }
+# By their fields in `PoolingStats`. They are left out unless an embedder or a reranker is loaded.
+_POOLING_COUNTERS = {
+    "passes": "Passes of an embedder or a reranker.",
+    "texts": "Texts or pairs in those passes.",
+    "tokens": "Tokens in those passes.",
+}
 _HISTOGRAMS = {
     "time_to_first_token": "From a request's arrival to its first token.",
     "inter_token_latency": "Between one token of a choice and the next.",
@@ -71,10 +78,11 @@ _MODEL = ["model_name"]
 
 class Exposition(Collector):
     def __init__(
-        self, totals: Mapping[str, ModelMetrics], engines: Mapping[str, EngineStats]
+        self, totals: Mapping[str, ModelMetrics], loaded: Mapping[str, EngineStats | PoolingStats]
     ) -> None:
         self._totals = totals
-        self._engines = engines
+        self._engines = {name: s for name, s in loaded.items() if isinstance(s, EngineStats)}
+        self._poolers = {name: s for name, s in loaded.items() if isinstance(s, PoolingStats)}
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -84,6 +92,7 @@ class Exposition(Collector):
         yield from self._windows()
         yield from self._engine_counters()
         yield from self._disk()
+        yield from self._pooling()
         yield from self._counters()
         yield from self._histograms()
 
@@ -94,6 +103,9 @@ class Exposition(Collector):
             values = (stats.running, stats.waiting, stats.kv_cache_usage, *pages)
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([model], value)
+        for model, pooler in self._poolers.items():
+            for gauge, count in zip(gauges, (pooler.running, pooler.waiting), strict=False):
+                gauge.add_metric([model], count)
         yield from gauges
 
     def _windows(self) -> Iterator[Metric]:
@@ -131,6 +143,13 @@ class Exposition(Collector):
             for model, disk in disks.items():
                 family.add_metric([model], getattr(disk, field))
             yield family
+
+    def _pooling(self) -> Iterator[Metric]:
+        for field, text in _POOLING_COUNTERS.items() if self._poolers else ():
+            counter = CounterMetricFamily(f"skipstone:pooling_{field}", text, labels=_MODEL)
+            for model, stats in self._poolers.items():
+                counter.add_metric([model], getattr(stats, field))
+            yield counter
 
     def _counters(self) -> Iterator[Metric]:
         for name, text in _COUNTERS.items():

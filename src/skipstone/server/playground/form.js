@@ -131,7 +131,9 @@ function keepTurn() {
 async function loadModels() {
   try {
     const { data } = await (await call("v1/models", apiKey())).json();
-    byId("model").replaceChildren(...data.map(({ id }) => new Option(id, id)));
+    const generating = data.filter(({ task }) => !task); // Embedders and rerankers have one.
+    byId("model").replaceChildren(...generating.map(({ id }) => new Option(id, id)));
+    if (!generating.length) throw new Error("This server has no chat model. /docs lists its routes.");
     showError(null);
   } catch (error) {
     showError(error);

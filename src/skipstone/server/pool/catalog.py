@@ -22,10 +22,14 @@ from skipstone.checkpoint.hub.pending import is_adapter
 from skipstone.checkpoint.hub.resolve import locate
 from skipstone.checkpoint.peft.files import AdapterFiles
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.errors import ConfigError, SkipstoneError
-from skipstone.load_options import LoadOptions
+from skipstone.checkpoint.tasks import model_task
+from skipstone.errors import ConfigError, ModelError, SkipstoneError
+from skipstone.load_options import LoadOptions, ModelTask
 from skipstone.loaded import LoadedModel
+from skipstone.pooling.worker import LoadedPooler
 from skipstone.progress import terminal_progress
+from skipstone.protocols.pooling.tasks import ServedModel
+from skipstone.server.pool.memory import memory_need
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
 
@@ -42,7 +46,7 @@ class ModelPreview(NamedTuple):
     """What can be known of a model without its weights."""
 
     tokenizer: Tokenizer
-    chat: PromptBuilder
+    chat: PromptBuilder | None  # None for an embedder or a reranker.
     context_length: int | None
 
 
@@ -54,6 +58,8 @@ class Catalog:
     whole_cache: bool = False  # Whether every model in the Hugging Face cache is allowed too.
     loader: Callable[..., LoadedModel]  # `load_model`, with the operator's options.
     options: LoadOptions = field(default_factory=LoadOptions)  # The same, to size models with.
+    pooling_loader: Callable[..., LoadedPooler] | None = None  # For embedders and rerankers.
+    pooling_options: LoadOptions = field(default_factory=LoadOptions)
 
     def __post_init__(self) -> None:
         registry.check_options(self.options)
@@ -92,6 +98,13 @@ class Catalog:
                 return Description({}, "gguf", quantization_label(hub.label), 0)
         return None
 
+    def task(self, name: str) -> ModelTask | None:
+        """Of one of `names`. None if only downloading or loading it would show."""
+        with suppress(SkipstoneError):
+            if (path := _locate_base(name)) and path.is_dir():
+                return model_task(path)
+        return None
+
     def preview(self, entry: CatalogEntry) -> ModelPreview | None:
         """None if the model has yet to be downloaded, or its files cannot be read."""
         try:
@@ -99,6 +112,8 @@ class Catalog:
                 return None
             folder = resolve_model(entry.source)
             config, tokenizer = read_config(folder), Tokenizer.load(folder)
+            if model_task(folder) != "generate":
+                return ModelPreview(tokenizer, None, None)  # Its length has several sources.
             opening = opening_messages(read_generation_config(folder))
             chat = PromptBuilder(ChatTemplate.load(folder), tokenizer, opening)
         except SkipstoneError:
@@ -112,11 +127,18 @@ class Catalog:
 
     def min_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
+        if (task := model_task(folder)) != "generate":
+            return memory_need("", folder, task, self.pooling_options).min_bytes
         estimate = registry.estimate_memory(Checkpoint(folder), self.options)
         return WORKING_BYTES + estimate.weight_bytes + estimate.kv_bytes
 
-    def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> LoadedModel:
+    def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> ServedModel:
         """`spare_bytes` is the free memory beyond `min_bytes`; None if no other model is loaded."""
+        if model_task(folder) != "generate":
+            if self.pooling_loader is None:
+                raise ModelError("This server loads only chat models on demand.")
+            with terminal_progress() as shown:
+                return self.pooling_loader(folder, progress=_both(progress, shown))
         options, overrides = self.options, {}
         if spare_bytes is not None and not (options.kv_cache_bytes or options.kv_cache_tokens):
             # The default size would count on memory that other models' KV caches have yet to fill.

@@ -16,10 +16,13 @@ from pathlib import Path
 from skipstone.checkpoint.hub.describe import Description, describe
 from skipstone.checkpoint.hub.names import match_name
 from skipstone.errors import EngineError, OutOfMemoryError, RequestError, SkipstoneError
+from skipstone.load_options import ModelTask
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes
 from skipstone.protocols.errors import ApiError
+from skipstone.protocols.pooling.tasks import ServedModel, task_of
 from skipstone.server.pool.catalog import Catalog, CatalogEntry, ModelPreview
+from skipstone.server.pool.memory import committed_bytes
 from skipstone.types import Progress
 
 logger = logging.getLogger(__name__)
@@ -36,9 +39,9 @@ class PooledModel:
     """A model that the pool knows, whether or not it is loaded."""
 
     name: str
-    entry: CatalogEntry | None  # None for the model that stays loaded.
-    model: LoadedModel | None = None
-    loading: asyncio.Task[LoadedModel] | None = None
+    entry: CatalogEntry | None  # None for a model that stays loaded.
+    model: ServedModel | None = None
+    loading: asyncio.Task[ServedModel] | None = None
     watchers: list[Progress] = field(default_factory=list)
     holders: int = 0
     used_at: float = 0.0
@@ -46,7 +49,7 @@ class PooledModel:
     adapter_path: str | None = None  # For an adapter of the resident model, as it was given.
 
     @property
-    def ready(self) -> LoadedModel | None:
+    def ready(self) -> ServedModel | None:
         """A dead engine counts as unloaded, if it can be loaded again."""
         model = self.model
         return model if model and (model.alive or self.entry is None) else None
@@ -55,38 +58,48 @@ class PooledModel:
 class ModelPool:
     """`resident` stays loaded, and also answers to `aliases`. `catalog`'s models load on demand.
 
-    With the alias `ANY_NAME`, the resident model answers to every name that no other model has.
+    With the alias `ANY_NAME`, a name that no model has stands for the route's default model.
     """
 
     def __init__(
         self,
-        resident: LoadedModel | None,
+        resident: ServedModel | None,
         *,
         aliases: Sequence[str] = (),
         catalog: Catalog | None = None,
         idle_timeout_s: float = 300.0,
     ) -> None:
-        self.resident = resident
+        self.residents: list[ServedModel] = []
+        self.resident: LoadedModel | None = None  # The first of them that generates.
         self.created = int(time.time())
         self._catalog = catalog
         self._idle_timeout_s = idle_timeout_s
         self._models: dict[str, PooledModel] = {}  # By every name that has been found.
         # The resident model's LoRA adapters. A request keeps the one that it found until it ends.
         self.adapters: dict[str, PooledModel] = {}
-        self._answers_any_name = resident is not None and ANY_NAME in aliases
-        if resident:
-            pooled = PooledModel(resident.name, None, resident)
-            self._models = {name: pooled for name in (resident.name, *aliases) if name != ANY_NAME}
         self.default = resident.name if resident else catalog.default if catalog else ""
+        self.answers_any_name = False
+        self.defaults: dict[ModelTask, str] = {}  # What choice.py has chosen for each task.
         self._load_lock = asyncio.Lock()  # Concurrent loads would count on the same memory.
         self._closing: set[asyncio.Future[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+        if resident:
+            self.add_resident(resident, aliases)
+
+    def add_resident(self, model: ServedModel, aliases: Sequence[str] = ()) -> None:
+        """One more model that stays loaded. Call this before the server starts."""
+        self.residents.append(model)
+        if self.resident is None and isinstance(model, LoadedModel):
+            self.resident = model
+        pooled = PooledModel(model.name, None, model)
+        self._models |= {name: pooled for name in (model.name, *aliases) if name != ANY_NAME}
+        self.answers_any_name |= ANY_NAME in aliases
 
     @property
-    def loaded(self) -> list[LoadedModel]:
+    def loaded(self) -> list[ServedModel]:
         return [pooled.model for pooled in dict.fromkeys(self._models.values()) if pooled.model]
 
-    async def listing(self) -> dict[str, LoadedModel | None]:
+    async def listing(self) -> dict[str, ServedModel | None]:
         """The names to offer, with the default first, and the models that are loaded."""
         resident = [name for name, pooled in self._models.items() if pooled.entry is None]
         others = await asyncio.to_thread(self._catalog.names) if self._catalog else []
@@ -112,9 +125,9 @@ class ModelPool:
         self.check_adapter_name(adapted.name, may_replace=True)
         self.adapters[adapted.name] = PooledModel(adapted.name, None, adapted, adapter_path=path)
 
-    async def find(self, name: str | None) -> PooledModel:
-        """A request that names no model gets the default."""
-        name = name or self.default
+    async def find(self, name: str | None, default: str | None = None) -> PooledModel:
+        """A request that names no model gets `default`, or else the first model."""
+        name = name or default or self.default
         if adapter := self.adapters.get(name) or self.adapters.get(name.removesuffix(":latest")):
             return adapter
         name = match_name(name, self._models) or name
@@ -122,8 +135,8 @@ class ModelPool:
         if pooled and (pooled.model or pooled.loading):
             return pooled
         entry = await asyncio.to_thread(self._catalog.find, name) if self._catalog else None
-        if entry is None and self._answers_any_name:
-            return self._models[self.default]
+        if entry is None and self.answers_any_name:
+            return await self.find(default if default != name else None)
         if entry is None:
             known = ", ".join(map(repr, list(await self.listing())[:10]))
             raise ApiError(
@@ -152,7 +165,7 @@ class ModelPool:
             if pooled.entry:
                 self._unload_idle()
 
-    async def load(self, pooled: PooledModel) -> LoadedModel:
+    async def load(self, pooled: PooledModel) -> ServedModel:
         """Callers share one load, which continues even if all of them leave."""
         if model := pooled.ready:
             return model
@@ -164,9 +177,17 @@ class ModelPool:
     async def preview(self, pooled: PooledModel) -> ModelPreview | None:
         """It neither loads the model nor downloads it."""
         if model := pooled.ready:
-            return ModelPreview(model.tokenizer, model.chat, model.max_model_len)
+            chat = model.chat if isinstance(model, LoadedModel) else None
+            return ModelPreview(model.tokenizer, chat, model.max_model_len)
         assert self._catalog and pooled.entry  # noqa: PT018
         return await asyncio.to_thread(self._catalog.preview, pooled.entry)
+
+    async def task(self, name: str) -> ModelTask | None:
+        """Of a model in `listing`. None if only downloading or loading it would show."""
+        pooled = self.adapters.get(name) or self._models.get(name)
+        if pooled and pooled.model:
+            return task_of(pooled.model)
+        return await asyncio.to_thread(self._catalog.task, name) if self._catalog else None
 
     async def describe(self, name: str) -> Description | None:
         """What the files of a model in `listing` are, if they are here and can be read."""
@@ -179,7 +200,7 @@ class ModelPool:
             await asyncio.to_thread(catalog.describe, name) if catalog and not is_resident else None
         )
 
-    def expiries(self) -> list[tuple[LoadedModel, float]]:
+    def expiries(self) -> list[tuple[ServedModel, float]]:
         """Each loaded model, and the seconds until it is unloaded if no request comes."""
         found, now = [], time.monotonic()
         for pooled in dict.fromkeys(self._models.values()):
@@ -204,7 +225,7 @@ class ModelPool:
         for model in self.loaded:
             model.close()
 
-    async def _load(self, pooled: PooledModel) -> LoadedModel:
+    async def _load(self, pooled: PooledModel) -> ServedModel:
         assert self._catalog and pooled.entry  # noqa: PT018
         catalog, loop, abandoned = self._catalog, asyncio.get_running_loop(), False
 
@@ -238,7 +259,7 @@ class ModelPool:
             await self._wait_for_unloads()
             if not self.loaded:
                 return None
-            spare = available_memory_bytes() - sum(map(_committed_bytes, self.loaded)) - needed
+            spare = available_memory_bytes() - sum(map(committed_bytes, self.loaded)) - needed
             if spare >= 0:
                 return spare
             if not (idle := self._idle()):
@@ -279,14 +300,6 @@ class ModelPool:
     async def _wait_for_unloads(self) -> None:
         if self._closing:
             await asyncio.wait(self._closing)
-
-
-def _committed_bytes(model: LoadedModel) -> int:
-    """Memory that the system reports as free but the model needs: mapped or not yet touched."""
-    stats, info = model.stats(), model.info
-    size = stats.page_size
-    untouched = info.kv_bytes(size * stats.pages_free, size * stats.windows.pages_free)
-    return info.weight_bytes + untouched
 
 
 def _refusal(name: str, error: SkipstoneError) -> ApiError:

@@ -20,10 +20,9 @@ class StatusReply(TypedDict):
 async def health(http: Request) -> Response:
     """Say whether requests can be answered.
 
-    It needs no API key, and is a 503 once the engine of the model that stays loaded has died.
+    It needs no API key, and is a 503 once the engine of a model that stays loaded has died.
     """
-    resident = Exchange.of(http.scope).state.models.resident
-    if resident and not resident.alive:
+    if not all(model.alive for model in Exchange.of(http.scope).state.models.residents):
         raise ApiError(503, "The engine has stopped. Restart the server; its log has the cause.")
     return JsonResponse(StatusReply(status="ok"))
 

@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar, Literal, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from skipstone.loaded import LoadedModel
+from skipstone.pooling.requests import Task
 from skipstone.protocols import wire
 from skipstone.protocols.body import Body, doc
 from skipstone.protocols.errors import ApiError
+from skipstone.protocols.pooling.tasks import ServedModel
 from skipstone.protocols.wire import EVENT_STREAM, Json
 from skipstone.server.http.body import read_body
 from skipstone.server.http.exchange import Exchange, while_connected
@@ -45,6 +46,7 @@ class ModelCard(TypedDict):
     type: Literal["model"]
     display_name: str
     created_at: str
+    task: NotRequired[Task]  # Of an embedder or a reranker.
 
 
 class ModelList(TypedDict):
@@ -55,7 +57,7 @@ class ModelList(TypedDict):
 async def list_models(http: Request) -> Response:
     """List the models that a request may name. The first is the default."""
     models = Exchange.of(http.scope).state.models
-    entries = [_card(models, name, model) for name, model in (await models.listing()).items()]
+    entries = [await _card(models, *entry) for entry in (await models.listing()).items()]
     return JsonResponse(ModelList(object="list", data=entries))
 
 
@@ -63,7 +65,7 @@ async def show_model(http: Request) -> Response:
     """Describe one model, without loading it."""
     models, name = Exchange.of(http.scope).state.models, http.path_params["model"]
     pooled = await models.find(name)
-    return JsonResponse(_card(models, name or pooled.name, pooled.ready))
+    return JsonResponse(await _card(models, name or pooled.name, pooled.ready))
 
 
 async def load_model(http: Request) -> Response:
@@ -84,21 +86,25 @@ async def reset(http: Request) -> Response:
     return JsonResponse(StatusReply(status="ok"))
 
 
-def _card(models: ModelPool, name: str, model: LoadedModel | None) -> ModelCard:
+async def _card(models: ModelPool, name: str, model: ServedModel | None) -> ModelCard:
     adapter = models.adapters.get(model.name) if model else None
-    return {
+    card: ModelCard = {
         "id": name,
         "object": "model",
         "created": models.created,
         "owned_by": "skipstone",
         "root": (adapter and adapter.adapter_path) or (model.name if model else name),
-        "parent": models.default if adapter else None,
+        "parent": models.resident.name if adapter and models.resident else None,
         "max_model_len": model.max_model_len if model else None,
         "status": {"value": "loaded" if model else "unloaded"},
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(models.created, UTC).isoformat(),
     }
+    task = await models.task(model.name if model else name)
+    if task and task != "generate":
+        card["task"] = task
+    return card
 
 
 class _LoadResponse(Response):

@@ -10,8 +10,9 @@ from skipstone.engine.params import check_token_ids
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.protocols.body import Body, ModelName, doc
+from skipstone.protocols.pooling.tasks import ServedModel
 from skipstone.server.http.body import read_body
-from skipstone.server.http.exchange import hold_model, run_in_thread
+from skipstone.server.http.exchange import hold_any, run_in_thread
 from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
 
@@ -59,15 +60,16 @@ async def tokenize(http: Request) -> Response:
     body = await read_body(http, TokenizeBody)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
-    model = await hold_model(http, body.model)
+    model = await hold_any(http, body.model, "generate" if body.prompt is None else None)
     return await run_in_thread(http, lambda: _tokenize(model, body))
 
 
-def _tokenize(model: LoadedModel, body: TokenizeBody) -> Response:
+def _tokenize(model: ServedModel, body: TokenizeBody) -> Response:
     tokenizer = model.tokenizer
     if body.prompt is not None:
         ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     else:
+        assert isinstance(model, LoadedModel)
         ids = model.chat.prompt(
             body.messages,
             tools=body.tools,
@@ -85,18 +87,19 @@ def _tokenize(model: LoadedModel, body: TokenizeBody) -> Response:
 async def detokenize(http: Request) -> Response:
     """Turn token ids into text, special tokens included. The reply has it as `prompt`."""
     body = await read_body(http, DetokenizeBody)
-    model = await hold_model(http, body.model)
+    model = await hold_any(http, body.model)
     return await run_in_thread(http, lambda: _detokenize(model, body))
 
 
-def _detokenize(model: LoadedModel, body: DetokenizeBody) -> Response:
-    ids = check_token_ids("tokens", body.tokens, max(model.vocab_size, model.tokenizer.vocab_size))
+def _detokenize(model: ServedModel, body: DetokenizeBody) -> Response:
+    padded_size = model.vocab_size if isinstance(model, LoadedModel) else 0
+    ids = check_token_ids("tokens", body.tokens, max(padded_size, model.tokenizer.vocab_size))
     return JsonResponse(DetokenizeReply(prompt=model.tokenizer.decode(ids)))
 
 
 async def tokenizer_info(http: Request) -> Response:
     """Give the tokenizer's configuration, with its special tokens as text and its chat template."""
-    model = await hold_model(http, http.query_params.get("model"))
+    model = await hold_any(http, http.query_params.get("model"))
     # File paths are left out: they are from the machine on which the tokenizer was saved.
     config = {
         name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value
@@ -104,7 +107,8 @@ async def tokenizer_info(http: Request) -> Response:
         if not name.endswith(("_file", "_path"))
     }
     absent = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
-    template = {"chat_template": model.template and model.template.source}
+    own = model.template if isinstance(model, LoadedModel) else None
+    template = {"chat_template": own and own.source}
     return JsonResponse({"tokenizer_class": "PreTrainedTokenizerFast"} | absent | config | template)
 
 
