@@ -27,13 +27,13 @@ std::vector<double> with_rope(const Floats& qkv, int position, int column) {
 }
 
 void check_row(const Attention& attention, const Floats& qkv, const Floats& out, int position,
-               double tolerance) {
+               double tolerance, int lookahead = 0) {
   const int window = attention.window, first = attention.first_position;
   for (int head = 0; head < kHeads * kGroup; ++head) {
     const std::vector<double> query = with_rope(qkv, position, head * kDim);
     std::vector<double> sums(kDim);
     double total = attention.sinks.empty() ? 0 : std::exp(double{attention.sinks[head]});
-    for (int t = 0; t <= position; ++t) {
+    for (int t = 0; t <= position + lookahead; ++t) {
       if (t < position && (t < first || (window && position - t >= window))) continue;
       const std::vector<double> key = with_rope(qkv, t, kKeys + head / kGroup * kDim);
       double score = 0;
@@ -53,7 +53,8 @@ void check_row(const Attention& attention, const Floats& qkv, const Floats& out,
 // Runs one sequence from position `from`, in passes of `chunk` rows, on pages in reverse order.
 // They begin full of `stale` bytes. With `window_pages`, the layer has only that many, in a ring.
 Floats attend(const Kernels& kernels, const Attention& attention, const Floats& qkv, int chunk,
-              int threads, int code_bytes, int from = 0, uint8_t stale = 0, int window_pages = 0) {
+              int threads, int code_bytes, int from = 0, uint8_t stale = 0, int window_pages = 0,
+              const std::vector<int>& lookahead = {}) {
   Runtime runtime(kernels, threads);
   std::vector<KVLayer> layers{{1, 3 * kDim}, {1, 3 * kDim, 7}};  // Others, of another shape.
   layers.insert(layers.begin() + attention.layer,
@@ -67,8 +68,10 @@ Floats attend(const Kernels& kernels, const Attention& attention, const Floats& 
   Floats result;
   for (int start = from; start < kLength; start += chunk) {
     const int rows = std::min(chunk, kLength - start);
-    const Batch batch{.tokens = std::vector<int>(rows),
-                      .spans = {{.start = start, .length = rows, .outputs = rows, .pages = pages}}};
+    Batch batch{.tokens = std::vector<int>(rows),
+                .spans = {{.start = start, .length = rows, .outputs = rows, .pages = pages}}};
+    if (!lookahead.empty())
+      batch.lookahead.assign(lookahead.begin() + start, lookahead.begin() + start + rows);
     std::copy_n(&qkv[start * kWidth], rows * kWidth, in.row(0));
     for (int i = 0; window_pages && i * kv::kPageTokens < start + rows; ++i) {
       if (i >= window_pages) cache.attach(pages[i - window_pages], -1);
@@ -118,6 +121,29 @@ Attention with_window(int window) {
           .key_column = kKeys,
           .value_column = kValues,
           .window = window};
+}
+
+KERNEL_TEST(the_rows_of_an_image_see_each_other) {
+  const Floats qkv = random_floats(kLength * kWidth);
+  std::vector<int> lookahead(kLength);
+  // Within a page, across a block's end, up to a pass's end, and two that touch.
+  for (auto [start, end] : {std::pair{3, 9}, {230, 280}, {290, 300}, {300, 530}}) {
+    for (int position = start; position < end; ++position) lookahead[position] = end - 1 - position;
+  }
+  for (int window : {0, 20}) {
+    for (int code_bytes : {1, 2}) {
+      describe("window %d, %d bytes", window, code_bytes);
+      const Attention attention = with_window(window);
+      const Floats out =
+          attend(kernels, attention, qkv, kLength, 1, code_bytes, 0, 0, 0, lookahead);
+      same_on_every_isa(out);
+      for (int position : {2, 3, 8, 9, 229, 230, 255, 256, 279, 289, 299, 300, 511, 529, 530}) {
+        check_row(attention, qkv, out, position, code_bytes == 1 ? 4e-2 : 2e-3,
+                  lookahead[position]);
+      }
+      CHECK(attend(kernels, attention, qkv, 280, 3, code_bytes, 0, 0xff, 0, lookahead) == out);
+    }
+  }
 }
 
 KERNEL_TEST(a_ring_of_window_pages_gives_the_same_bits) {

@@ -40,10 +40,10 @@ def write_head(folder, *, vocabulary=120, layer=None, tensors=None, **overrides)
     return folder
 
 
-def draft_logits(backend, tokens, computed, steps=3):
+def draft_logits(backend, tokens, computed, steps=3, images=()):
     """The drafter's logits at `steps` positions, when the target has run only those before."""
     store, drafter = backend.state, backend.drafter
-    state, cached = store.create(tokens[:computed])
+    state, cached = store.create(tokens[:computed], images=images)
     assert store.reserve(state, computed + steps)
     if cached < computed:
         backend.forward([Span(state, cached, tokens[cached:computed], 0)])

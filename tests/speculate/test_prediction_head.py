@@ -9,6 +9,8 @@ import pytest
 from skipstone import LLM
 from skipstone.loaded import load_model
 from skipstone.speculate.speculator import Speculator
+from skipstone.types import PromptImage
+from tests.backends.cpu import test_image_rows as image_rows
 from tests.backends.cpu.harness import random_tokens
 from tests.engine.driver import Driver
 from tests.models.catalog import QWEN3_5, reference_model
@@ -57,16 +59,20 @@ def folder(family_model, head, tmp_path_factory):
     return with_head(family_model("qwen3_5"), where, head.state_dict())
 
 
-def expected_logits(model, head, computed, steps):
+def expected_logits(model, head, computed, steps, images=()):
     """Row i reads token i + 1 and the state at i: the model's, or past `computed` its own."""
     import torch
 
     text, tokens = model.model.language_model, torch.tensor([TOKENS])
     states, logits = text(tokens[:, :computed], use_cache=False).last_hidden_state, []
+    positions = torch.arange(len(TOKENS))[None, None]
+    if images:
+        inputs = image_rows.reference_inputs(model, TOKENS, images)
+        states, positions = text(**inputs).last_hidden_state[:, :computed], inputs["position_ids"]
     for rows in range(computed, computed + steps):
         embedded = head.pre_fc_norm_embedding(text.embed_tokens(tokens[:, 1 : rows + 1]))
         x = head.fc(torch.cat([embedded, head.pre_fc_norm_hidden(states)], -1))
-        waves = text.rotary_emb(x, torch.arange(rows)[None, None])
+        waves = text.rotary_emb(x, positions[..., 1 : rows + 1])
         mask = torch.full((1, 1, rows, rows), -torch.inf).triu(1)
         last = head.norm(head.layers[0](x, waves, mask))[:, -1:]
         states = torch.cat([states, last], 1)
@@ -86,6 +92,15 @@ def test_it_matches_its_equations(model, head, folder, quantization, error):
             expected = expected_logits(model, head, computed, 3)
             logits = draft_logits(driver.backend, TOKENS, computed)
             assert np.abs(logits - expected).mean() < error * expected.std()
+
+
+def test_it_has_the_positions_of_images(model, head, folder):
+    images = [PromptImage(20, image_rows.WIDE)]
+    with image_rows.engine(folder, network=folder) as driver:
+        runs = driver.backend.vision.runs(images)
+        logits = draft_logits(driver.backend, TOKENS, 70, images=runs)
+    expected = expected_logits(model, head, 70, 3, images)
+    assert np.abs(logits - expected).mean() < 0.001 * expected.std()
 
 
 def test_a_quantized_folder_carries_it(folder, tmp_path):
