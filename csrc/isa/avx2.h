@@ -46,6 +46,9 @@ SKIPSTONE_LANEWISE(F, min, _mm256_min_ps)
 SKIPSTONE_LANEWISE(I, operator+, _mm256_add_epi32)
 SKIPSTONE_LANEWISE(I, operator&, _mm256_and_si256)
 SKIPSTONE_LANEWISE(I, add_bytes, _mm256_add_epi8)
+SKIPSTONE_LANEWISE(I, add_int16, _mm256_adds_epi16)
+SKIPSTONE_LANEWISE(I, multiply_int16, _mm256_mullo_epi16)
+SKIPSTONE_LANEWISE(I, dot_pairs, _mm256_maddubs_epi16)
 #undef SKIPSTONE_LANEWISE
 
 SKIPSTONE_INLINE F fma(F a, F b, F c) {
@@ -74,6 +77,26 @@ SKIPSTONE_INLINE F swap_lanes(F a) {
   }
   if constexpr (Distance == 8) return {a.hi, a.lo};
 }
+template <int Distance>
+SKIPSTONE_INLINE void exchange_lanes(F& a, F& b) {
+  const auto half = [](__m256& x, __m256& y) {
+    const __m256 p = x, q = y;
+    if constexpr (Distance == 1) {
+      x = _mm256_blend_ps(p, _mm256_moveldup_ps(q), 0xAA);
+      y = _mm256_blend_ps(_mm256_movehdup_ps(p), q, 0xAA);
+    } else if constexpr (Distance == 2) {
+      x = _mm256_shuffle_ps(p, q, 0x44), y = _mm256_shuffle_ps(p, q, 0xEE);
+    } else if constexpr (Distance == 4) {
+      x = _mm256_permute2f128_ps(p, q, 0x20), y = _mm256_permute2f128_ps(p, q, 0x31);
+    } else {
+      x = q, y = p;
+    }
+  };
+  if constexpr (Distance == 8)
+    half(a.hi, b.lo);
+  else
+    half(a.lo, b.lo), half(a.hi, b.hi);
+}
 SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
   const auto half = [](__m256 x, __m256 bits) {
     const __m256i shifted = _mm256_slli_epi32(_mm256_castps_si256(bits), 23);
@@ -88,6 +111,9 @@ SKIPSTONE_INLINE I round_to_int(F a) {
 SKIPSTONE_INLINE F to_float(I a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
 SKIPSTONE_INLINE F bits_as_float(I a) {
   return {_mm256_castsi256_ps(a.lo), _mm256_castsi256_ps(a.hi)};
+}
+SKIPSTONE_INLINE I float_bits(F a) {
+  return {_mm256_castps_si256(a.lo), _mm256_castps_si256(a.hi)};
 }
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
 SKIPSTONE_INLINE I load_int(const void* p) {
@@ -119,7 +145,26 @@ SKIPSTONE_INLINE void store_int8(void* p, I a) {
 SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), narrow_to_int16(a));
 }
+SKIPSTONE_INLINE I pack_int8(I a, I b, I c, I d) {
+  const auto half = [](I x, I y) {
+    const __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(x.lo, x.hi), _mm256_packs_epi32(y.lo, y.hi));
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  };
+  return {half(a, b), half(c, d)};
+}
 
+SKIPSTONE_INLINE I select_bits(I mask, I a, I b) {
+  const auto half = [](__m256i m, __m256i x, __m256i y) {
+    return _mm256_or_si256(_mm256_and_si256(m, x), _mm256_andnot_si256(m, y));
+  };
+  return {half(mask.lo, a.lo, b.lo), half(mask.hi, a.hi, b.hi)};
+}
+SKIPSTONE_INLINE I exceeds_int16(I a, I b) {
+  return {_mm256_cmpgt_epi16(_mm256_abs_epi16(a.lo), b.lo),
+          _mm256_cmpgt_epi16(_mm256_abs_epi16(a.hi), b.hi)};
+}
+SKIPSTONE_INLINE I abs_bytes(I a) { return {_mm256_abs_epi8(a.lo), _mm256_abs_epi8(a.hi)}; }
 SKIPSTONE_INLINE I shift_right(I a, int bits) {
   return {_mm256_srli_epi32(a.lo, bits), _mm256_srli_epi32(a.hi, bits)};
 }

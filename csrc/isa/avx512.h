@@ -45,6 +45,21 @@ SKIPSTONE_INLINE F swap_lanes(F a) {
   if constexpr (Distance == 4) return {_mm512_shuffle_f32x4(a.v, a.v, 0xB1)};
   if constexpr (Distance == 8) return {_mm512_shuffle_f32x4(a.v, a.v, 0x4E)};
 }
+template <int Distance>
+SKIPSTONE_INLINE void exchange_lanes(F& a, F& b) {
+  alignas(64) static constexpr struct Sources {
+    int32_t of_a[kLanes], of_b[kLanes];  // From 16 on, a lane of `b`.
+    constexpr Sources() : of_a(), of_b() {
+      for (int i = 0; i < kLanes; ++i) {
+        of_a[i] = i & Distance ? kLanes + i - Distance : i;
+        of_b[i] = of_a[i] + Distance;
+      }
+    }
+  } kSources;
+  const __m512 x = a.v, y = b.v;
+  a.v = _mm512_permutex2var_ps(x, _mm512_loadu_si512(kSources.of_a), y);
+  b.v = _mm512_permutex2var_ps(x, _mm512_loadu_si512(kSources.of_b), y);
+}
 SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
   const __m512i shifted = _mm512_slli_epi32(_mm512_castps_si512(low_bits.v), 23);
   return {_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a.v), shifted))};
@@ -53,6 +68,7 @@ SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
 SKIPSTONE_INLINE I round_to_int(F a) { return {_mm512_cvtps_epi32(a.v)}; }
 SKIPSTONE_INLINE F to_float(I a) { return {_mm512_cvtepi32_ps(a.v)}; }
 SKIPSTONE_INLINE F bits_as_float(I a) { return {_mm512_castsi512_ps(a.v)}; }
+SKIPSTONE_INLINE I float_bits(F a) { return {_mm512_castps_si512(a.v)}; }
 SKIPSTONE_INLINE I splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
 SKIPSTONE_INLINE I load_int(const void* p) { return {keep_in_register(_mm512_loadu_si512(p))}; }
 SKIPSTONE_INLINE I load_int8(const void* p) {
@@ -68,10 +84,26 @@ SKIPSTONE_INLINE void store_int8(void* p, I a) {
 SKIPSTONE_INLINE void store_int16(void* p, I a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(a.v));
 }
+SKIPSTONE_INLINE I pack_int8(I a, I b, I c, I d) {
+  const __m512i bytes =
+      _mm512_packs_epi16(_mm512_packs_epi32(a.v, b.v), _mm512_packs_epi32(c.v, d.v));
+  return {_mm512_permutexvar_epi32(
+      _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), bytes)};
+}
 
 SKIPSTONE_INLINE I operator+(I a, I b) { return {_mm512_add_epi32(a.v, b.v)}; }
 SKIPSTONE_INLINE I operator&(I a, I b) { return {_mm512_and_si512(a.v, b.v)}; }
 SKIPSTONE_INLINE I add_bytes(I a, I b) { return {_mm512_add_epi8(a.v, b.v)}; }
+SKIPSTONE_INLINE I abs_bytes(I a) { return {_mm512_abs_epi8(a.v)}; }
+SKIPSTONE_INLINE I select_bits(I mask, I a, I b) {
+  return {_mm512_ternarylogic_epi32(mask.v, a.v, b.v, 0xCA)};
+}
+SKIPSTONE_INLINE I add_int16(I a, I b) { return {_mm512_adds_epi16(a.v, b.v)}; }
+SKIPSTONE_INLINE I multiply_int16(I a, I b) { return {_mm512_mullo_epi16(a.v, b.v)}; }
+SKIPSTONE_INLINE I exceeds_int16(I a, I b) {
+  return {_mm512_srai_epi16(_mm512_subs_epi16(b.v, _mm512_abs_epi16(a.v)), 15)};
+}
+SKIPSTONE_INLINE I dot_pairs(I a, I b) { return {_mm512_maddubs_epi16(a.v, b.v)}; }
 SKIPSTONE_INLINE I shift_right(I a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
 SKIPSTONE_INLINE I shift_left(I a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 SKIPSTONE_INLINE I lookup_bytes(const uint8_t* table, I indexes) {

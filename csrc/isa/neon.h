@@ -81,6 +81,25 @@ SKIPSTONE_LANEWISE(I, add_bytes,
                    vreinterpretq_s32_u8(vaddq_u8(vreinterpretq_u8_s32(p), vreinterpretq_u8_s32(q))))
 #undef SKIPSTONE_LANEWISE
 
+// The same, with the registers and the result seen as int16.
+#define SKIPSTONE_INT16(name, expression)                                                     \
+  SKIPSTONE_INLINE I name(I x, I y) {                                                         \
+    const auto quarter = [](int32x4_t x_words, int32x4_t y_words) {                           \
+      const int16x8_t p = vreinterpretq_s16_s32(x_words), q = vreinterpretq_s16_s32(y_words); \
+      return vreinterpretq_s32_s16(expression);                                               \
+    };                                                                                        \
+    return by_quarters<I>(quarter, x, y);                                                     \
+  }
+SKIPSTONE_INLINE int16x8_t dot_pairs(int8x16_t p, int8x16_t q) {
+  return vpaddq_s16(vmull_s8(vget_low_s8(p), vget_low_s8(q)), vmull_high_s8(p, q));
+}
+SKIPSTONE_INT16(add_int16, vqaddq_s16(p, q))
+SKIPSTONE_INT16(multiply_int16, vreinterpretq_s16_u16(vmulq_u16(vreinterpretq_u16_s16(p),
+                                                                vreinterpretq_u16_s16(q))))
+SKIPSTONE_INT16(exceeds_int16, vreinterpretq_s16_u16(vcgtq_s16(vabsq_s16(p), q)))
+SKIPSTONE_INT16(dot_pairs, dot_pairs(vreinterpretq_s8_s16(p), vreinterpretq_s8_s16(q)))
+#undef SKIPSTONE_INT16
+
 SKIPSTONE_INLINE F fma(F x, F y, F z) {
   return by_quarters<F>([](auto p, auto q, auto sum) { return vfmaq_f32(sum, p, q); }, x, y, z);
 }
@@ -101,6 +120,24 @@ SKIPSTONE_INLINE F swap_lanes(F x) {
   if constexpr (Distance == 2) return by_quarters<F>([](auto p) { return vextq_f32(p, p, 2); }, x);
   if constexpr (Distance == 4) return {x.b, x.a, x.d, x.c};
   if constexpr (Distance == 8) return {x.c, x.d, x.a, x.b};
+}
+template <int Distance>
+SKIPSTONE_INLINE void exchange_lanes(F& x, F& y) {
+  const auto quarter = [](float32x4_t& first, float32x4_t& second) {
+    const float32x4_t p = first, q = second;
+    if constexpr (Distance == 1) {
+      first = vtrn1q_f32(p, q), second = vtrn2q_f32(p, q);
+    } else if constexpr (Distance == 2) {
+      first = vcombine_f32(vget_low_f32(p), vget_low_f32(q));
+      second = vcombine_f32(vget_high_f32(p), vget_high_f32(q));
+    } else {
+      first = q, second = p;
+    }
+  };
+  if constexpr (Distance < 4)
+    quarter(x.a, y.a), quarter(x.b, y.b), quarter(x.c, y.c), quarter(x.d, y.d);
+  if constexpr (Distance == 4) quarter(x.b, y.a), quarter(x.d, y.c);
+  if constexpr (Distance == 8) quarter(x.c, y.a), quarter(x.d, y.b);
 }
 SKIPSTONE_INLINE F add_to_exponent(F x, F low_bits) {
   const auto add = [](float32x4_t p, float32x4_t bits) {
@@ -123,6 +160,9 @@ SKIPSTONE_INLINE F to_float(I x) {
 }
 SKIPSTONE_INLINE F bits_as_float(I x) {
   return by_quarters<F>([](auto p) { return vreinterpretq_f32_s32(p); }, x);
+}
+SKIPSTONE_INLINE I float_bits(F x) {
+  return by_quarters<I>([](auto p) { return vreinterpretq_s32_f32(p); }, x);
 }
 SKIPSTONE_INLINE Splat splat_int(int32_t x) {
   const int32x4_t v = vdupq_n_s32(x);
@@ -156,15 +196,31 @@ SKIPSTONE_INLINE void store_int(void* p, I x) {
 SKIPSTONE_INLINE int16x8_t narrow_to_int16(int32x4_t low, int32x4_t high) {
   return vqmovn_high_s32(vqmovn_s32(low), high);
 }
+SKIPSTONE_INLINE int8x16_t narrow_to_int8(I x) {
+  return vqmovn_high_s16(vqmovn_s16(narrow_to_int16(x.a, x.b)), narrow_to_int16(x.c, x.d));
+}
 SKIPSTONE_INLINE void store_int8(void* p, I x) {
-  const int8x8_t low = vqmovn_s16(narrow_to_int16(x.a, x.b));
-  vst1q_s8(static_cast<int8_t*>(p), vqmovn_high_s16(low, narrow_to_int16(x.c, x.d)));
+  vst1q_s8(static_cast<int8_t*>(p), narrow_to_int8(x));
+}
+SKIPSTONE_INLINE I pack_int8(I a, I b, I c, I d) {
+  const auto quarter = [](I x) { return vreinterpretq_s32_s8(narrow_to_int8(x)); };
+  return {quarter(a), quarter(b), quarter(c), quarter(d)};
 }
 SKIPSTONE_INLINE void store_int16(void* p, I x) {
   vst1q_s8(static_cast<int8_t*>(p), vreinterpretq_s8_s16(narrow_to_int16(x.a, x.b)));
   vst1q_s8(static_cast<int8_t*>(p) + 16, vreinterpretq_s8_s16(narrow_to_int16(x.c, x.d)));
 }
 
+SKIPSTONE_INLINE I select_bits(I mask, I x, I y) {
+  const auto select = [](int32x4_t m, int32x4_t p, int32x4_t q) {
+    return vbslq_s32(vreinterpretq_u32_s32(m), p, q);
+  };
+  return by_quarters<I>(select, mask, x, y);
+}
+SKIPSTONE_INLINE I abs_bytes(I x) {
+  return by_quarters<I>(
+      [](int32x4_t p) { return vreinterpretq_s32_s8(vabsq_s8(vreinterpretq_s8_s32(p))); }, x);
+}
 SKIPSTONE_INLINE I shift_right(I x, int bits) {
   const auto shift = [bits](int32x4_t p) {
     return vreinterpretq_s32_u32(vreinterpretq_u32_s32(p) >> bits);

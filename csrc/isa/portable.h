@@ -78,6 +78,13 @@ template <int Distance>
 SKIPSTONE_INLINE F swap_lanes(F a) {
   return lanewise<F>([&](int i) { return a.v[i ^ Distance]; });
 }
+// Swaps lane i + `Distance` of `a` with lane i of `b`, for each i without that bit (1, 2, 4 or 8).
+template <int Distance>
+SKIPSTONE_INLINE void exchange_lanes(F& a, F& b) {
+  const F x = a, y = b;
+  a = lanewise<F>([&](int i) { return i & Distance ? y.v[i ^ Distance] : x.v[i]; });
+  b = lanewise<F>([&](int i) { return i & Distance ? y.v[i] : x.v[i ^ Distance]; });
+}
 // Adds the last 9 bits of each lane of `low_bits` to the exponent field of `a`.
 SKIPSTONE_INLINE F add_to_exponent(F a, F low_bits) {
   return lanewise<F>([&](int i) {
@@ -97,6 +104,7 @@ SKIPSTONE_INLINE F to_float(I a) {
   return lanewise<F>([&](int i) { return static_cast<float>(a.v[i]); });
 }
 SKIPSTONE_INLINE F bits_as_float(I a) { return std::bit_cast<F>(a); }
+SKIPSTONE_INLINE I float_bits(F a) { return std::bit_cast<I>(a); }
 SKIPSTONE_INLINE I splat_int(int32_t x) {
   return lanewise<I>([&](int) { return x; });
 }
@@ -122,6 +130,13 @@ SKIPSTONE_INLINE void store_saturated(void* p, I a) {
 }
 SKIPSTONE_INLINE void store_int8(void* p, I a) { store_saturated<int8_t, INT8_MAX>(p, a); }
 SKIPSTONE_INLINE void store_int16(void* p, I a) { store_saturated<int16_t, INT16_MAX>(p, a); }
+// The 64 bytes that `store_int8` would write for each in turn.
+SKIPSTONE_INLINE I pack_int8(I a, I b, I c, I d) {
+  int8_t bytes[4][kLanes];
+  store_int8(bytes[0], a), store_int8(bytes[1], b), store_int8(bytes[2], c),
+      store_int8(bytes[3], d);
+  return load_int(bytes);
+}
 
 SKIPSTONE_INLINE I operator+(I a, I b) {  // Wraps on overflow.
   return lanewise<I>([&](int i) { return static_cast<int32_t>(uint32_t{0} + a.v[i] + b.v[i]); });
@@ -156,6 +171,36 @@ SKIPSTONE_INLINE I load_int8_as_int16(const void* p) {
   int16_t wide[2 * kLanes];
   for (int i = 0; i < 2 * kLanes; ++i) wide[i] = static_cast<const int8_t*>(p)[i];
   return load_int(wide);
+}
+
+// The bits of `a` where those of `mask` are set, and elsewhere those of `b`.
+SKIPSTONE_INLINE I select_bits(I mask, I a, I b) {
+  return lanewise<I>([&](int i) { return (mask.v[i] & a.v[i]) | (~mask.v[i] & b.v[i]); });
+}
+
+// These see a vector as 32 int16. `p` and `q` are the same one of `x` and of `y`.
+#define SKIPSTONE_INT16(name, expression)      \
+  SKIPSTONE_INLINE I name(I x, I y) {          \
+    int16_t a[2 * kLanes], b[2 * kLanes];      \
+    std::memcpy(a, x.v, sizeof a);             \
+    std::memcpy(b, y.v, sizeof b);             \
+    for (int i = 0; i < 2 * kLanes; ++i) {     \
+      const int p = a[i], q = b[i];            \
+      a[i] = static_cast<int16_t>(expression); \
+    }                                          \
+    return load_int(a);                        \
+  }
+SKIPSTONE_INT16(add_int16, clamp(p + q, INT16_MIN, INT16_MAX))
+SKIPSTONE_INT16(multiply_int16, (p * q))            // Wraps.
+SKIPSTONE_INT16(exceeds_int16, -(p > q || -p > q))  // All ones if |p| > q. Not for -32,768.
+// The dot product of their two int8. Those of `x` must not be negative.
+SKIPSTONE_INT16(dot_pairs, static_cast<int8_t>(p) * static_cast<int8_t>(q) + (p >> 8) * (q >> 8))
+#undef SKIPSTONE_INT16
+SKIPSTONE_INLINE I abs_bytes(I a) {  // Not for -128.
+  int8_t bytes[kVectorBytes];
+  std::memcpy(bytes, a.v, sizeof bytes);
+  for (int8_t& byte : bytes) byte = static_cast<int8_t>(byte < 0 ? -byte : byte);
+  return load_int(bytes);
 }
 
 // Adds to each lane of `sum` the dot product of the int8 or int16 in that lane of `a` and `b`.

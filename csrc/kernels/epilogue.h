@@ -17,6 +17,24 @@ SKIPSTONE_INLINE F gelu(F x) {
   return x / (splat(1.0f) + exp2(min(exponent, splat(80.0f))));
 }
 
+// x (1 + erf(x / sqrt(2))) / 2 is max(x, 0) - |x| Q(|x|), where Q is the normal distribution's
+// tail. Its eighth root is smooth enough for a polynomial, so this needs no exp and no division.
+// The error is under 2e-7, beside the result's own rounding.
+SKIPSTONE_INLINE F exact_gelu(F x) {
+  const F a = min(abs(x), splat(6.0f));
+  F p = fma(splat(-2.9097245e-07f), a, splat(7.4051777e-06f));
+  p = fma(p, a, splat(-5.9799837e-05f));
+  p = fma(p, a, splat(3.281609e-05f));
+  p = fma(p, a, splat(0.0015070643f));
+  p = fma(p, a, splat(-0.00067475426f));
+  p = fma(p, a, splat(-0.031926524f));
+  p = fma(p, a, splat(-0.091457814f));
+  p = fma(p, a, splat(0.91700405f));
+  p = p * p;
+  p = p * p;
+  return max(splat(0.0f), x) - p * p * a;
+}
+
 SKIPSTONE_INLINE F clamped_swiglu(F gate, F up, EpilogueConstants c) {
   gate = min(gate, splat(c.limit));
   up = max(min(up, splat(c.limit)), splat(-c.limit));
@@ -28,6 +46,18 @@ SKIPSTONE_INLINE F clamped_swiglu(F gate, F up, EpilogueConstants c) {
 SKIPSTONE_INLINE F softcap(F x, float limit) {
   const F e = exp2(min(x * splat(-2 * kLog2E / limit), splat(80.0f)));
   return fma(x, splat(0.0f), (splat(1.0f) - e) / (splat(1.0f) + e) * splat(limit));
+}
+
+// Writes an activation of four vectors.
+SKIPSTONE_INLINE void store_activated(Epilogue function, float limit, const F* v, float* y) {
+  const auto each = [&](auto activation) SKIPSTONE_INLINE_LAMBDA {
+    SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c) store(y + c * kLanes, activation(v[c]));
+  };
+  if (function == Epilogue::kExactGelu) return each([](F x) { return exact_gelu(x); });
+  if (function == Epilogue::kGelu) return each([](F x) { return gelu(x); });
+  if (function == Epilogue::kRelu) return each([](F x) { return max(splat(0.0f), x); });
+  if (function == Epilogue::kTanh) limit = 1;
+  each([limit](F x) { return softcap(x, limit); });
 }
 
 // `v` holds the row's four strips.
@@ -47,18 +77,19 @@ SKIPSTONE_INLINE void apply_epilogue(const MatmulArgs& args, int tile, int row, 
       store(y + kLanes, clamped_swiglu(v[2], v[3], args.constants));
       return;
     }
+    if (args.epilogue == Epilogue::kGatedExactGelu) {
+      store(y, exact_gelu(v[0]) * v[1]);
+      store(y + kLanes, exact_gelu(v[2]) * v[3]);
+      return;
+    }
     const bool is_silu = args.epilogue == Epilogue::kGatedSilu;
     store(y, (is_silu ? silu(v[0]) : gelu(v[0])) * v[1]);
     store(y + kLanes, (is_silu ? silu(v[2]) : gelu(v[2])) * v[3]);
     return;
   }
   float* y = args.y + row * args.y_stride + tile * kTile;
-  if (args.epilogue == Epilogue::kGelu || args.epilogue == Epilogue::kSoftcap) {
-    SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c, y += kLanes) {
-      store(y, args.epilogue == Epilogue::kGelu ? gelu(v[c]) : softcap(v[c], args.constants.limit));
-    }
-    return;
-  }
+  if (is_activation(args.epilogue))
+    return store_activated(args.epilogue, args.constants.limit, v, y);
   SKIPSTONE_UNROLL for (int c = 0; c < kTileStrips; ++c, y += kLanes) {
     store(y, args.epilogue == Epilogue::kAdd ? load(y) + v[c] : v[c]);
   }

@@ -11,6 +11,7 @@
 #include "kernels/kv_cache.h"
 #include "kernels/low_rank.h"
 #include "kernels/q8.h"
+#include "kernels/self_attention.h"
 
 namespace skipstone {
 
@@ -40,7 +41,11 @@ enum class Epilogue {
   // The same layout: g sigmoid(alpha g) (u + 1), where g is at most `limit`, and so is |u|.
   kGatedClamped,
   kGelu,
-  kSoftcap,  // limit tanh(y / limit)
+  kSoftcap,    // limit tanh(y / limit)
+  kExactGelu,  // With erf.
+  kTanh,
+  kRelu,
+  kGatedExactGelu,
 };
 
 // For kGatedClamped and kSoftcap.
@@ -50,8 +55,19 @@ struct EpilogueConstants {
 
 SKIPSTONE_INLINE constexpr bool is_gated(Epilogue epilogue) {
   return epilogue == Epilogue::kGatedSilu || epilogue == Epilogue::kGatedGelu ||
-         epilogue == Epilogue::kGatedClamped;
+         epilogue == Epilogue::kGatedClamped || epilogue == Epilogue::kGatedExactGelu;
 }
+// Whether it is a function of each output by itself.
+SKIPSTONE_INLINE constexpr bool is_activation(Epilogue epilogue) {
+  return epilogue >= Epilogue::kGelu && epilogue <= Epilogue::kRelu;
+}
+
+// (x - mean) / sqrt(variance + eps) * weight + bias. Both vectors are padded to whole tiles.
+struct LayerNormArgs {
+  int width;
+  float eps;
+  const float *weight, *bias;
+};
 
 // y = x W^T + bias, for some rows of x.
 struct MatmulArgs {
@@ -107,6 +123,13 @@ struct AttentionArgs {
   X(void, attend_block, (const AttentionArgs&))                                                    \
   /* Merges a block's partial results into those of the blocks before it (online softmax). */      \
   X(void, merge_partials, (const float* partials, int rows, int dim, float* totals))               \
+  X(void, self_attend, (const SelfAttentionArgs&))                                                 \
+  /* Both rows are read or written up to the next whole tile, and may be the same. */              \
+  X(void, layer_norm, (const LayerNormArgs&, const float* x, float* out))                          \
+  /* Applies an activation that has no constants, up to the next whole tile. */                    \
+  X(void, activate, (Epilogue, int n, float* x))                                                   \
+  /* RoPE on `heads` heads of 2n floats, by n cosines and then n sines. */                         \
+  X(void, rotate_heads, (const float* cos_sin, int n, int heads, float* x))                        \
   X(void, gated_delta, (const GatedDeltaArgs&))                                                    \
   /* x *= sigmoid(gates). Both are read up to the next whole vector. */                            \
   X(void, sigmoid_gate, (const float* gates, int n, float* x))                                     \

@@ -100,4 +100,21 @@ void Linear::apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int row
   });
 }
 
+void Linear::apply_solo(const Kernels& kernels, const float* x, ptrdiff_t x_stride, int rows,
+                        float* y, ptrdiff_t y_stride, float* scratch) const {
+  const size_t row_floats = prepared_floats();
+  float *prepared = scratch + scratch_floats(), *scales = prepared + rows * row_floats;
+  for (int r = 0; r < rows; ++r) {
+    scales[r] = prepare(kernels, x + r * x_stride, scratch, prepared + r * row_floats);
+  }
+  // All bands pass over a tile while it is in cache.
+  const int bands = ceil_div(rows, kBandRows);
+  for (int tile = 0; tile < tiles(); ++tile) {
+    for (int band = 0; band < bands; ++band) {
+      const int first = rows * band / bands, end = rows * (band + 1) / bands;
+      multiply(kernels, prepared, scales, tile, first, end - first, y, y_stride);
+    }
+  }
+}
+
 }  // namespace skipstone

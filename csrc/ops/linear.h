@@ -38,6 +38,11 @@ class Linear {
   void apply(Runtime& runtime, const float* x, ptrdiff_t x_stride, int rows, float* y,
              ptrdiff_t y_stride, const PrefetchHint& next = {}, SidePath* side = nullptr) const;
 
+  // The same on the calling thread alone, with `solo_floats(rows)` of scratch memory.
+  void apply_solo(const Kernels& kernels, const float* x, ptrdiff_t x_stride, int rows, float* y,
+                  ptrdiff_t y_stride, float* scratch) const;
+  size_t solo_floats(int rows) const { return scratch_floats() + rows * (prepared_floats() + 1); }
+
   // The two single-threaded phases of `apply`, for ops that schedule their own tasks.
   int tiles() const { return w_.channels / kTile; }
   size_t prepared_floats() const;

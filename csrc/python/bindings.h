@@ -88,6 +88,8 @@ void bind_linear(nb::module_& m);
 void bind_lora(nb::module_& m);
 void bind_caches(nb::module_& m);
 void bind_program(nb::module_& m);
+void bind_encoder(nb::module_& m);
+void bind_vectors(nb::module_& m);
 void bind_sampler(nb::module_& m);
 void bind_lookup(nb::module_& m);
 

@@ -67,7 +67,11 @@ void bind_linear(nb::module_& m) {
       .value("gated_gelu", Epilogue::kGatedGelu)
       .value("gated_clamped", Epilogue::kGatedClamped)
       .value("gelu", Epilogue::kGelu)
-      .value("softcap", Epilogue::kSoftcap);
+      .value("softcap", Epilogue::kSoftcap)
+      .value("exact_gelu", Epilogue::kExactGelu)
+      .value("tanh", Epilogue::kTanh)
+      .value("relu", Epilogue::kRelu)
+      .value("gated_exact_gelu", Epilogue::kGatedExactGelu);
   nb::class_<Linear>(m, "Linear")
       .def("__init__", &init_linear, array("packed"), array("scales").none(), array("bias").none(),
            array("gain").none(), "type"_a, "inputs"_a, "norm_eps"_a.none(), "epilogue"_a,

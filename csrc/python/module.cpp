@@ -74,6 +74,8 @@ NB_MODULE(_core, m) {
   python::bind_linear(m);
   python::bind_caches(m);
   python::bind_program(m);
+  python::bind_encoder(m);
+  python::bind_vectors(m);
   python::bind_sampler(m);
   python::bind_lookup(m);
 }

@@ -1,5 +1,5 @@
-// log, sin and cos with the same bits on every system, which libm does not promise. They use only
-// operations that IEEE 754 defines exactly, and are accurate to about 1e-15.
+// log, exp, sin and cos with the same bits on every system, which libm does not promise. They use
+// only operations that IEEE 754 defines exactly, and are accurate to about 1e-15.
 #pragma once
 
 #include <cmath>
@@ -17,6 +17,16 @@ inline double log(double x) {
   double series = 0;
   for (int k = 21; k > 0; k -= 2) series = series * (s * s) + 1.0 / k;
   return 2 * s * series + exponent * std::numbers::ln2;
+}
+
+// Requires x <= 700, or a NaN, which it passes on. The error grows with |x|, to 1e-13.
+inline double exp(double x) {
+  if (!(x > -700)) return x < 0 ? 0 : x;
+  const double halvings = std::floor(x * std::numbers::log2e + 0.5);
+  const double rest = x - halvings * std::numbers::ln2;
+  double series = 1;
+  for (int k = 14; k > 0; --k) series = 1 + series * rest / k;
+  return std::ldexp(series, static_cast<int>(halvings));
 }
 
 struct SinCos {
