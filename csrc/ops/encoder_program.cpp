@@ -6,7 +6,7 @@
 #include "runtime/exact_math.h"
 #include "runtime/require.h"
 
-namespace skipstone {
+namespace skipstone::encoder {
 namespace {
 
 constexpr int kMaxWidth = 1 << 24;
@@ -19,48 +19,48 @@ std::vector<float> pad_to_tiles(std::span<const float> x, int width) {
 
 }  // namespace
 
-int EncoderProgram::add_buffer(int width) {
+int Program::add_buffer(int width) {
   require(width > 0 && width <= kMaxWidth, "a buffer's width is out of range");
   // One vector of padding avoids cache set conflicts, and lets attention read past a row's end.
   buffers_.push_back({width, round_up(width, kTile) + kLanes});
+  written_in_.push_back(-1);
   return static_cast<int>(buffers_.size()) - 1;
 }
 
-int EncoderProgram::add_integers(int columns) {
+int Program::add_integers(int columns) {
   require(columns > 0, "integers need a column");
   integers_.push_back({columns});
   return static_cast<int>(integers_.size()) - 1;
 }
 
-const EncoderProgram::BufferInfo& EncoderProgram::buffer(int index) const {
+const BufferShape& Program::buffer(int index) const {
   require(!output_width_, "the program is complete");
   require(index >= 0 && index < std::ssize(buffers_), "there is no such buffer");
   return buffers_[index];
 }
 
-int EncoderProgram::reads(int index) {
-  require(buffer(index).written_in >= 0, "a buffer is read before it is written");
-  buffers_[index].kept |= buffers_[index].written_in < std::ssize(stages_) - 1;
+int Program::reads(int index) {
+  buffer(index);
+  require(written_in_[index] >= 0, "a buffer is read before it is written");
+  buffers_[index].kept |= written_in_[index] < std::ssize(stages_) - 1;
   return buffers_[index].width;
 }
 
-int EncoderProgram::writes(int index, int64_t width) {
+int Program::writes(int index, int64_t width) {
   require(buffer(index).width == width, "a buffer has the wrong width for its op");
-  buffers_[index].written_in = static_cast<int>(stages_.size()) - 1;
+  written_in_[index] = static_cast<int>(stages_.size()) - 1;
   return buffers_[index].width;
 }
 
-void EncoderProgram::add_row_op(std::function<void(const Chunk&, int)> on_row,
-                                size_t scratch_floats) {
+void Program::add_row_op(std::function<void(const Chunk&, int)> on_row, size_t scratch_floats) {
   scratch_floats_ = std::max(scratch_floats_, scratch_floats);
   stages_.back().row_ops.push_back({std::move(on_row)});
 }
 
-void EncoderProgram::end_stage(int in, int out, bool changes_rows,
-                               std::function<void(Pass&)> finish) {
+void Program::end_stage(int in, int out, bool changes_rows, std::function<bool(Pass&)> finish) {
   require(in != out, "an op on sequences cannot work in place");
   for (int index = 0; changes_rows && index < std::ssize(buffers_); ++index) {
-    if (index != out) buffers_[index].written_in = -1;
+    if (index != out) written_in_[index] = -1;
   }
   buffers_[in].kept = true;
   if (out >= 0) buffers_[out].kept = true;
@@ -68,42 +68,40 @@ void EncoderProgram::end_stage(int in, int out, bool changes_rows,
   if (out >= 0) stages_.emplace_back();
 }
 
-void EncoderProgram::input(int out) {
+void Program::input(int out) {
   require(merged_rows_ == 1 && !pooled_, "an input must come before rows are merged or pooled");
   const size_t index = float_widths_.size(), width = writes(out, buffer(out).width);
   float_widths_.push_back(static_cast<int>(width));
-  add_row_op([=, this](const Chunk& chunk, int r) {
-    const float* x =
-        chunk.pass.batch->floats[index] + chunk.pass.batch_rows[chunk.first + r] * width;
-    std::copy_n(x, width, row(chunk, out, r));
+  add_row_op([=](const Chunk& chunk, int r) {
+    const float* x = chunk.pass.batch.floats[index] + chunk.batch_row(r) * width;
+    std::copy_n(x, width, chunk.row(out, r));
   });
 }
 
-void EncoderProgram::add_lookup(int rows, int width, size_t scratch_floats, int ids, int out,
-                                bool accumulate,
-                                std::function<void(int, float*, float*)> read_row) {
+void Program::add_lookup(int rows, int width, size_t scratch_floats, int ids, int out,
+                         bool accumulate, std::function<void(int, float*, float*)> read_row) {
   require(merged_rows_ == 1 && !pooled_, "a lookup must come before rows are merged or pooled");
   require(ids >= 0 && ids < std::ssize(integers_) && integers_[ids].columns == 1,
           "a lookup needs one column of integers");
   if (accumulate) reads(out);
   writes(out, width);
   integers_[ids].end = min_int(integers_[ids].end, rows);
-  const auto on_row = [=, this](const Chunk& chunk, int r) {
-    const int id = chunk.pass.batch->integers[ids][chunk.pass.batch_rows[chunk.first + r]];
-    float *y = row(chunk, out, r), *found = chunk.scratch + scratch_floats;
+  const auto on_row = [=](const Chunk& chunk, int r) {
+    const int id = chunk.pass.batch.integers[ids][chunk.batch_row(r)];
+    float *y = chunk.row(out, r), *found = chunk.scratch + scratch_floats;
     read_row(id, chunk.scratch, accumulate ? found : y);
     if (accumulate) std::transform(y, y + width, found, y, std::plus{});
   };
   add_row_op(on_row, scratch_floats + width);
 }
 
-void EncoderProgram::lookup(const Matrix& table, int ids, int out, bool accumulate) {
+void Program::lookup(const Matrix& table, int ids, int out, bool accumulate) {
   add_lookup(table.rows, table.columns, 0, ids, out, accumulate,
              [table](int id, float*, float* y) { table.read_row(id, y); });
 }
 
-void EncoderProgram::lookup(const QuantizedRows& table, const float* scales,
-                            Dequantizer dequantizer, int ids, int out, bool accumulate) {
+void Program::lookup(const QuantizedRows& table, const float* scales, Dequantizer dequantizer,
+                     int ids, int out, bool accumulate) {
   require(dequantizer.depth() == table.depth, "the gain has the wrong length");
   const size_t floats = dequantizer.scratch_floats();
   add_lookup(table.rows, dequantizer.columns(), floats + table.depth / 4, ids, out, accumulate,
@@ -114,30 +112,30 @@ void EncoderProgram::lookup(const QuantizedRows& table, const float* scales,
              });
 }
 
-void EncoderProgram::layer_norm(std::span<const float> weight, std::span<const float> bias,
-                                float eps, int in, int out) {
+void Program::layer_norm(std::span<const float> weight, std::span<const float> bias, float eps,
+                         int in, int out) {
   const int width = reads(in);
   require(std::ssize(weight) == width && (bias.empty() || std::ssize(bias) == width) && eps >= 0,
           "a norm's numbers do not fit its rows");
   writes(out, width);
   add_row_op([=, this, weight = pad_to_tiles(weight, width), bias = pad_to_tiles(bias, width)](
                  const Chunk& chunk, int r) {
-    runtime_.kernels.layer_norm({width, eps, weight.data(), bias.data()}, row(chunk, in, r),
-                                row(chunk, out, r));
+    runtime_.kernels.layer_norm({width, eps, weight.data(), bias.data()}, chunk.row(in, r),
+                                chunk.row(out, r));
   });
 }
 
-void EncoderProgram::rms_norm(std::span<const float> weight, float eps, int in, int out) {
+void Program::rms_norm(std::span<const float> weight, float eps, int in, int out) {
   const int width = reads(in);
   require(std::ssize(weight) == width && eps >= 0, "a norm's numbers do not fit its rows");
   writes(out, width);
   add_row_op([=, this, weight = pad_to_tiles(weight, width)](const Chunk& chunk, int r) {
     const RowTransform transform{width, round_up(width, kTile), eps, weight.data(), nullptr};
-    runtime_.kernels.transform_row(transform, row(chunk, in, r), nullptr, row(chunk, out, r));
+    runtime_.kernels.transform_row(transform, chunk.row(in, r), nullptr, chunk.row(out, r));
   });
 }
 
-void EncoderProgram::linear(const Linear& layer, int in, int out, Observer* observer) {
+void Program::linear(const Linear& layer, int in, int out, Observer* observer) {
   require(!observer || observer->width == layer.inputs(), "an observer has the wrong width");
   require(in != out && reads(in) >= layer.inputs(), "a matmul's source is invalid");
   require(buffer(out).width <= layer.outputs() && layer.outputs() <= buffer(out).stride,
@@ -152,34 +150,32 @@ void EncoderProgram::linear(const Linear& layer, int in, int out, Observer* obse
   stages_.back().row_ops.push_back({{}, &layer, in, out, observer});
 }
 
-void EncoderProgram::add(int in, int out) {
+void Program::add(int in, int out) {
   reads(out);
   const int width = writes(out, reads(in));
-  add_row_op([=, this](const Chunk& chunk, int r) {
-    float* y = row(chunk, out, r);
-    std::transform(y, y + width, row(chunk, in, r), y, std::plus{});
+  add_row_op([=](const Chunk& chunk, int r) {
+    float* y = chunk.row(out, r);
+    std::transform(y, y + width, chunk.row(in, r), y, std::plus{});
   });
 }
 
-void EncoderProgram::copy(int in, int out) {
+void Program::copy(int in, int out) {
   require(in != out, "a copy needs two buffers");
   const int width = writes(out, reads(in));
-  add_row_op([=, this](const Chunk& chunk, int r) {
-    std::copy_n(row(chunk, in, r), width, row(chunk, out, r));
-  });
+  add_row_op(
+      [=](const Chunk& chunk, int r) { std::copy_n(chunk.row(in, r), width, chunk.row(out, r)); });
 }
 
-void EncoderProgram::activate(Epilogue function, int out) {
+void Program::activate(Epilogue function, int out) {
   require(is_activation(function) && function != Epilogue::kSoftcap, "that is no plain activation");
   const int width = reads(out);
   add_row_op([=, this](const Chunk& chunk, int r) {
-    runtime_.kernels.activate(function, width, row(chunk, out, r));
+    runtime_.kernels.activate(function, width, chunk.row(out, r));
   });
 }
 
 // Each row's cosines and then sines, which are computed once for all layers.
-int EncoderProgram::angles_buffer(std::vector<float> frequencies, std::vector<int> axes,
-                                  int positions) {
+int Program::angles_buffer(std::vector<float> frequencies, std::vector<int> axes, int positions) {
   for (const Angles& a : angles_) {
     if (a.frequencies == frequencies && a.axes == axes && a.positions == positions) return a.buffer;
   }
@@ -187,10 +183,9 @@ int EncoderProgram::angles_buffer(std::vector<float> frequencies, std::vector<in
   const size_t columns = integers_[positions].columns;
   writes(out, 2 * n);
   angles_.push_back({frequencies, axes, positions, out});
-  add_row_op([=, this](const Chunk& chunk, int r) {
-    const int32_t* at =
-        chunk.pass.batch->integers[positions] + chunk.pass.batch_rows[chunk.first + r] * columns;
-    float* cos_sin = row(chunk, out, r);
+  add_row_op([=](const Chunk& chunk, int r) {
+    const int32_t* at = chunk.pass.batch.integers[positions] + chunk.batch_row(r) * columns;
+    float* cos_sin = chunk.row(out, r);
     for (int i = 0; i < n; ++i) {
       // The angle is rounded to a float first, as it was when the model was trained.
       const auto [sin, cos] = exact::sincos(static_cast<float>(at[axes[i]]) * frequencies[i]);
@@ -200,8 +195,8 @@ int EncoderProgram::angles_buffer(std::vector<float> frequencies, std::vector<in
   return out;
 }
 
-void EncoderProgram::rope(std::vector<float> frequencies, std::vector<int> axes, int positions,
-                          int heads, int out, int column) {
+void Program::rope(std::vector<float> frequencies, std::vector<int> axes, int positions, int heads,
+                   int out, int column) {
   require(merged_rows_ == 1 && !pooled_, "RoPE must come before rows are merged or pooled");
   require(positions >= 0 && positions < std::ssize(integers_), "there are no such integers");
   require(!axes.empty() && axes.size() == frequencies.size(), "each frequency needs an axis");
@@ -214,40 +209,40 @@ void EncoderProgram::rope(std::vector<float> frequencies, std::vector<int> axes,
   const int angles = angles_buffer(std::move(frequencies), std::move(axes), positions);
   const int n = reads(angles) / 2;
   add_row_op([=, this](const Chunk& chunk, int r) {
-    runtime_.kernels.rotate_heads(row(chunk, angles, r), n, heads, row(chunk, out, r) + column);
+    runtime_.kernels.rotate_heads(chunk.row(angles, r), n, heads, chunk.row(out, r) + column);
   });
 }
 
-void EncoderProgram::attend(const SelfAttentionOptions& options, int qkv, int out) {
+void Program::attend(const SelfAttentionOptions& options, int qkv, int out) {
   const SelfAttention layer(options);
   require(reads(qkv) >= layer.inputs(), "a buffer is too narrow for its heads");
   writes(out, layer.outputs());
   attention_dim_ = std::max(attention_dim_, options.dim);
-  end_stage(qkv, out, false, [=, this](Pass& pass) { run_attention(layer, qkv, out, pass); });
+  end_stage(qkv, out, false, [=](Pass& pass) { return pass.attend(layer, qkv, out); });
 }
 
-void EncoderProgram::merge(int rows, bool mean, int in, int out) {
+void Program::merge(int rows, bool mean, int in, int out) {
   require(!pooled_ && rows > 0 && rows <= SelfAttention::kMaxLength / merged_rows_,
           "so many rows cannot be merged");
   writes(out, int64_t{reads(in)} * (mean ? 1 : rows));
-  end_stage(in, out, true, [=, this](Pass& pass) { run_merge(rows, mean, in, out, pass); });
+  end_stage(in, out, true, [=](Pass& pass) { return pass.merge(rows, mean, in, out); });
   merged_rows_ *= rows;
 }
 
-void EncoderProgram::pool(std::vector<PoolingMode> modes, int in, int out) {
+void Program::pool(std::vector<PoolingMode> modes, int in, int out) {
   require(!pooled_, "the rows are pooled already");
   writes(out, reads(in) * std::ssize(modes));
   const bool one_row =
       modes == std::vector{PoolingMode::kFirst} || modes == std::vector{PoolingMode::kLast};
   // No later op mixes rows, so the others' work since the last attention would be thrown away.
   if (one_row && stages_.size() > 1 && !observed_) stages_.back().narrow = modes[0];
-  end_stage(in, out, true, [=, this](Pass& pass) { run_pool(modes, in, out, pass); });
+  end_stage(in, out, true, [=](Pass& pass) { return pass.pool(modes, in, out); });
   pooled_ = true;
 }
 
-void EncoderProgram::output(int in) {
+void Program::output(int in) {
   output_width_ = reads(in);
-  end_stage(in, -1, false, [=, this](Pass& pass) { run_output(in, pass); });
+  end_stage(in, -1, false, [=](Pass& pass) { return pass.output(in); });
 }
 
-}  // namespace skipstone
+}  // namespace skipstone::encoder

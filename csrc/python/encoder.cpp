@@ -1,24 +1,24 @@
 // Bindings for the program that runs an encoder.
-#include <numeric>
-
 #include "ops/encoder_program.h"
 #include "python/bindings.h"
 
 namespace skipstone::python {
 namespace {
 
+using EncoderProgram = encoder::Program;
+using Dense = Array<const float, 2>;
 using Integers = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
 
 std::span<const float> span_of(const Floats& vector) { return {vector.data(), vector.size()}; }
 
-NewRows run(EncoderProgram& program, std::vector<int> lengths,
-            const std::vector<Array<const float, 2>>& floats, const std::vector<Integers>& integers,
-            std::vector<int> pool_from) {
-  EncoderBatch batch{.lengths = std::move(lengths), .pool_from = std::move(pool_from)};
+encoder::Batch checked_batch(const EncoderProgram& program, std::vector<int> lengths,
+                             const std::vector<Dense>& floats,
+                             const std::vector<Integers>& integers, std::vector<int> pool_from) {
+  encoder::Batch batch{.lengths = std::move(lengths), .pool_from = std::move(pool_from)};
   for (const auto& input : floats) batch.floats.push_back(input.data());
   for (const auto& input : integers) batch.integers.push_back(input.data());
   program.check_lengths(batch);
-  const size_t rows = std::reduce(batch.lengths.begin(), batch.lengths.end());
+  const size_t rows = batch.rows();
   for (size_t i = 0; i < floats.size(); ++i) {
     require(floats[i].shape(0) == rows &&
                 floats[i].shape(1) == static_cast<size_t>(program.float_widths()[i]),
@@ -30,13 +30,45 @@ NewRows run(EncoderProgram& program, std::vector<int> lengths,
             "an input has the wrong shape");
   }
   program.check_values(batch);
-  NewRows out =
-      new_rows(program.output_rows(batch), program.output_width(), program.output_width());
+  return batch;
+}
+
+NewRows new_output(const EncoderProgram& program, const encoder::Batch& batch) {
+  return new_rows(program.output_rows(batch), program.output_width(), program.output_width());
+}
+
+NewRows run(EncoderProgram& program, std::vector<int> lengths, const std::vector<Dense>& floats,
+            const std::vector<Integers>& integers, std::vector<int> pool_from) {
+  const encoder::Batch batch =
+      checked_batch(program, std::move(lengths), floats, integers, std::move(pool_from));
+  NewRows out = new_output(program, batch);
   {
     const nb::gil_scoped_release unlocked;
     program.run(batch, out.data());
   }
   return out;
+}
+
+// Holds the arrays that its run reads and writes.
+struct EncoderRun {
+  std::vector<Dense> floats;
+  std::vector<Integers> integers;
+  NewRows out;
+  encoder::SlicedRun run;
+};
+
+EncoderRun* start(const EncoderProgram& program, std::vector<int> lengths,
+                  std::vector<Dense> floats, std::vector<Integers> integers,
+                  std::vector<int> pool_from) {
+  const encoder::Batch batch =
+      checked_batch(program, std::move(lengths), floats, integers, std::move(pool_from));
+  const NewRows out = new_output(program, batch);
+  return new EncoderRun{std::move(floats), std::move(integers), out, {program, batch, out.data()}};
+}
+
+NewRows result(const EncoderRun& self) {
+  require(self.run.done(), "the run is not finished");
+  return self.out;
 }
 
 void lookup(EncoderProgram& program, Bytes table, DType type, int ids, int out, bool accumulate) {
@@ -61,7 +93,7 @@ void rms_norm(EncoderProgram& program, Floats weight, float eps, int in, int out
 }
 
 void attend(EncoderProgram& program, int qkv, int out, int heads, int dim, float scale,
-            std::optional<int> radius, std::optional<Array<const float, 2>> bias, bool quantized,
+            std::optional<int> radius, std::optional<Dense> bias, bool quantized,
             std::optional<int> key_column, std::optional<int> value_column) {
   require(heads > 0 && dim > 0 && int64_t{heads} * dim <= INT32_MAX / 2,
           "the heads' number or size is out of range");
@@ -81,6 +113,12 @@ void pool(EncoderProgram& program, const std::vector<std::string>& names, int in
 }  // namespace
 
 void bind_encoder(nb::module_& m) {
+  nb::class_<EncoderRun>(m, "EncoderRun")
+      .def(
+          "advance", [](EncoderRun& self, double seconds) { return self.run.advance(seconds); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("result", &result, nb::rv_policy::reference);
+
   nb::class_<EncoderProgram>(m, "EncoderProgram")
       .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
       .def("add_buffer", &EncoderProgram::add_buffer)
@@ -106,7 +144,9 @@ void bind_encoder(nb::module_& m) {
       .def("merge", &EncoderProgram::merge, "rows"_a, "mean"_a, "source"_a, "out"_a)
       .def("pool", &pool, "modes"_a, "source"_a, "out"_a)
       .def("output", &EncoderProgram::output)
-      .def("run", &run, "lengths"_a, "floats"_a, "integers"_a, "pool_from"_a = nb::tuple());
+      .def("run", &run, "lengths"_a, "floats"_a, "integers"_a, "pool_from"_a = nb::tuple())
+      .def("start", &start, "lengths"_a, "floats"_a, "integers"_a, "pool_from"_a = nb::tuple(),
+           nb::keep_alive<0, 1>());
 }
 
 }  // namespace skipstone::python

@@ -104,6 +104,18 @@ def merging_program() -> _core.EncoderProgram:
     return program
 
 
+def test_a_sliced_run_outlives_its_program_and_its_inputs() -> None:
+    expected = merging_program().run([4], [normal(0, 4, 2)], [np.zeros(4, np.int32)])
+    run = merging_program().start([4], [normal(0, 4, 2)], [np.zeros(4, np.int32)])
+    assert not run.advance(0)
+    with pytest.raises(ValueError, match="not finished"):
+        run.result()
+    assert run.advance(math.inf)
+    actual = run.result()
+    del run
+    np.testing.assert_array_equal(actual, expected)
+
+
 def test_an_empty_batch_gives_no_rows() -> None:
     assert merging_program().run([], [normal(0, 0, 2)], [np.zeros(0, np.int32)]).shape == (0, 4)
 

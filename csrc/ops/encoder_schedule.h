@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-namespace skipstone {
+namespace skipstone::encoder {
 
-struct EncoderPasses {
+struct Schedule {
   using Sequences = std::vector<int>;  // Indexes into the batch.
 
   // Run one after the other, each on all threads.
@@ -18,6 +18,6 @@ struct EncoderPasses {
 };
 
 // With `in_order`, all passes are shared and keep the batch's order.
-EncoderPasses divide_into_passes(std::span<const int> lengths, int threads, bool in_order);
+Schedule divide_into_passes(std::span<const int> lengths, int threads, bool in_order);
 
-}  // namespace skipstone
+}  // namespace skipstone::encoder

@@ -1,13 +1,13 @@
-#include "ops/encoder_passes.h"
+#include "ops/encoder_schedule.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
 
-namespace skipstone {
+namespace skipstone::encoder {
 namespace {
 
-using Sequences = EncoderPasses::Sequences;
+using Sequences = Schedule::Sequences;
 
 // A pass reads all weights, which fewer rows would not repay. More would fall out of the cache.
 constexpr int kMinSoloRows = 48, kSoloRows = 192;
@@ -49,10 +49,10 @@ bool is_balanced(std::span<const int> lengths, const std::vector<Sequences>& pas
 
 }  // namespace
 
-EncoderPasses divide_into_passes(std::span<const int> lengths, int threads, bool in_order) {
+Schedule divide_into_passes(std::span<const int> lengths, int threads, bool in_order) {
   Sequences order(lengths.size());
   std::iota(order.begin(), order.end(), 0);
-  EncoderPasses passes;
+  Schedule passes;
   std::span<const int> rest = order;
   if (!in_order) {
     // The longest go first, and passes shrink towards the end, so that the last ones fill gaps.
@@ -74,4 +74,4 @@ EncoderPasses divide_into_passes(std::span<const int> lengths, int threads, bool
   return passes;
 }
 
-}  // namespace skipstone
+}  // namespace skipstone::encoder
