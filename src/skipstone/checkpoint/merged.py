@@ -43,9 +43,16 @@ class MergedSource(TensorSource):
 
     MARKERS = (marker_name(KIND),)
 
-    def __init__(self, folder: Path, files: AdapterFiles, base: Base, source: TensorSource) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        files: AdapterFiles,
+        base: Base,
+        source: TensorSource,
+        tower: bool = False,
+    ) -> None:
         self.folder, self.files = folder, [*files, *source.files]
-        self.adapter = adapter = PeftAdapter(files, base)
+        self.adapter = adapter = PeftAdapter(files, base, tower)
         self._base, self._tied = source, base.tied
         self.quantization_name = source.quantization_name
         self._summed = {*adapter.token_rows, *adapter.updates, *adapter.added_biases}

@@ -1,10 +1,13 @@
 """The parts of a checkpoint that images need: its vision tower, and its processor's settings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from skipstone.checkpoint.config import Config
 from skipstone.checkpoint.source import TensorSource
+from skipstone.graph.values import Tensor
 
 Family: TypeAlias = Literal["smolvlm", "gemma3", "qwen3_5"]
 
@@ -48,7 +51,12 @@ class TowerFiles:
     family: Family
     config: Config  # All of config.json.
     preprocessor: Config
+    processor_folder: Path  # Where that was read: an adapter may have its own.
     tensors: TensorSource
+
+    def require_all(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self.tensors.encoding(tensor)
 
     @property
     def vision(self) -> Config:

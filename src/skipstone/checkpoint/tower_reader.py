@@ -1,18 +1,22 @@
 """Finds the vision tower in a model's folder, if it has one that Skipstone runs."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from skipstone.checkpoint.config import Config
 from skipstone.checkpoint.files import CONFIG, read_json
-from skipstone.checkpoint.merged import merged_parts
+from skipstone.checkpoint.merged import MergedSource, describe_base, merged_parts
 from skipstone.checkpoint.multimodal import is_multimodal
 from skipstone.checkpoint.reader import source_for
 from skipstone.checkpoint.safetensors import SafetensorsSource
+from skipstone.checkpoint.source import TensorSource
 from skipstone.checkpoint.tower import Family, TowerFiles
 from skipstone.errors import ModelError
 
 PROCESSOR_CONFIG, PREPROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_FILES = (PROCESSOR_CONFIG, PREPROCESSOR_CONFIG)
+_PULL = "If it is from the Hub, run `skipstone pull` with its name"
 # By the model_type.
 _FAMILIES: dict[str, Family] = {
     "gemma3": "gemma3",
@@ -35,23 +39,42 @@ def tower_family(config: dict[str, Any]) -> Family | None:
     return _FAMILIES.get(config["model_type"]) if has_both else None
 
 
+def processor_files(config: dict[str, Any], present: Collection[str]) -> list[str]:
+    """Those of a model's files that are downloaded or copied with its tower."""
+    return [name for name in PROCESSOR_FILES if name in present and tower_family(config)]
+
+
 def open_tower(folder: Path) -> TowerFiles | None:
     """None unless the folder has all that images need. It reads no weights."""
-    folder = parts[0] if (parts := merged_parts(folder)) else folder
-    config = read_json(folder / CONFIG)
-    family, source = tower_family(config), source_for(folder)
+    found = find_tower(folder)
+    return found if isinstance(found, TowerFiles) else None
+
+
+def find_tower(folder: Path) -> TowerFiles | str | None:
+    """The tower, or else what keeps it from running. None for a model that has none to run."""
+    base, adapter = merged_parts(folder) or (folder, None)
+    config = read_json(base / CONFIG) if (base / CONFIG).is_file() else {}
+    family, source = tower_family(config), source_for(base)
     if not family or not issubclass(source, SafetensorsSource):
         return None
-    if (preprocessor := _read_preprocessor(folder)) is None:
-        return None
     try:
-        source.find_files(folder, with_vision=True)
-    except ModelError:  # It was downloaded for text, without the tower's own shards.
-        return None
-    tensors = source(folder, config, with_vision=True)
+        source.find_files(base, with_vision=True)
+    except ModelError:
+        return f"The files of its vision tower are missing. {_PULL}."
+    tensors: TensorSource = source(base, config, with_vision=True)
     if not tensors.has(_FIRST_TENSORS[family]):
         return None
-    return TowerFiles(family, Config(config), preprocessor, tensors)
+    if adapter:
+        try:
+            described = describe_base(str(base), config, tensors)
+            merged = MergedSource(folder, adapter, described, tensors, tower=True)
+        except ModelError as error:  # Its weights for the language model still serve.
+            return str(error)
+        tensors = merged if merged.adapter.adapts_tower else tensors
+    for place in (adapter.config.parent, base) if adapter else (base,):
+        if (preprocessor := _read_preprocessor(place)) is not None:
+            return TowerFiles(family, Config(config), preprocessor, place, tensors)
+    return f"It has no {PREPROCESSOR_CONFIG}. {_PULL}, or copy that from its base model."
 
 
 def _read_preprocessor(folder: Path) -> Config | None:

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone import __version__
 from skipstone.checkpoint import files, quantized
+from skipstone.checkpoint.source import TensorSource
 from skipstone.errors import ConfigError
 from skipstone.graph.values import Tensor
 from skipstone.quantize.layout import Layout
@@ -49,10 +50,13 @@ def write_model(
     folder: Path,
     layout: Layout,
     quantizer: Quantizer,
-    extra: Iterable[Tensor],
+    extra: Mapping[Tensor, TensorSource],
     progress: Progress,
 ) -> None:
-    """Write all that loading needs. The `extra` tensors, such as an MTP head's, stay in floats."""
+    """Write all that loading needs.
+
+    The `extra` tensors, such as an MTP head's or a vision tower's, stay in floats.
+    """
     source = layout.checkpoint.folder
     present = files.names_in(source)
     names = (files.CONFIG, *files.tokenizer_files(present), *files.extra_files(present))
@@ -82,7 +86,7 @@ def _encode_weights(
     runtime: _core.Runtime,
     layout: Layout,
     quantizer: Quantizer,
-    extra: Iterable[Tensor],
+    extra: Mapping[Tensor, TensorSource],
     progress: Progress,
 ) -> Iterator[bytes | memoryview]:
     """The pieces of the safetensors file: its header, the quantized matrices, then the floats."""
@@ -91,12 +95,14 @@ def _encode_weights(
     types = {p.weight: layout.quant_types[op.name] for op in linears for p in op.projections}
     tables = [table for table in layout.lookup_tables.values() if isinstance(table, QuantizedTable)]
     types |= {table.tensor: table.type for table in tables}
-    floats = (*(tensor for tensor in layout.plan.tensors() if tensor not in types), *extra)
-    originals = dict.fromkeys(Tensor(tensor.source.name, tensor.source.shape) for tensor in floats)
+    floats = {tensor: tensors for tensor in layout.plan.tensors() if tensor not in types} | {
+        **extra
+    }
+    originals = {Tensor(t.source.name, t.source.shape): source for t, source in floats.items()}
     specs: dict[str, TensorSpec] = {}
     for weight, kind in types.items():
         specs |= quantized.stored_tensors(weight, kind)
-    specs |= {t.name: TensorSpec(tensors.dtype(t).upper(), t.shape) for t in originals}
+    specs |= {t.name: TensorSpec(each.dtype(t).upper(), t.shape) for t, each in originals.items()}
 
     yield encode_header(specs, compact=True)
     for done, op in enumerate(linears):
@@ -104,7 +110,7 @@ def _encode_weights(
         for matrix in quantizer(op):
             yield from map(_bytes, (matrix.codes, matrix.scales, matrix.gain))
     yield from (_bytes(array) for table in tables for _, array in table.pack(runtime))
-    yield from (_bytes(tensors.read(tensor)) for tensor in originals)
+    yield from (_bytes(source.read(tensor)) for tensor, source in originals.items())
     progress("Rounding", len(linears), len(linears))
 
 

@@ -1,6 +1,7 @@
 """LoRA adapters that run beside the packed weights, as the side path of csrc/ops/lora.h."""
 
 import hashlib
+import logging
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from skipstone.checkpoint.merged import describe_base
 from skipstone.checkpoint.peft.adapter import EMBEDDING, LM_HEAD, LowRank, PeftAdapter
 from skipstone.checkpoint.peft.files import AdapterFiles
 from skipstone.checkpoint.peft.strips import to_strips
+from skipstone.checkpoint.tower_reader import tower_family
 from skipstone.errors import ModelError, OutOfMemoryError
 from skipstone.graph import ops
 from skipstone.graph.values import Tensor
@@ -58,6 +60,12 @@ class CpuAdapters:
         shapes = {t.source.name: t.source.shape for t in self._layout.plan.tensors()}
         adapter = PeftAdapter(files, base._replace(shape=lambda n: shapes.get(n) or base.shape(n)))
         _check(adapter, self._layout, max_rank)
+        if adapter.adapts_tower and tower_family(checkpoint.config):
+            logging.getLogger("skipstone").warning(
+                "%s also adapts the vision tower, which is left as it is beside a shared base. "
+                "To apply all of it, serve it merged, as BASE+ADAPTER.",
+                files.config.parent,
+            )
         self._check_memory(adapter)
         packed = _Packer(adapter, self._layout).pack()
         if files.stamp() != stamp:

@@ -1,5 +1,6 @@
 """Makes a quantized model's folder, and measures its KL divergence from the original."""
 
+import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,12 +15,16 @@ from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.draft_plan import has_mtp_head, plan_drafter
 from skipstone.backends.protocol import Floats
 from skipstone.cache.store import Span
+from skipstone.checkpoint.files import names_in
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.checkpoint.source import QuantType
+from skipstone.checkpoint.source import QuantType, TensorSource
+from skipstone.checkpoint.tower_reader import open_tower, processor_files
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
+from skipstone.graph.values import Tensor
 from skipstone.models.architectures import build_graph
+from skipstone.models.vision.towers import build_tower
 from skipstone.quantize.calibration_data import MAX_LENGTH, SEQUENCES, Samples, choose_samples
 from skipstone.quantize.layout import Layout, has_blocks
 from skipstone.quantize.save import new_folder, update_manifest, write_model
@@ -61,10 +66,12 @@ def quantize_model(
                 "Serve it as it is, or name the model that it was made from."
             )
         samples = choose_samples(original, plan, texts)
-        mtp = plan_drafter(original, original, plan) if has_mtp_head(original) else None
+        extra = _keep_tower(original, folder)
+        if has_mtp_head(original):
+            mtp = plan_drafter(original, original, plan)
+            extra |= dict.fromkeys(mtp.plan.tensors(), original.tensors)
         layout = Layout(original, plan, quantization, row_major=True)
         with gptq_quantizer(runtime, layout, samples, progress) as quantizer:
-            extra = mtp.plan.tensors() if mtp else ()
             write_model(runtime, folder, layout, quantizer, extra, progress)
 
         # From the folder, so that what is measured is what was written.
@@ -81,6 +88,17 @@ def quantize_model(
         nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     weights = sum(tensor.size for tensor in set(plan.tensors()))
     return QuantizeReport(nbytes, 8 * written.nbytes / weights, kl.mean(), agreed.mean(), len(kl))
+
+
+def _keep_tower(original: Checkpoint, folder: Path) -> dict[Tensor, TensorSource]:
+    """Copies the image processor's settings, and gives the tensors to write, if it has a tower."""
+    if (tower := open_tower(original.folder)) is None:
+        return {}
+    for name in processor_files(original.config, names_in(tower.processor_folder)):
+        shutil.copyfile(tower.processor_folder / name, folder / name)
+    tensors = dict.fromkeys(build_tower(tower).tensors(), tower.tensors)
+    tower.require_all(tensors)
+    return tensors
 
 
 def _compare(

@@ -21,6 +21,7 @@ from skipstone.checkpoint.peft.config import (
 )
 from skipstone.checkpoint.peft.files import AdapterFiles, AdapterTensors
 from skipstone.checkpoint.stored import StoredTensor
+from skipstone.checkpoint.vision_names import vision_entry, vision_name
 from skipstone.errors import ModelError
 
 if TYPE_CHECKING:
@@ -66,11 +67,16 @@ class LowRank:
 
 
 class PeftAdapter:
-    """Opening one checks it against its base, and reads no weights."""
+    """Opening one checks it against its base, and reads no weights.
 
-    def __init__(self, files: AdapterFiles, base: Base) -> None:
+    It has the weights for the language model, or else with `tower` those for the vision tower.
+    """
+
+    def __init__(self, files: AdapterFiles, base: Base, tower: bool = False) -> None:
         self.files, self.config, self._base = files, AdapterConfig(files.config), base
         self.tensors = AdapterTensors(files)
+        self.adapts_tower = False
+        self._name = vision_name if tower else text_name
         # Each of these applies to what those before it have made of a tensor.
         self.replaced: dict[str, StoredTensor] = {}
         self.token_rows: dict[str, tuple[list[int], StoredTensor]] = {}
@@ -87,7 +93,8 @@ class PeftAdapter:
             if len(key) > _MAX_NAME_CHARS or not key.isprintable():
                 raise self._damaged(f"has a tensor with the name {key!r:.80}")
             name = unwrapped_name(key)
-            if is_vision_tensor(name):  # No text passes through it.
+            self.adapts_tower |= is_vision_tensor(name)
+            if is_vision_tensor(name) != tower:
                 continue
             part = _LORA_PART.fullmatch(name)
             owner, place = (modules[part[1]], part[2] + (part[3] or "")) if part else (whole, name)
@@ -95,7 +102,7 @@ class PeftAdapter:
                 raise self._damaged(f"has {key} under two names")
         self._add_whole_tensors(whole)
         self._add_modules(modules)
-        if not (self.updates or self.replaced or self.token_rows):
+        if not (tower or self.updates or self.replaced or self.token_rows):
             raise self._damaged("has no weights for the language model")
 
     def shape(self, name: str) -> Shape | None:
@@ -111,7 +118,8 @@ class PeftAdapter:
             name = _TRAINED.sub("", _FROZEN.sub("", key))
             saved = any(f"{module}." in name for module in self.config.modules_to_save)
             is_trained = _TRAINED.search(key) or (saved and not _FROZEN.search(key))
-            (trained if is_trained else self.replaced)[text_name(name)] = tensors[key]
+            name, tensor = vision_entry(text_name(name), tensors[key])
+            (trained if is_trained else self.replaced)[name] = tensor
         # `modules_to_save` trains a copy of a module, so only that one unties the LM head.
         self._share(self.replaced)
         if self.config.ensures_tying:
@@ -170,7 +178,7 @@ class PeftAdapter:
                     f"{self.files.weights} has weights for {module}, which {self.files.config} "
                     "does not target. Undo any edit to it, or remove those weights too."
                 )
-            self._add_matrix(text_name(f"{module}.weight"), parts, each)
+            self._add_matrix(self._name(f"{module}.weight"), parts, each)
 
     def _add_matrix(
         self, name: str, parts: dict[str, StoredTensor], settings: ModuleSettings

@@ -1,11 +1,12 @@
 """What the vision towers share: their inputs, and the layers of a vision transformer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from skipstone.checkpoint.config import Config
 from skipstone.graph import values as g
 from skipstone.graph.encoder import values as e
+from skipstone.graph.encoder.plan import make_encoder_plan
 from skipstone.graph.values import Tensor, Value
 from skipstone.models.blocks import linear, projection
 
@@ -31,6 +32,12 @@ class Tower:
     # A square grid of embeddings that is stretched over each tile, to give POSITION_EMBEDDINGS.
     # With it comes POSITIONS, and without it PATCH_IDS.
     position_grid: Tensor | None = None
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Everything that the checkpoint must hold."""
+        yield from make_encoder_plan(self.output).tensors()
+        if self.position_grid:
+            yield self.position_grid
 
 
 class TowerBuilder:

@@ -1,0 +1,82 @@
+"""A vision tower on the C++ core: an encoder, with what turns a tile into its inputs."""
+
+import hashlib
+import logging
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+import skipstone._core as _core
+from skipstone.backends.cpu.encoder import CpuEncoder, encoder_bytes, load_encoder
+from skipstone.backends.encoder import EncoderBatch
+from skipstone.backends.patches import Patcher
+from skipstone.backends.protocol import Floats, TileEncoding
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.tower import TowerFiles
+from skipstone.checkpoint.tower_reader import find_tower, open_tower
+from skipstone.models.vision.towers import build_tower
+from skipstone.types import ImageTile, Progress
+
+
+class _Encoding:
+    def __init__(self, encoder: CpuEncoder, batch: EncoderBatch) -> None:
+        self._encoder, self._batch = encoder, batch
+
+    def advance(self, seconds: float) -> Floats | None:
+        return self._encoder.run(self._batch)
+
+
+class CpuTower:
+    def __init__(self, encoder: CpuEncoder, patcher: Patcher) -> None:
+        self._encoder, self._patcher = encoder, patcher
+        self.weight_bytes = encoder.weight_bytes
+
+    @cached_property
+    def identity(self) -> str:
+        return hashlib.sha256(self._encoder.digest().encode() + self._patcher.digest()).hexdigest()
+
+    def start(self, tile: ImageTile) -> TileEncoding:
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
+        return _Encoding(self._encoder, self._patcher.batch(pixels))
+
+    def close(self) -> None:
+        self._encoder.close()
+
+
+def load_tower(
+    checkpoint: Checkpoint, runtime: _core.Runtime, quantization: str | None, progress: Progress
+) -> CpuTower | None:
+    """None if the model has no tower to run. `quantization` is the language model's format."""
+    files = find_tower(checkpoint.folder)
+    if isinstance(files, str):
+        logging.getLogger("skipstone").warning("%s will not see images. %s", checkpoint.name, files)
+    if not isinstance(files, TowerFiles):
+        return None
+    tower = build_tower(files)
+    patcher = Patcher(files, tower)
+    encoder = load_encoder(
+        runtime,
+        files.tensors,
+        tower.output,
+        _tower_format(quantization),
+        patcher.samples,
+        lambda stage, done, total: progress(f"{stage} the vision tower", done, total),
+        part="vision",
+        arrays={"levels": patcher.levels},  # Calibration sees them, so they are in the cache's key.
+    )
+    return CpuTower(encoder, patcher)
+
+
+def tower_bytes(checkpoint: Checkpoint, quantization: str | None) -> int:
+    """What `load_tower` will take, or 0. It checks each tensor, and reads none."""
+    if (files := open_tower(checkpoint.folder)) is None:
+        return 0
+    tower = build_tower(files)
+    files.require_all(tower.tensors())
+    return encoder_bytes(files.tensors, tower.output, _tower_format(quantization))
+
+
+def _tower_format(quantization: str | None) -> Literal["q8", "none"]:
+    """A tower's speed is set by arithmetic, so fewer than 8 bits would only lose accuracy."""
+    return "none" if quantization == "none" else "q8"
