@@ -12,6 +12,7 @@ from skipstone.errors import ConfigError, OutOfMemoryError
 from skipstone.loaded import load_model
 from skipstone.types import Request, SamplingParams
 from tests.backends.cpu.test_sliding_windows import FULL, SLIDING, write_model
+from tests.engine.test_images import CAT, DOG, compose
 
 GB = 10**9
 
@@ -92,6 +93,16 @@ def test_what_has_ended_or_moved_is_no_load():
     second.ended = True
     assert affinity.rank("ab", routed([3]))[0] == "b"
     assert affinity.rank("ab", first)[0] == "a"
+
+
+def test_a_request_follows_its_image_and_not_its_placeholders():
+    def home(tile):
+        sent = RoutedRequest(Request(id="", params=SamplingParams(), **compose(tile)), b"")
+        chosen, sent.ended = affinity.rank("ab", sent)[0], True
+        return chosen
+
+    affinity = PrefixAffinity(10**6)
+    assert [home(tile) for tile in (CAT, DOG, DOG, CAT)] == ["a", "b", "b", "a"]
 
 
 def test_another_salt_or_an_evicted_prefix_draws_nothing():

@@ -11,6 +11,7 @@ import pytest
 from skipstone.engine.cost import CostModel
 from skipstone.errors import EngineError, RequestError
 from skipstone.loaded import LoadedModel
+from skipstone.server.metrics.exposition import Exposition
 from skipstone.types import Adapter, Constraint, Probe, PromptImage, Request, SamplingParams
 from tests.engine.driver import BYTES, Driver, answer
 from tests.engine.test_engine import random_request
@@ -102,8 +103,9 @@ def test_tiles_behind_a_hit_are_not_encoded():
     driver.run(**compose(CAT, b"?" * 30), max_tokens=1)
     driver.run(**compose(CAT, b"?" * 30, DOG, b"!"), max_tokens=1)
     assert driver.backend.tower.started == [CAT, DOG]
-    stats = driver.engine.stats()
-    assert (stats.image_tiles_encoded, stats.image_tiles_reused) == (2, 1)
+    metrics = Exposition({}, {"m": driver.engine.stats()}).text().decode()
+    assert 'skipstone:image_tiles_encoded_total{model_name="m"} 2.0' in metrics
+    assert 'skipstone:image_tiles_reused_total{model_name="m"} 1.0' in metrics
 
 
 def test_rows_are_shared_across_texts_adapters_and_concurrent_requests_but_not_salts():

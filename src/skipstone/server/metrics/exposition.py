@@ -58,6 +58,11 @@ _DISK_COUNTERS = {
     "damaged_files": "Files that could not be read back, and counted as misses.",
     "skipped_files": "Files not written, for want of room or because the disk failed or lagged.",
 }
+# By their fields in `EngineStats`. They are left out until a model has encoded or reused a tile.
+_IMAGE_COUNTERS = {
+    "image_tiles_encoded": "Tiles of images that went through the vision tower.",
+    "image_tiles_reused": "Tiles that the prefix cache or an earlier encoding supplied.",
+}
 # By their fields in `PoolingStats`. They are left out unless an embedder or a reranker is loaded.
 _POOLING_COUNTERS = {
     "passes": "Passes of an embedder or a reranker.",
@@ -92,6 +97,7 @@ class Exposition(Collector):
         yield from self._windows()
         yield from self._engine_counters()
         yield from self._disk()
+        yield from self._images()
         yield from self._pooling()
         yield from self._counters()
         yield from self._histograms()
@@ -143,6 +149,18 @@ class Exposition(Collector):
             for model, disk in disks.items():
                 family.add_metric([model], getattr(disk, field))
             yield family
+
+    def _images(self) -> Iterator[Metric]:
+        seen = {
+            model: s
+            for model, s in self._engines.items()
+            if s.image_tiles_encoded or s.image_tiles_reused
+        }
+        for field, text in _IMAGE_COUNTERS.items() if seen else ():
+            counter = CounterMetricFamily(f"skipstone:{field}", text, labels=_MODEL)
+            for model, stats in seen.items():
+                counter.add_metric([model], getattr(stats, field))
+            yield counter
 
     def _pooling(self) -> Iterator[Metric]:
         for field, text in _POOLING_COUNTERS.items() if self._poolers else ():

@@ -24,7 +24,8 @@ class RequestMonitor:
         self._generated = [0] * len(generation.requests)  # By prompt.
         self._unfinished = self._n * len(generation.requests)
         self._summary: Summary | None = None
-        self._log = log
+        # The log holds tokens alone, from which training could not recompute a reply to an image.
+        self._log = None if any(request.images for request in generation.requests) else log
         self._logged_tokens: defaultdict[int, list[int]] = defaultdict(list)  # By choice.
 
     def add(self, update: Update) -> None:
