@@ -1,8 +1,10 @@
 """How to load a model: one set of plain values, shared by `LLM`, the commands and the shims."""
 
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from skipstone.errors import ConfigError
 from skipstone.types import KVCacheDtype, Quantization
@@ -22,6 +24,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "quantization": (*get_args(Quantization), None),
     "task": get_args(TaskOption),
 }
+
+# A name, or an IPv6 address in brackets, and perhaps a port.
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?")
 
 # What vLLM's `quantization` calls the schemes that Skipstone reads from a checkpoint by itself.
 CHECKPOINT_QUANTIZATIONS = (
@@ -53,7 +58,12 @@ class LoadOptions:
     prefix_cache_dir: str | Path | None = None
     prefix_cache_dir_size: int | None = None  # In bytes.
     speculate: str | Path = "auto"
-    language_model_only: bool = False  # Leave out a vision tower, and so refuse images.
+    language_model_only: bool = False  # Leave out a vision tower, and so read no images.
+    # Where a request's images may come from, besides `data:` URLs: hosts, and a folder.
+    allowed_media_domains: Sequence[str] | None = None
+    allowed_local_media_path: str | Path | None = None
+    limit_mm_per_prompt: Mapping[str, Any] | None = None  # As in vLLM, such as {"image": 4}.
+    max_image_tokens: int | None = None  # An image that would take more is scaled down.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -73,6 +83,44 @@ class LoadOptions:
         if self.kv_cache_bytes and self.kv_cache_tokens:
             raise ConfigError("Give the KV cache's size in bytes or in tokens, not both.")
         self._check_prefix_cache_dir()
+        self._check_media_sources()
+        self._check_media_limits()
+
+    @property
+    def max_images(self) -> int | None:
+        """In one request. None is the default."""
+        limit = (self.limit_mm_per_prompt or {}).get("image")
+        return limit.get("count") if isinstance(limit, Mapping) else limit
+
+    def _check_media_sources(self) -> None:
+        hosts = self.allowed_media_domains or ()
+        if not isinstance(hosts, list | tuple) or not all(
+            isinstance(host, str) and _HOST.fullmatch(host) for host in hosts
+        ):
+            raise ConfigError(
+                "`allowed_media_domains` (--allowed-media-domains) must list hosts, such as "
+                f'["example.com", "localhost:9000"], with no scheme, path or *. It is {hosts!r}.'
+            )
+        # To vLLM, an empty path is none.
+        if (folder := self.allowed_local_media_path) and not (
+            isinstance(folder, str | Path) and Path(folder).expanduser().is_dir()
+        ):
+            raise ConfigError(
+                "`allowed_local_media_path` (--allowed-local-media-path) must be a folder that "
+                f"exists, not {folder!r}."
+            )
+
+    def _check_media_limits(self) -> None:
+        """No audio or video is read, so any limit on those is kept."""
+        limits = self.limit_mm_per_prompt or {}
+        known = isinstance(limits, Mapping) and limits.keys() <= {"image", "audio", "video"}
+        if not known or not (
+            (count := self.max_images) is None or (type(count) is int and count >= 0)
+        ):
+            raise ConfigError(
+                "`limit_mm_per_prompt` (--limit-mm-per-prompt) must give a number of images, as "
+                f'in {{"image": 4}}, not {limits!r}.'
+            )
 
     def _check_prefix_cache_dir(self) -> None:
         if (folder := self.prefix_cache_dir) is None:

@@ -22,6 +22,7 @@ from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.errors import ConfigError, RequestError
 from skipstone.images.processor import ImageProcessor
+from skipstone.images.reader import ImageReader
 from skipstone.load_options import LoadOptions
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress, Request, SamplingParams
@@ -53,13 +54,16 @@ class LoadedModel:
         cores: SharedCores | None = None,
         image_processor: ImageProcessor | None = None,
         no_images_reason: str = _NO_TOWER,
+        options: LoadOptions | None = None,  # For the sources of images, and their limits.
     ) -> None:
         self.name = name
         self.folder = folder
         self.tokenizer = tokenizer
         self.image_processor = image_processor
         self.no_images_reason = no_images_reason  # For a client, if there is no processor.
-        self.chat = PromptBuilder(template, tokenizer, opening_messages(generation_config or {}))
+        images = ImageReader(image_processor, options) if image_processor else None
+        opening = opening_messages(generation_config or {})
+        self.chat = PromptBuilder(template, tokenizer, opening, images)
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         ).with_stop_tokens(tokenizer.special_tokens)
@@ -198,7 +202,7 @@ def load_model(
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)  # Only to check it.
     no_images_reason = _why_no_images(options, registry.BACKENDS[choice.backend])
-    processor = None if no_images_reason else load_processor(folder)
+    processor = None if no_images_reason else load_processor(folder, options.max_image_tokens)
     if drafter:
         check_vocabulary(drafter, tokenizer)
     backend = registry.load_backend(choice, checkpoint, options, drafter, progress)
@@ -218,6 +222,7 @@ def load_model(
         cores=cores,
         image_processor=processor if backend.vision else None,
         no_images_reason=no_images_reason or _NO_TOWER,
+        options=options,
     )
 
 

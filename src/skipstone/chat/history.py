@@ -116,7 +116,13 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def as_parts(messages: list[Message]) -> list[Message]:
-    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    """A message with an image has parts already."""
+    return [
+        m | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text := m["content"], str)
+        else m
+        for m in messages
+    ]
 
 
 def _without_calls(message: Message) -> Message:

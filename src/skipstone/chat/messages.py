@@ -6,6 +6,8 @@ from typing import Any
 
 from skipstone.chat.cursor import MalformedError, parse_json
 from skipstone.chat.history import Message, join_texts
+from skipstone.chat.image_parts import listed_images
+from skipstone.chat.image_tags import ImageTags
 from skipstone.chat.losses import Losses, quoted
 from skipstone.chat.parts import as_text, first_of, flatten, read_content
 from skipstone.chat.tools import check_json
@@ -18,10 +20,13 @@ _MAX_ARGUMENT_DEPTH = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def normalize_messages(messages: object, losses: Losses) -> list[Message]:
+def normalize_messages(
+    messages: object, losses: Losses, tags: ImageTags | None = None
+) -> list[Message]:
     """Copies of the messages, each with a role, text for content, and no null field.
 
     Only an assistant's has `tool_calls`, each with an id, a name and an object of arguments.
+    Images are added to `tags`. Without those, each becomes a placeholder.
     """
     if not isinstance(messages, Sequence) or isinstance(messages, str | bytes):
         raise RequestError(
@@ -32,20 +37,26 @@ def normalize_messages(messages: object, losses: Losses) -> list[Message]:
     return [
         _with_valid_unicode(turn, f"messages[{index}]", losses)
         for index, message in enumerate(messages)
-        for turn in _normalize(message, index, losses)
+        for turn in _normalize(message, index, losses, tags)
     ]
 
 
-def _normalize(message: object, index: int, losses: Losses) -> list[Message]:
+def _normalize(
+    message: object, index: int, losses: Losses, tags: ImageTags | None
+) -> list[Message]:
     """The message, and a `tool` message for each result among its parts."""
     where = f"messages[{index}]"
     plain = _checked_fields(message, where)
     if plain["role"] == "function":  # The older name.
         plain["role"] = "tool"
     role = plain["role"]
-    content = read_content(plain.get("content"), role, f"{where}.content", losses)
+    content = read_content(plain.get("content"), role, f"{where}.content", losses, tags)
 
-    if plain.pop("images", None):  # Ollama's field, which its clients also send to other routes.
+    # Ollama's field, which its clients also send to other routes.
+    images = listed_images(plain.pop("images", None), ".images")
+    if tags:
+        content.first_images += read_content(images, role, where, losses, tags).first_images
+    elif images:
         losses.add("This model reads only text, so a message's `images` were left out.", where)
 
     # Templates test for the key, so an empty list must go.
@@ -59,7 +70,8 @@ def _normalize(message: object, index: int, losses: Losses) -> list[Message]:
         losses.add("Only the assistant makes tool calls, so another role's became text.", where)
         content.texts.append(as_text(calls, f"{where}.tool_calls"))
 
-    plain["content"] = "\n".join(content.texts) or as_text(plain.get("refusal") or "", where)
+    text = (tags or "\n").join([*content.first_images, *content.texts])
+    plain["content"] = text or as_text(plain.get("refusal") or "", where)
     for key in plain.keys() & {"reasoning_content", "reasoning", "tool_call_id", "name"}:
         plain[key] = flatten(plain[key], f"{where}.{key}", losses)
     # Clients and templates each know one of these names.
@@ -98,7 +110,8 @@ def _checked_fields(message: object, where: str) -> Message:
         raise RequestError(
             f'`{where}` needs a `role`, such as "system", "user" or "assistant".', f"{where}.role"
         )
-    if "content" not in message and role != "assistant" and plain.keys() - _BESIDE_CONTENT:
+    unknown = plain.keys() - _BESIDE_CONTENT - {"images"}
+    if "content" not in message and role != "assistant" and unknown:
         raise RequestError(f"`{where}` needs a `content`.", f"{where}.content")
     return plain
 

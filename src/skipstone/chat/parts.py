@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from skipstone.chat.image_parts import MovedPart, image_source
+from skipstone.chat.image_tags import ImageTags
 from skipstone.chat.losses import Losses, quoted
 from skipstone.chat.tools import check_json
+from skipstone.images.sources import is_image_object
 
 Part: TypeAlias = Mapping[str, Any]
 
 # Anthropic's names, the Responses API's and the Vercel AI SDK's.
 _CALL_TYPES = ("tool_use", "function_call", "tool-call")
-_RESULT_TYPES = ("tool_result", "function_call_output", "tool-result")
+RESULT_TYPES = ("tool_result", "function_call_output", "tool-result")
 _THINKING_TYPES = ("thinking", "reasoning")
 
 # By a word of the part's type, as in "image_url" and "input_image".
@@ -23,38 +26,43 @@ _MEDIA = ("image", "audio", "video", "file", "document")
 class Content:
     """A message's parts, sorted by what they become."""
 
+    first_images: list[str] = field(default_factory=list)  # Tags that go before the texts.
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[Part] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)  # As `tool` messages.
 
 
-def read_content(content: object, role: str, where: str, losses: Losses) -> Content:
+def read_content(
+    content: object, role: str, where: str, losses: Losses, tags: ImageTags | None
+) -> Content:
+    """An image becomes one of `tags`. A model that reads no images has none."""
     read = Content()
     for place, part in _parts(content, where):
-        if not isinstance(part, Mapping):
-            read.texts.append(as_text(part, place))
-        elif part.get("type") in _RESULT_TYPES:
-            read.results.append(_result(part, place, losses))
+        if tags and (image := image_source(part, place, untyped=role == "user")):
+            leads = isinstance(part, MovedPart) and part.leads
+            (read.first_images if leads else read.texts).append(tags.add(image))
+        elif not isinstance(part, Mapping):
+            read.texts.append(_text_of_part(part, place, losses, tags))
+        elif part.get("type") in RESULT_TYPES:
+            read.results.append(_result(part, place, losses, tags))
         elif role != "assistant":
-            read.texts.append(_text_of_part(part, place, losses))
+            read.texts.append(_text_of_part(part, place, losses, tags))
         elif part.get("type") in _CALL_TYPES:
             read.calls.append(part)
         elif part.get("type") in _THINKING_TYPES:
-            read.thoughts.append(_text_of_part(part, place, losses))
+            read.thoughts.append(_text_of_part(part, place, losses, None))
         elif part.get("type") == "redacted_thinking":
             losses.add("Encrypted reasoning cannot be read, so it was left out.", place)
         else:
-            read.texts.append(_text_of_part(part, place, losses))
+            read.texts.append(_text_of_part(part, place, losses, tags))
     return read
 
 
-def flatten(content: object, where: str, losses: Losses) -> str:
+def flatten(content: object, where: str, losses: Losses, tags: ImageTags | None = None) -> str:
     """All the parts as text, for a place that can hold nothing else."""
-    return "\n".join(
-        _text_of_part(part, place, losses) if isinstance(part, Mapping) else as_text(part, place)
-        for place, part in _parts(content, where)
-    )
+    texts = (_text_of_part(part, place, losses, tags) for place, part in _parts(content, where))
+    return (tags or "\n").join(texts)
 
 
 def as_text(value: object, where: str) -> str:
@@ -76,8 +84,8 @@ def _parts(content: object, where: str) -> list[tuple[str, object]]:
     return [] if content is None else [(where, content)]
 
 
-def _result(part: Part, where: str, losses: Losses) -> dict[str, Any]:
-    text = flatten(first_of(part, "content", "output", "result"), f"{where}.content", losses)
+def _result(part: Part, where: str, losses: Losses, tags: ImageTags | None) -> dict[str, Any]:
+    text = flatten(first_of(part, "content", "output", "result"), f"{where}.content", losses, tags)
     return {
         "role": "tool",
         "content": f"Error: {text}" if part.get("is_error") else text,
@@ -85,7 +93,13 @@ def _result(part: Part, where: str, losses: Losses) -> dict[str, Any]:
     }
 
 
-def _text_of_part(part: Part, where: str, losses: Losses) -> str:
+def _text_of_part(part: object, where: str, losses: Losses, tags: ImageTags | None) -> str:
+    if tags and (image := image_source(part, where)):
+        return tags.add(image)
+    if is_image_object(part):
+        part = {"type": "image"}
+    if not isinstance(part, Mapping):
+        return as_text(part, where)
     kind = part.get("type")
     if not isinstance(kind, str):  # Text without its type, or a tool's own data.
         return text if isinstance(text := part.get("text"), str) else as_text(part, where)
@@ -93,13 +107,13 @@ def _text_of_part(part: Part, where: str, losses: Losses) -> str:
         return as_text(part, where)
     if (body := _readable_body(part, kind)) is not None:
         title = part.get("title")
-        text = flatten(body, where, losses)
+        text = flatten(body, where, losses, tags)
         return f"{title}\n{text}" if title and isinstance(title, str) else text
     if kind.endswith("text") or kind in _THINKING_TYPES:
         return ""
     losses.add(
-        f"This model reads only text, so a placeholder stands for a part of the type "
-        f"{quoted(kind)}.",
+        f"This model reads only text{' and images' if tags else ''}, so a placeholder stands for a "
+        f"part of the type {quoted(kind)}.",
         where,
     )
     noun = next((word for word in _MEDIA if word in kind), kind[:40])
@@ -114,7 +128,7 @@ def _readable_body(part: Part, kind: str) -> object:
         return as_text(first_of(part, "json", "value"), "messages")
     if kind in ("refusal", "thinking") and part.get(kind) is not None:
         return part[kind]
-    if kind in (*_RESULT_TYPES, "search_result", "reasoning") or kind.endswith("text"):
+    if kind in (*RESULT_TYPES, "search_result", "reasoning", "content") or kind.endswith("text"):
         return first_of(part, "text", "content", "output", "result", "summary", "value")
     if isinstance(source := part.get("source"), Mapping):  # Anthropic's documents.
         return source.get("data" if source.get("type") == "text" else "content")

@@ -11,6 +11,8 @@ from skipstone.chat.effort import with_known_effort
 from skipstone.chat.ends import TurnEnds, turn_ends
 from skipstone.chat.formats import ANALYSIS, THINK, ReasoningFormat, harmony
 from skipstone.chat.history import Message
+from skipstone.chat.image_tags import ImageTags
+from skipstone.chat.images import Convert, ImageRules, render_with_images
 from skipstone.chat.losses import Losses
 from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages
@@ -23,6 +25,8 @@ from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
 from skipstone.chat.template import ChatTemplate
 from skipstone.chat.tools import ToolSet, resolve_tools
 from skipstone.errors import RequestError
+from skipstone.images.placement import PlacedImage, place_images
+from skipstone.images.reader import ImageReader, OpenedImage
 from skipstone.text.control import ControlTokens
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import ReplyMarkers
@@ -34,15 +38,24 @@ class ChatPrompt(NamedTuple):
     reply_format: ReplyFormat  # For the parser of each reply.
     continued: str  # The text of the final message, if the reply continues it.
     warnings: tuple[str, ...] = ()  # What was lost in making the history fit the template.
+    images: Sequence[PlacedImage] = ()  # Checked, and not yet decoded.
 
 
 class PromptBuilder:
     """Builds one model's chat prompts. It probes the template on first use, from any thread."""
 
     def __init__(
-        self, template: ChatTemplate | None, tokenizer: Tokenizer, opening: Sequence[Message] = ()
+        self,
+        template: ChatTemplate | None,
+        tokenizer: Tokenizer,
+        opening: Sequence[Message] = (),
+        images: ImageReader | None = None,
     ) -> None:
-        """`opening` are the model's own first messages, from `opening_messages`."""
+        """`opening` are the model's own first messages, from `opening_messages`.
+
+        Without a reader of `images`, each image becomes a placeholder.
+        """
+        self.images = images
         self.template = template
         self.opening = opening
         self._tokenizer = tokenizer
@@ -55,7 +68,14 @@ class PromptBuilder:
         if settings.template is not None:
             config = self._tokenizer.config
             self.template = ChatTemplate.from_text(settings.template, config, self.template)
-        for cached in ("_renderer", "_replies_in_harmony", "_reasoning", "_rules", "ends"):
+        for cached in (
+            "_renderer",
+            "_replies_in_harmony",
+            "_reasoning",
+            "_rules",
+            "_image_rules",
+            "ends",
+        ):
             vars(self).pop(cached, None)
 
     def prompt(
@@ -85,12 +105,14 @@ class PromptBuilder:
         budget = check_budget(thinking_token_budget)
         variables = self._variables(chat_template_kwargs, documents)
         tools_variable = variables.pop("tools", None)
-        losses = Losses()
+        losses, tags = Losses(), ImageTags()
         try:
             tool_set = resolve_tools(tools or tools_variable, tool_choice)
             rules = self._rules[bool(tool_set.tools)]
-            turns = with_opening(normalize_messages(messages, losses), self.opening)
+            turns = normalize_messages(messages, losses, tags if self.images else None)
+            turns = with_opening(turns, self.opening)
             continued = _text_to_continue(turns[-1]) if continue_final_message else ""
+            continued = tags.replace(continued, "")
             turns = repair_history(
                 turns,
                 rules,
@@ -103,16 +125,28 @@ class PromptBuilder:
             if switched_off and self._renderer.is_harmony:
                 variables["reasoning_effort"] = "low"
             if self._template.mentions("strftime_now"):
-                variables.setdefault("strftime_now", self._clock.time_of(turns).strftime)
+                untagged = [t | {"content": tags.replace(t["content"], "")} for t in turns]
+                variables.setdefault("strftime_now", self._clock.time_of(untagged).strftime)
             variables = with_known_effort(
                 variables,
                 self._template,
                 partial(self._renderer.render, [PROBE_QUESTION], []),
                 losses,
             )
-            text = self._prompt_text(
-                turns, tool_set, variables, add_generation_prompt, continue_final_message
+            render = partial(
+                self._prompt_text,
+                tool_set,
+                variables,
+                add_generation_prompt,
+                continue_final_message,
             )
+            if self.images and tags.sources:
+                image_rules = self._image_rules[bool(tool_set.tools)]
+                text, images = render_with_images(
+                    render, turns, tags, image_rules, self.images, losses
+                )
+            else:
+                text, images = render(turns), []
         except RecursionError:
             raise RequestError(
                 "The messages or tools are nested too deeply. Flatten them.", "messages"
@@ -134,11 +168,20 @@ class PromptBuilder:
                 tool_set=tool_set,
                 one_call=one_call,
             )
+        if limit is not None:  # Images' tokens are counted in full, so that an error can say so.
+            limit += sum(len(framed) for _, framed in images)
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
         markers = reply_markers(
             reply_format, budget, self._tokenizer, self.ends, switched_off=switched_off
         )
-        return ChatPrompt(ids, markers, reply_format, continued, losses.warnings())
+        placed = self._placed(ids, images) if images else ()
+        return ChatPrompt(ids, markers, reply_format, continued, losses.warnings(), placed)
+
+    def _placed(self, ids: list[int], images: list[tuple[OpenedImage, str]]) -> list[PlacedImage]:
+        assert self.images
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        framed = [(image, encode(text)) for image, text in images]
+        return place_images(ids, framed, self.images.processor.placeholder_id)
 
     def _harmony_reply(
         self,
@@ -183,11 +226,13 @@ class PromptBuilder:
 
     def _prompt_text(
         self,
-        turns: list[Message],
         tool_set: ToolSet,
         variables: dict[str, Any],
         add_generation_prompt: bool,
         continuing: bool,
+        turns: list[Message],
+        *,
+        convert: Convert | None = None,
     ) -> str:
         shield = self._control.shield
         turns, tools = shield(turns), shield(tool_set.tools)
@@ -195,7 +240,7 @@ class PromptBuilder:
         tag = secrets.token_hex(16) if continuing else ""
         if continuing:
             turns[-1]["content"] += f"{tag} "
-        text = self._renderer.render(turns, tools, variables, add_generation_prompt)
+        text = self._renderer.render(turns, tools, variables, add_generation_prompt, convert)
         if not continuing:
             return text
         before, found, after = text.rpartition(tag)
@@ -222,7 +267,11 @@ class PromptBuilder:
 
     @cached_property
     def _control(self) -> ControlTokens:
-        return ControlTokens(self._tokenizer)
+        if self.images is None:
+            return ControlTokens(self._tokenizer)
+        processor = self.images.processor
+        placeholder = self._tokenizer.token_text(processor.placeholder_id)
+        return ControlTokens(self._tokenizer, also=(processor.marker, placeholder))
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
@@ -231,14 +280,23 @@ class PromptBuilder:
     @cached_property
     def _rules(self) -> dict[bool, TemplateRules]:
         """By whether a request has tools, which changes what some templates take."""
+        developer = features.knows_developer(self._template)
+        return {
+            has_tools: TemplateRules(self._template, render, developer=developer)
+            for has_tools, render in self._probe_renderers().items()
+        }
+
+    @cached_property
+    def _image_rules(self) -> dict[bool, ImageRules]:
+        assert self.images
+        marker, renderers = self.images.processor.marker, self._probe_renderers()
+        return {has_tools: ImageRules(marker, render) for has_tools, render in renderers.items()}
+
+    def _probe_renderers(self) -> dict[bool, partial[str]]:
         variables = self._settings.variables
         variables.pop("reasoning_effort", None)  # It may be a level that the template refuses.
         return {
-            bool(tools): TemplateRules(
-                self._template,
-                partial(self._renderer.render, tools=tools, variables=variables),
-                developer=features.knows_developer(self._template),
-            )
+            bool(tools): partial(self._renderer.render, tools=tools, variables=variables)
             for tools in ([], PROBE_TOOLS)
         }
 

@@ -1,5 +1,6 @@
 """Renders a repaired conversation, with its tools and calls in the form that the template takes."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -26,8 +27,12 @@ class ChatRenderer:
         tools: history.Tools,
         variables: dict[str, Any],
         add_generation_prompt: bool = True,
+        convert: Callable[[list[Message]], list[Message]] | None = None,
     ) -> str:
+        """`convert` is the last change to the turns, and may make their texts lists of parts."""
+
         def through_template(turns: list[Message], tools: history.Tools) -> str:
+            turns = convert(turns) if convert else turns
             return self.template.render(
                 history.as_parts(turns) if self._wants_parts else turns,
                 add_generation_prompt=add_generation_prompt,

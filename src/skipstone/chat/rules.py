@@ -65,7 +65,7 @@ class TemplateRules:
 
     def takes(self, *kinds: str) -> bool:
         """Whether these messages can be a whole conversation."""
-        return self._ask(kinds, lambda: self._shows(*_conversation(kinds)))
+        return self._ask(kinds, lambda: self._shows(*probe_conversation(kinds)))
 
     def takes_after(self, before: Kinds, kind: str) -> bool:
         """Whether a message of this kind can follow those, and the conversation still go on."""
@@ -80,7 +80,7 @@ class TemplateRules:
         """Some templates drop their own system prompt once any message has that role."""
 
         def opening(*kinds: str) -> str | None:
-            messages, marks = _conversation(kinds)
+            messages, marks = probe_conversation(kinds)
             text = self._text(messages)
             return text and text.partition(marks[0])[0]
 
@@ -94,7 +94,7 @@ class TemplateRules:
 
         def probe() -> bool:
             kinds = (*LEADING_TO.get(role, (SYSTEM,)), *_FOLLOWING.get(role, (USER,)))
-            messages, marks = _conversation(kinds)
+            messages, marks = probe_conversation(kinds)
             at = kinds.index(role) if role in kinds else 0
             blank = messages[at] | {"content": text[:1] and " "}
             blank |= _reasoning("hm") if reasoning else {}
@@ -107,8 +107,8 @@ class TemplateRules:
         """Whether the assistant's turn ends as usual, though a call has no result."""
 
         def probe() -> bool:
-            usual, usual_marks = _conversation((USER, ASSISTANT, USER))
-            messages, marks = _conversation((USER, CALL, USER))
+            usual, usual_marks = probe_conversation((USER, ASSISTANT, USER))
+            messages, marks = probe_conversation((USER, CALL, USER))
             ending = _between(self._text(usual), *usual_marks[1:])
             cut = _between(self._text(messages), *marks[1:])
             return cut is None or ending is None or cut.endswith(ending)
@@ -133,7 +133,7 @@ class TemplateRules:
 
     def shows_text_beside_calls(self) -> bool:
         def probe() -> bool:
-            messages, _ = _conversation((USER, _TEXT_AND_CALL, RESULT))
+            messages, _ = probe_conversation((USER, _TEXT_AND_CALL, RESULT))
             return "probe-preamble" in (self._text(messages) or "")
 
         return self._ask("text beside calls", probe)
@@ -142,7 +142,7 @@ class TemplateRules:
         """Whether it ever does. Most templates that do keep only the latest turn's."""
 
         def shows(*kinds: str) -> bool:
-            messages, _ = _conversation(kinds)
+            messages, _ = probe_conversation(kinds)
             messages[1] |= _reasoning("probe-thought")
             return "probe-thought" in (self._text(messages) or "")
 
@@ -153,7 +153,7 @@ class TemplateRules:
             # A template that fails the plainest conversation tells nothing by failing another. It
             # may need a request's variables, or show only the last message by design.
             self._answers[question] = probe() or not self._shows(
-                *_conversation((USER, ASSISTANT, USER))
+                *probe_conversation((USER, ASSISTANT, USER))
             )
         return self._answers[question]
 
@@ -181,7 +181,7 @@ def shows_tools_variable(template: ChatTemplate) -> bool:
         return False
 
 
-def _conversation(kinds: Kinds) -> tuple[list[Message], list[str]]:
+def probe_conversation(kinds: Kinds) -> tuple[list[Message], list[str]]:
     """Messages of these kinds, and the texts in them that a template must show."""
     messages: list[Message] = []
     marks: list[str] = []

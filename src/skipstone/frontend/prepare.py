@@ -13,8 +13,10 @@ from skipstone.errors import RequestError
 from skipstone.frontend.errors import rename_fields, rename_mentions
 from skipstone.frontend.events import PreparedPrompt
 from skipstone.frontend.generation import Generation
+from skipstone.frontend.images import check_with_images, expand_markers
 from skipstone.frontend.infill import Infill
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
+from skipstone.images.placement import PlacedImage, cut_between_images
 from skipstone.loaded import LoadedModel
 from skipstone.types import ReplyMarkers, Request, SamplingParams
 
@@ -39,7 +41,7 @@ def render_prompt(model: LoadedModel, request: ChatRequest) -> RenderedPrompt:
     """A chat's prompt, however long it is, unless the request truncates it."""
     with rename_fields(names := request.options.field_names):
         prompt = _render(model, request, None)
-        token_ids = _truncate(model, request.options, prompt.token_ids)
+        token_ids, _ = _truncate(model, request.options, prompt.token_ids, prompt.images)
     return RenderedPrompt(token_ids, [rename_mentions(text, names) for text in prompt.warnings])
 
 
@@ -58,7 +60,7 @@ def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
         reply_format = reply_format._replace(schemas=calls.schemas)
         warnings = [*warnings, *calls.warnings]
     with rename_fields(field_names):
-        request = _check(model, options, rendered.token_ids, params, markers)
+        request = _check(model, options, rendered.token_ids, rendered.images, params, markers)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
     warnings = [
         rename_mentions(text, options.field_names) for text in (*rendered.warnings, *warnings)
@@ -92,14 +94,20 @@ def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Ge
     requests, prompts = [], []
     for given in completion.prompts:
         ids: Sequence[int]
-        if isinstance(given, str):
+        images: Sequence[PlacedImage] = ()
+        if completion.images:
+            text = None
+            ids, images = expand_markers(
+                model, given, completion.images, add_special_tokens=special, limit=limit
+            )
+        elif isinstance(given, str):
             text, ids = given, tokenizer.encode(given, add_special_tokens=special, limit=limit)
         else:
             text, ids = None, given
         if infill:  # Only the prefix may be cut, or the markers would go.
-            ids = infill.wrap(_truncate(model, options, ids, infill.added_tokens))
+            ids = infill.wrap(_truncate(model, options, ids, (), infill.added_tokens)[0])
         heal = text is not None and not infill and params.max_tokens != 0
-        request = _check(model, options, ids, params, markers, heal=heal)
+        request = _check(model, options, ids, images, params, markers, heal=heal)
         healed = request.grammar.healed.decode() if request.grammar else ""
         echo = ""
         if completion.echo:
@@ -166,6 +174,7 @@ def _check(
     model: LoadedModel,
     options: GenerationOptions,
     token_ids: Sequence[int],
+    images: Sequence[PlacedImage],
     params: SamplingParams,
     markers: ReplyMarkers | None,
     *,
@@ -173,9 +182,10 @@ def _check(
 ) -> Request:
     if options.sample_by_default and params.temperature is None and not model.defaults.temperature:
         params = replace(params, temperature=1.0)
+    token_ids, images = _truncate(model, options, token_ids, images)
     request = Request(
         id=uuid4().hex,
-        prompt=_truncate(model, options, token_ids),
+        prompt=token_ids,
         params=params,
         cache_salt=options.cache_salt,
         adapter=options.adapter,
@@ -183,7 +193,7 @@ def _check(
         markers=markers,
         heal=heal,
     )
-    return model.check(request)
+    return check_with_images(model, request, images)
 
 
 def _token_limit(model: LoadedModel, options: GenerationOptions) -> int | None:
@@ -192,11 +202,15 @@ def _token_limit(model: LoadedModel, options: GenerationOptions) -> int | None:
 
 
 def _truncate(
-    model: LoadedModel, options: GenerationOptions, prompt: Sequence[int], reserved: int = 0
-) -> Sequence[int]:
+    model: LoadedModel,
+    options: GenerationOptions,
+    prompt: Sequence[int],
+    images: Sequence[PlacedImage],
+    reserved: int = 0,
+) -> tuple[Sequence[int], Sequence[PlacedImage]]:
     """`reserved` counts the tokens that will be added to the prompt, and may not be cut."""
     if (limit := options.truncate_prompt_tokens) is None:
-        return prompt
+        return prompt, images
     if limit == -1:
         # A `max_tokens` that fills the context means no limit, rather than no prompt.
         max_tokens = options.params.max_tokens
@@ -208,4 +222,6 @@ def _truncate(
             "suffix",
         )
     kept = min(len(prompt), limit - reserved)
-    return prompt[:kept] if options.truncation_side == "right" else prompt[len(prompt) - kept :]
+    start = 0 if options.truncation_side == "right" else len(prompt) - kept
+    part, images = cut_between_images(images, start, start + kept)
+    return prompt[part], images

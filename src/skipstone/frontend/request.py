@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from skipstone.images.sources import ImageSource
 from skipstone.types import Adapter, SamplingParams
 
 
@@ -44,6 +45,7 @@ class CompletionRequest:
     suffix: str = ""  # The model fills in the middle before it if it can. If not, it is appended.
     add_special_tokens: bool = True
     echo: bool = False  # Set each prompt's `echo` to the prompt's text.
+    images: Sequence[ImageSource] = ()  # One for each of the model's image markers in a prompt.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ the marks and tokenizes those as ordinary text.
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -22,12 +22,14 @@ _MARKER_SHAPE = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")
 class ControlTokens:
     """A tokenizer's control tokens. Thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, also: Collection[str] = ()) -> None:
+        """`also` are more added tokens to count as such, whether or not they are flagged."""
         self._tokenizer = tokenizer
         self._ids = {
             text: id_
             for id_, text in tokenizer.added_tokens.items()
-            if len(text) > 1 and (id_ in tokenizer.special_tokens or _MARKER_SHAPE.fullmatch(text))
+            if len(text) > 1
+            and (id_ in tokenizer.special_tokens or text in also or _MARKER_SHAPE.fullmatch(text))
         }
         self._pattern = re.compile(_trie_pattern(self._ids) if self._ids else "(?!)")
         self._prefixes = {text[:end] for text in self._ids for end in range(1, len(text))}

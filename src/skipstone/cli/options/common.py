@@ -190,7 +190,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--language-model-only",
         action=argparse.BooleanOptionalAction,
         default=False,
-        help="leave out the model's vision tower, and refuse images (default: off)",
+        help="leave out the model's vision tower, and so read no images (default: off)",
     )
 
 

@@ -6,6 +6,7 @@ A block that is not understood here passes as a content part, for the frontend t
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from skipstone.chat.image_parts import with_places
 from skipstone.errors import RequestError
 from skipstone.protocols.anthropic.signatures import omitted_thinking
 from skipstone.protocols.anthropic.volatile import clean_system_text, clean_user_text
@@ -29,7 +30,7 @@ class History:
                 where = f"messages[{index}]"
                 raise RequestError(f"`{where}` must be an object with a `role`.", where)
         last_user = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=-1)
-        self._add_system(_blocks(system, "system"), "system")
+        self._add_system(with_places(_blocks(system, "system"), ""), "system")
         for index, message in enumerate(messages):
             self._add_message(message, f"messages[{index}]", before_user=index < last_user)
 
@@ -47,7 +48,7 @@ class History:
         role = message["role"]
         if role == "user" and "content" not in message:  # Most likely a misspelt key.
             raise RequestError(f"`{where}` needs a `content`.", where)
-        blocks = _blocks(message.get("content"), f"{where}.content")
+        blocks = with_places(_blocks(message.get("content"), f"{where}.content"), ".content")
         if role == "assistant":
             self._add_assistant(blocks, where)
         elif role != "system":

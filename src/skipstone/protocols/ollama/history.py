@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from skipstone.chat.image_parts import listed_images
 from skipstone.errors import RequestError
 from skipstone.protocols.wire import Json
 
@@ -37,12 +38,12 @@ def as_messages(messages: Sequence[Any]) -> list[tuple[str, Json]]:
     return found
 
 
-def with_images(content: object, images: object) -> object:
+def with_images(content: object, images: object, path: str = ".images") -> object:
     content = "" if content is None else content
-    if not (images and isinstance(images, list)):
+    if not images:
         return content
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return [*parts, *({"type": "image", "data": image} for image in images)]
+    return [*parts, *listed_images(images, path)]
 
 
 class _Calls:

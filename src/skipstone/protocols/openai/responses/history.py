@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 from skipstone.chat.history import join_texts
+from skipstone.chat.image_parts import with_places
 from skipstone.chat.tools import CUSTOM_INPUT
 from skipstone.errors import RequestError
 from skipstone.protocols.openai.responses import encrypted_content
@@ -127,6 +128,8 @@ def _call(call_id: object, name: object, arguments: object) -> Json:
 def _result(call_id: object, output: object) -> Json:
     if not isinstance(output, str | list):  # Such as a tool's own object, which was not encoded.
         output = "" if output is None else _as_json(output)
+    elif isinstance(output, list):
+        output = with_places(output, ".output")
     return {"role": "tool", "tool_call_id": call_id, "content": output}
 
 

@@ -1,0 +1,55 @@
+"""Stands for each image of a conversation by a tag in its message's text.
+
+So an image keeps its place however history repair merges or moves the turns.
+"""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from skipstone.images.sources import ImageSource
+
+_INDEX_DIGITS = 9
+
+
+class ImageTags:
+    """One request's. A tag is a secret, so no text can spell one."""
+
+    def __init__(self) -> None:
+        self.sources: list[ImageSource] = []
+        # Digits pass unchanged through a template's filters, and spell no control token.
+        self._secret = f"{secrets.randbits(128):039d}"
+
+    def add(self, source: ImageSource) -> str:
+        self.sources.append(source)
+        return f"{self._secret}{len(self.sources) - 1:0{_INDEX_DIGITS}d}"
+
+    def join(self, texts: Iterable[str]) -> str:
+        """Texts are parted by a newline, but an image is not, as a template would add none."""
+        pieces: list[str] = []
+        for text in texts:
+            touches_image = text.startswith(self._secret) or (pieces and self._ends(pieces[-1]))
+            pieces += ["\n", text] if pieces and not touches_image else [text]
+        return "".join(pieces)
+
+    def indices(self, text: str) -> list[int]:
+        """Of the images that `text` has, in its order."""
+        return [int(after[:_INDEX_DIGITS]) for after in text.split(self._secret)[1:]]
+
+    def replace(self, text: str, spelling: str) -> str:
+        return spelling.join(self._texts(text))
+
+    def as_parts(self, text: str) -> list[dict[str, Any]]:
+        """In the form that transformers gives to a template."""
+        parts: list[dict[str, Any]] = []
+        for at, piece in enumerate(self._texts(text)):
+            parts += [{"type": "image"}] if at else []
+            parts += [{"type": "text", "text": piece}] if piece else []
+        return parts
+
+    def _texts(self, text: str) -> list[str]:
+        first, *rest = text.split(self._secret)
+        return [first, *(after[_INDEX_DIGITS:] for after in rest)]
+
+    def _ends(self, text: str) -> bool:
+        return text[-len(self._secret) - _INDEX_DIGITS :].startswith(self._secret)
