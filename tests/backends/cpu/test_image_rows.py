@@ -56,11 +56,10 @@ def text(length, seed=0):
 def engine(folder, tower=None, max_rows=128, network=None, drafter=None, **options):
     options = {"quantization": "none", "threads": 1, "kv_cache_tokens": 4096, **options}
     with pytest.MonkeyPatch.context() as patch:
-        made = cpu.CpuBackend
-        patch.setattr(cpu, "CpuBackend", lambda *args: made(*args[:6], tower or Tower(slices=2)))
+        patch.setattr(cpu, "load_tower", lambda *_: tower or Tower(slices=2))
         checkpoint = Checkpoint(folder)
         draft = checkpoint if network == folder else network and Checkpoint(network)
-        backend = cpu.load_backend(checkpoint, drafter=draft, **options)
+        backend = cpu.load_backend(checkpoint, drafter=draft, language_model_only=False, **options)
     with closing(backend):
         drafter = Timed(backend) if network else drafter
         yield DiskDriver(backend, Tokenizer.load(folder), (), drafter, max_rows=max_rows)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from skipstone.backends.cpu.calibrate import load_weights
 from skipstone.backends.cpu.drafter import drafter_page_bytes
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
+from skipstone.backends.cpu.tower import load_tower, tower_bytes
 from skipstone.backends.draft_plan import DrafterPlan, has_mtp_head, plan_drafter
 from skipstone.backends.memory import (
     WORKING_BYTES,
@@ -51,7 +53,11 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
         window=memory.window_cost(plan),
     )
     layout = Layout(checkpoint, plan, options.quantization or choose_format(checkpoint, plan, None))
-    return MemoryEstimate(layout.resident_bytes, kv_bytes, packed_bytes=layout.nbytes)
+    vision_bytes = 0
+    with suppress(ModelError):  # Loading leaves such a tower out.
+        vision_bytes = tower_bytes(checkpoint, layout.quantization) if _reads_images(options) else 0
+    weight_bytes = layout.resident_bytes + vision_bytes
+    return MemoryEstimate(weight_bytes, kv_bytes, packed_bytes=layout.nbytes + vision_bytes)
 
 
 def load(
@@ -69,11 +75,20 @@ def load(
     layout = Layout(checkpoint, plan, choose_format(checkpoint, plan, options.quantization))
     draft = plan_drafter(drafter, checkpoint, plan) if drafter else None
     draft_layout = _draft_layout(draft, layout) if draft else None
+    weight_bytes = layout.resident_bytes + (draft_layout.resident_bytes if draft_layout else 0)
+    if reads_images := _reads_images(options):
+        try:
+            weight_bytes += tower_bytes(checkpoint, layout.quantization)
+        except ModelError as error:  # Its language model still serves.
+            reads_images = False
+            logging.getLogger("skipstone").warning(
+                "%s will not see images. %s", checkpoint.name, error
+            )
     available_bytes = available_memory_bytes()
     size = size_kv_cache(
         options,
         context=plan.context,
-        weight_bytes=layout.resident_bytes + (draft_layout.resident_bytes if draft_layout else 0),
+        weight_bytes=weight_bytes,
         available_bytes=available_bytes,
         page_bytes=memory.page_bytes(plan) + (drafter_page_bytes(draft) if draft else 0),
         slot_bytes=memory.slot_bytes(plan),
@@ -90,7 +105,8 @@ def load(
     if draft_layout:
         unloaded = CpuModel(draft_layout, draft=draft, target=model)
         packed_drafter = load_weights(runtime, unloaded, progress)
-    backend = CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder)
+    tower = load_tower(checkpoint, runtime, layout.quantization, progress) if reads_images else None
+    backend = CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder, tower)
     kv_bytes = backend.info.kv_bytes(size.pages * PAGE_TOKENS, size.window_pages * PAGE_TOKENS)
     held_bytes = backend.info.weight_bytes + kv_bytes + size.slots * memory.slot_bytes(plan)
     backend.adapters.limit_bytes = available_bytes - held_bytes - WORKING_BYTES
@@ -104,9 +120,13 @@ def load_backend(
     progress: Progress | None = None,
     **fields: Any,
 ) -> CpuBackend:
-    """`load`, with no drafter but the one given. `fields` are those of `LoadOptions`."""
-    options = LoadOptions(speculate="off", **fields)
+    """`load`, with no tower, and no drafter but the one given. `fields` are `LoadOptions`'."""
+    options = LoadOptions(speculate="off", **{"language_model_only": True, **fields})
     return load(checkpoint, options, drafter, progress or (lambda *_: None))
+
+
+def _reads_images(options: LoadOptions) -> bool:
+    return options.task in ("auto", "generate") and not options.language_model_only
 
 
 def _draft_layout(draft: DrafterPlan, target: Layout) -> Layout:
