@@ -4,6 +4,7 @@ import argparse
 import inspect
 import re
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ ERRORS = {
 }
 
 CONSTRUCTORS = {
-    "LLM": "(model, *, backend='auto', device='cpu', trust_remote_code=False, "
+    "LLM": "(model, *, task='auto', backend='auto', device='cpu', trust_remote_code=False, "
     "quantization=None, threads=None, max_model_len=None, kv_cache_bytes=None, "
     "kv_cache_tokens=None, kv_cache_dtype='auto', "
     "prefix_cache=True, prefix_cache_dir=None, prefix_cache_dir_size=None, "
@@ -78,6 +79,10 @@ MEMBERS = {
         "chat": "(self, messages, params=None, **options)",
         "achat": "async (self, messages, params=None, **options)",
         "stream_chat": "(self, messages, params=None, **options)",
+        "embed": "(self, texts, **options)",
+        "aembed": "async (self, texts, **options)",
+        "score": "(self, query, documents, **options)",
+        "ascore": "async (self, query, documents, **options)",
         "hidden_states": "(self, prompt, layers=None, *, adapter=None)",
         "tokenize": "(self, text, *, add_special_tokens=True)",
         "detokenize": "(self, token_ids, *, skip_special_tokens=False)",
@@ -180,7 +185,7 @@ COMMANDS = {
     "--quantization{q4,q6,q8,none} --measure=True --no-measure=True",
     "quantize": "MODEL OUTPUT --quantization=q4{q4,q6,q8} --text --threads",
     "pull": f"MODEL --dry-run --force {BACKEND_FLAGS} --max-model-len "
-    "--quantization{q4,q6,q8,none}",
+    "--quantization{q4,q6,q8,none} --task=auto{auto,generate,embed,score}",
     "list": "--json",
     "rm": "MODEL --dry-run",
     "info": "--json --threads",
@@ -260,7 +265,7 @@ BODIES = {
 
 def spell(member):
     """A signature without its annotations."""
-    if isinstance(member, property):
+    if isinstance(member, property | cached_property):
         return "property"
     parameters = inspect.signature(member).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])

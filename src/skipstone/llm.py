@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias, overload
 
@@ -14,14 +16,17 @@ from skipstone.checkpoint.hub import fetch_adapter
 from skipstone.engine.events import ProbeRows
 from skipstone.engine.host.stream import Stream, bind_callback_loop
 from skipstone.engine.params import check_token_ids
-from skipstone.errors import ConfigError, RequestError
+from skipstone.errors import ConfigError, EngineError, RequestError
 from skipstone.export.states import choose_layers, concat_states, with_probe
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.keywords import chat_requests, completion_requests
 from skipstone.frontend.prepare import prepare
 from skipstone.frontend.request import ChatRequest, CompletionRequest
-from skipstone.load_options import BackendName, Device
-from skipstone.loaded import load_model
+from skipstone.load_options import BackendName, Device, LoadOptions, TaskOption
+from skipstone.loaded import LoadedModel, load_model
+from skipstone.pooling.arguments import embed_request, score_request
+from skipstone.pooling.choice import PoolerChoice
+from skipstone.pooling.requests import EmbedRequest, ScoreRequest
 from skipstone.progress import terminal_progress
 from skipstone.types import (
     Adapter,
@@ -57,6 +62,7 @@ class LLM:
         self,
         model: str | Path,
         *,
+        task: TaskOption = "auto",
         backend: BackendName = "auto",
         device: Device = "cpu",
         trust_remote_code: bool = False,
@@ -74,6 +80,7 @@ class LLM:
     ) -> None:
         """Load `model`, a Hub name or a folder.
 
+        `task` is "generate", "embed" or "score", for a model whose files do not say what it is.
         `backend` "auto" is the native back end where it can run the model, and otherwise PyTorch.
         `trust_remote_code` lets PyTorch run the Python files that come with the model.
         `quantization` is by default q8 on the native back end; PyTorch has none.
@@ -83,41 +90,80 @@ class LLM:
         """
         if not (isinstance(progress, bool) or callable(progress)):
             raise ConfigError(f"`progress` must be True, False or a function, not {progress!r}.")
+        options = LoadOptions(
+            task=task,
+            backend=backend,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            quantization=quantization,
+            threads=threads,
+            max_model_len=max_model_len,
+            kv_cache_bytes=kv_cache_bytes,
+            kv_cache_tokens=kv_cache_tokens,
+            kv_cache_dtype=kv_cache_dtype,
+            prefix_cache=prefix_cache,
+            prefix_cache_dir=prefix_cache_dir,
+            prefix_cache_dir_size=prefix_cache_dir_size,
+            speculate=speculate,
+        )
+        self._load_generator = partial(load_model, model, **vars(options))
+        self._generator: LoadedModel | None = None
+        self._generator_lock = threading.Lock()
         with contextlib.ExitStack() as stack:
             report = stack.enter_context(terminal_progress()) if progress is True else progress
-            self._model = load_model(
-                model,
-                backend=backend,
-                device=device,
-                trust_remote_code=trust_remote_code,
-                quantization=quantization,
-                threads=threads,
-                max_model_len=max_model_len,
-                kv_cache_bytes=kv_cache_bytes,
-                kv_cache_tokens=kv_cache_tokens,
-                kv_cache_dtype=kv_cache_dtype,
-                prefix_cache=prefix_cache,
-                prefix_cache_dir=prefix_cache_dir,
-                prefix_cache_dir_size=prefix_cache_dir_size,
-                speculate=speculate,
-                progress=report or None,
-            )
+            self._pooling = PoolerChoice(model, options, report or None)
+            self._loaded = self._pooling.pooler or self._start_generator(report or None)
         self._adapters = AdapterCache()
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens that a prompt and its reply may have together."""
-        return self._model.max_model_len
+        """The most tokens in a prompt and its reply together, or in a text or pair to pool."""
+        return self._loaded.max_model_len
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The token ids that `generate` would make of `text`."""
+        """The token ids that `generate` or `embed` would make of `text`."""
         if not isinstance(text, str):
             raise RequestError(f"`text` must be a string, not {type(text).__name__}.", "text")
-        return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self._loaded.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        ids = check_token_ids("token_ids", token_ids, self._model.vocab_size)
-        return self._model.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        tokenizer = self._loaded.tokenizer
+        size = self._generator.vocab_size if self._generator else tokenizer.vocab_size
+        ids = check_token_ids("token_ids", token_ids, size)
+        return tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def embed(self, texts: Prompt | Sequence[Prompt], **options: Any) -> Floats:
+        """A text's vector, as float32 [dimensions]; or a list of texts', as [texts, dimensions].
+
+        `prompt` goes before each text, and `prompt_name` chooses one of the model's own.
+        `dimensions` keeps that many, and `normalize` overrides the model's files. A text that is
+        too long is an error, unless `truncate` is True or a number of tokens.
+        """
+        request, many = embed_request(texts, options)
+        vectors = self._pool(request)
+        return vectors if many else vectors[0]
+
+    def score(
+        self, query: str | Sequence[str], documents: str | Sequence[str], **options: Any
+    ) -> Floats:
+        """How well each document fits the query, or its own query, as float32 [documents].
+
+        A reranker's scores are probabilities if `activation` is True, and logits if it is False.
+        An embedding model's are cosines. It also takes `instruction` and `truncate`.
+        """
+        return self._pool(score_request(query, documents, options))
+
+    async def aembed(self, texts: Prompt | Sequence[Prompt], **options: Any) -> Floats:
+        """`embed`, without blocking the event loop. Cancelling it drops the texts that are left."""
+        request, many = embed_request(texts, options)
+        vectors = await self._apool(request)
+        return vectors if many else vectors[0]
+
+    async def ascore(
+        self, query: str | Sequence[str], documents: str | Sequence[str], **options: Any
+    ) -> Floats:
+        """`score`, without blocking the event loop. Cancelling it drops the pairs that are left."""
+        return await self._apool(score_request(query, documents, options))
 
     @overload
     def generate(
@@ -227,7 +273,10 @@ class LLM:
 
     def close(self) -> None:
         """Fail the requests in flight, stop the threads and release the memory."""
-        self._model.close()
+        with self._generator_lock:
+            self._loaded.close()
+            if self._generator and self._pooling.pooler:
+                self._generator.close()
         self._adapters = AdapterCache()
 
     def __enter__(self) -> Self:
@@ -235,6 +284,28 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _model(self) -> LoadedModel:
+        """The model that generates. A decoder that pools becomes one too, at its first prompt."""
+        return self._generator or self._start_generator(None)
+
+    def _start_generator(self, progress: Progress | None) -> LoadedModel:
+        self._pooling.require_generation()
+        with self._generator_lock:
+            if (pooler := self._pooling.pooler) and not pooler.alive:
+                raise EngineError("The model has been closed. Load it again to use it.")
+            self._generator = self._generator or self._load_generator(progress=progress)
+            return self._generator
+
+    def _pool(self, request: EmbedRequest | ScoreRequest) -> Floats:
+        pooler = self._pooling.require_pooler()
+        return pooler.run(pooler.prepare(request))
+
+    async def _apool(self, request: EmbedRequest | ScoreRequest) -> Floats:
+        pooler = self._pooling.require_pooler()
+        job = await asyncio.to_thread(pooler.prepare, request)
+        return await asyncio.wrap_future(pooler.submit(job))
 
     def _prompts(self, prompt: Any, params: Any, keywords: dict[str, Any]) -> _Batch:
         return self._prepare(*completion_requests(prompt, params, keywords, self._adapter))

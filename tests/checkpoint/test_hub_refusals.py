@@ -140,7 +140,7 @@ def test_a_model_of_another_kind_is_named_on_the_hub_and_in_a_folder(hub, tmp_pa
     KINDS[cause](folder)
     hub.hold(folder)
     for name in (REPO, str(folder)):
-        message = refusal(name)
+        message = refusal(name, task="generate")
         assert message.startswith(name)
         assert cause in message
         assert "again" not in message

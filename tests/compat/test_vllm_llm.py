@@ -262,10 +262,11 @@ def test_engine_arguments_take_effect(tiny_model, arguments, quantization, cache
         ({"max_model_len": -1, "max_num_seqs": 3}, {"max_model_len": None, "max_num_seqs": 3}),
     ],
 )
-def test_the_other_engine_arguments_reach_the_loader(monkeypatch, arguments, expected):
+def test_the_other_engine_arguments_reach_the_loader(tiny_model, monkeypatch, arguments, expected):
     def load_model(model, **options):
         raise LookupError({"model": model, **options})
 
+    monkeypatch.setattr("skipstone.backends.forecast.fetch_model", lambda *_: tiny_model)
     monkeypatch.setattr("skipstone.compat.vllm._args.load_model", load_model)
     with pytest.raises(LookupError) as raised:
         LLM(**dataclasses.asdict(EngineArgs("owner/name", **arguments)))

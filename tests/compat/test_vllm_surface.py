@@ -26,11 +26,17 @@ FIELDS = {
     "enable_chunked_prefill=None enable_log_requests=False "
     "skip_tokenizer_init=False "
     "tokenizer_mode=auto config_format=auto load_format=auto kv_cache_dtype=auto "
-    "task=auto runner=auto cpu_offload_gb=0 "
+    "task=auto runner=auto convert=auto hf_overrides=None cpu_offload_gb=0 "
     "gpu_memory_utilization=0.9 swap_space=4 "
     "enforce_eager=False fully_sharded_loras=False lora_dtype=auto lora_extra_vocab_size=256 "
     "worker_use_ray=False engine_use_ray=False "
     "disable_log_requests=False disable_log_stats=False",
+    "EmbeddingOutput": "embedding",
+    "PoolingOutput": "data",
+    "PoolingParams": "truncate_prompt_tokens=None dimensions=None use_activation=None "
+    "normalize=None activation=None softmax=None task=None",
+    "PoolingRequestOutput": "request_id outputs prompt_token_ids num_cached_tokens=0 finished=True",
+    "ScoringOutput": "score",
     "Logprob": "logprob rank=None decoded_token=None",
     "LoRARequest": "lora_name lora_int_id lora_path= base_model_name=None load_inplace=False "
     "lora_local_path=None is_3d_lora_weight=False",
@@ -53,6 +59,7 @@ FIELDS = {
     "disable_any_whitespace=False",
 }
 FIELDS["AsyncEngineArgs"] = FIELDS["EngineArgs"]
+FIELDS["EmbeddingRequestOutput"] = FIELDS["ScoringRequestOutput"] = FIELDS["PoolingRequestOutput"]
 FIELDS["GuidedDecodingParams"] = FIELDS["StructuredOutputsParams"]
 
 MEMBERS = {
@@ -66,6 +73,12 @@ MEMBERS = {
         "tools=None, chat_template_kwargs=None, **unsupported)",
         "generate": "(self, prompts=None, sampling_params=None, prompt_token_ids=None, "
         "*, use_tqdm=True, lora_request=None, priority=None, **unsupported)",
+        "embed": "(self, prompts, *, pooling_params=None, **options)",
+        "encode": "(self, prompts, pooling_params=None, *, pooling_task=None, use_tqdm=True, "
+        "truncate_prompt_tokens=None, tokenization_kwargs=None, **unsupported)",
+        "score": "(self, data_1, data_2, /, *, pooling_params=None, use_tqdm=True, "
+        "truncate_prompt_tokens=None, tokenization_kwargs=None, **unsupported)",
+        "llm_engine": "property",
         "get_default_sampling_params": "(self)",
         "get_tokenizer": "(self)",
     },

@@ -20,7 +20,7 @@ OPTIONS = {"max_model_len": 2048, "template": THINKER, "script": says(f"Hm.</thi
 @pytest.fixture
 def llm(monkeypatch):
     monkeypatch.setattr("skipstone.llm.load_model", lambda *_, **__: fake_model(**OPTIONS)[0])
-    with LLM("fake", progress=False) as llm:
+    with LLM("fake", task="generate", progress=False) as llm:
         yield llm
 
 
@@ -94,7 +94,7 @@ def test_tool_choice_applies_to_tools_among_the_templates_variables(llm):
 
 def test_a_finished_stream_does_not_keep_its_model_loaded(monkeypatch):
     monkeypatch.setattr("skipstone.llm.load_model", lambda *_, **__: fake_model(**OPTIONS)[0])
-    llm = LLM("fake", progress=False)
+    llm = LLM("fake", task="generate", progress=False)
     stream, model = llm.stream_chat(user("Hi")), weakref.ref(llm._model)
     result = stream.result()
     del llm

@@ -52,7 +52,7 @@ def test_each_kind_of_model_is_listed_under_a_name_that_loads(
 
 def test_what_does_not_run_says_why_in_one_line_of_text(hub, cli, ollama_store, tmp_path):
     for repo, config in {
-        "o/bert": {"model_type": "bert"},
+        "o/bert": {"model_type": "bert", "architectures": ["BertForTokenClassification"]},
         "o/gpt2": {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
         "o/odd": {"model_type": "x\x1b[2J"},
     }.items():
@@ -66,7 +66,7 @@ def test_what_does_not_run_says_why_in_one_line_of_text(hub, cli, ollama_store, 
     status, out, _ = cli("list")
     rows = {line.split()[0]: line for line in out.splitlines()}
     assert (status, len(rows), all(map(str.isprintable, out.splitlines()))) == (0, 7, True)
-    assert rows["o/bert"].endswith("no: it is an encoder ('bert')")
+    assert rows["o/bert"].endswith("it is a token classifier ('BertForTokenClassification')")
     assert rows["o/gpt2"].endswith("on PyTorch")
     assert "is not supported" in rows["o/odd"]
     assert "Ollama's cloud" in rows["ollama:cloud:latest"]

@@ -1,17 +1,20 @@
 """Whether a model will run and fit on this machine, worked out before it is downloaded."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from skipstone import machine
 from skipstone.backends import registry
 from skipstone.backends.memory import WORKING_BYTES
+from skipstone.backends.pooling import check_pooling, estimate_pooling
 from skipstone.checkpoint.hub import hub_cache, resolve_model
 from skipstone.checkpoint.hub.pending import PendingModel
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.errors import ModelError, OutOfMemoryError
-from skipstone.load_options import LoadOptions
+from skipstone.checkpoint.tasks import checkpoint_task, model_task
+from skipstone.errors import ModelError, OutOfMemoryError, SkipstoneError
+from skipstone.load_options import LoadOptions, ModelTask
 from skipstone.progress import size_text
 from skipstone.storage.cache_dir import cache_dir
 from skipstone.types import Progress
@@ -23,6 +26,7 @@ class Forecast:
     min_bytes: int  # The machine's memory that it needs with next to no KV cache.
     full_bytes: int | None  # With one sequence of the full length. None if only a load would show.
     packed_bytes: int  # What its first start writes to the cache folder.
+    task: ModelTask = "generate"
 
 
 def fetch_model(model: str | Path, options: LoadOptions, progress: Progress | None) -> Path:
@@ -45,8 +49,13 @@ def make_forecast(
     checkpoint: Checkpoint, options: LoadOptions, packed_bytes: int | None = None
 ) -> Forecast:
     """Raises if no back end can run it. `packed_bytes` is the size in its own quantization."""
-    choice = registry.choose_backend(checkpoint.config, options)
-    estimate = registry.estimate_memory(checkpoint, options)
+    if (task := checkpoint_task(checkpoint, options.task)) == "generate":
+        checkpoint.require_generation()
+        choice = registry.choose_backend(checkpoint.config, options)
+        estimate = registry.estimate_memory(checkpoint, options)
+    else:
+        choice = registry.BackendChoice("native", "")
+        estimate = estimate_pooling(checkpoint, task, options)
     if not estimate.exact:  # Such a back end loads the files as they are, perhaps onto a GPU.
         min_bytes = WORKING_BYTES + checkpoint.file_bytes * (options.device == "cpu")
         return Forecast(choice=choice, min_bytes=min_bytes, full_bytes=None, packed_bytes=0)
@@ -57,8 +66,20 @@ def make_forecast(
     min_bytes = WORKING_BYTES + round(packed_bytes * resident_share)
     full_bytes = min_bytes + estimate.kv_bytes
     return Forecast(
-        choice=choice, min_bytes=min_bytes, full_bytes=full_bytes, packed_bytes=packed_bytes
+        choice=choice,
+        min_bytes=min_bytes,
+        full_bytes=full_bytes,
+        packed_bytes=packed_bytes,
+        task=task,
     )
+
+
+def seems_to_pool(folder: Path, options: LoadOptions) -> bool:
+    """Whether a stored model is an embedder or a reranker that would run. For lists of models."""
+    with suppress(SkipstoneError):
+        if folder.is_dir() and (task := model_task(folder, options.task)) != "generate":
+            return bool(check_pooling(Checkpoint(folder, pooling=True), task, options))
+    return False
 
 
 def require_room(pending: PendingModel, forecast: Forecast) -> None:

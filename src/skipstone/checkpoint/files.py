@@ -14,8 +14,9 @@ TOKENIZER = "tokenizer.json"
 TIKTOKEN = "tokenizer.model"  # A tiktoken file in GLM-4, and SentencePiece in other models.
 TEKKEN = "tekken.json"  # Mistral's tokenizer, whose version also decides the chat format.
 VOCAB, MERGES = "vocab.json", "merges.txt"
+WORD_LIST = "vocab.txt"  # BERT's.
 # Each set of files that a tokenizer can be read from, the best first.
-_TOKENIZER_FORMS = ((TOKENIZER,), (TEKKEN,), (TIKTOKEN,), (VOCAB, MERGES))
+_TOKENIZER_FORMS = ((TOKENIZER,), (TEKKEN,), (TIKTOKEN,), (VOCAB, MERGES), (WORD_LIST,))
 TOKENIZER_CONFIG = "tokenizer_config.json"
 ADDED_TOKENS = "added_tokens.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"

@@ -19,6 +19,8 @@ _RUNS = {
     "torch": "on PyTorch",
     "drafter": "as a drafter",
     "adapter": "as an adapter",
+    "embedder": "as an embedder",
+    "reranker": "as a reranker",
 }
 
 

@@ -6,7 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
-from skipstone.cli.options.common import add_backend_arguments, engine_options, token_count
+from skipstone.cli.options.common import (
+    add_backend_arguments,
+    add_task_argument,
+    engine_options,
+    token_count,
+)
 from skipstone.cli.terminal import print_table, printable
 from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
@@ -38,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--force", action="store_true", help="download it even if it would not run or fit here"
     )
     group = parser.add_argument_group("engine", "How it would be served, to judge it by.")
+    add_task_argument(group)
     add_backend_arguments(group)
     group.add_argument("--quantization", choices=get_args(Quantization), help="as for serve")
     group.add_argument("--max-model-len", type=token_count, metavar="N", help="as for serve")
@@ -79,7 +85,8 @@ def _pull(
             print(f"It is in {printable(str(path))}")
             return
         with terminal_progress() as progress:  # An adapter's base may have to be downloaded.
-            checkpoint = Checkpoint(resolve_model(name, progress, None, with_vision, vet=vet))
+            folder = resolve_model(name, progress, None, with_vision, vet=vet)
+        checkpoint = Checkpoint(folder, pooling=True)
         size = checkpoint.file_bytes
         vet(PendingModel(name=name, file_bytes=size, download_bytes=0, checkpoint=checkpoint))
 
@@ -133,7 +140,8 @@ def _forecast_rows(forecast: "Forecast") -> dict[str, str]:
     from skipstone.machine import available_memory_bytes
 
     backend, reason = forecast.choice
-    rows = {"Runs": f"yes, on the {BACKENDS[backend].title} back end. {reason}".rstrip(". ")}
+    role = {"embed": " as an embedder", "score": " as a reranker"}.get(forecast.task, "")
+    rows = {"Runs": f"yes,{role} on the {BACKENDS[backend].title} back end. {reason}".rstrip(". ")}
     if forecast.packed_bytes:
         rows["Packed"] = f"{size_text(forecast.packed_bytes)} more on disk, from its first start"
     available, full = available_memory_bytes(), forecast.full_bytes
@@ -142,6 +150,8 @@ def _forecast_rows(forecast: "Forecast") -> dict[str, str]:
         verdict = "fits only once more is free"
     elif full and full > available:
         verdict = "fits with a shorter context"
-    at_full = f", or {size_text(full)} at its full context" if full else ""
+    at_full = (
+        f", or {size_text(full)} at its full context" if full and full > forecast.min_bytes else ""
+    )
     needs = f"at least {size_text(forecast.min_bytes)}{at_full}"
     return rows | {"Memory": f"{verdict}: {needs}; {size_text(available)} is available"}

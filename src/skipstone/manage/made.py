@@ -9,6 +9,7 @@ from pathlib import Path
 
 from skipstone.checkpoint.derived import Marker, derived_folders, read_marker
 from skipstone.checkpoint.merged import merged_parts
+from skipstone.checkpoint.sentence.modules import transformer_folder
 from skipstone.storage.atomic import PARTIAL
 from skipstone.storage.cache_dir import cache_dir
 
@@ -67,7 +68,11 @@ def _made_from(packed: Path) -> tuple[str, Path | None]:
         marker = read_marker(folder)
     except (OSError, ValueError):
         return str(packed), None
-    return (marker.name, _origin(folder, marker)) if marker else (str(folder), folder)
+    if marker:
+        return marker.name, _origin(folder, marker)
+    if transformer_folder(folder.parent) == folder:  # It is a part of the model above it.
+        folder = folder.parent
+    return str(folder), folder
 
 
 def _origin(derived: Path, marker: Marker) -> Path | None:

@@ -4,11 +4,13 @@ from typing import Literal, NamedTuple
 
 from skipstone.backends import registry
 from skipstone.backends.draft_plan import check_drafter_config
+from skipstone.backends.pooling import estimate_pooling
 from skipstone.checkpoint import files
 from skipstone.checkpoint.hub.describe import describe
 from skipstone.checkpoint.hub.pending import is_adapter
-from skipstone.checkpoint.kinds import other_purpose
+from skipstone.checkpoint.kinds import check_kind, other_purpose
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.tasks import model_task
 from skipstone.errors import SkipstoneError
 from skipstone.load_options import LoadOptions
 from skipstone.manage.inventory import StoredModel
@@ -17,7 +19,7 @@ from skipstone.manage.inventory import StoredModel
 class Status(NamedTuple):
     format: str | None = None
     quantization: str | None = None
-    runs: Literal["native", "torch", "drafter", "adapter"] | None = None
+    runs: Literal["native", "torch", "drafter", "adapter", "embedder", "reranker"] | None = None
     problem: str | None = None  # Why it does not run.
 
 
@@ -33,6 +35,10 @@ def status_of(model: StoredModel) -> Status:
         if files.SPECULATOR_KEY in about.config:
             check_drafter_config(about.config)
             return status._replace(runs="drafter")
+        if model.path.is_dir() and (task := model_task(model.path)) != "generate":
+            estimate_pooling(Checkpoint(model.path, pooling=True), task, LoadOptions())
+            return status._replace(runs="embedder" if task == "embed" else "reranker")
+        check_kind(str(model.path), about.config)
         if other_purpose(about.config, model.path):
             Checkpoint(model.path)  # It raises if there is no LM head.
         native, torch = LoadOptions(backend="native"), LoadOptions(backend="torch")

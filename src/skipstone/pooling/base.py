@@ -27,6 +27,8 @@ class PoolingJob:
     texts: Sequence[TokenizedText]
     # From the model's rows for `texts` to the answer: [texts, dimensions], or [pairs].
     finish: Callable[[Floats], Floats]
+    # If pairs are scored by their cosines: where in `texts` each one's query and document are.
+    pair_rows: Sequence[tuple[int, ...]] = ()
 
     @property
     def num_tokens(self) -> int:

@@ -17,6 +17,7 @@ from skipstone.errors import ModelError
 from skipstone.text.added_tokens import with_declared_tokens
 from skipstone.text.sentencepiece import CONVERT, from_sentencepiece
 from skipstone.text.tiktoken import from_tiktoken
+from skipstone.text.wordpiece import apply_bert_settings, from_word_list
 
 _REMEDY = "Download the model again, or repair the file."
 _MAX_UNMERGED_TOKENS = 8  # A vocabulary may have a few that were put in by hand.
@@ -45,10 +46,13 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
             core = Tokenizer.from_buffer(file.read_bytes().removeprefix(codecs.BOM_UTF8))
         elif file.name == files.TIKTOKEN and files.is_tiktoken(config):
             core = from_tiktoken(file, config)
+        elif file.name == files.WORD_LIST:
+            core = from_word_list(file, config)
         else:
             saved, named = _convert(file, config)
             core = Tokenizer.from_str(json.dumps(saved))
             config |= {name: text for name, text in named.items() if not config.get(name)}
+        apply_bert_settings(core, config)
         try:
             return with_declared_tokens(core, config, folder), config
         except ModelError as error:

@@ -14,6 +14,7 @@ from skipstone.checkpoint.hub.pending import weight_file
 from skipstone.checkpoint.hub.record import DownloadRecord
 from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.reader import source_for
+from skipstone.checkpoint.sentence import modules
 from skipstone.errors import ModelError
 
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -115,6 +116,7 @@ def _find_in(snapshot: Path, label: str | None, with_vision: bool) -> Path | Non
 def _is_complete(folder: Path, with_vision: bool) -> bool:
     # A file appears in a snapshot only once it is complete, and Skipstone fetches weights last.
     # Other programs fetch in any order, but leave a listing of what the repository holds.
+    root, folder = folder, modules.transformer_folder(folder)
     present = files.names_in(folder)
     if weight_file(present) in ADAPTER_WEIGHTS:
         return ADAPTER_CONFIG in present
@@ -125,10 +127,22 @@ def _is_complete(folder: Path, with_vision: bool) -> bool:
     except (ModelError, OSError):
         return False
     try:
-        listed = list(files.read_json(folder.parents[1] / "trees" / f"{folder.name}.json")["files"])
-        needed = [*files.tokenizer_files(listed), *files.extra_files(listed)]
+        listed = list(files.read_json(root.parents[1] / "trees" / f"{root.name}.json")["files"])
+        needed = [*files.tokenizer_files(listed), *files.extra_files(listed)] * (root == folder)
     except (ModelError, KeyError, TypeError):
-        needed = []
+        listed, needed = [], []
+    if not _has_module_files(root, listed):
+        return False
     if files.TOKENIZER in present:  # Earlier releases ran such a model without its other extras.
         needed = [name for name in needed if name in files.EXTRAS and name != files.ADDED_TOKENS]
     return bool(files.tokenizer_files(present)) and set(needed) <= set(present)
+
+
+def _has_module_files(root: Path, listed: list[str]) -> bool:
+    """Without its sentence-transformers files an embedder would still run, but pool wrongly."""
+    found = []
+    with suppress(ModelError):  # Loading it says what is wrong.
+        found = modules.read_modules(root)
+    needed = [*modules.settings_files(found, listed), *modules.weight_files(found, listed)]
+    needed += [modules.MODULES] * (modules.MODULES in listed)
+    return all((root / name).is_file() for name in needed)

@@ -16,6 +16,7 @@ from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.quantized import MANIFEST, Manifest
 from skipstone.checkpoint.reader import source_for
 from skipstone.checkpoint.schemes.config import declared_quantization
+from skipstone.checkpoint.sentence.modules import transformer_folder
 from skipstone.errors import ModelError
 
 
@@ -38,10 +39,11 @@ def describe(path: Path) -> Description:
             return _describe_gguf(path)
         if parts := merged_parts(path):
             return describe(parts[0])
+        path = transformer_folder(path)
         marker, config = read_marker(path), read_config(path)
         if marker and is_gguf(config):
             return describe(marker.inputs[0])
-        check_kind(str(path), config)
+        check_kind(str(path), config, pooling=True)
         weights = source_for(path).find_files(path)
         size = sum(file.stat().st_size for file in weights)
     except OSError as error:

@@ -44,7 +44,8 @@ def resolve_model(
 
     A model that is complete in the cache is used without touching the network. Otherwise `check`
     sees its configuration, and `vet` its headers and sizes too. Either may raise, before any
-    weights are downloaded. A multimodal model's vision encoder is downloaded only `with_vision`.
+    weights are downloaded; and with a `check`, so does a model that cannot generate text. A
+    multimodal model's vision encoder is downloaded only `with_vision`.
     """
 
     def resolve(base: Name) -> Path:
@@ -59,6 +60,7 @@ def resolve_model(
 
     def vet_all(pending: PendingModel) -> None:
         if check and pending.checkpoint:
+            pending.checkpoint.require_generation()
             check(pending.checkpoint.config)
         if vet:
             vet(pending)

@@ -9,13 +9,14 @@ from skipstone.checkpoint.hub.names import HubName
 from skipstone.checkpoint.hub.pending import WEIGHT_FILES, PendingModel
 from skipstone.checkpoint.hub.remote import Repository
 from skipstone.checkpoint.hub.stand_in import AssumedCheckpoint, StandIn, stand_in_for
-from skipstone.checkpoint.kinds import SENTENCE_MODULES, check_kind
+from skipstone.checkpoint.kinds import check_kind
 from skipstone.checkpoint.peft.config import AdapterConfig
 from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.quantized import MANIFEST
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import WEIGHTS, shard_names
 from skipstone.checkpoint.schemes.config import declared_quantization
+from skipstone.checkpoint.sentence import modules
 from skipstone.errors import ModelError
 
 
@@ -28,19 +29,22 @@ def select_files(
     repository: Repository, with_vision: bool, vet: Callable[[PendingModel], object]
 ) -> Selection:
     """Raises if the model cannot be read, or if `vet` does. It leaves nothing in the cache."""
-    present = repository.files
-    forms = [name for name in WEIGHT_FILES if name in present]
-    if repository.name.label or (not forms and labels.gguf_models(present)):
+    if repository.name.label:
         return _select_gguf(repository, vet)
     with stand_in_for(repository) as stand_in:
-        if forms and forms[0] in ADAPTER_WEIGHTS:
+        module_files, prefix = _find_modules(repository, stand_in)
+        # By their names in the folder of the config and the weights.
+        present = {n.removeprefix(prefix) for n in repository.files if n.startswith(prefix)}
+        forms = [name for name in WEIGHT_FILES if name in present]
+        if not forms and labels.gguf_models(repository.files):
+            return _select_gguf(repository, vet)
+        if forms and forms[0] in ADAPTER_WEIGHTS and not prefix:
             return _select_adapter(repository, stand_in, forms[0], vet)
         if not forms:
             raise files.missing_file_error(repository.name.repo, WEIGHTS, present)
-        _require(repository, files.CONFIG)
-        stand_in.add(files.CONFIG)
-        config = files.read_config(stand_in.folder)
-        check_kind(repository.name.repo, config)
+        _require(repository, prefix + files.CONFIG)
+        config = files.read_config(stand_in.add(prefix + files.CONFIG).parent)
+        check_kind(repository.name.repo, config, pooling=True)
         tokenizer = files.tokenizer_files(present)
         if not tokenizer and files.SPECULATOR_KEY not in config:
             raise files.missing_file_error(repository.name.repo, files.TOKENIZER, present)
@@ -52,36 +56,56 @@ def select_files(
                     "tokens are only in the model's own code. Use GLM-4."
                 )
 
-        index, shards = _find_shards(repository, stand_in, forms, with_vision)
-        manifest = [MANIFEST] if MANIFEST in present else []
+        index, shards = _find_shards(repository, stand_in, prefix, forms, with_vision)
+        manifest = [prefix + MANIFEST] if MANIFEST in present else []
         size, packed_bytes = _size(repository, shards), None
         if shards[0].endswith(".safetensors") and stand_in.add_headers(shards):
-            for name in present.keys() & {MANIFEST, SENTENCE_MODULES}:
+            for name in manifest:
                 stand_in.add(name)
-            checkpoint = Checkpoint(stand_in.folder)
+            checkpoint = Checkpoint(stand_in.folder, pooling=True)
         else:
-            checkpoint = AssumedCheckpoint(str(repository.name), config, size)
+            checkpoint = AssumedCheckpoint(str(repository.name), config, size, stand_in.folder)
             if manifest or declared_quantization(config) is not None:
                 packed_bytes = size
-        paths = [files.CONFIG, *tokenizer, *files.extra_files(present), *manifest, *index, *shards]
+        small = [prefix + name for name in (files.CONFIG, *tokenizer, *files.extra_files(present))]
+        paths = [*small, *module_files, *manifest, *index, *shards]
         vet(_pending(repository, repository.name, paths, checkpoint, packed_bytes=packed_bytes))
     return Selection(paths)
 
 
+def _find_modules(repository: Repository, stand_in: StandIn) -> tuple[list[str], str]:
+    """Any sentence-transformers files, and what the paths of the Transformer's own start with."""
+    present = repository.files
+    if modules.MODULES not in present:
+        return [], ""
+    stand_in.add(modules.MODULES)
+    try:
+        listed = modules.read_modules(stand_in.folder)
+    except ModelError:  # It may still generate text. If not, the check of its task refuses it.
+        return [modules.MODULES], ""
+    settings = modules.settings_files(listed, present)
+    for name in settings[1:]:
+        stand_in.add(name)
+    first = listed[0]
+    nested = first.kind == "Transformer" and first.path and first.file(files.CONFIG) in present
+    return [*settings, *modules.weight_files(listed, present)], f"{first.path}/" if nested else ""
+
+
 def _find_shards(
-    repository: Repository, stand_in: StandIn, forms: list[str], with_vision: bool
+    repository: Repository, stand_in: StandIn, prefix: str, forms: list[str], with_vision: bool
 ) -> tuple[list[str], list[str]]:
     """The index, if there is one, and the files of weights."""
     for form in forms:
         if not form.endswith(".index.json"):
-            return [], [form]
-        shards = shard_names(index := stand_in.add(form), with_vision)
+            return [], [prefix + form]
+        index = stand_in.add(prefix + form)
+        shards = [prefix + name for name in shard_names(index, with_vision)]
         if form != forms[-1] and repository.files.keys().isdisjoint(shards):
             index.unlink()  # It is left over from another form of the weights.
             continue
         _require(repository, *shards or [WEIGHTS])
         break
-    return [form], shards
+    return [prefix + form], shards
 
 
 def _select_gguf(repository: Repository, vet: Callable[[PendingModel], object]) -> Selection:
@@ -92,12 +116,12 @@ def _select_gguf(repository: Repository, vet: Callable[[PendingModel], object]) 
     name, paths = HubName(asked.repo, model.label, asked.revision), list(model.files)
     _require(repository, *paths)
     size, first_size = _size(repository, paths), _size(repository, paths[:1])
-    with stand_in_for(repository):
+    with stand_in_for(repository) as stand_in:
         with repository.open(paths[0]) as stream:
             first = describe_gguf(stream, str(name), first_size)
         # The other shards are taken to pack to their own size. The first may hold no tensors.
         packed_bytes = first.weight_bytes + size - first_size
-        checkpoint = AssumedCheckpoint(str(name), first.config, size)
+        checkpoint = AssumedCheckpoint(str(name), first.config, size, stand_in.folder)
         vet(_pending(repository, name, paths, checkpoint, packed_bytes=packed_bytes))
     return Selection(paths, model.label)
 

@@ -35,6 +35,7 @@ class StandIn:
         """Copy a JSON file."""
         if self._repository.files[name].size > _MAX_JSON_BYTES:
             raise ModelError(f"{self.folder / name} is too large to be a model's {name}.")
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         with self._repository.open(name) as stream:
             (self.folder / name).write_bytes(stream.read())
         return self.folder / name
@@ -97,9 +98,11 @@ def _scratch_folder() -> Path:
 class AssumedCheckpoint(Checkpoint):
     """For a model that has no stand-in. It is assumed to hold what its config implies, in bf16."""
 
-    def __init__(self, name: str, config: dict[str, Any], file_bytes: int) -> None:
-        self.folder, self.name, self._file_bytes = Path(name), name, file_bytes
+    def __init__(self, name: str, config: dict[str, Any], file_bytes: int, root: Path) -> None:
+        """`root` holds whichever of its JSON files have been fetched."""
+        self.folder, self.root, self.name, self._file_bytes = Path(name), root, name, file_bytes
         self.config, self.generation_config, self.purpose = config, {}, None
+        self.lacks_head = self._refuses_head = False
         self.tensors = _AssumedTensors(self.folder, config)
 
     @property

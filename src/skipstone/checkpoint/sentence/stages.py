@@ -116,7 +116,9 @@ def _pooling(settings: Settings) -> Pooling:
     modes, known = named if isinstance(named, list) else [named], get_args(PoolingMode)
     if not 0 < len(modes) <= len(known) or any(mode not in known for mode in modes):
         raise settings.error("pooling_mode", f"must be one or more of {', '.join(known)}")
-    return Pooling(tuple(modes), settings.flag("include_prompt", True))
+    return Pooling(
+        cast(tuple[PoolingMode, ...], tuple(modes)), settings.flag("include_prompt", True)
+    )
 
 
 def _dense(settings: Settings) -> Dense:

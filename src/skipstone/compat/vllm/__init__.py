@@ -24,6 +24,15 @@ from skipstone.compat.vllm._params import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from skipstone.compat.vllm._pooling import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from skipstone.compat.vllm._utils import FlexibleArgumentParser, random_uuid
 
 __all__ = [
@@ -35,15 +44,22 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "FlexibleArgumentParser",
     "GuidedDecodingParams",
     "LLMEngine",
     "LoRARequest",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

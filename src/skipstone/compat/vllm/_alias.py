@@ -9,10 +9,14 @@ from skipstone.errors import ConfigError
 # Scripts choose their spelling by it, and the newest spelling works here.
 _VERSION = "0.35.0+skipstone"
 
+_POOLING_OUTPUTS = (
+    "EmbeddingOutput EmbeddingRequestOutput PoolingOutput PoolingRequestOutput ScoringOutput "
+    "ScoringRequestOutput"
+)
 # Where vLLM keeps or has kept each name. A package comes before its modules.
 _HOMES = {
     "vllm": "LLM AsyncEngineArgs AsyncLLMEngine CompletionOutput EngineArgs LLMEngine "
-    "RequestOutput SamplingParams TextPrompt TokensPrompt",
+    f"PoolingParams RequestOutput SamplingParams TextPrompt TokensPrompt {_POOLING_OUTPUTS}",
     "vllm.beam_search": "BeamSearchOutput BeamSearchSequence",
     "vllm.engine": "",
     "vllm.engine.arg_utils": "AsyncEngineArgs EngineArgs",
@@ -25,7 +29,8 @@ _HOMES = {
     "vllm.logprobs": "Logprob",
     "vllm.lora": "",
     "vllm.lora.request": "LoRARequest",
-    "vllm.outputs": "CompletionOutput RequestOutput",
+    "vllm.outputs": f"CompletionOutput RequestOutput {_POOLING_OUTPUTS}",
+    "vllm.pooling_params": "PoolingParams",
     "vllm.sampling_params": "BeamSearchParams GuidedDecodingParams RequestOutputKind "
     "SamplingParams StructuredOutputsParams",
     "vllm.sequence": "Logprob",

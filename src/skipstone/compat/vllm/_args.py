@@ -3,9 +3,9 @@
 import argparse
 import json
 import logging
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 from skipstone.checkpoint.hub.names import at_revision
 from skipstone.compat.file_formats import FILE_FORMATS
@@ -13,10 +13,17 @@ from skipstone.compat.speculative_config import from_speculative_config
 from skipstone.compat.tokenizer import check_tokenizer
 from skipstone.compat.vllm._refusals import StrictFields
 from skipstone.errors import ConfigError
-from skipstone.load_options import CHECKPOINT_QUANTIZATIONS, BackendName, Device
+from skipstone.load_options import (
+    CHECKPOINT_QUANTIZATIONS,
+    BackendName,
+    Device,
+    LoadOptions,
+    TaskOption,
+)
 from skipstone.loaded import LoadedModel, load_model
+from skipstone.pooling.choice import PoolerChoice
 from skipstone.progress import terminal_progress
-from skipstone.types import Quantization
+from skipstone.types import KVCacheDtype, Quantization
 
 logger = logging.getLogger("skipstone.compat.vllm")
 
@@ -37,10 +44,20 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "skip_tokenizer_init": (False,),
     **FILE_FORMATS,
     "kv_cache_dtype": ("auto", "int8"),
-    "task": ("generate", "auto"),
-    "runner": ("generate", "auto"),
+    "task": ("generate", "auto", "embed", "embedding", "score", "classify"),
+    "runner": ("generate", "auto", "pooling"),
+    "convert": ("auto", "none", "embed", "classify"),
     "cpu_offload_gb": (0,),
 }
+# By the value of `task`, `runner` or `convert`.
+_TASKS: dict[str, TaskOption] = {
+    "generate": "generate",
+    **dict.fromkeys(("embed", "embedding"), "embed"),
+    **dict.fromkeys(("score", "classify"), "score"),
+}
+# The keys of `hf_overrides` that make Qwen3-Reranker a classifier, or that allow `dimensions`.
+_RERANKER_OVERRIDES = {"architectures", "classifier_from_token", "is_original_qwen3_reranker"}
+_MATRYOSHKA_OVERRIDES = {"is_matryoshka", "matryoshka_dimensions"}
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 # How a flag is read, by its field's type. Any other is text.
 _FLAG_OPTIONS: dict[object, dict[str, Any]] = {
@@ -90,6 +107,8 @@ class EngineArgs(StrictFields):
     kv_cache_dtype: str = "auto"
     task: str = "auto"
     runner: str = "auto"
+    convert: str = "auto"
+    hf_overrides: dict[str, Any] | None = None
     cpu_offload_gb: float = 0
 
     # These permit, limit or turn off things that Skipstone never does.
@@ -130,7 +149,26 @@ class AsyncEngineArgs(EngineArgs):
 
 
 def load(args: EngineArgs) -> LoadedModel:
-    """Check the arguments and load the model. Programs set fields after construction."""
+    """The model, for generating text."""
+    options = load_options(args)
+    _warn_of_half_precision(args)
+    with terminal_progress() as progress:
+        return load_model(model_name(args), progress=progress, **vars(options))
+
+
+def choose_pooler(args: EngineArgs) -> PoolerChoice:
+    options = load_options(args)
+    with terminal_progress() as progress:
+        choice = PoolerChoice(model_name(args), options, progress)
+        if args.runner == "pooling" and choice.pooler is None:
+            choice = PoolerChoice(model_name(args), replace(options, task="embed"), progress)
+    if choice.pooler:
+        _warn_of_half_precision(args)
+    return choice
+
+
+def load_options(args: EngineArgs) -> LoadOptions:
+    """Check the arguments. Programs set fields after construction."""
     if not isinstance(args, EngineArgs):
         raise ConfigError(f"An engine is made from EngineArgs, not {type(args).__name__}.")
     for name, choices in _SUPPORTED_VALUES.items():
@@ -146,24 +184,21 @@ def load(args: EngineArgs) -> LoadedModel:
     speculate = "auto"
     if args.speculative_config is not None:
         speculate = from_speculative_config(args.speculative_config, "`speculative_config`")
-    quantization = _quantization(args)
-    with terminal_progress() as progress:
-        return load_model(
-            model_name(args),
-            backend=args.backend,
-            device=args.device,
-            trust_remote_code=args.trust_remote_code,
-            quantization=quantization,
-            # vLLM's -1 asks for as much as fits.
-            max_model_len=None if args.max_model_len == -1 else args.max_model_len,
-            kv_cache_bytes=args.kv_cache_memory_bytes,
-            kv_cache_dtype=args.kv_cache_dtype,
-            max_num_seqs=args.max_num_seqs,
-            max_num_batched_tokens=args.max_num_batched_tokens,
-            prefix_cache=args.enable_prefix_caching is not False,
-            speculate=speculate,
-            progress=progress,
-        )
+    return LoadOptions(
+        task=_task(args),
+        backend=args.backend,
+        device=args.device,
+        trust_remote_code=args.trust_remote_code,
+        quantization=_quantization(args),
+        # vLLM's -1 asks for as much as fits.
+        max_model_len=None if args.max_model_len == -1 else args.max_model_len,
+        kv_cache_bytes=args.kv_cache_memory_bytes,
+        kv_cache_dtype=cast(KVCacheDtype, args.kv_cache_dtype),
+        max_num_seqs=args.max_num_seqs,
+        max_num_batched_tokens=args.max_num_batched_tokens,
+        prefix_cache=args.enable_prefix_caching is not False,
+        speculate=speculate,
+    )
 
 
 def model_name(args: EngineArgs) -> str | Path:
@@ -178,11 +213,34 @@ def _quantization(args: EngineArgs) -> Quantization | None:
             f'Skipstone cannot honour `dtype={args.dtype!r}`. Use "auto", or "float32" for the '
             "checkpoint's own precision."
         )
+    asked = None if args.quantization in CHECKPOINT_QUANTIZATIONS else args.quantization
+    return asked or ("none" if dtype in _FULL else None)
+
+
+def _warn_of_half_precision(args: EngineArgs) -> None:
+    dtype = str(args.dtype).removeprefix("torch.")
     if args.quantization is None and dtype in _HALF and args.backend != "torch":
         logger.warning(
             'dtype="%s" is served in Skipstone\'s default format, q8, with 8-bit weights, unless '
             'the model is quantized already. For its own precision, pass quantization="none".',
             dtype,
         )
-    asked = None if args.quantization in CHECKPOINT_QUANTIZATIONS else args.quantization
-    return asked or ("none" if dtype in _FULL else None)
+
+
+def _task(args: EngineArgs) -> TaskOption:
+    overrides = args.hf_overrides or {}
+    reranks = isinstance(overrides, dict) and overrides.get("classifier_from_token") == [
+        "no",
+        "yes",
+    ]
+    allowed = _MATRYOSHKA_OVERRIDES | (_RERANKER_OVERRIDES if reranks else set())
+    if not isinstance(overrides, dict) or not overrides.keys() <= allowed:
+        raise ConfigError(
+            f"Skipstone cannot honour `hf_overrides={overrides!r:.200}`. Leave it out, or edit a "
+            "copy of the model's config.json."
+        )
+    asked = {_TASKS[value] for value in (args.task, args.runner, args.convert) if value in _TASKS}
+    asked |= {_TASKS["score"]} if reranks else set()
+    if len(asked) > 1 or (args.runner == "pooling" and "generate" in asked):
+        raise ConfigError("`task`, `runner` and `convert` ask for different things. Give one.")
+    return asked.pop() if asked else "auto"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
+from pathlib import Path
 from typing import Any, Self, cast
 
 import tokenizers
@@ -18,8 +19,8 @@ from skipstone.compat.vllm._outputs import OutputCollector
 from skipstone.compat.vllm._params import SamplingParams, translate
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import ConfigError, RequestError
-from skipstone.loaded import LoadedModel
 from skipstone.text.added_tokens import named_tokens
+from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Request
 
 # How many tokens a choice may get ahead of its reader, who may have left for good.
@@ -68,17 +69,9 @@ class EngineBase:
 
     @cached_property
     def _hf_tokenizer(self) -> Any:
-        try:
-            from transformers import AutoTokenizer
-        except ImportError as error:
-            raise ConfigError(
-                "The tokenizer that vLLM gives is transformers'. Run `pip install transformers`."
-            ) from error
-        folder = resolve_model(self._name)
-        # Otherwise transformers would need the model's own code, or another package.
-        if "auto_map" in self._model.tokenizer.config or not (folder / TOKENIZER).exists():
-            return _for_transformers(self._model)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model = self._model
+        template = model.template.source if model.template else None
+        return transformers_tokenizer(resolve_model(self._name), model.tokenizer, template)
 
     def _default_params(self) -> SamplingParams:
         defaults = asdict(self._model.defaults) if self._use_model_defaults else {}
@@ -130,16 +123,29 @@ class EngineBase:
         return ids[-(self._model.max_model_len - 1 if keep == -1 else keep) :]
 
 
-def _for_transformers(model: LoadedModel) -> Any:
+def transformers_tokenizer(folder: Path, ours: Tokenizer, template: str | None = None) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise ConfigError(
+            "The tokenizer that vLLM gives is transformers'. Run `pip install transformers`."
+        ) from error
+    # Otherwise transformers would need the model's own code, or another package.
+    if "auto_map" in ours.config or not (folder / TOKENIZER).exists():
+        return _for_transformers(ours, template)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _for_transformers(ours: Tokenizer, template: str | None) -> Any:
     """The tokenizer that the engine uses, with transformers' methods."""
     import transformers
 
-    ours, wrapper = model.tokenizer, cast(Any, transformers).PreTrainedTokenizerFast
+    wrapper = cast(Any, transformers).PreTrainedTokenizerFast
     named = named_tokens(ours.config)
     settings = {key: ours.config[key] for key in _TOKENIZER_SETTINGS if key in ours.config}
     return wrapper(
         tokenizer_object=tokenizers.Tokenizer.from_str(ours.to_json()),
-        chat_template=model.template and model.template.source,
+        chat_template=template,
         **{role: named[role] for role in wrapper.SPECIAL_TOKENS_ATTRIBUTES if role in named},
         **settings,
     )

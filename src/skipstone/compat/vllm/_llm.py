@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from numbers import Integral
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any, TypeAlias
 
 from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.settings import ChatSettings
-from skipstone.compat.vllm._args import EngineArgs
+from skipstone.checkpoint.sentence.modules import transformer_folder
+from skipstone.compat.vllm._args import EngineArgs, choose_pooler
+from skipstone.compat.vllm._base import transformers_tokenizer
 from skipstone.compat.vllm._engines import LLMEngine
 from skipstone.compat.vllm._inputs import PromptType
 from skipstone.compat.vllm._lora import LoRARequest
@@ -21,13 +24,28 @@ from skipstone.compat.vllm._outputs import (
     RequestOutput,
 )
 from skipstone.compat.vllm._params import BeamSearchParams, SamplingParams
+from skipstone.compat.vllm._pooling import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    embed_all,
+    score_all,
+    text_of,
+)
 from skipstone.compat.vllm._refusals import refuse_options
 from skipstone.engine.params import MAX_LOGPROBS
 from skipstone.errors import RequestError
+from skipstone.loaded import LoadedModel
+from skipstone.pooling.arguments import pair_up
 from skipstone.progress import terminal_progress
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Pooling: TypeAlias = PoolingParams | Sequence[PoolingParams] | None
 Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
@@ -35,11 +53,25 @@ class LLM:
     """Takes the fields of `EngineArgs`. Each method gives its outputs in the order of its input."""
 
     def __init__(self, model: str | Path, **engine_args: Any) -> None:
-        self.llm_engine = LLMEngine(EngineArgs(model, **engine_args))
-        self._model = self.llm_engine._model
+        self._args = EngineArgs(model, **engine_args)
+        self._pooling = choose_pooler(self._args)
         self._request_ids = count()
+        if self._pooling.pooler is None:
+            self.llm_engine = LLMEngine(self._args)
+
+    @cached_property
+    def llm_engine(self) -> LLMEngine:
+        """A decoder that pools gets one when it is first asked to generate."""
+        self._pooling.require_generation()
+        return LLMEngine(self._args)
+
+    @property
+    def _model(self) -> LoadedModel:
+        return self.llm_engine._model
 
     def get_tokenizer(self) -> Any:
+        if pooler := self._pooling.pooler:
+            return transformers_tokenizer(transformer_folder(pooler.folder), pooler.tokenizer)
         return self.llm_engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -127,6 +159,66 @@ class LLM:
         )
         outputs = self._run(_as_list(prompts), search, None, lora_request, use_tqdm)
         return [BeamSearchOutput([self._beam(out, b) for b in out.outputs]) for out in outputs]
+
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        pooling_params: Pooling = None,
+        **options: Any,
+    ) -> list[EmbeddingRequestOutput]:
+        """It takes the options of `encode`."""
+        outputs = self.encode(prompts, pooling_params, **options)
+        vectors = (EmbeddingOutput(each.outputs.data.tolist()) for each in outputs)
+        return [
+            EmbeddingRequestOutput(each.request_id, vector, each.prompt_token_ids)
+            for each, vector in zip(outputs, vectors, strict=True)
+        ]
+
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: Pooling = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        refuse_options(unsupported)
+        pooler, texts = self._pooling.require_pooler(), list(map(text_of, _as_list(prompts)))
+        each_params = _broadcast("pooling_params", pooling_params, len(texts))
+        for task in (pooling_task, *(getattr(params, "task", None) for params in each_params)):
+            if task not in (None, "embed"):
+                raise RequestError(
+                    f'Skipstone has no pooling task {task!r:.40}. Use "embed".', "pooling_task"
+                )
+        cut = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
+        return [
+            PoolingRequestOutput(str(next(self._request_ids)), PoolingOutput(vector), ids)
+            for vector, ids in embed_all(pooler, texts, each_params, cut)
+        ]
+
+    def score(
+        self,
+        data_1: PromptType | Sequence[PromptType],
+        data_2: PromptType | Sequence[PromptType],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> list[ScoringRequestOutput]:
+        refuse_options(unsupported)
+        pairs = pair_up(*(list(map(text_of, _as_list(data))) for data in (data_1, data_2)))
+        cut = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
+        return [
+            ScoringRequestOutput(str(next(self._request_ids)), ScoringOutput(score), ids)
+            for score, ids in score_all(self._pooling.require_pooler(), pairs, pooling_params, cut)
+        ]
 
     def _beam(self, output: RequestOutput, beam: CompletionOutput) -> BeamSearchSequence:
         tokens = output.prompt_token_ids + beam.token_ids

@@ -1,0 +1,70 @@
+"""An encoder with its pooling head or classifier, as one graph on the core."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import skipstone._core as _core
+from skipstone.backends.cpu.encoder import load_encoder
+from skipstone.backends.protocol import Floats
+from skipstone.backends.text_batches import text_batch, text_samples
+from skipstone.checkpoint.config import Config
+from skipstone.checkpoint.reader import Checkpoint
+from skipstone.checkpoint.sentence.pipeline import Pipeline
+from skipstone.errors import ConfigError, ModelError
+from skipstone.load_options import LoadOptions
+from skipstone.models.encoders.architectures import build_text_encoder
+from skipstone.pooling.base import TokenizedText
+from skipstone.pooling.head import PoolingHead
+from skipstone.text.tokenizer import Tokenizer
+from skipstone.types import Progress
+
+
+class EncoderNetwork:
+    def __init__(
+        self,
+        runtime: _core.Runtime,
+        checkpoint: Checkpoint,
+        pipeline: Pipeline,
+        tokenizer: Tokenizer,
+        options: LoadOptions,
+        length: int | None,
+        progress: Progress,
+    ) -> None:
+        """`length` is what the model's files ask for."""
+        self._model = model = build_text_encoder(checkpoint.config)
+        if options.max_model_len and options.max_model_len > model.context:
+            raise ConfigError(
+                f"max_model_len is {options.max_model_len:,}, but this model was made for at most "
+                f"{model.context:,} tokens. Lower it, or leave it out."
+            )
+        if pipeline.pooling:
+            head = PoolingHead(model.hidden, model.width, pipeline.stages)
+        elif model.logits and not pipeline.stages:
+            head = PoolingHead(model.logits, model.num_labels, ())
+        else:
+            raise ModelError(
+                f"{checkpoint.name} has no classifier that scores a pair. Leave `task` out: an "
+                "embedding model scores a pair by the cosine of its two vectors."
+            )
+        self._encoder = encoder = load_encoder(
+            runtime,
+            checkpoint.tensors,
+            head.value,
+            options.quantization,
+            partial(text_samples, model, tokenizer),
+            progress,
+            arrays=head.arrays,
+        )
+        self.vocab_size = Config(checkpoint.config).size("vocab_size", tokenizer.vocab_size)
+        self.max_model_len = options.max_model_len or min(length or model.context, model.context)
+        self.width, self.normalizes = head.width, head.normalizes
+        self.quantization, self.weight_bytes = encoder.quantization, encoder.weight_bytes
+        self.multiply_adds = encoder.multiply_adds
+
+    def run(self, texts: Sequence[TokenizedText]) -> Floats:
+        ids, types = [text.token_ids for text in texts], [text.token_types for text in texts]
+        pool_from = [text.pool_from for text in texts]
+        return self._encoder.run(text_batch(self._model, ids, types, pool_from))
+
+    def close(self) -> None:
+        self._encoder.close()
