@@ -1,5 +1,6 @@
 """A model that is ready for requests. `LLM` and the server are both built on it."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -20,7 +21,7 @@ from skipstone.engine.host.stream import Stream, StreamDispatcher
 from skipstone.engine.host.thread import EngineThread
 from skipstone.engine.params import GenerationDefaults, check_request
 from skipstone.engine.scheduler import SchedulerLimits
-from skipstone.errors import ConfigError, RequestError
+from skipstone.errors import ConfigError, ModelError, RequestError
 from skipstone.images.processor import ImageProcessor
 from skipstone.images.reader import ImageReader
 from skipstone.load_options import LoadOptions
@@ -103,7 +104,8 @@ class LoadedModel:
             size * stats.pages_used, size * windows.pages_used
         )
         cached = kv_bytes(size * stats.pages_cached, size * windows.pages_cached)
-        return active + stats.state_bytes_used, cached + stats.state_bytes_cached
+        cached += stats.state_bytes_cached + stats.image_bytes_cached
+        return active + stats.state_bytes_used, cached
 
     def check(self, request: Request) -> Request:
         """Raise the RequestError that `submit` would, or give the request as it would run.
@@ -179,7 +181,6 @@ def load_model(
     from skipstone.backends import registry
     from skipstone.backends.forecast import fetch_model
     from skipstone.checkpoint.reader import Checkpoint
-    from skipstone.images.processors import load_processor
     from skipstone.speculate.loading import check_vocabulary, find_drafter
     from skipstone.speculate.speculator import Speculator
 
@@ -201,8 +202,11 @@ def load_model(
     tokenizer = Tokenizer.load(folder)
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)  # Only to check it.
-    no_images_reason = _why_no_images(options, registry.BACKENDS[choice.backend])
-    processor = None if no_images_reason else load_processor(folder, options.max_image_tokens)
+    processor, no_images_reason = _find_processor(
+        folder, options, registry.BACKENDS[choice.backend]
+    )
+    if no_images_reason != _NO_TOWER:  # No image could reach the tower, so it is not loaded.
+        options = replace(options, language_model_only=True)
     if drafter:
         check_vocabulary(drafter, tokenizer)
     backend = registry.load_backend(choice, checkpoint, options, drafter, progress)
@@ -221,21 +225,29 @@ def load_model(
         folder=folder,
         cores=cores,
         image_processor=processor if backend.vision else None,
-        no_images_reason=no_images_reason or _NO_TOWER,
+        no_images_reason=no_images_reason,
         options=options,
     )
 
 
-def _why_no_images(options: LoadOptions, backend: "BackendSpec") -> str:
-    """The reason to refuse images whatever the checkpoint holds, if there is one."""
+def _find_processor(
+    folder: Path, options: LoadOptions, backend: "BackendSpec"
+) -> tuple[ImageProcessor | None, str]:
+    """The model's image processor, and what to tell a client if the model then reads no images."""
+    from skipstone.images.processors import load_processor
+
     if options.language_model_only:
-        return (
+        return None, (
             "Images are turned off for this model. Send it text alone, or load it without "
             "`language_model_only` (--language-model-only)."
         )
     if not backend.reads_images:
-        return (
+        return None, (
             f"The model runs on the {backend.title} back end, which reads no images. Send it text "
             "alone, or use SmolVLM, Gemma 3 or Qwen3.5 on the native one."
         )
-    return ""
+    try:
+        return load_processor(folder, options.max_image_tokens), _NO_TOWER
+    except ModelError as error:  # Its language model still serves.
+        logging.getLogger("skipstone").warning("The model will not see images. %s", error)
+        return None, "The model's image settings are invalid, as its log says. Send it text alone."

@@ -128,6 +128,7 @@ class Engine:
             **vars(self.backend.state.stats()),
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
+            image_bytes_cached=vision.cache.used_bytes if (vision := self.backend.vision) else 0,
         )
 
     def plan(self, short: bool = False) -> Batch:
