@@ -180,6 +180,10 @@ COMMANDS = {
     "--max-tokens --json-schema --regex --choice --grammar --hidden-states-dir "
     "--hidden-states-layers --chat-template --default-chat-template-kwargs --chat-template-kwargs "
     "--reasoning=auto{on,off,auto} --tool-call-parser --reasoning-parser",
+    "embed": "MODEL INPUT OUTPUT --field --id-field --truncate --skip-bad-rows --prompt "
+    "--prompt-name --dimensions --normalize --no-normalize --threads --max-model-len "
+    "--quantization{q4,q6,q8,none,awq,awq_marlin,gptq,gptq_marlin,compressed-tensors,gguf,fp8,"
+    "fbgemm_fp8,modelopt,modelopt_fp4,mxfp4} --task=auto{auto,generate,embed,score}",
     "train": "MODEL --out --prompts --field --regenerate --states --layers --max-tokens=384 "
     "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
     "--quantization{q4,q6,q8,none} --measure=True --no-measure=True",

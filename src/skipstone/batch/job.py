@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from skipstone.chat.settings import ChatSettings
 from skipstone.checkpoint.derived import read_marker
+from skipstone.checkpoint.sentence.modules import read_modules
 from skipstone.errors import ModelError
 
 # Raise it when a key of a row or of the journal's header is removed or changes its meaning.
@@ -20,11 +21,11 @@ _MODEL_FILES = re.compile(
     r".*\.(safetensors|gguf|bin)|chat_template\..*|(generation_|tokenizer_)?config\.json"
     r"|tokenizer\.(json|model)"
 )
-# sentence-transformers saves each module in a numbered folder, such as 1_Pooling.
-_POOLING_FILES = (
-    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
-    *("vocab.*", "merges.txt", "*.bpe.model", "[0-9]*_*/*"),
+_POOLING_FILES = re.compile(
+    rf"{_MODEL_FILES.pattern}|(modules|config_sentence_transformers|sentence_.*_config)\.json"
 )
+# These are read only where there is no tokenizer.json, and other programs download them anyway.
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +73,13 @@ def hash_model(folder: Path, *, pooling: bool = False) -> str:
     """
     total = hashlib.sha256()
     try:
-        files = [file for file in sorted(folder.iterdir()) if _MODEL_FILES.fullmatch(file.name)]
+        folders, names = [folder], _POOLING_FILES if pooling else _MODEL_FILES
         if pooling:
-            files += [file for pattern in _POOLING_FILES for file in sorted(folder.glob(pattern))]
+            folders += [folder / module.path for module in read_modules(folder) if module.path]
+        listed = (file for each in folders for file in sorted(each.glob("*")))
+        files = [file for file in listed if names.fullmatch(file.name)]
+        if pooling and "tokenizer.json" not in (file.name for file in files):
+            files += [each / name for each in folders for name in _VOCABULARIES]
         marker = read_marker(folder)  # A derived folder's weights are elsewhere.
         for file in filter(Path.is_file, [*files, *(marker.inputs if marker else ())]):
             with file.open("rb") as stream:

@@ -18,6 +18,7 @@ from skipstone.types import KVCacheDtype, Quantization, SamplingParams
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
+    from skipstone.pooling.worker import LoadedPooler
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_HELP = (
@@ -84,6 +85,18 @@ def add_threads_argument(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def add_quantization_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--quantization",
+        action=_StoreQuantization,
+        type=lambda name: "q8" if name == "bnb-8bit" else name,  # transformers' name for 8 bits.
+        choices=(*get_args(Quantization), *CHECKPOINT_QUANTIZATIONS),
+        metavar="{" + ",".join(get_args(Quantization)) + "}",
+        help="about how many bits a weight takes, or none for the checkpoint's own precision "
+        "(default: q8, or a quantized model's own format; none on PyTorch)",
+    )
+
+
 def add_task_argument(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--task",
@@ -128,15 +141,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
     add_backend_arguments(group)
     add_threads_argument(group)
-    group.add_argument(
-        "--quantization",
-        action=_StoreQuantization,
-        type=lambda name: "q8" if name == "bnb-8bit" else name,  # transformers' name for 8 bits.
-        choices=(*get_args(Quantization), *CHECKPOINT_QUANTIZATIONS),
-        metavar="{" + ",".join(get_args(Quantization)) + "}",
-        help="about how many bits a weight takes, or none for the checkpoint's own precision "
-        "(default: q8, or a quantized model's own format; none on PyTorch)",
-    )
+    add_quantization_argument(group)
     group.add_argument(
         "--max-model-len",
         type=_context_length,
@@ -208,6 +213,16 @@ def load_model_from(args: argparse.Namespace) -> "LoadedModel":
     name = DEFAULT_MODEL if args.model is None else args.model
     with terminal_progress() as progress:
         return load_model(name, progress=progress, **engine_options(args))
+
+
+def load_pooler_from(args: argparse.Namespace) -> "LoadedPooler":
+    from skipstone.pooling.loading import load_pooler
+    from skipstone.pooling.worker import LoadedPooler
+    from skipstone.progress import terminal_progress
+
+    with terminal_progress() as progress:
+        pooler = load_pooler(args.model, LoadOptions(**engine_options(args)), progress=progress)
+    return LoadedPooler(args.model, pooler)
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
