@@ -22,10 +22,12 @@ from skipstone import LLM
 from skipstone.cluster.session import private_environment
 from skipstone.loaded import load_model
 from skipstone.protocols.openai.chunks import ChunkSum
+from tests.backends.cpu.test_image_loading import chat_about
 from tests.batch.jobs import command, kill_after, mixed_records, write_lines
 from tests.peers.programs import run_server
 from tests.server.harness import CHAT, COMPLETIONS, serving, user
 from tests.tiny import write_tiny_model
+from tests.tiny_vision import picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -189,6 +191,19 @@ class TestTwoReplicas:
         print(f"{lost} of {len(running)} streams went on with another replica.")
         assert lost
         wait_for(lambda: len({*cluster.workers("ServeReplica")} - {victim}) == 2)
+
+
+def test_a_repeated_image_goes_to_the_replica_that_encoded_it(cluster, vision_model, tmp_path):
+    model, unexported = vision_model("qwen3_5"), {"export_hidden_states": False}
+    bodies = [chat_about(picture(60, 40, seed)) for seed in (0, 1, 1, 0)]
+    with serving(load_model(model, threads=1)) as server:
+        expected = [server.http.post(CHAT, json=body).json()["choices"] for body in bodies]
+    with launched(cluster, model, tmp_path, "2") as client:
+        for body, choices in zip(bodies, expected, strict=True):
+            reply = client.post(CHAT, json=body | {"kv_transfer_params": unexported})
+            assert reply.json()["choices"] == choices
+        wait_for(lambda: re.search(r"tiles_reused_total\S* 2", client.get("/metrics").text))
+        assert metric(client, "skipstone:image_tiles_encoded") == 2
 
 
 def test_a_range_of_replicas_grows_under_load(cluster, model, tmp_path):
