@@ -41,7 +41,7 @@ CONSTRUCTORS = {
     "quantization=None, threads=None, max_model_len=None, kv_cache_bytes=None, "
     "kv_cache_tokens=None, kv_cache_dtype='auto', "
     "prefix_cache=True, prefix_cache_dir=None, prefix_cache_dir_size=None, "
-    "speculate='auto', progress=True)",
+    "speculate='auto', language_model_only=False, progress=True)",
     "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
@@ -188,7 +188,7 @@ COMMANDS = {
     "--temperature --minutes=60 --epochs=12 --disk-budget=10000000000 --init --device --threads "
     "--quantization{q4,q6,q8,none} --measure=True --no-measure=True",
     "quantize": "MODEL OUTPUT --quantization=q4{q4,q6,q8} --text --threads",
-    "pull": f"MODEL --dry-run --force {BACKEND_FLAGS} --max-model-len "
+    "pull": f"MODEL --dry-run --force --language-model-only {BACKEND_FLAGS} --max-model-len "
     "--quantization{q4,q6,q8,none} --task=auto{auto,generate,embed,score}",
     "list": "--json",
     "rm": "MODEL --dry-run",

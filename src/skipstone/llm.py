@@ -76,6 +76,7 @@ class LLM:
         prefix_cache_dir: str | Path | None = None,
         prefix_cache_dir_size: int | None = None,
         speculate: str | Path = "auto",
+        language_model_only: bool = False,
         progress: bool | Progress = True,
     ) -> None:
         """Load `model`, a Hub name or a folder.
@@ -86,6 +87,7 @@ class LLM:
         `quantization` is by default q8 on the native back end; PyTorch has none.
         `prefix_cache_dir` keeps cached prompts on disk too, in `prefix_cache_dir_size` bytes.
         `speculate` is "auto", "off", or a drafter's Hub name or folder. It changes only the speed.
+        `language_model_only` leaves out a vision tower, so that the model reads no images.
         `progress` shows downloading and packing: on the terminal, not at all, or to a function.
         """
         if not (isinstance(progress, bool) or callable(progress)):
@@ -105,6 +107,7 @@ class LLM:
             prefix_cache_dir=prefix_cache_dir,
             prefix_cache_dir_size=prefix_cache_dir_size,
             speculate=speculate,
+            language_model_only=language_model_only,
         )
         self._load_generator = partial(load_model, model, **vars(options))
         self._generator: LoadedModel | None = None

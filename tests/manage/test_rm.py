@@ -31,6 +31,17 @@ def root():
     return hub_cache() / "models--owner--tiny"
 
 
+def test_a_vision_tower_is_listed_and_removed_with_its_model(
+    cli, listed, tmp_path, hub, vision_model
+):
+    hub.hold(vision_model("idefics3"))
+    answer(REPO)
+    packed = [file.stat().st_size for file in (tmp_path / "packed").glob("*.safetensors")]
+    assert (len(packed), listed()[REPO]["packed_bytes"]) == (2, sum(packed))
+    assert cli("rm", REPO)[0] == 0
+    assert files_in(hub_cache(), tmp_path / "packed") == set()
+
+
 def test_a_download_and_its_packed_weights_go_after_a_dry_run(cli, listed, root, tmp_path, hub):
     hub.files["chat_template.jinja"] = b""
     answer(REPO)

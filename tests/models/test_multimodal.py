@@ -1,6 +1,7 @@
 """A vision-language checkpoint serves its language model."""
 
 import json
+import re
 import shutil
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
@@ -11,9 +12,11 @@ from safetensors.numpy import load_file, save_file
 from skipstone import LLM
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
+from skipstone.checkpoint.multimodal import is_vision_tensor
 from skipstone.checkpoint.reader import Checkpoint
 from tests.backends.cpu.harness import edit_config, native_logits, random_tokens
 from tests.checkpoint.mock_hub import REPO
+from tests.tiny_vision import FIRST_ADDED, picture
 
 TOKENS = random_tokens(40)
 
@@ -25,6 +28,16 @@ def folder(family_model, tmp_path):
 
 def logits(folder):
     return native_logits(folder, TOKENS, threads=1)
+
+
+def split_off_the_tower(folder):
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    shards = {n: f"{'images' if is_vision_tensor(n) else 'text'}.safetensors" for n in weights}
+    for shard in set(shards.values()):
+        save_file({n: w for n, w in weights.items() if shards[n] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return folder
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
@@ -53,13 +66,9 @@ def test_a_wrapper_may_untie_the_head(folder):
 
 
 def test_shards_that_only_read_images_are_downloaded_only_on_request(folder, hub):
-    before, weights = logits(folder), load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    shards = {n: f"{'text' if 'language' in n else 'images'}.safetensors" for n in weights}
-    for shard in set(shards.values()):
-        save_file({n: w for n, w in weights.items() if shards[n] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    """The model has no preprocessor's config, so its tower does not run."""
+    before = logits(folder)
+    hub.hold(split_off_the_tower(folder))
 
     downloaded = resolve_model(REPO)
     assert "images.safetensors" not in hub.downloads
@@ -68,6 +77,44 @@ def test_shards_that_only_read_images_are_downloaded_only_on_request(folder, hub
     assert resolve_model(REPO) == downloaded
     assert not hub.requests
     assert (resolve_model(REPO, with_vision=True) / "images.safetensors").is_file()
+
+
+@pytest.fixture
+def seeing_hub(vision_model, tmp_path, hub):
+    hub.hold(split_off_the_tower(shutil.copytree(vision_model("gemma3"), tmp_path / "seeing")))
+    return hub
+
+
+def sees_images(**options):
+    with LLM(REPO, threads=1, progress=False, **options) as llm:
+        reply = llm.chat([{"role": "user", "content": [picture(9, 9)]}], max_tokens=1)
+        return FIRST_ADDED in reply.prompt_token_ids
+
+
+def test_a_tower_that_runs_is_downloaded_and_is_in_the_forecast(seeing_hub, cli):
+    whole, text = (cli("pull", REPO, "--dry-run", *f)[1] for f in ([], ["--language-model-only"]))
+    for label in ("Download", "Packed"):
+        with_tower, without = (re.search(rf"{label} +([\d.]+)", each)[1] for each in (whole, text))
+        assert with_tower != without
+    assert sees_images()
+
+
+def test_a_model_that_was_downloaded_for_text_runs_offline_until_it_is_pulled(
+    seeing_hub, cli, caplog
+):
+    assert not sees_images(language_model_only=True)
+    assert "images.safetensors" not in seeing_hub.downloads
+    seeing_hub.requests.clear()
+    assert not sees_images()
+    assert not seeing_hub.requests
+    assert "run `skipstone pull`" in caplog.text
+    assert cli("pull", REPO)[0] == 0
+    assert sees_images()
+
+
+def test_a_repository_that_lacks_its_towers_shard_still_reads_text(seeing_hub):
+    del seeing_hub.files["images.safetensors"]
+    assert not sees_images()
 
 
 def test_end_tokens_come_from_the_wrapper_or_else_text_config(folder):

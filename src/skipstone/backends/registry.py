@@ -140,9 +140,11 @@ def seems_runnable(config: Mapping[str, Any], options: LoadOptions) -> bool:
     return any(spec.package().seems_runnable(config, options) for spec in usable)
 
 
-def loads_vision(options: LoadOptions) -> bool:
-    """Whether a multimodal model has to be downloaded with its vision encoder."""
-    return BACKENDS[_candidates(options)[0]].loads_vision_weights
+def loads_vision(options: LoadOptions) -> bool | None:
+    """What `resolve_model` takes as `with_vision`."""
+    if BACKENDS[_candidates(options)[0]].loads_vision_weights:
+        return True
+    return False if options.language_model_only else None
 
 
 def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstimate:

@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_backend_arguments(group)
     group.add_argument("--quantization", choices=get_args(Quantization), help="as for serve")
     group.add_argument("--max-model-len", type=token_count, metavar="N", help="as for serve")
+    group.add_argument("--language-model-only", action="store_true", help="as for serve")
 
 
 def run(args: argparse.Namespace) -> None:

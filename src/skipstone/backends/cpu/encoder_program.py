@@ -22,6 +22,16 @@ from skipstone.quantize.layout import Arrays
 from skipstone.quantize.lookup_table import QuantizedTable
 
 
+class SlicedRun:
+    """A batch that runs a slice of time at once, with other work on the same threads between."""
+
+    def __init__(self, run: _core.EncoderRun) -> None:
+        self._run = run
+
+    def advance(self, seconds: float) -> Floats | None:
+        return self._run.result() if self._run.advance(seconds) else None
+
+
 class CpuEncoder:
     """An `Encoder`. For calibration, `observers` see the inputs of the linear ops they name."""
 
@@ -45,9 +55,12 @@ class CpuEncoder:
 
     def run(self, batch: EncoderBatch) -> Floats:
         assert self._program, "the encoder is closed"
-        floats = [batch.inputs[name] for name in self._floats]
-        integers = [batch.inputs[name] for name in self._integers]
-        return self._program.run(batch.lengths, floats, integers, batch.pool_from or ())
+        return self._program.run(batch.lengths, *self._inputs(batch), batch.pool_from or ())
+
+    def start(self, batch: EncoderBatch) -> SlicedRun:
+        assert self._program, "the encoder is closed"
+        run = self._program.start(batch.lengths, *self._inputs(batch), batch.pool_from or ())
+        return SlicedRun(run)
 
     def digest(self) -> str:
         """Of its packed weights, which must be those of a file."""
@@ -56,6 +69,10 @@ class CpuEncoder:
 
     def close(self) -> None:
         self._program = self._file = None
+
+    def _inputs(self, batch: EncoderBatch) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+        inputs = batch.inputs
+        return [inputs[name] for name in self._floats], [inputs[name] for name in self._integers]
 
     def _compile(
         self,

@@ -9,22 +9,14 @@ import numpy as np
 
 import skipstone._core as _core
 from skipstone.backends.cpu.encoder import CpuEncoder, encoder_bytes, load_encoder
-from skipstone.backends.encoder import EncoderBatch
 from skipstone.backends.patches import Patcher
-from skipstone.backends.protocol import Floats, TileEncoding
+from skipstone.backends.protocol import TileEncoding
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.tower import TowerFiles
 from skipstone.checkpoint.tower_reader import find_tower, open_tower
+from skipstone.models.vision.blocks import Tower
 from skipstone.models.vision.towers import build_tower
 from skipstone.types import ImageTile, Progress
-
-
-class _Encoding:
-    def __init__(self, encoder: CpuEncoder, batch: EncoderBatch) -> None:
-        self._encoder, self._batch = encoder, batch
-
-    def advance(self, seconds: float) -> Floats | None:
-        return self._encoder.run(self._batch)
 
 
 class CpuTower:
@@ -38,7 +30,7 @@ class CpuTower:
 
     def start(self, tile: ImageTile) -> TileEncoding:
         pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
-        return _Encoding(self._encoder, self._patcher.batch(pixels))
+        return self._encoder.start(self._patcher.batch(pixels))
 
     def close(self) -> None:
         self._encoder.close()
@@ -64,6 +56,7 @@ def load_tower(
         lambda stage, done, total: progress(f"{stage} the vision tower", done, total),
         part="vision",
         arrays={"levels": patcher.levels},  # Calibration sees them, so they are in the cache's key.
+        keep_float=_keep_float(tower),
     )
     return CpuTower(encoder, patcher)
 
@@ -74,7 +67,13 @@ def tower_bytes(checkpoint: Checkpoint, quantization: str | None) -> int:
         return 0
     tower = build_tower(files)
     files.require_all(tower.tensors())
-    return encoder_bytes(files.tensors, tower.output, _tower_format(quantization))
+    kind = _tower_format(quantization)
+    return encoder_bytes(files.tensors, tower.output, kind, keep_float=_keep_float(tower))
+
+
+def _keep_float(tower: Tower) -> list[str]:
+    """Rounding pixels again loses faint detail, and their layer is under 1% of the work."""
+    return [tower.patch_embedding.name]
 
 
 def _tower_format(quantization: str | None) -> Literal["q8", "none"]:

@@ -29,7 +29,7 @@ def download_model(
     repository: Repository,
     progress: Progress | None,
     vet: Callable[[PendingModel], object] | None,
-    with_vision: bool,
+    with_vision: bool | None,
 ) -> Path:
     """Fetch whatever the cache lacks, and return the snapshot's folder or the GGUF file in it."""
     name = repository.name

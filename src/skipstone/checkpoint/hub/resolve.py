@@ -36,7 +36,7 @@ def resolve_model(
     name_or_path: Name,
     progress: Progress | None = None,
     check: Callable[[dict[str, Any]], object] | None = None,
-    with_vision: bool = False,
+    with_vision: bool | None = None,
     *,
     vet: Callable[[PendingModel], object] | None = None,
 ) -> Path:
@@ -44,8 +44,10 @@ def resolve_model(
 
     A model that is complete in the cache is used without touching the network. Otherwise `check`
     sees its configuration, and `vet` its headers and sizes too. Either may raise, before any
-    weights are downloaded; and with a `check`, so does a model that cannot generate text. A
-    multimodal model's vision encoder is downloaded only `with_vision`.
+    weights are downloaded; and with a `check`, so does a model that cannot generate text.
+
+    `with_vision` says whether to download the shards that hold only a vision encoder. None takes
+    them if Skipstone runs that encoder, but is content with a cached model that lacks them.
     """
 
     def resolve(base: Name) -> Path:
@@ -85,7 +87,7 @@ def fetch(
     name_or_path: Name,
     progress: Progress | None = None,
     vet: Callable[[PendingModel], object] | None = None,
-    with_vision: bool = False,
+    with_vision: bool | None = None,
     *,
     update: bool = False,
 ) -> Path:
@@ -100,7 +102,7 @@ def fetch(
             f"{name} is no folder, and no Hub name, which is owner/name:LABEL. For a model in "
             f"Ollama's store, write {OLLAMA_PREFIX}{name}."
         )
-    if not update and (path := cache.find_cached(name, with_vision)):
+    if not update and (path := cache.find_cached(name, bool(with_vision))):
         return path
     # Importing the Hub's client takes longer than all the rest of a warm start.
     from skipstone.checkpoint.hub.download import download_model

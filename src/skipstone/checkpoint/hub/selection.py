@@ -17,6 +17,7 @@ from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import WEIGHTS, shard_names
 from skipstone.checkpoint.schemes.config import declared_quantization
 from skipstone.checkpoint.sentence import modules
+from skipstone.checkpoint.tower_reader import PROCESSOR_FILES, processor_files
 from skipstone.errors import ModelError
 
 
@@ -26,7 +27,7 @@ class Selection(NamedTuple):
 
 
 def select_files(
-    repository: Repository, with_vision: bool, vet: Callable[[PendingModel], object]
+    repository: Repository, with_vision: bool | None, vet: Callable[[PendingModel], object]
 ) -> Selection:
     """Raises if the model cannot be read, or if `vet` does. It leaves nothing in the cache."""
     if repository.name.label:
@@ -56,6 +57,11 @@ def select_files(
                     "tokens are only in the model's own code. Use GLM-4."
                 )
 
+        processor = [prefix + name for name in processor_files(config, present)]
+        for name in processor:  # With these, the forecast counts the vision tower.
+            stand_in.add(name)
+        if with_vision is None and not processor:
+            with_vision = False
         index, shards = _find_shards(repository, stand_in, prefix, forms, with_vision)
         manifest = [prefix + MANIFEST] if MANIFEST in present else []
         size, packed_bytes = _size(repository, shards), None
@@ -68,7 +74,7 @@ def select_files(
             if manifest or declared_quantization(config) is not None:
                 packed_bytes = size
         small = [prefix + name for name in (files.CONFIG, *tokenizer, *files.extra_files(present))]
-        paths = [*small, *module_files, *manifest, *index, *shards]
+        paths = [*small, *processor, *module_files, *manifest, *index, *shards]
         vet(_pending(repository, repository.name, paths, checkpoint, packed_bytes=packed_bytes))
     return Selection(paths)
 
@@ -92,14 +98,20 @@ def _find_modules(repository: Repository, stand_in: StandIn) -> tuple[list[str],
 
 
 def _find_shards(
-    repository: Repository, stand_in: StandIn, prefix: str, forms: list[str], with_vision: bool
+    repository: Repository,
+    stand_in: StandIn,
+    prefix: str,
+    forms: list[str],
+    with_vision: bool | None,
 ) -> tuple[list[str], list[str]]:
     """The index, if there is one, and the files of weights."""
     for form in forms:
         if not form.endswith(".index.json"):
             return [], [prefix + form]
         index = stand_in.add(prefix + form)
-        shards = [prefix + name for name in shard_names(index, with_vision)]
+        text, whole = ([prefix + name for name in shard_names(index, v)] for v in (False, True))
+        takes_tower = with_vision is None and repository.files.keys() >= set(whole)
+        shards = whole if with_vision or takes_tower else text
         if form != forms[-1] and repository.files.keys().isdisjoint(shards):
             index.unlink()  # It is left over from another form of the weights.
             continue
@@ -133,7 +145,13 @@ def _select_adapter(
     config = AdapterConfig(stand_in.add(ADAPTER_CONFIG))
     base = f"{config.base}@{config.revision}" if config.base and config.revision else config.base
     present = repository.files
-    paths = [ADAPTER_CONFIG, *files.tokenizer_files(present), *files.extra_files(present), weights]
+    small = [*files.tokenizer_files(present), *files.extra_files(present)]
+    paths = [
+        ADAPTER_CONFIG,
+        *small,
+        *(name for name in PROCESSOR_FILES if name in present),
+        weights,
+    ]
     vet(_pending(repository, repository.name, paths, base=base or None))
     return Selection(paths)
 
