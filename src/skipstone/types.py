@@ -122,10 +122,9 @@ class SamplingParams:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """The hidden states and logits that a request wants from its prefill."""
+    """The hidden states that a request wants from its prefill."""
 
     layers: tuple[int, ...] = ()  # The residual stream entering these, for every prompt token.
-    logits: bool = False  # The raw logits after the last prompt token.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,7 +85,7 @@ def test_each_row_of_hidden_states_comes_once():
     states = np.arange(12.0).reshape(6, 2)
 
     def run(*cuts):
-        return [ProbeRows({3: part}, None) for part in np.split(states, cuts)]
+        return [ProbeRows({3: part}) for part in np.split(states, cuts)]
 
     sent = through(1, run(3)[:1], run(2, 5))
     assert np.array_equal(np.concatenate([part.hidden[3] for part in sent]), states)

@@ -213,19 +213,18 @@ def test_drafts_save_passes_and_change_nothing(wrong_at, ending):
     assert len(driver.backend.passes) == 1 + -(-later_tokens // (wrong_at + 1))
 
 
-def test_a_probe_gets_every_row_and_the_raw_logits_even_on_a_cached_prompt():
+def test_a_probe_gets_every_row_even_on_a_cached_prompt():
     driver, prompt = Driver(max_rows=48), text(100)
     driver.run(prompt[:80], max_tokens=20)
     driver.add(text(9, seed=1), max_tokens=9)
-    probe = Probe(layers=(0, 2), logits=True)
+    probe = Probe(layers=(0, 2))
     request_id = driver.add(prompt, max_tokens=3, logit_bias={7: 50}, probe=probe)
     driver.finish()
-    logits, taps = one_pass(prompt, probe.layers)
+    _, taps = one_pass(prompt, probe.layers)
     parts = driver.probed[request_id]
     for layer in probe.layers:
         assert np.array_equal(np.concatenate([part.hidden[layer] for part in parts]), taps[layer])
-    assert [part.logits is None for part in parts] == [True, True, False]
-    assert np.array_equal(parts[-1].logits, logits[-1])
+    assert len(parts) == 3
 
 
 def test_many_different_prompts_leave_nothing_behind_but_a_bounded_cache():

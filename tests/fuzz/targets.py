@@ -1,4 +1,13 @@
-from tests.fuzz import adapters, folders, gguf_files, stores, texts, vocabularies, weights
+from tests.fuzz import (
+    adapters,
+    folders,
+    gguf_files,
+    sentence_files,
+    stores,
+    texts,
+    vocabularies,
+    weights,
+)
 
 TARGETS = {
     target.__name__: target
@@ -23,6 +32,7 @@ TARGETS = {
         gguf_files.gguf_bytes,
         gguf_files.gguf_settings,
         vocabularies.tokenizers,
+        sentence_files.sentence_modules,
         stores.ollama_manifests,
         stores.download_records,
     )

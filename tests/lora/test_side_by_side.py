@@ -156,15 +156,13 @@ def test_in_the_fused_decode_step_and_with_drafts(subject):
         assert all(done.usage.accepted_tokens for done in results) == bool(drafter)
 
 
-def test_hidden_states_and_raw_logits_are_the_adapters(subject):
-    probe = {"probe": Probe(layers=(2,), logits=True), "max_tokens": 1, "temperature": 0}
+def test_hidden_states_are_the_adapters(subject):
+    probe = {"probe": Probe(layers=(2,)), "max_tokens": 1, "temperature": 0}
     with subject.engine(threads=1) as driver:
         ids = [driver.add(SHARED, adapter=each, **probe) for each in subject.load(driver)]
         driver.finish()
     probed = [driver.probed[each][-1] for each in ids]
     assert len({rows.hidden[2].tobytes() for rows in probed}) == len(ids)
-    tokens = [driver.result(each).choices[0].token_ids[0] for each in ids]
-    assert [rows.logits.argmax() for rows in probed] == tokens
 
 
 def test_pages_are_shared_only_within_an_adapter_in_memory_and_on_disk(subject, tmp_path):

@@ -103,6 +103,7 @@ REFUSED = {
     r"index 1 has half of a surrogate pair, U\+D800": (["a", "b\ud800"], {}),
     "`prompt` has half of a surrogate": ("a", {"prompt": "\udc00"}),
     "`prompt` has 100000 characters": ("a", {"prompt": "a" * 100_000}),
+    "beside the 102 that the model adds": ("a", {"prompt": "a " * 100, "truncate": True}),
     "`prompt` must be text": ("a", {"prompt": 3}),
     "index 0 is neither.*from 0 to 210": ([[5, 211]], {}),
     "index 1 is neither": ([[5], [-1]], {}),

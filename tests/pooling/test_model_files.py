@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from skipstone import ModelError
+from skipstone import ModelError, RequestError, SkipstoneError
 from skipstone.checkpoint.hub import hub_cache, resolve_model
 from skipstone.checkpoint.tasks import model_task
 from tests.checkpoint.mock_hub import REPO
+from tests.checkpoint.stores import write_gguf
 from tests.tiny import write_tiny_model
 from tests.tiny_encoders import write_tiny_encoder
 from tests.tiny_pooling import (
@@ -111,6 +113,31 @@ def test_dense_weights_must_fit_and_a_reranker_has_one_label(tmp_path, load):
         load(write_tiny_encoder(tmp_path / "labels", labels=3))
     with pytest.raises(ModelError, match="no classifier that scores a pair"):
         load(write_embedder(tmp_path / "plain"), task="score")
+
+
+def test_damaged_weights_or_a_token_with_no_row_never_give_a_vector(tmp_path, load):
+    write_embedder(tmp_path, MEAN, dense(WIDTH, 8, "Identity"))
+    weights = load_file(file := tmp_path / "2_Dense" / "model.safetensors")
+    save_file({name: np.full_like(each, 3e38) for name, each in weights.items()}, file)
+    change_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={211: {"content": "<x>"}})
+    with pytest.raises(SkipstoneError, match="not a number"):
+        load(tmp_path).embed("a")
+    with pytest.raises(RequestError, match="index 1 has the token ' <x>'"):
+        load(tmp_path).embed(["a", "a <x>"])
+
+
+def test_an_embedder_in_gguf_is_refused(tmp_path, load):
+    for architecture, task in (("bert", "auto"), ("gemma-embedding", "auto"), ("llama", "embed")):
+        (file,) = write_gguf(tmp_path / f"{architecture}.gguf", architecture=architecture)
+        with pytest.raises(ModelError, match=r"not read from.*Name its safetensors checkpoint"):
+            load(file, task=task)
+
+
+def test_a_quantized_copy_of_a_decoder_is_still_an_embedder(tmp_path, cli, load):
+    source = write_decoder_embedder(tmp_path / "source", model=PROMPTS)
+    assert cli("quantize", str(source), str(tmp_path / "q8"), "--quantization", "q8")[0] == 0
+    copy = load(tmp_path / "q8", quantization=None).embed("apple", prompt_name="query")
+    assert copy @ load(source).embed("apple", prompt_name="query") > 0.99
 
 
 @pytest.mark.parametrize("inside", ["", "0_Transformer"])

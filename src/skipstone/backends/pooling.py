@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from skipstone.backends.memory import WORKING_BYTES, MemoryEstimate
+from skipstone.checkpoint.gguf.config import is_gguf
 from skipstone.checkpoint.kinds import is_bidirectional
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.reader import Checkpoint
@@ -72,6 +73,11 @@ def _checked_pipeline(checkpoint: Checkpoint, task: Task, options: LoadOptions) 
         raise ConfigError(
             f"{name} would {task} texts, which only the native back end does, on the CPU. Leave "
             "out `backend` and `device`."
+        )
+    if task == "embed" and is_gguf(config):
+        raise ModelError(
+            f"{name} is a GGUF file, and embedders are not read from those. Name its safetensors "
+            "checkpoint, whose files say how it pools and which prompts it has."
         )
     pipeline = read_pipeline(checkpoint.root, config, task)
     if not is_decoder(config):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from skipstone.checkpoint.multimodal import is_multimodal
 from skipstone.checkpoint.peft.adapter import EMBEDDING
 from skipstone.checkpoint.peft.files import AdapterFiles
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.checkpoint.sentence import modules
+from skipstone.checkpoint.sentence.modules import module_files
 from skipstone.errors import ModelError
 
 _VERSION = 1
@@ -52,17 +51,7 @@ def _choose_files(base: Path, adapter: Path) -> dict[str, Path]:
         inherited = {name: file for name, file in inherited.items() if _TEMPLATE_KEY not in name}
     present = inherited | own
     names = (*files.tokenizer_files(present), *files.extra_files(present))
-    return {name: present[name] for name in names} | _module_files(base)
-
-
-def _module_files(base: Path) -> dict[str, Path]:
-    """A decoder that is an embedder or a reranker stays one."""
-    listed = []
-    with suppress(ModelError):
-        listed = modules.read_modules(base)
-    present = [path.relative_to(base).as_posix() for path in (*base.glob("*"), *base.glob("*/*"))]
-    names = (*modules.settings_files(listed, present), *modules.weight_files(listed, present))
-    return {name: base / name for name in names}
+    return {name: present[name] for name in names} | {n: base / n for n in module_files(base)}
 
 
 def _has_template(folder: Path) -> bool:

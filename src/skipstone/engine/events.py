@@ -30,7 +30,6 @@ class ProbeRows:
     """One pass's answer to a `Probe`. A request's rows come in order, each of them once."""
 
     hidden: Mapping[int, Floats]  # By layer, [rows, hidden].
-    logits: Floats | None  # [vocab_size], with the prompt's last rows only.
 
 
 # A request's id and what happened. Its last event is a `Failure`, or the delta that has `usage`.

@@ -80,7 +80,7 @@ class ModelRunner:
             if span.outputs > num_rows:
                 self._score_prompt(output, result.hidden[hidden_end - span.outputs : first])
             if choice.request.probe and choice.request.first_token_at is None:
-                self._probe(output, result, first_token, first if num_rows else None)
+                self._probe(output, result, first_token)
             first_token += len(span.tokens)
             if num_rows:
                 rows, own = choice.decoding.request_rows(choice, num_rows, len(logit_rows))
@@ -153,10 +153,8 @@ class ModelRunner:
             scores += self._backend.sampler.score(logits, list(range(rows)), tokens, [top] * rows)
         output.prompt_logprobs = scores
 
-    def _probe(
-        self, output: SpanOutput, result: ForwardOutput, first: int, last_row: int | None
-    ) -> None:
-        """The span starts at `first` in the taps. `last_row` is the prompt's last in `hidden`."""
+    def _probe(self, output: SpanOutput, result: ForwardOutput, first: int) -> None:
+        """The span starts at `first` in the taps."""
         choice, span, probe = output.choice, output.span, output.choice.request.probe
         assert probe is not None
         # After a preemption, a span may repeat rows that were delivered before.
@@ -166,8 +164,4 @@ class ModelRunner:
         hidden = {
             layer: result.taps[layer][first + repeated : end].copy() for layer in probe.layers
         }
-        logits = None
-        if probe.logits and last_row is not None:
-            last = result.hidden[last_row : last_row + 1]
-            logits = self._backend.logits(last, [span.state])[0].copy()
-        output.probed = ProbeRows(hidden, logits)
+        output.probed = ProbeRows(hidden)

@@ -71,11 +71,13 @@ class PoolingHead:
         return y + x
 
     def _read(self, folder: Path, name: str, *shape: int) -> Tensor:
-        stored = source_for(folder)(folder, {}).read(Tensor(name, shape))
-        return self._keep(stored.astype(np.float32))
+        source = source_for(folder)(folder, {})
+        # A source takes any file with a `norm.weight` for a bare decoder's, and adds its prefix.
+        stored = Tensor(f"model.{name}" if source.has(f"model.{name}") else name, shape)
+        return self._keep(source.read(stored).astype(np.float32), name)
 
-    def _keep(self, array: NDArray[Any]) -> Tensor:
-        tensor = Tensor(f"pooling_head.{len(self.arrays)}.weight", array.shape)
+    def _keep(self, array: NDArray[Any], name: str = "constant") -> Tensor:
+        tensor = Tensor(f"modules.{len(self.arrays)}.{name}", array.shape)
         self.arrays[tensor.name] = array
         return tensor
 
@@ -103,7 +105,7 @@ def decoder_head(
         case _:
             found = token_id("yes"), token_id("no")
             answers = [vocab_size if id_ is None else id_ for id_ in found]
-    if max(answers) >= vocab_size or checkpoint.lacks_head:
+    if max(answers) >= vocab_size or checkpoint.purpose:
         raise ModelError(
             f"{checkpoint.name} cannot score a pair: a decoder needs a classifier, or an LM head "
             'and the tokens of its answers, which by default are "yes" and "no". Choose a reranker.'

@@ -1,6 +1,6 @@
 """A pooling model: checks and tokenizes requests, and turns its network's rows into answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol
@@ -11,7 +11,7 @@ import skipstone._core as _core
 from skipstone.backends.protocol import Floats
 from skipstone.checkpoint.sentence.pipeline import Pipeline
 from skipstone.engine.params import check_token_ids
-from skipstone.errors import RequestError
+from skipstone.errors import ModelError, RequestError
 from skipstone.pooling.base import Pooler, PoolingInfo, PoolingJob, TokenizedText
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest, Text, Truncation
 from skipstone.pooling.templates import Template, tokenize_rendered
@@ -61,7 +61,13 @@ class PoolingModel(Pooler):
         return self._prepare_vectors(request)
 
     def run(self, texts: Sequence[TokenizedText]) -> Floats:
-        return np.ascontiguousarray(self._network.run(texts)[:, : self.info.width])
+        rows = np.ascontiguousarray(self._network.run(texts)[:, : self.info.width])
+        if not np.isfinite(rows).all():
+            raise ModelError(
+                "The model gave a value that is not a number. Its weights may be damaged: download "
+                "it again."
+            )
+        return rows
 
     def close(self) -> None:
         self._network.close()
@@ -83,10 +89,7 @@ class PoolingModel(Pooler):
     def _prepare_scores(self, request: ScoreRequest) -> PoolingJob:
         limit, pairs = self._limit(request.truncation, "pairs"), request.pairs
         sigmoid = _switch("activation", request.activation, self._pipeline.sigmoid)
-        for index, pair in enumerate(pairs):
-            for text in pair:
-                if fault := _fault(text):
-                    raise TextError("pairs", index, fault)
+        _check_texts("pairs", ((index, text) for index, pair in enumerate(pairs) for text in pair))
         instruction = _prompt_text("instruction", request.instruction, limit)
         if instruction and not (self._template and self.info.task == "score"):
             raise RequestError(
@@ -104,7 +107,7 @@ class PoolingModel(Pooler):
             documents = self._texts.read([pair[1] for pair in pairs], limit)
             both = enumerate(zip(queries, documents, strict=True))
             texts = [self._texts.pair(index, *pair, limit) for index, pair in both]
-        return PoolingJob(texts=_none_empty(texts, limit), finish=partial(_scores, sigmoid))
+        return PoolingJob(texts=self._runnable(texts, limit), finish=partial(_scores, sigmoid))
 
     def _prepare_cosines(self, pairs: Sequence[tuple[str, str]], limit: Limit) -> PoolingJob:
         """Each distinct query and document runs once."""
@@ -123,19 +126,19 @@ class PoolingModel(Pooler):
     def _tokenize(
         self, texts: Sequence[Text], prompt: str, limit: Limit, special: bool
     ) -> list[TokenizedText]:
-        given = {}
-        for index, text in enumerate(texts):
-            if not isinstance(text, str):
-                given[index] = self._from_ids(index, text, limit)
-            elif fault := _fault(text):
-                raise TextError(limit.param, index, fault)
+        given = {
+            index: self._from_ids(index, text, limit)
+            for index, text in enumerate(texts)
+            if not isinstance(text, str)
+        }
         # An empty text stands in for token ids, so that an error gives the right index.
         strings = [text if isinstance(text, str) else "" for text in texts]
+        _check_texts(limit.param, enumerate(strings))
         made = (
             self._from_strings(strings, prompt, limit, special) if len(given) < len(texts) else []
         )
         ordered = [given.get(index) or made[index] for index in range(len(texts))]
-        return _none_empty(ordered, limit)
+        return self._runnable(ordered, limit)
 
     def _from_strings(
         self, texts: Sequence[str], prompt: str, limit: Limit, special: bool
@@ -146,6 +149,7 @@ class PoolingModel(Pooler):
             return tokenize_rendered(tokenizer, self._template, prompt, items, limit)
         prompt_tokens = len(tokenizer.encode([prompt])[0]) if prompt else 0
         shared = prompt_tokens + len(tokenizer.before) * special if prompt else 0
+        limit.room_beside(shared + len(tokenizer.after) * special)
         unpooled = shared if pooling and not pooling.include_prompt else 0
         results = []
         for index, text in enumerate(tokenizer.read(texts, limit, prompt)):
@@ -169,6 +173,19 @@ class PoolingModel(Pooler):
         special = start <= end and ids[:start] + ids[end:] == tokenizer.before + tokenizer.after
         text = Tokens(ids[start:end] if special else ids)
         return TokenizedText(tokenizer.single(index, text, limit, special=special, prompt_tokens=0))
+
+    def _runnable(self, texts: list[TokenizedText], limit: Limit) -> list[TokenizedText]:
+        size = self._network.vocab_size
+        has_extra_tokens = self.tokenizer.vocab_size > size
+        for index, text in enumerate(texts):
+            if not text.token_ids:
+                reason = "has no tokens. Leave it out, or give it some text."
+                raise TextError(limit.param, index, reason)
+            if has_extra_tokens and (last := max(text.token_ids)) >= size:
+                token = self.tokenizer.token_text(last)
+                reason = f"has the token {token!a:.80}, which the model has no row for. Remove it."
+                raise TextError(limit.param, index, reason)
+        return texts
 
     def _prompt(self, request: EmbedRequest) -> str:
         name = request.prompt_name
@@ -226,6 +243,14 @@ def _fault(text: object) -> str | None:
     return None
 
 
+def _check_texts(param: str, indexed: Iterable[tuple[int, object]]) -> None:
+    checked = set()  # By identity, since one query may go with thousands of documents.
+    for index, text in indexed:
+        if id(text) not in checked and (fault := _fault(text)):
+            raise TextError(param, index, fault)
+        checked.add(id(text))
+
+
 def _prompt_text(name: str, text: str | None, limit: Limit) -> str:
     """It is tokenized with every text, so its size is checked once, first."""
     if fault := text is not None and _fault(text):
@@ -235,15 +260,6 @@ def _prompt_text(name: str, text: str | None, limit: Limit) -> str:
             f"`{name}` has {len(text)} characters, and may have {most}. Shorten it.", name
         )
     return text or ""
-
-
-def _none_empty(texts: list[TokenizedText], limit: Limit) -> list[TokenizedText]:
-    for index, text in enumerate(texts):
-        if not text.token_ids:
-            raise TextError(
-                limit.param, index, "has no tokens. Leave it out, or give it some text."
-            )
-    return texts
 
 
 def _vectors(dimensions: int, normalize: bool, rows: Floats) -> Floats:

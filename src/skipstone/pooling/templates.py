@@ -1,7 +1,7 @@
 """Texts that reach a decoder inside a prompt: a reranker's question, or a chat template."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -54,15 +54,14 @@ def tokenize_rendered(
     limit: Limit,
 ) -> list[TokenizedText]:
     """A cut spares the template's ending, since the model answers from its last token."""
-    clipped = [[tokenizer.clip(text, limit) for text in item] for item in items]
-    encoded = tokenizer.encode([template(prompt, item) for item in clipped])
+    clip = cache(partial(tokenizer.clip, limit=limit))
+    clipped = [list(map(clip, item)) for item in items]
+    encoded = tokenizer.encode_lazily(template(prompt, item) for item in clipped)
     frames: dict[tuple[str, ...], tuple[list[int], list[int]]] = {}
     results = []
     for index, (item, parts, ids) in enumerate(zip(items, clipped, encoded, strict=True)):
-        if whole := list(item) == parts:
-            limit.check(index, len(ids), whole)
-        else:
-            limit.check(index, min(len(ids), limit.tokens + 1), whole)
+        whole = list(map(len, item)) == list(map(len, parts))
+        limit.check(index, len(ids) if whole else min(len(ids), limit.tokens + 1), whole)
         if (others := tuple(parts[:-1])) not in frames:
             frames[others] = _frame(tokenizer, template, prompt, others)
         opening, closing = frames[others]

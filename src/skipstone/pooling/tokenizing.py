@@ -1,6 +1,6 @@
 """Texts and pairs to token ids, as sentence-transformers tokenizes and truncates them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -125,20 +125,22 @@ class TextTokenizer:
         self.after = [id_ for run in single[at + 1 :] for id_ in run.ids]
         self._pair_specials = sum(len(run.ids) for run in self._pair if run.text is None)
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """With no special tokens. It releases the GIL."""
-        ids: list[list[int]] = []
-        start = chars = 0
-        for end, text in enumerate(texts, 1):
-            chars += len(text)
-            if chars >= _CHARS_PER_CALL or end == len(texts):
-                batch = self._core.encode_batch_fast(texts[start:end], add_special_tokens=False)
-                ids += [encoding.ids for encoding in batch]
-                if chars >= _CHARS_PER_CALL:
-                    del batch
-                    return_freed_memory()
-                start, chars = end, 0
-        return ids
+    def encode(self, texts: Iterable[str]) -> list[list[int]]:
+        return list(self.encode_lazily(texts))
+
+    def encode_lazily(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """With no special tokens, in batches that release the GIL."""
+        batch, chars = [], 0
+        for text in texts:
+            batch.append(text)
+            if (chars := chars + len(text)) >= _CHARS_PER_CALL:
+                yield from self._encode_batch(batch)
+                return_freed_memory()
+                batch, chars = [], 0
+        yield from self._encode_batch(batch)
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._core.encode_batch_fast(texts, add_special_tokens=False)]
 
     def clip(self, text: str, limit: Limit) -> str:
         """The text, or of a huge one only enough to have more tokens than `limit` keeps."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import skipstone._core as _core
 from skipstone import __version__
 from skipstone.checkpoint import files, quantized
+from skipstone.checkpoint.sentence.modules import module_files
 from skipstone.checkpoint.source import TensorSource
 from skipstone.errors import ConfigError
 from skipstone.graph.values import Tensor
@@ -60,6 +61,7 @@ def write_model(
     source = layout.checkpoint.folder
     present = files.names_in(source)
     names = (files.CONFIG, *files.tokenizer_files(present), *files.extra_files(present))
+    names += (*module_files(source),)
     others = (found for pattern in _OTHER_FILES for found in source.glob(pattern))
     for file in (*(source / name for name in names), *others):
         if file.is_file():

@@ -193,7 +193,7 @@ def test_hidden_states_of_spans_that_run_in_parts(subject):
     states = []
     for frees in (False, True):
         with subject.engine(frees, max_rows=1000) as driver:
-            probe = Probe(layers=(1, 3), logits=True)
+            probe = Probe(layers=(1, 3))
             ids = [driver.add(random_tokens(n), probe=probe, max_tokens=1) for n in (600, 300)]
             driver.finish()
             rows = [row for each in ids for row in driver.probed[each]]

@@ -191,7 +191,13 @@ def make_config(header: Header, name: str, read: ReadVector | None = None) -> Js
     for key in ("type", "architecture"):
         if cause := _NOT_MODELS.get(general.text(key, "")):
             raise ModelError(f"{name} {cause}. Name the model's own GGUF file.")
-    if (architecture := general.text("architecture")) not in _FAMILIES:
+    if "bert" in (architecture := general.text("architecture")) or "embedding" in architecture:
+        raise ModelError(
+            f"{name} is an embedder or a reranker ({architecture!r:.80}), and those are not read "
+            "from GGUF. Name its safetensors checkpoint, such as "
+            "sentence-transformers/all-MiniLM-L6-v2."
+        )
+    if architecture not in _FAMILIES:
         raise ModelError(
             f"{name} has the architecture {architecture!r:.80}, which is not supported in GGUF. "
             f"Choose a model of one of these: {', '.join(_FAMILIES)}. Or name its safetensors "

@@ -89,6 +89,17 @@ def weight_files(modules: Sequence[Module], present: Collection[str]) -> list[st
     return list(dict.fromkeys(names[0] for names in forms if names))
 
 
+def module_files(folder: Path) -> list[str]:
+    """What a copy of a decoder needs to remain an embedder or a reranker."""
+    if transformer_folder(folder) == folder:
+        with suppress(ModelError):
+            if listed := read_modules(folder):
+                paths = (*folder.glob("*"), *folder.glob("*/*"))
+                present = [path.relative_to(folder).as_posix() for path in paths]
+                return [*settings_files(listed, present), *weight_files(listed, present)]
+    return []
+
+
 def _module(file: Path, entry: object) -> Module:
     match entry:
         case {"type": str(kind), "path": str(path)}:
