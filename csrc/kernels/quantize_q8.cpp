@@ -9,6 +9,8 @@ namespace {
 constexpr float kMaxCode = 126.9f;
 // Rounding adds at most sqrt(8) / 2 to a half's norm.
 constexpr float kMaxUnroundedNorm = q8::kMaxWeightNorm - 1.5f;
+// A tile's steps form one long dependency chain, so each step is done for this many in turn.
+constexpr int kRunTiles = 8;
 
 // In each lane, the sum over the half that the lane belongs to.
 SKIPSTONE_INLINE F sum_halves(F v) {
@@ -17,17 +19,47 @@ SKIPSTONE_INLINE F sum_halves(F v) {
   return v + swap_lanes<1>(v);
 }
 
-constexpr float kMaxSquaredNorm = q8::kMaxActivationNorm * q8::kMaxActivationNorm;
-
-// Terms whose sum over a half exceeds `kMaxSquaredNorm` exactly if its codes break a bound. A pair
-// that is too large is charged as a norm that is too large, so one exact sum tests both.
-SKIPSTONE_INLINE F bound_terms(F codes) {
-  const F excess = max(abs(codes + swap_lanes<1>(codes)) - splat(q8::kMaxPairSum), splat(0));
-  return fma(excess, splat(kMaxSquaredNorm), codes * codes);
+SKIPSTONE_INLINE I splat_int16(int16_t x) {
+  return splat_int(static_cast<int32_t>(static_cast<uint16_t>(x) * 0x10001u));
 }
 
-SKIPSTONE_INLINE F round_nearest(F v) {
-  return (v + splat(kRoundingShift)) - splat(kRoundingShift);
+// The same for four groups of codes, with an int16 for each pair. It saturates.
+SKIPSTONE_INLINE I sum_halves(I v) {
+  v = add_int16(v, float_bits(swap_lanes<2>(bits_as_float(v))));
+  return add_int16(v, float_bits(swap_lanes<1>(bits_as_float(v))));
+}
+
+// All ones in the halves of these four groups that break a bound. A pair that is too large is
+// charged as a norm that is too large, so one sum tests both.
+SKIPSTONE_INLINE I find_coarse_halves(I codes) {
+  const I sizes = abs_bytes(codes);
+  const I large_pairs =
+      exceeds_int16(dot_pairs(splat_byte(1), codes), splat_int16(q8::kMaxPairSum));
+  const I squares = select_bits(large_pairs, splat_int16(INT16_MAX), dot_pairs(sizes, sizes));
+  return exceeds_int16(sum_halves(squares),
+                       splat_int16(q8::kMaxActivationNorm * q8::kMaxActivationNorm));
+}
+
+SKIPSTONE_INLINE I round_tile(const float* x, F factor) {
+  const auto codes = [&](int group) { return round_to_int(load(x + group * q8::kGroup) * factor); };
+  return pack_int8(codes(0), codes(1), codes(2), codes(3));
+}
+
+// Writes four groups for the 16-bit kernels.
+SKIPSTONE_INLINE void store_groups(I codes, I coarse, q8::Group* groups) {
+  alignas(64) static constexpr int32_t kEvenLanes[kLanes] = {-1, 0, -1, 0, -1, 0, -1, 0,
+                                                             -1, 0, -1, 0, -1, 0, -1, 0};
+  const I sums = sum_halves(dot_pairs(splat_byte(1), codes));
+  const I offsets = multiply_int16(sums, splat_int16(-q8::kWeightOffset));
+  const I factors = (coarse & splat_int16(1)) + splat_int16(1);
+  alignas(64) uint8_t heads[kTile], tails[kTile];
+  store_int(heads, codes);
+  store_int(tails, select_bits(load_int(kEvenLanes), offsets, factors));
+  SKIPSTONE_UNROLL for (int g = 0; g < kTile / q8::kGroup; ++g) {
+    auto* group = reinterpret_cast<uint8_t*>(groups + g);
+    __builtin_memcpy(group, heads + g * q8::kGroup, q8::kGroup);
+    __builtin_memcpy(group + q8::kGroup, tails + g * q8::kGroup, sizeof(q8::Group) - q8::kGroup);
+  }
 }
 
 float absmax_scale(const float* x, int depth) {
@@ -44,45 +76,30 @@ float absmax_scale(const float* x, int depth) {
 
 float quantize_activations(const float* x, int depth, uint8_t* out) {
   const float scale = absmax_scale(x, depth);
-  const F inverse = splat(1.0f / scale);
-  F total = splat(0);
-  for (int start = 0; start < depth; start += kTile) {
-    // A group's steps form one dependency chain, so 4 groups are interleaved to hide its latency.
-    constexpr int kGroups = kTile / q8::kGroup;
-    const auto step = [](auto body) { for_each_cell<1, kGroups>([&](int, int g) { body(g); }); };
-    F v[kGroups], halved[kGroups], codes[kGroups];
-    step([&](int g) { v[g] = load(x + start + g * q8::kGroup) * inverse; });
-    step([&](int g) { codes[g] = round_nearest(v[g]); });
-    step([&](int g) { halved[g] = bound_terms(codes[g]); });
-    step([&](int g) { halved[g] = sum_halves(halved[g]); });
-    step([&](int g) {
-      halved[g] = min(max(halved[g] - splat(kMaxSquaredNorm), splat(0)), splat(1));
-    });
-    step([&](int g) { codes[g] = round_nearest(v[g] * fma(halved[g], splat(-0.5f), splat(1))); });
-    if constexpr (kHasInt8Dot) {
-      step([&](int g) {
-        const F whole = fma(codes[g], halved[g], codes[g]);
-        store_int8(out + start + g * q8::kGroup, round_to_int(whole));
-        total = total + whole;
-      });
-    } else {
-      auto* groups = reinterpret_cast<q8::Group*>(out) + start / q8::kGroup;
-      step([&](int g) { store_int8(groups[g].codes, round_to_int(codes[g])); });
-      step([&](int g) { codes[g] = sum_halves(codes[g]); });
-      step([&](int g) {
-        // Lanes 0 and 2 carry the halves' sums, and lanes 4 and 6 their factors.
-        uint32_t lanes[kLanes];
-        store_int(lanes, round_to_int(select_first(4, codes[g], halved[g] + splat(1))));
-        for (int half = 0; half < 2; ++half) {
-          groups[g].offsets[half] = static_cast<int16_t>(0u - lanes[2 * half] * q8::kWeightOffset);
-          groups[g].factors[half] = static_cast<int16_t>(lanes[4 + 2 * half]);
-        }
-      });
+  const F inverse = splat(1.0f / scale), half_inverse = inverse * splat(0.5f);
+  I total = splat_int(0);
+  for (int start = 0; start < depth; start += kRunTiles * kTile) {
+    const int tiles = min_int(kRunTiles, (depth - start) / kTile);
+    I codes[kRunTiles], coarse[kRunTiles];
+    for (int t = 0; t < tiles; ++t) codes[t] = round_tile(x + start + t * kTile, inverse);
+    for (int t = 0; t < tiles; ++t) coarse[t] = find_coarse_halves(codes[t]);
+    for (int t = 0; t < tiles; ++t) {
+      const I halved = round_tile(x + start + t * kTile, half_inverse);
+      codes[t] = select_bits(coarse[t], kHasInt8Dot ? add_bytes(halved, halved) : halved, codes[t]);
+    }
+    for (int t = 0, at = start; t < tiles; ++t, at += kTile) {
+      if constexpr (kHasInt8Dot) {
+        store_int(out + at, codes[t]);
+        if constexpr (kByteOffset != 0)
+          total = total + dot_int16(dot_pairs(splat_byte(1), codes[t]), splat_int16(1));
+      } else {
+        store_groups(codes[t], coarse[t], reinterpret_cast<q8::Group*>(out) + at / q8::kGroup);
+      }
     }
   }
   if constexpr (kHasInt8Dot) {
     uint32_t lanes[kLanes], offset = 0;
-    store_int(lanes, round_to_int(total));
+    store_int(lanes, total);
     for (uint32_t sum : lanes) offset -= sum * kByteOffset;
     __builtin_memcpy(out + depth, &offset, sizeof offset);
   }

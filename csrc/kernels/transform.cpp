@@ -17,18 +17,41 @@ float inverse_rms(const float* x, const RowTransform& t) {
   return 1.0f / __builtin_sqrtf(total / static_cast<float>(t.width) + t.norm_eps);
 }
 
-void hadamard(float* x, int depth) {
-  for (float* p = x; p < x + depth; p += kTile) {
+// Of the row whose vector at each index `read` gives.
+template <typename Read>
+SKIPSTONE_INLINE void hadamard(Read read, int depth, float* out) {
+  for (int i = 0; i < depth; i += kTile) {
     F v[4];
-    SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) { v[j] = hadamard_16(load(p + j * kLanes)); }
-    store_hadamard_4(v[0], v[1], v[2], v[3], p, kLanes);
+    // Round by round, since each vector's rounds form one dependency chain.
+    SKIPSTONE_UNROLL for (int j = 0; j < 4; ++j) v[j] = butterfly<1>(read(i + j * kLanes));
+    SKIPSTONE_UNROLL for (F& vector : v) vector = butterfly<2>(vector);
+    SKIPSTONE_UNROLL for (F& vector : v) vector = butterfly<4>(vector);
+    SKIPSTONE_UNROLL for (F& vector : v) vector = butterfly<8>(vector);
+    store_hadamard_4(v[0], v[1], v[2], v[3], out + i, kLanes);
   }
-  finish_hadamard(x, depth, kTile);
+  finish_hadamard(out, depth, kTile);
+}
+
+// `hartley` for a number of blocks whose table fits the registers.
+template <int Blocks>
+void small_hartley(const float* x, int width, const float* table, float* out) {
+  F weights[Blocks][Blocks];
+  for_each_cell<Blocks, Blocks>(
+      [&](int i, int j) { weights[i][j] = splat(table[i * Blocks + j]); });
+  for (int at = 0; at < width; at += kLanes) {
+    F sums[Blocks];
+    SKIPSTONE_UNROLL for (F& sum : sums) sum = splat(0);
+    for_each_cell<Blocks, Blocks>(
+        [&](int j, int i) { sums[i] = fma(weights[i][j], load(x + j * width + at), sums[i]); });
+    SKIPSTONE_UNROLL for (int i = 0; i < Blocks; ++i) store(out + i * width + at, sums[i]);
+  }
 }
 
 // out[block i] = sum over j of table[i][j] * x[block j], left to right.
 void hartley(const float* x, int depth, const float* table, float* out) {
   const int width = hadamard_width(depth), blocks = depth / width;
+  if (blocks == 1) return small_hartley<1>(x, width, table, out);
+  if (blocks == 3) return small_hartley<3>(x, width, table, out);  // Most encoders' widths.
   for_each_row_tile(blocks, [&]<int Rows>(int row, int) {
     constexpr int kWide = tile_width(Rows);
     for (int i = 0; i < width; i += kWide * kLanes) {
@@ -56,15 +79,20 @@ void transform_row(const RowTransform& t, const float* x, float* scratch, float*
   }
   const F factor = splat(t.norm_eps < 0 ? 1.0f : inverse_rms(x, t));
   const float* gain = t.gain;
-  for (int i = 0, depth = t.depth; i < depth; i += kLanes) {
-    F v = load(x + i) * factor;
-    if (gain) v = v * load(gain + i);
-    store(row + i, v);
+  const int depth = t.depth;
+  const auto scaled = [&](int i) SKIPSTONE_INLINE_LAMBDA {
+    const F v = load(x + i) * factor;
+    return gain ? v * load(gain + i) : v;
+  };
+  if (!t.rotation) {
+    for (int i = 0; i < depth; i += kLanes) store(out + i, scaled(i));
+    return;
   }
-  if (t.rotation) {
-    hadamard(row, t.depth);
-    hartley(row, t.depth, t.rotation, out);
-  }
+  if (t.norm_eps < 0 && gain)
+    hadamard([&](int i) { return load(x + i) * load(gain + i); }, depth, scratch);
+  else
+    hadamard(scaled, depth, scratch);
+  hartley(scratch, depth, t.rotation, out);
 }
 
 }  // namespace skipstone::SKIPSTONE_ISA
