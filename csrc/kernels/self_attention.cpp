@@ -225,15 +225,16 @@ SKIPSTONE_INLINE F weigh_floats(float* scores, int step, int keys, F factor, F t
   return sum;
 }
 
-// The same, as pairs of codes that are 8,000 times the weights. A weight's 32nd root is so close to
-// a parabola that the codes are off by less than 1 before rounding, at half the cost of `exp2`.
+// The same, as pairs of codes that are 8,000 times the weights. A weight's 64th root is close to a
+// parabola, which costs less than `exp2`. Codes above 60 are off by 0.03% at most before rounding,
+// and the others by 0.02.
 SKIPSTONE_INLINE F weigh_codes(float* scores, int step, int keys, F factor, F top) {
-  constexpr float kSlope = 0.017163266f, kAtTop = 0.83495075f, kFloor = 0.62710824f;
+  constexpr float kSlope = 0.008035037f, kAtTop = 0.7749967f, kFloor = 0.55013865f;
   const F slope = factor * splat(kSlope), shift = fma(top, splat(-kSlope), splat(kAtTop));
   const auto code = [&](const float* score, float rounding_shift) SKIPSTONE_INLINE_LAMBDA {
     F y = max(fma(load(score), slope, shift), splat(0));
     y = fma(y, y, splat(kFloor));
-    SKIPSTONE_UNROLL for (int i = 0; i < 4; ++i) y = y * y;
+    SKIPSTONE_UNROLL for (int i = 0; i < 5; ++i) y = y * y;
     return float_bits(fma(y, y, splat(rounding_shift)));
   };
   // The even code's float has 0x4B40 in its upper half, which this offset to the odd one cancels.
