@@ -42,9 +42,10 @@ std::vector<Sequences> group(std::span<const int> lengths, std::span<const int> 
 // Whether threads that each take the next pass when they are free would finish close together.
 bool is_balanced(std::span<const int> lengths, const std::vector<Sequences>& passes, int threads) {
   std::vector<int64_t> rows(threads);
-  for (const Sequences& pass : passes) *std::ranges::min_element(rows) += count_rows(lengths, pass);
+  for (const Sequences& pass : passes)
+    *std::min_element(rows.begin(), rows.end()) += count_rows(lengths, pass);
   const double mean = std::accumulate(rows.begin(), rows.end(), 0.0) / threads;
-  return mean >= (1 - kMaxIdleShare) * std::ranges::max(rows);
+  return mean >= (1 - kMaxIdleShare) * *std::max_element(rows.begin(), rows.end());
 }
 
 }  // namespace
@@ -56,8 +57,10 @@ Schedule divide_into_passes(std::span<const int> lengths, int threads, bool in_o
   std::span<const int> rest = order;
   if (!in_order) {
     // The longest go first, and passes shrink towards the end, so that the last ones fill gaps.
-    std::ranges::stable_sort(order, std::greater{}, [&](int s) { return lengths[s]; });
-    const auto longs = std::ranges::count_if(lengths, [](int n) { return n > kMaxSoloLength; });
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int a, int b) { return lengths[a] > lengths[b]; });
+    const auto longs =
+        std::count_if(lengths.begin(), lengths.end(), [](int n) { return n > kMaxSoloLength; });
     passes.solo = group(lengths, rest.subspan(longs), [&](int64_t left) {
       if (threads == 1) return int64_t{kSoloRows};
       return std::clamp<int64_t>(left / (2 * threads), kMinSoloRows, kSoloRows);

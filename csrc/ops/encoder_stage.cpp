@@ -76,7 +76,7 @@ bool Pass::run_rows(const Stage& stage) {
   const int rows = this->rows();
   // Only a pass that has all threads is given observers.
   if ((threads() > 1 && rows < kMinRowsPerThread * threads()) ||
-      std::ranges::any_of(stage.row_ops, &RowOp::observer)) {
+      std::any_of(stage.row_ops.begin(), stage.row_ops.end(), std::mem_fn(&RowOp::observer))) {
     run_op_by_op(stage);
     return true;
   }

@@ -1,13 +1,15 @@
 option(SKIPSTONE_EMULATE "Emulate the AVX-512 and AVX-VNNI kernels too" OFF)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
-add_executable(test_core main.cpp ${test_sources})
+add_executable(test_core main.cpp random.cpp ${test_sources})
 # The references are plain loops over small inputs, so compiling them is the larger cost.
 target_compile_options(test_core PRIVATE -O1 -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(test_core PRIVATE core)
 
 add_executable(bench_kernels EXCLUDE_FROM_ALL bench_kernels.cpp)
 target_link_libraries(bench_kernels PRIVATE core)
+add_executable(bench_encoder EXCLUDE_FROM_ALL bench_encoder.cpp random.cpp)
+target_link_libraries(bench_encoder PRIVATE core)
 
 if(CMAKE_CROSSCOMPILING)
   # So that an emulator needs none of the target's libraries.

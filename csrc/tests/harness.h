@@ -65,6 +65,7 @@ void same_on_every_isa(const Array<T>& values) {
 }
 inline void same_on_every_isa(float value) { record(&value, sizeof value); }
 
+void restart_random();
 int random_below(int n);
 double random_normal();
 Floats random_floats(size_t n, double spread = 1);

@@ -6,11 +6,9 @@
 #include <cstring>
 #include <fstream>
 #include <map>
-#include <random>
 #include <string>
 
 #include "runtime/dispatch.h"
-#include "runtime/exact_math.h"
 #include "tests/harness.h"
 
 SKIPSTONE_DECLARE_TABLE(emulated_avxvnni)
@@ -33,7 +31,6 @@ std::vector<Test>& all_tests() {
 }
 
 // The state of the test that is running.
-std::mt19937_64 generator;
 char description[200];
 const Test* current;
 const Kernels* current_isa;
@@ -59,7 +56,7 @@ std::vector<const Kernels*> isas_to_test() {
 bool passes(const Test& test, const Kernels& isa) {
   current = &test;
   current_isa = &isa;
-  generator.seed(0);
+  restart_random();
   description[0] = '\0';
   records_seen = 0;
   try {
@@ -141,20 +138,6 @@ void record(const void* data, size_t bytes) {
   const std::string bits(static_cast<const char*>(data), bytes);
   if (records_seen == recorded.size()) recorded.push_back(bits);
   if (recorded[records_seen++] != bits) fail("the bits differ from the first ISA's");
-}
-
-int random_below(int n) { return static_cast<int>(generator() % n); }
-
-// Box-Muller without libm, so that every system draws the same numbers.
-double random_normal() {
-  const double u = ((generator() >> 12) + 0.5) * 0x1p-52, v = (generator() >> 12) * 0x1p-52;
-  return std::sqrt(-2 * exact::log(u)) * exact::sincos(2 * std::numbers::pi * v).cos;
-}
-
-Floats random_floats(size_t n, double spread) {
-  Floats values(n);
-  for (float& value : values) value = static_cast<float>(random_normal() * spread);
-  return values;
 }
 
 double max_abs(std::span<const float> x) {

@@ -16,24 +16,24 @@ class RandomLayer {
   RandomLayer(Runtime& runtime, DType type, int inputs, int outputs, Epilogue epilogue,
               bool normed = false, int parts = 1)
       : inputs_(inputs), outputs_(outputs), normed_(normed) {
-    const bool gated = epilogue == Epilogue::kGatedSilu;
+    const bool gated = is_gated(epilogue);
     const int depth = round_up(inputs, kTile), together = gated ? 2 : 1;
     const int strips = round_up(together * round_up(outputs, kLanes), kTile) / kLanes;
     const int channels = parts / together * strips * kLanes;
     weights_ = random_floats(parts * outputs * inputs, 1 / std::sqrt(inputs));
     packed_.resize(channels * depth * size_of(type));
     scales_.resize(channels);
-    const Floats ones(depth, 1.0f);
+    ones_.resize(depth, 1.0f);
     for (int part = 0; part < parts; ++part) {
       const Matrix w{DType::kF32, &weights_[part * outputs * inputs], outputs, inputs};
       const StripPlacement placement{part / together * strips + part % together, together};
       if (type == DType::kQ8)
-        pack_q8(runtime, w, ones.data(), placement, packed_.data(), scales_.data());
+        pack_q8(runtime, w, ones_.data(), placement, packed_.data(), scales_.data());
       else
         pack_floats(runtime, w, placement, packed_.data());
     }
     linear_.emplace(LinearWeights{type, inputs, channels, packed_.data(), scales_.data(), nullptr,
-                                  nullptr, normed ? kEps : kNoNorm, epilogue});
+                                  ones_.data(), normed ? kEps : kNoNorm, epilogue});
   }
 
   const Linear& linear() const { return *linear_; }
@@ -55,7 +55,7 @@ class RandomLayer {
   static constexpr float kEps = 1e-6f;
   int inputs_, outputs_;
   bool normed_;
-  Floats weights_, scales_;
+  Floats weights_, scales_, ones_;
   Array<uint8_t> packed_;
   std::optional<Linear> linear_;
 };
