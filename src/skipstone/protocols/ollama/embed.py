@@ -45,7 +45,7 @@ class OllamaEmbedBody(OllamaPoolingBody, kw_only=True):
     EXAMPLE: ClassVar[Mapping[str, Any]] = {"input": ["Rain fell all night.", "It was wet."]}
 
     def field_names(self) -> Mapping[str, str]:
-        return {"texts": "input", "truncation": "truncate"}
+        return {"texts": "input", "truncation": "options.num_ctx"}
 
     def to_request(self, model: LoadedPooler) -> EmbedRequest:
         texts = self.input if isinstance(self.input, list) else [self.input] if self.input else []
@@ -77,6 +77,9 @@ class LegacyEmbedBody(OllamaPoolingBody, kw_only=True):
 
     def field_names(self) -> Mapping[str, str]:
         return {"texts": "prompt"}
+
+    def how_to_truncate(self) -> str:
+        return "For that, use /api/embed."
 
     def to_request(self, model: LoadedPooler) -> EmbedRequest:
         return EmbedRequest(texts=[self.prompt] if self.prompt else [])

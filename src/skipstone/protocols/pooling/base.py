@@ -9,8 +9,10 @@ from skipstone.errors import RequestError
 from skipstone.frontend.errors import rename_fields
 from skipstone.pooling.base import PoolingJob
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest, Task, Truncation
+from skipstone.pooling.tokenizing import TextTooLongError
 from skipstone.pooling.worker import LoadedPooler
 from skipstone.protocols.body import Body, doc
+from skipstone.protocols.errors import ApiError
 from skipstone.protocols.wire import Json
 
 MAX_TEXTS = 16_384  # Or pairs, in one request. OpenAI takes 2,048.
@@ -51,14 +53,23 @@ class PoolingBody(Body, kw_only=True):
         """This body's name for each field of that request, for error messages."""
         return {}
 
+    def how_to_truncate(self) -> str:
+        """The last sentence of the error for a text that is too long."""
+        return "For that, set `truncate` to true."
+
     def reply(self, result: PoolingResult) -> Json | list[Any]:
         """For msgspec to encode. With many vectors this is slow, and belongs off an event loop."""
         raise NotImplementedError
 
     def prepare(self, model: LoadedPooler) -> PoolingJob:
         """Check and tokenize the texts. This is slow, and belongs off an event loop."""
-        with rename_fields(self.spellings), rename_fields(self.field_names()):
-            return model.prepare(self.to_request(model))
+        try:
+            with rename_fields(self.spellings), rename_fields(self.field_names()):
+                return model.prepare(self.to_request(model))
+        except TextTooLongError as error:
+            message = f"{error} {self.how_to_truncate()}"
+            code = "context_length_exceeded"
+            raise ApiError(400, message, param=error.param, code=code) from None
 
     def with_warnings(self, reply: Mapping[str, Any]) -> Json:
         return {**reply, "warnings": self.warnings} if self.warnings else {**reply}
@@ -73,6 +84,12 @@ class VllmPoolingBody(PoolingBody, kw_only=True):
     truncation_side: Annotated[Literal["left", "right"], doc("The end that is cut off.")] = "right"
 
     IGNORED: ClassVar[frozenset[str]] = frozenset({"priority", "request_id", "user"})
+
+    def field_names(self) -> Mapping[str, str]:
+        return {"texts": "input", "pairs": "documents", "truncation": "truncate_prompt_tokens"}
+
+    def how_to_truncate(self) -> str:
+        return "For that, set `truncate_prompt_tokens` to -1."
 
     def truncation(self, model: LoadedPooler) -> Truncation | None:
         if (tokens := self.truncate_prompt_tokens) is None:

@@ -62,9 +62,6 @@ class EmbeddingsBody(VllmPoolingBody, kw_only=True):
         fields["normalize"] = fields.pop("use_activation")  # vLLM's newer name.
         return {"normalize": "use_activation"}
 
-    def field_names(self) -> Mapping[str, str]:
-        return {"texts": "input", "truncation": "truncate_prompt_tokens"}
-
     def to_request(self, model: LoadedPooler) -> EmbedRequest:
         texts = vectors.read_inputs("input", self.input)
         _check_own_ids(texts, model.tokenizer, self.add_special_tokens)

@@ -68,9 +68,6 @@ class RerankBody(PairsBody, kw_only=True):
         check_count("documents", len(documents))
         return [each if isinstance(each, str) else each["text"] for each in documents]
 
-    def field_names(self) -> Mapping[str, str]:
-        return {"pairs": "documents", "truncation": "truncate_prompt_tokens"}
-
     def to_request(self, model: LoadedPooler) -> ScoreRequest:
         for field in ("top_n", "max_tokens_per_doc"):
             if (getattr(self, field) or 0) < 0:

@@ -78,9 +78,6 @@ class ScoreBody(PairsBody, kw_only=True):
         "documents": ["Rain fell all night.", "The shop is shut."],
     }
 
-    def field_names(self) -> Mapping[str, str]:
-        return {"pairs": "documents", "truncation": "truncate_prompt_tokens"}
-
     def to_request(self, model: LoadedPooler) -> ScoreRequest:
         for field in ("queries", "documents"):
             if getattr(self, field) == []:

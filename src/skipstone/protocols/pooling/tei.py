@@ -35,7 +35,7 @@ class TeiEmbedBody(PoolingBody, kw_only=True):
     EXAMPLE: ClassVar[Mapping[str, Any]] = {"inputs": ["Rain fell all night.", "It was wet."]}
 
     def field_names(self) -> Mapping[str, str]:
-        return {"texts": "inputs", "truncation": "truncate"}
+        return {"texts": "inputs"}
 
     def to_request(self, model: LoadedPooler) -> EmbedRequest:
         return EmbedRequest(
@@ -68,8 +68,8 @@ class EitherRerankBody(RerankBody, kw_only=True):
     def _is_tei(self) -> bool:
         return "documents" in self.spellings
 
-    def field_names(self) -> Mapping[str, str]:
-        return {**super().field_names(), **({"truncation": "truncate"} if self._is_tei else {})}
+    def how_to_truncate(self) -> str:
+        return PoolingBody.how_to_truncate(self) if self._is_tei else super().how_to_truncate()
 
     def truncation(self, model: LoadedPooler) -> Truncation | None:
         own = _truncation(self.truncation_direction) if self.truncate else None
