@@ -55,7 +55,7 @@ class FakePooler(Pooler):
         finish = (lambda rows: rows) if embeds else (lambda rows: rows[:, 0])
         return PoolingJob(texts=[TokenizedText(text) for text in ids], finish=finish)
 
-    def run(self, texts):
+    def run(self, texts, pause=None):
         gate = self._gate
         self.passes.append([bytes(text.token_ids) for text in texts])
         self.entered.release()

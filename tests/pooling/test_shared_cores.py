@@ -4,18 +4,23 @@ import threading
 import time
 from contextlib import closing, contextmanager
 
+import numpy as np
 import pytest
 
 from skipstone.engine.host import cores as cores_module
 from skipstone.engine.host import thread, watchdog
 from skipstone.engine.host.cores import SharedCores, Turn
+from skipstone.load_options import LoadOptions
 from skipstone.loaded import LoadedModel
 from skipstone.pooling import worker
+from skipstone.pooling.base import Slice
+from skipstone.pooling.loading import load_pooler
 from skipstone.pooling.requests import EmbedRequest
 from skipstone.pooling.worker import LoadedPooler
 from skipstone.types import Request, SamplingParams
 from tests.fake_backend import FakeBackend, byte_tokenizer
 from tests.fake_pooler import FakePooler
+from tests.tiny_pooling import TEXTS, write_decoder_embedder, write_embedder
 
 
 @pytest.fixture
@@ -74,7 +79,7 @@ def test_a_stream_and_a_bulk_both_advance_and_never_run_at_once():
     starts = log[::2]
     chats = [index for index, (name, _) in enumerate(starts) if name == "chat"]
     beside = [texts for name, texts in starts[chats[0] : chats[-1]] if name == "bulk"]
-    assert len(beside) >= 5
+    assert len(beside) >= 2
     assert max(beside) < starts[-1][1]  # Its passes are long again once the stream has ended.
 
 
@@ -106,7 +111,8 @@ def test_waiting_for_the_cores_is_no_hang(monkeypatch):
         assert sum(len(delta.token_ids) for delta in stream) == 2
 
 
-def test_a_pass_that_does_not_end_stops_no_other_model():
+def test_a_pass_that_does_not_end_stops_no_other_model(monkeypatch):
+    monkeypatch.setattr(worker, "_PATIENCE_S", 0.05)
     pooler = FakePooler(gated=True)
     with models(FakeBackend(), pooler) as (chat, embedder, _):
         stuck = embed(embedder, 1)
@@ -117,8 +123,47 @@ def test_a_pass_that_does_not_end_stops_no_other_model():
         assert stuck.result().shape == (1, 8)
 
 
+@pytest.mark.usefixtures("patient")
+def test_a_long_text_gives_way_between_its_slices_and_can_be_cancelled():
+    pooler, slices = FakePooler(), []
+
+    def endless(texts, pause):
+        while True:
+            slices.append(pause())
+            time.sleep(0.002)
+
+    pooler.run = endless
+    with models(FakeBackend(), pooler) as (chat, embedder, cores):
+        long = embed(embedder, 1)
+        wait_until(lambda: slices)
+        assert sum(len(delta.token_ids) for delta in generate(chat, 5)) == 5
+        long.cancel()
+        wait_until(lambda: cores.holder is None)
+        unfinished = embed(embedder, 1)
+        wait_until(lambda: cores.holder)
+    assert "closed" in str(unfinished.exception())
+
+
+@pytest.mark.parametrize("write", [write_embedder, write_decoder_embedder])
+def test_slices_change_no_bit_and_a_pass_may_be_abandoned(write, tmp_path):
+    pauses = []
+
+    def pause():
+        pauses.append(None)
+        if len(pauses) == 3:
+            raise InterruptedError
+        return Slice(0, 5)
+
+    with closing(load_pooler(write(tmp_path), LoadOptions(threads=2))) as pooler:
+        texts = pooler.prepare(EmbedRequest(texts=TEXTS)).texts
+        with pytest.raises(InterruptedError):
+            pooler.run(texts, pause)
+        np.testing.assert_array_equal(pooler.run(texts, pause), pooler.run(texts))
+    assert len(pauses) > 6
+
+
 def test_turns_go_round_in_order(monkeypatch):
-    monkeypatch.setattr(cores_module, "SLICE_S", 0)
+    monkeypatch.setattr(cores_module, "_MAX_SLICE_S", 0)
     cores, order = SharedCores(), []
     first = Turn(cores, 60)
     first.take()

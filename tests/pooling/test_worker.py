@@ -128,5 +128,5 @@ def test_passes_follow_the_measured_rate():
     for _ in range(30):
         scheduler.observe(1000, 0.05)
         scheduler.observe(5, 1.0)  # A query's pass, which says nothing of the rate.
-    assert scheduler.budget(short=False) == pytest.approx(20_000 * 0.08, rel=0.01)
-    assert scheduler.budget(short=True) < scheduler.budget(short=False) / 3
+    assert scheduler.budget(short=False).tokens == pytest.approx(20_000 * 0.08, rel=0.01)
+    assert scheduler.budget(short=True).tokens < 500

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from skipstone.backends.protocol import Floats
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest, Task
@@ -50,6 +51,17 @@ class PoolingInfo:
     multiply_adds: int  # For each token, less attention's.
 
 
+class Slice(NamedTuple):
+    """How much of a long pass to run before the next pause, by whichever measure suits."""
+
+    seconds: float
+    tokens: int
+
+
+# Lets other models have the cores. It raises if the pass is no longer wanted.
+Pause: TypeAlias = Callable[[], Slice]
+
+
 class Pooler(ABC):
     """A loaded embedder or reranker. A text's row has the same bits in any batch."""
 
@@ -62,8 +74,11 @@ class Pooler(ABC):
         """Raises every RequestError that running it would. Any thread may call it."""
 
     @abstractmethod
-    def run(self, texts: Sequence[TokenizedText]) -> Floats:
-        """One pass, which gives a row for each text. One thread at a time may call it."""
+    def run(self, texts: Sequence[TokenizedText], pause: Pause | None = None) -> Floats:
+        """One pass, which gives a row for each text. One thread at a time may call it.
+
+        With `pause`, it runs in slices, and calls that before each.
+        """
 
     @abstractmethod
     def close(self) -> None:

@@ -18,7 +18,7 @@ from skipstone.checkpoint.sentence.pipeline import Pipeline
 from skipstone.errors import EngineError
 from skipstone.load_options import LoadOptions
 from skipstone.models.architectures import build_graph
-from skipstone.pooling.base import TokenizedText
+from skipstone.pooling.base import Pause, TokenizedText
 from skipstone.pooling.head import DECODER_INPUT, decoder_head
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
@@ -64,13 +64,15 @@ class DecoderNetwork:
         self.weight_bytes = info.weight_bytes + self._head.weight_bytes
         self.multiply_adds = self._backend.cost.layer_macs_per_token
 
-    def run(self, texts: Sequence[TokenizedText]) -> Floats:
+    def run(self, texts: Sequence[TokenizedText], pause: Pause | None) -> Floats:
         waiting, running = deque(texts), deque[_Sequence]()
         rows = []
         try:
             while waiting or running:
                 self._admit(waiting, running)
-                self._step(running)
+                self._step(
+                    running, min(pause().tokens, _MAX_PASS_ROWS) if pause else _MAX_PASS_ROWS
+                )
                 while running and running[0].computed == len(running[0].text.token_ids):
                     rows.append(self._pool(running[0]))
                     self._backend.state.free(running.popleft().state)
@@ -101,9 +103,9 @@ class DecoderNetwork:
             running.append(_Sequence(waiting.popleft(), state, cached, first_output, shared))
             rows += len(ids) - cached
 
-    def _step(self, running: deque[_Sequence]) -> None:
-        """One pass, over the sequences in their order."""
-        spans, room = [], _MAX_PASS_ROWS
+    def _step(self, running: deque[_Sequence], room: int) -> None:
+        """One pass of at most `room` rows, over the sequences in their order."""
+        spans = []
         for each in running:
             ids, start = each.text.token_ids, each.computed
             stop = min(each.shared if start < each.shared else len(ids), start + room)

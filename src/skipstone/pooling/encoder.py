@@ -13,7 +13,7 @@ from skipstone.checkpoint.sentence.pipeline import Pipeline
 from skipstone.errors import ConfigError, ModelError
 from skipstone.load_options import LoadOptions
 from skipstone.models.encoders.architectures import build_text_encoder
-from skipstone.pooling.base import TokenizedText
+from skipstone.pooling.base import Pause, TokenizedText
 from skipstone.pooling.head import PoolingHead
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
@@ -61,10 +61,16 @@ class EncoderNetwork:
         self.quantization, self.weight_bytes = encoder.quantization, encoder.weight_bytes
         self.multiply_adds = encoder.multiply_adds
 
-    def run(self, texts: Sequence[TokenizedText]) -> Floats:
+    def run(self, texts: Sequence[TokenizedText], pause: Pause | None) -> Floats:
         ids, types = [text.token_ids for text in texts], [text.token_types for text in texts]
         pool_from = [text.pool_from for text in texts]
-        return self._encoder.run(text_batch(self._model, ids, types, pool_from))
+        batch = text_batch(self._model, ids, types, pool_from)
+        if pause is None:
+            return self._encoder.run(batch)
+        run, rows = self._encoder.start(batch), None
+        while rows is None:
+            rows = run.advance(pause().seconds)
+        return rows
 
     def close(self) -> None:
         self._encoder.close()

@@ -12,7 +12,7 @@ from skipstone.backends.protocol import Floats
 from skipstone.checkpoint.sentence.pipeline import Pipeline
 from skipstone.engine.params import check_token_ids
 from skipstone.errors import ModelError, RequestError
-from skipstone.pooling.base import Pooler, PoolingInfo, PoolingJob, TokenizedText
+from skipstone.pooling.base import Pause, Pooler, PoolingInfo, PoolingJob, TokenizedText
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest, Text, Truncation
 from skipstone.pooling.templates import Template, tokenize_rendered
 from skipstone.pooling.tokenizing import Limit, TextError, TextTokenizer, Tokens
@@ -27,7 +27,7 @@ class Network(Protocol):
     vocab_size: int
     normalizes: bool  # Whether its rows are still to be normalized.
 
-    def run(self, texts: Sequence[TokenizedText]) -> Floats: ...
+    def run(self, texts: Sequence[TokenizedText], pause: Pause | None) -> Floats: ...
 
     def close(self) -> None: ...
 
@@ -60,8 +60,8 @@ class PoolingModel(Pooler):
             )
         return self._prepare_vectors(request)
 
-    def run(self, texts: Sequence[TokenizedText]) -> Floats:
-        rows = np.ascontiguousarray(self._network.run(texts)[:, : self.info.width])
+    def run(self, texts: Sequence[TokenizedText], pause: Pause | None = None) -> Floats:
+        rows = np.ascontiguousarray(self._network.run(texts, pause)[:, : self.info.width])
         if not np.isfinite(rows).all():
             raise ModelError(
                 "The model gave a value that is not a number. Its weights may be damaged: download "

@@ -6,11 +6,12 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from skipstone.engine.host.cores import SLICE_S
-from skipstone.pooling.base import PoolingInfo
+from skipstone.pooling.base import PoolingInfo, Slice
 
 # A pass that nothing else waits for. A query that arrives meanwhile waits for the rest of it.
 _LONG_PASS_S = 0.08
 _SHORT_PASS_S = 1.2 * SLICE_S  # One pass fills a turn on shared cores.
+_MAX_WHOLE_PASS_S = 0.5
 # With fewer tokens than these, a pass would spend much of its time on reading the weights.
 _MIN_SHORT_TOKENS, _MIN_LONG_TOKENS = 48, 256
 _MAX_TOKENS = 4096  # This bounds the memory for activations.
@@ -52,14 +53,19 @@ class PoolingScheduler(Generic[Job]):
         self._tokens_per_s = _FIRST_GUESS * info.threads / max(1, info.multiply_adds)
         self._oldest_is_due = False
 
-    def budget(self, short: bool) -> int:
-        """The tokens for a pass. It should be `short` while another model waits for the cores."""
-        tokens = int(self._tokens_per_s * (_SHORT_PASS_S if short else _LONG_PASS_S))
-        return min(_MAX_TOKENS, max(tokens, _MIN_SHORT_TOKENS if short else _MIN_LONG_TOKENS))
+    def budget(self, short: bool) -> Slice:
+        """The size of a pass. It should be `short` while another model waits for the cores."""
+        seconds = _SHORT_PASS_S if short else _LONG_PASS_S
+        least = _MIN_SHORT_TOKENS if short else _MIN_LONG_TOKENS
+        return Slice(seconds, min(_MAX_TOKENS, max(least, int(self._tokens_per_s * seconds))))
+
+    def needs_slices(self, tokens: int, short: bool) -> bool:
+        """Whether a pass would take far too long, as one of a long text does. Slices are slower."""
+        return tokens / self._tokens_per_s > (3 * _SHORT_PASS_S if short else _MAX_WHOLE_PASS_S)
 
     def observe(self, tokens: int, seconds: float) -> None:
         """Record a pass's time. A small pass says little about the rate of a full one."""
-        if 2 * tokens >= self.budget(short=True):
+        if 2 * tokens >= self.budget(short=True).tokens:
             self._tokens_per_s += 0.3 * (tokens / max(seconds, 1e-6) - self._tokens_per_s)
 
     def plan(self, budget: int) -> list[tuple[Job, int]]:

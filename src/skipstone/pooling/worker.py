@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
@@ -12,15 +12,14 @@ import numpy as np
 
 from skipstone.backends.protocol import Floats
 from skipstone.engine.host.cores import SharedCores, Turn
-from skipstone.errors import EngineError, ModelError, SkipstoneError
-from skipstone.pooling.base import Pooler, PoolingJob
+from skipstone.errors import EngineError, SkipstoneError
+from skipstone.pooling.base import Pooler, PoolingJob, Slice
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest
 from skipstone.pooling.scheduler import PoolingScheduler, QueuedTexts
 
 logger = logging.getLogger(__name__)
 
-# Only a pass of one long text takes longer than this. Other models then run beside it.
-_PATIENCE_S = 0.25
+_PATIENCE_S = 1.0  # Other models wait this long for a pass, or for a slice of a long one.
 
 
 @dataclass(kw_only=True)
@@ -145,8 +144,11 @@ class LoadedPooler:
                 job.end(None)
         scheduler.jobs = [job for job in scheduler.jobs if not job.ended]
         if scheduler.jobs:
-            self._run_pass(scheduler.plan(scheduler.budget(short=self._turn.contended)))
+            self._run_pass(scheduler.plan(self._budget().tokens))
             scheduler.jobs = [job for job in scheduler.jobs if not job.ended]
+
+    def _budget(self) -> Slice:
+        return self._scheduler.budget(short=self._turn.contended)
 
     def _admit(self, job: _QueuedJob | None) -> None:
         if job and job.texts_left:
@@ -160,9 +162,23 @@ class LoadedPooler:
             for job, count in plan
             for text in job.job.texts[job.computed : job.computed + count]
         ]
+        tokens = sum(job.tokens(count) for job, count in plan)
         started = time.perf_counter()
+
+        def pause() -> Slice:
+            nonlocal started
+            if self._ended or all(job.future.cancelled() for job, _ in plan):
+                raise CancelledError
+            started -= time.perf_counter()  # The wait is no part of the pass's time.
+            self._turn.take()
+            started += time.perf_counter()
+            return self._budget()
+
         try:
-            rows = self._pooler.run(texts)
+            sliced = self._scheduler.needs_slices(tokens, short=self._turn.contended)
+            rows = self._pooler.run(texts, pause if sliced else None)
+        except CancelledError:
+            return
         except Exception as error:
             if len(plan) == 1:
                 self._fail(plan[0][0], error)
@@ -171,7 +187,6 @@ class LoadedPooler:
             for part in plan:
                 self._run_pass([part])
             return
-        tokens = sum(job.tokens(count) for job, count in plan)
         self._scheduler.observe(tokens, time.perf_counter() - started)
         self._totals.passes += 1
         self._totals.texts += len(texts)
@@ -187,11 +202,8 @@ class LoadedPooler:
             answer = job.job.finish(job.rows)
         except Exception as error:
             self._fail(job, error)
-            return
-        if np.isfinite(answer).all():
+        else:
             job.end(answer)
-        else:  # Stored in an index, such a vector would spoil every search.
-            job.end(ModelError("The model gave NaN or infinity. Its weights may be damaged."))
 
     def _fail(self, job: _QueuedJob, error: Exception) -> None:
         if not isinstance(error, SkipstoneError):

@@ -8,9 +8,11 @@ import threading
 import time
 from collections import deque
 
-# A model keeps the cores this long before it gives way, so that two busy ones share them evenly
-# even if one's passes are much shorter. A stream's reader does not notice a gap of this length.
+# A model keeps the cores this long before it gives way. A stream's reader does not notice the gap.
 SLICE_S = 0.02
+# After another's longer pass it keeps them as long as that took, up to this, so that two busy
+# models share them about evenly.
+_MAX_SLICE_S = 0.1
 
 
 class SharedCores:
@@ -20,20 +22,21 @@ class SharedCores:
         self.changed = threading.Condition()
         self.holder: Turn | None = None
         self.waiting: deque[Turn] = deque()
+        self.last_pass_s = 0.0  # Of the model that has just given way.
 
 
 class Turn:
     """One thread's claim on the cores. Only that thread may call it.
 
     A pass cannot be interrupted. So once one has taken `patience_s`, the next model in the queue
-    starts beside it: a very long text, or a model that hangs, slows the others but never stops
+    starts beside it: a very slow pass, or a model that hangs, slows the others but never stops
     them.
     """
 
     def __init__(self, cores: SharedCores, patience_s: float) -> None:
         self._cores = cores
         self._patience_s = patience_s
-        self._slice_ends = self._patience_ends = 0.0
+        self._slice_ends = self._pass_started = 0.0
 
     @property
     def contended(self) -> bool:
@@ -43,17 +46,19 @@ class Turn:
     def take(self) -> None:
         """Call this before each pass. It returns once this thread has the cores."""
         cores, now = self._cores, time.monotonic()
-        self._patience_ends = now + self._patience_s
+        pass_s, self._pass_started = now - self._pass_started, now
         if cores.holder is self and (now < self._slice_ends or not cores.waiting):
             return
         with cores.changed:
             cores.waiting.append(self)
-            self.release()
+            if cores.holder is self:
+                cores.last_pass_s = pass_s
+                self.release()
             while (wait_s := self._wait_s()) != 0:
                 cores.changed.wait(wait_s)
-            now = time.monotonic()
-            self._slice_ends, self._patience_ends = now + SLICE_S, now + self._patience_s
-            cores.holder = cores.waiting.popleft()
+            self._pass_started = now = time.monotonic()
+            self._slice_ends = now + min(max(SLICE_S, cores.last_pass_s), _MAX_SLICE_S)
+            cores.holder, cores.last_pass_s = cores.waiting.popleft(), 0.0
             cores.changed.notify_all()
 
     def release(self) -> None:
@@ -67,5 +72,6 @@ class Turn:
         """How long to wait before looking again. None is until the queue moves."""
         if self._cores.waiting[0] is not self:
             return None
-        holder = self._cores.holder
-        return 0 if holder is None else max(0, holder._patience_ends - time.monotonic())
+        if (holder := self._cores.holder) is None:
+            return 0
+        return max(0, holder._pass_started + holder._patience_s - time.monotonic())
