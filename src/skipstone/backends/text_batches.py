@@ -10,7 +10,9 @@ from skipstone.backends.encoder import EncoderBatch
 from skipstone.graph.encoder.values import TextEncoder
 from skipstone.text.tokenizer import Tokenizer
 
-_SAMPLE_LENGTHS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128)
+# Mostly short: special tokens have the largest activations, and a short text has the largest error.
+_SAMPLE_LENGTHS = (*(0, 1, 1, 2, 2, 3, 4, 6, 8, 12, 16, 24) * 5, 64, 128)
+_MAX_HALVINGS = 4
 
 
 def text_batch(
@@ -38,13 +40,12 @@ def text_batch(
 
 
 def text_samples(model: TextEncoder, tokenizer: Tokenizer) -> Iterator[EncoderBatch]:
-    """Seeded sequences of tokens, between the model's special ones."""
+    """Seeded random tokens between the model's special ones, which calibrate as well as text."""
     texts = []
     for index, length in enumerate(_SAMPLE_LENGTHS):
-        draws = np.frombuffer(hashlib.shake_256(b"%d" % index).digest(8 * length), "<u4")
-        ids = [
-            int(draw) % tokenizer.vocab_size >> int(shift) % 6
-            for draw, shift in draws.reshape(-1, 2)
-        ]
-        texts.append(tokenizer.with_special_tokens(ids)[: model.context])
-    yield text_batch(model, texts)
+        stream = hashlib.shake_256(b"%d" % index).digest(8 * length)
+        draws, halvings = np.frombuffer(stream, "<u4").reshape(2, length)
+        # A vocabulary lists its frequent tokens first, so low ids are drawn more often.
+        ids = (draws % tokenizer.vocab_size) >> (halvings % (_MAX_HALVINGS + 1))
+        texts.append(tokenizer.with_special_tokens(ids.tolist())[: model.context])
+    yield text_batch(model, [text for text in texts if text])
