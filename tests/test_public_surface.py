@@ -41,7 +41,9 @@ CONSTRUCTORS = {
     "quantization=None, threads=None, max_model_len=None, kv_cache_bytes=None, "
     "kv_cache_tokens=None, kv_cache_dtype='auto', "
     "prefix_cache=True, prefix_cache_dir=None, prefix_cache_dir_size=None, "
-    "speculate='auto', language_model_only=False, progress=True)",
+    "speculate='auto', language_model_only=False, allowed_media_domains=None, "
+    "allowed_local_media_path=None, limit_mm_per_prompt=None, max_image_tokens=None, "
+    "progress=True)",
     "SamplingParams": "(*, max_tokens=None, min_tokens=0, n=1, temperature=None, top_k=None, "
     "top_p=None, min_p=None, seed=None, presence_penalty=0.0, frequency_penalty=0.0, "
     "repetition_penalty=None, logit_bias=<factory>, allowed_token_ids=None, stop=(), "
@@ -167,16 +169,20 @@ LORA_FLAGS = (
     "--lora-modules --enable-lora --no-enable-lora --max-lora-rank --max-loras --max-cpu-loras "
     "--lora-dtype --lora-extra-vocab-size --fully-sharded-loras --no-fully-sharded-loras"
 )
+MEDIA_FLAGS = (
+    "--allowed-media-domains --allowed-local-media-path --limit-mm-per-prompt --max-image-tokens"
+)
 COMMANDS = {
     "": "--version",
     "serve": f"{ENGINE_FLAGS} {SERVER_FLAGS} {PEER_FLAGS} {LORA_FLAGS} --allowed-lora-dirs "
+    + f"{MEDIA_FLAGS} "
     + " ".join(f"--{name} --no-{name}" for name in IDLE_SWITCHES.split()),
     "chat": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens --system "
-    "--reasoning=auto{on,off,auto} --thinking-token-budget",
+    "--reasoning=auto{on,off,auto} --thinking-token-budget --image --max-image-tokens",
     "generate": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} --max-tokens=256 --prompt --chat "
-    "--json-schema --regex --choice --grammar",
+    "--json-schema --regex --choice --grammar --image --max-image-tokens",
     "batch": f"{ENGINE_FLAGS} {SAMPLING_FLAGS} {LORA_FLAGS} INPUT OUTPUT --field --raw "
-    "--extra-body --ray "
+    f"--extra-body --ray {MEDIA_FLAGS} "
     "--max-tokens --json-schema --regex --choice --grammar --hidden-states-dir "
     "--hidden-states-layers --chat-template --default-chat-template-kwargs --chat-template-kwargs "
     "--reasoning=auto{on,off,auto} --tool-call-parser --reasoning-parser",

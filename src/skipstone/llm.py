@@ -77,6 +77,10 @@ class LLM:
         prefix_cache_dir_size: int | None = None,
         speculate: str | Path = "auto",
         language_model_only: bool = False,
+        allowed_media_domains: Sequence[str] | None = None,
+        allowed_local_media_path: str | Path | None = None,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        max_image_tokens: int | None = None,
         progress: bool | Progress = True,
     ) -> None:
         """Load `model`, a Hub name or a folder.
@@ -88,6 +92,9 @@ class LLM:
         `prefix_cache_dir` keeps cached prompts on disk too, in `prefix_cache_dir_size` bytes.
         `speculate` is "auto", "off", or a drafter's Hub name or folder. It changes only the speed.
         `language_model_only` leaves out a vision tower, so that the model reads no images.
+        `allowed_media_domains` and `allowed_local_media_path` are the hosts and the folder that an
+        image's URL may name. `limit_mm_per_prompt` limits a chat's images, as in {"image": 4}.
+        `max_image_tokens` scales down an image that would take more.
         `progress` shows downloading and packing: on the terminal, not at all, or to a function.
         """
         if not (isinstance(progress, bool) or callable(progress)):
@@ -108,6 +115,10 @@ class LLM:
             prefix_cache_dir_size=prefix_cache_dir_size,
             speculate=speculate,
             language_model_only=language_model_only,
+            allowed_media_domains=allowed_media_domains,
+            allowed_local_media_path=allowed_local_media_path,
+            limit_mm_per_prompt=limit_mm_per_prompt,
+            max_image_tokens=max_image_tokens,
         )
         self._load_generator = partial(load_model, model, **vars(options))
         self._generator: LoadedModel | None = None
@@ -191,6 +202,7 @@ class LLM:
     def chat(self, messages: Any, params: SamplingParams | None = None, **options: Any) -> Any:
         """Answer a conversation in OpenAI's form; or a list of them, in one batch.
 
+        An image is a part of a message: OpenAI's, or a Pillow image, a file's bytes or a `Path`.
         Each choice has the reply's `content`, `reasoning` and `tool_calls`, parsed from its `text`.
         """
         return self._run(self._chats(messages, params, options))

@@ -11,14 +11,16 @@ from tests.tiny_vision import picture
 
 def seeing_model(folder, template=None, max_model_len=2048, **options):
     tokenizer = Tokenizer.load(folder)
-    return LoadedModel(
+    model = LoadedModel(
         "fake",
-        FakeBackend(tokenizer.vocab_size, max_model_len),
+        backend := FakeBackend(tokenizer.vocab_size, max_model_len),
         tokenizer,
         template=ChatTemplate({"default": template}, {}) if template else ChatTemplate.load(folder),
         image_processor=load_processor(folder),
         options=LoadOptions(**options),
     )
+    model.backend = backend
+    return model
 
 
 def tiles_of(model, *seeds, low=False):

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 from skipstone.adapted import AdaptedModel
 from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
@@ -19,6 +20,7 @@ from skipstone.protocols import wire
 from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import LARGE_BODY_BYTES, parse_body
 from skipstone.protocols.errors import ApiError
+from skipstone.protocols.image_data import IMAGE_FIELDS, image_sizes
 from skipstone.protocols.openai.aliases import NO_TOKEN_LIMIT
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
@@ -31,6 +33,7 @@ from skipstone.types import Adapter
 logger = logging.getLogger(__name__)
 
 CONCURRENCY = 128  # Rows in the engine at a time: enough to keep its batch full.
+_IMAGE_CONCURRENCY = 16  # Of those, rows with images. Each image may take over 10 MB once decoded.
 _BODIES: dict[str, type[GenerationBody]] = {
     CHAT: ChatBody,
     COMPLETIONS: CompletionBody,
@@ -65,10 +68,12 @@ class Answerer:
     ) -> None:
         """Start the rows in order, and give `on_line` each one's line as it ends."""
         remaining = iter(rows)
+        with_images = asyncio.Semaphore(_IMAGE_CONCURRENCY)
 
         async def work() -> None:
             for row in remaining:
-                on_line(await self._answer(row))
+                async with with_images if self._has_images(row) else nullcontext():
+                    on_line(await self._answer(row))
                 await asyncio.sleep(0)  # A run of unreadable rows would not let Ctrl-C in.
 
         try:
@@ -77,6 +82,10 @@ class Answerer:
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    def _has_images(self, row: Row) -> bool:
+        sizes = (size for field in IMAGE_FIELDS for size in image_sizes(field, row.body.get(field)))
+        return self._model.chat.images is not None and bool(row.images or any(sizes))
 
     async def _answer(self, row: Row) -> bytes:
         row_id = self._job.row_id(row.number)
@@ -121,7 +130,9 @@ class Answerer:
         unlimited = (
             {"max_tokens": NO_TOKEN_LIMIT} if row.url == COMPLETIONS and row.is_plain else {}
         )
-        body = unlimited | defaults | own
+        body: Json = unlimited | defaults | own
+        if row.images and row.url == CHAT and self._model.chat.images:
+            body["messages"] = _with_images(body["messages"], row.images)
         if not self._adapted:
             body.pop("model", None)
         return {name: value for name, value in body.items() if name not in _IGNORED}
@@ -179,6 +190,12 @@ class Answerer:
                 logger.exception("A row failed.")
             failure = ApiError.of(error)
             return failure.status, {"error": error_details(failure)}
+
+
+def _with_images(messages: list[Json], images: object) -> list[Json]:
+    """They go before the text of the user's first message."""
+    first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+    return [*messages[:first], messages[first] | {"images": images}, *messages[first + 1 :]]
 
 
 def _make_deterministic(reply: Json, request_id: str) -> Json:

@@ -15,6 +15,7 @@ from skipstone.datafiles.text import DataFileError
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+_IMAGE_FIELDS = ("image", "images", "image_url", "image_path")
 _ID_FIELDS = ("custom_id", "id", "question_id")
 # The most that is held in memory and sorted at once.
 WINDOW_ROWS = 50_000
@@ -32,13 +33,16 @@ class Row:
     body: dict[str, Any] = field(default_factory=dict)
     is_plain: bool = True  # False if the file has the request itself, and not just a prompt.
     follow_ups: tuple[str, ...] = ()  # The user's later turns, each for after the model's answer.
+    images: object = None  # A plain row's, for a model that reads them.
     problem: str | None = None
 
     def sort_key(self) -> str:
         """Rows that are close in this order tend to start with the same tokens."""
         first = ("cache_salt", "tools", "instructions", *_PROMPT_FIELDS.values())
         # Sorted keys put a message's content before its role, however the file orders them.
-        return json.dumps([self.url, *map(self.body.get, first), self.body], sort_keys=True)
+        return json.dumps(
+            [self.url, *map(self.body.get, first), self.body, self.images], sort_keys=True
+        )
 
 
 class InputFile:
@@ -91,6 +95,7 @@ class InputFile:
                 content = {"problem": prompt.problem}
             else:
                 content = _prompt_request(prompt, fields.get("tools"), raw)
+                content["images"] = next(filter(None, map(fields.get, _IMAGE_FIELDS)), None)
             yield Row(number=number, line=line, custom_id=_custom_id(fields, number), **content)
 
 

@@ -55,7 +55,8 @@ def _normalize(
     # Ollama's field, which its clients also send to other routes.
     images = listed_images(plain.pop("images", None), ".images")
     if tags:
-        content.first_images += read_content(images, role, where, losses, tags).first_images
+        beside = read_content(images, role, f"{where}.images", losses, tags)
+        content.first_images += beside.first_images
     elif images:
         losses.add("This model reads only text, so a message's `images` were left out.", where)
 

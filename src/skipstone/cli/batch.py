@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skipstone.cli import generate
-from skipstone.cli.options import cluster, common, export, lora, server
+from skipstone.cli.options import cluster, common, export, images, lora, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError, RequestError
 
@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 # The load options that change no answer. Any other is part of a job.
 _NEUTRAL_OPTIONS = (
     *("threads", "kv_cache_bytes", "kv_cache_tokens", "prefix_cache", "speculate"),
-    *("trust_remote_code", "prefix_cache_dir", "prefix_cache_dir_size", "language_model_only"),
+    *("trust_remote_code", "prefix_cache_dir", "prefix_cache_dir_size"),
+)
+# These are part of a job only if they are set, so that other jobs keep the ids that they had.
+_IMAGE_OPTIONS = (
+    *("language_model_only", "max_image_tokens", "limit_mm_per_prompt"),
+    *("allowed_media_domains", "allowed_local_media_path"),
 )
 
 
@@ -46,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_folder_arguments(parser.add_argument_group("hidden-state export"))
     server.add_chat_arguments(parser)
     common.add_engine_arguments(parser)
+    images.add_source_arguments(parser)
     lora.add_arguments(parser, serving=False)
     cluster.add_ray_argument(parser.add_argument_group("Ray"))
 
@@ -123,6 +129,7 @@ def _job(
         choose_layers(args.hidden_states_layers, model.info.num_layers)
     model.chat.configure(settings["chat"])
     engine = {k: v for k, v in common.engine_options(args).items() if k not in _NEUTRAL_OPTIONS}
+    engine = {k: v for k, v in engine.items() if v or k not in _IMAGE_OPTIONS}
     info = model.info
     engine.update(  # What these turned out to be, whether or not they were given.
         backend="native" if info.name == "native" else info.isa,

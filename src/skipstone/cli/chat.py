@@ -1,11 +1,14 @@
 """`skipstone chat`: a conversation in the terminal."""
 
 import argparse
+import shlex
 import sys
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import common
+from skipstone.cli import attachments
+from skipstone.cli.options import common, images
 from skipstone.cli.terminal import print_error, printable
 from skipstone.errors import ModelError, RequestError
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 _HELP = (
     "Ctrl-C stops a reply and Ctrl-D quits. /trim forgets the oldest exchange, /clear all of them."
 )
+_IMAGE_HELP = "/image FILE adds an image to your next message."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="close the model's reasoning after N tokens",
     )
+    images.add_file_arguments(parser, "add this image to the first message")
     common.add_sampling_arguments(parser, max_tokens=None)
     common.add_model_arguments(parser)
 
@@ -39,14 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from skipstone.chat.settings import ChatSettings
 
+    files = attachments.read_images(args.image or ())
     with closing(common.load_model_from(args)) as model:
         model.chat.configure(ChatSettings(reasoning=args.reasoning))
         params = common.sampling_params_from(args)
         conversation = Conversation(model, params, args.system, args.thinking_token_budget)
+        conversation.attach(files)
         interactive = sys.stdin.isatty() and sys.stdout.isatty()
         if interactive:
             _edit_lines()
-            print(f"Talking to {printable(model.name)}.\n{_HELP}\n")
+            print(f"Talking to {printable(model.name)}.\n{conversation.help}\n")
         while True:
             try:
                 conversation.handle(input("> " if interactive else ""))
@@ -81,22 +88,45 @@ class Conversation:
         self._params = params
         self._budget = budget
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
+        self._images: list[bytes] = []  # For the next message.
+        self.help = f"{_HELP}\n{_IMAGE_HELP}" if model.chat.images else _HELP
         self._unsent: str | None = None  # A message that did not fit, kept for a retry.
+
+    def attach(self, files: list[bytes]) -> None:
+        if files:
+            attachments.require_images(self._model)
+        self._images += files
 
     def handle(self, line: str) -> None:
         match line.strip():
             case "/clear":
+                self._images = self._images if self._unsent is not None else []
                 self._forget(len(self._turns) // 2)
             case "/trim":
                 self._forget(min(1, len(self._turns) // 2))
             case "/help":
-                _note(_HELP)
+                _note(self.help)
+            case command if command.partition(" ")[0] == "/image":
+                self._attach_named(command.partition(" ")[2].strip())
             case "":
                 if self._unsent is not None:
                     self._send(self._unsent)
             case _:
                 self._send(line)
+
+    def _attach_named(self, name: str) -> None:
+        if not name:
+            _note(_IMAGE_HELP)
+            return
+        with suppress(ValueError):  # A terminal quotes or escapes the path of a dropped file.
+            (name,) = shlex.split(name)
+        try:
+            self.attach(attachments.read_images([Path(name)]))
+        except RequestError as error:
+            print_error(str(error))
+        else:
+            _note(f"[Images for your next message: {len(self._images)}.]")
 
     def _forget(self, exchanges: int) -> None:
         del self._turns[: 2 * exchanges]
@@ -110,7 +140,8 @@ class Conversation:
         from skipstone.text.tokenizer import PromptTooLongError
 
         self._unsent = None
-        message = {"role": "user", "content": text}
+        files, self._images = self._images, []
+        message = attachments.user_message(text, files)
         request = ChatRequest(
             messages=[*self._system, *self._turns, message],
             options=GenerationOptions(params=self._params),
@@ -119,7 +150,7 @@ class Conversation:
         try:
             printed = print_reply(prepare(self._model, request))
         except PromptTooLongError:
-            self._unsent = text
+            self._unsent, self._images = text, files
             print_error(self._too_long(len(render_prompt(self._model, request).token_ids)))
             return
         except RequestError as error:

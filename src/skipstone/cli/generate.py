@@ -6,7 +6,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from skipstone.cli.options import common
+from skipstone.cli import attachments
+from skipstone.cli.options import common, images
 from skipstone.datafiles.text import read_text
 from skipstone.errors import RequestError
 from skipstone.types import Constraint
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="answer the prompt as a user's message instead"
     )
+    images.add_file_arguments(parser, "answer the prompt about this image, as --chat does")
     add_constraint_arguments(parser)
     common.add_sampling_arguments(parser, max_tokens=256)
     common.add_model_arguments(parser)
@@ -45,10 +47,17 @@ def run(args: argparse.Namespace) -> None:
 
     text = _read_stdin() if args.prompt == "-" else args.prompt
     params = replace(common.sampling_params_from(args), constraint=constraint_from(args))
+    files = attachments.read_images(args.image or ())
     with closing(common.load_model_from(args)) as model:
+        if files:
+            attachments.require_images(model)
         request: ChatRequest | CompletionRequest
-        messages, settings = [{"role": "user", "content": text}], GenerationOptions(params=params)
-        if args.chat and params.constraint:  # Reasoning goes to stderr, so that stdout fits it.
+        messages, settings = (
+            [attachments.user_message(text, files)],
+            GenerationOptions(params=params),
+        )
+        # A chat's reasoning goes to stderr, so that stdout fits a constraint.
+        if files or (args.chat and params.constraint):
             request = ChatRequest(messages=messages, options=settings)
         else:
             prompt = model.chat.prompt(messages).token_ids if args.chat else text

@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import socket
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from skipstone.cli.options import cluster, common, compat, export, lora, server
+from skipstone.cli.options import cluster, common, compat, export, images, lora, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
 from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
     common.add_model_arguments(parser, default="load models on demand")
     server.add_server_arguments(parser)
+    images.add_source_arguments(parser)
     lora.add_arguments(parser, serving=True)
     cluster.add_replica_arguments(parser)
     export.add_export_arguments(parser)
@@ -44,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     share_one_heap()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("skipstone").setLevel(args.log_level.upper())
+    # Pillow warns of each damaged entry in a file, with which a client could fill the log.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     export.translate(args)
     compat.translate(args)
     lora.check_arguments(args)

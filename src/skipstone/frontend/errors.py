@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from skipstone.errors import RequestError
 
 # In other protocols, a tool call is not a member of a list inside its message, so that part goes.
-_MENTION = re.compile(r"`(\w+(?:\[\d+\])?)(?:\.tool_calls\[\d+\])?(?=[`.])")
+_MENTION = re.compile(r"`(\w+(?:\[\d+\])?)(?:\.tool_calls\[\d+\])?(?=[`.[])")
+_AFTER_FIELD = re.compile(r"\.|(?<=\])\[")
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def rename_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        old = (error.param or "").partition(".")[0]
+        old = _AFTER_FIELD.split(error.param or "")[0]
         if (new := names.get(old)) is None:
             raise
         error.args, error.param = (rename_mentions(str(error), {old: new}),), new

@@ -23,7 +23,8 @@ def expand_markers(
 ) -> tuple[list[int], list[PlacedImage]]:
     """The tokens of a prompt in which the caller wrote the model's marker for each image."""
     if (reader := model.chat.images) is None:
-        raise RequestError(model.no_images_reason, sources[0].where)
+        field = sources[0].where.partition(".")[0]
+        raise RequestError(f"`{field}` cannot be read. {model.no_images_reason}", field)
     tokenizer, marker = model.tokenizer, reader.processor.marker
     encode = partial(tokenizer.encode, add_special_tokens=False)
     marker_id = encode(marker)[-1]

@@ -45,7 +45,7 @@ def read_source(value: object, options: LoadOptions, deadline: float) -> "bytes 
     if _is_pillow_image(value):
         return value
     if isinstance(value, Path):
-        return _read_file(value.expanduser(), None)
+        return read_file(value.expanduser())
     if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
     elif isinstance(value, str):
@@ -129,10 +129,10 @@ def _read_allowed_file(name: str, allowed: str | Path | None) -> bytes:
             "names a file outside the folder of --allowed-local-media-path "
             "(`allowed_local_media_path`). Move it there, or send a `data:` URL."
         ) from None
-    return _read_file(inside, folder)
+    return read_file(inside, folder)
 
 
-def _read_file(path: Path, folder: Path | None) -> bytes:
+def read_file(path: Path, folder: Path | None = None) -> bytes:
     """Below a `folder` no link is followed, as one may have been made since the path's check."""
     with ExitStack() as stack:
 
@@ -153,6 +153,5 @@ def _read_file(path: Path, folder: Path | None) -> bytes:
                 return file.read(min(status.st_size, MAX_FILE_BYTES))
         except OSError as error:
             raise ImageError(
-                f"names the file {path.name[:100]!a}, which cannot be read ({error.strerror}). "
-                "Check the path."
+                f"names a file that cannot be read ({error.strerror}). Check the path."
             ) from None

@@ -30,6 +30,8 @@ class Body(msgspec.Struct, kw_only=True, dict=True):
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # Fields of the API that have no bearing on the reply.
     IGNORED: ClassVar[frozenset[str]] = frozenset()
+    # Whether its messages may have images, which a server then lets it be larger for.
+    TAKES_IMAGES: ClassVar[bool] = False
     # A request that works, for the OpenAPI document.
     EXAMPLE: ClassVar[Mapping[str, Any]] = {}
 

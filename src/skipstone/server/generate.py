@@ -18,6 +18,7 @@ from skipstone.server.http.body import read_body
 from skipstone.server.http.exchange import Exchange, hold_model, run_in_thread, while_connected
 from skipstone.server.http.responses import JsonResponse, stream_start
 from skipstone.server.metrics.monitor import RequestMonitor
+from skipstone.server.state import MAX_TILE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ async def respond(http: Request, body: GenerationBody) -> Response:
     model = await hold_model(http, body.model)
     generation = await run_in_thread(http, lambda: body.prepare(model))
     exchange = Exchange.of(http.scope)
+    tiles = {id(tile): tile for each in generation.requests for _, tile in each.images}.values()
+    if tiles:  # A small file can make many tiles, and they are held while the request waits.
+        size = sum(len(tile.pixels) for tile in tiles)
+        exchange.acquire(exchange.state.tile_bytes, min(size, MAX_TILE_BYTES))
     renderer = body.renderer(generation, exchange.reply_id(body.ID_PREFIX))
     return _GenerationResponse(exchange, generation, renderer, body.stream)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from skipstone.server.pool.adapter_folders import AdapterFolders
 
 MAX_BODY_BYTES = 8 * 2**20  # About two million tokens of English.
+IMAGE_BODY_FACTOR = 8  # With its images, a body may be this many times as large.
 MAX_HEADER_BYTES = 64 * 2**10
 MAX_QUEUE = 4096
 

@@ -14,6 +14,8 @@ from skipstone.server.settings import ServerSettings
 
 _MAX_BODIES = 32  # Open requests may together hold this many bodies of the largest size.
 _MAX_QUEUED_TEXTS = 8 * MAX_TEXTS
+MAX_TILE_BYTES = 2**30  # Of the decoded images that open requests hold together.
+_IMAGE_THREADS = 4
 _TRIM_DELAY_S = 5.0
 
 
@@ -48,10 +50,13 @@ class ServerState:
         self.sequences = Quota(settings.max_queue, "sequences")
         self.texts = Quota(_MAX_QUEUED_TEXTS, "texts to embed or score")
         self.body_bytes = Quota(_MAX_BODIES * settings.max_body_bytes, "bytes of requests")
+        self.tile_bytes = Quota(MAX_TILE_BYTES, "bytes of decoded images")
         self.seeds = None if settings.seed is None else random.Random(settings.seed)
         self.responses = ResponseStore(settings.max_stored_bytes)
         # One thread for all large bodies bounds their memory, and leaves the usual pool free.
         self.large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
+        # Waiting for a download, or for a turn to decode, must not hold up the usual pool.
+        self.image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "skipstone-images")
         self.adapter_lock = asyncio.Lock()
         self._trim_scheduled = False
 

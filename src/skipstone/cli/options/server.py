@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from skipstone.cli.options.common import byte_size, positive_int, token_count
 from skipstone.errors import ConfigError
-from skipstone.server.settings import MAX_BODY_BYTES, MAX_QUEUE, ServerSettings
+from skipstone.server.settings import IMAGE_BODY_FACTOR, MAX_BODY_BYTES, MAX_QUEUE, ServerSettings
 
 if TYPE_CHECKING:
     from skipstone.chat.settings import ChatSettings
@@ -130,7 +130,8 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         type=byte_size,
         default=MAX_BODY_BYTES,
         metavar="SIZE",
-        help=f"the largest request (default: {MAX_BODY_BYTES >> 20}MiB)",
+        help=f"the largest request; with its images, {IMAGE_BODY_FACTOR} times this "
+        f"(default: {MAX_BODY_BYTES >> 20}MiB)",
     )
     add(
         "--max-queue",

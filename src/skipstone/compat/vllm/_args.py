@@ -65,6 +65,7 @@ _FLAG_OPTIONS: dict[object, dict[str, Any]] = {
     int: {"type": int},
     float: {"type": float},
     dict[str, Any]: {"type": json.loads},
+    list[str]: {"nargs": "+"},
 }
 
 
@@ -92,6 +93,11 @@ class EngineArgs(StrictFields):
     # Any number of adapters share a batch. These can only raise how many stay in memory.
     max_loras: int = 1
     max_cpu_loras: int | None = None
+    allowed_media_domains: list[str] | None = None  # By default none, where vLLM allows all.
+    allowed_local_media_path: str = ""
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    language_model_only: bool = False
+    max_image_tokens: int | None = None  # Skipstone's own.
 
     # Only the values in `_SUPPORTED_VALUES` can be honoured.
     tensor_parallel_size: int = 1
@@ -198,6 +204,11 @@ def load_options(args: EngineArgs) -> LoadOptions:
         max_num_batched_tokens=args.max_num_batched_tokens,
         prefix_cache=args.enable_prefix_caching is not False,
         speculate=speculate,
+        allowed_media_domains=args.allowed_media_domains,
+        allowed_local_media_path=args.allowed_local_media_path,
+        limit_mm_per_prompt=args.limit_mm_per_prompt,
+        language_model_only=args.language_model_only,
+        max_image_tokens=args.max_image_tokens,
     )
 
 

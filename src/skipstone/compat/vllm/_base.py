@@ -13,12 +13,14 @@ import tokenizers
 from skipstone.checkpoint.files import TOKENIZER
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.compat.vllm._args import EngineArgs, load, model_name
-from skipstone.compat.vllm._inputs import read_prompt
+from skipstone.compat.vllm._inputs import TokenizedPrompt, read_prompt
 from skipstone.compat.vllm._lora import LoRARequest, LoRAs
 from skipstone.compat.vllm._outputs import OutputCollector
 from skipstone.compat.vllm._params import SamplingParams, translate
 from skipstone.engine.host.stream import Stream
 from skipstone.errors import ConfigError, RequestError
+from skipstone.frontend.images import check_with_images
+from skipstone.images.placement import cut_between_images
 from skipstone.text.added_tokens import named_tokens
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Request
@@ -96,31 +98,35 @@ class EngineBase:
         if not isinstance(request_id, str):
             raise RequestError(f"`request_id` must be a string, not {request_id!r}.", "request_id")
         ours, tokenizer = translate(params), self._model.tokenizer
-        text, token_ids, cache_salt = read_prompt(prompt, tokenizer)
+        read = self._truncate(read_prompt(prompt, self._model), params.truncate_prompt_tokens)
         request = Request(
             id="vllm",
-            prompt=self._truncate(token_ids, params.truncate_prompt_tokens),
+            prompt=read.token_ids,
             params=replace(ours, seed=seed) if ours.seed is None else ours,
-            cache_salt=cache_salt,
+            cache_salt=read.cache_salt,
             adapter=None if lora_request is None else self._loras.get(lora_request),
             priority=priority,
         )
-        collector = OutputCollector(request_id, text, self._model.check(request), params, tokenizer)
+        request = check_with_images(self._model, request, read.images)
+        collector = OutputCollector(request_id, read.text, request, params, tokenizer)
         collector.total.lora_request = lora_request
         return collector
 
     def _submit(self, request: Request, notify: Callable[[], None] | None = None) -> Stream:
         return self._model.submit(request, backlog=_TOKENS_AHEAD * request.params.n, notify=notify)
 
-    def _truncate(self, ids: Any, keep: object) -> Any:
+    def _truncate(self, prompt: TokenizedPrompt, keep: object) -> TokenizedPrompt:
+        ids = prompt.token_ids
         if keep is None or not hasattr(ids, "__getitem__"):  # `check` refuses a non-list.
-            return ids
+            return prompt
         if type(keep) is not int or (keep < 1 and keep != -1):
             raise RequestError(
                 f"`truncate_prompt_tokens` must be above 0, or -1 for all that fit, not {keep!r}.",
                 "truncate_prompt_tokens",
             )
-        return ids[-(self._model.max_model_len - 1 if keep == -1 else keep) :]
+        kept = self._model.max_model_len - 1 if keep == -1 else keep
+        part, images = cut_between_images(prompt.images, max(0, len(ids) - kept), len(ids))
+        return replace(prompt, token_ids=ids[part], images=images)
 
 
 def transformers_tokenizer(folder: Path, ours: Tokenizer, template: str | None = None) -> Any:

@@ -1,6 +1,7 @@
 """vLLM's `LLM` class, for offline batches."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
@@ -14,7 +15,7 @@ from skipstone.checkpoint.sentence.modules import transformer_folder
 from skipstone.compat.vllm._args import EngineArgs, choose_pooler
 from skipstone.compat.vllm._base import transformers_tokenizer
 from skipstone.compat.vllm._engines import LLMEngine
-from skipstone.compat.vllm._inputs import PromptType
+from skipstone.compat.vllm._inputs import PromptType, TokenizedPrompt
 from skipstone.compat.vllm._lora import LoRARequest
 from skipstone.compat.vllm._outputs import (
     BeamSearchOutput,
@@ -42,6 +43,8 @@ from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.pooling.arguments import pair_up
 from skipstone.progress import terminal_progress
+
+logger = logging.getLogger("skipstone.compat.vllm")
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -118,19 +121,23 @@ class LLM:
         refuse_options(unsupported)
         chat = self._model.chat
         if chat_template is not None:
-            chat = PromptBuilder(chat.template, self._model.tokenizer, chat.opening)
+            chat = PromptBuilder(chat.template, self._model.tokenizer, chat.opening, chat.images)
             chat.configure(ChatSettings(template=chat_template))
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Sequence)
-        prompts = []
+        prompts, warnings = [], dict[str, None]()
         for conversation in messages if many else [messages]:
-            ids = chat.prompt(
+            prompt = chat.prompt(
                 conversation,
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
-            ).token_ids
-            prompts.append({"prompt": self._model.tokenizer.decode(ids), "prompt_token_ids": ids})
+            )
+            text = self._model.tokenizer.decode(prompt.token_ids)
+            prompts.append(TokenizedPrompt(text, prompt.token_ids, images=prompt.images))
+            warnings.update(dict.fromkeys(prompt.warnings))
+        for warning in warnings:
+            logger.warning("%s", warning)
         return self._run(prompts, sampling_params, None, lora_request, use_tqdm)
 
     def beam_search(

@@ -47,6 +47,7 @@ class CountTokensBody(GenerationBody, kw_only=True):
     output_config: OutputConfig | None = None
 
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"thread": ()}
+    TAKES_IMAGES: ClassVar[bool] = True
     IGNORED: ClassVar[frozenset[str]] = frozenset(
         {
             "anthropic_beta",

@@ -10,6 +10,7 @@ from skipstone.errors import RequestError
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.infill import Infill
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
+from skipstone.images.sources import ImageSource
 from skipstone.loaded import LoadedModel
 from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import doc, unsupported
@@ -28,6 +29,7 @@ from skipstone.protocols.wire import Json
 from skipstone.types import Constraint
 
 _BARE_PROMPT = re.compile(r"\{\{-? *\.Prompt *-?\}\}")  # The Go template that adds nothing.
+_IMAGE_PLACE = re.compile(r"\[img-(\d{1,9})\]")  # Where a raw prompt wants an image.
 
 
 class OllamaBody(GenerationBody, kw_only=True):
@@ -46,6 +48,7 @@ class OllamaBody(GenerationBody, kw_only=True):
 
     # They allow a cut to a prompt that overflows the context, and demand none.
     IGNORED: ClassVar[frozenset[str]] = frozenset({"shift", "truncate"})
+    TAKES_IMAGES: ClassVar[bool] = True
     ID_PREFIX: ClassVar[str] = "ollama"
 
     @property
@@ -172,7 +175,14 @@ class GenerateBody(OllamaBody, kw_only=True):
                 "suffix",
             )
         self.raw |= model.template is None  # A base model can only continue the prompt.
+        if model.chat.images and not self.suffix:
+            self._image_marker = model.chat.images.processor.marker
         return super().prepare(model)
+
+    @cached_property
+    def _image_marker(self) -> str | None:
+        """`prepare` sets it, if a raw prompt can have images."""
+        return None
 
     def to_request(self) -> ChatRequest | CompletionRequest:
         if self.template and not _BARE_PROMPT.fullmatch(self.template):
@@ -180,11 +190,30 @@ class GenerateBody(OllamaBody, kw_only=True):
         if self.context:
             self.warnings.append("`context` was ignored. Send earlier turns to /api/chat instead.")
         if self.raw or self.suffix or self.template:
-            for name in ("system", "images"):
+            for name in ("system",) if self._image_marker else ("system", "images"):
                 if getattr(self, name):
                     self.warnings.append(f"`{name}` was ignored, as no chat template is applied.")
             options = self._generation_options({})
-            return CompletionRequest(prompts=[self.prompt], suffix=self.suffix, options=options)
+            prompt, images = self._raw_prompt()
+            return CompletionRequest(
+                prompts=[prompt], images=images, suffix=self.suffix, options=options
+            )
         system = [("system", {"role": "system", "content": self.system})] if self.system else []
-        user = {"role": "user", "content": with_images(self.prompt, self.images)}
-        return self._chat_request([*system, ("prompt", user)], "prompt")
+        user = {"role": "user", "content": with_images(self.prompt, self.images, "")}
+        return self._chat_request(
+            [*system, ("images" if self.images else "prompt", user)], "prompt"
+        )
+
+    def _raw_prompt(self) -> tuple[str, list[ImageSource]]:
+        """Image N goes where the prompt says `[img-N]`, or else before the prompt."""
+        if not (self.images and (marker := self._image_marker)):
+            return self.prompt, []
+        named = [int(number) for number in _IMAGE_PLACE.findall(self.prompt)]
+        if named and max(named) >= len(self.images):
+            raise RequestError(
+                f"`prompt` has [img-{max(named)}], but `images` has no such image. Count from 0.",
+                "images",
+            )
+        first = sorted(set(range(len(self.images))) - set(named))
+        prompt = marker * len(first) + _IMAGE_PLACE.sub(lambda _: marker, self.prompt)
+        return prompt, [ImageSource(self.images[at], f"images[{at}]") for at in (*first, *named)]

@@ -109,6 +109,8 @@ def shown(
         reply["capabilities"].append("tools")  # The frontend adds them to any template.
         if _thinks(chat):
             reply["capabilities"].append("thinking")
+    if chat.images and chat.images.max_images:
+        reply["capabilities"].append("vision")
     if Infill.of(preview[0], "", add_special_tokens=False):
         reply["template"] += _INFILL_HINT
         reply["capabilities"].append("insert")

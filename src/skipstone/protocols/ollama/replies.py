@@ -4,7 +4,9 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from skipstone.protocols.openai.replies import ChatLogprob
 
-Capability: TypeAlias = Literal["completion", "tools", "thinking", "insert", "embedding", "rerank"]
+Capability: TypeAlias = Literal[
+    "completion", "tools", "thinking", "vision", "insert", "embedding", "rerank"
+]
 
 
 class _Statistics(TypedDict, total=False):

@@ -175,6 +175,7 @@ class ConversationFields(SamplingFields, kw_only=True):
     ] = None
     include_reasoning: Annotated[bool, doc("If false, the reply leaves reasoning out.")] = True
 
+    TAKES_IMAGES: ClassVar[bool] = True
     IGNORED: ClassVar[frozenset[str]] = SamplingFields.IGNORED | {
         "prompt_cache_key",
         "prompt_cache_retention",

@@ -40,6 +40,7 @@ class Exchange:
         self._send = send
         self.cleanup = ExitStack()  # Unwound when the response has ended.
         self.body_bytes = 0
+        self.image_sizes: list[int] = []  # What each of its images takes of `body_bytes`.
         self.api_key_id = 0  # Which of the server's keys the client has, from 1. 0 without keys.
         self.log_fields: dict[str, object] = {}  # Never the user's text.
         given = header(scope, b"x-request-id")
@@ -50,6 +51,10 @@ class Exchange:
     def of(scope: Scope) -> "Exchange":
         exchange: Exchange = scope[_KEY]
         return exchange
+
+    @property
+    def text_bytes(self) -> int:
+        return self.body_bytes - sum(self.image_sizes)
 
     def reply_id(self, prefix: str) -> str:
         """One id for the body and the header: the client's, or else one in OpenAI's style."""
@@ -95,13 +100,15 @@ async def hold_any(http: Request, name: str | None, task: ModelTask | None = Non
 async def run_in_thread(http: Request, work: Callable[[], T]) -> T:
     """Run work whose cost grows with the request's body, off the event loop."""
     exchange, loop = Exchange.of(http.scope), asyncio.get_running_loop()
-    if exchange.body_bytes < LARGE_BODY_BYTES:
+    state, is_large = exchange.state, exchange.text_bytes >= LARGE_BODY_BYTES
+    if not (is_large or exchange.image_sizes):
         return await loop.run_in_executor(None, work)
 
-    async def on_large_body_thread() -> T:
-        return await loop.run_in_executor(exchange.state.large_body_thread, work)
+    async def in_turn() -> T:
+        threads = state.large_body_thread if is_large else state.image_threads
+        return await loop.run_in_executor(threads, work)
 
-    return await while_connected(on_large_body_thread(), http.receive)
+    return await while_connected(in_turn(), http.receive)
 
 
 async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:

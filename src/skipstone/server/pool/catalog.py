@@ -24,6 +24,8 @@ from skipstone.checkpoint.peft.files import AdapterFiles
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.tasks import model_task
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
+from skipstone.images.processors import load_processor
+from skipstone.images.reader import ImageReader
 from skipstone.load_options import LoadOptions, ModelTask
 from skipstone.loaded import LoadedModel
 from skipstone.pooling.worker import LoadedPooler
@@ -115,7 +117,9 @@ class Catalog:
             if model_task(folder) != "generate":
                 return ModelPreview(tokenizer, None, None)  # Its length has several sources.
             opening = opening_messages(read_generation_config(folder))
-            chat = PromptBuilder(ChatTemplate.load(folder), tokenizer, opening)
+            chat = PromptBuilder(
+                ChatTemplate.load(folder), tokenizer, opening, self._images(folder)
+            )
         except SkipstoneError:
             return None
         trained = (config.get("text_config") or config).get("max_position_embeddings")
@@ -148,6 +152,16 @@ class Catalog:
                 overrides["kv_cache_bytes"] = max(estimate.kv_bytes, share)
         with terminal_progress() as shown:
             return self.loader(folder, progress=_both(progress, shown), **overrides)
+
+    def _images(self, folder: Path) -> ImageReader | None:
+        if self.options.language_model_only or not (processor := load_processor(folder)):
+            return None
+        backend = registry.choose_backend(read_config(folder), self.options).backend
+        return (
+            ImageReader(processor, self.options)
+            if registry.BACKENDS[backend].reads_images
+            else None
+        )
 
     def _allowed(self) -> list[str]:
         names: list[str] = []

@@ -96,6 +96,12 @@ class ModelPool:
         self.answers_any_name |= ANY_NAME in aliases
 
     @property
+    def may_read_images(self) -> bool:
+        """Any model that is loaded on demand might."""
+        chats = (model.chat for model in self.residents if isinstance(model, LoadedModel))
+        return self._catalog is not None or any(chat.images for chat in chats)
+
+    @property
     def loaded(self) -> list[ServedModel]:
         return [pooled.model for pooled in dict.fromkeys(self._models.values()) if pooled.model]
 

@@ -15,7 +15,7 @@ from skipstone.protocols.openai.responses.input_items import ItemList, list_item
 from skipstone.protocols.openai.responses.store import StoredResponse, not_stored
 from skipstone.protocols.wire import EVENT_STREAM
 from skipstone.server.generate import respond
-from skipstone.server.http.body import read_body
+from skipstone.server.http.body import describe_limit, max_bytes, read_body
 from skipstone.server.http.exchange import Exchange, hold_model, run_in_thread
 from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
@@ -82,16 +82,19 @@ async def list_input_items(http: Request) -> Response:
 
 async def _read_with_context(http: Request) -> ResponsesBody:
     body, exchange = await read_body(http, ResponsesBody), Exchange.of(http.scope)
-    state, limit = exchange.state, exchange.state.settings.max_body_bytes
+    state, with_images = exchange.state, exchange.state.models.may_read_images
     context = body.context = StoredContext(
         state.responses, exchange.api_key_id, body.previous_response_id, body.input_items
     )
     # Stored items cost as much to render as if they had been sent, so they count as body.
-    if exchange.body_bytes + context.size > limit:
+    exchange.image_sizes += context.image_sizes if with_images else ()
+    too_much_text = exchange.text_bytes + context.size > state.settings.max_body_bytes
+    if too_much_text or exchange.body_bytes + context.size > max_bytes(state, with_images):
         raise ApiError(
             413,
-            f"With the stored items that it refers to, the request is larger than {limit:,} bytes. "
-            "Start again from a shorter `input`, or raise --max-body-bytes.",
+            "With the stored items that it refers to, the request is larger than "
+            f"{describe_limit(state, with_images)}. Start again from a shorter `input`, or raise "
+            "--max-body-bytes.",
             code="request_too_large",
         )
     state.body_bytes.acquire(context.size)

@@ -31,6 +31,7 @@ class TokenizeBody(Body, kw_only=True):
     chat_template_kwargs: Annotated[dict[str, Any] | None, doc("As in chat.")] = None
 
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"chat_template": ()}
+    TAKES_IMAGES: ClassVar[bool] = True
     EXAMPLE: ClassVar[Mapping[str, Any]] = {"prompt": "Rain fell all night."}
 
 

@@ -31,7 +31,9 @@ class StoredContext:
             for index, item in enumerate(items)
             if isinstance(item, dict) and is_reference(item)
         }
-        self.size = sum(len(item.json) for item in (*self.earlier, *self.referenced.values()))
+        stored = (*self.earlier, *self.referenced.values())
+        self.size = sum(len(item.json) for item in stored)
+        self.image_sizes = [size for item in stored for size in item.image_sizes]
 
     def saver(self, inputs: Iterable[Json]) -> Callable[[Json], bool]:
         """A function that stores the response to these items, and says if there was room."""

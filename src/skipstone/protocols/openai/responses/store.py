@@ -13,6 +13,7 @@ from uuid import uuid4
 import msgspec
 
 from skipstone.protocols.errors import ApiError
+from skipstone.protocols.image_data import image_sizes
 from skipstone.protocols.wire import Json
 
 # What Python's own objects and tables take beside the JSON, so that the bound is on real memory.
@@ -23,13 +24,16 @@ _RESPONSE_OVERHEAD_BYTES = 800
 class StoredItem(NamedTuple):
     id: str  # Always the server's own, so that no client can put an item in another's place.
     json: bytes
+    image_sizes: tuple[int, ...] = ()  # What each of its images takes of `json`.
 
     @staticmethod
     def of_input(item: Json) -> "StoredItem":
         item_id = f"{'msg' if 'role' in item else 'item'}_{uuid4().hex}"
         if item.get("type") == "local_shell_call_output":  # Its `id` is that of its call.
             item = item | {"call_id": item.get("call_id") or item.get("id")}
-        return StoredItem(item_id, _encode(item | {"id": item_id}))
+        return StoredItem(
+            item_id, _encode(item | {"id": item_id}), tuple(image_sizes("input", item))
+        )
 
 
 class Turn:
