@@ -62,29 +62,40 @@ def random_request(rng):
     }
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_traffic_on_a_small_cache_gives_the_answers_given_alone(seed):
-    rng = random.Random(seed)
-    backend = FakeBackend(kv_tokens=96, page_size=4, prefix_cache=seed % 4 > 0)
-    drafter = (lambda tokens: tokens[-rng.randint(1, 6) :]) if seed % 3 == 0 else None
-    driver = Driver(backend, drafter=drafter, max_rows=rng.choice([1, 7, 64]), max_running=6)
+def run_with_interruptions(driver, rng, make_request):
+    """Add requests, and pause and cancel some. Gives the arguments of those that finished."""
     kept = {}
     for _ in range(14):
-        prompt, options = random_request(rng)
-        probe = rng.choice([None, Probe(layers=(1,))])
-        kept[driver.add(prompt, probe=probe, **options)] = (prompt, options, probe)
+        options = make_request()
+        kept[driver.add(**options)] = options
         if rng.random() < 0.2:
             driver.engine.cancel(dropped := rng.choice(list(kept)))
             del kept[dropped]
         for _ in range(rng.randint(0, 6)):
             driver.engine.pause(str(rng.randrange(len(driver.prompts))), rng.random() < 0.5)
             driver.step()
-            backend.state.check()
+            driver.backend.state.check()
     for request_id in kept:
         driver.engine.pause(request_id, False)
     driver.finish()
     assert not driver.failures
-    for request_id, (prompt, options, probe) in kept.items():
+    return kept
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_traffic_on_a_small_cache_gives_the_answers_given_alone(seed):
+    rng = random.Random(seed)
+    backend = FakeBackend(kv_tokens=96, page_size=4, prefix_cache=seed % 4 > 0)
+    drafter = (lambda tokens: tokens[-rng.randint(1, 6) :]) if seed % 3 == 0 else None
+    driver = Driver(backend, drafter=drafter, max_rows=rng.choice([1, 7, 64]), max_running=6)
+
+    def make_request():
+        prompt, options = random_request(rng)
+        return {"prompt": prompt, "probe": rng.choice([None, Probe(layers=(1,))]), **options}
+
+    kept = run_with_interruptions(driver, rng, make_request)
+    for request_id, options in kept.items():
+        prompt, probe = options.pop("prompt"), options.pop("probe")
         assert answer(driver.result(request_id)) == alone(prompt, **options)
         if probe:
             rows = np.concatenate([part.hidden[1] for part in driver.probed[request_id]])

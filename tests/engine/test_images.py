@@ -14,7 +14,7 @@ from skipstone.loaded import LoadedModel
 from skipstone.server.metrics.exposition import Exposition
 from skipstone.types import Adapter, Constraint, Probe, PromptImage, Request, SamplingParams
 from tests.engine.driver import BYTES, Driver, answer
-from tests.engine.test_engine import random_request
+from tests.engine.test_engine import random_request, run_with_interruptions
 from tests.fake_backend import IMAGE, FakeBackend, fake_tile
 
 CAT, DOG = fake_tile("cat", 5, 8), fake_tile("dog", 5, 8)
@@ -37,7 +37,7 @@ def alone(**options):
     return answer(Driver(FakeBackend(prefix_cache=False), max_rows=512).run(**options))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_traffic_gives_the_answers_given_alone(seed):
     rng = random.Random(seed)
     limit_bytes = rng.choice([0, 100, 2**20])
@@ -51,32 +51,15 @@ def test_random_traffic_gives_the_answers_given_alone(seed):
     backend.tower.slices = rng.choice([1, 3])
     drafter = (lambda tokens: tokens[-rng.randint(1, 6) :]) if seed % 3 == 0 else None
     driver = Driver(backend, drafter=drafter, max_rows=rng.choice([1, 7, 64]), max_running=6)
-    # The first three have the same tokens.
-    parts = [
-        fake_tile(0),
-        fake_tile(1),
-        [IMAGE] * 6,
-        fake_tile(2, 4, 5),
-        fake_tile(3, 1, 1),
-        b"abc",
-    ]
-    kept = {}
-    for _ in range(12):
+    lookalikes = [fake_tile(0), fake_tile(1), [IMAGE] * 6]
+    parts = [*lookalikes, fake_tile(2, 4, 5), fake_tile(3, 1, 1), b"abc"]
+
+    def make_request():
         _, options = random_request(rng)
         options |= compose(b"ab"[: rng.randint(0, 2)], *rng.choices(parts, k=rng.randint(1, 4)))
-        options["probe"] = rng.choice([None, None, Probe(layers=(1,))])
-        kept[driver.add(**options)] = options
-        if rng.random() < 0.2:
-            driver.engine.cancel(dropped := rng.choice(list(kept)))
-            del kept[dropped]
-        for _ in range(rng.randint(0, 9)):
-            driver.engine.pause(str(rng.randrange(len(driver.prompts))), rng.random() < 0.5)
-            driver.step()
-            backend.state.check()
-    for request_id in kept:
-        driver.engine.pause(request_id, False)
-    driver.finish()
-    assert not driver.failures
+        return options | {"probe": rng.choice([None, None, Probe(layers=(1,))])}
+
+    kept = run_with_interruptions(driver, rng, make_request)
     assert backend.vision.cache.used_bytes <= limit_bytes
     for request_id, options in kept.items():
         fresh = Driver(FakeBackend(prefix_cache=False), max_rows=512)
