@@ -3,20 +3,18 @@
 import asyncio
 import hashlib
 import json
-import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 from skipstone.adapted import AdaptedModel
-from skipstone.batch.job import FORMAT_VERSION, VERSION_KEY, BatchJob
+from skipstone.batch.base import RowAnswerer, failure_reply
+from skipstone.batch.job import BatchJob
 from skipstone.batch.rows import CHAT, COMPLETIONS, RESPONSES, Row
 from skipstone.batch.states import HiddenStatesFolder
-from skipstone.errors import EngineError, SkipstoneError
+from skipstone.errors import EngineError
 from skipstone.export.file import ExportError
 from skipstone.frontend.generation import Generation
 from skipstone.loaded import LoadedModel
-from skipstone.protocols import wire
 from skipstone.protocols.base import GenerationBody
 from skipstone.protocols.body import LARGE_BODY_BYTES, parse_body
 from skipstone.protocols.errors import ApiError
@@ -24,16 +22,13 @@ from skipstone.protocols.image_data import IMAGE_FIELDS, image_sizes
 from skipstone.protocols.openai.aliases import NO_TOKEN_LIMIT
 from skipstone.protocols.openai.chat import ChatBody
 from skipstone.protocols.openai.completions import CompletionBody
-from skipstone.protocols.openai.errors import error_details
 from skipstone.protocols.openai.fields import CONSTRAINT_FIELDS
 from skipstone.protocols.openai.responses.body import ResponsesBody
+from skipstone.protocols.pooling.paths import BODIES as POOLING_BODIES
+from skipstone.protocols.pooling.tasks import wrong_task
 from skipstone.protocols.wire import Json
 from skipstone.types import Adapter
 
-logger = logging.getLogger(__name__)
-
-CONCURRENCY = 128  # Rows in the engine at a time: enough to keep its batch full.
-_IMAGE_CONCURRENCY = 16  # Of those, rows with images. Each image may take over 10 MB once decoded.
 _BODIES: dict[str, type[GenerationBody]] = {
     CHAT: ChatBody,
     COMPLETIONS: CompletionBody,
@@ -47,9 +42,7 @@ _ENGINE_FAILED, _DISK_FULL = 503, 507
 _MAX_ATTEMPTS = 3
 
 
-class Answerer:
-    """A row's line depends on the job and the row alone: not on when or where it is answered."""
-
+class Answerer(RowAnswerer):
     def __init__(
         self, model: LoadedModel, job: BatchJob, adapters: Mapping[str, Adapter] | None = None
     ) -> None:
@@ -63,47 +56,14 @@ class Answerer:
         self._exporter = self._states.exporter() if self._states else None
         self._large_body_thread = ThreadPoolExecutor(1, "skipstone-bulk")
 
-    async def answer_all(
-        self, rows: Iterable[Row], on_line: Callable[[bytes], None], concurrency: int = CONCURRENCY
-    ) -> None:
-        """Start the rows in order, and give `on_line` each one's line as it ends."""
-        remaining = iter(rows)
-        with_images = asyncio.Semaphore(_IMAGE_CONCURRENCY)
-
-        async def work() -> None:
-            for row in remaining:
-                async with with_images if self._has_images(row) else nullcontext():
-                    on_line(await self._answer(row))
-                await asyncio.sleep(0)  # A run of unreadable rows would not let Ctrl-C in.
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(concurrency):
-                    group.create_task(work())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-
     def _has_images(self, row: Row) -> bool:
         sizes = (size for field in IMAGE_FIELDS for size in image_sizes(field, row.body.get(field)))
         return self._model.chat.images is not None and bool(row.images or any(sizes))
 
-    async def _answer(self, row: Row) -> bytes:
-        row_id = self._job.row_id(row.number)
-        line: Json = {"id": row_id, "custom_id": row.custom_id, "response": None, "error": None}
-        if row.problem is not None:
-            message = row.problem[:1].upper() + row.problem[1:]
-            line["error"] = {"code": "invalid_row", "message": message}
-        else:
-            *earlier, (status, body) = await self._answer_turns(row)
-            line["response"] = {"status_code": status, "request_id": row_id, "body": body}
-            if error := body.get("error"):
-                code = error["code"] or error["type"]
-                line["error"] = {"code": code, "message": error["message"]}
-            if earlier:
-                line["earlier_turns"] = [body for _, body in earlier]
-        return wire.json_line(line | {"line": row.line, VERSION_KEY: FORMAT_VERSION})
-
     async def _answer_turns(self, row: Row) -> list[tuple[int, Json]]:
+        if kind := POOLING_BODIES.get(row.url):
+            remedy = "Run the row in a job with such a model."
+            return [failure_reply(wrong_task(self._model.name, "generate", kind.TASK, remedy))]
         body, replies = self._body(row), []
         for turn, follow_up in enumerate((*row.follow_ups, None)):
             status, reply = await self._answer_turn(row, body, turn, is_last=follow_up is None)
@@ -185,11 +145,8 @@ class Answerer:
                 async for update in running.updates:
                     renderer.collect(update)
             return 200, renderer.reply()
-        except Exception as error:  # A bug spoils only this row.
-            if not isinstance(error, SkipstoneError):
-                logger.exception("A row failed.")
-            failure = ApiError.of(error)
-            return failure.status, {"error": error_details(failure)}
+        except Exception as error:
+            return failure_reply(error)
 
 
 def _with_images(messages: list[Json], images: object) -> list[Json]:

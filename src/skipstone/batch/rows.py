@@ -12,9 +12,11 @@ from skipstone.datafiles.lines import BadRecord
 from skipstone.datafiles.prompts import Prompt, each_record, parse_prompt
 from skipstone.datafiles.records import normalize_name
 from skipstone.datafiles.text import DataFileError
+from skipstone.protocols.pooling.paths import BODIES as POOLING_BODIES
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
+_URLS = (*_PROMPT_FIELDS, *POOLING_BODIES)
 _IMAGE_FIELDS = ("image", "images", "image_url", "image_path")
 _ID_FIELDS = ("custom_id", "id", "question_id")
 # The most that is held in memory and sorted at once.
@@ -52,9 +54,11 @@ class InputFile:
         self._file, self._field = HashedFile(file), prompt_field
         self.sha256 = self._file.sha256
         self.count, usable, first = 0, False, None
+        self.has_pooling_rows = False  # Whether any asks for embeddings or scores.
         for row in self._rows(raw=False):
             self.count += 1
             usable |= row.problem is None
+            self.has_pooling_rows |= row.url in POOLING_BODIES
             first = first or row
         if first is None:
             raise DataFileError(f"{file} holds no prompts. Put one on each line.")
@@ -124,8 +128,8 @@ def _openai_request(fields: dict[str, Any]) -> dict[str, Any]:
     url = fields.get("url") or implied
     if str(fields.get("method") or "POST").upper() != "POST":
         return {"problem": "`method` must be POST."}
-    if not isinstance(url, str) or url not in _PROMPT_FIELDS:
-        return {"problem": f"`url` is {url!r:.80}. Use one of {', '.join(_PROMPT_FIELDS)}."}
+    if not isinstance(url, str) or url not in _URLS:
+        return {"problem": f"`url` is {url!r:.80}. Use one of {', '.join(_URLS)}."}
     return {"url": url, "body": body, "is_plain": False}
 
 

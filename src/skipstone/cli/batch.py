@@ -3,27 +3,33 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from skipstone.cli import generate
 from skipstone.cli.options import cluster, common, export, images, lora, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError, RequestError
+from skipstone.load_options import LoadOptions
 
 if TYPE_CHECKING:
+    from skipstone.batch.base import RowAnswerer
     from skipstone.batch.job import BatchJob
     from skipstone.batch.rows import InputFile, Row
     from skipstone.loaded import LoadedModel
     from skipstone.types import Adapter
 
+# Answers the windows of rows, and gives its second argument each one's line.
+_Answer: TypeAlias = Callable[[Iterable[list["Row"]], Callable[[bytes], None]], None]
+
 # The load options that change no answer. Any other is part of a job.
 _NEUTRAL_OPTIONS = (
     *("threads", "kv_cache_bytes", "kv_cache_tokens", "prefix_cache", "speculate"),
-    *("trust_remote_code", "prefix_cache_dir", "prefix_cache_dir_size"),
+    *("trust_remote_code", "prefix_cache_dir", "prefix_cache_dir_size", "task"),
 )
 # These are part of a job only if they are set, so that other jobs keep the ids that they had.
 _IMAGE_OPTIONS = (
@@ -51,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_folder_arguments(parser.add_argument_group("hidden-state export"))
     server.add_chat_arguments(parser)
     common.add_engine_arguments(parser)
+    common.add_task_argument(parser)
     images.add_source_arguments(parser)
     lora.add_arguments(parser, serving=False)
     cluster.add_ray_argument(parser.add_argument_group("Ray"))
@@ -72,24 +79,23 @@ def run(args: argparse.Namespace) -> None:
     check_output_path(output)
     source, settings = InputFile(args.input, args.field), _settings(args)
     lora.check_arguments(args)
-    with closing(common.load_model_from(args)) as model:
-        adapters = {each.name: each.adapter for each in lora.load_modules(args, model)}
-        job = _job(args, source, model, adapters, settings)
-        with open_journal(output, job, source.count) as journal, ExitStack() as stack:
-            if journal.done:
-                print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
-            if job.hidden_states_dir:
-                stack.enter_context(HiddenStatesFolder(job).claim(resuming=journal.done > 0))
-            with terminal_progress() as progress:
+    open_job = _pooling_job if _needs_pooler(args, source) else _generating_job
+    with ExitStack() as stack:
+        job, answer = stack.enter_context(open_job(args, source, settings))
+        journal = stack.enter_context(open_journal(output, job, source.count))
+        if journal.done:
+            print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
+        if job.hidden_states_dir:
+            stack.enter_context(HiddenStatesFolder(job).claim(resuming=journal.done > 0))
+        with terminal_progress() as progress:
 
-                def on_line(line: bytes) -> None:
-                    journal.add(line)
-                    progress("Answering", journal.done, source.count)
+            def on_line(line: bytes) -> None:
+                journal.add(line)
+                progress("Answering", journal.done, source.count)
 
-                if journal.done < source.count:
-                    windows = source.windows(journal.is_done, raw=job.raw)
-                    _answer(args, model, adapters, job, windows, on_line)
-            journal.finish()
+            if journal.done < source.count:
+                answer(source.windows(journal.is_done, raw=job.raw), on_line)
+        journal.finish()
     summary = f"Wrote {source.count:,} rows to {args.output}."
     if journal.failed:
         summary += f" {journal.failed:,} failed, as on {journal.first_failure}"
@@ -112,6 +118,60 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
         "hidden_states_dir": str(Path(folder).expanduser().absolute()) if folder else None,
         "hidden_states_layers": args.hidden_states_layers,
     }
+
+
+def _needs_pooler(args: argparse.Namespace, source: "InputFile") -> bool:
+    """A decoder trained to embed or to rerank still generates, if no row asks for more."""
+    from skipstone.backends.forecast import fetch_model
+    from skipstone.checkpoint.tasks import model_task
+    from skipstone.progress import terminal_progress
+
+    if args.task != "auto" or not source.has_pooling_rows:
+        return args.task in ("embed", "score")
+    with terminal_progress() as progress:
+        folder = fetch_model(args.model, LoadOptions(**common.engine_options(args)), progress)
+    return model_task(folder) != "generate"
+
+
+@contextmanager
+def _pooling_job(
+    args: argparse.Namespace, source: "InputFile", settings: dict[str, Any]
+) -> Iterator[tuple["BatchJob", _Answer]]:
+    from skipstone.batch.job import BatchJob, hash_model
+    from skipstone.batch.pooled import PoolingAnswerer
+
+    generating = {
+        "--ray": args.ray,
+        "--lora-modules": args.lora_modules,
+        "--hidden-states-dir": args.hidden_states_dir,
+        "the sampling flags": common.sampling_fields(args),
+        "the constraint": generate.constraint_from(args),
+    }
+    if flags := next(filter(generating.get, generating), None):
+        raise ConfigError(f"{args.model} embeds or scores here. Leave out {flags}.")
+    with closing(common.load_pooler_from(args)) as model:
+        engine = {
+            key: getattr(model.info, key) for key in ("task", "quantization", "max_model_len")
+        }
+        job = BatchJob(
+            input_sha256=source.sha256,
+            model_name=model.name,
+            model_sha256=hash_model(model.folder, pooling=True),
+            engine=engine,
+            raw=args.raw,
+            **settings,
+        )
+        yield job, partial(_answer_here, PoolingAnswerer(model, job))
+
+
+@contextmanager
+def _generating_job(
+    args: argparse.Namespace, source: "InputFile", settings: dict[str, Any]
+) -> Iterator[tuple["BatchJob", _Answer]]:
+    with closing(common.load_model_from(args)) as model:
+        adapters = {each.name: each.adapter for each in lora.load_modules(args, model)}
+        job = _job(args, source, model, adapters, settings)
+        yield job, partial(_answer, args, model, adapters, job)
 
 
 def _job(
@@ -165,9 +225,14 @@ def _answer(
 
             answer_on_ray(spec, job, windows, on_line, adapters)
         return
-    import asyncio
-
     from skipstone.batch.answers import Answerer
 
-    answerer = Answerer(model, job, adapters)
+    _answer_here(Answerer(model, job, adapters), windows, on_line)
+
+
+def _answer_here(
+    answerer: "RowAnswerer", windows: Iterable[list["Row"]], on_line: Callable[[bytes], None]
+) -> None:
+    import asyncio
+
     asyncio.run(answerer.answer_all((row for window in windows for row in window), on_line))

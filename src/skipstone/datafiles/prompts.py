@@ -89,7 +89,8 @@ def _read_whole_file(file: Path, field: str | None) -> list[Record]:
 def _may_be_a_column(prompt: Prompt) -> bool:
     """A table that is saved column by column is one record, and would lose all rows but one."""
     names = set(map(normalize_name, prompt.record))
-    return bool(prompt.follow_ups and names) and names.isdisjoint(_LIST_FIELDS)
+    is_request = isinstance(prompt.record.get("body"), dict)
+    return bool(prompt.follow_ups and names) and names.isdisjoint(_LIST_FIELDS) and not is_request
 
 
 def _to_prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
