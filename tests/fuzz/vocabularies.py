@@ -15,7 +15,7 @@ from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
 def tokenizers(folder):
     """Only Skipstone's errors are raised, in loading or in use."""
-    sources = [folder / name for name in ("tekken", "sentencepiece", "merges")]
+    sources = [folder / name for name in ("tekken", "sentencepiece", "merges", "words")]
     for source in sources:
         source.mkdir()
     efforts = {"reasoning_effort": {"values": ["none", "high"], "default": "none"}}
@@ -26,6 +26,11 @@ def tokenizers(folder):
     saved.write_merges(sources[2], chat_template=CHAT_TEMPLATE)
     saved.write_json(sources[2] / "added_tokens.json", {"<a>": tiny_tokenizer().get_vocab_size()})
     saved.write_json(sources[2] / "special_tokens_map.json", {"eos_token": {"content": "<a>"}})
+    (sources[3] / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\nhi\n##s\n")
+    config = {"tokenizer_class": "BertTokenizer", "cls_token": "[CLS]", "do_lower_case": True}
+    saved.write_json(
+        sources[3] / "tokenizer_config.json", config | {"chat_template": CHAT_TEMPLATE}
+    )
 
     def use(model):
         tokenizer = Tokenizer.load(model)

@@ -68,6 +68,12 @@ def test_texts_and_pairs_are_transformers(tmp_path, form):
         assert [pair.token_types for pair in pairs] == expected["token_type_ids"]
 
 
+def test_spaces_that_an_editor_left_in_a_word_list_are_ignored(tmp_path):
+    expected = open_tokenizer(write_tiny_encoder(tmp_path)).encode(TEXTS)
+    as_word_list(tmp_path, " \n")
+    assert open_tokenizer(tmp_path).encode(TEXTS) == expected
+
+
 def test_a_word_list_with_other_rules_or_no_special_tokens_is_refused(tmp_path):
     as_word_list(write_tiny_encoder(tmp_path), tokenizer_class="BertJapaneseTokenizer")
     with pytest.raises(ModelError, match="BertJapaneseTokenizer"):

@@ -32,7 +32,7 @@ def from_word_list(file: Path, config: Mapping[str, Any]) -> Tokenizer:
             f"split it as BERT does. {CONVERT}"
         )
     lines = file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
-    ids = {token: id_ for id_, token in enumerate(lines)}
+    ids = {token.rstrip(" \t"): id_ for id_, token in enumerate(lines)}
     usual, own = _MPNET_TOKENS if kind == "mpnet" else _BERT_TOKENS, named_tokens(config)
     special = {role: own.get(f"{role}_token") or token for role, token in usual.items()}
     if missing := [special[role] for role in ("cls", "sep", "unk") if special[role] not in ids]:
