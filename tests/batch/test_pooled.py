@@ -52,6 +52,11 @@ def test_an_embedder_answers_its_rows_and_names_its_routes_to_others(batch, tiny
     assert cut["response"]["body"]["usage"]["prompt_tokens"] == 160
 
 
+def test_a_misspelt_route_gets_the_routes_of_its_kind(batch, tiny_embedder):
+    assert batch(tiny_embedder, [{**EMBED, "url": "/v1/embedding"}]) is None
+    assert "Use one of /v1/embeddings, " in batch.err
+
+
 def test_a_reranker_answers_in_each_spelling(batch, tiny_reranker):
     rerank = {"url": "/v1/rerank", "body": {"query": QUERY, "documents": TEXTS, "top_n": 2}}
     tei = {"url": "/rerank", "body": {"query": QUERY, "texts": TEXTS}}

@@ -129,7 +129,9 @@ def _openai_request(fields: dict[str, Any]) -> dict[str, Any]:
     if str(fields.get("method") or "POST").upper() != "POST":
         return {"problem": "`method` must be POST."}
     if not isinstance(url, str) or url not in _URLS:
-        return {"problem": f"`url` is {url!r:.80}. Use one of {', '.join(_URLS)}."}
+        pools = any(word in str(url).lower() for word in ("embed", "score", "rank"))
+        meant = POOLING_BODIES if pools else _PROMPT_FIELDS
+        return {"problem": f"`url` is {url!r:.80}. Use one of {', '.join(meant)}."}
     return {"url": url, "body": body, "is_plain": False}
 
 
