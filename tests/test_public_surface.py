@@ -148,10 +148,12 @@ SERVER_FLAGS = (
     "--allowed-origins --enable-cors --allowed-hosts --max-body-bytes=8388608 --max-queue=4096 "
     "--chat-template --default-chat-template-kwargs --reasoning=auto{on,off,auto} "
     "--tool-call-parser --reasoning-parser --hidden-states-dir --hidden-states-layers "
-    "--hidden-states-budget --kv-transfer-config --replicas --ray"
+    "--hidden-states-budget --kv-transfer-config --replicas --ray --model-options "
+    "--task=auto{auto,generate,embed,score}"
 )
 PEER_FLAGS = (
     f"--uvicorn-log-level={LOG_LEVELS} --default-seed --cb-max-batch-tokens --chat-template-kwargs "
+    "--runner{auto,generate,pooling} --convert{auto,none,embed,classify} "
     "--model --revision --tokenizer --tensor-parallel-size{1} -tp{1} "
     "--pipeline-parallel-size{1} -pp{1} --dtype{auto,bfloat16,float16,half,float32,float} "
     "--tokenizer-mode{auto,hf,mistral} --config-format{auto,hf,mistral} "

@@ -54,10 +54,10 @@ def test_the_printed_request_works_and_ctrl_c_ends_the_server_quietly(tiny_model
 
 
 @pytest.mark.parametrize("signals", [1, 2])
-def test_one_signal_lets_a_reply_finish_and_a_second_cuts_it_off(pytestconfig, signals):
+def test_one_signal_lets_a_reply_finish_and_a_second_cuts_it_off(pytestconfig, tiny_model, signals):
     with (
         launched(
-            "-c", GATED, "serve", "fake", "--log-level", "warning", cwd=pytestconfig.rootpath
+            "-c", GATED, "serve", tiny_model, "--log-level", "warning", cwd=pytestconfig.rootpath
         ) as (process, _, client),
         client.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}) as response,
     ):

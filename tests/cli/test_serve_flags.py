@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from skipstone import loaded
+from skipstone.backends import forecast
+from skipstone.cli import serve_models
 from skipstone.cli.options.common import DEFAULT_MODEL
 from skipstone.server import app
 from skipstone.server.http import listener, runner
@@ -17,7 +19,7 @@ from tests.server.harness import user
 
 
 @pytest.fixture
-def start(cli, monkeypatch):
+def start(cli, monkeypatch, tiny_model):
     """Gives what a command line loaded and what it would have served, or its error."""
     seen = SimpleNamespace(loads=[])
 
@@ -32,6 +34,8 @@ def start(cli, monkeypatch):
         seen.served, seen.settings = served, settings
 
     monkeypatch.setattr(loaded, "load_model", load_model)
+    monkeypatch.setattr(forecast, "fetch_model", lambda *_: tiny_model)
+    monkeypatch.setattr(serve_models, "find_drafter", lambda *_: None)
     monkeypatch.setattr(app, "create_app", create_app)
     monkeypatch.setattr(runner.HttpServer, "run", lambda *_: None)
     for name in ("freeze", "set_threshold"):

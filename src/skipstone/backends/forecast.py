@@ -29,13 +29,24 @@ class Forecast:
     task: ModelTask = "generate"
 
 
-def fetch_model(model: str | Path, options: LoadOptions, progress: Progress | None) -> Path:
-    """The model's folder. One that cannot run or fit is refused before its weights move."""
+def fetch_model(
+    model: str | Path,
+    options: LoadOptions,
+    progress: Progress | None,
+    pooling_options: LoadOptions | None = None,
+) -> Path:
+    """The model's folder. One that cannot run or fit is refused before its weights move.
+
+    `pooling_options` take the place of `options` if it turns out to be an embedder or a reranker.
+    """
 
     def vet(pending: PendingModel) -> None:
         if pending.checkpoint is None:  # An adapter, whose base is vetted in its turn.
             return
-        forecast = make_forecast(pending.checkpoint, options, pending.packed_bytes)
+        own = options
+        if pooling_options and checkpoint_task(pending.checkpoint, options.task) != "generate":
+            own = pooling_options
+        forecast = make_forecast(pending.checkpoint, own, pending.packed_bytes)
         require_room(pending, forecast)
         if forecast.min_bytes > (available := machine.available_memory_bytes()):
             message = "%s needs %s of memory, and only %s is available now."

@@ -2,35 +2,30 @@
 
 import argparse
 import gc
-import json
 import logging
 import socket
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from skipstone.cli.options import cluster, common, compat, export, images, lora, server
+from skipstone.cli.options import cluster, common, compat, export, images, lora, models, server
 from skipstone.cli.terminal import printable
 from skipstone.errors import ConfigError
-from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
 
 if TYPE_CHECKING:
     from skipstone.loaded import LoadedModel
-    from skipstone.server.pool.catalog import Catalog
     from skipstone.server.pool.models import ModelPool
 
 logger = logging.getLogger(__name__)
 
-Loader = Callable[..., "LoadedModel"]
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [MODEL] [options]"
-    common.add_model_arguments(parser, default="load models on demand")
+    parser.usage = "%(prog)s [MODEL ...] [options]"
+    models.add_arguments(parser)
+    common.add_task_argument(parser)
+    common.add_engine_arguments(parser)
     server.add_server_arguments(parser)
     images.add_source_arguments(parser)
     lora.add_arguments(parser, serving=True)
@@ -76,10 +71,15 @@ def run(args: argparse.Namespace) -> None:
             log = stack.enter_context(closing(TrafficLog(args.record)))
             settings = replace(settings, traffic_log=log)
             logger.info("Every prompt and reply is recorded in %s.", printable(str(args.record)))
-        with closing(_open_models(args)) as pool:
+        from skipstone.cli.serve_models import open_models
+
+        with closing(open_models(args)) as pool:
+            from skipstone.cli.banner import banner
             from skipstone.server.app import create_app
             from skipstone.server.http.runner import HttpServer
 
+            if (args.lora_modules or settings.adapter_folders) and not pool.resident:
+                raise ConfigError("LoRA adapters need a chat model. Name one as a MODEL.")
             if settings.exporter and pool.resident:
                 settings.exporter.spec(pool.resident)  # Refuses layers that the model lacks.
             if pool.resident:
@@ -93,8 +93,8 @@ def run(args: argparse.Namespace) -> None:
             gc.freeze()
             gc.set_threshold(*thresholds)
             listener.listen(sock)
-            banner = _banner(pool, listener.url_of(sock), bool(settings.api_keys), replicas)
-            print(banner, flush=True)
+            url = listener.url_of(sock)
+            print(banner(pool, url, bool(settings.api_keys), replicas), flush=True)
             http_server.run([sock])
 
 
@@ -120,94 +120,7 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
             yield f"{maximum}" if minimum == maximum else f"{minimum} to {maximum}"
 
 
-def _open_models(args: argparse.Namespace) -> "ModelPool":
-    from skipstone.server.pool.models import ANY_NAME, ModelPool
-
-    load = _loader(args)
-    load_others = load
-    if args.speculate not in ("auto", "off"):  # A drafter fits one model.
-        if args.model is None:
-            raise ConfigError("A drafter needs the MODEL that it drafts for. Name it first.")
-        load_others = partial(load, speculate="auto")
-    catalog = _catalog(args, load_others) if args.model is None or args.allowed_models else None
-    resident, aliases = None, args.served_model_name or []
-    if args.model is not None:
-        resident = _load_now(load, args.model)
-        resident.name = next((name for name in aliases if name != ANY_NAME), resident.name)
-    elif args.prefix_cache_dir is not None:
-        from skipstone.cache.disk.folder import PrefixFolder
-
-        # Refuses an unusable folder now. Otherwise the server would start, and fail every load.
-        PrefixFolder(Path(args.prefix_cache_dir), DEFAULT_PREFIX_CACHE_DIR_SIZE)
-    return ModelPool(resident, aliases=aliases, catalog=catalog, idle_timeout_s=args.model_timeout)
-
-
 def _add_adapters(args: argparse.Namespace, pool: "ModelPool", base: "LoadedModel") -> None:
     """In a function of its own, so that only the pool refers to them, and they can be unloaded."""
     for adapted, module in zip(lora.load_modules(args, base), args.lora_modules, strict=True):
         pool.add_adapter(adapted, module.path)
-
-
-def _loader(args: argparse.Namespace) -> Loader:
-    from skipstone.loaded import load_model
-
-    chat = server.chat_settings(args)
-    options = common.engine_options(args)
-
-    def load(source: str | Path, **overrides: Any) -> "LoadedModel":
-        model = load_model(source, **options | overrides)
-        model.chat.configure(chat)
-        return model
-
-    return load
-
-
-def _load_now(load: Loader, name: str) -> "LoadedModel":
-    from skipstone.progress import terminal_progress
-
-    with terminal_progress() as progress:
-        return load(name, progress=progress)
-
-
-def _catalog(args: argparse.Namespace, load: Loader) -> "Catalog":
-    from skipstone.server.pool.catalog import Catalog
-
-    catalog = Catalog(
-        allowed=args.allowed_models or (),
-        whole_cache=not args.allowed_models,
-        loader=load,
-        options=replace(LoadOptions(**common.engine_options(args)), speculate="auto"),
-    )
-    if catalog.allowed:
-        return catalog
-    default = common.DEFAULT_MODEL
-    if not (cached := catalog.names()):
-        # A first start. The wait belongs here, with its progress, and not in the first request.
-        _load_now(load, default).close()
-    return replace(catalog, allowed=[cached[0] if cached and default not in cached else default])
-
-
-def _banner(pool: "ModelPool", url: str, needs_key: bool, replicas: str) -> str:
-    model = pool.resident
-    if model and model.template is None:
-        route, body = "completions", json.dumps({"prompt": "The capital of France is"})
-    else:
-        question = {"role": "user", "content": "What is the capital of France?"}
-        route, body = "chat/completions", json.dumps({"messages": [question]})
-    about = "Each model loads when a request names it; /v1/models lists them."
-    if model:
-        info = model.info
-        about = (
-            f"Quantization {info.quantization}, {info.isa} kernels, "
-            f"threads {info.threads}, context {model.max_model_len:,} tokens."
-        )
-    if pool.adapters:
-        about += f" Adapters: {printable(', '.join(pool.adapters))}."
-    if replicas:
-        about = f"Replicas {replicas}. {about}"
-    key = ' -H "Authorization: Bearer $SKIPSTONE_API_KEY"' if needs_key else ""
-    return (
-        f"Serving {printable(pool.default)} at {url}/v1\n{about} Ctrl-C stops it.\n\n"
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d '{body}'\n"
-    )

@@ -30,8 +30,12 @@ def add_replica_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_ray_arguments(args: argparse.Namespace) -> None:
     """Refuse, before any model loads, what cannot run on Ray."""
-    if args.model is None or getattr(args, "allowed_models", None):
-        raise ConfigError("Replicas serve one model. Name it as MODEL, without --allowed-models.")
+    others = ("more_models", "allowed_models", "model_options")
+    if args.model is None or any(getattr(args, name, None) for name in others):
+        raise ConfigError(
+            "Replicas serve one model. Name it as the only MODEL, without --allowed-models or "
+            "--model-options."
+        )
     if args.device not in (None, "cpu"):
         raise ConfigError("Engines on Ray run on CPUs. Leave --device out.")
     if find_spec("ray") is None:

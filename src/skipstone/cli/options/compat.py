@@ -38,6 +38,7 @@ _IGNORED_VALUES = (
 )
 _FLOAT32 = ("float32", "float")
 _DTYPES = ("auto", "bfloat16", "float16", "half", *_FLOAT32)
+_CONVERSIONS = {"embed": "embed", "classify": "score"}
 _BLOCK_TOKENS = 256  # transformers' default.
 
 
@@ -52,6 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("as in vLLM and transformers", note).add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add("--revision", help="the same as MODEL@REVISION")
+    add(
+        "--runner", choices=("auto", "generate", "pooling"), help="pooling is --task embed or score"
+    )
+    add("--convert", choices=("auto", "none", *_CONVERSIONS), help="likewise")
     add("--tokenizer", metavar="MODEL", help="only the model's own; not read for a GGUF file")
     for name, choices in FILE_FORMATS.items():
         add(f"--{name.replace('_', '-')}", choices=choices, help="the model's files decide")
@@ -83,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def translate(args: argparse.Namespace) -> None:
     """Set Skipstone's own arguments from these."""
     _translate_model(args)
+    _translate_task(args)
     args.quantization = args.quantization or ("none" if args.dtype in _FLOAT32 else None)
     on_torch = args.backend == "torch" or args.device in ("cuda", "mps")
     if args.dtype not in (None, "auto") and args.quantization != "none" and not on_torch:
@@ -103,7 +109,7 @@ def _translate_model(args: argparse.Namespace) -> None:
     if args.model is None:
         args.model = args.model_flag
     elif args.model_flag not in (None, args.model):
-        raise ConfigError("MODEL and --model differ. Name one, and any others in --allowed-models.")
+        raise ConfigError("MODEL and --model differ. Give every model as a MODEL.")
     check_tokenizer(args.tokenizer, args.model, "--tokenizer")
     for flag in ("revision", "served_model_name"):
         if getattr(args, flag) and args.model is None:
@@ -115,6 +121,16 @@ def _translate_model(args: argparse.Namespace) -> None:
 
         args.served_model_name = args.served_model_name or [args.model]
         args.model = at_revision(args.model, args.revision)
+
+
+def _translate_task(args: argparse.Namespace) -> None:
+    """`--runner pooling` by itself is left for when the model's files have said which task."""
+    asked = {args.task, _CONVERSIONS.get(args.convert, "auto")} - {"auto"}
+    if args.runner == "generate":
+        asked.add("generate")
+    if len(asked) > 1 or (args.runner == "pooling" and "generate" in asked):
+        raise ConfigError("--task, --runner and --convert differ. Give only --task.")
+    args.task = asked.pop() if asked else "auto"
 
 
 def _translate_cache(args: argparse.Namespace) -> None:

@@ -97,7 +97,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         "--served-model-name",
         nargs="+",
         metavar="NAME",
-        help="what requests call MODEL; '*' is any name",
+        help="what requests call the first MODEL; '*' is any name",
     )
     add_list(
         group,

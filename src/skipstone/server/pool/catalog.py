@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skipstone.backends import registry
-from skipstone.backends.forecast import fetch_model
+from skipstone.backends.forecast import fetch_model, seems_to_pool
 from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
 from skipstone.chat.opening import opening_messages
 from skipstone.chat.prompt import PromptBuilder
@@ -127,7 +127,9 @@ class Catalog:
 
     def fetch(self, entry: CatalogEntry, progress: Progress) -> Path:
         with terminal_progress() as shown:
-            return fetch_model(entry.source, self.options, _both(progress, shown))
+            return fetch_model(
+                entry.source, self.options, _both(progress, shown), self.pooling_options
+            )
 
     def min_bytes(self, folder: Path) -> int:
         """The memory that the model needs to run at its full context."""
@@ -183,6 +185,8 @@ class Catalog:
     def _can_run(self, source: str | Path) -> bool:
         try:
             path = locate(source)
+            if path and path.is_dir() and model_task(path) != "generate":
+                return bool(self.pooling_loader) and seems_to_pool(path, self.pooling_options)
             return bool(path and registry.seems_runnable(describe(path).config, self.options))
         except SkipstoneError:
             return False

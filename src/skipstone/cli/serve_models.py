@@ -1,0 +1,186 @@
+"""Loads the models of `skipstone serve`, each with the flags that apply to it."""
+
+import argparse
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from skipstone import loaded, machine
+from skipstone.backends import forecast, registry
+from skipstone.checkpoint.tasks import model_task
+from skipstone.cli.options import common, server
+from skipstone.cli.options.models import ModelFlags, model_flags
+from skipstone.engine.host.cores import SharedCores
+from skipstone.errors import ConfigError
+from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions, ModelTask
+from skipstone.pooling.worker import LoadedPooler
+from skipstone.progress import terminal_progress
+from skipstone.protocols.pooling.tasks import KINDS, ServedModel
+from skipstone.server.pool.catalog import Catalog
+from skipstone.server.pool.memory import divide_memory, memory_need
+from skipstone.server.pool.models import ANY_NAME, ModelPool
+from skipstone.speculate.loading import find_drafter
+from skipstone.types import Progress
+
+_EITHER_KIND: tuple[ModelTask, ModelTask] = ("generate", "embed")
+
+
+class _Resident(NamedTuple):
+    flags: ModelFlags
+    folder: Path
+    task: ModelTask
+    options: dict[str, Any]  # The fields of its `LoadOptions`.
+
+
+class _Loader:
+    """All that it loads take turns on the cores."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._chat = server.chat_settings(args)
+        self._cores = SharedCores()
+
+    def chat_model(self, source: str | Path, **options: Any) -> loaded.LoadedModel:
+        model = loaded.load_model(source, cores=self._cores, **options)
+        model.chat.configure(self._chat)
+        return model
+
+    def pooler(self, source: str | Path, progress: Progress, **options: Any) -> LoadedPooler:
+        from skipstone.pooling.loading import load_pooler
+
+        pooler = load_pooler(source, LoadOptions(**options), progress=progress)
+        return LoadedPooler(str(source), pooler, cores=self._cores)
+
+
+def open_models(args: argparse.Namespace) -> ModelPool:
+    loader, given = _Loader(args), common.engine_options(args)
+    registry.check_options(LoadOptions(**given))
+    pools = args.runner == "pooling"
+    if args.model is None and args.speculate not in ("auto", "off"):
+        raise ConfigError("A drafter needs the MODEL that it drafts for. Name it first.")
+    if args.model is None and (pools or args.task != "auto"):
+        raise ConfigError("A task needs the MODEL that it is for. Name it first.")
+    residents = _fetch(model_flags(args), given, pools)
+    first_task = residents[0].task if residents else "generate"
+    if residents:
+        _check_first(args, residents[0])
+    elif args.prefix_cache_dir is not None:
+        from skipstone.cache.disk.folder import PrefixFolder
+
+        # Refuses an unusable folder now. Otherwise the server would start, and fail every load.
+        PrefixFolder(Path(args.prefix_cache_dir), DEFAULT_PREFIX_CACHE_DIR_SIZE)
+    on_demand = args.model is None or args.allowed_models
+    catalog = _catalog(args, loader, given, first_task) if on_demand else None
+    with ExitStack() as on_failure:
+        models = [on_failure.enter_context(closing(_load(loader, r))) for r in _sized(residents)]
+        on_failure.pop_all()
+    pool = ModelPool(
+        models[0] if models else None,
+        aliases=residents[0].flags.names if residents else (),
+        catalog=catalog,
+        idle_timeout_s=args.model_timeout,
+    )
+    for model, resident in zip(models[1:], residents[1:], strict=True):
+        pool.add_resident(model, resident.flags.names)
+    return pool
+
+
+def _inherited(given: dict[str, Any], first: ModelTask, task: ModelTask) -> dict[str, Any]:
+    """The flags describe the first MODEL. These are the ones that a later model gets too.
+
+    A chat model's `--quantization q4` or `--max-model-len 32K` would harm an embedder or fail on
+    it, and the reverse. A drafter and a task fit one model.
+    """
+    if first == "generate" and task != "generate":
+        return {"threads": given["threads"]}
+    options = given | {
+        "speculate": "off" if given["speculate"] == "off" else "auto",
+        "task": "auto",
+    }
+    if first != "generate" and task == "generate":
+        options |= {"quantization": None, "max_model_len": None}
+    return options
+
+
+def _fetch(models: list[ModelFlags], given: dict[str, Any], pools: bool) -> list[_Resident]:
+    """Download each, and find out what it is, before any takes minutes to pack.
+
+    If the first `pools`, it embeds even though its files say that it generates.
+    """
+    residents: list[_Resident] = []
+    for flags in models:
+        for_chat, for_pooling = (
+            (_inherited(given, residents[0].task, kind) if residents else given) | flags.options
+            for kind in _EITHER_KIND
+        )
+        asked = LoadOptions(**for_chat)
+        with terminal_progress() as progress:
+            if asked.speculate not in ("auto", "off"):  # A mistake there should cost no download.
+                find_drafter(asked.speculate, progress)
+            folder = forecast.fetch_model(flags.source, asked, progress, LoadOptions(**for_pooling))
+        task = model_task(folder, asked.task)
+        if pools and not residents and task == "generate":
+            task, for_pooling = "embed", for_pooling | {"task": "embed"}
+        options = for_chat if task == "generate" else for_pooling
+        residents.append(_Resident(flags, folder, task, options))
+    return residents
+
+
+def _check_first(args: argparse.Namespace, first: _Resident) -> None:
+    """Refuse the flags that need the first MODEL to be a chat model."""
+    chat_only = {
+        "--replicas": args.replicas,
+        "--ray": args.ray,
+        "--speculate": args.speculate not in ("auto", "off"),
+    }
+    if first.task != "generate" and (flag := next(filter(chat_only.get, chat_only), None)):
+        raise ConfigError(
+            f"{flag} is for a chat model, and {first.flags.source} is {KINDS[first.task]}. Leave "
+            "it out, or name a chat model first."
+        )
+
+
+def _sized(residents: list[_Resident]) -> list[_Resident]:
+    """Each model's default KV cache would count on memory that the others need."""
+    if len(residents) < 2:
+        return residents
+    needs = [
+        memory_need(each.flags.source, each.folder, each.task, LoadOptions(**each.options))
+        for each in residents
+    ]
+    sizes = divide_memory(needs, machine.available_memory_bytes())
+    return [
+        each._replace(options=each.options | {"kv_cache_bytes": size}) if size else each
+        for each, size in zip(residents, sizes, strict=True)
+    ]
+
+
+def _load(loader: _Loader, resident: _Resident) -> ServedModel:
+    load = loader.chat_model if resident.task == "generate" else loader.pooler
+    with terminal_progress() as progress:
+        model = load(resident.flags.source, progress=progress, **resident.options)
+    model.name = next((name for name in resident.flags.names if name != ANY_NAME), model.name)
+    return model
+
+
+def _catalog(
+    args: argparse.Namespace, loader: _Loader, given: dict[str, Any], first: ModelTask
+) -> Catalog:
+    for_chat, for_pooling = (_inherited(given, first, kind) for kind in _EITHER_KIND)
+    catalog = Catalog(
+        allowed=args.allowed_models or (),
+        whole_cache=not args.allowed_models,
+        loader=lambda folder, **more: loader.chat_model(folder, **for_chat | more),
+        options=LoadOptions(**for_chat),
+        pooling_loader=lambda folder, **more: loader.pooler(folder, **for_pooling | more),
+        pooling_options=LoadOptions(**for_pooling),
+    )
+    if catalog.allowed:
+        return catalog
+    default = common.DEFAULT_MODEL
+    cached = [name for name in catalog.names() if catalog.task(name) in ("generate", None)]
+    if not cached:
+        # A first start. The wait belongs here, with its progress, and not in the first request.
+        with terminal_progress() as progress:
+            catalog.loader(default, progress=progress).close()
+    return replace(catalog, allowed=[cached[0] if cached and default not in cached else default])
