@@ -17,7 +17,7 @@ from skipstone.quantize.lookup_table import FloatTable, LookupTable, QuantizedTa
 from skipstone.types import Quantization
 
 # Raise it whenever the same encoder would pack to other bytes. Decoders' files are then kept.
-ENCODER_VERSION = 1
+ENCODER_VERSION = 2
 # In q8, a table with more rows is quantized: a vocabulary, but not positions or token types.
 _MAX_FLOAT_ROWS = 2**14
 # A smaller table is kept in memory whole, so that no text waits for the disk.

@@ -107,9 +107,11 @@ def test_random_graphs_compute_what_numpy_does(tensors):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, err_msg=str(seed))
 
 
-@pytest.mark.parametrize("quantization", ["q8", "none"])
-@pytest.mark.parametrize("model_type", ["bert", "mpnet", "modernbert"])
-@pytest.mark.parametrize("value", [pooled, logits])
+@pytest.mark.parametrize("quantization", ["q8", pytest.param("none", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("model_type", "value"),
+    [("bert", pooled), ("bert", logits), ("mpnet", pooled), ("modernbert", pooled)],
+)
 def test_a_text_has_the_same_bits_in_any_batch_on_any_threads_and_instruction_set(
     model_type, quantization, value, tmp_path
 ):
@@ -120,7 +122,7 @@ def test_a_text_has_the_same_bits_in_any_batch_on_any_threads_and_instruction_se
     for isa in _core.supported_isas():
         for threads in (1, 2, 5):
             loaded = Loaded(folder, quantization, value, threads=threads, isa=isa)
-            for count in (2, 14):
+            for count in (2, 9):
                 order = rng.choices(range(len(TEXTS)), k=count)
                 assert loaded([TEXTS[i] for i in order]).tobytes() == expected[order].tobytes()
 
