@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=[],
         metavar="MODEL",
-        help="more chat models, embedders and rerankers. The flags describe the first MODEL, and "
-        "the others of its kind: chat models, or else embedders and rerankers",
+        help="more chat models, embedders and rerankers. --quantization and --max-model-len "
+        "apply to those of the first MODEL's kind: chat models, or else embedders and rerankers",
     )
     parser.add_argument(
         "--model-options",

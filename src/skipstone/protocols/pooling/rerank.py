@@ -21,6 +21,9 @@ from skipstone.protocols.pooling.score import PairsBody
 from skipstone.protocols.wire import Json
 from skipstone.text.tokenizer import Tokenizer
 
+# Only so much of a document is tokenized to cut it, since that takes 100 times its size in memory.
+_MAX_CHARS_PER_TOKEN, _MIN_READ_CHARS = 32, 2**14
+
 
 class RerankDocument(TypedDict):
     text: str
@@ -74,7 +77,8 @@ class RerankBody(PairsBody, kw_only=True):
                 raise RequestError(f"`{field}` is negative. Raise it, or leave it out.", field)
         texts, truncation = self.texts, self.truncation(model)
         if limit := self.max_tokens_per_doc:
-            texts = [_cut(model.tokenizer, text, limit) for text in texts]
+            if limit < model.max_model_len:
+                texts = [_cut(model.tokenizer, text, limit) for text in texts]
             truncation = truncation or Truncation()
         # Clients put thresholds on a relevance from 0 to 1, even if the model's files give logits.
         default = True if model.info.task == "score" else None
@@ -103,5 +107,6 @@ class RerankBody(PairsBody, kw_only=True):
 def _cut(tokenizer: Tokenizer, text: str, limit: int) -> str:
     if len(text.encode()) < limit:  # A token has a byte or more, but for a leading space.
         return text
+    text = text[: _MAX_CHARS_PER_TOKEN * limit + _MIN_READ_CHARS]
     ids = tokenizer.encode(text, add_special_tokens=False)
     return text if len(ids) <= limit else tokenizer.decode(ids[:limit])
