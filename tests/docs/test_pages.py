@@ -19,9 +19,12 @@ from skipstone.cli import parse
 from skipstone.export.folder import ExportFolder
 from skipstone.frontend.export import Exporter
 from skipstone.loaded import load_model
+from skipstone.pooling.loading import load_pooler
+from skipstone.pooling.worker import LoadedPooler
 from skipstone.server.settings import ServerSettings
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, kinds, links, scripts
 from tests.server.harness import serving
+from tests.tiny_pooling import write_embedder
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -46,7 +49,9 @@ def server(smol_135m, tmp_path_factory):
     """Its short context ends a reply that the examples leave without a limit."""
     model = load_model(SMALL, threads=1, max_model_len=384)
     exporter = Exporter(ExportFolder(tmp_path_factory.mktemp("states"), 10**9))
-    with serving(model, ServerSettings(exporter=exporter), aliases=["smol"]) as server:
+    pooler = load_pooler(write_embedder(tmp_path_factory.mktemp("embedder")))
+    others = [LoadedPooler("embedder", pooler)]
+    with serving(model, ServerSettings(exporter=exporter), others, aliases=["smol"]) as server:
         yield server
 
 

@@ -9,7 +9,7 @@ from selenium.webdriver.support.select import Select
 
 from skipstone.server.settings import ServerSettings
 from tests.protocols.openai.test_accounting import FORM, script
-from tests.server.fakes import says
+from tests.server.fakes import fake_model, fake_pooler, says
 from tests.server.harness import submitted_to, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>🦊'
@@ -174,3 +174,12 @@ def test_the_reference_shows_with_its_style(browser, serve_fake):
     page = Page(browser, serve_fake(), "/docs")
     assert page["table"].value_of_css_property("border-collapse") == "collapse"
     assert "structured_outputs.regex" in page["body"].text
+
+
+@pytest.mark.slow
+def test_only_chat_models_are_offered(browser, serve):
+    page = Page(browser, serve(fake_pooler("embedder")[0], others=[fake_model()[0]]))
+    wait_until(lambda: page.texts("#model option"))
+    assert page.texts("#model option") == ["fake"]
+    page = Page(browser, serve(fake_pooler("embedder")[0]))
+    wait_until(lambda: "no chat model" in page["body"].text)
