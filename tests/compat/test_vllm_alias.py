@@ -67,8 +67,8 @@ def test_the_alias_is_opt_in_and_may_be_installed_twice(modules):
     import vllm.sampling_params
 
     assert vllm.sampling_params.SamplingParams is skipstone.compat.vllm.SamplingParams
-    with pytest.raises(ImportError, match=r"PoolingParams.*skipstone"):
-        from vllm import PoolingParams  # noqa: F401
+    with pytest.raises(ImportError, match=r"ClassificationOutput.*skipstone"):
+        from vllm import ClassificationOutput  # noqa: F401
 
 
 def test_a_script_can_take_its_engine_arguments_from_its_command_line(modules):

@@ -84,7 +84,10 @@ def test_texts_go_through_the_chat_template_if_the_modules_say_so(tmp_path, load
         assert_close(found, reference.encode([*TEXTS, LONG], **options), KV_ERROR)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gemma4", "qwen3_5"])
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "gemma4", "qwen3_5")]
+
+
+@pytest.mark.parametrize("name", ["qwen3", *OTHERS])
 def test_a_family_gives_its_last_hidden_state_and_the_logits_of_two_tokens(
     family_model, tmp_path, load, name
 ):
@@ -194,6 +197,12 @@ BOTH_WAYS = [
 def test_a_bidirectional_decoder_is_never_run_causally(tmp_path, load, settings):
     change_json(write_decoder_embedder(tmp_path, tied=False) / "config.json", **settings)
     with pytest.raises(ModelError, match=r"both directions.*only causally"):
+        load(tmp_path)
+
+
+def test_a_tied_head_does_not_make_a_bidirectional_embedder_generate(tmp_path, load):
+    change_json(write_decoder_embedder(tmp_path) / "config.json", is_causal=False)
+    with pytest.raises(ModelError, match="both directions"):
         load(tmp_path)
 
 

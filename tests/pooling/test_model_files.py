@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.numpy import load_file, save_file
 
 from skipstone import ModelError, RequestError, SkipstoneError
 from skipstone.checkpoint.hub import hub_cache, resolve_model
 from skipstone.checkpoint.tasks import model_task
+from skipstone.pooling.loading import load_pooler
 from tests.checkpoint.mock_hub import REPO
 from tests.checkpoint.stores import write_gguf
 from tests.tiny import write_tiny_model
@@ -164,13 +166,33 @@ def test_a_download_has_the_modules_and_one_form_of_the_weights(
 
 @pytest.mark.parametrize("lost", ["modules.json", "2_Dense/model.safetensors", MODEL_SETTINGS])
 def test_a_download_that_lacks_a_modules_file_is_completed(hub, tmp_path, load, lost):
-    from huggingface_hub import snapshot_download
-
     hub.hold(folder := whole_embedder(tmp_path / "model"))
     snapshot_download(REPO, cache_dir=hub_cache(), ignore_patterns=[lost])
     expected = load(folder).embed("a", prompt_name="query")
     assert np.array_equal(load(REPO).embed("a", prompt_name="query"), expected)
     assert (resolve_model(REPO) / lost).is_file()
+
+
+@pytest.mark.parametrize("has_modules", [True, False])
+def test_an_encoder_that_transformers_fetched_is_checked_for_modules_once(
+    hub, tmp_path, load, has_modules
+):
+    own = set((folder := write_tiny_encoder(tmp_path / "model")).iterdir())
+    hub.hold(whole_embedder(folder) if has_modules else folder)
+    for file in own:
+        hf_hub_download(REPO, file.name, cache_dir=hub_cache())
+    assert load(REPO).embed("a").shape == (8 if has_modules else WIDTH,)
+    hub.requests.clear()
+    assert (resolve_model(REPO).is_dir(), hub.requests) == (True, [])
+
+
+def test_a_model_that_neither_pools_nor_generates_is_named(tmp_path):
+    write_tiny_encoder(tmp_path, architectures=["BertForTokenClassification"])
+    with pytest.raises(ModelError, match="is a token classifier"):
+        load_pooler(tmp_path)
+    change_json(write_embedder(tmp_path) / "config.json", model_type="new")
+    with pytest.raises(ModelError, match=r"encoder architecture 'new' is not supported.*v2\.$"):
+        load_pooler(tmp_path)
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "quantize", "train"])

@@ -1,18 +1,20 @@
 """Whether an embedder or a reranker can run, and the memory that it takes, before it is loaded."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from skipstone.backends.memory import WORKING_BYTES, MemoryEstimate
 from skipstone.checkpoint.gguf.config import is_gguf
-from skipstone.checkpoint.kinds import is_bidirectional
+from skipstone.checkpoint.kinds import has_head, is_bidirectional
 from skipstone.checkpoint.multimodal import text_config
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.checkpoint.sentence.pipeline import Pipeline, read_pipeline
 from skipstone.errors import ConfigError, ModelError
 from skipstone.load_options import LoadOptions, Task
 from skipstone.machine import available_memory_bytes
 from skipstone.models.architectures import is_decoder
-from skipstone.models.encoders.architectures import build_text_encoder
+
+if TYPE_CHECKING:
+    from skipstone.checkpoint.sentence.pipeline import Pipeline
 
 # By default a decoder's KV cache holds one text of the full length, or this much of shorter ones.
 # Only the pages that have been written take memory.
@@ -25,12 +27,15 @@ class OnlyGeneratesError(ModelError):
     cause = ""  # The message without that advice.
 
 
-def check_pooling(checkpoint: Checkpoint, task: Task, options: LoadOptions) -> Pipeline:
+def check_pooling(checkpoint: Checkpoint, task: Task, options: LoadOptions) -> "Pipeline":
     """The model's stages, unless they or the options rule out running it."""
     try:
         return _checked_pipeline(checkpoint, task, options)
     except (ModelError, ConfigError) as error:
-        if options.task != "auto" or not checkpoint.can_generate:
+        config = checkpoint.config
+        writes = is_decoder(config) or has_head(config, "ForCausalLM", "LMHeadModel")
+        writes &= checkpoint.can_generate and not is_bidirectional(text_config(config))
+        if options.task != "auto" or not writes:
             raise
         hint = 'To generate text with it instead, set `task` (--task) to "generate".'
         refusal = OnlyGeneratesError(f"{error} {hint}")
@@ -42,6 +47,7 @@ def estimate_pooling(checkpoint: Checkpoint, task: Task, options: LoadOptions) -
     """Leaves out the pooling head, which is small."""
     from skipstone.backends import cpu
     from skipstone.backends.cpu.encoder import encoder_bytes
+    from skipstone.models.encoders.architectures import build_text_encoder
 
     pipeline = check_pooling(checkpoint, task, options)
     if is_decoder(checkpoint.config):
@@ -67,7 +73,11 @@ def decoder_options(checkpoint: Checkpoint, options: LoadOptions, length: int) -
     return small if estimate.kv_bytes <= spare_bytes // 2 else options
 
 
-def _checked_pipeline(checkpoint: Checkpoint, task: Task, options: LoadOptions) -> Pipeline:
+def _checked_pipeline(checkpoint: Checkpoint, task: Task, options: LoadOptions) -> "Pipeline":
+    # Every start imports this module, and a chat model needs neither of these.
+    from skipstone.checkpoint.sentence.pipeline import read_pipeline
+    from skipstone.models.encoders.architectures import build_text_encoder
+
     name, config = checkpoint.name, checkpoint.config
     if options.backend == "torch" or options.device not in ("cpu", "auto"):
         raise ConfigError(

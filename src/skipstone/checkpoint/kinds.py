@@ -80,6 +80,12 @@ def is_encoder(config: Mapping[str, Any]) -> bool:
     return not _generates(config) and bool(re.fullmatch(_ENCODER_TYPES, kind))
 
 
+def is_bare_decoder(config: Mapping[str, Any]) -> bool:
+    """Whether it seems to be saved with no LM head, and with no embedding to stand in for one."""
+    untied = config.get("tie_word_embeddings") is False
+    return untied and has_head(config, "Model") and not _generates(config)
+
+
 def is_bidirectional(config: Mapping[str, Any]) -> bool:
     """Whether a decoder's config lets each token of a text see those after it."""
     both_ways = config.get("use_bidirectional_attention") in (True, "all")

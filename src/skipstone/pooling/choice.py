@@ -24,7 +24,8 @@ class PoolerChoice:
         self._why_not = (
             f"{model} generates text, and gives no embeddings or scores. Choose an embedding model "
             "or a reranker, or if this one was trained as such, load it with `task` set to "
-            '"embed" or "score".'
+            '"embed" or "score". If an earlier download left out its sentence-transformers files, '
+            "`skipstone pull` adds them."
         )
         has_drafter = options.speculate not in ("auto", "off")
         if options.task in ("embed", "score") or (options.task == "auto" and not has_drafter):

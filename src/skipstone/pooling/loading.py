@@ -35,6 +35,7 @@ def load_pooler(
     options = options or LoadOptions()
     folder = fetch_model(model, options, progress)
     if (task := model_task(folder, options.task)) == "generate":
+        Checkpoint(folder)  # It says what the model is, if it does not generate either.
         raise ModelError(
             f"{model} generates text, as far as its files say. Choose an embedding model, such as "
             "sentence-transformers/all-MiniLM-L6-v2. If this one was trained to embed or to "

@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from skipstone.checkpoint import files
 from skipstone.checkpoint.hub.labels import gguf_models, gguf_paths_in, with_label
 from skipstone.checkpoint.hub.names import MAIN, HubName, parse_hub_name
 from skipstone.checkpoint.hub.pending import weight_file
 from skipstone.checkpoint.hub.record import DownloadRecord
+from skipstone.checkpoint.kinds import is_bare_decoder, is_encoder
 from skipstone.checkpoint.peft.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from skipstone.checkpoint.reader import source_for
 from skipstone.checkpoint.sentence import modules
@@ -122,7 +124,7 @@ def _is_complete(folder: Path, with_vision: bool) -> bool:
         return ADAPTER_CONFIG in present
     try:
         source_for(folder).find_files(folder, with_vision)
-        if files.SPECULATOR_KEY in files.read_json(folder / files.CONFIG):
+        if files.SPECULATOR_KEY in (config := files.read_json(folder / files.CONFIG)):
             return True
     except (ModelError, OSError):
         return False
@@ -131,18 +133,28 @@ def _is_complete(folder: Path, with_vision: bool) -> bool:
         needed = [*files.tokenizer_files(listed), *files.extra_files(listed)] * (root == folder)
     except (ModelError, KeyError, TypeError):
         listed, needed = [], []
-    if not _has_module_files(root, listed):
+    if not _has_module_files(root, config, listed):
         return False
     if files.TOKENIZER in present:  # Earlier releases ran such a model without its other extras.
         needed = [name for name in needed if name in files.EXTRAS and name != files.ADDED_TOKENS]
     return bool(files.tokenizer_files(present)) and set(needed) <= set(present)
 
 
-def _has_module_files(root: Path, listed: list[str]) -> bool:
+def _has_module_files(root: Path, config: Mapping[str, Any], listed: list[str]) -> bool:
     """Without its sentence-transformers files an embedder would still run, but pool wrongly."""
     found = []
     with suppress(ModelError):  # Loading it says what is wrong.
         found = modules.read_modules(root)
-    needed = [*modules.settings_files(found, listed), *modules.weight_files(found, listed)]
-    needed += [modules.MODULES] * (modules.MODULES in listed)
-    return all((root / name).is_file() for name in needed)
+    if (root / modules.MODULES).exists():
+        needed = (*modules.settings_files(found, listed), *modules.weight_files(found, listed))
+        return all((root / name).is_file() for name in needed)
+    if not (is_encoder(config) or is_bare_decoder(config)):
+        return True  # It generates text, and does not need them for that.
+    if listed:
+        return modules.MODULES not in listed
+    # transformers fetches none of them, so the repository must be known to have none.
+    repo = root.parents[1]
+    with suppress(ModelError):
+        if root.relative_to(repo).as_posix() in DownloadRecord.read(repo).names.values():
+            return True
+    return (repo / ".no_exist" / root.name / modules.MODULES).exists()
