@@ -230,6 +230,10 @@ def test_cut_and_huge_files_are_refused_under_a_cap_on_memory(capped):
         assert "pixels. An image may have" in error_of(ask(data), 400)["message"]
     for whole in (saved(picture(300, 300), form) for form in forms):
         assert "`messages[0].content[0]` is a cut" in error_of(ask(whole[:-2000]), 400)["message"]
+    # These would not fit if they were whole, so they must be found cut before they are decoded.
+    for cut in (claiming("JPEG", 8000, 8000)[:-2], blank_png(8000, 8000)[:-100]):
+        assert "its end is missing" in error_of(ask(cut), 400)["message"]
+    assert "no memory" in error_of(ask(claiming("JPEG", 8000, 8000)), 503)["message"]
     assert ask(png()).status_code == 200
 
 

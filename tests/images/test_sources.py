@@ -104,7 +104,13 @@ def test_a_file_is_read_only_inside_the_allowed_folder(tmp_path):
         return read(name, allowed_local_media_path=tmp_path / "alias")
 
     inside = folder / "a b/c.png"
-    for name in (inside.as_uri(), f"file://localhost{inside}", str(inside), "a b/c.png", "in.png"):
+    for name in (
+        inside.as_uri(),
+        f"file://localhost{inside}",
+        str(inside),
+        "a b/c.png",
+        " in.png ",
+    ):
         assert allowed(name) == DATA
     outside = ("../secret.png", "out.png", "up/secret.png", "../photos2/d.png", "../missing.png")
     for name in (*outside, f"{folder.as_uri()}/%2e%2e/secret.png", f"{folder.as_uri()}/a%00.png"):

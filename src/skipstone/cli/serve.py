@@ -104,7 +104,8 @@ def _replicas(args: argparse.Namespace, model: "LoadedModel", sock: socket.socke
     from skipstone.cluster.session import ray_session
 
     minimum, maximum = args.replicas or (None, None)
-    options = common.engine_options(args)
+    # Only this process reads images, so the replicas' machines need not have their folder.
+    options = common.engine_options(args) | {"allowed_local_media_path": None}
     model.close()
     logger.info("Starting the replicas on Ray.")
     with ray_session(args.ray or "local", args.model, model, options, maximum) as spec:

@@ -21,18 +21,19 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from skipstone.errors import OutOfMemoryError
 from skipstone.images import exif
 from skipstone.images.limits import (
     MAX_JPEG_PIXELS,
     MAX_PIXELS,
     ImageError,
     check_pixels,
+    no_memory,
     too_many_pixels,
 )
 
 _MAX_JPEG_SCANS = 256  # Encoders write about ten, and each is a pass over the whole image.
 _MAX_PNG_CHUNKS = 2**18
+_END_OF_JPEG = b"\xff\xd9"
 _ONE_COLOUR_SCAN = b"\xff\xda\x00\x0c\x03"  # Opens the 14-byte header of a scan of three channels.
 
 # What people send for an image, and Pillow does not read without another package or program.
@@ -74,7 +75,7 @@ def reading(format_name: str | None) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise too_many_pixels("too many") from None
     except MemoryError:
-        raise OutOfMemoryError("There is no memory to decode an image. Scale it down.") from None
+        raise no_memory() from None
     except Exception as error:
         cause = ascii(str(error)[:100])[1:-1] or type(error).__name__
         raise ImageError(
@@ -94,6 +95,8 @@ def _open_jpeg(data: bytes) -> Image.Image:
     if data.count(b"\xff\xda\x00") > _MAX_JPEG_SCANS:
         raise ValueError(f"over {_MAX_JPEG_SCANS} scans")
     image = _Jpeg(file := BytesIO(data))
+    if data.find(_END_OF_JPEG, file.tell()) < 0:
+        raise ValueError("its end is missing")
     # With several scans, the decoder holds the whole image's coefficients at any scale.
     one_scan = (
         data.startswith(_ONE_COLOUR_SCAN, file.tell() - 14) and "progressive" not in image.info
@@ -114,6 +117,8 @@ def _open_png(data: bytes) -> Image.Image:
             check_pixels(*struct.unpack_from(">II", data, at + 8))
         elif kind == b"eXIf":
             found = data[at + 8 : at + 8 + length]
+        elif kind == b"IDAT" and at + 8 + length > len(data):
+            raise ValueError("its end is missing")
         elif kind == b"IEND":
             break
         at += 12 + length

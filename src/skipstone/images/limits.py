@@ -1,6 +1,6 @@
 """How much a request's images may hold, and the error for one that cannot be used."""
 
-from skipstone.errors import RequestError
+from skipstone.errors import OutOfMemoryError, RequestError
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_REQUEST_BYTES = 128 * 2**20  # Of all its files, which are in memory until the last is checked.
@@ -29,6 +29,10 @@ def check_pixels(width: int, height: int) -> None:
         raise ImageError("has no pixels. Send another image.")
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise too_many_pixels(f"{width:,} by {height:,}")
+
+
+def no_memory() -> OutOfMemoryError:
+    return OutOfMemoryError("There is no memory to decode an image. Scale it down, or try again.")
 
 
 def too_many_pixels(size: str) -> ImageError:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from skipstone.errors import RequestError
-from skipstone.images.limits import DEFAULT_MAX_IMAGES, MAX_REQUEST_BYTES, ImageError
+from skipstone.images.limits import DEFAULT_MAX_IMAGES, MAX_REQUEST_BYTES, ImageError, no_memory
 from skipstone.images.processor import ImageProcessor
 from skipstone.images.sources import ImageSource, read_source
 from skipstone.load_options import LoadOptions
@@ -98,6 +98,8 @@ class ImageReader:
                 tiles = self.processor.process(decode(file), image.low).tiles
             except ImageError as error:
                 raise error.named(image.where) from None
+            except MemoryError:
+                raise no_memory() from None
             if key is not None:
                 self._cache.add(key, tiles)
             return tiles

@@ -77,9 +77,10 @@ def _read_string(text: str, options: LoadOptions, deadline: float) -> bytes:
         return download(text.strip(), options.allowed_media_domains or (), deadline)
     if scheme not in ("", "file"):
         raise ImageError(f"is a `{scheme}:` URL, which cannot be read. Send a `data:` URL.")
+    name = text.strip()
     if scheme:
-        text = unquote(re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", text.strip()))
-    return _read_allowed_file(text, options.allowed_local_media_path)
+        name = unquote(re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", name))
+    return _read_allowed_file(name, options.allowed_local_media_path)
 
 
 def _read_data_url(url: str) -> bytes:

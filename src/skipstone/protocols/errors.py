@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from skipstone.errors import EngineError, RequestError, SkipstoneError
+from skipstone.errors import EngineError, OutOfMemoryError, RequestError, SkipstoneError
 from skipstone.export.folder import NoRoomError
 from skipstone.text.tokenizer import PromptTooLongError
 
@@ -39,6 +39,8 @@ class ApiError(SkipstoneError):
         if isinstance(error, NoRoomError):
             headers = {"Retry-After": "2"}
             return ApiError(507, str(error), code="insufficient_storage", headers=headers)
+        if isinstance(error, OutOfMemoryError):
+            return ApiError(503, str(error), headers={"Retry-After": "2"})
         if isinstance(error, SkipstoneError):
             return ApiError(503 if isinstance(error, EngineError) else 500, str(error))
         # A bug's own message is for the operator: it may hold anything.

@@ -23,6 +23,11 @@ def _limits(text: str) -> dict[str, Any]:
     return json_object(text)
 
 
+def _folder(text: str) -> str:
+    """Absolute, since each of Ray's workers has a working folder of its own."""
+    return text and str(Path(text).expanduser().absolute())
+
+
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     """For a command whose requests name their own images."""
     group = parser.add_argument_group("images", "By default, only `data:` URLs are read.")
@@ -35,7 +40,12 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST",
         help="download images from these hosts; HOST:PORT allows only that port",
     )
-    add("--allowed-local-media-path", metavar="DIR", help="read images from files in this folder")
+    add(
+        "--allowed-local-media-path",
+        type=_folder,
+        metavar="DIR",
+        help="read images from files in this folder",
+    )
     add(
         "--limit-mm-per-prompt",
         type=_limits,
