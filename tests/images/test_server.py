@@ -146,6 +146,13 @@ def test_ollama(start, stream, tmp_path):
             client.chat("fake", [message | {"images": [BAD]}])
 
 
+def test_a_raw_prompts_image_has_the_tokens_that_frame_a_chats(serve, vision_model):
+    server, images = serve(seeing_model(vision_model("qwen3_5"))), [in_base64(png())]
+    _, prompt, _ = ollama_api.sent(server, "/api/generate", prompt="A", images=images, raw=True)
+    assert "<|vision_start|><|image_pad|>" in prompt
+    assert prompt.endswith("<|image_pad|><|vision_end|>A")
+
+
 def test_a_model_that_is_not_loaded_shows_whether_it_reads_images(serve, vision_model, tiny_model):
     names = [str(vision_model("gemma3")), str(tiny_model)]
     with ollama_api.client_of(serve(None, catalog=Catalog(allowed=names, loader=None))) as client:

@@ -13,6 +13,7 @@ from skipstone.errors import RequestError
 from skipstone.images.placement import with_image_texts
 from skipstone.images.reader import ImageReader, OpenedImage
 from skipstone.images.sources import ImageSource
+from skipstone.text.tokenizer import Tokenizer
 
 Convert = Callable[[list[Message]], list[Message]]
 
@@ -23,8 +24,8 @@ class Render(Protocol):
 
 class ExpandedPrompt(NamedTuple):
     text: str
-    # In the prompt's order, each with its own text and what the template writes around that.
-    images: list[tuple[OpenedImage, str]]
+    # In the prompt's order, each with its tokens and those that the template puts around them.
+    images: list[tuple[OpenedImage, list[int]]]
 
 
 class ImageRules:
@@ -63,6 +64,7 @@ def render_with_images(
     tags: ImageTags,
     rules: ImageRules,
     reader: ImageReader,
+    tokenizer: Tokenizer,
     losses: Losses,
 ) -> ExpandedPrompt:
     """Where the template has no place for an image, its usual spelling goes into the text."""
@@ -90,7 +92,8 @@ def render_with_images(
             "messages",
         )
     images = [opened[index] for index in order]
-    framed = [(image, rules.spelling.replace(rules.marker, image.text)) for image in images]
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    framed = [(each, encode(rules.spelling.replace(rules.marker, each.text))) for each in images]
     return ExpandedPrompt(with_image_texts(pieces, images), framed)
 
 

@@ -9,7 +9,7 @@ from skipstone.chat import features
 from skipstone.chat.clock import ConversationClock
 from skipstone.chat.effort import with_known_effort
 from skipstone.chat.ends import TurnEnds, turn_ends
-from skipstone.chat.formats import ANALYSIS, THINK, ReasoningFormat, harmony
+from skipstone.chat.formats import THINK, ReasoningFormat
 from skipstone.chat.history import Message
 from skipstone.chat.image_tags import ImageTags
 from skipstone.chat.images import Convert, ImageRules, render_with_images
@@ -20,13 +20,14 @@ from skipstone.chat.opening import with_opening
 from skipstone.chat.parser import ReplyFormat
 from skipstone.chat.renderer import ChatRenderer
 from skipstone.chat.repair import repair_history
+from skipstone.chat.reply_start import harmony_reply, plain_reply
 from skipstone.chat.rules import PROBE_QUESTION, PROBE_TOOLS, TemplateRules
 from skipstone.chat.settings import RESERVED_VARIABLES, ChatSettings
 from skipstone.chat.template import ChatTemplate
 from skipstone.chat.tools import ToolSet, resolve_tools
 from skipstone.errors import RequestError
 from skipstone.images.placement import PlacedImage, place_images
-from skipstone.images.reader import ImageReader, OpenedImage
+from skipstone.images.reader import ImageReader
 from skipstone.text.control import ControlTokens
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import ReplyMarkers
@@ -143,7 +144,7 @@ class PromptBuilder:
             if self.images and tags.sources:
                 image_rules = self._image_rules[bool(tool_set.tools)]
                 text, images = render_with_images(
-                    render, turns, tags, image_rules, self.images, losses
+                    render, turns, tags, image_rules, self.images, self._tokenizer, losses
                 )
             else:
                 text, images = render(turns), []
@@ -153,13 +154,18 @@ class PromptBuilder:
             ) from None
 
         if self._replies_in_harmony:
-            text, reply_format = self._harmony_reply(
-                text, budget, tool_set, switched_off=switched_off, continuing=continue_final_message
+            text, reply_format = harmony_reply(
+                text,
+                budget,
+                tool_set,
+                reasons=bool(self._reasoning),
+                switched_off=switched_off,
+                continuing=continue_final_message,
             )
         else:
             # A budget shows that the caller expects reasoning, even if the template does not.
             reasoning = self._reasoning or (None if budget is None else THINK)
-            reply_format = _reply_format(reasoning, text, continued)
+            reply_format = plain_reply(reasoning, text, continued)
         if tool_set.tools:
             one_call = tool_set.named is not None or not parallel_tool_calls
             reply_format = reply_format._replace(
@@ -169,42 +175,22 @@ class PromptBuilder:
                 one_call=one_call,
             )
         if limit is not None:  # Images' tokens are counted in full, so that an error can say so.
-            limit += sum(len(framed) for _, framed in images)
+            limit += sum(len(tokens) for _, tokens in images)
         ids = self._control.encode(text, add_special_tokens=add_special_tokens, limit=limit)
         markers = reply_markers(
             reply_format, budget, self._tokenizer, self.ends, switched_off=switched_off
         )
-        placed = self._placed(ids, images) if images else ()
+        placed: Sequence[PlacedImage] = ()
+        if self.images and images:
+            placed = place_images(ids, images, self.images.processor.placeholder_id)
         return ChatPrompt(ids, markers, reply_format, continued, losses.warnings(), placed)
 
-    def _placed(self, ids: list[int], images: list[tuple[OpenedImage, str]]) -> list[PlacedImage]:
-        assert self.images
-        encode = partial(self._tokenizer.encode, add_special_tokens=False)
-        framed = [(image, encode(text)) for image, text in images]
-        return place_images(ids, framed, self.images.processor.placeholder_id)
-
-    def _harmony_reply(
-        self,
-        prompt: str,
-        budget: int | None,
-        tool_set: ToolSet,
-        *,
-        switched_off: bool,
-        continuing: bool,
-    ) -> tuple[str, ReplyFormat]:
-        """The template has no switch for reasoning, so the prompt gets an empty message of it."""
-        answering = continuing
-        if switched_off and prompt.endswith(harmony.NEXT_MESSAGE):
-            answering = not tool_set.tools
-            prompt += (
-                harmony.ANALYSIS + harmony.END + harmony.NEXT_MESSAGE + harmony.FINAL * answering
-            )
-        return prompt, ReplyFormat(
-            ANALYSIS if self._reasoning or budget is not None else None,
-            in_messages=True,
-            starts_in_answer=answering,
-            has_budget=budget is not None,
-        )
+    @property
+    def image_spelling(self) -> str | None:
+        """What stands for an image in the text of a prompt. None if the model reads no images."""
+        if self.images is None or self.template is None:
+            return self.images.processor.marker if self.images else None
+        return self._image_rules[False].spelling
 
     def _variables(self, given: object, documents: object) -> dict[str, Any]:
         given = {} if given is None else given
@@ -319,13 +305,3 @@ def _text_to_continue(message: Message) -> str:
         )
     text: str = message["content"]
     return text
-
-
-def _reply_format(markers: ReasoningFormat | None, prompt: str, continued: str) -> ReplyFormat:
-    if markers is None:
-        return ReplyFormat()
-    if not continued.strip():
-        return ReplyFormat(markers, starts_in_reasoning=prompt.rstrip().endswith(markers.opening))
-    if continued.lstrip().startswith(markers.opening) and markers.closing not in continued:
-        return ReplyFormat(markers, starts_in_reasoning=True)
-    return ReplyFormat()  # The answer has begun.

@@ -175,8 +175,8 @@ class GenerateBody(OllamaBody, kw_only=True):
                 "suffix",
             )
         self.raw |= model.template is None  # A base model can only continue the prompt.
-        if model.chat.images and not self.suffix:
-            self._image_marker = model.chat.images.processor.marker
+        if not self.suffix:
+            self._image_marker = model.chat.image_spelling
         return super().prepare(model)
 
     @cached_property
