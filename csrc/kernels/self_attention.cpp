@@ -239,12 +239,15 @@ SKIPSTONE_INLINE F weigh_codes(float* scores, int step, int keys, F factor, F to
   };
   // The even code's float has 0x4B40 in its upper half, which this offset to the odd one cancels.
   constexpr float kOddShift = kRoundingShift + (0x10000 - 0x4B40);
-  I sum = splat_int(0);
+  // The sum starts below zero by what the two shifts will add to it, modulo 2^32.
+  constexpr uint32_t kShifts =
+      __builtin_bit_cast(uint32_t, kRoundingShift) + __builtin_bit_cast(uint32_t, kOddShift);
+  I sum = splat_int(static_cast<int32_t>(0u - kShifts * ceil_div(keys, 2)));
   for (int k = 0; k < keys; k += 2) {
-    const I pair = code(scores + k * step, kRoundingShift) +
-                   shift_left(code(scores + (k + 1) * step, kOddShift), 16);
-    store_int(scores + k / 2 * step, pair);
-    sum = dot_int16(sum, pair, splat_int(0x10001));
+    const I even = code(scores + k * step, kRoundingShift),
+            odd = code(scores + (k + 1) * step, kOddShift);
+    store_int(scores + k / 2 * step, even + shift_left(odd, 16));
+    sum = sum + (even + odd);
   }
   return to_float(sum);
 }

@@ -26,7 +26,7 @@ void Pass::add_sequence(int index, int batch_row, float* out) {
 template <typename Body>
 bool Pass::for_each_task(int tasks, const Body& body) {
   if (deadline_ == kNever && next_task_ == 0) {
-    if (threads() > 1) {
+    if (threads() == runtime_.pool.threads()) {  // Even if that is one, for its heartbeat.
       runtime_.pool.parallel_for(tasks,
                                  [&](int task, int thread) { body(task, workers_[thread]); });
     } else {
@@ -81,8 +81,13 @@ bool Pass::run_rows(const Stage& stage) {
     return true;
   }
   const int chunks = stage.row_ops.empty() ? 0 : round_up(ceil_div(rows, kChunkRows), threads());
-  return for_each_task(chunks, [&](int64_t task, Worker& worker) {
-    const int first = rows * task / chunks, end = rows * (task + 1) / chunks;
+  // Threads need equal chunks. One thread does better with the fewest bands, two to a chunk.
+  const int bands = threads() > 1 ? 2 * chunks : ceil_div(rows, kBandRows);
+  const auto start = [&](int chunk) {
+    return static_cast<int>(int64_t{rows} * min_int(2 * chunk, bands) / bands);
+  };
+  return for_each_task(chunks, [&](int task, Worker& worker) {
+    const int first = start(task), end = start(task + 1);
     const Chunk chunk{*this, first, end - first, &worker, worker.scratch.data<float>()};
     for (const RowOp& op : stage.row_ops) {
       for (int r = 0; op.on_row && r < chunk.rows; ++r) op.on_row(chunk, r);
