@@ -14,7 +14,7 @@ CORE := $(shell find csrc -path csrc/tests -prune -o -print)
 build = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
   -DSKIPSTONE_TESTS=ON $(CONFIGURE) && MAKEFLAGS= $(BIN)/cmake --build build/$(1) --target $(2)
 
-.PHONY: serve install dist fuzz lint format clean bench-kernels
+.PHONY: serve install dist fuzz lint format clean bench-kernels bench-encoder
 .PHONY: test test-full test-core test-emulated test-address test-thread test-arm
 
 serve: install
@@ -53,9 +53,9 @@ test-arm: test-core
 	$(BIN)/python csrc/tests/machine_code.py $(ARM)-objdump build/arm/CMakeFiles/neon.dir/csrc/kernels/*.o
 	$(BIN)/python csrc/tests/machine_code.py objdump build/core/CMakeFiles/avxvnni.dir/csrc/kernels/*.o
 
-bench-kernels: .venv/group-build
-	$(call build,core,bench_kernels)
-	build/core/csrc/tests/bench_kernels $(ARGS)
+bench-kernels bench-encoder: bench-%: .venv/group-build
+	$(call build,core,bench_$*)
+	build/core/csrc/tests/bench_$* $(ARGS)
 
 fuzz: install .venv/group-test
 	$(BIN)/python -m tests.fuzz $(ARGS)
