@@ -203,7 +203,7 @@ def load_model(
     template = ChatTemplate.load(folder)
     GenerationDefaults.from_config(checkpoint.generation_config)  # Only to check it.
     processor, no_images_reason = _find_processor(
-        folder, options, registry.BACKENDS[choice.backend]
+        folder, tokenizer, options, registry.BACKENDS[choice.backend]
     )
     if no_images_reason != _NO_TOWER:  # No image could reach the tower, so it is not loaded.
         options = replace(options, language_model_only=True)
@@ -231,10 +231,10 @@ def load_model(
 
 
 def _find_processor(
-    folder: Path, options: LoadOptions, backend: "BackendSpec"
+    folder: Path, tokenizer: Tokenizer, options: LoadOptions, backend: "BackendSpec"
 ) -> tuple[ImageProcessor | None, str]:
     """The model's image processor, and what to tell a client if the model then reads no images."""
-    from skipstone.images.processors import load_processor
+    from skipstone.images.processors import check_tokens, load_processor
 
     if options.language_model_only:
         return None, (
@@ -247,7 +247,9 @@ def _find_processor(
             "alone, or use SmolVLM, Gemma 3 or Qwen3.5 on the native one."
         )
     try:
-        return load_processor(folder, options.max_image_tokens), _NO_TOWER
+        if processor := load_processor(folder, options.max_image_tokens):
+            check_tokens(processor, partial(tokenizer.encode, add_special_tokens=False))
+        return processor, _NO_TOWER
     except ModelError as error:  # Its language model still serves.
         logging.getLogger("skipstone").warning("The model will not see images. %s", error)
         return None, "The model's image settings are invalid, as its log says. Send it text alone."

@@ -5,6 +5,7 @@ from tests.fuzz import (
     sentence_files,
     stores,
     texts,
+    towers,
     vocabularies,
     weights,
 )
@@ -33,6 +34,7 @@ TARGETS = {
         gguf_files.gguf_settings,
         vocabularies.tokenizers,
         sentence_files.sentence_modules,
+        towers.vision_settings,
         stores.ollama_manifests,
         stores.download_records,
     )

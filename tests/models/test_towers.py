@@ -146,9 +146,17 @@ def test_a_model_that_transformers_saved_again_is_the_same(vision_model, copy_of
     assert np.array_equal(rows_of(folder), rows_of(vision_model(name)))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
-def test_a_quantized_folder_keeps_the_tower(vision_model, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "tensor", "shape"),
+    [
+        ("gemma3", "multi_modal_projector.mm_input_projection.weight", (96, 72)),
+        ("qwen3_5", "visual.patch_embed.proj.weight", (72, 96)),
+    ],
+)
+def test_a_quantized_folder_keeps_the_tower(vision_model, tmp_path, name, tensor, shape):
+    """Its names and shapes are part of the stored format."""
     quantize_model(str(vision_model(name)), tmp_path / "q", "q8", [], 1, lambda *_: None)
+    assert load_file(tmp_path / "q" / "quantized.safetensors")[tensor].shape == shape
     assert np.array_equal(rows_of(tmp_path / "q", "q8"), rows_of(vision_model(name), "q8"))
 
 

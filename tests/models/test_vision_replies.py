@@ -1,5 +1,8 @@
 """From a chat with pictures to the reply, against transformers."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 
@@ -41,6 +44,25 @@ def test_the_greedy_reply_is_that_of_transformers(vision_model, name):
             ["the apple", picture(20, 90, 1), "and", picture(1, 1, 2), "pie"],
         ):
             check_reply(llm, folder, model, parts, 12, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "reason"),
+    [
+        ("config.json", {"image_token_id": 7}, "its tokenizer disagrees"),
+        ("config.json", {"scale_factor": 3}, "modality_projection.proj.weight"),
+        ("preprocessor_config.json", {"image_std": 1e-30}, "image_std must be at least"),
+    ],
+)
+def test_a_model_with_bad_image_settings_still_reads_text(
+    vision_model, tmp_path, caplog, file, settings, reason
+):
+    folder = shutil.copytree(vision_model("idefics3"), tmp_path / "model")
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+    with LLM(folder, threads=1, quantization="none", progress=False) as llm:
+        prompt = llm.chat(chat(picture(9, 9))[0], max_tokens=1).prompt_token_ids
+        assert "[image omitted]" in llm.detokenize(prompt)
+    assert reason in caplog.text
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from skipstone.models.vision.blocks import PATCH_IDS, PIXELS, POSITION_EMBEDDING
 from skipstone.quantize.calibration_pictures import calibration_picture
 
 _CALIBRATION_PICTURES, _CALIBRATION_SIDE = 4, 16  # The side is in patches.
+_MAX_SETTING = 1000  # Far above any model's, and too little for a tower's sums to overflow.
 
 
 class Patcher:
@@ -51,11 +52,13 @@ class Patcher:
     def samples(self) -> Iterator[EncoderBatch]:
         """For calibration. Each is only a part of a tile, so that a large tower packs quickly."""
         patch, merge, size = self._shape.patch, self._shape.merge, self._shape.size
-        whole = size // patch if size else math.ceil(_CALIBRATION_SIDE / merge) * merge
-        side = min(whole, math.ceil(_CALIBRATION_SIDE / merge) * merge)
+        side = math.ceil(_CALIBRATION_SIDE / merge) * merge
+        whole = size // patch if size else side
+        side = min(side, whole)
         for seed in range(_CALIBRATION_PICTURES):
             picture = calibration_picture(side * patch, side * patch, seed)
-            yield self.batch(picture, (seed // 2 % 2 * (whole - side), seed % 2 * (whole - side)))
+            down, right = divmod(seed % 4, 2)  # Each corner of the tile in turn.
+            yield self.batch(picture, (down * (whole - side), right * (whole - side)))
 
     def digest(self) -> bytes:
         """Of all that decides a tile's inputs, but for the tile."""
@@ -76,13 +79,17 @@ def _read_levels(files: TowerFiles, tower: Tower) -> Floats:
     settings = files.preprocessor
     rescales = settings.flag("do_rescale", True)
     scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
+    if scale > _MAX_SETTING:
+        raise settings.error("rescale_factor", f"must be at most {_MAX_SETTING}")
     levels = np.tile(np.arange(256) * scale, (3, 1)).astype(np.float32)
     if not settings.flag("do_normalize", True):
         return levels
     mean = np.array(settings.reals("image_mean", 3, [*tower.mean]), np.float32)
     std = np.array(settings.reals("image_std", 3, [*tower.std]), np.float32)
-    if not (std > 0).all():
-        raise settings.error("image_std", "must be positive")
+    if abs(mean).max() > _MAX_SETTING:
+        raise settings.error("image_mean", f"must be at most {_MAX_SETTING} in size")
+    if std.min() < 1 / _MAX_SETTING:
+        raise settings.error("image_std", f"must be at least {1 / _MAX_SETTING}")
     return (levels - mean[:, None]) / std[:, None]
 
 

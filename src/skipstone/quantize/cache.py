@@ -43,9 +43,14 @@ _ORPHAN_GRACE_S = 7 * 24 * 3600
 class PackedFile:
     """One model's packed weights in one format. A changed checkpoint replaces them."""
 
-    def __init__(self, layout: WeightLayout, calibrated_on: Layout | None = None) -> None:
-        """An EAGLE head's bytes also depend on the target that it is `calibrated_on`."""
-        self._layout = layout
+    def __init__(
+        self, layout: WeightLayout, calibrated_on: Layout | None = None, preload: bool = True
+    ) -> None:
+        """An EAGLE head's bytes also depend on the target that it is `calibrated_on`.
+
+        Without `preload`, the weights take no memory until they are first read.
+        """
+        self._layout, self._preload = layout, preload
         self._mapped: tuple[mmap.mmap, int] | None = None  # With the file's modification time.
         origin, fingerprint = _origin(layout.tensors), layout.fingerprint
         key = os.fsencode(origin)
@@ -98,7 +103,7 @@ class PackedFile:
                 return noted[1]
         mapped.madvise(mmap.MADV_NORMAL)  # Without read-ahead, a lookup table would take minutes.
         digest = hashlib.sha256(memoryview(mapped)[len(self._header) :]).hexdigest()
-        _advise(mapped, self._tables)
+        _advise(mapped, self._tables, self._preload)
         with suppress(OSError):  # The cache may be read-only, as in a container's image.
             note.write_text(f"{stamp}{digest}\n")
         return digest
@@ -114,7 +119,7 @@ class PackedFile:
                 return None
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._mapped = mapped, stat.st_mtime_ns
-        _advise(mapped, self._tables)
+        _advise(mapped, self._tables, self._preload)
         arrays = {}
         for name, spec in self._layout.specs.items():
             arrays[name] = np.ndarray(spec.shape, spec.numpy_type, mapped, offset)
@@ -158,7 +163,7 @@ def _locate_tables(layout: WeightLayout, offset: int) -> range:
     return range(offset, offset + layout.nbytes - layout.resident_bytes)
 
 
-def _advise(mapped: mmap.mmap, tables: range) -> None:
+def _advise(mapped: mmap.mmap, tables: range, preload: bool) -> None:
     """Weights are read faster from huge pages. Only newer Linux file systems offer them.
 
     In a lookup table, those and read-ahead would bring in dozens of rows for each one used.
@@ -166,7 +171,8 @@ def _advise(mapped: mmap.mmap, tables: range) -> None:
     if sys.platform != "linux":
         return
     # The first is for what is read from disk now, and the second for what is already cached.
-    dense, sparse = (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE), (mmap.MADV_RANDOM,)
+    dense = (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE) if preload else (mmap.MADV_HUGEPAGE,)
+    sparse = (mmap.MADV_RANDOM,)
     bounds = (0, tables.start, tables.stop, len(mapped))
     for (start, end), advices in zip(pairwise(bounds), (dense, sparse, dense), strict=True):
         start += -start % mmap.PAGESIZE

@@ -37,12 +37,13 @@ def load_encoder(
     part: str = "encoder",
     arrays: Mapping[str, NDArray[Any]] = _NO_ARRAYS,
     keep_float: Collection[str] = (),
+    preload: bool = True,
 ) -> CpuEncoder:
     """Maps the weights from the packed cache, in which a folder has a file for each `part`.
 
     Only a first start in q8 calls `samples`, which must give the same batches on every machine.
     `arrays` are tensors that `tensors` lacks, or has in another shape. `keep_float` names weights
-    that q8 leaves as they are.
+    that q8 leaves as they are. `preload` is as for `PackedFile`.
     """
     plan = make_encoder_plan(value, keep_float)
     layout = EncoderLayout(tensors, arrays, plan, quantization, part)
@@ -53,7 +54,7 @@ def load_encoder(
             stats = _collect_stats(runtime, layout, list(samples()), progress)
         return pack(runtime, layout, progress, "Packing", stats=stats)
 
-    file = PackedFile(layout)
+    file = PackedFile(layout, preload=preload)
     return CpuEncoder(runtime, layout, file.load(calibrate_and_pack), file=file)
 
 

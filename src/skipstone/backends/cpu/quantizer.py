@@ -1,5 +1,6 @@
 """Makes a quantized model's folder, and measures its KL divergence from the original."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
@@ -19,7 +20,7 @@ from skipstone.checkpoint.files import names_in
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.source import QuantType, TensorSource
-from skipstone.checkpoint.tower_reader import open_tower, processor_files
+from skipstone.checkpoint.tower_reader import find_tower, processor_files
 from skipstone.errors import ModelError
 from skipstone.graph.plan import make_plan
 from skipstone.graph.values import Tensor
@@ -92,12 +93,18 @@ def quantize_model(
 
 def _keep_tower(original: Checkpoint, folder: Path) -> dict[Tensor, TensorSource]:
     """Copies the image processor's settings, and gives the tensors to write, if it has a tower."""
-    if (tower := open_tower(original.folder)) is None:
+    try:
+        if (tower := find_tower(original.folder)) is None:
+            return {}
+        if isinstance(tower, str):
+            raise ModelError(tower)
+        tensors = dict.fromkeys(build_tower(tower).tensors(), tower.tensors)
+        tower.require_all(tensors)
+    except ModelError as error:
+        logging.getLogger("skipstone").warning("The copy will not see images. %s", error)
         return {}
     for name in processor_files(original.config, names_in(tower.processor_folder)):
         shutil.copyfile(tower.processor_folder / name, folder / name)
-    tensors = dict.fromkeys(build_tower(tower).tensors(), tower.tensors)
-    tower.require_all(tensors)
     return tensors
 
 

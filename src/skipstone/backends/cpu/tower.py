@@ -57,6 +57,7 @@ def load_tower(
         part="vision",
         arrays={"levels": patcher.levels},  # Calibration sees them, so they are in the cache's key.
         keep_float=_keep_float(tower),
+        preload=False,  # Many of its users send only text.
     )
     return CpuTower(encoder, patcher)
 
@@ -67,6 +68,7 @@ def tower_bytes(checkpoint: Checkpoint, quantization: str | None) -> int:
         return 0
     tower = build_tower(files)
     files.require_all(tower.tensors())
+    Patcher(files, tower)  # It checks the settings that it reads.
     kind = _tower_format(quantization)
     return encoder_bytes(files.tensors, tower.output, kind, keep_float=_keep_float(tower))
 

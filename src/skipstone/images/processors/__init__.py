@@ -5,6 +5,7 @@ from pathlib import Path
 
 from skipstone.checkpoint.tower import Family, TowerFiles
 from skipstone.checkpoint.tower_reader import open_tower
+from skipstone.errors import ModelError
 from skipstone.images.processor import ImageProcessor
 from skipstone.images.processors.gemma3 import Gemma3Processor
 from skipstone.images.processors.qwen3_5 import QwenProcessor
@@ -24,3 +25,13 @@ def load_processor(folder: Path, max_image_tokens: int | None = None) -> ImagePr
     """
     files = open_tower(folder)
     return _PROCESSORS[files.family](files, max_image_tokens) if files else None
+
+
+def check_tokens(processor: ImageProcessor, encode: Callable[[str], list[int]]) -> None:
+    """Raises unless an image's text gives as many placeholders as the tower gives rows."""
+    ids = encode(processor.text(1, 1, low=True))
+    if ids.count(processor.placeholder_id) != processor.num_tokens(1, 1, low=True):
+        raise ModelError(
+            f"Its config.json says that the token {processor.placeholder_id} stands for an image, "
+            "but its tokenizer disagrees. Use the config and the tokenizer of one model."
+        )
