@@ -68,10 +68,12 @@ def test_q8_keeps_each_vector_and_its_neighbours(name):
     from sentence_transformers import SentenceTransformer
 
     texts = [*QUERIES, *OTHER_LANGUAGES, *ODD, *passages(), *code()]
-    with skipstone.LLM(name) as model:
-        actual = unit(model.embed(texts, truncate=True).astype(float))
     reference = SentenceTransformer(str(resolve_model(name)), device="cpu")
-    expected = unit(reference.encode(texts, batch_size=3).astype(float))
+    with skipstone.LLM(name) as model:
+        assert model.max_model_len == reference.max_seq_length
+        both = np.array([model.embed(texts, truncate=True), reference.encode(texts, batch_size=3)])
+    np.testing.assert_allclose(*np.linalg.norm(both, axis=2), rtol=0.02)
+    actual, expected = map(unit, both.astype(float))
 
     cosines = (actual * expected).sum(1)
     # All of E5's or XLM-R's vectors point nearly the same way, which hides errors in a cosine.
