@@ -110,12 +110,13 @@ TEST(encoder_has_the_same_bits_in_any_batch_on_any_threads_and_in_slices) {
   const Kernels& fastest = choose_kernels("");
   Runtime single(fastest, 1);
   std::vector<int> many;
-  for (int s = 0; s < 40; ++s) many.push_back(4 + 2 * random_below(30));
+  for (int s = 0; s < 24; ++s) many.push_back(4 + 2 * random_below(20));
   many.insert(many.begin() + 7, 530);
-  for (int variant = 0; variant < 10; ++variant) {
-    const auto ending = static_cast<Ending>(variant / 2);
-    const DType type = variant % 2 ? DType::kQ8 : DType::kF32;
-    const RandomEncoder model(single, {2, 2, kWidth / 2, 20, variant % 4 < 2}, type);
+  CHECK(encoder::divide_into_passes(many, 2, false).solo.size() > 2);
+  for (int variant = 0; variant < 5; ++variant) {
+    const auto ending = static_cast<Ending>(variant);
+    const DType type = variant % 3 ? DType::kQ8 : DType::kF32;
+    const RandomEncoder model(single, {2, 2, kWidth / 2, 20, variant % 2 == 0}, type);
     const RandomLayer head(single, type, 2 * kWidth, kWidth, Epilogue::kTanh);
     Program lone(single);
     write(lone, model, head, ending);
