@@ -40,8 +40,8 @@ class BenchSpec:
     def from_args(cls, args: Namespace) -> Self:
         return cls(args.model, args.quantization, args.threads)
 
-    def serve_command(self, *options: object) -> list[str]:
-        """Speculation is off, unless `options` turns it on."""
+    def serve_command(self, *options: object, beside: Sequence[str] = ()) -> list[str]:
+        """Speculation is off, unless `options` turns it on. `beside` names more models."""
         command = [*_SKIPSTONE, "serve", "--host", LOOPBACK, "--port", PORT_MARK]
         command += ["--quantization", self.quantization] if self.quantization else []
         command += ["--kv-cache-dtype", self.kv_cache_dtype]
@@ -49,12 +49,12 @@ class BenchSpec:
             command += ["--threads", str(self.threads)]
         if "--speculate" not in options:
             command += ["--speculate", "off"]
-        return [*command, *map(str, options), "--", self.model]
+        return [*command, *map(str, options), "--", self.model, *beside]
 
     def serve(
-        self, *options: object, label: str = "Skipstone"
+        self, *options: object, label: str = "Skipstone", beside: Sequence[str] = ()
     ) -> AbstractContextManager[ServerProcess]:
-        return run_server(label, self.serve_command(*options))
+        return run_server(label, self.serve_command(*options, beside=beside))
 
     def load_backend(
         self, checkpoint: Checkpoint, progress: Progress, *, prefix_cache: bool = True

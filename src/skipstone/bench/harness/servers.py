@@ -66,6 +66,14 @@ class ServerAddress:
         except (OSError, http.client.HTTPException) as error:
             raise self.unreachable(error) from error
 
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        """The JSON reply of a route under `api`, which must not refuse the request."""
+        status, reply = self.fetch(f"{self.api}/{route}", body)
+        if status != http.HTTPStatus.OK:
+            text = reply.decode(errors="replace")
+            raise BenchError(f"{self.label} answered with HTTP status {status}: {text:.600}")
+        return json.loads(reply)
+
     @cached_property
     def model_id(self) -> str:
         """The first model that the server lists."""
