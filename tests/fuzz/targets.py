@@ -2,6 +2,7 @@ from tests.fuzz import (
     adapters,
     folders,
     gguf_files,
+    pictures,
     sentence_files,
     stores,
     texts,
@@ -35,6 +36,8 @@ TARGETS = {
         vocabularies.tokenizers,
         sentence_files.sentence_modules,
         towers.vision_settings,
+        pictures.image_files,
+        pictures.image_messages,
         stores.ollama_manifests,
         stores.download_records,
     )

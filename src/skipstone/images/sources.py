@@ -111,7 +111,8 @@ def _read_base64(text: str) -> bytes:
         return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
     except binascii.Error:
         raise ImageError(
-            "is not valid base64, or is cut short. Encode the whole of the image's file."
+            "is not valid base64, or is cut short. Encode the whole of the image's file. If it is "
+            "a file's name, start it with `./`."
         ) from None
 
 
