@@ -1,19 +1,25 @@
 """A vision-language checkpoint serves its language model."""
 
+import errno
 import json
 import re
 import shutil
+from contextlib import suppress
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from skipstone import LLM
+from skipstone import LLM, OutOfMemoryError, machine
+from skipstone.backends import cpu
+from skipstone.backends.forecast import fetch_model
+from skipstone.backends.memory import WORKING_BYTES
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.multimodal import is_vision_tensor
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.load_options import LoadOptions
 from tests.backends.cpu.harness import edit_config, native_logits, random_tokens
 from tests.checkpoint.mock_hub import REPO
 from tests.tiny_vision import FIRST_ADDED, picture
@@ -86,7 +92,7 @@ def seeing_hub(vision_model, tmp_path, hub):
 
 
 def sees_images(**options):
-    with LLM(REPO, threads=1, progress=False, **options) as llm:
+    with LLM(REPO, **{"threads": 1, "progress": False} | options) as llm:
         reply = llm.chat([{"role": "user", "content": [picture(9, 9)]}], max_tokens=1)
         return FIRST_ADDED in reply.prompt_token_ids
 
@@ -109,6 +115,40 @@ def test_a_model_that_was_downloaded_for_text_runs_offline_until_it_is_pulled(
     assert not seeing_hub.requests
     assert "run `skipstone pull`" in caplog.text
     assert cli("pull", REPO)[0] == 0
+    assert sees_images()
+
+
+def test_a_model_that_fits_only_without_its_tower_reads_text(seeing_hub, vision_model, caplog):
+    options = LoadOptions(max_model_len=256, kv_cache_tokens=256)
+    estimate = cpu.estimate_memory(Checkpoint(vision_model("gemma3")), options)
+    text_bytes = WORKING_BYTES + estimate.weight_bytes - estimate.tower_bytes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "total_memory_bytes", lambda: text_bytes)
+        fetch_model(REPO, options, None)
+        needed = next(
+            nbytes
+            for nbytes in range(text_bytes, 2 * text_bytes, estimate.tower_bytes // 2)
+            if starts_in(patch, nbytes)
+        )
+        assert "not enough memory for its vision tower" in caplog.text
+        assert not sees_images(max_model_len=256)
+        patch.setattr(cpu, "available_memory_bytes", lambda: needed + estimate.tower_bytes)
+        assert sees_images(max_model_len=256)
+
+
+def starts_in(patch, nbytes):
+    patch.setattr(cpu, "available_memory_bytes", lambda: nbytes)
+    with suppress(OutOfMemoryError), LLM(REPO, max_model_len=256, threads=1, progress=False):
+        return True
+
+
+def test_a_disk_with_no_room_for_the_tower_still_serves_text(seeing_hub, caplog):
+    def fill_the_disk(stage, done, total):
+        if stage == "Packing the vision tower":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert not sees_images(progress=fill_the_disk)
+    assert re.search("will not see images.*No space left", caplog.text)
     assert sees_images()
 
 

@@ -1,7 +1,6 @@
 """Each vision tower gives transformers' rows, however its checkpoint is stored."""
 
 import json
-import logging
 import math
 import shutil
 from contextlib import closing
@@ -199,12 +198,11 @@ def test_a_merged_adapter_adapts_the_tower_too(vision_model, tmp_path, name, opt
     )
 
 
-def test_a_model_without_its_preprocessor_says_why_it_sees_nothing(copy_of, caplog):
+def test_a_model_without_its_preprocessor_says_why_it_sees_nothing(copy_of):
     (folder := copy_of("gemma3")).joinpath("preprocessor_config.json").unlink()
-    with caplog.at_level(logging.WARNING, "skipstone"):
-        assert load_tower(Checkpoint(folder), open_runtime(1), None, lambda *_: None) is None
-    assert "will not see images. It has no preprocessor_config.json" in caplog.text
-    assert tower_bytes(Checkpoint(folder), None) == 0
+    assert load_tower(Checkpoint(folder), open_runtime(1), None, lambda *_: None) is None
+    with pytest.raises(ModelError, match=r"It has no preprocessor_config\.json"):
+        tower_bytes(Checkpoint(folder), None)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ class Forecast:
     min_bytes: int  # The machine's memory that it needs with next to no KV cache.
     full_bytes: int | None  # With one sequence of the full length. None if only a load would show.
     packed_bytes: int  # What its first start writes to the cache folder.
+    tower_bytes: int = 0  # A vision tower's part of each. With no room for it, the rest still runs.
     task: ModelTask = "generate"
 
 
@@ -81,6 +82,7 @@ def make_forecast(
         min_bytes=min_bytes,
         full_bytes=full_bytes,
         packed_bytes=packed_bytes,
+        tower_bytes=estimate.tower_bytes,
         task=task,
     )
 
@@ -95,7 +97,7 @@ def seems_to_pool(folder: Path, options: LoadOptions) -> bool:
 
 def require_room(pending: PendingModel, forecast: Forecast) -> None:
     """Refuse a model that would not fit even on the idle machine, or on the disk once packed."""
-    if forecast.min_bytes > (total := machine.total_memory_bytes()):
+    if forecast.min_bytes - forecast.tower_bytes > (total := machine.total_memory_bytes()):
         raise OutOfMemoryError(
             f"{pending.name} needs at least {size_text(forecast.min_bytes)} of memory, and this "
             f"machine or container has {size_text(total)}. Choose a smaller model or quantization."
@@ -104,7 +106,9 @@ def require_room(pending: PendingModel, forecast: Forecast) -> None:
     needs = [(hub, pending.download_bytes, "HF_HOME")]
     if pending.download_bytes:  # Otherwise it may be packed already.
         shared = pending.download_bytes * machine.same_disk(hub, cache)
-        needs.append((cache, forecast.packed_bytes + shared, "SKIPSTONE_CACHE"))
+        needs.append(
+            (cache, forecast.packed_bytes - forecast.tower_bytes + shared, "SKIPSTONE_CACHE")
+        )
     for folder, needed, variable in needs:
         if needed > (free := machine.free_disk_bytes(folder)):
             raise ModelError(

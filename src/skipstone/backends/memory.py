@@ -29,6 +29,7 @@ class MemoryEstimate:
     kv_bytes: int  # The size that the options ask for, or else that of one full-length sequence.
     exact: bool = True  # If not, only loading the model shows what a given context takes.
     packed_bytes: int = 0  # What its first load writes to the cache folder.
+    tower_bytes: int = 0  # The vision tower's part of the weights. The model can start without it.
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,10 @@ _FIRST_TENSORS: dict[Family, str] = {
 }
 
 
+class IncompleteTowerError(ModelError):
+    """The model has a tower, but not all that running it needs."""
+
+
 def tower_family(config: dict[str, Any]) -> Family | None:
     """Set if the config describes a tower that Skipstone runs."""
     has_both = is_multimodal(config) and isinstance(config.get("vision_config"), dict)
@@ -46,12 +50,14 @@ def processor_files(config: dict[str, Any], present: Collection[str]) -> list[st
 
 def open_tower(folder: Path) -> TowerFiles | None:
     """None unless the folder has all that images need. It reads no weights."""
-    found = find_tower(folder)
-    return found if isinstance(found, TowerFiles) else None
+    try:
+        return find_tower(folder)
+    except IncompleteTowerError:
+        return None
 
 
-def find_tower(folder: Path) -> TowerFiles | str | None:
-    """The tower, or else what keeps it from running. None for a model that has none to run."""
+def find_tower(folder: Path) -> TowerFiles | None:
+    """As `open_tower`, but None only for a model that has no tower to run."""
     base, adapter = merged_parts(folder) or (folder, None)
     config = read_json(base / CONFIG) if (base / CONFIG).is_file() else {}
     family, source = tower_family(config), source_for(base)
@@ -59,8 +65,8 @@ def find_tower(folder: Path) -> TowerFiles | str | None:
         return None
     try:
         source.find_files(base, with_vision=True)
-    except ModelError:
-        return f"The files of its vision tower are missing. {_PULL}."
+    except ModelError as error:
+        raise IncompleteTowerError(f"Its vision tower's files are missing. {_PULL}.") from error
     tensors: TensorSource = source(base, config, with_vision=True)
     if not tensors.has(_FIRST_TENSORS[family]):
         return None
@@ -68,13 +74,15 @@ def find_tower(folder: Path) -> TowerFiles | str | None:
         try:
             described = describe_base(str(base), config, tensors)
             merged = MergedSource(folder, adapter, described, tensors, tower=True)
-        except ModelError as error:  # Its weights for the language model still serve.
-            return str(error)
+        except ModelError as error:
+            raise IncompleteTowerError(str(error)) from error
         tensors = merged if merged.adapter.adapts_tower else tensors
     for place in (adapter.config.parent, base) if adapter else (base,):
         if (preprocessor := _read_preprocessor(place)) is not None:
             return TowerFiles(family, Config(config), preprocessor, place, tensors)
-    return f"It has no {PREPROCESSOR_CONFIG}. {_PULL}, or copy that from its base model."
+    raise IncompleteTowerError(
+        f"It has no {PREPROCESSOR_CONFIG}. {_PULL}, or copy that from its base model."
+    )
 
 
 def _read_preprocessor(folder: Path) -> Config | None:

@@ -1,8 +1,9 @@
 """The native back end: models packed for, and run by, the C++ core."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from skipstone.backends.memory import (
 )
 from skipstone.cache.disk.folder import PrefixFolder
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.errors import ModelError
+from skipstone.errors import ConfigError, ModelError, OutOfMemoryError
 from skipstone.graph.plan import Plan, make_plan
 from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions
 from skipstone.machine import available_memory_bytes
@@ -57,7 +58,10 @@ def estimate_memory(checkpoint: Checkpoint, options: LoadOptions) -> MemoryEstim
     with suppress(ModelError):  # Loading leaves such a tower out.
         vision_bytes = tower_bytes(checkpoint, layout.quantization) if _reads_images(options) else 0
     weight_bytes = layout.resident_bytes + vision_bytes
-    return MemoryEstimate(weight_bytes, kv_bytes, packed_bytes=layout.nbytes + vision_bytes)
+    packed_bytes = layout.nbytes + vision_bytes
+    return MemoryEstimate(
+        weight_bytes, kv_bytes, packed_bytes=packed_bytes, tower_bytes=vision_bytes
+    )
 
 
 def load(
@@ -76,24 +80,25 @@ def load(
     draft = plan_drafter(drafter, checkpoint, plan) if drafter else None
     draft_layout = _draft_layout(draft, layout) if draft else None
     weight_bytes = layout.resident_bytes + (draft_layout.resident_bytes if draft_layout else 0)
-    if reads_images := _reads_images(options):
-        try:
-            weight_bytes += tower_bytes(checkpoint, layout.quantization)
-        except ModelError as error:  # Its language model still serves.
-            reads_images = False
-            logging.getLogger("skipstone").warning(
-                "%s will not see images. %s", checkpoint.name, error
-            )
     available_bytes = available_memory_bytes()
-    size = size_kv_cache(
+    size_beside = partial(
+        size_kv_cache,
         options,
         context=plan.context,
-        weight_bytes=weight_bytes,
         available_bytes=available_bytes,
         page_bytes=memory.page_bytes(plan) + (drafter_page_bytes(draft) if draft else 0),
         slot_bytes=memory.slot_bytes(plan),
         window=memory.window_cost(plan),
     )
+    vision_bytes, tower = None, None
+    if _reads_images(options):
+        with _or_text_alone(checkpoint):
+            vision_bytes = tower_bytes(checkpoint, layout.quantization)
+    try:
+        size = size_beside(weight_bytes=weight_bytes + (vision_bytes or 0))
+    except OutOfMemoryError:
+        size, vision_bytes = size_beside(weight_bytes=weight_bytes), None
+        _warn_of_no_images(checkpoint, "There is not enough memory for its vision tower too.")
     folder = None
     if options.prefix_cache_dir is not None:
         limit_bytes = options.prefix_cache_dir_size or DEFAULT_PREFIX_CACHE_DIR_SIZE
@@ -105,7 +110,9 @@ def load(
     if draft_layout:
         unloaded = CpuModel(draft_layout, draft=draft, target=model)
         packed_drafter = load_weights(runtime, unloaded, progress)
-    tower = load_tower(checkpoint, runtime, layout.quantization, progress) if reads_images else None
+    if vision_bytes is not None:
+        with _or_text_alone(checkpoint):
+            tower = load_tower(checkpoint, runtime, layout.quantization, progress)
     backend = CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder, tower)
     kv_bytes = backend.info.kv_bytes(size.pages * PAGE_TOKENS, size.window_pages * PAGE_TOKENS)
     held_bytes = backend.info.weight_bytes + kv_bytes + size.slots * memory.slot_bytes(plan)
@@ -127,6 +134,19 @@ def load_backend(
 
 def _reads_images(options: LoadOptions) -> bool:
     return options.task in ("auto", "generate") and not options.language_model_only
+
+
+@contextmanager
+def _or_text_alone(checkpoint: Checkpoint) -> Iterator[None]:
+    """A tower that is damaged, or that cannot be packed, does not stop the language model."""
+    try:
+        yield
+    except (ModelError, ConfigError, OutOfMemoryError) as error:
+        _warn_of_no_images(checkpoint, str(error))
+
+
+def _warn_of_no_images(checkpoint: Checkpoint, reason: str) -> None:
+    logging.getLogger("skipstone").warning("%s will not see images. %s", checkpoint.name, reason)
 
 
 def _draft_layout(draft: DrafterPlan, target: Layout) -> Layout:

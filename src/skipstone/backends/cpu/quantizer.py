@@ -96,8 +96,6 @@ def _keep_tower(original: Checkpoint, folder: Path) -> dict[Tensor, TensorSource
     try:
         if (tower := find_tower(original.folder)) is None:
             return {}
-        if isinstance(tower, str):
-            raise ModelError(tower)
         tensors = dict.fromkeys(build_tower(tower).tensors(), tower.tensors)
         tower.require_all(tensors)
     except ModelError as error:

@@ -1,7 +1,6 @@
 """A vision tower on the C++ core: an encoder, with what turns a tile into its inputs."""
 
 import hashlib
-import logging
 from functools import cached_property
 from typing import Literal
 
@@ -12,7 +11,6 @@ from skipstone.backends.cpu.encoder import CpuEncoder, encoder_bytes, load_encod
 from skipstone.backends.patches import Patcher
 from skipstone.backends.protocol import TileEncoding
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.checkpoint.tower import TowerFiles
 from skipstone.checkpoint.tower_reader import find_tower, open_tower
 from skipstone.models.vision.blocks import Tower
 from skipstone.models.vision.towers import build_tower
@@ -40,10 +38,7 @@ def load_tower(
     checkpoint: Checkpoint, runtime: _core.Runtime, quantization: str | None, progress: Progress
 ) -> CpuTower | None:
     """None if the model has no tower to run. `quantization` is the language model's format."""
-    files = find_tower(checkpoint.folder)
-    if isinstance(files, str):
-        logging.getLogger("skipstone").warning("%s will not see images. %s", checkpoint.name, files)
-    if not isinstance(files, TowerFiles):
+    if (files := open_tower(checkpoint.folder)) is None:
         return None
     tower = build_tower(files)
     patcher = Patcher(files, tower)
@@ -63,8 +58,8 @@ def load_tower(
 
 
 def tower_bytes(checkpoint: Checkpoint, quantization: str | None) -> int:
-    """What `load_tower` will take, or 0. It checks each tensor, and reads none."""
-    if (files := open_tower(checkpoint.folder)) is None:
+    """What `load_tower` will take, or 0. Raises if the tower cannot run, and reads no weights."""
+    if (files := find_tower(checkpoint.folder)) is None:
         return 0
     tower = build_tower(files)
     files.require_all(tower.tensors())
