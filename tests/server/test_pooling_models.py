@@ -138,6 +138,9 @@ def test_they_load_on_demand_and_never_for_the_wrong_route(
         shutil.copytree(folder, root / "snapshots" / COMMIT)
         (root / "refs").mkdir()
         (root / "refs/main").write_text(COMMIT)
+        if not (folder / "modules.json").exists():  # As the Hub's client notes that it has none.
+            (root / ".no_exist" / COMMIT).mkdir(parents=True)
+            (root / ".no_exist" / COMMIT / "modules.json").touch()
 
     for name, folder in zip("erc", (*app.folders, tiny_model), strict=True):
         store(name, folder)
@@ -152,5 +155,7 @@ def test_they_load_on_demand_and_never_for_the_wrong_route(
     assert post(server, "/v1/rerank", {"query": "a", "documents": TEXTS})["model"] == "o/r"
     assert all(loaded(server).values())
     store("d", app.folders[0])  # It would come first now, but the index was made by the other.
+    later = serve(None, catalog=Catalog(allowed=["o/r"], whole_cache=True, **loaders))
+    assert "'o/d', 'o/e'" in later.refusal("/v1/embeddings", {"input": "a"})["message"]
     assert post(server, "/api/embed", {"input": "a", "keep_alive": 0})["model"] == "o/e"
     wait_until(lambda: not loaded(server)["o/e"])

@@ -3,12 +3,12 @@
 import argparse
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from skipstone import loaded, machine
-from skipstone.backends import forecast, registry
-from skipstone.checkpoint.tasks import model_task
+from skipstone.backends import registry
 from skipstone.cli.options import common, server
 from skipstone.cli.options.models import ModelFlags, model_flags
 from skipstone.engine.host.cores import SharedCores
@@ -16,8 +16,9 @@ from skipstone.errors import ConfigError
 from skipstone.load_options import DEFAULT_PREFIX_CACHE_DIR_SIZE, LoadOptions, ModelTask
 from skipstone.pooling.worker import LoadedPooler
 from skipstone.progress import terminal_progress
-from skipstone.protocols.pooling.tasks import KINDS, ServedModel
+from skipstone.protocols.pooling.tasks import CHAT, KINDS, Kind, ServedModel
 from skipstone.server.pool.catalog import Catalog
+from skipstone.server.pool.kinds import fetch_any, model_kind
 from skipstone.server.pool.memory import divide_memory, memory_need
 from skipstone.server.pool.models import ANY_NAME, ModelPool
 from skipstone.speculate.loading import find_drafter
@@ -29,7 +30,7 @@ _EITHER_KIND: tuple[ModelTask, ModelTask] = ("generate", "embed")
 class _Resident(NamedTuple):
     flags: ModelFlags
     folder: Path
-    task: ModelTask
+    kind: Kind
     options: dict[str, Any]  # The fields of its `LoadOptions`.
 
 
@@ -40,8 +41,10 @@ class _Loader:
         self._chat = server.chat_settings(args)
         self._cores = SharedCores()
 
-    def chat_model(self, source: str | Path, **options: Any) -> loaded.LoadedModel:
-        model = loaded.load_model(source, cores=self._cores, **options)
+    def chat_model(
+        self, source: str | Path, progress: Progress, **options: Any
+    ) -> loaded.LoadedModel:
+        model = loaded.load_model(source, progress=progress, cores=self._cores, **options)
         model.chat.configure(self._chat)
         return model
 
@@ -60,8 +63,7 @@ def open_models(args: argparse.Namespace) -> ModelPool:
         raise ConfigError("A drafter needs the MODEL that it drafts for. Name it first.")
     if args.model is None and (pools or args.task != "auto"):
         raise ConfigError("A task needs the MODEL that it is for. Name it first.")
-    residents = _fetch(model_flags(args), given, pools)
-    first_task = residents[0].task if residents else "generate"
+    residents = _fetch(args, given)
     if residents:
         _check_first(args, residents[0])
     elif args.prefix_cache_dir is not None:
@@ -70,9 +72,14 @@ def open_models(args: argparse.Namespace) -> ModelPool:
         # Refuses an unusable folder now. Otherwise the server would start, and fail every load.
         PrefixFolder(Path(args.prefix_cache_dir), DEFAULT_PREFIX_CACHE_DIR_SIZE)
     on_demand = args.model is None or args.allowed_models
-    catalog = _catalog(args, loader, given, first_task) if on_demand else None
+    catalog = (
+        _catalog(args, loader, given, residents[0].kind if residents else CHAT)
+        if on_demand
+        else None
+    )
+    residents = _sized(residents)
     with ExitStack() as on_failure:
-        models = [on_failure.enter_context(closing(_load(loader, r))) for r in _sized(residents)]
+        models = [on_failure.enter_context(closing(_load(loader, r))) for r in residents]
         on_failure.pop_all()
     pool = ModelPool(
         models[0] if models else None,
@@ -82,48 +89,59 @@ def open_models(args: argparse.Namespace) -> ModelPool:
     )
     for model, resident in zip(models[1:], residents[1:], strict=True):
         pool.add_resident(model, resident.flags.names)
+    for model, (flags, _, kind, options) in zip(models, residents, strict=True):
+        if kind.also_generates:
+            pool.add_generator(model.name, partial(loader.chat_model, flags.source, **options))
     return pool
 
 
-def _inherited(given: dict[str, Any], first: ModelTask, task: ModelTask) -> dict[str, Any]:
+def _inherited(given: dict[str, Any], first: Kind, task: ModelTask) -> dict[str, Any]:
     """The flags describe the first MODEL. These are the ones that a later model gets too.
 
     A chat model's `--quantization q4` or `--max-model-len 32K` would harm an embedder or fail on
     it, and the reverse. A drafter and a task fit one model.
     """
-    if first == "generate" and task != "generate":
+    if first == CHAT and task != "generate":
         return {"threads": given["threads"]}
     options = given | {
         "speculate": "off" if given["speculate"] == "off" else "auto",
         "task": "auto",
     }
-    if first != "generate" and task == "generate":
+    if first != CHAT and not first.also_generates and task == "generate":
         options |= {"quantization": None, "max_model_len": None}
     return options
 
 
-def _fetch(models: list[ModelFlags], given: dict[str, Any], pools: bool) -> list[_Resident]:
-    """Download each, and find out what it is, before any takes minutes to pack.
-
-    If the first `pools`, it embeds even though its files say that it generates.
-    """
+def _fetch(args: argparse.Namespace, given: dict[str, Any]) -> list[_Resident]:
+    """Download each, and find out what it is, before any takes minutes to pack."""
     residents: list[_Resident] = []
-    for flags in models:
+    for flags in model_flags(args):
         for_chat, for_pooling = (
-            (_inherited(given, residents[0].task, kind) if residents else given) | flags.options
-            for kind in _EITHER_KIND
+            (_inherited(given, residents[0].kind, task) if residents else given) | flags.options
+            for task in _EITHER_KIND
         )
-        asked = LoadOptions(**for_chat)
+        asked, pooling = LoadOptions(**for_chat), LoadOptions(**for_pooling)
         with terminal_progress() as progress:
             if asked.speculate not in ("auto", "off"):  # A mistake there should cost no download.
                 find_drafter(asked.speculate, progress)
-            folder = forecast.fetch_model(flags.source, asked, progress, LoadOptions(**for_pooling))
-        task = model_task(folder, asked.task)
-        if pools and not residents and task == "generate":
-            task, for_pooling = "embed", for_pooling | {"task": "embed"}
-        options = for_chat if task == "generate" else for_pooling
-        residents.append(_Resident(flags, folder, task, options))
+            folder = fetch_any(flags.source, asked, pooling, progress)
+        kind = model_kind(folder, pooling)
+        if not residents and args.runner == "pooling":
+            kind = Kind("embed" if kind == CHAT else kind.task)
+        elif not residents and kind.also_generates and _needs_engine_at_start(args):
+            kind = CHAT
+        options = for_chat if kind == CHAT else for_pooling
+        if not kind.also_generates:
+            options = options | {"task": kind.task}
+        residents.append(_Resident(flags, folder, kind, options))
     return residents
+
+
+def _needs_engine_at_start(args: argparse.Namespace) -> bool:
+    """With such flags, a decoder that could also embed or score is served as a chat model."""
+    lora = args.lora_modules or args.allowed_lora_dirs or args.enable_lora
+    has_drafter = args.speculate not in ("auto", "off")
+    return bool(lora or has_drafter or args.replicas or args.ray or args.hidden_states_dir)
 
 
 def _check_first(args: argparse.Namespace, first: _Resident) -> None:
@@ -133,10 +151,10 @@ def _check_first(args: argparse.Namespace, first: _Resident) -> None:
         "--ray": args.ray,
         "--speculate": args.speculate not in ("auto", "off"),
     }
-    if first.task != "generate" and (flag := next(filter(chat_only.get, chat_only), None)):
+    if first.kind != CHAT and (flag := next(filter(chat_only.get, chat_only), None)):
         raise ConfigError(
-            f"{flag} is for a chat model, and {first.flags.source} is {KINDS[first.task]}. Leave "
-            "it out, or name a chat model first."
+            f"{flag} is for a chat model, and {first.flags.source} is {KINDS[first.kind.task]}. "
+            "Leave it out, or name a chat model first."
         )
 
 
@@ -145,7 +163,7 @@ def _sized(residents: list[_Resident]) -> list[_Resident]:
     if len(residents) < 2:
         return residents
     needs = [
-        memory_need(each.flags.source, each.folder, each.task, LoadOptions(**each.options))
+        memory_need(each.flags.source, each.folder, each.kind.task, LoadOptions(**each.options))
         for each in residents
     ]
     sizes = divide_memory(needs, machine.available_memory_bytes())
@@ -156,7 +174,7 @@ def _sized(residents: list[_Resident]) -> list[_Resident]:
 
 
 def _load(loader: _Loader, resident: _Resident) -> ServedModel:
-    load = loader.chat_model if resident.task == "generate" else loader.pooler
+    load = loader.chat_model if resident.kind == CHAT else loader.pooler
     with terminal_progress() as progress:
         model = load(resident.flags.source, progress=progress, **resident.options)
     model.name = next((name for name in resident.flags.names if name != ANY_NAME), model.name)
@@ -164,9 +182,9 @@ def _load(loader: _Loader, resident: _Resident) -> ServedModel:
 
 
 def _catalog(
-    args: argparse.Namespace, loader: _Loader, given: dict[str, Any], first: ModelTask
+    args: argparse.Namespace, loader: _Loader, given: dict[str, Any], first: Kind
 ) -> Catalog:
-    for_chat, for_pooling = (_inherited(given, first, kind) for kind in _EITHER_KIND)
+    for_chat, for_pooling = (_inherited(given, first, task) for task in _EITHER_KIND)
     catalog = Catalog(
         allowed=args.allowed_models or (),
         whole_cache=not args.allowed_models,
@@ -178,7 +196,9 @@ def _catalog(
     if catalog.allowed:
         return catalog
     default = common.DEFAULT_MODEL
-    cached = [name for name in catalog.names() if catalog.task(name) in ("generate", None)]
+    kinds = {name: catalog.kind(name) or CHAT for name in catalog.names()}
+    cached = [name for name, kind in kinds.items() if kind == CHAT]
+    cached += [name for name, kind in kinds.items() if kind.also_generates]
     if not cached:
         # A first start. The wait belongs here, with its progress, and not in the first request.
         with terminal_progress() as progress:

@@ -20,7 +20,7 @@ from skipstone.protocols.ollama.replies import (
     RunningModel,
     ShowReply,
 )
-from skipstone.protocols.pooling.tasks import ServedModel, task_of
+from skipstone.protocols.pooling.tasks import CHAT, Kind, ServedModel
 from skipstone.text.tokenizer import Tokenizer
 
 # Clients compare this with the oldest Ollama that has the features that they use.
@@ -32,7 +32,11 @@ _ARCHITECTURE = "model"
 # Continue asks for a fill-in only if the template names this variable of Ollama's own templates.
 _INFILL_HINT = "{# .Suffix #}"
 # Ollama has no word for a reranker, since it cannot run one.
-_POOLING: dict[ModelTask | None, Capability] = {"embed": "embedding", "score": "rerank"}
+_CAPABILITIES: dict[ModelTask, Capability] = {
+    "generate": "completion",
+    "embed": "embedding",
+    "score": "rerank",
+}
 
 
 class ShowBody(Body, kw_only=True):
@@ -48,7 +52,7 @@ def listed(
     model: ServedModel | None,
     about: Description | None,
     created: int,
-    task: ModelTask | None,
+    kind: Kind | None,
 ) -> ListedModel:
     # Open WebUI adds the tag to a name that has none, and then looks for it in this list.
     tagged = name if ":" in name else f"{name}:latest"
@@ -60,20 +64,20 @@ def listed(
         "size": model.info.weight_bytes if model else about.file_bytes if about else 0,
         "details": _details(model, about),
     }
-    if task in _POOLING:
-        entry["capabilities"] = [_POOLING[task]]
+    if kind and kind != CHAT:
+        entry["capabilities"] = _capabilities(kind)
     return entry
 
 
 def running(
-    name: str, model: ServedModel, about: Description | None, created: int, expires_s: float
+    model: ServedModel, about: Description | None, created: int, expires_s: float, kind: Kind | None
 ) -> RunningModel:
     if isinstance(model, LoadedPooler):
         size, on_cpu = model.info.weight_bytes, True
     else:
         size, on_cpu = sum(model.memory()), model.info.device == "cpu"
     return {
-        **listed(name, model, about, created, task_of(model)),
+        **listed(model.name, model, about, created, kind),
         "size": size,
         "size_vram": 0 if on_cpu else size,
         "expires_at": timestamp(time.time() + min(_NEVER_S, expires_s)),
@@ -86,7 +90,7 @@ def shown(
     about: Description | None,
     preview: tuple[Tokenizer, PromptBuilder | None, int | None] | None,
     created: int,
-    task: ModelTask | None,
+    kind: Kind | None,
 ) -> ShowReply:
     """`preview` is None until a model is downloaded. Probing it is slow, so use a thread."""
     context_length = preview[2] if preview else None
@@ -96,11 +100,11 @@ def shown(
         "parameters": f"num_ctx {context_length}" if context_length else "",
         "details": _details(model, about),
         "model_info": {"general.architecture": _ARCHITECTURE},
-        "capabilities": [_POOLING.get(task, "completion")],
+        "capabilities": _capabilities(kind or CHAT),
     }
     if context_length:
         reply["model_info"][f"{_ARCHITECTURE}.context_length"] = context_length
-    if isinstance(model, LoadedPooler) and task == "embed":
+    if isinstance(model, LoadedPooler) and model.info.task == "embed":
         reply["model_info"][f"{_ARCHITECTURE}.embedding_length"] = model.info.width
     if preview is None or (chat := preview[1]) is None:
         return reply
@@ -115,6 +119,11 @@ def shown(
         reply["template"] += _INFILL_HINT
         reply["capabilities"].append("insert")
     return reply
+
+
+def _capabilities(kind: Kind) -> list[Capability]:
+    own = _CAPABILITIES[kind.task]
+    return ["completion", own] if kind.also_generates else [own]
 
 
 def _thinks(chat: PromptBuilder) -> bool:

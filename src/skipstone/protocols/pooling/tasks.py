@@ -1,7 +1,7 @@
 """Which routes a model has, and the error for a request that is sent to another."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from skipstone.load_options import ModelTask
 from skipstone.loaded import LoadedModel
@@ -20,6 +20,16 @@ _ROUTES: dict[ModelTask, str] = {
     "embed": "/v1/embeddings, /api/embed and /embed",
     "score": "/v1/rerank and /v1/score",
 }
+
+
+class Kind(NamedTuple):
+    task: ModelTask
+    # A decoder that embeds or scores can often generate too. People read a causal reranker's
+    # "yes" and "no" from a completion's log-probabilities.
+    also_generates: bool = False
+
+
+CHAT = Kind("generate")
 
 
 def task_of(model: ServedModel) -> ModelTask:

@@ -18,7 +18,7 @@ from skipstone.pooling.worker import LoadedPooler
 from skipstone.protocols.body import LARGE_BODY_BYTES
 from skipstone.protocols.errors import ErrorFormat
 from skipstone.protocols.pooling.tasks import ServedModel, able_tasks, task_of
-from skipstone.server.pool.choice import choose, refusal
+from skipstone.server.pool.choice import choose
 from skipstone.server.state import Quota, ServerState
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ async def hold_any(http: Request, name: str | None, task: ModelTask | None = Non
     exchange.cleanup.enter_context(models.hold(pooled))
     model = pooled.ready or await while_connected(models.load(pooled), http.receive)
     if task and task_of(model) not in able_tasks(task):  # It has only now been downloaded.
-        raise await refusal(models, pooled.name, task_of(model), task)
+        return await hold_any(http, pooled.name, task)
     return model
 
 

@@ -83,11 +83,14 @@ _MODEL = ["model_name"]
 
 class Exposition(Collector):
     def __init__(
-        self, totals: Mapping[str, ModelMetrics], loaded: Mapping[str, EngineStats | PoolingStats]
+        self,
+        totals: Mapping[str, ModelMetrics],
+        engines: Mapping[str, EngineStats],
+        poolers: Mapping[str, PoolingStats] | None = None,
     ) -> None:
         self._totals = totals
-        self._engines = {name: s for name, s in loaded.items() if isinstance(s, EngineStats)}
-        self._poolers = {name: s for name, s in loaded.items() if isinstance(s, PoolingStats)}
+        self._engines = engines
+        self._poolers = poolers or {}
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -104,14 +107,15 @@ class Exposition(Collector):
 
     def _engine_state(self) -> Iterator[Metric]:
         gauges = [GaugeMetricFamily(name, text, labels=_MODEL) for name, text in _GAUGES.items()]
-        for model, stats in self._engines.items():
-            pages = (stats.pages_used, stats.pages_cached, stats.pages_free)
-            values = (stats.running, stats.waiting, stats.kv_cache_usage, *pages)
-            for gauge, value in zip(gauges, values, strict=True):
+        for model in dict.fromkeys([*self._engines, *self._poolers]):  # It may be in both.
+            stats, pooler = self._engines.get(model), self._poolers.get(model, PoolingStats())
+            values: list[float] = [pooler.running, pooler.waiting]
+            if stats:
+                values = [pooler.running + stats.running, pooler.waiting + stats.waiting]
+                values += [stats.kv_cache_usage, stats.pages_used]
+                values += [stats.pages_cached, stats.pages_free]
+            for gauge, value in zip(gauges, values, strict=False):
                 gauge.add_metric([model], value)
-        for model, pooler in self._poolers.items():
-            for gauge, count in zip(gauges, (pooler.running, pooler.waiting), strict=False):
-                gauge.add_metric([model], count)
         yield from gauges
 
     def _windows(self) -> Iterator[Metric]:

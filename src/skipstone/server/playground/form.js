@@ -131,7 +131,8 @@ function keepTurn() {
 async function loadModels() {
   try {
     const { data } = await (await call("v1/models", apiKey())).json();
-    const generating = data.filter(({ task }) => !task); // Embedders and rerankers have one.
+    const chats = data.filter(({ task }) => !task); // Embedders and rerankers have one.
+    const generating = chats.length ? chats : data.filter(({ generates }) => generates);
     byId("model").replaceChildren(...generating.map(({ id }) => new Option(id, id)));
     if (!generating.length) throw new Error("This server has no chat model. /docs lists its routes.");
     showError(null);

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skipstone.backends import registry
-from skipstone.backends.forecast import fetch_model, seems_to_pool
+from skipstone.backends.forecast import seems_to_pool
 from skipstone.backends.memory import DEFAULT_KV_BYTES, WORKING_BYTES
 from skipstone.chat.opening import opening_messages
 from skipstone.chat.prompt import PromptBuilder
@@ -22,7 +22,6 @@ from skipstone.checkpoint.hub.pending import is_adapter
 from skipstone.checkpoint.hub.resolve import locate
 from skipstone.checkpoint.peft.files import AdapterFiles
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.checkpoint.tasks import model_task
 from skipstone.errors import ConfigError, ModelError, SkipstoneError
 from skipstone.images.processors import load_processor
 from skipstone.images.reader import ImageReader
@@ -30,7 +29,8 @@ from skipstone.load_options import LoadOptions, ModelTask
 from skipstone.loaded import LoadedModel
 from skipstone.pooling.worker import LoadedPooler
 from skipstone.progress import terminal_progress
-from skipstone.protocols.pooling.tasks import ServedModel
+from skipstone.protocols.pooling.tasks import CHAT, Kind, ServedModel
+from skipstone.server.pool.kinds import fetch_any, model_kind
 from skipstone.server.pool.memory import memory_need
 from skipstone.text.tokenizer import Tokenizer
 from skipstone.types import Progress
@@ -42,6 +42,7 @@ ALL_OF_OLLAMA = "ollama:*"
 class CatalogEntry:
     name: str
     source: str | Path  # As the operator gave it, or what was found in the cache.
+    generating: bool = False  # For the generating side of an embedder or a reranker.
 
 
 class ModelPreview(NamedTuple):
@@ -100,11 +101,11 @@ class Catalog:
                 return Description({}, "gguf", quantization_label(hub.label), 0)
         return None
 
-    def task(self, name: str) -> ModelTask | None:
+    def kind(self, name: str) -> Kind | None:
         """Of one of `names`. None if only downloading or loading it would show."""
         with suppress(SkipstoneError):
             if (path := _locate_base(name)) and path.is_dir():
-                return model_task(path)
+                return model_kind(path, self.pooling_options)
         return None
 
     def preview(self, entry: CatalogEntry) -> ModelPreview | None:
@@ -114,7 +115,7 @@ class Catalog:
                 return None
             folder = resolve_model(entry.source)
             config, tokenizer = read_config(folder), Tokenizer.load(folder)
-            if model_task(folder) != "generate":
+            if self._kind(entry, folder) != CHAT:
                 return ModelPreview(tokenizer, None, None)  # Its length has several sources.
             opening = opening_messages(read_generation_config(folder))
             chat = PromptBuilder(
@@ -125,22 +126,24 @@ class Catalog:
         trained = (config.get("text_config") or config).get("max_position_embeddings")
         return ModelPreview(tokenizer, chat, self.options.max_model_len or trained)
 
-    def fetch(self, entry: CatalogEntry, progress: Progress) -> Path:
+    def fetch(self, entry: CatalogEntry, progress: Progress) -> tuple[Path, Kind]:
         with terminal_progress() as shown:
-            return fetch_model(
-                entry.source, self.options, _both(progress, shown), self.pooling_options
-            )
+            both = _both(progress, shown)
+            folder = fetch_any(entry.source, self.options, self.pooling_options, both)
+        return folder, self._kind(entry, folder)
 
-    def min_bytes(self, folder: Path) -> int:
+    def min_bytes(self, folder: Path, task: ModelTask) -> int:
         """The memory that the model needs to run at its full context."""
-        if (task := model_task(folder)) != "generate":
+        if task != "generate":
             return memory_need("", folder, task, self.pooling_options).min_bytes
         estimate = registry.estimate_memory(Checkpoint(folder), self.options)
         return WORKING_BYTES + estimate.weight_bytes + estimate.kv_bytes
 
-    def load(self, folder: Path, spare_bytes: int | None, progress: Progress) -> ServedModel:
+    def load(
+        self, folder: Path, task: ModelTask, spare_bytes: int | None, progress: Progress
+    ) -> ServedModel:
         """`spare_bytes` is the free memory beyond `min_bytes`; None if no other model is loaded."""
-        if model_task(folder) != "generate":
+        if task != "generate":
             if self.pooling_loader is None:
                 raise ModelError("This server loads only chat models on demand.")
             with terminal_progress() as shown:
@@ -154,6 +157,9 @@ class Catalog:
                 overrides["kv_cache_bytes"] = max(estimate.kv_bytes, share)
         with terminal_progress() as shown:
             return self.loader(folder, progress=_both(progress, shown), **overrides)
+
+    def _kind(self, entry: CatalogEntry, folder: Path) -> Kind:
+        return CHAT if entry.generating else model_kind(folder, self.pooling_options)
 
     def _images(self, folder: Path) -> ImageReader | None:
         if self.options.language_model_only or not (processor := load_processor(folder)):
@@ -185,7 +191,7 @@ class Catalog:
     def _can_run(self, source: str | Path) -> bool:
         try:
             path = locate(source)
-            if path and path.is_dir() and model_task(path) != "generate":
+            if path and path.is_dir() and model_kind(path, self.pooling_options) != CHAT:
                 return bool(self.pooling_loader) and seems_to_pool(path, self.pooling_options)
             return bool(path and registry.seems_runnable(describe(path).config, self.options))
         except SkipstoneError:

@@ -2,64 +2,79 @@
 
 from skipstone.load_options import ModelTask
 from skipstone.protocols.errors import ApiError
-from skipstone.protocols.pooling.tasks import KINDS, able_tasks, wrong_task
-from skipstone.server.pool.models import ModelPool, PooledModel
+from skipstone.protocols.pooling.tasks import CHAT, KINDS, able_tasks, wrong_task
+from skipstone.server.pool.models import ModelPool
+from skipstone.server.pool.pooled import PooledModel
 
 _EXAMPLES: dict[ModelTask, str] = {
     "generate": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "score": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
+_NAMED_MODELS = 10  # In one error.
 
 
 async def choose(pool: ModelPool, name: str | None, wanted: ModelTask | None) -> PooledModel:
     """With no task `wanted`, any kind of model will do.
 
-    A model that has yet to be downloaded passes, so check it again once it is loaded.
+    A model that has yet to be downloaded passes, so choose again if it loads as the wrong kind.
     """
     if wanted is None:
         return await pool.find(name)
-    default = await _default(pool, wanted) if not name or pool.answers_any_name else None
-    pooled = await pool.find(name, default)
-    task = await pool.task(pooled.name)
-    if task is None and not (name or default):  # Nothing says that this download would serve.
+    defaults = await _defaults(pool, wanted) if not name or pool.answers_any_name else []
+    if not name and len(defaults) > 1:
+        raise ApiError(400, _name_one_of(defaults), param="model")
+    pooled = await pool.find(name, defaults[0] if defaults else None)
+    kind = None if wanted == "generate" and pooled.generator else await pool.kind(pooled.name)
+    if wanted == "generate" and (pooled.generator or (kind and kind.also_generates)):
+        return pooled.add_generator()
+    if kind is None and not (name or defaults):  # Nothing says that this download would serve.
         raise ApiError(400, f"Name {KINDS[wanted]} as `model`.", param="model")
-    if task and task not in able_tasks(wanted):
-        raise await refusal(pool, pooled.name, task, wanted)
+    if kind and kind.task not in able_tasks(wanted):
+        remedy = (
+            "This server has none. Add one to its models, as in "
+            f"`skipstone serve MODEL {_EXAMPLES[wanted]}`."
+        )
+        if able := await _defaults(pool, wanted):
+            remedy = _name_one_of(able)
+        raise wrong_task(pooled.name, kind.task, wanted, remedy)
     return pooled
 
 
-async def refusal(pool: ModelPool, name: str, task: ModelTask, wanted: ModelTask) -> ApiError:
-    remedy = (
-        "This server has none. Add one to its models, as in "
-        f"`skipstone serve MODEL {_EXAMPLES[wanted]}`."
-    )
-    if default := await _default(pool, wanted):
-        remedy = f"Name {default!r} as `model`, or leave `model` out."
-    return wrong_task(name, task, wanted, remedy)
+def _name_one_of(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"Name {names[0]!r} as `model`, or leave `model` out."
+    return f"Name one of {', '.join(map(repr, names[:_NAMED_MODELS]))} as `model`."
 
 
-async def _default(pool: ModelPool, wanted: ModelTask) -> str | None:
+async def _defaults(pool: ModelPool, wanted: ModelTask) -> list[str]:
     """The first model made for the task, or else the first that can do it.
 
-    An embedder is kept once chosen, since a later download must not change what makes the vectors.
+    Vectors from two embedders do not mix. So several that are merely in the cache are all given,
+    for the client to choose from, and a choice is kept whatever is downloaded later.
     """
     if wanted == "generate":
-        return await _first(pool, wanted)
-    if wanted not in pool.defaults:
-        for task in able_tasks(wanted):
-            if name := await _first(pool, task):
-                return pool.defaults.setdefault(wanted, name)
-    return pool.defaults.get(wanted)
+        return await _default_generator(pool)
+    if wanted in pool.defaults:
+        return [pool.defaults[wanted]]
+    kinds = {name: await pool.kind(name) or CHAT for name in await pool.listing()}
+    for task in able_tasks(wanted):
+        if found := [name for name, kind in kinds.items() if kind.task == task]:
+            if len(found) > 1 and not pool.was_named(found[0]):
+                return found
+            return [pool.defaults.setdefault(wanted, found[0])]
+    return []
 
 
-async def _first(pool: ModelPool, wanted: ModelTask) -> str | None:
-    async def first_of(names: list[str]) -> str | None:
+async def _default_generator(pool: ModelPool) -> list[str]:
+    if pool.resident:
+        return [pool.resident.name]
+
+    async def first_of(names: list[str]) -> list[str]:
         for name in names:
-            if (await pool.task(name) or "generate") == wanted:
-                return name
-        return None
+            if (kind := await pool.kind(name) or CHAT) == CHAT or kind.also_generates:
+                return [name]
+        return []
 
-    # Listing the others reads the disk, and one of these usually serves.
-    usual = [pool.default, *(model.name for model in pool.residents)]
-    return await first_of(usual) or await first_of([*await pool.listing()])
+    # Listing them all reads the disk, and the first usually serves.
+    return await first_of([pool.default]) or await first_of([*await pool.listing()])

@@ -8,10 +8,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from skipstone.checkpoint.hub.describe import Description, describe
 from skipstone.checkpoint.hub.names import match_name
@@ -20,9 +18,10 @@ from skipstone.load_options import ModelTask
 from skipstone.loaded import LoadedModel
 from skipstone.machine import available_memory_bytes
 from skipstone.protocols.errors import ApiError
-from skipstone.protocols.pooling.tasks import ServedModel, task_of
-from skipstone.server.pool.catalog import Catalog, CatalogEntry, ModelPreview
+from skipstone.protocols.pooling.tasks import Kind, ServedModel, task_of
+from skipstone.server.pool.catalog import Catalog, ModelPreview
 from skipstone.server.pool.memory import committed_bytes
+from skipstone.server.pool.pooled import PooledModel
 from skipstone.types import Progress
 
 logger = logging.getLogger(__name__)
@@ -32,27 +31,6 @@ MAX_ADAPTERS = 4096
 _MAX_ADAPTER_NAME_CHARS = 256
 _LOW_MEMORY_BYTES = 200_000_000  # With less than this available, idle models are unloaded early.
 _MEMORY_CHECK_S = 5.0  # How often that is checked, while a model is idle.
-
-
-@dataclass(eq=False)
-class PooledModel:
-    """A model that the pool knows, whether or not it is loaded."""
-
-    name: str
-    entry: CatalogEntry | None  # None for a model that stays loaded.
-    model: ServedModel | None = None
-    loading: asyncio.Task[ServedModel] | None = None
-    watchers: list[Progress] = field(default_factory=list)
-    holders: int = 0
-    used_at: float = 0.0
-    unload_when_idle: bool = False
-    adapter_path: str | None = None  # For an adapter of the resident model, as it was given.
-
-    @property
-    def ready(self) -> ServedModel | None:
-        """A dead engine counts as unloaded, if it can be loaded again."""
-        model = self.model
-        return model if model and (model.alive or self.entry is None) else None
 
 
 class ModelPool:
@@ -95,6 +73,17 @@ class ModelPool:
         self._models |= {name: pooled for name in (model.name, *aliases) if name != ANY_NAME}
         self.answers_any_name |= ANY_NAME in aliases
 
+    def add_generator(self, name: str, loader: Callable[[Progress], ServedModel]) -> None:
+        """Let a resident embedder or reranker generate too. Once loaded, that side stays."""
+        self._models[name].add_generator().loader = loader
+
+    def was_named(self, name: str) -> bool:
+        """Whether the operator chose this model of `listing`, which is otherwise only cached."""
+        catalog, pooled = self._catalog, self._models.get(name)
+        if catalog is None or not catalog.whole_cache or name in catalog.allowed:
+            return True
+        return pooled is not None and pooled.entry is None
+
     @property
     def may_read_images(self) -> bool:
         """Any model that is loaded on demand might."""
@@ -103,13 +92,16 @@ class ModelPool:
 
     @property
     def loaded(self) -> list[ServedModel]:
-        return [pooled.model for pooled in dict.fromkeys(self._models.values()) if pooled.model]
+        return [pooled.model for pooled in self._all() if pooled.model]
 
     async def listing(self) -> dict[str, ServedModel | None]:
         """The names to offer, with the default first, and the models that are loaded."""
         resident = [name for name, pooled in self._models.items() if pooled.entry is None]
         others = await asyncio.to_thread(self._catalog.names) if self._catalog else []
-        ready = {name: pooled.ready for name, pooled in (self._models | self.adapters).items()}
+        ready = {
+            name: pooled.ready or pooled.sides[-1].ready
+            for name, pooled in (self._models | self.adapters).items()
+        }
         return {name: ready.get(name) for name in (*resident, *self.adapters, *others)}
 
     def check_adapter_name(self, name: str, *, may_replace: bool = False) -> None:
@@ -181,19 +173,19 @@ class ModelPool:
         return await asyncio.shield(pooled.loading)
 
     async def preview(self, pooled: PooledModel) -> ModelPreview | None:
-        """It neither loads the model nor downloads it."""
-        if model := pooled.ready:
+        """It neither loads a model on demand nor downloads it."""
+        if model := pooled.ready or (await self.load(pooled) if pooled.loader else None):
             chat = model.chat if isinstance(model, LoadedModel) else None
             return ModelPreview(model.tokenizer, chat, model.max_model_len)
         assert self._catalog and pooled.entry  # noqa: PT018
         return await asyncio.to_thread(self._catalog.preview, pooled.entry)
 
-    async def task(self, name: str) -> ModelTask | None:
+    async def kind(self, name: str) -> Kind | None:
         """Of a model in `listing`. None if only downloading or loading it would show."""
         pooled = self.adapters.get(name) or self._models.get(name)
         if pooled and pooled.model:
-            return task_of(pooled.model)
-        return await asyncio.to_thread(self._catalog.task, name) if self._catalog else None
+            return Kind(task_of(pooled.model), also_generates=pooled.generator is not None)
+        return await asyncio.to_thread(self._catalog.kind, name) if self._catalog else None
 
     async def describe(self, name: str) -> Description | None:
         """What the files of a model in `listing` are, if they are here and can be read."""
@@ -209,7 +201,7 @@ class ModelPool:
     def expiries(self) -> list[tuple[ServedModel, float]]:
         """Each loaded model, and the seconds until it is unloaded if no request comes."""
         found, now = [], time.monotonic()
-        for pooled in dict.fromkeys(self._models.values()):
+        for pooled in self._all():
             if model := pooled.ready:
                 idle_s = 0.0 if pooled.holders else now - pooled.used_at
                 found.append((model, self._idle_timeout_s - idle_s if pooled.entry else math.inf))
@@ -217,12 +209,13 @@ class ModelPool:
 
     def unload_when_idle(self, pooled: PooledModel) -> None:
         """As `reset`, for one model."""
-        pooled.unload_when_idle = bool(pooled.entry and (pooled.model or pooled.loading))
+        for side in pooled.sides:
+            side.unload_when_idle = bool(side.entry and (side.model or side.loading))
         self._unload_idle()
 
     async def reset(self) -> None:
         """Unload the models that were loaded on demand: now, or as their requests end."""
-        for pooled in self._models.values():
+        for pooled in self._all():
             pooled.unload_when_idle = bool(pooled.entry and (pooled.model or pooled.loading))
         self._unload_idle()
         await self._wait_for_unloads()
@@ -231,9 +224,11 @@ class ModelPool:
         for model in self.loaded:
             model.close()
 
+    def _all(self) -> list[PooledModel]:
+        return [side for pooled in dict.fromkeys(self._models.values()) for side in pooled.sides]
+
     async def _load(self, pooled: PooledModel) -> ServedModel:
-        assert self._catalog and pooled.entry  # noqa: PT018
-        catalog, loop, abandoned = self._catalog, asyncio.get_running_loop(), False
+        loop, abandoned = asyncio.get_running_loop(), False
 
         def progress(stage: str, done: int, total: int) -> None:
             if abandoned:  # The one way to stop a thread that would keep the process for minutes.
@@ -244,10 +239,11 @@ class ModelPool:
         try:
             with self.hold(pooled):
                 self._unload(pooled, "its engine has died")
-                folder = await asyncio.to_thread(catalog.fetch, pooled.entry, progress)
-                async with self._load_lock:
-                    spare = await self._make_room(catalog, folder)
-                    model = await asyncio.to_thread(catalog.load, folder, spare, progress)
+                if pooled.loader:
+                    async with self._load_lock:
+                        model = await asyncio.to_thread(pooled.loader, progress)
+                else:
+                    model = await self._load_from_catalog(pooled, progress)
                 model.name, pooled.model = pooled.name, model
                 logger.info("Loaded %a.", pooled.name)
                 return model
@@ -258,9 +254,19 @@ class ModelPool:
             abandoned, pooled.loading = True, None
             pooled.unload_when_idle &= pooled.model is not None
 
-    async def _make_room(self, catalog: Catalog, folder: Path) -> int | None:
+    async def _load_from_catalog(self, pooled: PooledModel, progress: Progress) -> ServedModel:
+        catalog = self._catalog
+        assert catalog and pooled.entry  # noqa: PT018
+        folder, kind = await asyncio.to_thread(catalog.fetch, pooled.entry, progress)
+        if kind.also_generates:
+            pooled.add_generator()
+        async with self._load_lock:
+            needed = await asyncio.to_thread(catalog.min_bytes, folder, kind.task)
+            spare = await self._make_room(needed)
+            return await asyncio.to_thread(catalog.load, folder, kind.task, spare, progress)
+
+    async def _make_room(self, needed: int) -> int | None:
         """Unload idle models until this one fits. Gives the spare bytes, or None if it is alone."""
-        needed = await asyncio.to_thread(catalog.min_bytes, folder)
         while True:
             await self._wait_for_unloads()
             if not self.loaded:
@@ -277,7 +283,7 @@ class ModelPool:
 
     def _idle(self) -> list[PooledModel]:
         """The models that may be unloaded, with the longest unused first."""
-        loaded = {each for each in self._models.values() if each.entry and each.model}
+        loaded = (each for each in self._all() if each.entry and each.model)
         return sorted((each for each in loaded if not each.holders), key=lambda each: each.used_at)
 
     def _unload_idle(self, watch_memory: bool = False) -> None:

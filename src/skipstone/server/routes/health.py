@@ -7,6 +7,8 @@ from typing import Literal, TypedDict
 from starlette.requests import Request
 from starlette.responses import Response
 
+from skipstone.loaded import LoadedModel
+from skipstone.pooling.worker import LoadedPooler
 from skipstone.protocols.errors import ApiError
 from skipstone.server.http.exchange import Exchange
 from skipstone.server.http.responses import JsonResponse
@@ -22,7 +24,8 @@ async def health(http: Request) -> Response:
 
     It needs no API key, and is a 503 once the engine of a model that stays loaded has died.
     """
-    if not all(model.alive for model in Exchange.of(http.scope).state.models.residents):
+    expiries = Exchange.of(http.scope).state.models.expiries()  # A dead one on demand has none.
+    if not all(model.alive for model, _ in expiries):
         raise ApiError(503, "The engine has stopped. Restart the server; its log has the cause.")
     return JsonResponse(StatusReply(status="ok"))
 
@@ -34,9 +37,11 @@ async def metrics(http: Request) -> Response:
     from skipstone.server.metrics.exposition import CONTENT_TYPE, Exposition
 
     state = Exchange.of(http.scope).state
-    engines = {model.name: model.stats() for model in state.models.loaded}
-    totals = {name: state.metrics[name] for name in (*engines, *state.metrics)}
-    return Response(Exposition(totals, engines).text(), media_type=CONTENT_TYPE)
+    loaded = state.models.loaded
+    engines = {model.name: model.stats() for model in loaded if isinstance(model, LoadedModel)}
+    poolers = {model.name: model.stats() for model in loaded if isinstance(model, LoadedPooler)}
+    totals = {name: state.metrics[name] for name in (*engines, *poolers, *state.metrics)}
+    return Response(Exposition(totals, engines, poolers).text(), media_type=CONTENT_TYPE)
 
 
 ROUTES = [

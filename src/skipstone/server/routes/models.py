@@ -47,6 +47,7 @@ class ModelCard(TypedDict):
     display_name: str
     created_at: str
     task: NotRequired[Task]  # Of an embedder or a reranker.
+    generates: NotRequired[bool]  # Whether that can generate text too.
 
 
 class ModelList(TypedDict):
@@ -101,9 +102,9 @@ async def _card(models: ModelPool, name: str, model: ServedModel | None) -> Mode
         "display_name": name,
         "created_at": datetime.fromtimestamp(models.created, UTC).isoformat(),
     }
-    task = await models.task(model.name if model else name)
-    if task and task != "generate":
-        card["task"] = task
+    kind = await models.kind(model.name if model else name)
+    if kind and kind.task != "generate":
+        card["task"], card["generates"] = kind.task, kind.also_generates
     return card
 
 

@@ -85,7 +85,7 @@ async def ollama_tags(http: Request) -> Response:
     """List the models that a request may name, in Ollama's format."""
     pool = Exchange.of(http.scope).state.models
     entries = [
-        models.listed(name, model, await pool.describe(name), pool.created, await pool.task(name))
+        models.listed(name, model, await pool.describe(name), pool.created, await pool.kind(name))
         for name, model in (await pool.listing()).items()
     ]
     return JsonResponse(replies.TagsReply(models=entries))
@@ -94,11 +94,11 @@ async def ollama_tags(http: Request) -> Response:
 async def ollama_ps(http: Request) -> Response:
     """List the models that are loaded, in Ollama's format."""
     pool = Exchange.of(http.scope).state.models
-    entries = [
-        models.running(model.name, model, await pool.describe(model.name), pool.created, expires_s)
-        for model, expires_s in pool.expiries()
-    ]
-    return JsonResponse(replies.PsReply(models=entries))
+    entries = {}  # By name, since a model that both generates and embeds is loaded twice.
+    for model, expires_s in pool.expiries():
+        about, kind = await pool.describe(model.name), await pool.kind(model.name)
+        entries[model.name] = models.running(model, about, pool.created, expires_s, kind)
+    return JsonResponse(replies.PsReply(models=[*entries.values()]))
 
 
 async def ollama_show(http: Request) -> Response:
@@ -106,9 +106,9 @@ async def ollama_show(http: Request) -> Response:
     body = await read_body(http, models.ShowBody)
     pool = Exchange.of(http.scope).state.models
     pooled = await pool.find(body.model or body.name)
-    preview = await pool.preview(pooled)
-    about, task = await pool.describe(pooled.name), await pool.task(pooled.name)
-    reply = await asyncio.to_thread(models.shown, pooled.ready, about, preview, pool.created, task)
+    about, kind = await pool.describe(pooled.name), await pool.kind(pooled.name)
+    preview = await pool.preview(pooled.add_generator() if kind and kind.also_generates else pooled)
+    reply = await asyncio.to_thread(models.shown, pooled.ready, about, preview, pool.created, kind)
     return JsonResponse(reply)
 
 

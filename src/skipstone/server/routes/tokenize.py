@@ -12,7 +12,7 @@ from skipstone.loaded import LoadedModel
 from skipstone.protocols.body import Body, ModelName, doc
 from skipstone.protocols.pooling.tasks import ServedModel
 from skipstone.server.http.body import read_body
-from skipstone.server.http.exchange import hold_any, run_in_thread
+from skipstone.server.http.exchange import Exchange, hold_any, run_in_thread
 from skipstone.server.http.responses import JsonResponse
 from skipstone.server.http.routing import Endpoint
 
@@ -100,7 +100,10 @@ def _detokenize(model: ServedModel, body: DetokenizeBody) -> Response:
 
 async def tokenizer_info(http: Request) -> Response:
     """Give the tokenizer's configuration, with its special tokens as text and its chat template."""
-    model = await hold_any(http, http.query_params.get("model"))
+    name, pool = http.query_params.get("model"), Exchange.of(http.scope).state.models
+    pooled = await pool.find(name)
+    kind = await pool.kind(pooled.name)
+    model = await hold_any(http, pooled.name, "generate" if kind and kind.also_generates else None)
     # File paths are left out: they are from the machine on which the tokenizer was saved.
     config = {
         name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value

@@ -1,0 +1,43 @@
+"""The pool's record of one model."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from skipstone.protocols.pooling.tasks import ServedModel
+from skipstone.server.pool.catalog import CatalogEntry
+from skipstone.types import Progress
+
+
+@dataclass(eq=False)
+class PooledModel:
+    """A model that the pool knows, whether or not it is loaded."""
+
+    name: str
+    entry: CatalogEntry | None  # None for a model that stays loaded.
+    model: ServedModel | None = None
+    loading: asyncio.Task[ServedModel] | None = None
+    watchers: list[Progress] = field(default_factory=list)
+    holders: int = 0
+    used_at: float = 0.0
+    unload_when_idle: bool = False
+    adapter_path: str | None = None  # For an adapter of the resident model, as it was given.
+    # The generating side of an embedder or a reranker, which loads at its first request.
+    generator: "PooledModel | None" = None
+    loader: Callable[[Progress], ServedModel] | None = None  # For such a side with no `entry`.
+
+    @property
+    def ready(self) -> ServedModel | None:
+        """A dead engine counts as unloaded, if it can be loaded again."""
+        model = self.model
+        return model if model and (model.alive or self.entry is None) else None
+
+    @property
+    def sides(self) -> list["PooledModel"]:
+        return [self, self.generator] if self.generator else [self]
+
+    def add_generator(self) -> "PooledModel":
+        """That side, which for a model on demand follows its entry to any new commit."""
+        self.generator = self.generator or PooledModel(self.name, None)
+        self.generator.entry = self.entry and replace(self.entry, generating=True)
+        return self.generator
