@@ -123,12 +123,37 @@ void sum_in_registers(Operands o, int pass, int passes, Sums* out) {
   }
 }
 
-// Scales the sums of some rows, and applies the epilogue.
-__attribute__((noinline)) void finish_rows(const MatmulArgs& args, int tile, int first_row,
-                                           int rows, const Sums* sums) {
+template <DType Type>
+void sum_tile(Operands o, int rows, Sums* out) {
+  if constexpr (kHasInt8Dot) {
+    const int passes = ceil_div(rows, kTileRows);
+    for_each_row_tile(rows, [&]<int Rows>(int row, int pass) {
+      const auto sum =
+          passes == 1 ? sum_in_registers<Type, Rows, true> : sum_in_registers<Type, Rows, false>;
+      sum({o.w, o.x + row * o.x_bytes, o.depth, o.strip_bytes, o.x_bytes}, pass, passes, out + row);
+    });
+  } else {
+    sum_by_groups<Type>(o, rows, out);
+  }
+}
+
+}  // namespace
+
+void matmul_quantized(const MatmulArgs& args, int tile, int first_row, int rows) {
+  const ptrdiff_t strip = strip_bytes(args.type, args.depth),
+                  x_bytes = q8::activation_bytes(args.depth);
+  const float* weight_scales = args.weight_scales + tile * kTile;
+  for (int c = 0; c < kTileStrips; ++c) prefetch<1>(weight_scales, c * kVectorBytes);
+
+  Sums sums[kBandRows];
+  const auto sum = args.type == DType::kQ8   ? sum_tile<DType::kQ8>
+                   : args.type == DType::kQ6 ? sum_tile<DType::kQ6>
+                                             : sum_tile<DType::kQ4>;
+  sum({args.weights + tile * kTileStrips * strip, args.x + first_row * x_bytes, args.depth, strip,
+       x_bytes},
+      rows, sums);
   F scales[kTileStrips];
-  for (int c = 0; c < kTileStrips; ++c)
-    scales[c] = load(args.weight_scales + tile * kTile + c * kLanes);
+  for (int c = 0; c < kTileStrips; ++c) scales[c] = load(weight_scales + c * kLanes);
   for (int r = 0; r < rows; ++r) {
     const F x_scale = splat(args.x_scales[first_row + r]);
     F v[kTileStrips];
@@ -137,41 +162,6 @@ __attribute__((noinline)) void finish_rows(const MatmulArgs& args, int tile, int
     }
     apply_epilogue(args, tile, first_row + r, v);
   }
-}
-
-template <DType Type>
-void multiply_tile(const MatmulArgs& args, int tile, int first_row, int rows) {
-  const ptrdiff_t strip = strip_bytes(Type, args.depth), x_bytes = q8::activation_bytes(args.depth);
-  const auto operands = [&](int row) {
-    return Operands{args.weights + tile * kTileStrips * strip, args.x + (first_row + row) * x_bytes,
-                    args.depth, strip, x_bytes};
-  };
-  if constexpr (kHasInt8Dot) {
-    // Each register tile is finished at once, so its misses in `y` overlap the next one's sums.
-    const int passes = ceil_div(rows, kTileRows);
-    Sums sums[kTileRows];
-    for_each_row_tile(rows, [&]<int Rows>(int row, int pass) {
-      const auto sum =
-          passes == 1 ? sum_in_registers<Type, Rows, true> : sum_in_registers<Type, Rows, false>;
-      sum(operands(row), pass, passes, sums);
-      finish_rows(args, tile, first_row + row, Rows, sums);
-    });
-  } else {
-    Sums sums[kBandRows];
-    sum_by_groups<Type>(operands(0), rows, sums);
-    finish_rows(args, tile, first_row, rows, sums);
-  }
-}
-
-}  // namespace
-
-void matmul_quantized(const MatmulArgs& args, int tile, int first_row, int rows) {
-  for (int c = 0; c < kTileStrips; ++c)
-    prefetch<1>(args.weight_scales + tile * kTile, c * kVectorBytes);
-  const auto multiply = args.type == DType::kQ8   ? multiply_tile<DType::kQ8>
-                        : args.type == DType::kQ6 ? multiply_tile<DType::kQ6>
-                                                  : multiply_tile<DType::kQ4>;
-  multiply(args, tile, first_row, rows);
 }
 
 }  // namespace skipstone::SKIPSTONE_ISA
