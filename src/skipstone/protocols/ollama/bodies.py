@@ -149,7 +149,7 @@ class GenerateBody(OllamaBody, kw_only=True):
     raw: Annotated[bool, doc("Continue `prompt` as it is, with no chat template.")] = False
     suffix: Annotated[str, doc("What follows the reply, for a model that fills in.")] = ""
     template: Annotated[str, doc('Only "{{ .Prompt }}", which is as `raw`.')] = ""
-    images: Annotated[list[str] | None, doc("Each becomes a placeholder.")] = None
+    images: Annotated[list[str] | None, doc("Image files, as base64.")] = None
     context: Annotated[list[int] | None, doc("Ignored, with a warning.")] = None
 
     EXAMPLE: ClassVar[Mapping[str, Any]] = {
