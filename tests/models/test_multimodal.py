@@ -1,5 +1,6 @@
 """A vision-language checkpoint serves its language model."""
 
+import copy
 import errno
 import json
 import re
@@ -19,7 +20,9 @@ from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.multimodal import is_vision_tensor
 from skipstone.checkpoint.reader import Checkpoint
+from skipstone.graph.plan import make_plan
 from skipstone.load_options import LoadOptions
+from skipstone.models.architectures import build_graph
 from tests.backends.cpu.harness import edit_config, native_logits, random_tokens
 from tests.checkpoint.mock_hub import REPO
 from tests.tiny_vision import FIRST_ADDED, picture
@@ -155,6 +158,17 @@ def test_a_disk_with_no_room_for_the_tower_still_serves_text(seeing_hub, caplog)
 def test_a_repository_that_lacks_its_towers_shard_still_reads_text(seeing_hub):
     del seeing_hub.files["images.safetensors"]
     assert not sees_images()
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "smolvlm"])
+def test_a_llama_inside_a_wrapper_may_leave_out_its_defaults(kind):
+    from transformers import AutoConfig
+
+    config = {"model_type": kind, "text_config": {"model_type": "llama", "num_hidden_layers": 1}}
+    whole = AutoConfig.for_model(**copy.deepcopy(config)).text_config.to_dict()
+    ours, theirs = (make_plan(build_graph(each)) for each in (config, whole))
+    assert [*ours.tensors()] == [*theirs.tensors()]
+    assert (ours.context, ours.attention_ops[0].heads) == (2048, theirs.attention_ops[0].heads)
 
 
 def test_end_tokens_come_from_the_wrapper_or_else_text_config(folder):

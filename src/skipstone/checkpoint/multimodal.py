@@ -14,6 +14,15 @@ _TEXT_TYPES = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "smolvlm": "llama",
 }
+# transformers may leave out of a text_config whatever equals its class's default.
+_LLAMA_DEFAULTS = {
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "max_position_embeddings": 2048,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "vocab_size": 32_000,
+}
 # transformers has saved the language model under each of these prefixes.
 _PREFIXES = {
     "model.language_model.": "model.",
@@ -45,6 +54,8 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     if not is_multimodal(config):
         return config
     text = {"model_type": _TEXT_TYPES[config["model_type"]], **config["text_config"]}
+    if text["model_type"] == "llama":
+        text = _LLAMA_DEFAULTS | text
     if config.get("tie_word_embeddings") is False:
         text["tie_word_embeddings"] = False
     return text
