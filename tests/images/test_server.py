@@ -14,6 +14,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from skipstone.load_options import LoadOptions
 from skipstone.server import generate, state
 from skipstone.server.pool.catalog import Catalog
 from skipstone.server.settings import ServerSettings
@@ -255,3 +256,10 @@ def test_the_largest_images_at_once_take_the_memory_of_one(capped):
     assert len(files[-1]) > 8 * 2**20
     with ThreadPoolExecutor(len(files)) as pool:
         assert [reply.status_code for reply in pool.map(ask, files)] == [200] * len(files)
+
+
+def test_a_model_that_is_not_loaded_counts_images_under_the_operators_cap(vision_model):
+    options = LoadOptions(max_image_tokens=9)
+    catalog = Catalog(allowed=[str(vision_model("idefics3"))], loader=None, options=options)
+    preview = catalog.preview(catalog.find(catalog.default))
+    assert preview.chat.images.processor.num_tokens(99, 99) == 9

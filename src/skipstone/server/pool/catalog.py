@@ -162,7 +162,9 @@ class Catalog:
         return CHAT if entry.generating else model_kind(folder, self.pooling_options)
 
     def _images(self, folder: Path) -> ImageReader | None:
-        if self.options.language_model_only or not (processor := load_processor(folder)):
+        if self.options.language_model_only:
+            return None
+        if not (processor := load_processor(folder, self.options.max_image_tokens)):
             return None
         backend = registry.choose_backend(read_config(folder), self.options).backend
         return (
