@@ -21,7 +21,7 @@ endif()
 # Each folder includes only those before it: isa, kernels, runtime, quantize, ops, lookup, python.
 include_directories(csrc)
 file(GLOB core_sources CONFIGURE_DEPENDS
-  csrc/runtime/*.cpp csrc/quantize/*.cpp csrc/ops/*.cpp csrc/lookup/*.cpp)
+  csrc/runtime/*.cpp csrc/quantize/*.cpp csrc/ops/*.cpp csrc/ops/encoder/*.cpp csrc/lookup/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 
 add_library(core STATIC ${core_sources})

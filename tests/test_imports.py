@@ -30,6 +30,6 @@ def test_each_folder_of_the_core_includes_only_those_below_it():
     layers = ["isa", "kernels", "runtime", "quantize", "ops", "lookup", "python", "tests"]
     assert {path.name for path in CORE.iterdir()} == set(layers)
     for level, folder in enumerate(layers):
-        for file in [*(CORE / folder).glob("*.h"), *(CORE / folder).glob("*.cpp")]:
+        for file in [*(CORE / folder).rglob("*.h"), *(CORE / folder).rglob("*.cpp")]:
             included = set(re.findall(r'#include "(\w+)/', file.read_text()))
             assert included <= set(layers[: level + 1]), file

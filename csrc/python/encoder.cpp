@@ -1,5 +1,5 @@
 // Bindings for the program that runs an encoder.
-#include "ops/encoder_program.h"
+#include "ops/encoder/program.h"
 #include "python/bindings.h"
 
 namespace skipstone::python {

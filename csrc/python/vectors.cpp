@@ -37,13 +37,6 @@ void sigmoid(const float* x, size_t n, float* out) {
   }
 }
 
-void softmax(const float* x, size_t n, float* out) {
-  const double top = *std::max_element(x, x + n);
-  double sum = 0;
-  for (size_t i = 0; i < n; ++i) sum += exact::exp(x[i] - top);
-  for (size_t i = 0; i < n; ++i) out[i] = static_cast<float>(exact::exp(x[i] - top) / sum);
-}
-
 auto dot_rows(Dense a, Dense b) {
   require(a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1), "the matrices' shapes differ");
   const DefaultFloatMode mode;
@@ -60,7 +53,6 @@ auto dot_rows(Dense a, Dense b) {
 void bind_vectors(nb::module_& m) {
   m.def("normalize_rows", &map_rows<normalize>);
   m.def("sigmoid_rows", &map_rows<sigmoid>);
-  m.def("softmax_rows", &map_rows<softmax>);
   m.def("dot_rows", &dot_rows);
 }
 

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "ops/encoder_program.h"
+#include "ops/encoder/program.h"
 #include "tests/random_layer.h"
 
 namespace skipstone::test {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/encoder_schedule.h"
+#include "ops/encoder/schedule.h"
 #include "runtime/dispatch.h"
 #include "tests/random_encoder.h"
 

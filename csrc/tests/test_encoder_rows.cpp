@@ -1,7 +1,7 @@
 // LayerNorm, the activations, RoPE and pooling, against their definitions in double.
 #include <cmath>
 
-#include "ops/pooling.h"
+#include "ops/encoder/pooling.h"
 #include "tests/random_layer.h"
 
 namespace skipstone::test {

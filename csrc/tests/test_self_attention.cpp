@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/self_attention.h"
+#include "ops/encoder/self_attention.h"
 #include "tests/harness.h"
 
 namespace skipstone::test {

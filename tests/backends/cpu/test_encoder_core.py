@@ -152,7 +152,6 @@ def test_a_bad_batch_is_refused(change: dict[str, Any], message: str) -> None:
     [
         (_core.normalize_rows, lambda x: x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-12)),
         (_core.sigmoid_rows, lambda x: np.exp(-np.logaddexp(0, -x))),
-        (_core.softmax_rows, lambda x: np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True))),
         (lambda x: _core.dot_rows(x, x[::-1].copy()), lambda x: (x * x[::-1]).sum(1)),
     ],
 )

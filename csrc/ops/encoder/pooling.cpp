@@ -1,4 +1,4 @@
-#include "ops/pooling.h"
+#include "ops/encoder/pooling.h"
 
 #include <algorithm>
 #include <cmath>

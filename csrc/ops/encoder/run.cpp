@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/encoder_program.h"
-#include "ops/encoder_schedule.h"
+#include "ops/encoder/program.h"
+#include "ops/encoder/schedule.h"
 #include "runtime/require.h"
 
 namespace skipstone::encoder {

@@ -1,5 +1,5 @@
 // Writing an encoder's list of ops.
-#include "ops/encoder_program.h"
+#include "ops/encoder/program.h"
 
 #include <algorithm>
 

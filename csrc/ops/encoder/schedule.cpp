@@ -1,4 +1,4 @@
-#include "ops/encoder_schedule.h"
+#include "ops/encoder/schedule.h"
 
 #include <algorithm>
 #include <cstdint>

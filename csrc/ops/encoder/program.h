@@ -1,14 +1,14 @@
 // An encoder as a flat list of ops over numbered buffers: a text's, a pooling head or a vision
 // tower. Python writes the list once, and each batch runs it in one call. Methods throw
 // std::invalid_argument rather than let an op out of bounds, or read what no op has written.
-// encoder_program.cpp writes the list, and encoder_run.cpp runs it.
+// program.cpp writes the list, and run.cpp runs it.
 #pragma once
 
 #include <functional>
 #include <span>
 #include <vector>
 
-#include "ops/encoder_stage.h"
+#include "ops/encoder/stage.h"
 #include "quantize/quantized_rows.h"
 
 namespace skipstone::encoder {

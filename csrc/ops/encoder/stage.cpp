@@ -1,4 +1,4 @@
-#include "ops/encoder_stage.h"
+#include "ops/encoder/stage.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "ops/self_attention.h"
+#include "ops/encoder/self_attention.h"
 
 #include <algorithm>
 

@@ -11,9 +11,9 @@
 #include <span>
 #include <vector>
 
+#include "ops/encoder/pooling.h"
+#include "ops/encoder/self_attention.h"
 #include "ops/linear.h"
-#include "ops/pooling.h"
-#include "ops/self_attention.h"
 #include "quantize/hessian.h"
 
 namespace skipstone::encoder {
