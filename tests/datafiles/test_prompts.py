@@ -114,6 +114,11 @@ def test_a_cell_may_hold_a_conversation_or_a_very_long_text(read):
     assert read("a.csv", "text\n" + "a" * 200_000)[0].text == "a" * 200_000
 
 
+def test_half_a_character_in_a_system_field_is_refused(read):
+    with pytest.raises(DataFileError, match=r"line 1: .*half a character"):
+        read("a.jsonl", r'{"system": "\ud800", "prompt": "a"}')
+
+
 def test_a_named_field_wins(read):
     assert read("a.jsonl", '{"prompt": "a", "My Text": "b"}', "my text")[0].text == "b"
     assert read("a.csv", "prompt,My Text\na,b", "my text")[0].text == "b"

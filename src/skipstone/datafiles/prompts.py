@@ -96,10 +96,7 @@ def _may_be_a_column(prompt: Prompt) -> bool:
 def _to_prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
     fields = record if isinstance(record, dict) else {}
     value = _prompt_value(record, names) if isinstance(record, dict) else record
-    try:
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
-        raise _BadRecordError("the prompt holds NaN or half a character. Correct it.") from None
+    _check_sendable(value)
     if _is_token_ids(value):
         return Prompt(line, token_ids=value, record=fields)
     if _is_conversation(value):
@@ -113,9 +110,17 @@ def _to_prompt(line: int, record: Any, names: tuple[str, ...]) -> Prompt:
         )
     system = next((text for key, text in fields.items() if normalize_name(key) == "system"), None)
     if system and isinstance(system, str) and len(names) > 1:
+        _check_sendable(system)
         opening = [{"role": "system", "content": system}, {"role": "user", "content": turns[0]}]
         return Prompt(line, messages=opening, follow_ups=tuple(turns[1:]), record=fields)
     return Prompt(line, text=turns[0], follow_ups=tuple(turns[1:]), record=fields)
+
+
+def _check_sendable(value: Any) -> None:
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise _BadRecordError("the prompt holds NaN or half a character. Correct it.") from None
 
 
 def _prompt_value(record: dict[str, Any], names: tuple[str, ...]) -> Any:
