@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from skipstone import LLM
+from skipstone import LLM, SkipstoneError
 from skipstone.batch.journal import Journal
 from skipstone.pooling.model import PoolingModel
 from tests.batch.jobs import rows_of, write_lines
@@ -92,7 +92,7 @@ def test_it_resumes_to_the_same_bytes_and_a_failed_pass_is_no_rows_error(
 
     def stopping(self, line):
         if self.done == 4:
-            raise KeyboardInterrupt
+            raise SkipstoneError("stopped")
         add(self, line)
 
     with monkeypatch.context() as patch:

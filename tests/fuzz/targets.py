@@ -18,6 +18,7 @@ TARGETS = {
         texts.event_streams,
         texts.prompt_files,
         texts.batch_inputs,
+        texts.embed_inputs,
         texts.traffic_logs,
         folders.checkpoints,
         folders.families,

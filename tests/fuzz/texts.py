@@ -4,6 +4,7 @@ import json
 from contextlib import closing, suppress
 
 from skipstone import SkipstoneError
+from skipstone.batch.embed.texts import TextFile
 from skipstone.batch.rows import InputFile
 from skipstone.chat.formats import CALL_FORMATS, REASONING_FORMATS
 from skipstone.chat.formats.base import Call
@@ -141,6 +142,24 @@ def batch_inputs(folder):
         assert sorted(row.number for row in rows) == list(range(source.count))
         assert all(bool(row.url) != bool(row.problem) for row in rows)
         "".join(f"{row.custom_id}{row.problem}" for row in rows).encode()
+
+    return case
+
+
+def embed_inputs(folder):
+    """A file is refused whole, or gives each of its rows once, with an id that JSON can hold."""
+
+    def case(rng):
+        fields = rng.choice([None, None, "prompt"]), rng.choice([None, None, "body"])
+        try:
+            source = TextFile(input_file(rng, folder), *fields, skip_bad_rows=True)
+        except SkipstoneError:
+            return
+        rows = [row for chunk in source.chunks() for row in chunk]
+        assert len(rows) == source.count
+        assert all(bool(row.text) != bool(row.problem) for row in rows)
+        written = [(row.id, row.text, row.problem) for row in rows]
+        json.dumps(written, ensure_ascii=False, allow_nan=False).encode()
 
     return case
 
