@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from skipstone.errors import ModelError
-from skipstone.models.encoders.architectures import build_text_encoder, is_text_encoder
+from skipstone.models.encoders.architectures import build_text_encoder
 from tests.backends.cpu.encoders import Loaded, logits, random_texts
 from tests.tiny_encoders import ENCODERS, PAD, encoder_config, write_tiny_encoder
 
@@ -191,7 +191,6 @@ def test_what_would_compute_something_else_is_refused(model_type, settings, mess
 
 
 def test_another_architecture_is_refused_with_those_that_run():
-    assert not any(is_text_encoder({"model_type": kind}) for kind in ("deberta-v2", [], None))
     with pytest.raises(ModelError, match=r"'deberta-v2' is not supported.*modernbert, mpnet"):
         build_text_encoder({"model_type": "deberta-v2"})
 

@@ -13,7 +13,7 @@ from skipstone.checkpoint.gguf.source import GgufSource
 from skipstone.checkpoint.kinds import check_kind, is_encoder, no_head_error, other_purpose
 from skipstone.checkpoint.merged import MergedSource, describe_base, merged_parts
 from skipstone.checkpoint.multimodal import text_config
-from skipstone.checkpoint.pickles import PickleSource
+from skipstone.checkpoint.pytorch.source import PickleSource
 from skipstone.checkpoint.quantized import QuantizedSource
 from skipstone.checkpoint.safetensors import SafetensorsSource
 from skipstone.checkpoint.sentence.modules import transformer_folder

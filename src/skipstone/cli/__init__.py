@@ -19,7 +19,7 @@ from skipstone.cli.terminal import print_error
 from skipstone.errors import SkipstoneError
 
 COMMANDS = {
-    "serve": "Serve a model to OpenAI clients over HTTP.",
+    "serve": "Serve chat models, embedders and rerankers over HTTP.",
     "chat": "Talk to a model in the terminal.",
     "generate": "Continue one prompt and print the text.",
     "batch": "Answer a file of prompts or requests, and resume if interrupted.",

@@ -138,7 +138,7 @@ def _pooling_job(
     args: argparse.Namespace, source: "InputFile", settings: dict[str, Any]
 ) -> Iterator[tuple["BatchJob", _Answer]]:
     from skipstone.batch.job import BatchJob, hash_model
-    from skipstone.batch.pooled import PoolingAnswerer
+    from skipstone.batch.pooling import PoolingAnswerer
 
     generating = {
         "--ray": args.ray,

@@ -15,7 +15,7 @@ from transformers.utils import logging as hf_logging
 from skipstone.checkpoint.files import DOWNLOAD_AGAIN
 from skipstone.checkpoint.finetuned import unwrap
 from skipstone.checkpoint.hub import fetch_code
-from skipstone.checkpoint.pickles import PickleSource
+from skipstone.checkpoint.pytorch.source import PickleSource
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import SafetensorsSource
 from skipstone.errors import ConfigError, ModelError, OutOfMemoryError, SkipstoneError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from skipstone.checkpoint.files import names_in
 from skipstone.checkpoint.peft.files import ADAPTER_WEIGHTS
-from skipstone.checkpoint.pickles import PickleSource
+from skipstone.checkpoint.pytorch.source import PickleSource
 from skipstone.checkpoint.quantized import QUANTIZED_WEIGHTS
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.safetensors import INDEX, WEIGHTS

@@ -95,7 +95,8 @@ class AdapterTensors(SafetensorsSource):
         if file.name != ADAPTER_WEIGHTS[1]:
             yield from super()._read_header(file)
             return
-        from skipstone.checkpoint.torch_file import list_tensors  # Few starts need its imports.
+        # Imported here, since few adapters need it and its imports are slow.
+        from skipstone.checkpoint.pytorch.file import list_tensors
 
         with self._reading(file):
             yield from list_tensors(file)

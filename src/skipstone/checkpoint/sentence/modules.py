@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from skipstone.checkpoint.files import CONFIG, read_json
-from skipstone.checkpoint.pickles import PickleSource
+from skipstone.checkpoint.pytorch.source import PickleSource
 from skipstone.checkpoint.safetensors import WEIGHTS, stays_inside
 from skipstone.errors import ModelError
 from skipstone.load_options import Task

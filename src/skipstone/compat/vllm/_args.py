@@ -240,10 +240,8 @@ def _warn_of_half_precision(args: EngineArgs) -> None:
 
 def _task(args: EngineArgs) -> TaskOption:
     overrides = args.hf_overrides or {}
-    reranks = isinstance(overrides, dict) and overrides.get("classifier_from_token") == [
-        "no",
-        "yes",
-    ]
+    tokens = overrides.get("classifier_from_token") if isinstance(overrides, dict) else None
+    reranks = tokens == ["no", "yes"]
     allowed = _MATRYOSHKA_OVERRIDES | (_RERANKER_OVERRIDES if reranks else set())
     if not isinstance(overrides, dict) or not overrides.keys() <= allowed:
         raise ConfigError(

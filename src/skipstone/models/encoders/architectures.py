@@ -25,11 +25,6 @@ _ARCHITECTURES: dict[str, Callable[[Config], TextEncoder]] = {
 }
 
 
-def is_text_encoder(config: Mapping[str, Any]) -> bool:
-    kind = config.get("model_type")
-    return isinstance(kind, str) and kind in _ARCHITECTURES
-
-
 def build_text_encoder(config: Mapping[str, Any]) -> TextEncoder:
     """From its config.json alone."""
     settings = Config(config)

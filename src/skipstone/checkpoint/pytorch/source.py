@@ -13,7 +13,8 @@ class PickleSource(SafetensorsSource):
     MARKERS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
     def _read_header(self, file: Path) -> Iterator[tuple[str, StoredTensor]]:
-        from skipstone.checkpoint.torch_file import list_tensors  # Few starts need its imports.
+        # Imported here, since few models need it and its imports are slow.
+        from skipstone.checkpoint.pytorch.file import list_tensors
 
         with self._reading(file):
             yield from list_tensors(file)

@@ -13,8 +13,14 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from skipstone.checkpoint.pytorch.unpickle import (
+    Call,
+    ForbiddenGlobalError,
+    Global,
+    Persistent,
+    unpickle,
+)
 from skipstone.checkpoint.stored import DamagedFileError, StoredTensor
-from skipstone.checkpoint.unpickle import Call, ForbiddenGlobalError, Global, Persistent, unpickle
 from skipstone.errors import ModelError
 
 # By torch's name for a storage or a dtype: safetensors' name for it, and its size in bytes.

@@ -1,0 +1,1 @@
+"""Weights that `torch.save` wrote, read without torch."""
