@@ -9,8 +9,6 @@ records what encoders.json lacks, and never replaces an entry. The digests hold 
 
 import hashlib
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import get_args
 
@@ -19,6 +17,7 @@ import pytest
 
 from skipstone.graph.encoder.values import Pool, PoolingMode
 from tests.backends.cpu.encoders import Loaded, logits
+from tests.pinned.recording import record_new_cases
 from tests.tiny_encoders import CLS, ENCODERS, SEP, write_tiny_encoder
 
 FILE = Path(__file__).with_name("encoders.json")
@@ -61,10 +60,4 @@ def test_the_bits_are_the_recorded_ones(case, tmp_path):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as root:
-        os.environ["SKIPSTONE_CACHE"] = str(Path(root) / "cache")
-        pinned = json.loads(FILE.read_text()) if FILE.exists() else {}
-        for new in (case for case in CASES if case not in pinned):
-            pinned[new] = digests(new, Path(root) / new)
-            print(f"Recorded {new}")
-        FILE.write_text(json.dumps(pinned, indent=1, sort_keys=True) + "\n")
+    record_new_cases(FILE, CASES, digests)

@@ -8,14 +8,13 @@ pictures are made at their tiles' sizes, so that Pillow's resizing is no part of
 
 import hashlib
 import json
-import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.models.test_towers import edit_preprocessor, rows_of
+from tests.pinned.recording import record_new_cases
 from tests.tiny_vision import picture, write_vision_model
 
 FILE = Path(__file__).with_name("towers.json")
@@ -44,8 +43,4 @@ def test_the_bits_are_the_recorded_ones(case, tmp_path):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as root:
-        os.environ["SKIPSTONE_CACHE"] = str(Path(root) / "cache")
-        pinned = json.loads(FILE.read_text()) if FILE.exists() else {}
-        pinned |= {case: digest(case, Path(root) / case) for case in CASES if case not in pinned}
-        FILE.write_text(json.dumps(pinned, indent=1, sort_keys=True) + "\n")
+    record_new_cases(FILE, CASES, digest)

@@ -29,7 +29,7 @@ class PoolingAnswerer(RowAnswerer):
         try:
             body, prepared = await loop.run_in_executor(self._tokenizing, self._prepare, row)
             values = await asyncio.wrap_future(model.submit(prepared))
-        except EngineError as error:  # No fault of the row, which a later run must answer.
+        except EngineError as error:  # The row is not at fault, so a later run must answer it.
             raise EngineError(f"{error} The same command goes on from here.") from error
         except Exception as error:
             return [failure_reply(error)]
@@ -45,7 +45,8 @@ class PoolingAnswerer(RowAnswerer):
             remedy = _PLAIN_REMEDY if row.is_plain else "Run the row in a job with such a model."
             raise wrong_task(model.name, model.info.task, kind.TASK if kind else "generate", remedy)
         own = {name: value for name, value in row.body.items() if value is not None}
-        # A row wins, however it spells a field. It keeps its spelling, which may choose its reply.
+        # A row's field overrides a default, under any of its names. The row keeps its own names,
+        # since on /rerank they choose the form of the reply.
         defaults, given = dict(self._job.defaults), dict(own)
         for fields in (defaults, given):
             kind.translate(fields)

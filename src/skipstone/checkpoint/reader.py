@@ -91,7 +91,7 @@ class Checkpoint:
 
     @property
     def can_generate(self) -> bool:
-        """As far as its kind and its LM head show."""
+        """Whether it can generate text, as far as its config and its LM head show."""
         return not (is_encoder(self.config) or self._refuses_head)
 
     def require_generation(self) -> None:

@@ -29,7 +29,7 @@ def read_images(paths: Sequence[Path]) -> list[bytes]:
 
 
 def require_images(model: "LoadedModel") -> None:
-    """A server gives such a model a placeholder, which would not help a person."""
+    """Refuse a model that reads only text, rather than give it a placeholder as a server does."""
     if model.chat.images is None:
         raise RequestError(model.no_images_reason)
 

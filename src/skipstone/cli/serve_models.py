@@ -35,7 +35,7 @@ class _Resident(NamedTuple):
 
 
 class _Loader:
-    """All that it loads take turns on the cores."""
+    """Loads models that take turns on the same cores."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._chat = server.chat_settings(args)

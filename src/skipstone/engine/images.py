@@ -23,8 +23,8 @@ _MAX_SLICE_S = 0.5
 class _Job:
     key: RowsKey
     run: ImageRun
-    request: RequestState  # The first that waits for it.
-    encoding: TileEncoding | None = None  # Until its first slice.
+    request: RequestState  # The first request that waits for this tile.
+    encoding: TileEncoding | None = None  # None until its first slice.
 
 
 class ImageEncoder:
@@ -40,7 +40,7 @@ class ImageEncoder:
 
     @property
     def is_due(self) -> bool:
-        """Passes and slices take turns."""
+        """Whether the next step should encode. Such steps alternate with the decoder's passes."""
         return self._job is not None and self._pass_s is not None
 
     def is_ready(self, choice: ChoiceState) -> bool:
@@ -69,7 +69,10 @@ class ImageEncoder:
         self._pass_s = seconds
 
     def run_slice(self) -> None:
-        """Like a prefill, it gets what the last pass left of a step, or else as long as that."""
+        """Encode for the time that the last pass left of a step, as a prefill would.
+
+        After a long pass it runs as long as that pass did, so that the tower is not starved.
+        """
         job, pass_s = self._job, self._pass_s or 0.0
         assert job is not None
         self._job = self._pass_s = None  # If the tower fails, the job is gone.

@@ -1,4 +1,4 @@
-"""For the Python APIs, which load any kind of model through one constructor."""
+"""Lets the Python APIs load a chat model, an embedder or a reranker through one constructor."""
 
 import weakref
 from pathlib import Path

@@ -24,7 +24,7 @@ class EmbedRequest:
     texts: Sequence[Text]  # Token ids are taken as they are, with no prompt or special token.
     prompt: str | None = None  # Goes before each text. None is the model's default, if it has one.
     prompt_name: str | None = None  # One of the model's own prompts, such as "query".
-    dimensions: int | None = None  # Keep this many, before any normalising.
+    dimensions: int | None = None  # Keep this many, before any normalizing.
     normalize: bool | None = None  # None is what the model's files say.
     add_special_tokens: bool = True
     truncation: Truncation | None = None

@@ -77,7 +77,7 @@ class FileEmbedder:
         try:
             self._tokenize([row])
         except TextError as error:
-            # The reason is worded for any caller, and here a flag is the way to ask.
+            # The reason advises truncation, so name the flag that gives it.
             reason = error.reason.replace("ask for truncation", "give --truncate")
             return replace(row, problem=f"the text {reason}")
         return row

@@ -55,7 +55,7 @@ class _Lowering:
             self._reads[out] = readers[value]
 
     def _steps_in_order(self, output: g.Value) -> dict[g.Value, _Step]:
-        """Each after its inputs. Without recursion, which a deep model would exhaust."""
+        """A topological sort. It does not recurse, since a deep model would exhaust the stack."""
         steps: dict[g.Value, _Step] = {}
         pending = [output]
         while pending:

@@ -59,7 +59,7 @@ class AddOp:
 
 @dataclass(frozen=True)
 class ActivationOp:
-    """One that follows no linear op, which would have it as its epilogue."""
+    """An activation by itself. One that follows a linear op is fused into that op instead."""
 
     function: Activation
     out: Buffer

@@ -48,7 +48,7 @@ def modernbert(config: Config) -> TextEncoder:
 def _rope(config: Config, kind: str, dim: int) -> RopeFrequencies:
     key, default = _THETAS[kind]
     if kind == SLIDING and key not in config.with_defaults(**{key: default}):
-        key, default = _THETAS[FULL]  # A null one means that all layers share the other.
+        key, default = _THETAS[FULL]  # If the local base is null, all layers use the global one.
     own = config.section("rope_parameters").section(kind)
     theta = own.number("rope_theta", config.number(key, default))
     return read_rope(config.replaced(rope_parameters=own, rope_theta=theta), dim, None)

@@ -6,7 +6,7 @@ from skipstone.models.blocks import projection
 from skipstone.models.encoders.blocks import EncoderBuilder
 from skipstone.models.rope import read_rope
 
-# The first configs, written for the model's own code, have only the second of each.
+# Early configs, written for the model's own code, use only the second name of each pair.
 _OWN_KEYS = {
     "hidden_size": "n_embd",
     "intermediate_size": "n_inner",

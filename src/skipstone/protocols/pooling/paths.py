@@ -1,4 +1,4 @@
-"""The body of each path that follows OpenAI or vLLM, which are those that a batch file may name."""
+"""The routes for embedders and rerankers that a batch file may name, each with its body."""
 
 from skipstone.protocols.pooling.base import PoolingBody
 from skipstone.protocols.pooling.embeddings import EmbeddingsBody

@@ -22,9 +22,10 @@ class PooledModel:
     used_at: float = 0.0
     unload_when_idle: bool = False
     adapter_path: str | None = None  # For an adapter of the resident model, as it was given.
-    # The generating side of an embedder or a reranker, which loads at its first request.
+    # A decoder that embeds or reranks may also generate. For that it is loaded a second time,
+    # at its first such request, under this record. The two records are the model's `sides`.
     generator: "PooledModel | None" = None
-    loader: Callable[[Progress], ServedModel] | None = None  # For such a side with no `entry`.
+    loader: Callable[[Progress], ServedModel] | None = None  # For a generator with no `entry`.
 
     @property
     def ready(self) -> ServedModel | None:
@@ -37,7 +38,7 @@ class PooledModel:
         return [self, self.generator] if self.generator else [self]
 
     def add_generator(self) -> "PooledModel":
-        """That side, which for a model on demand follows its entry to any new commit."""
+        """The `generator` record, made if need be, and kept at the same commit as this one."""
         self.generator = self.generator or PooledModel(self.name, None)
         self.generator.entry = self.entry and replace(self.entry, generating=True)
         return self.generator
