@@ -128,6 +128,25 @@ def test_a_reranker_with_a_template_for_pairs(tmp_path, load):
     assert_close(found, reference.predict(pairs, prompt="Be fair."), KV_ERROR)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_saved_reranker_keeps_a_template_that_shows_any_role(
+    family, family_model, tmp_path, load
+):
+    shutil.copytree(family_model(family), plain := tmp_path / "plain")
+    with_answers(plain)
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
+    change_json(plain / "tokenizer_config.json", chat_template=template)
+    reference = CrossEncoder(str(plain), **FLOAT32)
+    reference.save(str(saved := tmp_path / "saved"), create_model_card=False)
+    expected = reference.predict([(QUERY, text) for text in TEXTS])
+    assert_close(load(saved).score(QUERY, TEXTS), expected, KV_ERROR)
+
+    if family == "llama":
+        (saved / "chat_template.jinja").write_text(template.replace("m.content", "'dropped'"))
+        with pytest.raises(ModelError, match="roles query and document"):
+            load(saved)
+
+
 def test_qwen3_reranker_gets_the_prompt_of_its_model_card(family_model, tmp_path, load):
     shutil.copytree(family_model("qwen3"), folder := tmp_path / "reranker")
     yes, no = with_answers(folder)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.sentence.pipeline import MessageForm, Pipeline
-from skipstone.errors import ModelError
+from skipstone.errors import ModelError, RequestError
 from skipstone.pooling.base import TokenizedText
 from skipstone.pooling.tokenizing import Limit, TextTokenizer
 from skipstone.text.tokenizer import common_prefix_length
@@ -32,7 +32,7 @@ def choose_template(folder: Path, pipeline: Pipeline, *, qwen_reranker: bool) ->
     if form is None and (pipeline.from_modules or not scores):
         return None
     chat = ChatTemplate.load(folder)
-    if chat and (not scores or (chat.quotes("query") and chat.quotes("document"))):
+    if chat and (not scores or _takes_pairs(chat, form)):
         chat.compile()
         return partial(_render_chat, chat, form or MessageForm())
     if qwen_reranker:
@@ -44,6 +44,20 @@ def choose_template(folder: Path, pipeline: Pipeline, *, qwen_reranker: bool) ->
             "Download the model again."
         )
     return None
+
+
+def _takes_pairs(chat: ChatTemplate, form: MessageForm | None) -> bool:
+    """A model that was saved with a template was trained with it, even one that shows any role."""
+    if chat.quotes("query") and chat.quotes("document"):
+        return True
+    if form is None:
+        return False
+    pair = ("first-of-the-pair", "second-of-the-pair")
+    try:
+        rendered = _render_chat(chat, form, "", pair)
+    except RequestError:
+        return False
+    return all(text in rendered for text in pair)
 
 
 def tokenize_rendered(
