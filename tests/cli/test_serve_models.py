@@ -131,6 +131,11 @@ def test_a_mistake_names_its_cause(start, line, words):
     assert (seen.status, words in seen.err) == (1, True), seen.err
 
 
+def test_hidden_states_need_a_chat_model(start, tmp_path):
+    assert "need a chat model" in start(f"EMBEDDER RERANKER --hidden-states-dir {tmp_path}").err
+    assert start(f"EMBEDDER CHAT --hidden-states-dir {tmp_path}").status == 0
+
+
 def test_models_that_cannot_fit_together_are_refused_with_their_sizes(start, monkeypatch):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: int(1.5 * WORKING_BYTES))
     assert "embedder 20" in start("CHAT EMBEDDER").err

@@ -80,6 +80,8 @@ def run(args: argparse.Namespace) -> None:
 
             if (args.lora_modules or settings.adapter_folders) and not pool.resident:
                 raise ConfigError("LoRA adapters need a chat model. Name one as a MODEL.")
+            if settings.exporter and args.model and not (pool.resident or args.allowed_models):
+                raise ConfigError("Hidden states need a chat model. Name one as a MODEL.")
             if settings.exporter and pool.resident:
                 settings.exporter.spec(pool.resident)  # Refuses layers that the model lacks.
             if pool.resident:
