@@ -4,11 +4,15 @@ import asyncio
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from skipstone import LLM, ConfigError, EngineError, RequestError, _core
+from skipstone.load_options import LoadOptions
+from skipstone.pooling.loading import load_pooler
+from skipstone.pooling.requests import EmbedRequest
 from tests.tiny_pooling import TEXTS, WIDTH, write_decoder_embedder
 
 
@@ -103,11 +107,13 @@ REFUSED = {
     r"index 1 has half of a surrogate pair, U\+D800": (["a", "b\ud800"], {}),
     "`prompt` has half of a surrogate": ("a", {"prompt": "\udc00"}),
     "`prompt` has 100000 characters": ("a", {"prompt": "a" * 100_000}),
-    "beside the 102 that the model adds": ("a", {"prompt": "a " * 100, "truncate": True}),
+    "prompt has 100 tokens.*length of 100": ("a", {"prompt": "a " * 100, "truncate": True}),
     "`prompt` must be text": ("a", {"prompt": 3}),
     "index 0 is neither.*from 0 to 210": ([[5, 211]], {}),
     "index 1 is neither": ([[5], [-1]], {}),
-    "index 2 is neither": (["a", "b", None], {}),
+    "index 2 must be text, not NoneType": (["a", "b", None], {}),
+    "index 1 must be text, not float": (["a", float("nan")], {}),
+    "index 0 must be text, not bytes": ([b"a"], {}),
     "index 1 has no tokens": (["a", []], {}),
     "must be a text or a list": (b"bytes", {}),
     "no prompt named 'title'.*'query', 'passage'": ("a", {"prompt_name": "title"}),
@@ -116,6 +122,7 @@ REFUSED = {
     "not 0": ("a", {"dimensions": 0}),
     "`normalize` must be True or False": ("a", {"normalize": "no"}),
     "this model's 100 tokens, not to 101": ("a", {"truncate": 101}),
+    "no room for text beside the 2": ("a", {"truncate": 1}),
     "no room for text": ("a", {"truncate": 2}),
     "`truncate` must be": ("a", {"truncate": "yes"}),
     "no option `batch_size`": ("a", {"batch_size": 2}),
@@ -130,6 +137,23 @@ def test_a_bad_request_names_its_fault(embedder, reranker):
         reranker.score("a", ["b", None])
     with pytest.raises(RequestError, match="no place for an `instruction`"):
         reranker.score("a", "b", instruction="Be fair.")
+
+
+def test_a_table_is_not_taken_for_the_names_of_its_columns(embedder):
+    table = pytest.importorskip("pandas").DataFrame({"text": TEXTS})
+    np.testing.assert_array_equal(embedder.embed(table["text"]), embedder.embed(TEXTS))
+    with pytest.raises(RequestError, match="`texts` is a whole table"):
+        embedder.embed(table)
+    with pytest.raises(RequestError, match="`documents` is a whole table"):
+        embedder.score("a", table)
+
+
+def test_a_pass_shows_the_watchdog_its_progress(embedder_folder, tmp_path):
+    for folder in (embedder_folder, write_decoder_embedder(tmp_path)):
+        with closing(load_pooler(folder, LoadOptions(threads=1, quantization="none"))) as pooler:
+            before = pooler.ops_started()
+            pooler.run(pooler.prepare(EmbedRequest(texts=["a"])).texts)
+            assert pooler.ops_started() > before
 
 
 def test_a_call_for_another_kind_of_model_says_what_this_one_is(

@@ -100,6 +100,7 @@ def test_a_prompt_is_read_in_short_steps_while_an_embedder_waits():
 def test_waiting_for_the_cores_is_no_hang(monkeypatch):
     monkeypatch.setattr(watchdog, "TICK_S", 0.02)
     monkeypatch.setattr(watchdog, "PASS_TICKS", 20)
+    monkeypatch.setattr(watchdog, "OP_TICKS", 10**6)  # The embedder's.
     pooler = FakePooler(gated=True)
     with models(FakeBackend(), pooler) as (chat, embedder, cores):
         embed(embedder, 1)

@@ -1,16 +1,20 @@
+import itertools
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from skipstone.engine.host import watchdog
 from skipstone.errors import EngineError
 from skipstone.pooling.requests import EmbedRequest
 from skipstone.pooling.scheduler import PoolingScheduler, QueuedTexts
 from skipstone.pooling.worker import LoadedPooler
 from tests.fake_pooler import POISON, FakePooler, fake_row
+from tests.server.harness import wait_until
 
 BULK = [f"{index:060}" for index in range(2000)]
 
@@ -101,6 +105,38 @@ def test_closing_fails_what_waits(gated):
     assert pooler.closed
     with pytest.raises(EngineError, match="closed"):
         submit(model, ["later"])
+
+
+def test_a_pass_that_hangs_fails_every_job_and_lets_the_model_close(monkeypatch, caplog):
+    monkeypatch.setattr(watchdog, "TICK_S", 0.005)
+    pooler = FakePooler(gated=True)
+    pooler.ops_started = itertools.count().__next__
+    model = LoadedPooler("fake", pooler)
+    stuck = submit(model, ["stuck"])
+    pooler.entered.acquire()
+    waiting = submit(model, ["waiting"])
+    time.sleep(2 * watchdog.OP_TICKS * watchdog.TICK_S)
+    assert model.alive  # A pass that starts ops is only long.
+
+    pooler.ops_started = lambda: 0
+    for future in (stuck, waiting):
+        with pytest.raises(EngineError, match="has hung"):
+            future.result(timeout=60)
+    assert not model.alive
+    assert "fake_pooler.py" in caplog.text
+    model.close()
+    pooler.allow_all()
+    wait_until(lambda: pooler.closed)
+    assert "died" not in caplog.text
+
+
+def test_an_idle_model_has_not_hung(monkeypatch):
+    monkeypatch.setattr(watchdog, "TICK_S", 0.005)
+    model = LoadedPooler("fake", FakePooler())
+    submit(model, ["a"]).result()
+    time.sleep(2 * watchdog.OP_TICKS * watchdog.TICK_S)
+    assert model.alive
+    model.close()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -30,6 +30,10 @@ def _text_list(name: str, given: object) -> tuple[list[Any], bool]:
         raise RequestError(
             f"`{name}` must be a text or a list of texts, not {type(given).__name__}.", name
         )
+    if hasattr(given, "columns"):  # Iterating over a data frame gives its columns' names.
+        raise RequestError(
+            f'`{name}` is a whole table. Give its column of texts, as in table["text"].', name
+        )
     items = list(given)
     return ([items], False) if items and isinstance(items[0], Integral) else (items, True)
 

@@ -80,6 +80,10 @@ class Pooler(ABC):
         With `pause`, it runs in slices, and calls that before each.
         """
 
+    def ops_started(self) -> int:
+        """A count that rises while a pass makes progress. Any thread may call it."""
+        return 0
+
     @abstractmethod
     def close(self) -> None:
         """Stop the threads and release the memory."""

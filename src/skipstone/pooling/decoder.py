@@ -81,6 +81,9 @@ class DecoderNetwork:
                 self._backend.state.free(sequence.state)
         return np.concatenate(rows)
 
+    def ops_started(self) -> int:
+        return self._backend.ops_started()
+
     def close(self) -> None:
         self._backend.close()
         self._head.close()

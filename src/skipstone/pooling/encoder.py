@@ -31,6 +31,7 @@ class EncoderNetwork:
         progress: Progress,
     ) -> None:
         """`length` is what the model's files ask for."""
+        self._runtime: _core.Runtime | None = runtime
         self._model = model = build_text_encoder(checkpoint.config)
         if options.max_model_len and options.max_model_len > model.context:
             raise ConfigError(
@@ -72,5 +73,10 @@ class EncoderNetwork:
             rows = run.advance(pause().seconds)
         return rows
 
+    def ops_started(self) -> int:
+        runtime = self._runtime
+        return runtime.heartbeat if runtime else 0
+
     def close(self) -> None:
+        self._runtime = None  # Its threads stop once nothing refers to it.
         self._encoder.close()

@@ -29,6 +29,8 @@ class Network(Protocol):
 
     def run(self, texts: Sequence[TokenizedText], pause: Pause | None) -> Floats: ...
 
+    def ops_started(self) -> int: ...
+
     def close(self) -> None: ...
 
 
@@ -68,6 +70,9 @@ class PoolingModel(Pooler):
                 "it again."
             )
         return rows
+
+    def ops_started(self) -> int:
+        return self._network.ops_started()
 
     def close(self) -> None:
         self._network.close()
@@ -149,7 +154,8 @@ class PoolingModel(Pooler):
             return tokenize_rendered(tokenizer, self._template, prompt, items, limit)
         prompt_tokens = len(tokenizer.encode([prompt])[0]) if prompt else 0
         shared = prompt_tokens + len(tokenizer.before) * special if prompt else 0
-        limit.room_beside(shared + len(tokenizer.after) * special)
+        if prompt:
+            limit.room_beside(shared + len(tokenizer.after) * special, prompt_tokens)
         unpooled = shared if pooling and not pooling.include_prompt else 0
         results = []
         for index, text in enumerate(tokenizer.read(texts, limit, prompt)):
@@ -159,6 +165,8 @@ class PoolingModel(Pooler):
 
     def _from_ids(self, index: int, given: Sequence[int], limit: Limit) -> TokenizedText:
         size, tokenizer = self._network.vocab_size, self._texts
+        if isinstance(given, bytes) or not isinstance(given, Iterable):  # Often a missing value.
+            raise TextError(limit.param, index, f"must be text, not {type(given).__name__}.")
         try:
             ids = list(check_token_ids(limit.param, given, size))
         except RequestError:

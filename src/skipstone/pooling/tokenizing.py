@@ -80,7 +80,14 @@ class Limit:
         """A text of up to this many is simply tokenized whole."""
         return max(_ALWAYS_READ_CHARS, _USUAL_CHARS_PER_TOKEN * self.tokens)
 
-    def room_beside(self, fixed_tokens: int) -> int:
+    def room_beside(self, fixed_tokens: int, prompt_tokens: int = 0) -> int:
+        """`prompt_tokens` are those of the fixed ones that are a prompt."""
+        if fixed_tokens >= self.tokens > fixed_tokens - prompt_tokens:
+            raise RequestError(
+                f"The prompt has {prompt_tokens} tokens, which leaves no room for text in a length "
+                f"of {self.tokens}. Shorten it.",
+                "prompt",
+            )
         if fixed_tokens >= self.tokens:
             raise RequestError(
                 f"A length of {self.tokens} tokens leaves no room for text beside the "

@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 import numpy as np
 
 from skipstone.backends.protocol import Floats
+from skipstone.engine.host import watchdog
 from skipstone.engine.host.cores import SharedCores, Turn
 from skipstone.errors import EngineError, SkipstoneError
 from skipstone.pooling.base import Pooler, PoolingJob, Slice
@@ -39,11 +40,16 @@ class _QueuedJob(QueuedTexts):
         self.job = job
         self.rows = np.empty((len(job.texts), width), np.float32)
         self.future: Future[Floats] = Future()
-        self.ended = False
+        self._ending = threading.Lock()  # Taken once: a hung pass may end after its job has.
+
+    @property
+    def ended(self) -> bool:
+        return self._ending.locked()
 
     def end(self, outcome: Floats | BaseException | None) -> None:
         """None is for a job that was cancelled."""
-        self.ended = True
+        if not self._ending.acquire(blocking=False):
+            return
         if self.future.set_running_or_notify_cancel() and outcome is not None:
             if isinstance(outcome, BaseException):
                 self.future.set_exception(outcome)
@@ -65,10 +71,13 @@ class LoadedPooler:
         self._scheduler = PoolingScheduler[_QueuedJob](pooler.info)
         self._inbox: SimpleQueue[_QueuedJob | None] = SimpleQueue()  # None wakes the thread.
         self._totals = PoolingStats()
+        self._idle = True
         self._ended: str | None = None  # Why no more jobs are taken.
         # A daemon, or the interpreter would wait for it before running the hook that closes it.
         self._thread = threading.Thread(target=self._main, name="skipstone-pooling", daemon=True)
         self._thread.start()
+        self._watchdog = threading.Thread(target=self._watch, name="skipstone-watch", daemon=True)
+        self._watchdog.start()
 
     @property
     def alive(self) -> bool:
@@ -108,8 +117,18 @@ class LoadedPooler:
         """Fail the jobs in flight and release the model."""
         self._ended = self._ended or "The model has been closed. Load it again to use it."
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() not in (self._thread, self._watchdog):
+            self._watchdog.join()  # It ends when the model's thread ends or hangs.
+
+    def _watch(self) -> None:
+        def progress() -> tuple[int, int] | None:
+            return None if self._idle else (self._totals.passes, self._pooler.ops_started())
+
+        if watchdog.stalls(self._thread, progress, watchdog.OP_TICKS):
+            seconds = watchdog.OP_TICKS * watchdog.TICK_S
+            self._ended = f"The model has hung: a pass stood still for {seconds:g} s. Restart it."
+            logger.error("%s It is at:\n%s", self._ended, watchdog.stack_of(self._thread))
+            self._fail_all()
 
     def _main(self) -> None:
         scheduler = self._scheduler
@@ -119,7 +138,10 @@ class LoadedPooler:
                     self._turn.take()
                 else:
                     self._turn.release()
-                    self._admit(self._inbox.get())
+                    self._idle = True
+                    job = self._inbox.get()
+                    self._idle = False
+                    self._admit(job)
                     continue
                 self._step()
         except BaseException as error:
@@ -127,10 +149,7 @@ class LoadedPooler:
             logger.exception("A pooling model's thread has died.")
         finally:
             self._turn.release()
-            for job in scheduler.jobs:
-                if not job.ended:
-                    job.end(EngineError(self._ended))
-            self._fail_inbox()
+            self._fail_all()
             self._pooler.close()
 
     def _step(self) -> None:
@@ -210,6 +229,11 @@ class LoadedPooler:
             logger.error("A request failed.", exc_info=error)
             error = EngineError(f"The request failed ({error!r}). The log has the cause.")
         job.end(error)
+
+    def _fail_all(self) -> None:
+        for job in self._scheduler.jobs.copy():
+            job.end(EngineError(self._ended))
+        self._fail_inbox()
 
     def _fail_inbox(self) -> None:
         with suppress(Empty):

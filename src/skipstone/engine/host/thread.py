@@ -1,10 +1,8 @@
 """An engine on a thread of its own."""
 
 import logging
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -103,8 +101,7 @@ class EngineThread:
         if watchdog.stalls(self._thread, progress, ticks):
             seconds = ticks * watchdog.TICK_S
             self._ended = f"The engine has hung: a step stood still for {seconds:g} s. Restart it."
-            frame = sys._current_frames().get(self._thread.ident or 0)
-            logger.error("%s It is at:\n%s", self._ended, "".join(traceback.format_stack(frame)))
+            logger.error("%s It is at:\n%s", self._ended, watchdog.stack_of(self._thread))
             self._fail_all()
 
     def _fail_all(self) -> None:

@@ -1,6 +1,8 @@
 """Tells a step that hangs from one that is only long."""
 
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Hashable
 
 TICK_S = 5.0
@@ -25,3 +27,7 @@ def stalls(thread: threading.Thread, progress: Callable[[], Hashable], patience_
         now = progress()
         last, stalled_ticks = now, stalled_ticks + 1 if now is not None and now == last else 0
     return True
+
+
+def stack_of(thread: threading.Thread) -> str:
+    return "".join(traceback.format_stack(sys._current_frames().get(thread.ident or 0)))
