@@ -131,6 +131,11 @@ def test_a_mistake_names_its_cause(start, line, words):
     assert (seen.status, words in seen.err) == (1, True), seen.err
 
 
+def test_a_model_after_a_flag_is_told_where_it_belongs(start):
+    assert "side by side" in start("CHAT --max-queue 8 EMBEDDER").err
+    assert "side by side" not in start("CHAT --no-such-flag 8").err
+
+
 def test_hidden_states_need_a_chat_model(start, tmp_path):
     assert "need a chat model" in start(f"EMBEDDER RERANKER --hidden-states-dir {tmp_path}").err
     assert start(f"EMBEDDER CHAT --hidden-states-dir {tmp_path}").status == 0

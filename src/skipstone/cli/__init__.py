@@ -76,7 +76,13 @@ def _with_hyphens(argv: Sequence[str]) -> list[str]:
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] == "bench":
         argv = ["bench", *_module("bench").with_default(argv[1:])]
-    return build_parser(argv[:1]).parse_args(_with_hyphens(argv))
+    parser = build_parser(argv[:1])
+    args, unknown = parser.parse_known_args(_with_hyphens(argv))
+    if unknown:
+        may_be_model = args.command in ("serve", "pull", "rm") and not unknown[0].startswith("-")
+        remedy = ". Put every MODEL side by side, with no flag between" * may_be_model
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{remedy}")
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
