@@ -269,6 +269,25 @@ def test_nothing_is_decoded_for_a_count_or_a_request_over_a_limit(load, decoded,
         request_for(model, [say("user", 0, 1)])
 
 
+def test_a_history_with_too_many_images_loses_its_oldest_in_steps(load):
+    model = load("qwen3_5", max_model_len=4096, limit_mm_per_prompt={"image": 8})
+    messages, last, misses = [say("system", 99), say("user", "Go")], (), []
+    for turn in range(14):
+        messages += [say("assistant", tool_calls=[CALL]), say("tool", turn, tool_call_id="a")]
+        generation = prepare(model, chat(messages))
+        (request,), omitted = generation.requests, max(0, (turn - 5) // 2 * 2)
+        assert tiles_in(request) == tiles_of(model, 99, *range(omitted, turn + 1))
+        assert model.tokenizer.decode(request.prompt).count("[image omitted]") == omitted
+        about_images = [warning for warning in generation.warnings if "image" in warning]
+        assert len(about_images) == bool(omitted)
+        assert all("oldest. See `messages[3].content[0]`" in each for each in about_images)
+        misses += [turn] * (tuple(request.prompt[: len(last)]) != last)
+        last = tuple(request.prompt[:-20])
+    assert misses == [7, 9, 11, 13]
+    with pytest.raises(RequestError, match="is image 9 of 23"):
+        request_for(model, [*messages, say("assistant", "Done"), say("user", *range(8))])
+
+
 def test_a_file_is_decoded_once_while_there_is_room(vision_model, decoded):
     images = ImageReader(load_processor(vision_model("gemma3")), cache_bytes=5 * 48 * 48 * 3 // 2)
     for seed, salt in [(0, None), (1, None), (0, None), (2, None), (0, None), (1, None), (1, "a")]:

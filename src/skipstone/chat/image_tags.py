@@ -10,6 +10,7 @@ from typing import Any
 from skipstone.images.sources import ImageSource
 
 _INDEX_DIGITS = 9
+_OMITTED = "[image omitted]"
 
 
 class ImageTags:
@@ -17,12 +18,13 @@ class ImageTags:
 
     def __init__(self) -> None:
         self.sources: list[ImageSource] = []
+        self.omitted: set[int] = set()  # Of `sources`: those that the model will not see.
         # Digits pass unchanged through a template's filters, and spell no control token.
         self._secret = f"{secrets.randbits(128):039d}"
 
     def add(self, source: ImageSource) -> str:
         self.sources.append(source)
-        return f"{self._secret}{len(self.sources) - 1:0{_INDEX_DIGITS}d}"
+        return self._tag(len(self.sources) - 1)
 
     def join(self, texts: Iterable[str]) -> str:
         """Texts are parted by a newline, but an image is not, as a template would add none."""
@@ -39,6 +41,12 @@ class ImageTags:
     def replace(self, text: str, spelling: str) -> str:
         return spelling.join(self._texts(text))
 
+    def with_placeholders(self, text: str) -> str:
+        """In the place of the tags of `omitted`."""
+        first, *rest = self._texts(text)
+        marks = (_OMITTED if at in self.omitted else self._tag(at) for at in self.indices(text))
+        return first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
+
     def as_parts(self, text: str) -> list[dict[str, Any]]:
         """In the form that transformers gives to a template."""
         parts: list[dict[str, Any]] = []
@@ -46,6 +54,9 @@ class ImageTags:
             parts += [{"type": "image"}] if at else []
             parts += [{"type": "text", "text": piece}] if piece else []
         return parts
+
+    def _tag(self, index: int) -> str:
+        return f"{self._secret}{index:0{_INDEX_DIGITS}d}"
 
     def _texts(self, text: str) -> list[str]:
         first, *rest = text.split(self._secret)

@@ -1,5 +1,6 @@
 """Renders a conversation whose texts have image tags, as the model's own processor would."""
 
+import math
 import re
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
@@ -58,6 +59,36 @@ class ImageRules:
         return found[1] if found and found[1].count(self.marker) == 1 else None
 
 
+def without_oldest_images(
+    turns: list[Message], tags: ImageTags, limit: int, losses: Losses
+) -> list[Message]:
+    """A history only grows, so one with more than `limit` images would be refused for good.
+
+    Those of system messages stay, as do those since the model's last reply. If they alone are too
+    many, nothing changes, and reading them will say so.
+    """
+    replies = [at for at, turn in enumerate(turns[:-1]) if turn["role"] == "assistant"]
+    answered = [
+        index
+        for turn in turns[: replies[-1] + 1 if replies else 0]
+        if turn["role"] not in ("system", "developer")
+        for index in tags.indices(turn["content"])
+    ]
+    if not 0 < (excess := len(tags.sources) - limit) <= len(answered):
+        return turns
+    # Each image that goes loses the prefix cache from there on, so many go at once.
+    step = max(1, limit // 4)
+    oldest = answered[: math.ceil(excess / step) * step]
+    for index in oldest:
+        losses.add(
+            f"A request may have {limit:,} images (--limit-mm-per-prompt), so a placeholder stands "
+            "for each of the oldest.",
+            tags.sources[index].where,
+        )
+    tags.omitted.update(oldest)
+    return [turn | {"content": tags.with_placeholders(turn["content"])} for turn in turns]
+
+
 def render_with_images(
     render: Render,
     turns: list[Message],
@@ -71,7 +102,7 @@ def render_with_images(
     # Markers are all alike, so only the tags show which image a template puts where.
     tagged = render(turns)
     order = tags.indices(tagged)
-    for index in sorted(set(range(len(tags.sources))) - set(order)):
+    for index in sorted(set(range(len(tags.sources))) - tags.omitted - set(order)):
         losses.add(
             "This model's chat template leaves out the text around an image, and so the image.",
             tags.sources[index].where,

@@ -12,7 +12,7 @@ from skipstone.chat.ends import TurnEnds, turn_ends
 from skipstone.chat.formats import THINK, ReasoningFormat
 from skipstone.chat.history import Message
 from skipstone.chat.image_tags import ImageTags
-from skipstone.chat.images import Convert, ImageRules, render_with_images
+from skipstone.chat.images import Convert, ImageRules, render_with_images, without_oldest_images
 from skipstone.chat.losses import Losses
 from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages
@@ -111,6 +111,8 @@ class PromptBuilder:
             tool_set = resolve_tools(tools or tools_variable, tool_choice)
             rules = self._rules[bool(tool_set.tools)]
             turns = normalize_messages(messages, losses, tags if self.images else None)
+            if self.images and tags.sources:
+                turns = without_oldest_images(turns, tags, self.images.max_images, losses)
             turns = with_opening(turns, self.opening)
             continued = _text_to_continue(turns[-1]) if continue_final_message else ""
             continued = tags.replace(continued, "")
