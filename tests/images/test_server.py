@@ -109,6 +109,20 @@ def test_responses_that_truncate_keep_the_latest_images(start):
     assert_saw(server, 4, 5)
 
 
+def test_responses_that_truncate_move_the_cut_seldom_however_large_the_files(start):
+    server, turns, lengths = start(limit_mm_per_prompt={"image": 50}), [], set()
+    for seed in range(60):
+        screenshot = input_image(png(seed)) | {"detail": "low"}
+        turns += [*messages_api.assistant("Yes " * 8), *user([screenshot])]
+        if seed >= 54:
+            body = {"input": turns[1:], "truncation": "auto", "max_output_tokens": 1}
+            reply = server.http.post("/v1/responses", json=body).json()
+            assert "The input was too long" in str(reply["warnings"])
+            assert tiles_in(server.submitted[-1])[-1:] == tiles_of(server.model, seed, low=True)
+            lengths.add(len(server.submitted[-1].prompt))
+    assert len(lengths) > 2  # If the cut moved on every turn, the length would stay the same.
+
+
 def test_anthropic(start, stream):
     server = start()
 

@@ -236,7 +236,7 @@ class ResponsesBody(ConversationFields, kw_only=True):
             return len(trial.requests[0].prompt) + reply_tokens <= context_tokens
 
         messages = [message for _, message in self._history.messages]
-        kept = self._kept = messages_that_fit(messages, context_tokens, fits)
+        kept = self._kept = messages_that_fit(messages, context_tokens, fits, model.image_processor)
         self.warnings.append(
             f"The input was too long, so the model saw {len(kept)} of its {len(messages)} "
             'messages. `truncation: "auto"` leaves out the oldest.'
