@@ -5,14 +5,20 @@ import io
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
+from skipstone.backends import cpu
+from skipstone.backends.memory import WORKING_BYTES
+from skipstone.cache.image_rows import IMAGE_CACHE_BYTES
+from skipstone.checkpoint.reader import Checkpoint
 from skipstone.datafiles.traffic import TrafficLog
 from skipstone.errors import RequestError
+from skipstone.load_options import LoadOptions
 from skipstone.loaded import load_model
 from skipstone.server.settings import ServerSettings
-from skipstone.types import PromptImage, Request, SamplingParams
+from skipstone.types import Constraint, PromptImage, Request, SamplingParams
 from tests.engine.driver import answer
 from tests.server.harness import CHAT, serving, user
 from tests.tiny_vision import picture
@@ -74,6 +80,40 @@ def test_a_tower_that_cannot_run_leaves_the_text_as_it_was(vision_model, tmp_pat
         assert broken.image_processor is None
         assert answer(broken.submit(TEXT).result()) == answer(whole.submit(TEXT).result())
     assert caplog.text.count("will not see images") == 1
+
+
+def test_encoded_tiles_take_only_memory_that_the_kv_cache_leaves(vision_model, monkeypatch):
+    def load(spare_bytes):
+        monkeypatch.setattr(cpu, "available_memory_bytes", lambda: WORKING_BYTES + spare_bytes)
+        options = LoadOptions(threads=1, kv_cache_tokens=256)
+        return closing(cpu.load(Checkpoint(vision_model("gemma3")), options, None, lambda *_: None))
+
+    with load(2**30) as backend:
+        assert backend.vision.cache.limit_bytes == IMAGE_CACHE_BYTES
+    with load(20_000_000) as backend:
+        rows_bytes = backend.vision.cache.limit_bytes
+        assert rows_bytes > 0
+        assert backend.info.weight_bytes + rows_bytes + backend.adapters.limit_bytes < 20_000_000
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_5"])
+def test_a_grammar_rolls_back_after_an_image_as_if_the_tokens_had_never_run(vision_model, family):
+    grammar = 'start: a "|" a "|" /[a-z]{6}/\na[stop=/[bc][.a]/]: /[abc.]*/'
+    params = SamplingParams(
+        constraint=Constraint(grammar=grammar), max_tokens=80, seed=0, logprobs=0, trace=0
+    )
+    with loaded(vision_model(family)) as model:
+        request = about(model.image_processor, picture(50, 40))
+        (reply,) = model.submit(replace(request, params=params)).result().choices
+        scoring = replace(
+            request,
+            prompt=[*request.prompt, *reply.token_ids],
+            params=SamplingParams(max_tokens=0, prompt_logprobs=0),
+            cache_salt="afresh",
+        )
+        scores = model.submit(scoring).result().prompt_logprobs[len(request.prompt) :]
+    assert "backtracked" in {each.origin for each in reply.trace}
+    assert [each.logprob for each in reply.logprobs] == [each.logprob for each in scores]
 
 
 def test_a_server_encodes_a_repeated_image_once_and_records_only_text(vision_model, tmp_path):

@@ -116,7 +116,12 @@ def load(
     backend = CpuBackend(runtime, model, size, options.prefix_cache, packed_drafter, folder, tower)
     kv_bytes = backend.info.kv_bytes(size.pages * PAGE_TOKENS, size.window_pages * PAGE_TOKENS)
     held_bytes = backend.info.weight_bytes + kv_bytes + size.slots * memory.slot_bytes(plan)
-    backend.adapters.limit_bytes = available_bytes - held_bytes - WORKING_BYTES
+    spare_bytes = available_bytes - held_bytes - WORKING_BYTES
+    if backend.vision:  # Encoded tiles only save time, so they never shorten the context.
+        rows = backend.vision.cache
+        rows.limit_bytes = min(rows.limit_bytes, max(0, spare_bytes // 2))
+        spare_bytes -= rows.limit_bytes
+    backend.adapters.limit_bytes = spare_bytes
     return backend
 
 
