@@ -1,6 +1,7 @@
 """Files of every format and mode, against Pillow's own reading and the pixels that went in."""
 
 import struct
+import zlib
 from io import BytesIO
 
 import numpy as np
@@ -192,3 +193,21 @@ def test_a_jpeg_of_endless_scans_is_refused():
     data = saved(PICTURE, "JPEG", progressive=True)
     with pytest.raises(ImageError, match="256 scans"):
         upright_size(data[:-2] + data[data.rindex(b"\xff\xda") : -2] * 300 + data[-2:])
+
+
+@pytest.mark.parametrize("kind", [b"iCCP", b"zTXt", b"iTXt"])
+def test_a_png_is_read_however_much_metadata_it_has(kind):
+    """Some editors leave megabytes of their history in a file."""
+    header = b"XML\0\1\0\0\0" if kind == b"iTXt" else b"XML\0\0"
+    metadata, plain = chunk(kind, header + zlib.compress(b"a" * 3_000_000)), png()
+    data = plain[:33] + metadata + plain[33:-12] + metadata + plain[-12:]
+    assert decode(data).tobytes() == decode(plain).tobytes()
+
+
+def test_a_pillow_image_that_was_closed_unread_is_not_called_damaged(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(png())
+    with Image.open(path) as unread, Image.open(path) as read:
+        read.load()
+    assert decode(read).tobytes() == PICTURE.tobytes()
+    with pytest.raises(ImageError, match="has been closed"):
+        decode(unread)

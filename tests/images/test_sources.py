@@ -8,6 +8,7 @@ import socket
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote, quote_from_bytes
 
 import pytest
@@ -83,6 +84,13 @@ def test_a_bad_source_is_refused_briefly_and_with_no_connection(value, says, mon
     with pytest.raises(ImageError, match=says) as error:
         read(value)
     assert len(str(error.value)) < 250
+
+
+def test_a_callers_path_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "~scan.png").write_bytes(DATA)
+    assert read(Path("~scan.png")) == read(Path("~/~scan.png")) == DATA
 
 
 def test_a_file_is_read_only_inside_the_allowed_folder(tmp_path):
@@ -178,7 +186,7 @@ def test_only_a_named_host_is_asked_even_after_a_redirect(host):
         f"http://{named.name}/to?http://{other.name}/a.png",
         f"http://{named.name}/to?//{other.name}/a.png",
     ):
-        with pytest.raises(ImageError, match=r"not an allowed host.*--allowed-media-domains"):
+        with pytest.raises(ImageError, match=rf"{other.name}', which is not an allowed.*-media"):
             get(url)
     with pytest.raises(ImageError, match="not a valid URL"):
         get(f"http://{named.name}/to?file:///a.png")

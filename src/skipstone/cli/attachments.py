@@ -21,7 +21,7 @@ def read_images(paths: Sequence[Path]) -> list[bytes]:
     files = []
     for path in paths:
         try:
-            files.append(read_file(path.expanduser()))
+            files.append(read_file(path))
             decode(files[-1])
         except ImageError as error:
             raise error.named(str(path)) from None

@@ -5,7 +5,7 @@ from PIL import Image
 
 from skipstone.images import exif
 from skipstone.images.formats import open_image, reading
-from skipstone.images.limits import check_pixels
+from skipstone.images.limits import ImageError, check_pixels
 
 # By EXIF orientation. Those from 5 on swap the width and the height.
 _TURNS = {
@@ -29,7 +29,7 @@ def decode(file: bytes | Image.Image) -> Image.Image:
     image, orientation = _open(file)
     size = _turned(image, orientation)
     with reading(image.format):
-        image.load()
+        _load(image)
         image = _as_rgb(image)
         if orientation in _TURNS:
             image = image.transpose(_TURNS[orientation])
@@ -43,6 +43,19 @@ def _open(file: bytes | Image.Image) -> tuple[Image.Image, int]:
         return open_image(file)
     check_pixels(*file.size)
     return file, exif.orientation(file.info.get("exif") or b"")
+
+
+def _load(image: Image.Image) -> None:
+    closed = getattr(image, "fp", True) is None  # Which does not matter once it is loaded.
+    try:
+        image.load()
+    except Exception:
+        if not closed:
+            raise
+        raise ImageError(
+            "is a Pillow image whose file has been closed. Call its `load()` first, or give the "
+            "file's `Path`."
+        ) from None
 
 
 def _turned(image: Image.Image, orientation: int) -> tuple[int, int]:

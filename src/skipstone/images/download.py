@@ -45,8 +45,9 @@ def _checked(url: httpx.URL, allowed: Sequence[str], verb: str) -> httpx.URL:
     spellings = {host, host.replace(url.host, url.raw_host.decode("ascii"))}
     spellings |= {f"{name}:{port}" for name in spellings}
     if spellings.isdisjoint(name.lower() for name in allowed):
+        named = host[:100] if url.port is None else f"{host[:100]}:{port}"
         raise ImageError(
-            f"{verb} a URL on {host[:100]!a}, which is not an allowed host for images. Send a "
+            f"{verb} a URL on {named!a}, which is not an allowed host for images. Send a "
             "`data:` URL, or name the host in --allowed-media-domains (`allowed_media_domains`)."
         )
     return url

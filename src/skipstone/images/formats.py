@@ -33,6 +33,8 @@ from skipstone.images.limits import (
 
 _MAX_JPEG_SCANS = 256  # Encoders write about ten, and each is a pass over the whole image.
 _MAX_PNG_CHUNKS = 2**18
+# Texts and the colour profile, which are not used. Pillow refuses a file in which one is large.
+_PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 _END_OF_JPEG = b"\xff\xd9"
 _ONE_COLOUR_SCAN = b"\xff\xda\x00\x0c\x03"  # Opens the 14-byte header of a scan of three channels.
 
@@ -109,6 +111,7 @@ def _open_jpeg(data: bytes) -> Image.Image:
 def _open_png(data: bytes) -> Image.Image:
     """Pillow allocates an animation's frame on opening, and finds late EXIF only by decoding."""
     at, found = 8, b""
+    view, kept, kept_from = memoryview(data), [], 0
     for _ in range(_MAX_PNG_CHUNKS):
         if at + 8 > len(data):
             break
@@ -119,11 +122,16 @@ def _open_png(data: bytes) -> Image.Image:
             found = data[at + 8 : at + 8 + length]
         elif kind == b"IDAT" and at + 8 + length > len(data):
             raise ValueError("its end is missing")
+        elif kind in _PNG_METADATA:
+            kept.append(view[kept_from:at])
+            kept_from = at + 12 + length
         elif kind == b"IEND":
             break
         at += 12 + length
     else:
         raise ValueError(f"over {_MAX_PNG_CHUNKS:,} chunks")
+    if kept:
+        data = b"".join([*kept, view[kept_from:]])
     image = PngImagePlugin.PngImageFile(BytesIO(data))
     image.info["exif"] = found
     return image

@@ -45,7 +45,7 @@ def read_source(value: object, options: LoadOptions, deadline: float) -> "bytes 
     if _is_pillow_image(value):
         return value
     if isinstance(value, Path):
-        return read_file(value.expanduser())
+        return read_file(value)
     if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
     elif isinstance(value, str):
@@ -145,7 +145,8 @@ def read_file(path: Path, folder: Path | None = None) -> bytes:
             return descriptor
 
         try:
-            descriptor = opened(folder or path, None)
+            # Unlike `Path`'s, this leaves a name such as "~scan.png" as it is.
+            descriptor = opened(folder or os.path.expanduser(path), None)  # noqa: PTH111
             for name in path.parts if folder else ():
                 descriptor = opened(name, descriptor)
             if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
