@@ -13,9 +13,9 @@ from typing import Any, Self, TypeAlias, overload
 from skipstone.adapted import AdapterCache, load_adapter
 from skipstone.backends.protocol import Floats
 from skipstone.checkpoint.hub import fetch_adapter
+from skipstone.engine.checks import check_token_ids
 from skipstone.engine.events import ProbeRows
 from skipstone.engine.host.stream import Stream, bind_callback_loop
-from skipstone.engine.params import check_token_ids
 from skipstone.errors import ConfigError, EngineError, RequestError
 from skipstone.export.states import choose_layers, concat_states, with_probe
 from skipstone.frontend.generation import Generation

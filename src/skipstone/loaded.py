@@ -13,13 +13,14 @@ from skipstone.chat.opening import opening_messages
 from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.engine.core import Engine
+from skipstone.engine.defaults import GenerationDefaults
 from skipstone.engine.drafting import Drafter
 from skipstone.engine.events import EngineStats, ProbeRows
 from skipstone.engine.host.cores import SharedCores
 from skipstone.engine.host.handle import EngineHandle, Listener
 from skipstone.engine.host.stream import Stream, StreamDispatcher
 from skipstone.engine.host.thread import EngineThread
-from skipstone.engine.params import GenerationDefaults, check_request
+from skipstone.engine.params import check_request
 from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.errors import ConfigError, ModelError, RequestError
 from skipstone.images.processor import ImageProcessor

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import cache
 
 from skipstone.engine.core import Engine
+from skipstone.engine.defaults import GenerationDefaults
 from skipstone.engine.events import Failure, ProbeRows
 from skipstone.engine.host.stream import fold
-from skipstone.engine.params import GenerationDefaults, check_request
+from skipstone.engine.params import check_request
 from skipstone.engine.scheduler import SchedulerLimits
 from skipstone.grammar.compiler import GrammarCompiler
 from skipstone.types import Request, SamplingParams, StepContext

@@ -3,7 +3,8 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from skipstone.engine.params import GenerationDefaults, check_request
+from skipstone.engine.defaults import GenerationDefaults
+from skipstone.engine.params import check_request
 from skipstone.errors import ModelError, RequestError
 from skipstone.types import Constraint, Request, SamplingParams, Steps
 from tests.engine.driver import BYTES

@@ -17,7 +17,8 @@ from skipstone.cache.store import Span
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.engine.params import GenerationDefaults, check_token_ids
+from skipstone.engine.checks import check_token_ids
+from skipstone.engine.defaults import GenerationDefaults
 from skipstone.errors import RequestError
 from skipstone.models.architectures import build_graph
 from skipstone.progress import terminal_progress

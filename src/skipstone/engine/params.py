@@ -1,16 +1,25 @@
 """Validates a request and fills in its defaults, so that the step loop can trust it."""
 
-import logging
-import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
-from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any
 
+from skipstone.engine.checks import (
+    MAX_STOP_CHARS,
+    MAX_STOPS,
+    RANGES,
+    check_collection,
+    check_integer,
+    check_number,
+    check_strings,
+    check_token_ids,
+    invalid,
+)
+from skipstone.engine.defaults import GenerationDefaults
 from skipstone.engine.masks import encode_bad_words
-from skipstone.errors import ModelError, RequestError
+from skipstone.errors import RequestError
 from skipstone.text.tokenizer import PromptTooLongError, Tokenizer
 from skipstone.types import (
     Constraint,
@@ -24,68 +33,12 @@ from skipstone.types import (
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
-MAX_STOPS = 64
-MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
 MAX_BAD_WORDS = 256
 MAX_BAD_WORD_CHARS = 128
 
-# Within these, no step of sampling can overflow a float32.
-_RANGES = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "logit_bias": (-100, 100),
-    "length_penalty": (-10, 10),
-}
 # A temperature or a top-p below this means greedy; dividing by it would only lose the logits.
 _GREEDY_BELOW = 1e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerationDefaults:
-    """What a request gets for the fields that it leaves as None, and the model's end tokens."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    stop: tuple[str, ...] = ()  # For a request that has no stop strings of its own.
-    eos_token_ids: frozenset[int] = frozenset()
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], tokenizer_eos: int | None = None) -> Self:
-        """Read a checkpoint's generation_config.json."""
-        eos = config.get("eos_token_id")
-        ends = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
-        try:
-            fields: dict[str, Any] = {
-                name: _number(name, config[name])
-                for name in ("temperature", "top_p", "min_p", "repetition_penalty")
-                if config.get(name) is not None
-            }
-            if config.get("top_k") is not None:
-                fields["top_k"] = _integer("top_k", config["top_k"], -1)
-            ids = frozenset(_integer("eos_token_id", id_) for id_ in ends if id_ is not None)
-        except RequestError as error:
-            raise ModelError(
-                f"The model's generation settings are invalid: {error} "
-                "Correct them in generation_config.json or Ollama's Modelfile, or download the "
-                "model again."
-            ) from None
-        if config.get("do_sample") is False:
-            fields["temperature"] = 0.0
-        return cls(**fields, stop=_usable_stops(config.get("stop_strings")), eos_token_ids=ids)
-
-    def with_stop_tokens(self, special_tokens: Mapping[int, str]) -> Self:
-        """A stop string that is a special token ends the reply as one, since it adds no text."""
-        ends = {id_: text for id_, text in special_tokens.items() if text in self.stop}
-        stop = tuple(text for text in self.stop if text not in ends.values())
-        return replace(self, stop=stop, eos_token_ids=self.eos_token_ids.union(ends))
 
 
 def check_request(
@@ -100,8 +53,8 @@ def check_request(
     """A copy with plain, valid values and no default left open; or a RequestError."""
     params = request.params
     if not isinstance(params, SamplingParams):
-        raise _invalid("params", "a SamplingParams", params)
-    lengths = _check_lengths(params, len(_collection("prompt", request.prompt)), max_model_len)
+        raise invalid("params", "a SamplingParams", params)
+    lengths = _check_lengths(params, len(check_collection("prompt", request.prompt)), max_model_len)
     sampling = _check_sampling(params, defaults, vocab_size)
     search = _check_search(params, sampling, lengths["max_tokens"])
     output = _check_output(params, vocab_size) | _check_guidance(request)
@@ -114,7 +67,7 @@ def check_request(
     _check_a_token_is_left(params, banned, ends, vocab_size)
     salt = request.cache_salt
     if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
-        raise _invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)
+        raise invalid("cache_salt", f"a string of at most {MAX_SALT_CHARS} characters", salt)
     if tokenizer.vocab_size > vocab_size:
         _check_embedded(request, tokenizer, vocab_size)
     prompt = check_token_ids("prompt", request.prompt, vocab_size)
@@ -127,22 +80,12 @@ def check_request(
         heal=request.heal and not ends_in_image,
         params=params,
         banned=banned,
-        priority=_integer("priority", request.priority),
+        priority=check_integer("priority", request.priority),
     )
 
 
 def all_stop_token_ids(params: SamplingParams, eos_token_ids: frozenset[int]) -> frozenset[int]:
     return frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
-
-
-def _usable_stops(listed: object) -> tuple[str, ...]:
-    """Those of a model's `stop_strings` that a request could have. It still runs without others."""
-    stops = listed if isinstance(listed, list) else [listed] * bool(listed)
-    usable = [stop for stop in stops if isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARS]
-    if left_out := len(stops) - len(usable := usable[:MAX_STOPS]):
-        message = "Ignoring %d of the model's stop_strings. Up to %d apply, of 1 to %d characters."
-        logging.getLogger("skipstone").warning(message, left_out, MAX_STOPS, MAX_STOP_CHARS)
-    return tuple(usable)
 
 
 def _check_embedded(request: Request, tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -164,12 +107,12 @@ def _check_images(
     images: Sequence[PromptImage], prompt: Sequence[int], image_token_id: int | None
 ) -> tuple[PromptImage, ...]:
     end = 0
-    for image in _collection("images", images):
+    for image in check_collection("images", images):
         if not (isinstance(image, PromptImage) and isinstance(image.tile, ImageTile)):
-            raise _invalid("images", "a list of PromptImage", image)
+            raise invalid("images", "a list of PromptImage", image)
         if image_token_id is None:
             raise RequestError("The model reads no images. Send it text alone.", "images")
-        start, tile = _integer("images", image.start, 0), image.tile
+        start, tile = check_integer("images", image.start, 0), image.tile
         if (
             min(tile.width, *tile.grid) < 1
             or not 0 < len(tile.pixels) == 3 * tile.width * tile.height
@@ -190,10 +133,12 @@ def _check_images(
 def _check_lengths(params: SamplingParams, prompt_len: int, max_model_len: int) -> dict[str, Any]:
     if not prompt_len:
         raise RequestError("The prompt has no tokens. Send at least one.", "prompt")
-    min_tokens = _integer("min_tokens", params.min_tokens, 0)
-    max_tokens = None if params.max_tokens is None else _integer("max_tokens", params.max_tokens, 0)
+    min_tokens = check_integer("min_tokens", params.min_tokens, 0)
+    max_tokens = (
+        None if params.max_tokens is None else check_integer("max_tokens", params.max_tokens, 0)
+    )
     if max_tokens is not None and min_tokens > max_tokens:
-        raise _invalid("min_tokens", "at most `max_tokens`", min_tokens)
+        raise invalid("min_tokens", "at most `max_tokens`", min_tokens)
     room = max_model_len - prompt_len
     if room < (0 if max_tokens == 0 else 1):
         raise PromptTooLongError.of(prompt_len, max_model_len)
@@ -209,23 +154,23 @@ def _check_sampling(
         return getattr(defaults, name, None) if value is None else value
 
     fields: dict[str, Any] = {
-        name: _number(name, given(name)) for name in _RANGES if name != "logit_bias"
+        name: check_number(name, given(name)) for name in RANGES if name != "logit_bias"
     }
     if min(fields["temperature"], fields["top_p"]) < _GREEDY_BELOW:
         fields.update(temperature=0.0, top_p=1.0)
-    top_k = _integer("top_k", given("top_k"), -1)
-    seed = secrets.randbits(64) if params.seed is None else _integer("seed", params.seed)
+    top_k = check_integer("top_k", given("top_k"), -1)
+    seed = secrets.randbits(64) if params.seed is None else check_integer("seed", params.seed)
     if not isinstance(params.logit_bias, Mapping):
-        raise _invalid("logit_bias", "a mapping from token ids to numbers", params.logit_bias)
+        raise invalid("logit_bias", "a mapping from token ids to numbers", params.logit_bias)
     biased = check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
-    biases = [_number("logit_bias", bias) for bias in params.logit_bias.values()]
+    biases = [check_number("logit_bias", bias) for bias in params.logit_bias.values()]
     allowed = params.allowed_token_ids
     if allowed is not None:
         allowed = check_token_ids("allowed_token_ids", allowed, vocab_size)
         if not allowed:
-            raise _invalid("allowed_token_ids", "at least one token id, or left out", [])
+            raise invalid("allowed_token_ids", "at least one token id, or left out", [])
     return fields | {
-        "n": _integer("n", params.n, 1, MAX_CHOICES),
+        "n": check_integer("n", params.n, 1, MAX_CHOICES),
         "top_k": top_k if 0 < top_k < vocab_size else 0,
         "seed": seed % 2**64,
         "logit_bias": dict(zip(biased, biases, strict=True)),
@@ -239,15 +184,17 @@ def _check_search(
     """`best_of` and `beam_width` stay set only where they leave something to choose."""
     n, stopping = sampling["n"], params.early_stopping
     if not (isinstance(stopping, bool) or (isinstance(stopping, str) and stopping == "never")):
-        raise _invalid("early_stopping", 'true, false or "never"', stopping)
-    best_of = n if params.best_of is None else _integer("best_of", params.best_of, n, MAX_CHOICES)
+        raise invalid("early_stopping", 'true, false or "never"', stopping)
+    best_of = (
+        n if params.best_of is None else check_integer("best_of", params.best_of, n, MAX_CHOICES)
+    )
     if params.beam_width is None:
         return {"best_of": best_of if best_of > n and max_tokens else None}
-    width = _integer("beam_width", params.beam_width, n, MAX_CHOICES)
+    width = check_integer("beam_width", params.beam_width, n, MAX_CHOICES)
     if best_of > n:
         raise RequestError("Ask for `best_of` or for a beam search, not both.", "best_of")
     if params.temperature and sampling["temperature"]:
-        raise _invalid("temperature", "0 or left out in a beam search", params.temperature)
+        raise invalid("temperature", "0 or left out in a beam search", params.temperature)
     return {
         "beam_width": width if max_tokens else None,
         "early_stopping": stopping,
@@ -285,21 +232,23 @@ def _check_a_token_is_left(
 
 def _check_output(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
     stops = [params.stop] if isinstance(params.stop, str) else params.stop
-    stop_ids = _collection("stop_token_ids", params.stop_token_ids)
-    stop_ids = {_integer("stop_token_ids", id_) for id_ in stop_ids}
+    stop_ids = check_collection("stop_token_ids", params.stop_token_ids)
+    stop_ids = {check_integer("stop_token_ids", id_) for id_ in stop_ids}
     fields: dict[str, Any] = {
-        "stop": _strings("stop", stops, MAX_STOPS, MAX_STOP_CHARS),
-        "bad_words": _strings("bad_words", params.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_CHARS),
+        "stop": check_strings("stop", stops, MAX_STOPS, MAX_STOP_CHARS),
+        "bad_words": check_strings(
+            "bad_words", params.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_CHARS
+        ),
         # Clients send one list whatever the model, so an id that cannot occur is no error.
         "stop_token_ids": tuple(sorted(id_ for id_ in stop_ids if 0 <= id_ < vocab_size)),
     }
     for name in ("logprobs", "prompt_logprobs", "trace"):
         if (count := getattr(params, name)) is not None:
-            fields[name] = min(_integer(name, count, 0, MAX_LOGPROBS), vocab_size)
+            fields[name] = min(check_integer(name, count, 0, MAX_LOGPROBS), vocab_size)
     for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "fast_forward"):
         fields[name] = getattr(params, name)
         if not isinstance(fields[name], bool):
-            raise _invalid(name, "true or false", fields[name])
+            raise invalid(name, "true or false", fields[name])
     return fields
 
 
@@ -308,18 +257,18 @@ def _check_guidance(request: Request) -> dict[str, Any]:
     params, thinking = request.params, request.markers and request.markers.thinking
     constraint, steps = params.constraint, params.steps
     if constraint is not None and not isinstance(constraint, Constraint):
-        raise _invalid("constraint", "a Constraint, such as Constraint(json=schema)", constraint)
+        raise invalid("constraint", "a Constraint, such as Constraint(json=schema)", constraint)
     if steps is not None:
         if not (isinstance(steps, Steps) and callable(steps.callback)):
-            raise _invalid("steps", "a Steps with a function to call", steps)
+            raise invalid("steps", "a Steps with a function to call", steps)
         triggers = [steps.triggers] if isinstance(steps.triggers, str) else steps.triggers
         steps = replace(
             steps,
-            every=None if steps.every is None else _integer("every", steps.every, 1),
-            triggers=_strings("triggers", triggers, MAX_STOPS, MAX_STOP_CHARS),
+            every=None if steps.every is None else check_integer("every", steps.every, 1),
+            triggers=check_strings("triggers", triggers, MAX_STOPS, MAX_STOP_CHARS),
         )
         if any("\ud800" <= char <= "\udfff" for trigger in steps.triggers for char in trigger):
-            raise _invalid("triggers", "valid Unicode text", steps.triggers)
+            raise invalid("triggers", "valid Unicode text", steps.triggers)
         if not (steps.every or steps.triggers):
             raise RequestError("The callback would never run. Set `every` or `triggers`.", "steps")
     guides = {
@@ -332,58 +281,3 @@ def _check_guidance(request: Request) -> dict[str, Any]:
         if guide is not None and params.beam_width is not None:
             raise RequestError(f"A beam search cannot use `{name}`. Use `best_of` instead.", name)
     return {"constraint": constraint, "steps": steps}
-
-
-def _invalid(name: str, expected: str, value: object) -> RequestError:
-    # Python refuses to print an integer of thousands of digits.
-    huge = isinstance(value, int) and value.bit_length() > 128
-    shown = "a huge number" if huge else reprlib.repr(value)
-    return RequestError(f"`{name}` must be {expected}, not {shown}.", name)
-
-
-def _integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int:
-    # `isinstance` on an abstract class is slow, so the usual types go first, here and below.
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
-        raise _invalid(name, "an integer", value)
-    number = int(value)
-    if (low is not None and number < low) or (high is not None and number > high):
-        raise _invalid(name, f"at least {low}" if high is None else f"from {low} to {high}", number)
-    return number
-
-
-def _number(name: str, value: Any) -> float:
-    low, high = _RANGES[name]
-    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-    if not (is_number and low <= value <= high):  # NaN fails the comparison.
-        raise _invalid(name, f"a number from {low} to {high}", value)
-    return float(value)
-
-
-def _collection(name: str, value: object) -> Collection[Any]:
-    if isinstance(value, (list, tuple)):
-        return value
-    scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
-    unordered = isinstance(value, Set) and name == "prompt"
-    if scalar or unordered or not isinstance(value, Collection):
-        raise _invalid(name, "a list", value)
-    return value
-
-
-def _strings(name: str, value: object, max_count: int, max_chars: int) -> tuple[str, ...]:
-    strings = _collection(name, value)
-    if len(strings) > max_count:
-        raise _invalid(name, f"at most {max_count} strings", len(strings))
-    for string in strings:
-        if not (isinstance(string, str) and 0 < len(string) <= max_chars):
-            raise _invalid(name, f"strings of 1 to {max_chars} characters", string)
-    return tuple(strings)
-
-
-def check_token_ids(name: str, value: object, vocab_size: int) -> tuple[int, ...]:
-    ids = tuple(
-        id_ if type(id_) is int else _integer(name, id_) for id_ in _collection(name, value)
-    )
-    for id_ in (min(ids), max(ids)) if ids else ():
-        if not 0 <= id_ < vocab_size:
-            raise _invalid(name, f"made of token ids from 0 to {vocab_size - 1}", id_)
-    return ids

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from skipstone.engine.params import check_token_ids
+from skipstone.engine.checks import check_token_ids
 from skipstone.errors import RequestError
 from skipstone.images.placement import PlacedImage, place_images, with_image_texts
 from skipstone.images.sources import ImageSource

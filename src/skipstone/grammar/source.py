@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from skipstone.engine.params import MAX_STOP_CHARS
+from skipstone.engine.checks import MAX_STOP_CHARS
 from skipstone.grammar.lengths import LARK_LITERAL, check_lark, check_regex, check_schema
 from skipstone.grammar.schema import MAX_BYTES, constraint_error, plain_schema, too_large
 from skipstone.types import Constraint

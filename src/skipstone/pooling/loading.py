@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import skipstone._core as _core
 from skipstone.backends.cpu.runtime import open_runtime
 from skipstone.backends.forecast import fetch_model
 from skipstone.backends.pooling import check_pooling
@@ -27,9 +26,8 @@ def load_pooler(
     options: LoadOptions | None = None,
     *,
     progress: Progress | None = None,
-    runtime: _core.Runtime | None = None,
 ) -> Pooler:
-    """Options that only concern generating have no effect. `runtime` replaces `threads`."""
+    """Options that only concern generating have no effect."""
     if not isinstance(model, str | Path):
         raise ConfigError(f"`model` must be a name or a path, not {model!r}.")
     options = options or LoadOptions()
@@ -52,7 +50,7 @@ def load_pooler(
     stated = texts.tokenizer.config.get("model_max_length")
     length = pipeline.max_length or (stated if type(stated) is int and stated > 0 else None)
 
-    runtime = runtime or open_runtime(options.threads)
+    runtime = open_runtime(options.threads)
     kind = DecoderNetwork if is_decoder(config) else EncoderNetwork
     report = progress or (lambda *_: None)
     network = kind(runtime, checkpoint, pipeline, texts.tokenizer, options, length, report)

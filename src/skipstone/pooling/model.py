@@ -10,7 +10,7 @@ import numpy as np
 import skipstone._core as _core
 from skipstone.backends.protocol import Floats
 from skipstone.checkpoint.sentence.pipeline import Pipeline
-from skipstone.engine.params import check_token_ids
+from skipstone.engine.checks import check_token_ids
 from skipstone.errors import ModelError, RequestError
 from skipstone.pooling.base import Pause, Pooler, PoolingInfo, PoolingJob, TokenizedText
 from skipstone.pooling.requests import EmbedRequest, ScoreRequest, Text, Truncation

@@ -8,7 +8,7 @@ from skipstone.chat.prompt import PromptBuilder
 from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
-from skipstone.engine.params import GenerationDefaults
+from skipstone.engine.defaults import GenerationDefaults
 from skipstone.graph.plan import make_plan
 from skipstone.models.architectures import build_graph
 from skipstone.text.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypedDict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from skipstone.engine.params import check_token_ids
+from skipstone.engine.checks import check_token_ids
 from skipstone.errors import RequestError
 from skipstone.loaded import LoadedModel
 from skipstone.protocols.body import Body, ModelName, doc
