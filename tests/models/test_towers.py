@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from skipstone import _core
+from skipstone.backends.cpu.encoder.tower import load_tower, tower_bytes
 from skipstone.backends.cpu.quantizer import quantize_model
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.cpu.tower import load_tower, tower_bytes
 from skipstone.checkpoint.hub import resolve_model
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.errors import ModelError

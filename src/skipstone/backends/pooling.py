@@ -46,7 +46,7 @@ def check_pooling(checkpoint: Checkpoint, task: Task, options: LoadOptions) -> "
 def estimate_pooling(checkpoint: Checkpoint, task: Task, options: LoadOptions) -> MemoryEstimate:
     """Leaves out the pooling head, which is small."""
     from skipstone.backends import cpu
-    from skipstone.backends.cpu.encoder import encoder_bytes
+    from skipstone.backends.cpu.encoder.loading import encoder_bytes
     from skipstone.models.encoders.architectures import build_text_encoder
 
     pipeline = check_pooling(checkpoint, task, options)

@@ -6,8 +6,8 @@ from typing import Any
 
 from skipstone.chat.cursor import MalformedError, parse_json
 from skipstone.chat.history import Message, join_texts
-from skipstone.chat.image_parts import listed_images
-from skipstone.chat.image_tags import ImageTags
+from skipstone.chat.images.parts import listed_images
+from skipstone.chat.images.tags import ImageTags
 from skipstone.chat.losses import Losses, quoted
 from skipstone.chat.parts import as_text, first_of, flatten, read_content
 from skipstone.chat.tools import check_json

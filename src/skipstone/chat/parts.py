@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from skipstone.chat.image_parts import MovedPart, image_source
-from skipstone.chat.image_tags import ImageTags
+from skipstone.chat.images.parts import MovedPart, image_source
+from skipstone.chat.images.tags import ImageTags
 from skipstone.chat.losses import Losses, quoted
 from skipstone.chat.tools import check_json
 from skipstone.images.sources import is_image_object

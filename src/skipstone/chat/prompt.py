@@ -11,8 +11,13 @@ from skipstone.chat.effort import with_known_effort
 from skipstone.chat.ends import TurnEnds, turn_ends
 from skipstone.chat.formats import THINK, ReasoningFormat
 from skipstone.chat.history import Message
-from skipstone.chat.image_tags import ImageTags
-from skipstone.chat.images import Convert, ImageRules, render_with_images, without_oldest_images
+from skipstone.chat.images.render import (
+    Convert,
+    ImageRules,
+    render_with_images,
+    without_oldest_images,
+)
+from skipstone.chat.images.tags import ImageTags
 from skipstone.chat.losses import Losses
 from skipstone.chat.markers import check_budget, reply_markers
 from skipstone.chat.messages import normalize_messages

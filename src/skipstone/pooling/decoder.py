@@ -8,8 +8,8 @@ import numpy as np
 
 import skipstone._core as _core
 from skipstone.backends import cpu
-from skipstone.backends.cpu.encoder import float_encoder
-from skipstone.backends.encoder import EncoderBatch
+from skipstone.backends.cpu.encoder.batch import EncoderBatch
+from skipstone.backends.cpu.encoder.loading import float_encoder
 from skipstone.backends.pooling import decoder_options
 from skipstone.backends.protocol import Floats
 from skipstone.cache.store import Span, StateId

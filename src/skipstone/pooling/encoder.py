@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import skipstone._core as _core
-from skipstone.backends.cpu.encoder import load_encoder
+from skipstone.backends.cpu.encoder.loading import load_encoder
+from skipstone.backends.cpu.encoder.text_batches import text_batch, text_samples
 from skipstone.backends.protocol import Floats
-from skipstone.backends.text_batches import text_batch, text_samples
 from skipstone.checkpoint.config import Config
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.sentence.pipeline import Pipeline

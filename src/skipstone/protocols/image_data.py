@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from skipstone.chat.image_parts import image_chars
+from skipstone.chat.images.parts import image_chars
 from skipstone.chat.parts import RESULT_TYPES, first_of
 
 # The fields of any protocol's body that may hold an image.

@@ -3,9 +3,9 @@
 import random
 from functools import partial
 
-from skipstone.backends.cpu.encoder import load_encoder
+from skipstone.backends.cpu.encoder.loading import load_encoder
+from skipstone.backends.cpu.encoder.text_batches import text_batch, text_samples
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.text_batches import text_batch, text_samples
 from skipstone.checkpoint.files import read_config
 from skipstone.checkpoint.reader import source_for
 from skipstone.models.encoders.architectures import build_text_encoder

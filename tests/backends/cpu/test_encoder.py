@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from skipstone import _core
-from skipstone.backends.cpu.encoder import encoder_bytes, float_encoder, load_encoder
+from skipstone.backends.cpu.encoder.batch import EncoderBatch
+from skipstone.backends.cpu.encoder.loading import encoder_bytes, float_encoder, load_encoder
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.encoder import EncoderBatch
 from skipstone.checkpoint.files import read_config
 from skipstone.checkpoint.safetensors import SafetensorsSource
 from skipstone.errors import ConfigError, ModelError

@@ -12,9 +12,9 @@ from skipstone.backends.cpu import memory
 from skipstone.backends.cpu.backend import CpuBackend as CpuBackend
 from skipstone.backends.cpu.calibrate import load_weights
 from skipstone.backends.cpu.drafter import drafter_page_bytes
+from skipstone.backends.cpu.encoder.tower import load_tower, tower_bytes
 from skipstone.backends.cpu.model import CpuModel
 from skipstone.backends.cpu.runtime import open_runtime
-from skipstone.backends.cpu.tower import load_tower, tower_bytes
 from skipstone.backends.draft_plan import DrafterPlan, has_mtp_head, plan_drafter
 from skipstone.backends.memory import (
     WORKING_BYTES,

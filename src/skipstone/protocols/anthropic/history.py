@@ -6,7 +6,7 @@ A block that is not understood here passes as a content part, for the frontend t
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from skipstone.chat.image_parts import with_places
+from skipstone.chat.images.parts import with_places
 from skipstone.errors import RequestError
 from skipstone.protocols.anthropic.signatures import omitted_thinking
 from skipstone.protocols.anthropic.volatile import clean_system_text, clean_user_text

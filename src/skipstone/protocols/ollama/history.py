@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
-from skipstone.chat.image_parts import listed_images
+from skipstone.chat.images.parts import listed_images
 from skipstone.errors import RequestError
 from skipstone.protocols.wire import Json
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from skipstone.chat.history import join_texts
-from skipstone.chat.image_parts import with_places
+from skipstone.chat.images.parts import with_places
 from skipstone.chat.tools import CUSTOM_INPUT
 from skipstone.errors import RequestError
 from skipstone.protocols.openai.responses import encrypted_content

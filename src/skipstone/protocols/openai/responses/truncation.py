@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import msgspec
 
-from skipstone.chat.image_parts import image_chars
+from skipstone.chat.images.parts import image_chars
 from skipstone.images.processor import ImageProcessor
 from skipstone.protocols.wire import Json
 

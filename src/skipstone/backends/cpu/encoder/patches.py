@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skipstone.backends.encoder import EncoderBatch
+from skipstone.backends.cpu.encoder.batch import EncoderBatch
 from skipstone.backends.protocol import Floats
 from skipstone.checkpoint.tower import TowerFiles
 from skipstone.models.vision.blocks import PATCH_IDS, PIXELS, POSITION_EMBEDDINGS, POSITIONS, Tower

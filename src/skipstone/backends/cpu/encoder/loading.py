@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
-from skipstone.backends.cpu.encoder_program import CpuEncoder as CpuEncoder
-from skipstone.backends.encoder import EncoderBatch
+from skipstone.backends.cpu.encoder.batch import EncoderBatch
+from skipstone.backends.cpu.encoder.program import CpuEncoder
 from skipstone.checkpoint.source import TensorSource
 from skipstone.graph.encoder.ops import EncoderOp, LookupOp
 from skipstone.graph.encoder.plan import EncoderPlan, make_encoder_plan

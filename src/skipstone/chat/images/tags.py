@@ -14,7 +14,7 @@ _OMITTED = "[image omitted]"
 
 
 class ImageTags:
-    """One request's. A tag is a secret, so no text can spell one."""
+    """The tags of one request's images. They are random, so no client's text can spell one."""
 
     def __init__(self) -> None:
         self.sources: list[ImageSource] = []

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from skipstone.backends.encoder import EncoderBatch
+from skipstone.backends.cpu.encoder.batch import EncoderBatch
 from skipstone.graph.encoder.values import TextEncoder
 from skipstone.text.tokenizer import Tokenizer
 

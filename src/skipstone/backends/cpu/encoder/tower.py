@@ -2,23 +2,25 @@
 
 import hashlib
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 import skipstone._core as _core
-from skipstone.backends.cpu.encoder import CpuEncoder, encoder_bytes, load_encoder
-from skipstone.backends.patches import Patcher
 from skipstone.backends.protocol import TileEncoding
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.checkpoint.tower_reader import find_tower, open_tower
-from skipstone.models.vision.blocks import Tower
-from skipstone.models.vision.towers import build_tower
 from skipstone.types import ImageTile, Progress
+
+# Every start imports this module, so what only a tower needs is imported once one is found.
+if TYPE_CHECKING:
+    from skipstone.backends.cpu.encoder.patches import Patcher
+    from skipstone.backends.cpu.encoder.program import CpuEncoder
+    from skipstone.models.vision.blocks import Tower
 
 
 class CpuTower:
-    def __init__(self, encoder: CpuEncoder, patcher: Patcher) -> None:
+    def __init__(self, encoder: "CpuEncoder", patcher: "Patcher") -> None:
         self._encoder, self._patcher = encoder, patcher
         self.weight_bytes = encoder.weight_bytes
 
@@ -40,6 +42,10 @@ def load_tower(
     """None if the model has no tower to run. `quantization` is the language model's format."""
     if (files := open_tower(checkpoint.folder)) is None:
         return None
+    from skipstone.backends.cpu.encoder.loading import load_encoder
+    from skipstone.backends.cpu.encoder.patches import Patcher
+    from skipstone.models.vision.towers import build_tower
+
     tower = build_tower(files)
     patcher = Patcher(files, tower)
     encoder = load_encoder(
@@ -61,6 +67,10 @@ def tower_bytes(checkpoint: Checkpoint, quantization: str | None) -> int:
     """What `load_tower` will take, or 0. Raises if the tower cannot run, and reads no weights."""
     if (files := find_tower(checkpoint.folder)) is None:
         return 0
+    from skipstone.backends.cpu.encoder.loading import encoder_bytes
+    from skipstone.backends.cpu.encoder.patches import Patcher
+    from skipstone.models.vision.towers import build_tower
+
     tower = build_tower(files)
     files.require_all(tower.tensors())
     Patcher(files, tower)  # It checks the settings that it reads.
@@ -68,7 +78,7 @@ def tower_bytes(checkpoint: Checkpoint, quantization: str | None) -> int:
     return encoder_bytes(files.tensors, tower.output, kind, keep_float=_keep_float(tower))
 
 
-def _keep_float(tower: Tower) -> list[str]:
+def _keep_float(tower: "Tower") -> list[str]:
     """Rounding pixels again loses faint detail, and their layer is under 1% of the work."""
     return [tower.patch_embedding.name]
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import skipstone._core as _core
+from skipstone.backends.cpu.encoder.batch import EncoderBatch
 from skipstone.backends.cpu.model import compile_linear
-from skipstone.backends.encoder import EncoderBatch
 from skipstone.backends.protocol import Floats
 from skipstone.graph.encoder import ops
 from skipstone.graph.encoder.values import RelativeBias
@@ -23,7 +23,7 @@ from skipstone.quantize.lookup_table import QuantizedTable
 
 
 class SlicedRun:
-    """A batch that runs a slice of time at once, with other work on the same threads between."""
+    """A batch that runs in slices of time, so that its threads can do other work between them."""
 
     def __init__(self, run: _core.EncoderRun) -> None:
         self._run = run
@@ -33,7 +33,10 @@ class SlicedRun:
 
 
 class CpuEncoder:
-    """An `Encoder`. For calibration, `observers` see the inputs of the linear ops they name."""
+    """A packed graph. One thread at a time may call it.
+
+    For calibration, `observers` see the inputs of the linear ops that they name.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class CpuEncoder:
         self._program = self._compile(runtime, layout, arrays, observers or {})
 
     def run(self, batch: EncoderBatch) -> Floats:
+        """The graph's value: a row for each of the batch's, unless they are merged or pooled."""
         assert self._program, "the encoder is closed"
         return self._program.run(batch.lengths, *self._inputs(batch), batch.pool_from or ())
 

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 from skipstone.chat.history import Message
-from skipstone.chat.image_tags import ImageTags
+from skipstone.chat.images.tags import ImageTags
 from skipstone.chat.losses import Losses
 from skipstone.chat.rules import ASSISTANT, LEADING_TO, RESULT, SYSTEM, USER, probe_conversation
 from skipstone.errors import RequestError

@@ -1,0 +1,1 @@
+"""Encoders on the C++ core: text encoders, pooling heads and vision towers."""
