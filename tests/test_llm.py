@@ -49,6 +49,16 @@ def test_importing_the_package_loads_nothing_heavy():
     assert not {"numpy", "tokenizers", "asyncio", "skipstone._core"} & set(modules)
 
 
+def test_a_text_model_loads_nothing_that_only_images_or_encoders_need(tiny_model):
+    code = (
+        "import sys, skipstone, skipstone.server.app;"
+        f"skipstone.LLM({str(tiny_model)!r}, progress=False).close(); print(*sys.modules)"
+    )
+    modules = set(python(code).stdout.split())
+    assert "skipstone.backends.cpu" in modules
+    assert not {"PIL", "skipstone.graph.encoder", "skipstone.models.vision"} & modules
+
+
 def test_every_public_name_resolves():
     assert [getattr(skipstone, name).__name__ for name in skipstone.__all__] == skipstone.__all__
     assert not hasattr(skipstone, "Request")
