@@ -93,6 +93,11 @@ def test_a_callers_path_may_start_with_a_tilde(tmp_path, monkeypatch):
     assert read(Path("~scan.png")) == read(Path("~/~scan.png")) == DATA
 
 
+def test_a_callers_path_with_a_nul_is_refused():
+    with pytest.raises(ImageError, match="NUL"):
+        read(Path("scan\0.png"))
+
+
 def test_a_file_is_read_only_inside_the_allowed_folder(tmp_path):
     folder = tmp_path / "photos"
     (folder / "a b").mkdir(parents=True)

@@ -169,6 +169,8 @@ def test_qwen3_reranker_gets_the_prompt_of_its_model_card(family_model, tmp_path
     assert formatted != llm.score("apple", "pie").tolist()
     with pytest.raises(RequestError, match="no room for text"):
         llm.score("apple", LONG, truncate=len(end))
+    with pytest.raises(RequestError, match=r"index 0 has \d+ tokens without its document"):
+        llm.score(LONG, "pie", truncate=300)
 
 
 def test_a_decoder_with_a_classifier(tmp_path, load):

@@ -136,6 +136,8 @@ def _read_allowed_file(name: str, allowed: str | Path | None) -> bytes:
 
 def read_file(path: Path, folder: Path | None = None) -> bytes:
     """Below a `folder` no link is followed, as one may have been made since the path's check."""
+    if "\0" in str(path):
+        raise ImageError("names a file whose path has a NUL character. Check the path.")
     with ExitStack() as stack:
 
         def opened(name: str | Path, parent: int | None) -> int:

@@ -9,7 +9,7 @@ from skipstone.chat.template import ChatTemplate
 from skipstone.checkpoint.sentence.pipeline import MessageForm, Pipeline
 from skipstone.errors import ModelError, RequestError
 from skipstone.pooling.base import TokenizedText
-from skipstone.pooling.tokenizing import Limit, TextTokenizer
+from skipstone.pooling.tokenizing import Limit, TextError, TextTokenizer
 from skipstone.text.tokenizer import common_prefix_length
 
 # From a prompt or instruction, which may be empty, and a text or a pair, to what is tokenized.
@@ -82,6 +82,13 @@ def tokenize_rendered(
         shared = common_prefix_length(opening, ids)
         if len(ids) > limit.tokens:
             room, body = limit.room_beside(len(closing)), ids[: len(ids) - len(closing)]
+            if others and shared >= room:  # Every document would get the same score.
+                raise TextError(
+                    limit.param,
+                    index,
+                    f"has {shared + len(closing)} tokens without its document, which leaves no "
+                    f"room for that in a length of {limit.tokens}. Shorten the query.",
+                )
             shared = min(shared, room)
             ids = body[:shared] + limit.keep(body[shared:], room - shared) + closing
         results.append(TokenizedText(ids, shared_tokens=shared))

@@ -48,8 +48,8 @@ def _explain(causes: list[BaseException], name: HubName) -> str:
             return _not_found(repo)
         if isinstance(error, errors.OfflineModeIsEnabled):
             return (
-                f"{name} is neither a folder here nor complete in {cache}, and HF_HUB_OFFLINE is "
-                "set. Unset it to download the model."
+                f"{name} is not a folder here, and HF_HUB_OFFLINE is set, so the Hub cannot be "
+                f"asked for it. Unset that to download or update the model in {cache}."
             )
     text = " ".join(map(str, causes))
     codes = {error.errno for error in causes if isinstance(error, OSError)}
