@@ -206,7 +206,7 @@ def load_model(
     processor, no_images_reason = _find_processor(
         folder, tokenizer, options, registry.BACKENDS[choice.backend]
     )
-    if no_images_reason != _NO_TOWER:  # No image could reach the tower, so it is not loaded.
+    if no_images_reason:  # No image could reach the tower, so it is not loaded.
         options = replace(options, language_model_only=True)
     if drafter:
         check_vocabulary(drafter, tokenizer)
@@ -226,15 +226,15 @@ def load_model(
         folder=folder,
         cores=cores,
         image_processor=processor if backend.vision else None,
-        no_images_reason=no_images_reason,
+        no_images_reason=no_images_reason or _NO_TOWER,
         options=options,
     )
 
 
 def _find_processor(
     folder: Path, tokenizer: Tokenizer, options: LoadOptions, backend: "BackendSpec"
-) -> tuple[ImageProcessor | None, str]:
-    """The model's image processor, and what to tell a client if the model then reads no images."""
+) -> tuple[ImageProcessor | None, str | None]:
+    """The model's image processor, if it has one; or what to tell a client of why it is unused."""
     from skipstone.images.processors import check_tokens, load_processor
 
     if options.language_model_only:
@@ -250,7 +250,7 @@ def _find_processor(
     try:
         if processor := load_processor(folder, options.max_image_tokens):
             check_tokens(processor, partial(tokenizer.encode, add_special_tokens=False))
-        return processor, _NO_TOWER
+        return processor, None
     except ModelError as error:  # Its language model still serves.
         logging.getLogger("skipstone").warning("The model will not see images. %s", error)
         return None, "The model's image settings are invalid, as its log says. Send it text alone."

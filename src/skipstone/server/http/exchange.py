@@ -88,12 +88,12 @@ async def hold_any(http: Request, name: str | None, task: ModelTask | None = Non
     """The model of that name, loaded if need be. It stays loaded until the response has ended."""
     exchange = Exchange.of(http.scope)
     models = exchange.state.models
-    pooled = await choose(models, name, task)
-    exchange.log_fields["model"] = pooled.name
-    exchange.cleanup.enter_context(models.hold(pooled))
-    model = pooled.ready or await while_connected(models.load(pooled), http.receive)
+    slot = await choose(models, name, task)
+    exchange.log_fields["model"] = slot.name
+    exchange.cleanup.enter_context(models.hold(slot))
+    model = slot.ready or await while_connected(models.load(slot), http.receive)
     if task and task_of(model) not in able_tasks(task):  # It has only now been downloaded.
-        return await hold_any(http, pooled.name, task)
+        return await hold_any(http, slot.name, task)
     return model
 
 

@@ -4,7 +4,7 @@ from skipstone.load_options import ModelTask
 from skipstone.protocols.errors import ApiError
 from skipstone.protocols.pooling.tasks import CHAT, KINDS, able_tasks, wrong_task
 from skipstone.server.pool.models import ModelPool
-from skipstone.server.pool.pooled import PooledModel
+from skipstone.server.pool.slot import ModelSlot
 
 _EXAMPLES: dict[ModelTask, str] = {
     "generate": "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -14,7 +14,7 @@ _EXAMPLES: dict[ModelTask, str] = {
 _NAMED_MODELS = 10  # In one error.
 
 
-async def choose(pool: ModelPool, name: str | None, wanted: ModelTask | None) -> PooledModel:
+async def choose(pool: ModelPool, name: str | None, wanted: ModelTask | None) -> ModelSlot:
     """With no task `wanted`, any kind of model will do.
 
     A model that has yet to be downloaded passes, so choose again if it loads as the wrong kind.
@@ -24,10 +24,10 @@ async def choose(pool: ModelPool, name: str | None, wanted: ModelTask | None) ->
     defaults = await _defaults(pool, wanted) if not name or pool.answers_any_name else []
     if not name and len(defaults) > 1:
         raise ApiError(400, _name_one_of(defaults), param="model")
-    pooled = await pool.find(name, defaults[0] if defaults else None)
-    kind = None if wanted == "generate" and pooled.generator else await pool.kind(pooled.name)
-    if wanted == "generate" and (pooled.generator or (kind and kind.also_generates)):
-        return pooled.add_generator()
+    slot = await pool.find(name, defaults[0] if defaults else None)
+    kind = None if wanted == "generate" and slot.generator else await pool.kind(slot.name)
+    if wanted == "generate" and (slot.generator or (kind and kind.also_generates)):
+        return slot.add_generator()
     if kind is None and not (name or defaults):  # Nothing says that this download would serve.
         raise ApiError(400, f"Name {KINDS[wanted]} as `model`.", param="model")
     if kind and kind.task not in able_tasks(wanted):
@@ -37,8 +37,8 @@ async def choose(pool: ModelPool, name: str | None, wanted: ModelTask | None) ->
         )
         if able := await _defaults(pool, wanted):
             remedy = _name_one_of(able)
-        raise wrong_task(pooled.name, kind.task, wanted, remedy)
-    return pooled
+        raise wrong_task(slot.name, kind.task, wanted, remedy)
+    return slot
 
 
 def _name_one_of(names: list[str]) -> str:

@@ -21,7 +21,7 @@ from skipstone.protocols.errors import ApiError
 from skipstone.protocols.pooling.tasks import Kind, ServedModel, task_of
 from skipstone.server.pool.catalog import Catalog, ModelPreview
 from skipstone.server.pool.memory import committed_bytes
-from skipstone.server.pool.pooled import PooledModel
+from skipstone.server.pool.slot import ModelSlot
 from skipstone.types import Progress
 
 logger = logging.getLogger(__name__)
@@ -52,9 +52,9 @@ class ModelPool:
         self.created = int(time.time())
         self._catalog = catalog
         self._idle_timeout_s = idle_timeout_s
-        self._models: dict[str, PooledModel] = {}  # By every name that has been found.
+        self._models: dict[str, ModelSlot] = {}  # By every name that has been found.
         # The resident model's LoRA adapters. A request keeps the one that it found until it ends.
-        self.adapters: dict[str, PooledModel] = {}
+        self.adapters: dict[str, ModelSlot] = {}
         self.default = resident.name if resident else catalog.default if catalog else ""
         self.answers_any_name = False
         self.defaults: dict[ModelTask, str] = {}  # What choice.py has chosen for each task.
@@ -69,8 +69,8 @@ class ModelPool:
         self.residents.append(model)
         if self.resident is None and isinstance(model, LoadedModel):
             self.resident = model
-        pooled = PooledModel(model.name, None, model)
-        self._models |= {name: pooled for name in (model.name, *aliases) if name != ANY_NAME}
+        slot = ModelSlot(model.name, None, model)
+        self._models |= {name: slot for name in (model.name, *aliases) if name != ANY_NAME}
         self.answers_any_name |= ANY_NAME in aliases
 
     def add_generator(self, name: str, loader: Callable[[Progress], ServedModel]) -> None:
@@ -79,10 +79,10 @@ class ModelPool:
 
     def was_named(self, name: str) -> bool:
         """Whether the operator chose this model of `listing`, which is otherwise only cached."""
-        catalog, pooled = self._catalog, self._models.get(name)
+        catalog, slot = self._catalog, self._models.get(name)
         if catalog is None or not catalog.whole_cache or name in catalog.allowed:
             return True
-        return pooled is not None and pooled.entry is None
+        return slot is not None and slot.entry is None
 
     @property
     def may_read_images(self) -> bool:
@@ -92,15 +92,15 @@ class ModelPool:
 
     @property
     def loaded(self) -> list[ServedModel]:
-        return [pooled.model for pooled in self._all() if pooled.model]
+        return [slot.model for slot in self._all() if slot.model]
 
     async def listing(self) -> dict[str, ServedModel | None]:
         """The names to offer, with the default first, and the models that are loaded."""
-        resident = [name for name, pooled in self._models.items() if pooled.entry is None]
+        resident = [name for name, slot in self._models.items() if slot.entry is None]
         others = await asyncio.to_thread(self._catalog.names) if self._catalog else []
         ready = {
-            name: pooled.ready or pooled.sides[-1].ready
-            for name, pooled in (self._models | self.adapters).items()
+            name: slot.ready or slot.sides[-1].ready
+            for name, slot in (self._models | self.adapters).items()
         }
         return {name: ready.get(name) for name in (*resident, *self.adapters, *others)}
 
@@ -121,17 +121,17 @@ class ModelPool:
     def add_adapter(self, adapted: LoadedModel, path: str) -> None:
         """It takes the place of any adapter with its name."""
         self.check_adapter_name(adapted.name, may_replace=True)
-        self.adapters[adapted.name] = PooledModel(adapted.name, None, adapted, adapter_path=path)
+        self.adapters[adapted.name] = ModelSlot(adapted.name, None, adapted, adapter_path=path)
 
-    async def find(self, name: str | None, default: str | None = None) -> PooledModel:
+    async def find(self, name: str | None, default: str | None = None) -> ModelSlot:
         """A request that names no model gets `default`, or else the first model."""
         name = name or default or self.default
         if adapter := self.adapters.get(name) or self.adapters.get(name.removesuffix(":latest")):
             return adapter
         name = match_name(name, self._models) or name
-        pooled = self._models.get(name)
-        if pooled and (pooled.model or pooled.loading):
-            return pooled
+        slot = self._models.get(name)
+        if slot and (slot.model or slot.loading):
+            return slot
         entry = await asyncio.to_thread(self._catalog.find, name) if self._catalog else None
         if entry is None and self.answers_any_name:
             return await self.find(default if default != name else None)
@@ -144,56 +144,56 @@ class ModelPool:
                 param="model",
                 code="model_not_found",
             )
-        pooled = self._models[name] = self._models.setdefault(
-            entry.name, PooledModel(entry.name, entry)
+        slot = self._models[name] = self._models.setdefault(
+            entry.name, ModelSlot(entry.name, entry)
         )
-        if pooled.entry:
-            pooled.entry = entry  # The cache may have moved on to another commit.
-        return pooled
+        if slot.entry:
+            slot.entry = entry  # The cache may have moved on to another commit.
+        return slot
 
     @contextmanager
-    def hold(self, pooled: PooledModel) -> Iterator[None]:
+    def hold(self, slot: ModelSlot) -> Iterator[None]:
         """The model is not unloaded inside this block."""
-        pooled.holders += 1
+        slot.holders += 1
         try:
             yield
         finally:
-            pooled.holders -= 1
-            pooled.used_at = time.monotonic()
-            if pooled.entry:
+            slot.holders -= 1
+            slot.used_at = time.monotonic()
+            if slot.entry:
                 self._unload_idle()
 
-    async def load(self, pooled: PooledModel) -> ServedModel:
+    async def load(self, slot: ModelSlot) -> ServedModel:
         """Callers share one load, which continues even if all of them leave."""
-        if model := pooled.ready:
+        if model := slot.ready:
             return model
-        if pooled.loading is None:
-            pooled.loading = asyncio.create_task(self._load(pooled))
-            pooled.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(pooled.loading)
+        if slot.loading is None:
+            slot.loading = asyncio.create_task(self._load(slot))
+            slot.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(slot.loading)
 
-    async def preview(self, pooled: PooledModel) -> ModelPreview | None:
+    async def preview(self, slot: ModelSlot) -> ModelPreview | None:
         """It neither loads a model on demand nor downloads it."""
-        if model := pooled.ready or (await self.load(pooled) if pooled.loader else None):
+        if model := slot.ready or (await self.load(slot) if slot.loader else None):
             chat = model.chat if isinstance(model, LoadedModel) else None
             return ModelPreview(model.tokenizer, chat, model.max_model_len)
-        assert self._catalog and pooled.entry  # noqa: PT018
-        return await asyncio.to_thread(self._catalog.preview, pooled.entry)
+        assert self._catalog and slot.entry  # noqa: PT018
+        return await asyncio.to_thread(self._catalog.preview, slot.entry)
 
     async def kind(self, name: str) -> Kind | None:
         """Of a model in `listing`. None if only downloading or loading it would show."""
-        pooled = self.adapters.get(name) or self._models.get(name)
-        if pooled and pooled.model:
-            return Kind(task_of(pooled.model), also_generates=pooled.generator is not None)
+        slot = self.adapters.get(name) or self._models.get(name)
+        if slot and slot.model:
+            return Kind(task_of(slot.model), also_generates=slot.generator is not None)
         return await asyncio.to_thread(self._catalog.kind, name) if self._catalog else None
 
     async def describe(self, name: str) -> Description | None:
         """What the files of a model in `listing` are, if they are here and can be read."""
-        pooled, catalog = self.adapters.get(name) or self._models.get(name), self._catalog
-        if pooled and pooled.model and (folder := pooled.model.folder):
+        slot, catalog = self.adapters.get(name) or self._models.get(name), self._catalog
+        if slot and slot.model and (folder := slot.model.folder):
             with suppress(SkipstoneError):
                 return await asyncio.to_thread(describe, folder)
-        is_resident = pooled and pooled.entry is None
+        is_resident = slot and slot.entry is None
         return (
             await asyncio.to_thread(catalog.describe, name) if catalog and not is_resident else None
         )
@@ -201,22 +201,22 @@ class ModelPool:
     def expiries(self) -> list[tuple[ServedModel, float]]:
         """Each loaded model, and the seconds until it is unloaded if no request comes."""
         found, now = [], time.monotonic()
-        for pooled in self._all():
-            if model := pooled.ready:
-                idle_s = 0.0 if pooled.holders else now - pooled.used_at
-                found.append((model, self._idle_timeout_s - idle_s if pooled.entry else math.inf))
+        for slot in self._all():
+            if model := slot.ready:
+                idle_s = 0.0 if slot.holders else now - slot.used_at
+                found.append((model, self._idle_timeout_s - idle_s if slot.entry else math.inf))
         return found
 
-    def unload_when_idle(self, pooled: PooledModel) -> None:
+    def unload_when_idle(self, slot: ModelSlot) -> None:
         """As `reset`, for one model."""
-        for side in pooled.sides:
+        for side in slot.sides:
             side.unload_when_idle = bool(side.entry and (side.model or side.loading))
         self._unload_idle()
 
     async def reset(self) -> None:
         """Unload the models that were loaded on demand: now, or as their requests end."""
-        for pooled in self._all():
-            pooled.unload_when_idle = bool(pooled.entry and (pooled.model or pooled.loading))
+        for slot in self._all():
+            slot.unload_when_idle = bool(slot.entry and (slot.model or slot.loading))
         self._unload_idle()
         await self._wait_for_unloads()
 
@@ -224,42 +224,42 @@ class ModelPool:
         for model in self.loaded:
             model.close()
 
-    def _all(self) -> list[PooledModel]:
-        return [side for pooled in dict.fromkeys(self._models.values()) for side in pooled.sides]
+    def _all(self) -> list[ModelSlot]:
+        return [side for slot in dict.fromkeys(self._models.values()) for side in slot.sides]
 
-    async def _load(self, pooled: PooledModel) -> ServedModel:
+    async def _load(self, slot: ModelSlot) -> ServedModel:
         loop, abandoned = asyncio.get_running_loop(), False
 
         def progress(stage: str, done: int, total: int) -> None:
             if abandoned:  # The one way to stop a thread that would keep the process for minutes.
                 raise EngineError("The server is stopping.")
-            for watcher in tuple(pooled.watchers):
+            for watcher in tuple(slot.watchers):
                 loop.call_soon_threadsafe(watcher, stage, done, total)
 
         try:
-            with self.hold(pooled):
-                self._unload(pooled, "its engine has died")
-                if pooled.loader:
+            with self.hold(slot):
+                self._unload(slot, "its engine has died")
+                if slot.loader:
                     async with self._load_lock:
-                        model = await asyncio.to_thread(pooled.loader, progress)
+                        model = await asyncio.to_thread(slot.loader, progress)
                 else:
-                    model = await self._load_from_catalog(pooled, progress)
-                model.name, pooled.model = pooled.name, model
-                logger.info("Loaded %a.", pooled.name)
+                    model = await self._load_from_catalog(slot, progress)
+                model.name, slot.model = slot.name, model
+                logger.info("Loaded %a.", slot.name)
                 return model
         except SkipstoneError as error:
-            logger.error("Cannot load %a: %a", pooled.name, str(error))
-            raise _refusal(pooled.name, error) from None
+            logger.error("Cannot load %a: %a", slot.name, str(error))
+            raise _refusal(slot.name, error) from None
         finally:
-            abandoned, pooled.loading = True, None
-            pooled.unload_when_idle &= pooled.model is not None
+            abandoned, slot.loading = True, None
+            slot.unload_when_idle &= slot.model is not None
 
-    async def _load_from_catalog(self, pooled: PooledModel, progress: Progress) -> ServedModel:
+    async def _load_from_catalog(self, slot: ModelSlot, progress: Progress) -> ServedModel:
         catalog = self._catalog
-        assert catalog and pooled.entry  # noqa: PT018
-        folder, kind = await asyncio.to_thread(catalog.fetch, pooled.entry, progress)
+        assert catalog and slot.entry  # noqa: PT018
+        folder, kind = await asyncio.to_thread(catalog.fetch, slot.entry, progress)
         if kind.also_generates:
-            pooled.add_generator()
+            slot.add_generator()
         async with self._load_lock:
             needed = await asyncio.to_thread(catalog.min_bytes, folder, kind.task)
             spare = await self._make_room(needed)
@@ -281,7 +281,7 @@ class ModelPool:
                 )
             self._unload(idle[0], "another needs the memory")
 
-    def _idle(self) -> list[PooledModel]:
+    def _idle(self) -> list[ModelSlot]:
         """The models that may be unloaded, with the longest unused first."""
         loaded = (each for each in self._all() if each.entry and each.model)
         return sorted((each for each in loaded if not each.holders), key=lambda each: each.used_at)
@@ -290,21 +290,21 @@ class ModelPool:
         if self._timer:
             self._timer.cancel()
         now = time.monotonic()
-        for pooled in self._idle():
-            if pooled.unload_when_idle:
-                self._unload(pooled, "it was asked to go")
-            elif now - pooled.used_at >= self._idle_timeout_s:
-                self._unload(pooled, "it is idle")
+        for slot in self._idle():
+            if slot.unload_when_idle:
+                self._unload(slot, "it was asked to go")
+            elif now - slot.used_at >= self._idle_timeout_s:
+                self._unload(slot, "it is idle")
         if watch_memory and (idle := self._idle()) and available_memory_bytes() < _LOW_MEMORY_BYTES:
             self._unload(idle[0], "memory is short")
         if idle := self._idle():
             wait_s = min(_MEMORY_CHECK_S, idle[0].used_at + self._idle_timeout_s - now)
             self._timer = asyncio.get_running_loop().call_later(wait_s, self._unload_idle, True)
 
-    def _unload(self, pooled: PooledModel, reason: str) -> None:
-        model, pooled.model, pooled.unload_when_idle = pooled.model, None, False
+    def _unload(self, slot: ModelSlot, reason: str) -> None:
+        model, slot.model, slot.unload_when_idle = slot.model, None, False
         if model:
-            logger.info("Unloading %a: %s.", pooled.name, reason)
+            logger.info("Unloading %a: %s.", slot.name, reason)
             closing = asyncio.get_running_loop().run_in_executor(None, model.close)
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)

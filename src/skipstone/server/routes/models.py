@@ -65,8 +65,8 @@ async def list_models(http: Request) -> Response:
 async def show_model(http: Request) -> Response:
     """Describe one model, without loading it."""
     models, name = Exchange.of(http.scope).state.models, http.path_params["model"]
-    pooled = await models.find(name)
-    return JsonResponse(await _card(models, name or pooled.name, pooled.ready))
+    slot = await models.find(name)
+    return JsonResponse(await _card(models, name or slot.name, slot.ready))
 
 
 async def load_model(http: Request) -> Response:
@@ -128,13 +128,13 @@ class _LoadResponse(Response):
 
     async def _load(self) -> bool:
         models = self._exchange.state.models
-        pooled = await models.find(self._name)
-        self._exchange.log_fields["model"] = pooled.name
-        with models.hold(pooled):
-            if pooled.ready:
+        slot = await models.find(self._name)
+        self._exchange.log_fields["model"] = slot.name
+        with models.hold(slot):
+            if slot.ready:
                 return True
-            pooled.watchers.append(self._on_progress)
-            loading = asyncio.create_task(models.load(pooled))
+            slot.watchers.append(self._on_progress)
+            loading = asyncio.create_task(models.load(slot))
             try:
                 while self._progress or not loading.done():
                     if progress := self._progress:
@@ -144,7 +144,7 @@ class _LoadResponse(Response):
                 loading.result()
             finally:
                 loading.cancel()
-                pooled.watchers.remove(self._on_progress)
+                slot.watchers.remove(self._on_progress)
         return False
 
     def _on_progress(self, stage: str, done: int, total: int) -> None:

@@ -70,15 +70,15 @@ async def _unload(
     """Unload the request's model, `now` or after the request, and give its name."""
     exchange = Exchange.of(http.scope)
     pool = exchange.state.models
-    pooled = await choose(pool, body.model, task)
-    exchange.log_fields["model"] = pooled.name
-    if pooled.entry is None:
+    slot = await choose(pool, body.model, task)
+    exchange.log_fields["model"] = slot.name
+    if slot.entry is None:
         body.warnings.append("`keep_alive` is 0, but this model stays loaded.")
     elif now:
-        pool.unload_when_idle(pooled)
+        pool.unload_when_idle(slot)
     else:
-        exchange.cleanup.callback(pool.unload_when_idle, pooled)
-    return pooled.name
+        exchange.cleanup.callback(pool.unload_when_idle, slot)
+    return slot.name
 
 
 async def ollama_tags(http: Request) -> Response:
@@ -105,10 +105,10 @@ async def ollama_show(http: Request) -> Response:
     """Give a model's template, context length and capabilities, without loading it."""
     body = await read_body(http, models.ShowBody)
     pool = Exchange.of(http.scope).state.models
-    pooled = await pool.find(body.model or body.name)
-    about, kind = await pool.describe(pooled.name), await pool.kind(pooled.name)
-    preview = await pool.preview(pooled.add_generator() if kind and kind.also_generates else pooled)
-    reply = await asyncio.to_thread(models.shown, pooled.ready, about, preview, pool.created, kind)
+    slot = await pool.find(body.model or body.name)
+    about, kind = await pool.describe(slot.name), await pool.kind(slot.name)
+    preview = await pool.preview(slot.add_generator() if kind and kind.also_generates else slot)
+    reply = await asyncio.to_thread(models.shown, slot.ready, about, preview, pool.created, kind)
     return JsonResponse(reply)
 
 

@@ -101,9 +101,9 @@ def _detokenize(model: ServedModel, body: DetokenizeBody) -> Response:
 async def tokenizer_info(http: Request) -> Response:
     """Give the tokenizer's configuration, with its special tokens as text and its chat template."""
     name, pool = http.query_params.get("model"), Exchange.of(http.scope).state.models
-    pooled = await pool.find(name)
-    kind = await pool.kind(pooled.name)
-    model = await hold_any(http, pooled.name, "generate" if kind and kind.also_generates else None)
+    slot = await pool.find(name)
+    kind = await pool.kind(slot.name)
+    model = await hold_any(http, slot.name, "generate" if kind and kind.also_generates else None)
     # File paths are left out: they are from the machine on which the tokenizer was saved.
     config = {
         name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value

@@ -10,7 +10,7 @@ from skipstone.types import Progress
 
 
 @dataclass(eq=False)
-class PooledModel:
+class ModelSlot:
     """A model that the pool knows, whether or not it is loaded."""
 
     name: str
@@ -24,7 +24,7 @@ class PooledModel:
     adapter_path: str | None = None  # For an adapter of the resident model, as it was given.
     # A decoder that embeds or reranks may also generate. For that it is loaded a second time,
     # at its first such request, under this record. The two records are the model's `sides`.
-    generator: "PooledModel | None" = None
+    generator: "ModelSlot | None" = None
     loader: Callable[[Progress], ServedModel] | None = None  # For a generator with no `entry`.
 
     @property
@@ -34,11 +34,11 @@ class PooledModel:
         return model if model and (model.alive or self.entry is None) else None
 
     @property
-    def sides(self) -> list["PooledModel"]:
+    def sides(self) -> list["ModelSlot"]:
         return [self, self.generator] if self.generator else [self]
 
-    def add_generator(self) -> "PooledModel":
+    def add_generator(self) -> "ModelSlot":
         """The `generator` record, made if need be, and kept at the same commit as this one."""
-        self.generator = self.generator or PooledModel(self.name, None)
+        self.generator = self.generator or ModelSlot(self.name, None)
         self.generator.entry = self.entry and replace(self.entry, generating=True)
         return self.generator
