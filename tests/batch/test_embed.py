@@ -140,7 +140,7 @@ def test_a_bad_row_is_named_before_any_work_or_else_skipped(embed, bad, words):
         ("in.csv", "text\na", ["--id-field", "key"], "not 'key'"),
         ("in.txt", "a", ["--dimensions", 9999], "`dimensions` must be"),
         ("in.txt", "a", ["--prompt-name", "absent"], "no prompt named"),
-        ("in.txt", "a", ["--prompt", LONG], "--prompt"),
+        ("in.txt", "a", ["--prompt", LONG], "The prompt has 200 tokens"),
     ],
 )
 def test_mistakes_leave_no_file(embed, name, content, flags, problem):

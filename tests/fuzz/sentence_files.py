@@ -16,7 +16,7 @@ def sentence_modules(folder):
     embedder = write_embedder(folder / "e", *stages, NORMALIZE, model=settings, transformer=own)
 
     template = (
-        "{{ messages[-2].role == 'query' }}{{ messages[-1].role == 'document' }}{{ messages }}"
+        "{% for m in messages if m.role in ('query', 'document') %}{{ m.content }}.{% endfor %}"
     )
     write_tiny_model(folder / "r", **SMALL).joinpath("chat_template.jinja").write_text(template)
     reranker = write_modules(

@@ -65,7 +65,8 @@ def target():
 
 def test_every_format_has_a_sample(pytestconfig):
     page = (pytestconfig.rootpath / "docs/formats.md").read_text()
-    names = re.findall(r"^\| \[(?!Batch)(.*?)\]", page, re.MULTILINE)  # tests/batch has its own.
+    # tests/batch has the samples of its own formats.
+    names = re.findall(r"^\| \[(?!Batch|Vectors)(.*?)\]", page, re.MULTILINE)
     rebuilt = {"Derived folders", "Tied heads"}  # Another version's are never read.
     assert set(names) - rebuilt == SAMPLES.keys()
     assert all((FILES / path).exists() for path in SAMPLES.values())

@@ -23,13 +23,19 @@ def with_specials(*texts):
 
 
 def fake_model(
-    *, template=TEMPLATE, limits=None, tokenizer=None, generation_config=None, **options
+    *,
+    name="fake",
+    template=TEMPLATE,
+    limits=None,
+    tokenizer=None,
+    generation_config=None,
+    **options,
 ):
     tokenizer = tokenizer or byte_tokenizer()
     options.setdefault("vocab_size", tokenizer.vocab_size)
     backend = FakeBackend(**options)
     model = LoadedModel(
-        "fake",
+        name,
         backend,
         tokenizer,
         template=template and ChatTemplate({"default": template}, {}),

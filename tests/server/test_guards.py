@@ -241,8 +241,8 @@ def unread(serve_fake):
     sock = socket.socket()
 
     def start(settings, tokens=1500):
-        server = serve_fake(settings, max_model_len=2048, script=says("a" * tokens))
-        server.model.name = "m" * 20_000  # Each chunk repeats it, so the buffers soon fill.
+        name = "m" * 20_000  # Each chunk repeats it, so the buffers soon fill.
+        server = serve_fake(settings, name=name, max_model_len=2048, script=says("a" * tokens))
         data = json.dumps({"prompt": "Hi", "max_tokens": tokens, "stream": True}).encode()
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         sock.connect(server.address)

@@ -56,6 +56,7 @@ def text(length, seed=0):
 def engine(folder, tower=None, max_rows=128, network=None, drafter=None, **options):
     options = {"quantization": "none", "threads": 1, "kv_cache_tokens": 4096, **options}
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "tower_bytes", lambda *_: 1)
         patch.setattr(cpu, "load_tower", lambda *_: tower or Tower(slices=2))
         checkpoint = Checkpoint(folder)
         draft = checkpoint if network == folder else network and Checkpoint(network)
