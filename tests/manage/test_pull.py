@@ -71,7 +71,7 @@ def test_headers_give_the_same_forecast_as_the_files_for_every_family_and_scheme
         hub.hold(folder)
         hub.other_repos[f"o/m{number}"], local = hub.files, Checkpoint(folder)
         assert forecast_and_fetch(f"o/m{number}") == forecast_of(local), folder
-        assumed = forecast_of(AssumedCheckpoint("a pickle", local.config, 1))
+        assumed = forecast_of(AssumedCheckpoint("a pickle", local.config, 1, folder))
         assert assumed.choice.backend == "native"
 
 

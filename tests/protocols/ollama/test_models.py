@@ -10,7 +10,7 @@ from skipstone.server.routes.ollama import ROUTES
 from tests.protocols.ollama.client import client_of
 from tests.protocols.ollama.test_chat import FIM
 from tests.protocols.openai.test_tools import THINKER
-from tests.server.fakes import with_specials
+from tests.server.fakes import fake_model, fake_pooler, with_specials
 from tests.server.harness import user, wait_until
 from tests.server.test_pool import shelf  # noqa: F401
 
@@ -77,8 +77,8 @@ def test_models_load_and_unload_only_when_asked(shelf):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_each_reply_has_the_fields_that_its_route_describes(serve_fake):
-    server = serve_fake()
+def test_each_reply_has_the_fields_that_its_route_describes(serve):
+    server = serve(fake_model()[0], others=[fake_pooler("embedder")[0]])
     for route in ROUTES:
         body = route.body and route.body.EXAMPLE
         reply = server.http.request(route.method, route.path, json=body).json()
