@@ -139,7 +139,7 @@ class Scheduler(Generic[S]):
                 continue
             # A decode runs whatever it costs. Holding one back would save next to nothing, since
             # the pass reads the weights anyway.
-            if rows <= seq.max_decode_rows and (not seq.images or self.is_encoded(seq)):
+            if rows <= seq.max_decode_rows and self._images_ready(seq):
                 plan.append((seq, self._span(seq, rows)))
             elif (not seq.restoring or self._finish_restore(seq)) and self._images_ready(seq):
                 prefills.append(seq)
