@@ -20,7 +20,7 @@ from skipstone.errors import ConfigError, EngineError, RequestError
 from skipstone.export.states import choose_layers, concat_states, with_probe
 from skipstone.frontend.generation import Generation
 from skipstone.frontend.keywords import chat_requests, completion_requests
-from skipstone.frontend.prepare import prepare
+from skipstone.frontend.prepare import prepare_all
 from skipstone.frontend.request import ChatRequest, CompletionRequest
 from skipstone.load_options import BackendName, Device, LoadOptions, TaskOption
 from skipstone.loaded import LoadedModel, load_model
@@ -342,14 +342,14 @@ class LLM:
 
     def _prepare(self, requests: Sequence[ChatRequest | CompletionRequest], many: bool) -> _Batch:
         """Check every request before any starts, so that a bad one wastes no work."""
-        generations = []
-        for index, request in enumerate(requests):
-            try:
-                generations.append(prepare(self._model, request))
-            except RequestError as error:
-                if many and error.param in ("prompt", "messages"):
-                    raise RequestError(f"In item {index}: {error}", error.param) from None
-                raise
+        generations: list[Generation] = []
+        try:
+            for generation in prepare_all(self._model, requests):
+                generations.append(generation)
+        except RequestError as error:
+            if many and error.param in ("prompt", "messages"):
+                raise RequestError(f"In item {len(generations)}: {error}", error.param) from None
+            raise
         for warning in dict.fromkeys(text for each in generations for text in each.warnings):
             logger.warning("%s", warning)
         return _Batch(generations, many)

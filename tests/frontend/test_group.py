@@ -8,7 +8,8 @@ import pytest
 
 from skipstone.engine import params as engine_params
 from skipstone.errors import RequestError
-from skipstone.frontend.prepare import prepare
+from skipstone.frontend.keywords import chat_requests, completion_requests
+from skipstone.frontend.prepare import prepare, prepare_all
 from skipstone.frontend.request import CompletionRequest, GenerationOptions
 from skipstone.types import Constraint, SamplingParams
 from tests.server.fakes import fake_model
@@ -89,3 +90,35 @@ def test_a_constraint_is_compiled_once_for_each_way_to_heal_it(smol):
         assert (request.prompt, request.grammar.healed) == (lone.prompt, lone.grammar.healed)
     assert {request.grammar.healed for request in together} == {b"", b":", b" "}
     assert len({id(request.grammar) for request in together[1:]}) == 3
+
+
+def python_requests(model, make, inputs, **keywords):
+    """The engine's requests for one call of an `LLM` method."""
+    requests, _ = make(inputs, None, keywords, None)
+    return [generation.requests[0] for generation in prepare_all(model, requests)]
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [
+        (completion_requests, ["a", "b", [7, 8]]),
+        (chat_requests, [[{"role": "user", "content": text}] for text in "abc"]),
+    ],
+)
+def test_a_list_in_python_is_one_group(smol, make, inputs):
+    fields = {"logit_bias": {5: 1.0}, "seed": 3}
+    together = python_requests(smol.model, make, inputs, **fields)
+    assert len({request.group for request in together}) == 1
+    assert together[0].group
+    assert len({id(request.params.logit_bias) for request in together}) == 1
+    for given, request in zip(inputs, together, strict=True):
+        (lone,) = python_requests(smol.model, make, [given], **fields)
+        assert replace(request, id=lone.id, group=None) == lone
+
+
+def test_conversations_with_their_own_constraints_share_no_group(smol):
+    tool = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    first, second = python_requests(smol.model, chat_requests, chats, tools=[tool])
+    assert first.params.constraint
+    assert first.group != second.group

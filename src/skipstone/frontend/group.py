@@ -22,7 +22,7 @@ class PromptGroup:
         options: GenerationOptions,
         params: SamplingParams,
         markers: ReplyMarkers | None,
-        size: int = 1,
+        size: int,
     ) -> None:
         greedy_by_default = params.temperature is None and not model.defaults.temperature
         if options.sample_by_default and greedy_by_default:
@@ -66,3 +66,23 @@ class PromptGroup:
         if (grammar := self._grammars.get(last)) is None:
             grammar = self._grammars[last] = self._model.compiler.prepare(request).grammar
         return replace(request, prompt=prompt[:-1] if grammar.healed else prompt, grammar=grammar)
+
+
+class PromptGroups:
+    """Puts the `size` prompts of one call in one group, for as long as they share their settings.
+
+    Conversations may not: each has its own constraint for tool calls, and its own markers.
+    """
+
+    def __init__(self, model: LoadedModel, size: int) -> None:
+        self._model, self._size = model, size
+        self._last: tuple[SamplingParams, ReplyMarkers | None, PromptGroup] | None = None
+
+    def get(
+        self, options: GenerationOptions, params: SamplingParams, markers: ReplyMarkers | None
+    ) -> PromptGroup:
+        """`options` must be the same in every call."""
+        if self._last is None or self._last[0] is not params or self._last[1] != markers:
+            group = PromptGroup(self._model, options, params, markers, self._size)
+            self._last = params, markers, group
+        return self._last[2]

@@ -3,7 +3,7 @@
 Tokenizing and compiling a grammar take time, so keep all of this off an event loop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from skipstone.errors import RequestError
 from skipstone.frontend.errors import rename_fields, rename_mentions
 from skipstone.frontend.events import PreparedPrompt
 from skipstone.frontend.generation import Generation
-from skipstone.frontend.group import PromptGroup
+from skipstone.frontend.group import PromptGroups
 from skipstone.frontend.images import expand_markers
 from skipstone.frontend.infill import read_suffix
 from skipstone.frontend.request import ChatRequest, CompletionRequest, GenerationOptions
@@ -24,10 +24,23 @@ from skipstone.types import ReplyMarkers, SamplingParams
 
 def prepare(model: LoadedModel, request: ChatRequest | CompletionRequest) -> Generation:
     """Raises every RequestError that running the request would, before any work is queued."""
-    with rename_fields(request.options.field_names):
-        if isinstance(request, ChatRequest):
-            return _prepare_chat(model, request)
-        return _prepare_completion(model, request)
+    (generation,) = prepare_all(model, [request])
+    return generation
+
+
+def prepare_all(
+    model: LoadedModel, requests: Sequence[ChatRequest | CompletionRequest]
+) -> Iterator[Generation]:
+    """`prepare` for requests that have the same options. The scheduler counts them as one."""
+    size = sum(1 if isinstance(each, ChatRequest) else len(each.prompts) for each in requests)
+    groups = PromptGroups(model, size)
+    for request in requests:
+        with rename_fields(request.options.field_names):
+            if isinstance(request, ChatRequest):
+                generation = _prepare_chat(model, request, groups)
+            else:
+                generation = _prepare_completion(model, request, groups)
+        yield generation
 
 
 class RenderedPrompt(NamedTuple):
@@ -43,7 +56,7 @@ def render_prompt(model: LoadedModel, request: ChatRequest) -> RenderedPrompt:
     return RenderedPrompt(token_ids, [rename_mentions(text, names) for text in prompt.warnings])
 
 
-def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
+def _prepare_chat(model: LoadedModel, chat: ChatRequest, groups: PromptGroups) -> Generation:
     options, rendered = chat.options, _render(model, chat, _token_limit(model, chat.options))
     params, markers = _with_structural_tag(model, options, rendered.markers)
     params, warnings = _relaxed(model, options, params)
@@ -59,7 +72,7 @@ def _prepare_chat(model: LoadedModel, chat: ChatRequest) -> Generation:
         warnings = [*warnings, *calls.warnings]
     with rename_fields(field_names):
         kept = _truncate(model, options, rendered.token_ids, rendered.images)
-        request = PromptGroup(model, options, params, markers).check(*kept)
+        request = groups.get(options, params, markers).check(*kept)
     prompt = PreparedPrompt(token_ids=request.prompt, echo=rendered.continued if chat.echo else "")
     warnings = [
         rename_mentions(text, options.field_names) for text in (*rendered.warnings, *warnings)
@@ -83,14 +96,16 @@ def _render(model: LoadedModel, chat: ChatRequest, limit: int | None) -> ChatPro
     )
 
 
-def _prepare_completion(model: LoadedModel, completion: CompletionRequest) -> Generation:
+def _prepare_completion(
+    model: LoadedModel, completion: CompletionRequest, groups: PromptGroups
+) -> Generation:
     options, tokenizer, infill = completion.options, model.tokenizer, read_suffix(model, completion)
     params, markers = _with_structural_tag(model, options, None)
     params, warnings = _relaxed(model, options, params)
     if infill and not params.ignore_eos:
         params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_ids])
     special, limit = completion.add_special_tokens and not infill, _token_limit(model, options)
-    group = PromptGroup(model, options, params, markers, len(completion.prompts))
+    group = groups.get(options, params, markers)
     requests, prompts = [], []
     for given in completion.prompts:
         ids: Sequence[int]
