@@ -81,6 +81,10 @@ class StoreStats:
     windows: WindowStats = WindowStats()  # Empty if every layer is kept in the pages.
     disk: DiskStats | None = None
 
+    @property
+    def pages_total(self) -> int:
+        return self.pages_used + self.pages_cached + self.pages_free
+
 
 class StateStore(Protocol):
     """Sequences' state: create, reserve, commit, fork, truncate and free.

@@ -97,7 +97,7 @@ def make_spec(
 ) -> EngineSpec:
     """Size the engines from `model`, which was loaded here with `name` and `options`."""
     stats = model.stats()
-    kv_tokens = (stats.pages_used + stats.pages_cached + stats.pages_free) * stats.page_size
+    kv_tokens = stats.pages_total * stats.page_size
     fixed = _fixed_options(model, options)
     if share.gpus:  # Each sizes its KV cache from its own GPU.
         options = {**options, **fixed, "device": "cuda", "backend": "native"}

@@ -76,5 +76,4 @@ class EngineStats(StoreStats, EngineCounters):
     @property
     def kv_cache_usage(self) -> float:
         """The share of the pages that requests hold, or of the window pages if that is more."""
-        pages = self.pages_used + self.pages_cached + self.pages_free
-        return max(self.pages_used / max(1, pages), self.windows.usage)
+        return max(self.pages_used / max(1, self.pages_total), self.windows.usage)

@@ -121,7 +121,7 @@ def may_displace(seq: SequenceState, running: Sequence[SequenceState], cache: St
     that advance than the newcomer has.
     """
     groups = {other.group for other in running}
-    cache_tokens = (cache.pages_used + cache.pages_cached + cache.pages_free) * cache.page_size
+    cache_tokens = cache.pages_total * cache.page_size
     if not groups or seq.group in groups or len(seq.tokens) * (len(groups) + 1) > cache_tokens:
         return False
     victim = next_to_preempt(running)
