@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from skipstone import loaded, machine
 from skipstone.backends import registry
-from skipstone.backends.memory import DEFAULT_KV_BYTES
 from skipstone.checkpoint.reader import Checkpoint
 from skipstone.cli.options import common, server
 from skipstone.cli.options.models import ModelFlags, model_flags
@@ -23,7 +22,7 @@ from skipstone.progress import terminal_progress
 from skipstone.protocols.pooling.tasks import CHAT, KINDS, Kind, ServedModel
 from skipstone.server.pool.catalog import Catalog
 from skipstone.server.pool.kinds import fetch_any, model_kind
-from skipstone.server.pool.memory import MemoryNeed, divide_memory, memory_need
+from skipstone.server.pool.memory import divide_gpu_memory, divide_memory, memory_need
 from skipstone.server.pool.models import ANY_NAME, ModelPool
 from skipstone.speculate.loading import find_drafter
 from skipstone.types import Progress
@@ -178,7 +177,8 @@ def _sized(residents: list[_Resident]) -> list[_Resident]:
     sizes = dict(zip(on_host, found, strict=True))
     if on_gpu:
         share = LoadOptions(**residents[on_gpu[0]].options).gpu_memory_utilization
-        sizes |= zip(on_gpu, _divide_gpu([needs[index] for index in on_gpu], share), strict=True)
+        found = divide_gpu_memory([needs[index] for index in on_gpu], share)
+        sizes |= zip(on_gpu, found, strict=True)
     return [
         each._replace(options=each.options | {"kv_cache_bytes": size}) if size else each
         for each, (_, size) in zip(residents, sorted(sizes.items()), strict=True)
@@ -191,19 +191,6 @@ def _is_native_on_gpu(resident: _Resident) -> bool:
     if resident.kind != CHAT:
         return options.backend != "torch"
     return registry.choose_backend(Checkpoint(resident.folder).config, options).backend == "native"
-
-
-def _divide_gpu(needs: list[MemoryNeed], share: float) -> list[int | None]:
-    """Each KV cache is given a size, since the default on a GPU is all that is left."""
-    from skipstone.backends.cuda.card import find_card
-
-    # A quarter stays free for their passes, which take their memory only when they run.
-    sizes = divide_memory(needs, int(0.75 * share * find_card().memory_bytes))
-    return [
-        size
-        or (need.sequence_bytes and max(need.sequence_bytes, DEFAULT_KV_BYTES * need.generates))
-        for need, size in zip(needs, sizes, strict=True)
-    ]
 
 
 def _load(loader: _Loader, resident: _Resident) -> ServedModel:

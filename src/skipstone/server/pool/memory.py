@@ -60,6 +60,19 @@ def divide_memory(needs: Sequence[MemoryNeed], available_bytes: int) -> list[int
     return [*map(size, needs)]
 
 
+def divide_gpu_memory(needs: Sequence[MemoryNeed], share: float) -> list[int | None]:
+    """Each KV cache is given a size, since the default on a GPU is all that is left."""
+    from skipstone.backends.cuda.card import find_card
+
+    # A quarter stays free for their passes, which take their memory only when they run.
+    sizes = divide_memory(needs, int(0.75 * share * find_card().memory_bytes))
+    return [
+        size
+        or (need.sequence_bytes and max(need.sequence_bytes, DEFAULT_KV_BYTES * need.generates))
+        for need, size in zip(needs, sizes, strict=True)
+    ]
+
+
 def committed_bytes(model: ServedModel) -> int:
     """Memory that the system reports as free but the model needs: mapped or not yet touched."""
     if isinstance(model, LoadedPooler):
