@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,25 @@ _HASH_DIGITS = 12
 _DIGEST_SUFFIX, _CHECKSUM_SUFFIX = ".sha256", ".sum"
 # A model's folder may only seem gone: its disk is unplugged, or it is another container's.
 _ORPHAN_GRACE_S = 7 * 24 * 3600
+
+
+class _Note(NamedTuple):
+    """A hash of a packed file, kept beside it. It counts only while its `stamp` is the file's."""
+
+    path: Path
+    stamp: str
+    digits: int
+
+    def read(self) -> str | None:
+        pattern = f"{self.stamp} ([0-9a-f]{{{self.digits}}})\n"
+        with suppress(OSError, UnicodeError):
+            if noted := re.fullmatch(pattern, self.path.read_text()):
+                return noted[1]
+        return None
+
+    def write(self, value: str) -> None:
+        with suppress(OSError):  # The cache may be read-only, as in a container's image.
+            self.path.write_text(f"{self.stamp} {value}\n")
 
 
 class PackedFile:
@@ -64,6 +83,7 @@ class PackedFile:
         metadata = {"version": str(FORMAT_VERSION), "checkpoint": fingerprint}
         # Aligned so that every SIMD vector lies within one cache line.
         self._header = encode_header(layout.specs, metadata, alignment=64)
+        self._stamp = hashlib.sha256(self._header).hexdigest()
         self._tables = _locate_tables(layout, len(self._header))
         # A Hub download lies in models--owner--name/snapshots/revision.
         name = origin.parent.parent.name if origin.parent.name == "snapshots" else origin.name
@@ -92,16 +112,13 @@ class PackedFile:
         """
         assert self._mapped
         mapped, mtime_ns = self._mapped
-        note = self.path.with_suffix(_DIGEST_SUFFIX)
-        stamp = f"{hashlib.sha256(self._header).hexdigest()} {mtime_ns} "
-        with suppress(OSError, UnicodeError):
-            if noted := re.fullmatch(stamp + r"([0-9a-f]{64})\n", note.read_text()):
-                return noted[1]
+        note = _Note(self.path.with_suffix(_DIGEST_SUFFIX), f"{self._stamp} {mtime_ns}", digits=64)
+        if noted := note.read():
+            return noted
         mapped.madvise(mmap.MADV_NORMAL)  # Without read-ahead, a lookup table would take minutes.
         digest = hashlib.sha256(memoryview(mapped)[len(self._header) :]).hexdigest()
         _advise(mapped, self._tables, self._preload)
-        with suppress(OSError):  # The cache may be read-only, as in a container's image.
-            note.write_text(f"{stamp}{digest}\n")
+        note.write(digest)
         return digest
 
     def _map(self) -> Arrays | None:
@@ -127,11 +144,8 @@ class PackedFile:
 
     def _is_intact(self, file: BinaryIO, mapped: mmap.mmap) -> bool:
         """The checksum is in a note beside the file. A file that has none yet is given one."""
-        note = self.path.with_suffix(_CHECKSUM_SUFFIX)
-        stamp = f"{hashlib.sha256(self._header).hexdigest()} "
-        noted = None
-        with suppress(OSError, UnicodeError):
-            noted = re.fullmatch(stamp + r"([0-9a-f]{8})\n", note.read_text())
+        note = _Note(self.path.with_suffix(_CHECKSUM_SUFFIX), self._stamp, digits=8)
+        noted = note.read()
         if not (noted or os.fstat(file.fileno()).st_nlink):
             return False  # Another start has removed this file, and then its note.
         if sys.platform == "linux":
@@ -139,9 +153,8 @@ class PackedFile:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         found = checksum(file, mapped, self._tables if self._preload else range(len(mapped)))
         if noted:
-            return noted[1] == found
-        with suppress(OSError):
-            note.write_text(f"{stamp}{found}\n")
+            return noted == found
+        note.write(found)
         return True
 
     def _rebuild(self, pack: Callable[[], Iterable[tuple[str, NDArray[Any]]]]) -> Arrays:
