@@ -19,6 +19,13 @@ _OVERFLOWING = """
 const parts = document.querySelectorAll("html, header, main, footer, aside");
 return [...parts].filter((part) => part.scrollWidth > part.clientWidth).map((part) => part.tagName);
 """
+# A read waits for the writes that were begun before it.
+_AWAIT_SAVES = """
+indexedDB.open("skipstone /").onsuccess = ({ target: { result: database } }) => {
+  database.transaction("records").objectStore("records").count().onsuccess = () => arguments[0]();
+  database.close();
+};
+"""
 
 
 class Page:
@@ -38,6 +45,10 @@ class Page:
     def reload(self):
         self.browser.refresh()
         self.wait_for_start()
+
+    def wait_for_saves(self):
+        """A test can reload faster than a browser writes a photo."""
+        self.browser.execute_async_script(_AWAIT_SAVES)
 
     def __getitem__(self, selector):
         """The last match, which in a chat is the newest."""

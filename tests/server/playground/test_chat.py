@@ -203,3 +203,73 @@ def test_two_tabs_share_one_chat(visit, serve_fake, browser):
     browser.close()
     browser.switch_to.window(first)
     wait_until(lambda: page.chat == ["One", "Yes"])
+
+
+@pytest.mark.parametrize("size", [DESKTOP])
+def test_a_turn_in_one_tab_stops_the_other_and_loses_neither(visit, serve_fake, browser):
+    server = serve_fake(script=says("abcdef"))
+    server.backend.release(2)
+    page, first = visit(server), browser.current_window_handle
+    page.start("One")
+    wait_until(lambda: page.chat == ["One", "ab"])
+    browser.switch_to.new_window("tab")
+    other = visit(server)
+    other.start("Two")
+    wait_until(lambda: "Two" in other.chat)
+    second = browser.current_window_handle
+    browser.switch_to.window(first)
+    assert (page.ending(), "Another tab" in page.text("#notices")) == ("Stopped", True)
+    wait_until(lambda: "Being written in another tab" in page.text(".facts"))
+    server.backend.release()
+    wait_until(lambda: page.chat[2:] == ["Two", "abcdef"])
+    browser.switch_to.window(second)
+    assert (other.ending(), other.chat[2:]) == ("Finished", ["Two", "abcdef"])
+    browser.close()
+    browser.switch_to.window(first)
+    page.click(NOTICE_ACTION)
+    assert page.chat == ["One", "ab"]
+
+
+@pytest.mark.parametrize("size", [DESKTOP])
+def test_a_turn_in_one_tab_leaves_the_other_its_tokens(visit, serve_fake, browser):
+    server = serve_fake(script=says("Yes"))
+    page, first = visit(server), browser.current_window_handle
+    page.click("#tokens-toggle")
+    page.send("One")
+    browser.switch_to.new_window("tab")
+    visit(server).send("Two")
+    browser.close()
+    browser.switch_to.window(first)
+    wait_until(lambda: len(page.texts(".facts")) == 2)
+    assert ["not kept" in facts for facts in page.texts(".facts")] == [False, True]
+
+
+@pytest.mark.parametrize("size", [DESKTOP])
+def test_a_retry_that_is_stopped_can_be_undone(visit, serve_fake):
+    server = serve_fake(script=says("Yes"))
+    page = visit(server)
+    page.send("One")
+    server.backend.hold()
+    page.click(".retry")
+    page.press(Keys.ESCAPE)
+    assert (page.ending(), page.chat) == ("Stopped", ["One", ""])
+    server.backend.release()
+    page.click(NOTICE_ACTION)
+    assert page.chat == ["One", "Yes"]
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_an_edited_example_shows_its_constraint_and_can_drop_it(visit, serve_fake, keep):
+    server = serve_fake(script=says("Yes"))
+    seen, page = submitted_to(server.model), visit(server)
+    page.click("#raw-mode")
+    page.click(".example.raw-only")
+    page.ending()
+    page.click(".edit")
+    assert "constraint" in page[".editor label"].text
+    if not keep:
+        page.click(".editor label")
+    page.click(".editor .primary")
+    wait_until(lambda: len(seen) == 2)
+    page.ending()
+    assert [request.grammar is not None for request in seen] == [True, keep]

@@ -1,16 +1,18 @@
 """What a message can hold, which model answers it, and the token view."""
 
 import json
+import random
 import socket
 
 import pytest
+from PIL import Image
 from selenium.webdriver.common.keys import Keys
 
 from skipstone.loaded import load_model
 from skipstone.server.pool.adapter_folders import AdapterFolders
 from skipstone.server.settings import ServerSettings
 from tests.images.fakes import seeing_model, tiles_in, tiles_of
-from tests.images.files import png
+from tests.images.files import data_url, png, saved
 from tests.lora.adapters import write_adapter
 from tests.protocols.openai.test_accounting import FORM, script
 from tests.protocols.openai.test_tools import THINKER, TIDE
@@ -136,6 +138,41 @@ def test_an_attached_image_outlasts_a_reload_and_reaches_the_model(
     assert page.send() == "Cut short at the token limit"
     assert tiles_in(seen[-1]) == tiles_of(server.model, 7)
     assert (page[".bubble img"].get_property("naturalWidth"), page.all("#attached img")) == (40, [])
+
+
+@pytest.mark.parametrize("size", [DESKTOP])
+def test_a_photo_is_kept_over_a_reload_before_and_after_it_is_sent(visit, serve_fake, tmp_path):
+    """Chromium reads a large record from IndexedDB in another way than a small one."""
+    photo = saved(Image.frombytes("RGB", (600, 400), random.Random(0).randbytes(600 * 400 * 3)))
+    (tmp_path / "photo.png").write_bytes(photo)
+    page = visit(serve_fake(script=says("Yes")))
+    page["#files"].send_keys(str(tmp_path / "photo.png"))
+    wait_until(lambda: page.all("#attached img"))
+    page.wait_for_saves()
+    page.reload()
+    assert page.send() == "Finished"
+    page.wait_for_saves()
+    page.reload()
+    assert page[".bubble img"].get_attribute("src") == data_url(photo)
+    assert "reads only text" in page.text(".warnings")
+    assert "messages[" not in page.text(".warnings")
+
+
+@pytest.mark.parametrize("size", [DESKTOP])
+@pytest.mark.parametrize(
+    ("kind", "event", "data"),
+    [("paste", "ClipboardEvent", "clipboardData"), ("drop", "DragEvent", "dataTransfer")],
+)
+def test_an_image_is_pasted_or_dropped_anywhere(visit, serve_fake, kind, event, data):
+    page = visit(serve_fake())
+    page.browser.execute_script(
+        f"""const files = new DataTransfer();
+        files.items.add(new File([new Uint8Array(arguments[0])], "a.png", {{type: "image/png"}}));
+        document.body.dispatchEvent(new {event}("{kind}", {{{data}: files, bubbles: true}}));""",
+        list(png()),
+    )
+    wait_until(lambda: page.all("#attached img"))
+    assert page["#attached img"].get_attribute("src") == data_url(png())
 
 
 @pytest.mark.parametrize("size", [DESKTOP])

@@ -6,7 +6,7 @@ let threads = { chat: [], raw: [] }; // The messages of each mode.
 let running = null; // The `reply` being written, and its request's `controller`.
 
 const thread = () => threads[readFields().mode];
-const saveThreads = () => writeRecord("threads", threads);
+const saveThreads = () => writeRecord("threads", threads, { replying: Boolean(running) });
 
 function setThread(mode, messages) {
   threads[mode] = messages;
@@ -17,7 +17,7 @@ function setThread(mode, messages) {
 
 // Shows `history` with a new reply to it, in place of the current messages. If the server does not
 // take the request, those come back and `onRefused` is called, so a failure loses nothing.
-async function generate(history, { retry, onSent, onAccepted, onRefused }) {
+async function generate(history, { retry, onSent, onAccepted, onRefused, onStopped }) {
   if (running) return;
   const fields = readFields();
   const before = threads[fields.mode];
@@ -32,6 +32,7 @@ async function generate(history, { retry, onSent, onAccepted, onRefused }) {
   const [reply, controller] = [emptyReply(request.body), new AbortController()];
   traces.set(reply, new Trace(fields.fast_forward));
   running = { reply, controller };
+  replyingElsewhere = false;
   clearNotices();
   inspect(null, false);
   onSent?.();
@@ -44,7 +45,7 @@ async function generate(history, { retry, onSent, onAccepted, onRefused }) {
     const options = { method: "POST", body: JSON.stringify(request.body), signal: controller.signal };
     response = await call(request.path, apiKey, options);
     onAccepted?.();
-    await receive(response, reply);
+    await receive(response, reply, controller.signal);
   } catch (error) {
     failure = controller.signal.aborted ? null : error;
     reply.finish = failure ? "failed" : "stopped";
@@ -54,16 +55,23 @@ async function generate(history, { retry, onSent, onAccepted, onRefused }) {
     threads[fields.mode] = before;
     onRefused?.();
   }
-  saveThreads();
+  if (controller.signal.reason === CHANGED_ELSEWHERE) {
+    offerUndo("Another tab changed the chat, so this reply was stopped.", fields.mode, threads[fields.mode]);
+    await restoreThreads();
+  } else {
+    if (reply.finish === "stopped" && threads[fields.mode].at(-1) === reply) onStopped?.();
+    saveThreads();
+  }
   updateMessages();
   byId("status").textContent = failure ? "Failed" : ENDINGS[reply.finish] ?? "Finished";
   if (failure) showFailure(failure, response ? retryReply : retry);
   if (failure?.code === "model_not_found") loadModels();
 }
 
-async function receive(response, reply) {
+async function receive(response, reply, signal) {
   let savedAt = 0;
   for await (const chunk of chunksOf(response)) {
+    signal.throwIfAborted(); // Chunks that had already arrived are still given.
     addChunk(reply, chunk);
     traces.get(reply).add(chunk);
     updateMessagesSoon();
@@ -100,13 +108,14 @@ function sendExample(example) {
   generate([...thread(), question], { retry: () => sendExample(example) });
 }
 
-function sendEdit(message) {
+function sendEdit(message, keepsSettings) {
   const { edit: content, ...rest } = message;
+  if (!keepsSettings) delete rest.settings;
   const [{ mode }, before] = [readFields(), thread()];
   const index = before.indexOf(message);
   if (index < 0 || !(content?.trim() || message.images.length)) return;
   generate([...before.slice(0, index), { ...rest, content: content ?? message.content }], {
-    retry: () => sendEdit(message),
+    retry: () => sendEdit(message, keepsSettings),
     onAccepted() {
       message.edit = undefined;
       if (before.length > index + 2) offerUndo("The later turns were removed.", mode, before);
@@ -119,7 +128,12 @@ function sendResults() {
 }
 
 function retryReply() {
-  if (thread().length) generate(thread().slice(0, -1), { retry: retryReply });
+  const [{ mode }, before] = [readFields(), thread()];
+  if (!before.length) return;
+  generate(before.slice(0, -1), {
+    retry: retryReply,
+    onStopped: () => offerUndo("The earlier reply was replaced.", mode, before),
+  });
 }
 
 function newChat() {

@@ -50,7 +50,7 @@ byId("files").addEventListener("change", ({ target }) => {
   attach(target.files);
   target.value = ""; // So that the same file can be chosen again.
 });
-byId("draft").addEventListener("paste", ({ clipboardData }) => {
+document.addEventListener("paste", ({ clipboardData }) => {
   // Word processors put a picture of the copied text beside it.
   if (clipboardData.files.length && !clipboardData.types.includes("text/plain")) {
     attach(clipboardData.files);

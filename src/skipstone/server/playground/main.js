@@ -10,14 +10,6 @@ function showExamples() {
   }
 }
 
-async function restoreMessages() {
-  const [stored, images] = await Promise.all([readRecord("threads"), readRecord("images")]);
-  if (running) return;
-  threads = stored ?? threads;
-  showAttached(images ?? []);
-  updateMessages();
-}
-
 function closePanel(panel) {
   showPanel(panel, false);
   byId(`${panel}-toggle`).focus();
@@ -60,16 +52,10 @@ document.addEventListener("keydown", (event) => {
     sendDraft();
   }
 });
-// Tabs share one chat. Each follows the others, or its next save would overwrite their turns.
-otherTabs.addEventListener("message", restoreMessages);
-window.addEventListener("storage", () => {
-  restoreFields();
-  updateMessages();
-});
 
 showExamples();
 restoreFields();
-await restoreMessages();
+await Promise.all([restoreThreads(), restoreImages()]);
 document.body.inert = false; // Until now, a message would have replaced the stored chat.
 focusDraft();
 loadModels();

@@ -53,10 +53,13 @@ class QuestionView {
     submitOnEnter(text);
     const cancel = button("cancel", "Cancel", () => this.#setEdit(undefined));
     const buttons = make("div", "actions", cancel, make("button", "primary", "Send"));
-    const form = make("form", "editor", text, buttons);
+    const { kind, tools } = this.#message.settings ?? {};
+    const keep = Object.assign(make("input"), { type: "checkbox", checked: Boolean(kind || tools) });
+    const option = make("label", "", keep, ` Keep the example's ${kind ? "constraint" : "tools"}`);
+    const form = make("form", "editor", text, keep.checked ? option : "", buttons);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
-      sendEdit(this.#message);
+      sendEdit(this.#message, keep.checked);
     });
     return form;
   }
@@ -107,7 +110,7 @@ class ReplyView {
     setText(this.#warnings, warnings.join("\n"));
     this.#actions.hidden = streaming;
     this.#retry.hidden = !isLast || Boolean(running);
-    setText(this.#facts, this.#describe());
+    setText(this.#facts, this.#describe(isLast));
   }
 
   #render(element, text, format) {
@@ -144,10 +147,11 @@ class ReplyView {
     return card;
   }
 
-  #describe() {
+  #describe(isLast) {
     const { finish, model, tokens, rate } = this.#reply;
     return [
-      ENDINGS[finish ?? "failed"], // A stored reply with no end was cut by a reload.
+      // A stored reply with no end, unless another tab is writing it, was cut by a reload.
+      !finish && isLast && replyingElsewhere ? "Being written in another tab" : ENDINGS[finish ?? "failed"],
       model?.split("/").at(-1),
       tokens && counted(tokens, "token"),
       rate && `${rate.toFixed(0)} tokens/s`,

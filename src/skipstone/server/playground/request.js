@@ -92,7 +92,8 @@ function addChunk(reply, chunk) {
     reply.calls[index].input += custom ? JSON.stringify({ input: custom.input }) : part.arguments ?? "";
   }
   reply.finish = finish ?? reply.finish;
-  reply.warnings = chunk.warnings ?? reply.warnings;
+  // A warning may end with its place in the request's JSON, which the reader never sees.
+  reply.warnings = chunk.warnings?.map((text) => text.replace(/ See `messages\[.*/, "")) ?? reply.warnings;
   if (chunk.usage) {
     reply.tokens = chunk.usage.completion_tokens;
     reply.rate = chunk.token_usage.forward_passes > 1 ? chunk.mtplx_stats.decode_tok_s : null;

@@ -35,21 +35,34 @@ function openDatabase() {
   return database;
 }
 
-async function transact(mode, makeRequest) {
-  const transaction = (await openDatabase()).transaction("records", mode);
-  const request = makeRequest(transaction.objectStore("records"));
-  transaction.commit();
-  return new Promise((resolve, reject) => {
-    transaction.oncomplete = () => resolve(request.result);
-    transaction.onabort = () => reject(transaction.error);
-  });
+const openRecords = async (mode) => (await openDatabase()).transaction("records", mode).objectStore("records");
+
+async function readRecord(name) {
+  try {
+    const request = (await openRecords("readonly")).get(name);
+    return await new Promise((resolve, reject) => {
+      request.onsuccess = () => resolve(request.result);
+      request.onerror = () => reject(request.error);
+    });
+  } catch {
+    return null;
+  }
 }
 
-const readRecord = (name) => transact("readonly", (records) => records.get(name)).catch(() => null);
-
-const writeRecord = (name, value) =>
-  transact("readwrite", (records) => records.put(value, name))
-    .then(() => otherTabs.postMessage(name), reportUnsaved);
+// The other tabs are then sent the record's `name`, with any `details`.
+async function writeRecord(name, value, details) {
+  try {
+    const { transaction } = (await openRecords("readwrite")).put(value, name);
+    transaction.commit(); // At once, since the page may be about to close.
+    await new Promise((resolve, reject) => {
+      transaction.oncomplete = resolve;
+      transaction.onabort = () => reject(transaction.error);
+    });
+    otherTabs.postMessage({ name, ...details });
+  } catch (error) {
+    reportUnsaved(error);
+  }
+}
 
 let reportedUnsaved = false;
 

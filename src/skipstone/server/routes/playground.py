@@ -15,7 +15,7 @@ _SCRIPTS = (
     *("vendor/marked-18.4.5/marked.umd.js", "vendor/dompurify-3.5.2/purify.min.js"),
     *("dom.js", "api.js", "storage.js", "markdown.js", "examples.js", "trace.js", "tokens.js"),
     *("request.js", "notices.js", "models.js", "fields.js", "images.js", "messages.js"),
-    *("chat.js", "main.js"),
+    *("chat.js", "tabs.js", "main.js"),
 )
 # Trusted types make the browser refuse any text as markup, unless DOMPurify is parsing it.
 _POLICY = (
