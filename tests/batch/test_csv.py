@@ -147,7 +147,7 @@ def test_a_schemas_keys_are_found_however_it_is_given():
 def test_only_what_could_be_a_formula_is_escaped():
     for cell in ("=A1", "+1", "-1+A1", "- item", "@SUM(A1)", "\tx", "\rx", "  =A1", "\uff1dA1"):
         assert escape_formula(cell) == f"'{cell}"
-    for cell in ("", "a=b", "-5", "-0.25", "-1e-3", "'=A1", " a"):
+    for cell in ("", "a=b", "-5", "-0.25", "-1.234,50", "-1e-3", "'=A1", " a"):
         assert escape_formula(cell) == cell
 
 

@@ -117,3 +117,12 @@ def test_a_system_message_that_no_row_could_get_is_refused(
     ]:
         status, _, err = cli("batch", model, source, tmp_path / "out", "--system", "s", *flags)
         assert (status != 0, problem in err) == (True, True), err
+
+
+def test_an_output_with_another_spreadsheets_name_is_said_to_be_jsonl(cli, tiny_model, tmp_path):
+    write_lines(tmp_path / "in.txt", ["a"])
+    _, _, err = cli(
+        "batch", tiny_model, tmp_path / "in.txt", tmp_path / "out.xlsx", "--max-tokens", 1
+    )
+    assert "will be JSONL" in err
+    assert len(rows_of(tmp_path / "out.xlsx")) == 1

@@ -47,3 +47,31 @@ def test_every_cell_with_text_has_a_name_of_its_own(tmp_path):
         {"column_1": "1", "text": "f", "note": "", "Note_2": ""},
     ]
     assert unique_names(["a", "a_2", "A", "a_2", "a"]) == ["a", "a_2", "A_3", "a_2_2", "a_4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "first_column"),
+    [
+        ("a.csv", '"Ticket\nID",Subject,Body\n1,A,b', "Ticket\nID"),
+        ("a.csv", 'Report\n"Ticket\n(new)\nID";Subject;Body\n1;A;b', "Ticket\n(new)\nID"),
+        ("a.csv", "Subject,All,\n\nID,Subject,Body\n1,A,b", "ID"),
+        ("a.txt", "Ticket ID\tSubject\tBody\n1\tA\tb", "Ticket ID"),
+    ],
+)
+def test_a_spreadsheets_header_is_found(tmp_path, name, content, first_column):
+    (tmp_path / name).write_text(content, encoding="utf-16")
+    [(line, record)] = read_records(tmp_path / name, ["subject", "body"], bool)
+    assert record == {first_column: "1", "Subject": "A", "Body": "b"}
+    assert line == content.count("\n") + 1
+
+
+@pytest.mark.parametrize("line", ["Question\tWhy is it so?", "Question, then answer it"])
+def test_prose_that_spells_a_column_is_no_header(tmp_path, line):
+    (tmp_path / "a.txt").write_text(line)
+    assert read_records(tmp_path / "a.txt", ["question"], bool) == [(1, line)]
+
+
+def test_a_csv_in_a_legacy_encoding_is_told_excels_name_for_utf_8(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\nGrüße", encoding="cp1252")
+    with pytest.raises(DataFileError, match=r'line 2: .*"CSV UTF-8"'):
+        read_prompts(tmp_path / "a.csv")

@@ -97,6 +97,8 @@ def run(args: argparse.Namespace) -> None:
         journal = stack.enter_context(open_journal(output, job, source.count, table))
         if is_named_csv and not is_csv:
             print("This job was started as JSONL, so its output stays JSONL.", file=sys.stderr)
+        elif args.output.suffix.lower() in (".tsv", ".xls", ".xlsx", ".ods"):
+            print("The output will be JSONL. For a spreadsheet, name it .csv.", file=sys.stderr)
         if journal.done:
             print(f"{journal.done:,} of {source.count:,} rows are done.", file=sys.stderr)
         if job.hidden_states_dir:

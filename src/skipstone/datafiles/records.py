@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, islice, tee
+from itertools import chain, islice, product, tee
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -81,7 +81,7 @@ def stream_records(
     if suffix in _JSON_SUFFIXES or re.match(r'\{\s*"[^"\n]*"\s*:|\[\s*[{"\[]', head):
         return _JsonReader(file, "".join(lines), is_record).records(columns)
     first = head.partition("\n")[0].strip()
-    if any(_is_header(first.split(mark), columns, 2) for mark in ",;\t|"):
+    if any(_is_plainly_header(first, mark, columns) for mark in ",;\t|"):
         return _read_table(file, lines, ",;\t|", columns)
     return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip()))
 
@@ -207,11 +207,18 @@ def _read_table(
 def _find_header(
     file: Path, lines: list[str], delimiters: str, columns: Collection[str]
 ) -> tuple[int, str]:
-    for index, line in enumerate(lines):
-        for delimiter in delimiters:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if _is_header(cells, columns, 1):
-                return index, delimiter
+    """The first row that has all of `columns`, or else any: a note above it may spell one."""
+    partial = []
+    for index, delimiter in product(range(len(lines)), delimiters):
+        # A cell of the header may have line breaks too.
+        cells = next(csv.reader(lines[index:], delimiter=delimiter, skipinitialspace=True), [])
+        found = {normalize_name(cell) for cell in cells}.intersection(columns)
+        if found == set(columns):
+            return index, delimiter
+        if found:
+            partial.append((index, delimiter))
+    if partial:
+        return partial[0]
     first = next((index for index, line in enumerate(lines) if line.strip()), 0)
     raise MissingHeaderError.at(
         file,
@@ -221,8 +228,15 @@ def _find_header(
     )
 
 
-def _is_header(cells: list[str], columns: Collection[str], min_cells: int) -> bool:
-    if len(cells) < min_cells or not any(normalize_name(cell) in columns for cell in cells):
-        return False
-    # With no suffix to go by, "Question, then answer it." must stay a line of text.
-    return min_cells == 1 or all(re.fullmatch(r"\w*", cell) for cell in cells)
+def _is_plainly_header(line: str, delimiter: str, columns: Collection[str]) -> bool:
+    """With no suffix to go by, "Question, then answer it" must stay a line of text.
+
+    Prose has no tabs, so between those a name may have several words, as in Excel's `.txt` files.
+    """
+    cells = line.split(delimiter)
+    name = r"[\w #/()-]*" if delimiter == "\t" else r"\w*"
+    return (
+        len(cells) > 1
+        and any(normalize_name(cell) in columns for cell in cells)
+        and all(re.fullmatch(name, cell) for cell in cells)
+    )

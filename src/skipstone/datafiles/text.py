@@ -53,7 +53,8 @@ def read_lines(file: Path, max_bytes: int | None = None) -> Iterator[str]:
     except UnicodeDecodeError as error:
         # Legacy encodings cannot be told apart, and a wrong guess would change the text.
         before = _unify_newlines(error.object[: error.start].decode(error.encoding, "replace"))
-        raise DataFileError.at(file, number + before.count("\n"), NOT_UNICODE) from error
+        hint = ' Excel calls that "CSV UTF-8".' if file.suffix.lower() == ".csv" else ""
+        raise DataFileError.at(file, number + before.count("\n"), NOT_UNICODE + hint) from error
     if last := "".join(unfinished).removeprefix("\ufeff"):
         yield last
 

@@ -12,7 +12,7 @@ LINE_END = b"\r\n"
 # The characters that OWASP lists for CSV injection, with their full-width forms. Some programs
 # trim a cell first, so spaces before them do not help.
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
-_NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)?([eE][-+]?\d+)?", re.ASCII)
+_NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*([eE][-+]?\d+)?", re.ASCII)
 # Where Excel expects semicolons, it starts a cell at each of those and at each line, whatever the
 # quotes. A list's item is left alone there, unless it could call a function or a program.
 _INNER_FORMULA = re.compile(r'(?<=[;\r\n])(?="*(=|[-+@][^;\r\n]*(\w\(|\|)))')
