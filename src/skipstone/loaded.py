@@ -67,9 +67,9 @@ class LoadedModel:
         self.tokenizer = tokenizer
         self.image_processor = image_processor
         self.no_images_reason = no_images_reason  # For a client, if there is no processor.
-        images = ImageReader(image_processor, options) if image_processor else None
+        self._images = ImageReader(image_processor, options) if image_processor else None
         opening = opening_messages(generation_config or {})
-        self.chat = PromptBuilder(template, tokenizer, opening, images)
+        self.chat = PromptBuilder(template, tokenizer, opening, self._images)
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         ).with_stop_tokens(tokenizer.special_tokens)
@@ -110,7 +110,10 @@ class LoadedModel:
         return Engine(self.backend, self.tokenizer, ends, limits=self._limits, drafter=drafter)
 
     def stats(self) -> EngineStats:
-        return self.handle.stats()
+        stats = self.handle.stats()
+        if decoded_bytes := self._images and self._images.cached_bytes:
+            return replace(stats, image_bytes_cached=stats.image_bytes_cached + decoded_bytes)
+        return stats
 
     def memory(self) -> tuple[int, int]:
         """Bytes held by the weights and running requests, and by the prefix cache alone."""

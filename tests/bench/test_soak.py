@@ -54,6 +54,7 @@ def test_a_sound_server_passes(soak, capsys, vision_model, tmp_path):
     assert report["replies"].keys() == {*FEATURES, "embeddings", "images"}
     assert all([*report["replies"].values(), *report["engine"].values()])
     assert report["hang_ups"] * report["bad_requests"] * report["streams"] * report["kills"]
+    assert report["image_caches"][-1] > 0
     print_tables(report)
     assert "Leaked pages" in capsys.readouterr().out
 

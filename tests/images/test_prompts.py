@@ -20,11 +20,14 @@ from skipstone.images import decode, reader
 from skipstone.images.processors import load_processor
 from skipstone.images.reader import ImageReader
 from skipstone.images.sources import ImageSource
+from skipstone.server.metrics.exposition import Exposition
 from skipstone.text.tokenizer import PromptTooLongError, Tokenizer
+from skipstone.types import SamplingParams
 from tests.chat.strict_templates import STRICT
 from tests.images.fakes import seeing_model, tiles_in, tiles_of
 from tests.images.files import data_url, in_base64, part, png, text
 from tests.server.fakes import fake_model
+from tests.server.harness import wait_until
 from tests.tiny_vision import picture, reference_processor
 
 # The habits of the families' own templates. Each writes IMAGE for an image.
@@ -294,6 +297,19 @@ def test_a_file_is_decoded_once_while_there_is_room(vision_model, decoded):
         (opened,) = images.open([ImageSource(data_url(png(seed)), "")])
         assert images.process(opened, salt) == images.processor.process(picture(40, 24, seed)).tiles
     assert decoded == [png(seed) for seed in (0, 1, 2, 1, 1)]
+    assert 2 * 48 * 48 * 3 <= images.cached_bytes <= 5 * 48 * 48 * 3 // 2
+
+
+def test_the_metrics_count_both_caches_of_an_image(load):
+    model = load("gemma3")
+    request = request_for(model, [say("user", 0)], params=SamplingParams(max_tokens=1))
+    decoded_bytes = model.stats().image_bytes_cached
+    assert decoded_bytes >= 48 * 48 * 3
+    model.submit(request).result()
+    wait_until(lambda: model.stats().image_bytes_cached > decoded_bytes)
+    stats = model.stats()
+    line = f'skipstone:image_bytes_cached{{model_name="m"}} {stats.image_bytes_cached:.1f}'
+    assert line in Exposition({}, {"m": stats}).text().decode()
 
 
 def test_one_image_is_decoded_at_a_time(load, monkeypatch):

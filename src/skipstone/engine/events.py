@@ -71,7 +71,7 @@ class EngineStats(StoreStats, EngineCounters):
 
     running: int  # Sequences, so a request counts once for each choice that has started.
     waiting: int
-    image_bytes_cached: int = 0  # The rows of encoded tiles.
+    image_bytes_cached: int = 0  # Encoded tiles' rows. `LoadedModel` adds decoded tiles' pixels.
 
     @property
     def kv_cache_usage(self) -> float:

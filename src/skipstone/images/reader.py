@@ -53,6 +53,10 @@ class ImageReader:
         # Decoding the largest image takes most of a gigabyte, so only one is decoded at a time.
         self._decoding = threading.Lock()
 
+    @property
+    def cached_bytes(self) -> int:
+        return self._cache.used_bytes
+
     def open(self, sources: Sequence[ImageSource]) -> list[OpenedImage]:
         from skipstone.images.decode import upright_size
 
@@ -109,7 +113,7 @@ class _TileCache:
     """The tiles of the files that were used last. An agent sends every image again each turn."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._free_bytes = max_bytes
+        self._max_bytes, self.used_bytes = max_bytes, 0
         self._tiles: OrderedDict[Hashable, Sequence[ImageTile]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -122,9 +126,9 @@ class _TileCache:
     def add(self, key: Hashable, tiles: Sequence[ImageTile]) -> None:
         with self._lock:
             self._tiles[key] = tiles
-            self._free_bytes -= _size(tiles)
-            while self._free_bytes < 0:
-                self._free_bytes += _size(self._tiles.popitem(last=False)[1])
+            self.used_bytes += _size(tiles)
+            while self.used_bytes > self._max_bytes:
+                self.used_bytes -= _size(self._tiles.popitem(last=False)[1])
 
 
 def _size(tiles: Sequence[ImageTile]) -> int:

@@ -37,8 +37,9 @@ _METHOD = (
     "and hidden state.",
     "Clients come in waves, and after each the idle server's pages and resident memory are read. "
     "Growth compares the last tenth of those readings with the tenth that ends the warm-up, which "
-    "is a fifth of the run. Halfway through that, the server is killed under load, and started "
-    "again on the same prefix cache folder.",
+    "is a fifth of the run. It leaves out the caches of images, which have limits of their own and "
+    "take longer than that to fill. Halfway through the warm-up, the server is killed under load, "
+    "and started again on the same prefix cache folder.",
     "Then requests arrive at ten times the rate that a full batch serves. The server has recovered "
     "if it next answers one that needs its whole queue.",
 )
@@ -118,6 +119,7 @@ async def _soak(
         },
         "engine": {name: int(metrics.get(f"{name}_total", 0)) for name in _ENGINE_COUNTS},
         "memory": soak.memory,
+        "image_caches": soak.image_caches,
         "overload": overload,
         "checks": _checks(soak, overload),
         "examples": soak.examples,
@@ -126,7 +128,11 @@ async def _soak(
 
 def _checks(soak: Soak, overload: Json | None) -> list[Json]:
     """`overload` is None if the server ended before that phase."""
-    counts, growth = soak.counts, memory_growth(soak.memory)
+    readings = zip(soak.memory, soak.image_caches, strict=True)
+    counts, growth = (
+        soak.counts,
+        memory_growth([(at, size - cached) for (at, size), cached in readings]),
+    )
     refused, recovered = (overload["refused"], overload["recovered"]) if overload else (0, False)
     checks = [
         ("wrong", "Wrong replies", counts["wrong"], not counts["wrong"]),

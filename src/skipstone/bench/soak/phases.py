@@ -39,6 +39,7 @@ class Soak:
         self.compared = Counter[str]()  # Replies, by feature.
         self.examples: list[Json] = []  # The first requests at fault.
         self.memory: list[tuple[float, int]] = []  # Seconds, and resident bytes.
+        self.image_caches: list[int] = []  # How many of those bytes the caches of images hold.
         self._server = server
         self._reference = reference
         self._rng = Random(seed)
@@ -61,6 +62,8 @@ class Soak:
             if (resident := self._server.resident_bytes()) is None:
                 return
             self.memory.append((time.monotonic() - began, resident))
+            metrics = await self._server.metrics()
+            self.image_caches.append(int(metrics.get("image_bytes_cached", 0)))
             if not self.counts["kills"] and time.monotonic() >= began + _KILL_AT * seconds:
                 await self._kill_and_restart()
             progress("Soaking", int(min(seconds, time.monotonic() - began)), int(seconds))

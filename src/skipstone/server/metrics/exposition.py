@@ -59,6 +59,7 @@ _DISK_COUNTERS = {
     "skipped_files": "Files not written, for want of room or because the disk failed or lagged.",
 }
 # By their fields in `EngineStats`. They are left out until a model has encoded or reused a tile.
+_IMAGE_GAUGES = {"image_bytes_cached": "Memory in the caches of decoded and of encoded tiles."}
 _IMAGE_COUNTERS = {
     "image_tiles_encoded": "Tiles of images that went through the vision tower.",
     "image_tiles_reused": "Tiles that the prefix cache or an earlier encoding supplied.",
@@ -160,11 +161,12 @@ class Exposition(Collector):
             for model, s in self._engines.items()
             if s.image_tiles_encoded or s.image_tiles_reused
         }
-        for field, text in _IMAGE_COUNTERS.items() if seen else ():
-            counter = CounterMetricFamily(f"skipstone:{field}", text, labels=_MODEL)
+        for field, text in (_IMAGE_GAUGES | _IMAGE_COUNTERS).items() if seen else ():
+            kind = GaugeMetricFamily if field in _IMAGE_GAUGES else CounterMetricFamily
+            family = kind(f"skipstone:{field}", text, labels=_MODEL)
             for model, stats in seen.items():
-                counter.add_metric([model], getattr(stats, field))
-            yield counter
+                family.add_metric([model], getattr(stats, field))
+            yield family
 
     def _pooling(self) -> Iterator[Metric]:
         for field, text in _POOLING_COUNTERS.items() if self._poolers else ():
