@@ -78,6 +78,6 @@ def test_growth_is_counted_from_the_end_of_the_warm_up():
     def growth(sizes):
         return memory_growth(list(enumerate(sizes)))
 
-    assert growth([50] * 10 + [100] * 90) == 0
+    assert growth([50] * 40 + [100] * 60) == 0
     assert growth([100] * 98 + [900, 100]) == 0
     assert growth([100] * 80 + [106] * 20) == pytest.approx(0.06)

@@ -24,7 +24,8 @@ from skipstone.types import Progress
 _KV_TOKENS = 1024
 _DISK_BYTES = 200_000_000  # So few that files are evicted.
 _MAX_GROWTH = 0.05
-_WARM_UP_SHARE = 0.2
+# The drafter's tables, of up to 32 MB a model, fill over thousands of replies.
+_WARM_UP_SHARE = 0.5
 _OVERLOAD_S = 30
 _ENGINE_COUNTS = (
     *("num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens"),
@@ -37,8 +38,8 @@ _METHOD = (
     "and hidden state.",
     "Clients come in waves, and after each the idle server's pages and resident memory are read. "
     "Growth compares the last tenth of those readings with the tenth that ends the warm-up, which "
-    "is a fifth of the run. It leaves out the caches of images, which have limits of their own and "
-    "take longer than that to fill. Halfway through the warm-up, the server is killed under load, "
+    "is half of the run. It leaves out the caches of images, which have limits of their own and "
+    "take longer than that to fill. After a tenth of the run, the server is killed under load, "
     "and started again on the same prefix cache folder.",
     "Then requests arrive at ten times the rate that a full batch serves. The server has recovered "
     "if it next answers one that needs its whole queue.",
