@@ -67,9 +67,9 @@ class LoadedModel:
         self.tokenizer = tokenizer
         self.image_processor = image_processor
         self.no_images_reason = no_images_reason  # For a client, if there is no processor.
-        self._images = ImageReader(image_processor, options) if image_processor else None
+        images = ImageReader(image_processor, options) if image_processor else None
         opening = opening_messages(generation_config or {})
-        self.chat = PromptBuilder(template, tokenizer, opening, self._images)
+        self.chat = PromptBuilder(template, tokenizer, opening, images)
         self.defaults = GenerationDefaults.from_config(
             generation_config or {}, tokenizer.eos_token_id
         ).with_stop_tokens(tokenizer.special_tokens)
@@ -111,7 +111,7 @@ class LoadedModel:
 
     def stats(self) -> EngineStats:
         stats = self.handle.stats()
-        if decoded_bytes := self._images and self._images.cached_bytes:
+        if decoded_bytes := self.chat.images and self.chat.images.cached_bytes:
             return replace(stats, image_bytes_cached=stats.image_bytes_cached + decoded_bytes)
         return stats
 

@@ -123,11 +123,7 @@ class Exposition(Collector):
         pools = {
             model: s.windows for model, s in self._engines.items() if s.windows != WindowStats()
         }
-        for field, text in _WINDOW_GAUGES.items() if pools else ():
-            gauge = GaugeMetricFamily(f"skipstone:kv_cache_window_{field}", text, labels=_MODEL)
-            for model, pool in pools.items():
-                gauge.add_metric([model], getattr(pool, field))
-            yield gauge
+        return _families("kv_cache_window_", _WINDOW_GAUGES, {}, pools)
 
     def _engine_counters(self) -> Iterator[Metric]:
         for name, (field, text) in _ENGINE_COUNTERS.items():
@@ -146,14 +142,8 @@ class Exposition(Collector):
         yield by_position
 
     def _disk(self) -> Iterator[Metric]:
-        if not (disks := {model: s.disk for model, s in self._engines.items() if s.disk}):
-            return
-        for field, text in (_DISK_GAUGES | _DISK_COUNTERS).items():
-            kind = GaugeMetricFamily if field in _DISK_GAUGES else CounterMetricFamily
-            family = kind(f"skipstone:prefix_cache_disk_{field}", text, labels=_MODEL)
-            for model, disk in disks.items():
-                family.add_metric([model], getattr(disk, field))
-            yield family
+        disks = {model: s.disk for model, s in self._engines.items() if s.disk}
+        return _families("prefix_cache_disk_", _DISK_GAUGES, _DISK_COUNTERS, disks)
 
     def _images(self) -> Iterator[Metric]:
         seen = {
@@ -161,19 +151,10 @@ class Exposition(Collector):
             for model, s in self._engines.items()
             if s.image_tiles_encoded or s.image_tiles_reused
         }
-        for field, text in (_IMAGE_GAUGES | _IMAGE_COUNTERS).items() if seen else ():
-            kind = GaugeMetricFamily if field in _IMAGE_GAUGES else CounterMetricFamily
-            family = kind(f"skipstone:{field}", text, labels=_MODEL)
-            for model, stats in seen.items():
-                family.add_metric([model], getattr(stats, field))
-            yield family
+        return _families("", _IMAGE_GAUGES, _IMAGE_COUNTERS, seen)
 
     def _pooling(self) -> Iterator[Metric]:
-        for field, text in _POOLING_COUNTERS.items() if self._poolers else ():
-            counter = CounterMetricFamily(f"skipstone:pooling_{field}", text, labels=_MODEL)
-            for model, stats in self._poolers.items():
-                counter.add_metric([model], getattr(stats, field))
-            yield counter
+        return _families("pooling_", {}, _POOLING_COUNTERS, self._poolers)
 
     def _counters(self) -> Iterator[Metric]:
         for name, text in _COUNTERS.items():
@@ -198,3 +179,15 @@ class Exposition(Collector):
                 buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
                 family.add_metric([model], buckets, histogram.sum)
             yield family
+
+
+def _families(
+    prefix: str, gauges: dict[str, str], counters: dict[str, str], by_model: Mapping[str, object]
+) -> Iterator[Metric]:
+    """A metric for each named field of the models' stats. There are none without a model."""
+    for field, text in (gauges | counters).items() if by_model else ():
+        kind = GaugeMetricFamily if field in gauges else CounterMetricFamily
+        family = kind(f"skipstone:{prefix}{field}", text, labels=_MODEL)
+        for model, stats in by_model.items():
+            family.add_metric([model], getattr(stats, field))
+        yield family
